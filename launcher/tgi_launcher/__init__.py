@@ -1,0 +1,1 @@
+"""Starts, watches and drains the router and the engine."""

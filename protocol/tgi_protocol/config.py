@@ -1,0 +1,96 @@
+"""The one frozen configuration. Each field is a flag and a variable of the same name."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tgi_protocol.errors import ConfigError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Dtype = Literal["bfloat16", "float16", "float32"]
+Execution = Literal["eager", "compile", "graphs"]
+WarmupMode = Literal["early", "full", "off"]
+
+BLOCK_SIZE_MULTIPLE = 16
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """None means unset: the value then follows from the model and the device."""
+
+    model_id: Annotated[str, _doc("Hub id or local folder of the model")]
+    revision: Annotated[str | None, _doc("Hub branch, tag or commit")] = None
+    trust_remote_code: Annotated[bool, _doc("run code that comes with the model")] = False
+    huggingface_hub_cache: Annotated[str | None, _doc("folder of the Hub cache")] = None
+
+    device: Annotated[Literal["auto", "cpu"], _doc("where the model runs")] = "auto"
+    dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
+    execution: Annotated[Execution | None, _doc("how a step runs; unset: the fastest that works")] = None
+    disable_custom_kernels: Annotated[bool, _doc("use only torch's own operators")] = False
+    device_memory: Annotated[
+        Annotated[int, Meta(ge=1)] | None, _doc("memory to plan for, such as 96GiB; unset: what is free")
+    ] = None
+    compile_cache: Annotated[str | None, _doc("folder for compiled code; unset: ~/.cache/tgi-hpu")] = None
+    warmup: Annotated[
+        WarmupMode, _doc("early: ready once every request has a warm shape; full: once all are warm")
+    ] = "early"
+
+    max_input_tokens: Annotated[Count | None, _doc("longest prompt")] = None
+    max_total_tokens: Annotated[Count | None, _doc("longest prompt plus answer")] = None
+    max_batch_prefill_tokens: Annotated[Count | None, _doc("prompt tokens in one step")] = None
+    max_batch_total_tokens: Annotated[Count | None, _doc("tokens in the KV cache")] = None
+    max_batch_size: Annotated[Count | None, _doc("requests that run at once")] = None
+    block_size: Annotated[Count | None, _doc("tokens in a cache block, a multiple of 16")] = None
+    batch_bucket_size: Annotated[Count | None, _doc("decode rows are rounded up to a multiple")] = None
+    prefill_batch_bucket_size: Annotated[
+        Count | None, _doc("prompts that end in one step are rounded up to a multiple")
+    ] = None
+    pad_sequence_to_multiple_of: Annotated[
+        Count | None, _doc("prompt tokens in one step are rounded up to a multiple")
+    ] = None
+    prefix_caching: Annotated[bool, _doc("reuse the cache blocks of earlier requests")] = True
+
+    hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
+    port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000
+    max_concurrent_requests: Annotated[Count, _doc("requests beyond this get 429")] = 128
+    max_stop_sequences: Annotated[int, Meta(ge=0), _doc("stop strings in a request")] = 4
+    max_top_n_tokens: Annotated[int, Meta(ge=0), _doc("alternatives reported for a token")] = 5
+    max_client_batch_size: Annotated[Count, _doc("prompts in one completions request")] = 4
+    validation_workers: Annotated[Count, _doc("threads that tokenize")] = 2
+    payload_limit: Annotated[Count, _doc("bytes in a request body")] = 2_000_000
+    graceful_termination_timeout: Annotated[
+        int, Meta(ge=0), _doc("seconds that running requests get after SIGTERM")
+    ] = 90
+    json_output: Annotated[bool, _doc("log JSON lines")] = False
+    log_level: Annotated[str, _doc("debug, info, warn or error")] = "info"
+
+    def __post_init__(self) -> None:
+        if not self.model_id.strip():
+            raise ConfigError("--model-id is empty: give a Hub id or a local folder.")
+        if self.block_size is not None and self.block_size % BLOCK_SIZE_MULTIPLE:
+            raise ConfigError(f"--block-size must be a multiple of 16, such as 128; got {self.block_size}.")
+        if self.max_total_tokens == 1 or self.max_batch_total_tokens == 1:
+            raise ConfigError(
+                "--max-total-tokens and --max-batch-total-tokens must be at least 2: "
+                "one token in and one out."
+            )
+        self._require_order("max_input_tokens", "max_total_tokens", strict=True)
+        self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
+        self._require_order("max_total_tokens", "max_batch_total_tokens", strict=False)
+        self._require_order("max_batch_prefill_tokens", "max_batch_total_tokens", strict=False)
+
+    def _require_order(self, lesser: str, greater: str, *, strict: bool) -> None:
+        low, high = getattr(self, lesser), getattr(self, greater)
+        if low is not None and high is not None and low + strict > high:
+            raise ConfigError(
+                f"{flag_name(lesser)} ({low}) must be {'below' if strict else 'at most'} "
+                f"{flag_name(greater)} ({high}): lower the first or raise the second."
+            )
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,114 @@
+"""What the router and the engine say to each other. All of it is already validated."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["length", "eos_token"]
+StepKind = Literal["prefill", "decode"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """The defaults change nothing, and choose greedily."""
+
+    temperature: float = 0.0  # 0 is greedy: the three filters and the seed then play no part
+    top_k: int = 0  # 0 keeps all; below 2**31
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0  # transformers': once per id of the prompt and the answer
+    frequency_penalty: float = 0.0  # OpenAI's: times an id's count in the answer
+    presence_penalty: float = 0.0  # OpenAI's: once per id of the answer
+    seed: int = 0  # unsigned, 64 bits
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    id: int  # unique among the engine's live requests
+    prompt_ids: tuple[int, ...]
+    max_new_tokens: int  # counts `generated_ids`; 0 only reads the prompt
+    sampling: Sampling = Sampling()
+    generated_ids: tuple[int, ...] = ()  # the answer so far, when a request arrives half done
+    top_n_tokens: int = 0
+    score_prompt: bool = False
+    ignore_eos: bool = False
+    cache_salt: str = ""  # requests share cache blocks only under the same salt
+
+
+class ScoredToken(Struct, frozen=True):
+    id: int
+    logprob: float
+    top_ids: tuple[int, ...] = ()  # likeliest first; tokens that a filter removed are left out
+    top_logprobs: tuple[float, ...] = ()
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    """News of one request. One with a `finish_reason` or an `error` is its last."""
+
+    request_id: int
+    token: ScoredToken | None = None  # None on an error, and when `max_new_tokens` is 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    # On the first output only: the wait for its first step, and the prompt from its second token on.
+    queued_seconds: float = 0.0
+    prompt_scores: tuple[ScoredToken, ...] = ()
+
+
+class StepReport(Struct, frozen=True, kw_only=True):
+    kind: StepKind
+    requests: int
+    seconds: float
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The engine's gauges, and its counters since it started."""
+
+    ready: bool = False
+    warmup_progress: float = 0.0
+    waiting: int = 0
+    running: int = 0
+    running_max_tokens: int = 0
+    kv_cache_usage: float = 0.0  # share of the blocks that requests hold
+    warmup_compilations: int = 0
+    serving_compilations: int = 0
+    padding_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+
+
+class Update(Struct, frozen=True, kw_only=True):
+    """One message a step, for all requests; and one whenever the status changes between steps."""
+
+    status: Status
+    outputs: tuple[Output, ...] = ()
+    step: StepReport | None = None
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    submit: tuple[Request, ...] = ()
+    cancel: tuple[int, ...] = ()  # ids that have already finished are ignored
+
+
+class TokenizerFiles(Struct, frozen=True, kw_only=True):
+    """The tokenizer as transformers builds it, so that the router needs neither it nor the Hub."""
+
+    tokenizer_json: str
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    model_id: str
+    model_sha: str | None = None
+    dtype: str
+    device: str
+    execution: str
+    vocab_size: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_batch_size: int
+    tokenizer: TokenizerFiles

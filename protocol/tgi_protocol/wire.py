@@ -1,0 +1,69 @@
+"""Protobuf encoding of the messages, for use as gRPC serializers.
+
+Classes are built from a descriptor set, because generated modules tie users to one protobuf release.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar, get_args, get_origin
+
+import msgspec
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+PACKAGE = "tgi_hpu.v1"
+SERVICE = f"{PACKAGE}.Engine"
+INFO_METHOD = f"/{SERVICE}/Info"
+GENERATE_METHOD = f"/{SERVICE}/Generate"
+# A tokenizer is tens of megabytes, far above gRPC's default limit.
+CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+
+MessageT = TypeVar("MessageT", bound=msgspec.Struct)
+
+_POOL = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(
+    files("tgi_protocol").joinpath("engine.desc").read_bytes()
+).file:
+    _POOL.Add(_file)
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    return _proto_class(type(message))(**msgspec.to_builtins(message)).SerializeToString()
+
+
+def decoder(kind: type[MessageT]) -> Callable[[bytes], MessageT]:
+    parse, read = _proto_class(kind).FromString, _reader(kind)
+    return lambda data: read(parse(data))
+
+
+@cache
+def _proto_class(kind: type) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{PACKAGE}.{kind.__name__}"))
+
+
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """A function from the protobuf value to the plain value of type `kind`."""
+    arguments = get_args(kind)
+    if type(None) in arguments:
+        return _reader(arguments[0])
+    if get_origin(kind) is dict:
+        return dict
+    if get_origin(kind) is tuple:
+        read_item = _reader(arguments[0])
+        return tuple if read_item is _same else lambda items: tuple(map(read_item, items))
+    if not (isinstance(kind, type) and issubclass(kind, msgspec.Struct)):
+        return _same
+    fields = [
+        (field.name, _reader(field.type), type(None) in get_args(field.type))
+        for field in msgspec.structs.fields(kind)
+    ]
+    return lambda proto: kind(
+        **{
+            name: None if optional and not proto.HasField(name) else read(getattr(proto, name))
+            for name, read, optional in fields
+        }
+    )
+
+
+def _same(value: Any) -> Any:
+    return value

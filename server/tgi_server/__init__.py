@@ -1,0 +1,1 @@
+"""The engine process: plan, scheduler, model wrapper, sampling and devices."""

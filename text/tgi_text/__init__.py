@@ -1,0 +1,1 @@
+"""Text in and out: templates, tokenizing, validation, detokenizing and stop strings."""
