@@ -1,0 +1,71 @@
+"""TGI's options that are not fields of Config. None is dropped in silence."""
+
+from typing import NamedTuple
+
+
+class OtherOption(NamedTuple):
+    reason: str
+    refused: bool  # otherwise it cannot change an answer, and is accepted with a line of log
+    harmless_values: tuple[str, ...] = ()  # these ask for what happens anyway
+    is_switch: bool = False
+    short_flag: str | None = None
+
+
+def _refused(feature: str, *harmless_values: str) -> OtherOption:
+    return OtherOption(f"{feature} is not supported", True, harmless_values)
+
+
+def _refused_switch(feature: str) -> OtherOption:
+    return OtherOption(f"{feature} is not supported", True, ("false",), is_switch=True)
+
+
+def _ignored(reason: str, *, is_switch: bool = False, short_flag: str | None = None) -> OtherOption:
+    return OtherOption(reason, False, ("false",) if is_switch else (), is_switch, short_flag)
+
+
+_INTERLEAVED = "prompts are chunked and take turns with decoding"
+_ONE_PROCESS = "one engine process needs no rendezvous"
+
+OTHER_FLAGS = {
+    "api_key": _refused("an API key"),
+    "cors_allow_origin": _refused("CORS"),
+    "cuda_graphs": _ignored("the plan chooses the shapes"),
+    "cuda_memory_fraction": _ignored("the device is not CUDA"),
+    "disable_grammar_support": _ignored("grammars are always refused", is_switch=True),
+    "enable_prefill_logprobs": _ignored("prompt log-probabilities are always on offer", is_switch=True),
+    "env": _ignored("the device and the plan are always logged", is_switch=True, short_flag="-e"),
+    "kv_cache_dtype": _refused("a quantized KV cache"),
+    "lora_adapters": _refused("serving adapters"),
+    "master_addr": _ignored(_ONE_PROCESS),
+    "master_port": _ignored(_ONE_PROCESS),
+    "max_best_of": _ignored("best_of above 1 is always refused"),
+    "max_waiting_tokens": _ignored(_INTERLEAVED),
+    "ngrok": _refused_switch("a tunnel"),
+    "ngrok_authtoken": _refused("a tunnel"),
+    "ngrok_edge": _refused("a tunnel"),
+    "num_shard": _refused("sharding", "1"),
+    "otlp_endpoint": _refused("tracing"),
+    "otlp_service_name": _ignored("no traces are sent"),
+    "prometheus_port": _ignored("metrics are at /metrics on the HTTP port"),
+    "quantize": _refused("quantizing"),
+    "rope_factor": _refused("overriding the model's RoPE"),
+    "rope_scaling": _refused("overriding the model's RoPE"),
+    "shard_uds_path": _ignored("the engine listens in a private temporary folder"),
+    "sharded": _refused("sharding", "false"),
+    "speculate": _refused("speculation", "0"),
+    "tokenizer_config_path": _refused("another tokenizer_config.json"),
+    "usage_stats": _ignored("no usage statistics are ever sent"),
+    "waiting_served_ratio": _ignored(_INTERLEAVED),
+    "watermark_delta": _ignored("watermarks are always refused"),
+    "watermark_gamma": _ignored("watermarks are always refused"),
+    "weights_cache_override": _refused("a separate weights folder (give the folder as --model-id)"),
+}
+
+# These have no flag.
+OTHER_VARIABLES = {
+    "attention": _ignored("the device chooses its attention"),
+    "queue_threshold_ms": _ignored("requests start in order of arrival"),
+    "quant_config": _refused("FP8"),
+    "skip_tokenizer_in_tgi": _refused_switch("skipping the tokenizer"),
+    "text_generation_server_ignore_eos_token": _refused_switch("ignoring the end token for all requests"),
+}

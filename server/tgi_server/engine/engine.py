@@ -1,0 +1,112 @@
+"""Schedule, run, record. The engine has no thread of its own: whoever holds it steps it."""
+
+import logging
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.messages import Request, Status, StepReport, Update
+from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.step import ChunkResult, Runner, Step
+from tgi_server.engine.warmup import Warmup
+from tgi_server.plan.planner import Plan
+from tgi_server.plan.warm_set import WarmSet
+
+logger = logging.getLogger(__name__)
+
+
+class _Flight(NamedTuple):
+    step: Step
+    ticket: Any
+    failure: Exception | None
+
+
+class Engine:
+    def __init__(
+        self, config: Config, plan: Plan, runner: Runner, eos_ids: frozenset[int], steps_in_flight: int = 1
+    ) -> None:
+        shapes = WarmSet(plan.buckets)
+        self.plan = plan
+        self.warmup = Warmup(shapes, runner, config.warmup)
+        self.scheduler = Scheduler(plan, shapes, eos_ids, config.prefix_caching)
+        self._shapes = shapes
+        self._runner = runner
+        self._depth = steps_in_flight
+        self._flights: deque[_Flight] = deque()
+        self._padding_tokens = 0
+        self._compilations_at_start = runner.compilations()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        """Refuses only what would harm other requests: the text layer has made the user's checks."""
+        known = request.prompt_ids + request.generated_ids
+        if not request.prompt_ids or min(known) < 0 or max(known) >= self.plan.model.vocab_size:
+            raise ValidationError(f"A prompt needs token ids, each below {self.plan.model.vocab_size}.")
+        if request.generated_ids and len(request.generated_ids) >= request.max_new_tokens:
+            raise ValidationError("The request already has all the tokens that it asks for.")
+        limit = self.plan.limits.max_total_tokens
+        if len(request.prompt_ids) + max(request.max_new_tokens, 1) > limit:
+            raise ValidationError(f"The prompt and the answer may have {limit} tokens in all.")
+        self.scheduler.add(request)
+
+    def cancel(self, request_id: int) -> None:
+        self.scheduler.cancel(request_id)
+
+    def step(self) -> Update:
+        """Fills the pipeline, and returns the results of its oldest step."""
+        started = time.perf_counter()
+        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
+            self._flights.append(self._submit(step))
+        if not self._flights:
+            return Update(status=self.status())
+        flight = self._flights.popleft()
+        outputs = self.scheduler.record(flight.step, self._collect(flight))
+        self._padding_tokens += flight.step.padding_tokens
+        report = StepReport(
+            kind="prefill" if flight.step.shape.kind == "prefill" else "decode",
+            requests=len(flight.step.chunks),
+            seconds=time.perf_counter() - started,
+        )
+        return Update(status=self.status(), outputs=tuple(outputs), step=report)
+
+    def status(self) -> Status:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        compilations = self._runner.compilations() - self._compilations_at_start
+        return Status(
+            ready=self.warmup.ready,
+            warmup_progress=self._shapes.progress,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            running_max_tokens=sum(
+                len(sequence.request.prompt_ids) + sequence.request.max_new_tokens
+                for sequence in scheduler.running.values()
+            ),
+            kv_cache_usage=1 - pool.available / pool.size,
+            warmup_compilations=self.warmup.compilations,
+            serving_compilations=compilations - self.warmup.compilations,
+            padding_tokens=self._padding_tokens,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _submit(self, step: Step) -> _Flight:
+        try:
+            return _Flight(step, self._runner.submit(step), None)
+        except Exception as error:
+            return _Flight(step, None, error)
+
+    def _collect(self, flight: _Flight) -> list[ChunkResult]:
+        """A step that fails takes its own requests with it, and no others."""
+        try:
+            if flight.failure is not None:
+                raise flight.failure
+            return self._runner.collect(flight.ticket)
+        except Exception as error:
+            logger.exception("A step failed on %s.", flight.step.shape)
+            message = f"The model step failed with {type(error).__name__}; the server's log has the cause."
+            return [ChunkResult(error=message)] * len(flight.step.chunks)

@@ -1,0 +1,92 @@
+"""Drives an engine from a queue of commands, and gives warmup the time that is left."""
+
+import queue
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tgi_protocol.errors import RequestError
+from tgi_protocol.messages import Command, Output, Update
+from tgi_server.engine.engine import Engine
+
+Listener = Callable[[Update], None]
+
+# A client that sends one request after another leaves gaps too short to be worth a warmup.
+_IDLE_SECONDS = 0.05
+
+
+class _Attach(NamedTuple):
+    listener: Listener
+
+
+class _Detach(NamedTuple):
+    listener: Listener
+
+
+class EngineLoop:
+    """`run` takes its thread; the other methods are for other threads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[Command | _Attach | _Detach] = queue.SimpleQueue()
+        self._listener: Listener | None = None
+        self._was_serving = False
+
+    def attach(self, listener: Listener) -> None:
+        """Sends it the status and all later updates. An earlier listener's requests are dropped."""
+        self._inbox.put(_Attach(listener))
+
+    def detach(self, listener: Listener) -> None:
+        self._inbox.put(_Detach(listener))
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def run(self) -> None:
+        engine, warmup = self._engine, self._engine.warmup
+        while True:
+            self._read_inbox()
+            serving = warmup.ready and engine.has_work
+            if serving:
+                self._emit(engine.step())
+            if warmup.is_due_under_load if serving else not warmup.done:
+                warmup.warm_next()
+                self._emit(Update(status=engine.status()))
+            self._was_serving = serving
+
+    def _read_inbox(self) -> None:
+        while True:
+            try:
+                item = self._inbox.get(timeout=self._patience())
+            except queue.Empty:
+                return
+            self._handle(item)
+
+    def _patience(self) -> float | None:
+        """How long to wait for a command before doing something else."""
+        if self._engine.has_work:
+            return 0
+        if self._engine.warmup.done:
+            return None
+        return _IDLE_SECONDS if self._was_serving else 0
+
+    def _handle(self, item: Command | _Attach | _Detach) -> None:
+        engine, refusals = self._engine, []
+        if isinstance(item, Command):
+            for request in item.submit:
+                try:
+                    engine.add(request)
+                except RequestError as error:
+                    refusals.append(Output(request_id=request.id, error=str(error)))
+            for request_id in item.cancel:
+                engine.cancel(request_id)
+        elif isinstance(item, _Attach) or item.listener is self._listener:
+            for sequence in [*engine.scheduler.running.values(), *engine.scheduler.waiting]:
+                engine.cancel(sequence.request.id)
+            self._listener = item.listener if isinstance(item, _Attach) else None
+        # With work to do, the next step's update brings the status.
+        if refusals or isinstance(item, _Attach) or not engine.has_work:
+            self._emit(Update(status=engine.status(), outputs=tuple(refusals)))
+
+    def _emit(self, update: Update) -> None:
+        if self._listener is not None:
+            self._listener(update)

@@ -1,0 +1,210 @@
+"""Chooses each step's work, and records its results."""
+
+from collections import deque
+
+from tgi_protocol.messages import FinishReason, Output, Request
+from tgi_server.engine.block_pool import BlockPool
+from tgi_server.engine.sequence import Sequence
+from tgi_server.engine.step import Chunk, ChunkResult, Step
+from tgi_server.plan.limits import ceil_div
+from tgi_server.plan.planner import Plan
+from tgi_server.plan.warm_set import WarmSet
+
+
+class Scheduler:
+    """First come, first served. Prefill and decode take turns, so that neither stalls the other."""
+
+    def __init__(self, plan: Plan, shapes: WarmSet, eos_ids: frozenset[int], prefix_caching: bool) -> None:
+        self.pool = BlockPool(plan.limits.pool_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}  # the oldest first
+        self.prefix_hit_tokens = 0
+        self.preemptions = 0
+        self._shapes = shapes
+        self._largest_prefill = plan.buckets.prefill[-1]
+        self._largest_decode = plan.buckets.decode[-1]
+        self._block_size = plan.limits.block_size
+        self._eos_ids = eos_ids
+        self._prefix_caching = prefix_caching
+        self._free_slots = list(reversed(range(plan.limits.max_batch_size)))
+        self._in_flight: deque[list[Sequence]] = deque()
+        self._turn = 0
+        self._decode_is_due = False
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(Sequence(request, self._block_size))
+
+    def cancel(self, request_id: int) -> None:
+        if sequence := self.running.get(request_id):
+            self._finish(sequence)
+        else:
+            self.waiting = deque(other for other in self.waiting if other.request.id != request_id)
+
+    def schedule(self) -> Step | None:
+        """None when nothing can run until a step in flight is recorded, or a request arrives."""
+        if self._decode_is_due:
+            if not self._make_room_to_decode():
+                return None
+            if step := self._schedule_decode():
+                return step
+        if step := self._schedule_prefill():
+            return step
+        self._decode_is_due = True
+        return self._schedule_decode() if self._make_room_to_decode() else None
+
+    def record(self, step: Step, results: list[ChunkResult]) -> list[Output]:
+        """Takes the results of the oldest step in flight."""
+        outputs = []
+        for sequence, chunk, result in zip(self._in_flight.popleft(), step.chunks, results, strict=True):
+            sequence.steps_in_flight -= 1
+            if sequence.finished:
+                self._release_when_idle(sequence)
+            elif output := self._record_chunk(sequence, chunk, result):
+                outputs.append(output)
+        return outputs
+
+    def _schedule_prefill(self) -> Step | None:
+        tokens_left, context_left = self._largest_prefill.tokens, self._largest_prefill.blocks
+        unfinished = deque(sequence for sequence in self.running.values() if sequence.outstanding > 1)
+        work = []
+        while tokens_left and (sequence := unfinished.popleft() if unfinished else self._admit()):
+            if sequence.outstanding == 1:
+                continue  # one token is a decode row, whatever its origin
+            context = ceil_div(sequence.scheduled, self._block_size)
+            if context > context_left:
+                break
+            count = min(sequence.outstanding, tokens_left)
+            work.append((sequence, count))
+            tokens_left -= count
+            context_left -= context
+        if not work:
+            return None
+        self._decode_is_due = True
+        chunks = self._launch(work)
+        sampled = sum(chunk.sampling is not None for chunk in chunks)
+        scored = sum(len(chunk.score_ids) for chunk in chunks)
+        largest = self._largest_prefill
+        return Step(
+            shape=self._shapes.fit("prefill", largest.tokens - tokens_left, largest.blocks - context_left),
+            chunks=chunks,
+            sample_rows=sampled and self._shapes.fit_prompt_rows(sampled).tokens,
+            score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
+        )
+
+    def _schedule_decode(self) -> Step | None:
+        ready = [sequence for sequence in self.running.values() if sequence.outstanding == 1]
+        # A shared block is listed once for each owner, so the list can outgrow the pool. Those
+        # left out then go first the next time.
+        ready.sort(key=lambda sequence: sequence.last_turn)
+        work, listed = [], 0
+        for sequence in ready:
+            if listed + len(sequence.blocks) > self._largest_decode.blocks:
+                break
+            work.append((sequence, 1))
+            listed += len(sequence.blocks)
+        if not work:
+            return None
+        self._decode_is_due = False
+        chunks = self._launch(work)
+        return Step(
+            shape=self._shapes.fit("decode", len(chunks), listed),
+            chunks=chunks,
+            sample_rows=self._shapes.fit("sample", len(chunks)).tokens,
+        )
+
+    def _launch(self, work: list[tuple[Sequence, int]]) -> tuple[Chunk, ...]:
+        self._turn += 1
+        self._in_flight.append([sequence for sequence, _ in work])
+        for sequence, _ in work:
+            sequence.last_turn = self._turn
+        return tuple(sequence.take_chunk(count) for sequence, count in work)
+
+    def _admit(self) -> Sequence | None:
+        """Starts the first waiting request, with blocks for all its known tokens."""
+        if not self.waiting or not self._free_slots:
+            return None
+        sequence = self.waiting[0]
+        reused = self.pool.find_prefix(sequence.reusable_keys()) if self._prefix_caching else []
+        fresh = ceil_div(len(sequence.token_ids), self._block_size) - len(reused)
+        # Each running request keeps a block in reserve, or the newcomer would be preempted at once.
+        if fresh + self.pool.count_unowned(reused) + len(self.running) > self.pool.available:
+            return None
+        self.waiting.popleft()
+        self.pool.share(reused)
+        if sequence.started_at is None:
+            self.prefix_hit_tokens += len(reused) * self._block_size
+        blocks = reused + [self.pool.allocate() for _ in range(fresh)]
+        sequence.start(self._free_slots.pop(), blocks, len(reused))
+        self.running[sequence.request.id] = sequence
+        return sequence
+
+    def _make_room_to_decode(self) -> bool:
+        """False if that takes a preemption, which must wait until no step is using the blocks."""
+        for sequence in list(self.running.values()):
+            while sequence.blocks and self._needs_block(sequence):
+                if self.pool.available:
+                    sequence.blocks.append(self.pool.allocate())
+                elif self._in_flight:
+                    return False
+                else:
+                    self._preempt_youngest()
+        return True
+
+    def _needs_block(self, sequence: Sequence) -> bool:
+        return sequence.scheduled + sequence.outstanding > len(sequence.blocks) * self._block_size
+
+    def _preempt_youngest(self) -> None:
+        _, sequence = self.running.popitem()
+        self._release_when_idle(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
+        request = sequence.request
+        if result.error is not None:
+            self._finish(sequence)
+            return Output(request_id=request.id, error=result.error)
+        self._publish_blocks(sequence, chunk.end)
+        sequence.prompt_scores += result.prompt_scores
+        if result.token is not None:
+            sequence.pending -= 1
+            sequence.token_ids.append(result.token.id)
+        elif chunk.end < len(sequence.token_ids):
+            return None
+
+        finish_reason: FinishReason | None = None
+        if result.token is not None and result.token.id in self._eos_ids and not request.ignore_eos:
+            finish_reason = "eos_token"
+        elif sequence.generated >= request.max_new_tokens:
+            finish_reason = "length"
+        if finish_reason is not None:
+            self._finish(sequence)
+        if sequence.has_output:
+            return Output(request_id=request.id, token=result.token, finish_reason=finish_reason)
+        sequence.has_output = True
+        assert sequence.started_at is not None
+        return Output(
+            request_id=request.id,
+            token=result.token,
+            finish_reason=finish_reason,
+            queued_seconds=sequence.started_at - sequence.arrived_at,
+            prompt_scores=tuple(sequence.prompt_scores),
+        )
+
+    def _publish_blocks(self, sequence: Sequence, computed: int) -> None:
+        if self._prefix_caching:
+            for index in range(sequence.published_blocks, computed // self._block_size):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+                sequence.published_blocks = index + 1
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        del self.running[sequence.request.id]
+        self._release_when_idle(sequence)
+
+    def _release_when_idle(self, sequence: Sequence) -> None:
+        """A step in flight still writes to the blocks and the slot; the last one frees them."""
+        if not sequence.steps_in_flight:
+            self.pool.release(sequence.blocks)
+            self._free_slots.append(sequence.slot)
+            sequence.blocks = []

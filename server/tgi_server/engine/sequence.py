@@ -1,0 +1,100 @@
+"""A request inside the engine: the tokens known, against the tokens computed."""
+
+import hashlib
+import time
+from array import array
+from collections.abc import Iterator
+
+from tgi_protocol.messages import Request, ScoredToken
+from tgi_server.engine.step import PENDING, Chunk, History
+from tgi_server.plan.limits import ceil_div
+
+
+class Sequence:
+    def __init__(self, request: Request, block_size: int) -> None:
+        self.request = request
+        self.token_ids = [*request.prompt_ids, *request.generated_ids]
+        self.pending = 0  # tokens that steps in flight are sampling
+        self.scheduled = 0  # tokens in the cache, or on their way there
+        self.steps_in_flight = 0
+        self.last_turn = 0
+        self.slot = -1
+        self.blocks: list[int] = []
+        self.published_blocks = 0
+        self.finished = False
+        self.prompt_scores: list[ScoredToken] = []
+        self.has_output = False
+        self.arrived_at = time.monotonic()
+        self.started_at: float | None = None
+        self._block_size = block_size
+        self._keys: list[bytes] = []
+        self._needs_history = False
+        wants_scores = request.score_prompt and not request.generated_ids
+        # The first prompt position that has no score yet; the very first token never gets one.
+        self._next_to_score = 1 if wants_scores else len(request.prompt_ids)
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_ids)
+
+    @property
+    def outstanding(self) -> int:
+        """Tokens that a step could take now. The last token of an answer is never fed back."""
+        if self.pending and self.generated + self.pending >= self.request.max_new_tokens:
+            return 0
+        return len(self.token_ids) + self.pending - self.scheduled
+
+    def reusable_keys(self) -> Iterator[bytes]:
+        """Keys of the blocks that a prefix hit may supply: those whose logits nobody needs."""
+        scoring = self._next_to_score < len(self.request.prompt_ids)
+        first_needed = (self._next_to_score if scoring else len(self.token_ids)) - 1
+        return map(self.block_key, range(first_needed // self._block_size))
+
+    def block_key(self, index: int) -> bytes:
+        """Names a full block by all that its content depends on. A collision would mix up two users."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * self._block_size
+            parent = self._keys[-1] if self._keys else _digest(self.request.cache_salt.encode())
+            tokens = array("I", self.token_ids[start : start + self._block_size])
+            self._keys.append(_digest(parent + tokens.tobytes()))
+        return self._keys[index]
+
+    def start(self, slot: int, blocks: list[int], reused_blocks: int) -> None:
+        self.slot = slot
+        self.blocks = blocks
+        self.published_blocks = reused_blocks
+        self.scheduled = reused_blocks * self._block_size
+        self._needs_history = self.request.sampling.has_penalty
+        if self.started_at is None:
+            self.started_at = time.monotonic()
+
+    def take_chunk(self, count: int) -> Chunk:
+        request, prompt_length = self.request, len(self.request.prompt_ids)
+        start, end = self.scheduled, self.scheduled + count
+        samples = count == self.outstanding and request.max_new_tokens > 0
+        history = None
+        if self._needs_history:
+            history = History(request.prompt_ids, tuple(self.token_ids[prompt_length:]))
+        score_ids = request.prompt_ids[self._next_to_score : end + 1]
+        chunk = Chunk(
+            request_id=request.id,
+            slot=self.slot,
+            start=start,
+            token_ids=(PENDING,) if self.pending else tuple(self.token_ids[start:end]),
+            block_ids=tuple(self.blocks[: ceil_div(end, self._block_size)]),
+            sampling=request.sampling if samples else None,
+            top_n_tokens=request.top_n_tokens,
+            score_ids=score_ids,
+            score_start=self._next_to_score,
+            history=history,
+        )
+        self._needs_history = False
+        self._next_to_score += len(score_ids)
+        self.scheduled = end
+        self.pending += samples
+        self.steps_in_flight += 1
+        return chunk
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=20).digest()

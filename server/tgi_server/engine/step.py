@@ -1,0 +1,70 @@
+"""The plain, serialisable records between the scheduler and whatever runs the model."""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from tgi_protocol.messages import Sampling, ScoredToken
+from tgi_server.plan.buckets import Shape
+
+# Stands for the token that an earlier step, still in flight, samples for the same slot.
+PENDING = -1
+
+
+class History(Struct, frozen=True):
+    """What a slot's penalty counts start from."""
+
+    prompt_ids: tuple[int, ...]
+    generated_ids: tuple[int, ...]
+
+
+class Chunk(Struct, frozen=True, kw_only=True):
+    """One request's part of a step."""
+
+    request_id: int
+    slot: int  # its row in the state that stays on the device between steps
+    start: int  # tokens already in the cache
+    token_ids: tuple[int, ...]
+    block_ids: tuple[int, ...]  # from its first token to the last of this chunk
+    sampling: Sampling | None = None  # set when the chunk ends in a new token
+    top_n_tokens: int = 0
+    score_ids: tuple[int, ...] = ()  # prompt tokens to score, from position `score_start` on
+    score_start: int = 0
+    history: History | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    shape: Shape
+    chunks: tuple[Chunk, ...]
+    sample_rows: int  # padded; 0 when no chunk samples
+    score_rows: int = 0  # padded; prompt tokens are scored this many at a time
+
+    @property
+    def padding_tokens(self) -> int:
+        return self.shape.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
+
+
+class ChunkResult(Struct, frozen=True, kw_only=True):
+    token: ScoredToken | None = None
+    prompt_scores: tuple[ScoredToken, ...] = ()
+    error: str | None = None
+
+
+class Runner(Protocol):
+    """Steps run, and are collected, in the order of their submission."""
+
+    def submit(self, step: Step) -> Any:
+        """Starts a step, and returns a ticket for it."""
+
+    def collect(self, ticket: Any) -> list[ChunkResult]:
+        """Waits for a step: one result for each of its chunks."""
+
+    def warm(self, shape: Shape) -> None:
+        """Runs a shape on padding alone, which touches no request's state."""
+
+    def compilations(self) -> int:
+        """How often the device's compiler has run so far."""

@@ -1,0 +1,1 @@
+"""The closed set of shapes that the engine runs, and the memory that they need. Integers only."""

@@ -1,0 +1,47 @@
+"""What a plan needs to know of the model and of the device."""
+
+from msgspec import Struct
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+class CacheGroup(Struct, frozen=True, kw_only=True):
+    """Layers whose attention is alike. All groups share one table of blocks."""
+
+    layers: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # a token sees this many tokens, itself included
+
+
+class ModelFacts(Struct, frozen=True, kw_only=True):
+    checkpoint_dtype: str
+    max_positions: int | None
+    vocab_size: int
+    hidden_size: int
+    widest_activation: int
+    linear_parameters: int  # a head tied to the embedding counts here and below: it is packed apart
+    other_parameters: int
+    cache_groups: tuple[CacheGroup, ...]
+
+    @property
+    def cached_values_per_token(self) -> int:
+        return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
+
+
+class DeviceFacts(Struct, frozen=True, kw_only=True):
+    """Of the device as it is set up for one model."""
+
+    name: str
+    execution: str
+    execution_reason: str
+    dtype: str  # of the KV cache and the stored weights
+    linear_dtype: str  # wider than `dtype` where no kernel reads that
+    activation_dtype: str
+    attends_in_place: bool  # its cost then ignores the padded length of the block list
+    available_bytes: int
+    runtime_bytes: int  # held whatever the model: libraries, the compiler, the tokenizer
+    default_block_size: int
+    default_prefill_tokens: int
+    default_cache_bytes: int | None  # None: all that is free

@@ -1,0 +1,73 @@
+"""The memory that a set of limits needs."""
+
+from msgspec import Struct
+
+from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, DeviceFacts, ModelFacts
+from tgi_server.plan.limits import Limits
+
+_FLOAT = 4
+# Tensors of each width that are alive at the worst moment of a layer, and of the sampler.
+_LIVE_HIDDEN = 6
+_LIVE_WIDEST = 2
+_LIVE_LOGITS = 8
+
+
+class Memory(Struct, frozen=True, kw_only=True):
+    weights: int
+    kv_cache: int
+    workspace: int  # the largest step's temporaries, and the fixed buffers
+    runtime: int
+    total: int
+    available: int
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.available
+
+
+def weight_bytes(model: ModelFacts, device: DeviceFacts) -> int:
+    return (
+        model.linear_parameters * DTYPE_BYTES[device.linear_dtype]
+        + model.other_parameters * DTYPE_BYTES[device.dtype]
+    )
+
+
+def cache_bytes_per_token(model: ModelFacts, device: DeviceFacts) -> int:
+    return model.cached_values_per_token * DTYPE_BYTES[device.dtype]
+
+
+def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memory:
+    weights = weight_bytes(model, device)
+    # One block more than the pool: padding tokens write to it.
+    kv_cache = (limits.pool_blocks + 1) * limits.block_size * cache_bytes_per_token(model, device)
+    workspace = _workspace_bytes(limits, model, device)
+    return Memory(
+        weights=weights,
+        kv_cache=kv_cache,
+        workspace=workspace,
+        runtime=device.runtime_bytes,
+        total=weights + kv_cache + workspace + device.runtime_bytes,
+        available=device.available_bytes,
+    )
+
+
+def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
+    value = DTYPE_BYTES[device.activation_dtype]
+    tokens = max(limits.max_batch_prefill_tokens, limits.max_batch_size)
+    logits = (limits.max_batch_size + 1) * model.vocab_size * _FLOAT
+    buffers = tokens * model.hidden_size * value + logits  # final hidden states, penalty counts
+    layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * value
+    if not device.attends_in_place:
+        layer += max(_flat_attention_bytes(limits, group, value) for group in model.cache_groups)
+    return buffers + max(layer, _LIVE_LOGITS * logits)
+
+
+def _flat_attention_bytes(limits: Limits, group: CacheGroup, value: int) -> int:
+    """The flat form copies the listed blocks out of one layer's cache."""
+    gathered_token = 3 * group.kv_heads * group.head_dim * value  # keys, values and a transposed copy
+    listed = min(limits.max_batch_size * limits.blocks_per_request, limits.pool_blocks)
+    per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT)
+    decode = listed * (per_block + 4 * group.heads * group.head_dim * value)
+    keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
+    prefill = keys * (2 * gathered_token + limits.max_batch_prefill_tokens * (value + 2))
+    return max(decode, prefill)

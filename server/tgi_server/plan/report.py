@@ -1,0 +1,75 @@
+"""A plan for people and for programs."""
+
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import asdict
+from rich.table import Table
+from rich.text import Text
+
+from tgi_protocol.sizes import format_bytes
+from tgi_server.plan.buckets import Shape
+from tgi_server.plan.planner import Plan
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    limits, buckets = plan.limits, plan.buckets
+    return {
+        "format_version": 1,
+        "device": plan.device.name,
+        "dtype": plan.device.dtype,
+        "execution": plan.device.execution,
+        "execution_reason": plan.device.execution_reason,
+        "max_input_tokens": limits.max_input_tokens,
+        "max_total_tokens": limits.max_total_tokens,
+        "max_batch_prefill_tokens": limits.max_batch_prefill_tokens,
+        "max_batch_total_tokens": limits.max_batch_total_tokens,
+        "max_batch_size": limits.max_batch_size,
+        "block_size": limits.block_size,
+        "kv_cache_blocks": limits.pool_blocks,
+        "kv_cache_tokens": limits.pool_blocks * limits.block_size,
+        "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
+        "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
+        "sample_rows": [shape.tokens for shape in buckets.sample],
+        "memory_bytes": asdict(plan.memory),
+    }
+
+
+def describe(plan: Plan) -> list[tuple[str, str]]:
+    device, limits, buckets = plan.device, plan.limits, plan.buckets
+    memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
+    return [
+        ("Device", f"{device.name}, {device.dtype}"),
+        ("Execution", f"{device.execution} ({device.execution_reason})"),
+        ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
+        ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.max_batch_size} rows"),
+        (
+            "KV cache",
+            f"{limits.pool_blocks * limits.block_size} tokens, "
+            f"in {limits.pool_blocks} blocks of {limits.block_size}",
+        ),
+        ("Prefill shapes", f"{len(buckets.prefill)}, as tokens [context blocks]: {_list(buckets.prefill)}"),
+        ("Decode shapes", f"{len(buckets.decode)}, as rows [blocks]: {_list(buckets.decode)}"),
+        ("Sampling rows", ", ".join(str(shape.tokens) for shape in buckets.sample)),
+        (
+            "Memory",
+            "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
+            "workspace {workspace}, runtime {runtime}".format_map(memory),
+        ),
+    ]
+
+
+def as_table(plan: Plan) -> Table:
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column()
+    for name, text in describe(plan):
+        table.add_row(name, Text(text))
+    return table
+
+
+def _list(shapes: tuple[Shape, ...]) -> str:
+    return ", ".join(
+        f"{tokens} [{' '.join(str(shape.blocks) for shape in group)}]"
+        for tokens, group in groupby(shapes, key=lambda shape: shape.tokens)
+    )

@@ -1,0 +1,53 @@
+"""The order of warmup, and the padding rule: work runs on the smallest warm shape that holds it."""
+
+from bisect import insort
+
+from tgi_server.plan.buckets import Buckets, Shape, ShapeKind
+from tgi_server.plan.limits import ceil_div
+
+_TYPICAL_ROWS = 16
+_TYPICAL_PROMPT = 64
+
+
+class WarmSet:
+    def __init__(self, buckets: Buckets) -> None:
+        self._buckets = buckets
+        self._warm: dict[ShapeKind, list[Shape]] = {"prefill": [], "decode": [], "sample": []}
+        self.total = len(buckets.all)
+        self.essential = _essential_shapes(buckets)
+        # Small shapes are the quickest to warm, and lose the most when they are padded up.
+        finer = sorted(set(buckets.all) - set(self.essential), key=lambda shape: (shape.tokens, shape))
+        self.cold = [*self.essential, *finer]
+
+    @property
+    def progress(self) -> float:
+        return 1 - len(self.cold) / self.total
+
+    def mark_warm(self, shape: Shape) -> None:
+        self.cold.remove(shape)
+        insort(self._warm[shape.kind], shape)
+
+    def fit(self, kind: ShapeKind, tokens: int, blocks: int = 0) -> Shape:
+        for shape in self._warm[kind]:
+            if shape.tokens >= tokens and shape.blocks >= blocks:
+                return shape
+        raise LookupError(f"No warm shape holds {Shape(kind, tokens, blocks)}")
+
+    def fit_prompt_rows(self, rows: int) -> Shape:
+        """For the head, after a prefill. More rows than any shape holds take several turns."""
+        multiple = self._buckets.prompt_rows_multiple
+        return self.fit("sample", min(ceil_div(rows, multiple) * multiple, self._buckets.sample[-1].tokens))
+
+
+def _essential_shapes(buckets: Buckets) -> list[Shape]:
+    """The largest, which cover every step and prove the memory plan; then a few that make light load quick."""
+
+    def widest(shapes: tuple[Shape, ...], tokens: int) -> Shape:
+        size = next((shape.tokens for shape in shapes if shape.tokens >= tokens), shapes[-1].tokens)
+        return max(shape for shape in shapes if shape.tokens == size)
+
+    shapes = [buckets.prefill[-1], buckets.decode[-1], buckets.sample[-1]]
+    for rows in (1, _TYPICAL_ROWS):
+        shapes += [widest(buckets.decode, rows), widest(buckets.sample, rows)]
+    shapes.append(widest(buckets.prefill, _TYPICAL_PROMPT))
+    return list(dict.fromkeys(shapes))
