@@ -1,0 +1,18 @@
+"""The router process, as the launcher starts it."""
+
+import os
+import signal
+
+from tgi_protocol.child import Assignment, run_child
+
+
+def main(assignment: Assignment) -> None:
+    # Imported late, so that a SIGTERM during these imports already ends the process cleanly.
+    from tgi_router.lifecycle import serve
+
+    serve(assignment)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    run_child(main)

@@ -1,0 +1,82 @@
+"""A generation as server-sent events. The status line waits for validation, so a refusal keeps its own."""
+
+import asyncio
+from typing import Protocol
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tgi_protocol.errors import RequestError
+from tgi_router.generation import Choice, Generation
+from tgi_router.headers import opening_headers
+from tgi_text.answer import Piece
+
+EVENT_STREAM = "text/event-stream"
+
+# Proxies close a connection that stays silent, as one does while its request is queued.
+_KEEP_ALIVE_SECONDS = 15
+_KEEP_ALIVE = b":\n\n"
+_HEADERS = {"content-type": EVENT_STREAM, "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+_encode = msgspec.json.Encoder().encode
+
+
+def event(payload: object) -> bytes:
+    return b"data: %b\n\n" % _encode(payload)
+
+
+class Events(Protocol):
+    """A dialect's events. Each method returns whole events, or nothing."""
+
+    def piece(self, choice: Choice, piece: Piece) -> bytes: ...
+
+    def end(self) -> bytes: ...
+
+    def error(self, error: RequestError) -> bytes: ...
+
+
+class EventStream(Response):
+    def __init__(self, generation: Generation, events: Events) -> None:
+        super().__init__()
+        self._generation = generation
+        self._events = events
+        self._loop = asyncio.get_running_loop()
+        self._last_write = self._loop.time()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._generation as generation:
+            headers = _HEADERS | opening_headers(generation)
+            raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+            self._timer = self._loop.call_later(_KEEP_ALIVE_SECONDS, self._wake_if_silent)
+            try:
+                last_events = await self._relay(send)
+            except RequestError as error:
+                last_events = self._events.error(error)
+            except ClientDisconnect:
+                return
+            finally:
+                self._timer.cancel()
+        # The slot is free before the client sees the end, so that its next request finds room.
+        await send({"type": "http.response.body", "body": last_events})
+
+    async def _relay(self, send: Send) -> bytes:
+        """Sends all events but the last ones, which it returns. Tokens that queued up share a write."""
+        generation, render = self._generation, self._events.piece
+        while True:
+            pieces = await generation.read()
+            body = b"".join([render(choice, piece) for choice, piece in pieces])
+            if generation.finished:
+                return body + self._events.end()
+            self._last_write = self._loop.time()
+            await send({"type": "http.response.body", "body": body or _KEEP_ALIVE, "more_body": True})
+
+    def _wake_if_silent(self) -> None:
+        """One timer a stream, where a timeout on each read would cost one a token."""
+        delay = self._last_write + _KEEP_ALIVE_SECONDS - self._loop.time()
+        if delay <= 0:
+            self._generation.wake()
+            delay = _KEEP_ALIVE_SECONDS
+        self._timer = self._loop.call_later(delay, self._wake_if_silent)

@@ -1,0 +1,179 @@
+"""One HTTP request's work, from admission to its last token, whatever its dialect."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from types import TracebackType
+
+from starlette.requests import ClientDisconnect, Request
+
+from tgi_protocol.errors import RequestError
+from tgi_protocol.messages import Output
+from tgi_router.service import Service, service_of
+from tgi_router.timings import Timings
+from tgi_text.answer import Answer, Piece
+from tgi_text.options import Dialect, Options
+from tgi_text.tokenizer import TextTokenizer
+from tgi_text.validation import Prompt, ValidRequest
+
+logger = logging.getLogger(__name__)
+
+
+class Generation:
+    """Entering admits, validates and submits every prompt, or none. Leaving cancels what still runs."""
+
+    def __init__(self, request: Request, prompts: Sequence[Prompt], options: Options, dialect: Dialect):
+        self.service: Service = service_of(request)
+        self.arrived_at = time.perf_counter()
+        model = self.service.ready_model()
+        self.info = model.info
+        self.tokenizer: TextTokenizer = model.validator.tokenizer
+        self.choices: list[Choice] = []
+        self._validator = model.validator
+        self._receive = request.receive
+        self._prompts = prompts
+        self._options = options
+        self._dialect = dialect
+        self._unread: list[tuple[Choice, Piece]] = []
+        self._unfinished = len(prompts)
+        self._error: Exception | None = None
+        self._has_news = asyncio.Event()
+
+    @property
+    def finished(self) -> bool:
+        """Every prompt has ended, and `read` has returned every piece."""
+        return self._unfinished == 0 and not self._unread
+
+    async def __aenter__(self) -> "Generation":
+        service, count = self.service, len(self._prompts)
+        service.metrics.count_requests(count)
+        try:
+            service.take_slots(count)
+        except RequestError as error:
+            service.metrics.count_failures(error, count)
+            raise
+        self._watcher = asyncio.create_task(self._watch_client())
+        try:
+            await self._submit()
+        except BaseException as error:
+            self._close(error)
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._close(error)
+
+    async def read(self) -> list[tuple["Choice", Piece]]:
+        """All that has come since the last call. Waits for news; `wake` makes it return nothing."""
+        if not self._unread and self._error is None:
+            self._has_news.clear()
+            await self._has_news.wait()
+        if not self._unread and self._error is not None:
+            raise self._error
+        pieces, self._unread = self._unread, []
+        return pieces
+
+    async def complete(self) -> None:
+        """Runs from start to end, for a reply that is not streamed."""
+        async with self:
+            while not self.finished:
+                await self.read()
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    def add(self, choice: "Choice", piece: Piece) -> None:
+        self._unread.append((choice, piece))
+        if piece.ending is not None:
+            self._unfinished -= 1
+        self._has_news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._cancel_all()
+        self._has_news.set()
+
+    async def _submit(self) -> None:
+        request_ids = [next(self.service.request_ids) for _ in self._prompts]
+        requests = await self.service.off_loop(
+            lambda: [
+                self._validator.validate(request_id, prompt, self._options, self._dialect)
+                for request_id, prompt in zip(request_ids, self._prompts, strict=True)
+            ]
+        )
+        # The client or the engine may have gone meanwhile.
+        if self._error is not None:
+            raise self._error
+        self.service.running_model()
+        for index, valid in enumerate(requests):
+            choice = Choice(self, index, valid)
+            self.choices.append(choice)
+            self.service.metrics.record_submission(valid.request)
+            self.service.engine.submit(valid.request, choice)
+
+    async def _watch_client(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.fail(ClientDisconnect())
+
+    def _cancel_all(self) -> None:
+        for choice in self.choices:
+            self.service.engine.cancel(choice.request.id)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._watcher.cancel()
+        self._cancel_all()
+        self.service.return_slots(len(self._prompts))
+        if self._unfinished:
+            self.service.metrics.count_failures(error or self._error, self._unfinished)
+
+
+class Choice:
+    """One prompt of a generation. It keeps its tokens, and finds stop strings as they arrive, so that a
+    client which reads slowly does not keep the engine working."""
+
+    timings: Timings  # once the answer has ended
+
+    def __init__(self, generation: Generation, index: int, valid: ValidRequest) -> None:
+        self.index = index
+        self.request = valid.request
+        self.answer = Answer(generation.tokenizer, valid)
+        self._generation = generation
+        self._submitted_at = time.perf_counter()
+        self._queued_seconds: float | None = None
+
+    def receive(self, output: Output) -> None:
+        generation = self._generation
+        if self._queued_seconds is None:
+            self._queued_seconds = output.queued_seconds
+            generation.service.metrics.record_first_token(time.perf_counter() - generation.arrived_at)
+        piece = self.answer.push(output)
+        if piece.ending is not None:
+            self._finish(self._queued_seconds)
+        generation.add(self, piece)
+
+    def fail(self, error: RequestError) -> None:
+        self._generation.fail(error)
+
+    def _finish(self, queued_seconds: float) -> None:
+        service, generated_tokens = self._generation.service, len(self.answer.pieces)
+        service.engine.cancel(self.request.id)  # after a stop string, the engine is still at work
+        inference = max(time.perf_counter() - self._submitted_at - queued_seconds, 0.0)
+        self.timings = Timings(
+            validation=self._submitted_at - self._generation.arrived_at,
+            queue=queued_seconds,
+            inference=inference,
+            per_token=inference / max(generated_tokens, 1),
+        )
+        service.metrics.record_success(self.timings, generated_tokens)
+        logger.debug(
+            "Request %d: %d tokens in and %d out in %.3f s (%s).",
+            self.request.id,
+            len(self.request.prompt_ids),
+            generated_tokens,
+            self.timings.total,
+            self.answer.ending,
+        )

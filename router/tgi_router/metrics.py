@@ -1,0 +1,164 @@
+"""Prometheus metrics: TGI's under their exact names, and ours for the plan and the cache."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from tgi_protocol.errors import OverloadedError, RequestError, TemplateError, ValidationError
+from tgi_protocol.messages import EngineInfo, Request, Status, Update
+from tgi_router.timings import Timings
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
+_BATCH_SIZES = range(1, 1025)
+_TOKEN_BUCKETS = 100
+_METHODS = ("prefill", "decode")
+_FAILURES: tuple[tuple[type[BaseException], str], ...] = (
+    (ValidationError, "validation"),
+    (OverloadedError, "overloaded"),
+    (TemplateError, "template"),
+    (RequestError, "generation"),
+)
+_CLIENT_LEFT = "dropped"
+
+# prometheus_client appends `_total` to every counter and adds `_created` series. TGI does neither.
+_TGI_COUNTER = re.compile(rb"\b(tgi_(?:request|batch_inference)_(?:count|success|failure))_total\b")
+_CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._status = Status()
+        self._add_request_metrics()
+        self._add_step_metrics()
+        self._add_status_metrics()
+        self._add_length_metrics(max_input_tokens=0, max_total_tokens=0)
+
+    def render(self) -> bytes:
+        return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", generate_latest(self._registry)))
+
+    def set_limits(self, info: EngineInfo) -> None:
+        """The buckets of the token counts follow from limits that only the engine knows."""
+        self._pool_tokens.set(info.max_batch_total_tokens)
+        for histogram in (self._input_length, self._generated_tokens, self._max_new_tokens):
+            self._registry.unregister(histogram)
+        self._add_length_metrics(info.max_input_tokens, info.max_total_tokens)
+
+    def count_requests(self, count: int) -> None:
+        self._requests.inc(count)
+
+    def count_failures(self, error: BaseException | None, count: int) -> None:
+        label = next((label for kind, label in _FAILURES if isinstance(error, kind)), _CLIENT_LEFT)
+        self._failures.labels(label).inc(count)
+
+    @contextlib.contextmanager
+    def counting_refusal(self) -> Iterator[None]:
+        """For the checks that come before a request is admitted and counted."""
+        try:
+            yield
+        except RequestError as error:
+            self.count_requests(1)
+            self.count_failures(error, 1)
+            raise
+
+    def record_submission(self, request: Request) -> None:
+        self._input_length.observe(len(request.prompt_ids))
+        self._max_new_tokens.observe(request.max_new_tokens)
+
+    def record_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def record_success(self, timings: Timings, generated_tokens: int) -> None:
+        self._successes.inc()
+        self._generated_tokens.observe(generated_tokens)
+        for field, histogram in self._durations.items():
+            histogram.observe(getattr(timings, field))
+
+    def record_update(self, update: Update) -> None:
+        for field, counter in self._engine_counters.items():
+            if (increase := getattr(update.status, field) - getattr(self._status, field)) > 0:
+                counter.inc(increase)
+        self._status = update.status
+        if (step := update.step) is None:
+            return
+        failed = any(output.error is not None for output in update.outputs)
+        self._steps.labels(step.kind).inc()
+        (self._failed_steps if failed else self._good_steps).labels(step.kind).inc()
+        for histogram in self._step_durations:
+            histogram.labels(step.kind).observe(step.seconds)
+        if step.kind == "prefill":
+            self._prefill_size.observe(step.requests)
+
+    def forget_engine(self) -> None:
+        """Its gauges no longer hold, and another engine would count from zero."""
+        self._status = Status()
+
+    def _add_request_metrics(self) -> None:
+        self._requests = self._counter("request_count", "Prompts received")
+        self._successes = self._counter("request_success", "Prompts answered to their end")
+        self._failures = self._counter("request_failure", "Prompts refused, failed or dropped", "err")
+        for label in (*(label for _, label in _FAILURES), _CLIENT_LEFT):
+            self._failures.labels(label)
+        self._first_token = self._histogram("request_time_to_first_token", "Seconds to the first token")
+        self._durations = {
+            "total": self._histogram("request_duration", "Seconds from arrival to the last token"),
+            "validation": self._histogram("request_validation_duration", "Seconds to tokenize and validate"),
+            "queue": self._histogram("request_queue_duration", "Seconds before the first step"),
+            "inference": self._histogram("request_inference_duration", "Seconds from the first step on"),
+            "per_token": self._histogram("request_mean_time_per_token_duration", "Mean seconds for a token"),
+        }
+
+    def _add_step_metrics(self) -> None:
+        self._steps = self._counter("batch_inference_count", "Engine steps", "method")
+        self._good_steps = self._counter("batch_inference_success", "Steps that failed no request", "method")
+        self._failed_steps = self._counter("batch_inference_failure", "Steps that failed a request", "method")
+        self._step_durations = [
+            self._histogram(name, "Seconds for a step", "method")
+            for name in ("batch_inference_duration", "batch_forward_duration")
+        ]
+        self._prefill_size = self._histogram("batch_next_size", "Requests in a prefill", buckets=_BATCH_SIZES)
+        for metric in (self._steps, self._good_steps, self._failed_steps, *self._step_durations):
+            for method in _METHODS:
+                metric.labels(method)
+
+    def _add_status_metrics(self) -> None:
+        self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
+        self._status_gauge("queue_size", "Requests waiting", "waiting")
+        self._status_gauge("batch_current_size", "Requests running", "running")
+        self._status_gauge("batch_current_max_tokens", "Tokens that they may grow to", "running_max_tokens")
+        self._status_gauge("kv_cache_usage", "Share of the KV cache that requests hold", "kv_cache_usage")
+        self._status_gauge("warmup_progress", "Share of the planned shapes that is warm", "warmup_progress")
+        compilations = self._counter("compilations_total", "Programs compiled", "phase")
+        self._engine_counters = {
+            "warmup_compilations": compilations.labels("warmup"),
+            "serving_compilations": compilations.labels("serving"),
+            "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
+            "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
+            "preemptions": self._counter("preemptions_total", "Requests paused for lack of cache blocks"),
+        }
+
+    def _add_length_metrics(self, max_input_tokens: int, max_total_tokens: int) -> None:
+        inputs, totals = _equal_steps(max_input_tokens), _equal_steps(max_total_tokens)
+        self._input_length = self._histogram("request_input_length", "Prompt tokens", buckets=inputs)
+        self._generated_tokens = self._histogram("request_generated_tokens", "Answer tokens", buckets=totals)
+        self._max_new_tokens = self._histogram("request_max_new_tokens", "Tokens asked for", buckets=totals)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"tgi_{name}", text, labels, registry=self._registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"tgi_{name}", text, registry=self._registry)
+
+    def _status_gauge(self, name: str, text: str, field: str) -> None:
+        self._gauge(name, text).set_function(lambda: getattr(self._status, field))
+
+    def _histogram(self, name: str, text: str, *labels: str, buckets: Sequence[float] = ()) -> Histogram:
+        return Histogram(f"tgi_{name}", text, labels, registry=self._registry, buckets=buckets or _SECONDS)
+
+
+def _equal_steps(limit: int) -> list[float]:
+    return sorted({limit * step / _TOKEN_BUCKETS for step in range(1, _TOKEN_BUCKETS + 1)})

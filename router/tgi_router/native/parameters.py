@@ -1,0 +1,50 @@
+"""What TGI's parameters ask for."""
+
+from tgi_protocol.errors import ValidationError
+from tgi_router.errors import refuse_unsupported, require_one
+from tgi_router.native.schema import Parameters
+from tgi_text.options import Dialect, Options
+
+DIALECT = Dialect(
+    prompt_field="inputs",
+    length_field="max_new_tokens",
+    top_n_field="top_n_tokens",
+    min_new_tokens=1,
+    accepts_open_filters=False,
+    keep_stop=True,
+)
+
+
+def read_options(parameters: Parameters, *, stream: bool) -> Options:
+    require_one("best_of", parameters.best_of)
+    if stream and parameters.decoder_input_details:
+        raise ValidationError("`decoder_input_details` is not supported when streaming")
+    refuse_unsupported(
+        watermark=parameters.watermark,
+        grammar=parameters.grammar is not None,
+        adapter_id=parameters.adapter_id,
+    )
+    return Options(
+        max_new_tokens=parameters.max_new_tokens,
+        temperature=_temperature(parameters),
+        top_k=parameters.top_k,
+        top_p=parameters.top_p,
+        typical_p=parameters.typical_p,
+        repetition_penalty=parameters.repetition_penalty,
+        frequency_penalty=parameters.frequency_penalty,
+        presence_penalty=parameters.presence_penalty,
+        seed=parameters.seed,
+        stop=parameters.stop or (),
+        top_n_tokens=parameters.top_n_tokens,
+        truncate=parameters.truncate,
+        score_prompt=bool(parameters.decoder_input_details),
+        ignore_eos=bool(parameters.ignore_eos),
+    )
+
+
+def _temperature(parameters: Parameters) -> float:
+    """Any setting that only sampling uses turns it on. A seed or a penalty does not."""
+    if parameters.temperature is not None and parameters.temperature != 1:
+        return parameters.temperature
+    filters = (parameters.top_k, parameters.top_p, parameters.typical_p)
+    return 1.0 if parameters.do_sample or any(value is not None for value in filters) else 0.0

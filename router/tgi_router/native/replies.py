@@ -1,0 +1,94 @@
+"""An answer in TGI's form, whole or as events."""
+
+from msgspec import UNSET
+
+from tgi_protocol.errors import RequestError
+from tgi_protocol.messages import ScoredToken
+from tgi_router.errors import describe
+from tgi_router.event_stream import event
+from tgi_router.generation import Choice
+from tgi_router.native.schema import (
+    Details,
+    GenerateResponse,
+    PrefillToken,
+    StreamDetails,
+    StreamResponse,
+    Token,
+)
+from tgi_text.answer import Piece
+from tgi_text.tokenizer import TextTokenizer
+
+
+class Reply:
+    def __init__(self, tokenizer: TextTokenizer, *, prefix: str, with_details: bool) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens = tokenizer.special_tokens
+        self._prefix = prefix
+        self._with_details = with_details
+        self._events_sent = 0
+
+    def whole(self, choice: Choice) -> GenerateResponse:
+        details = self._details(choice) if self._with_details else UNSET
+        return GenerateResponse(self._prefix + choice.answer.text, details)
+
+    def piece(self, choice: Choice, piece: Piece) -> bytes:
+        assert piece.token is not None  # these routes ask for at least one token
+        self._events_sent += 1
+        response = StreamResponse(self._events_sent, self._token(piece.token, piece.text))
+        if piece.token.top_ids:
+            response.top_tokens = self._top_tokens(piece.token)
+        if piece.ending is not None:
+            response.generated_text = self._prefix + choice.answer.text
+            if self._with_details:
+                response.details = StreamDetails(
+                    finish_reason=piece.ending,
+                    generated_tokens=len(choice.answer.pieces),
+                    seed=_seed(choice),
+                    input_length=len(choice.request.prompt_ids),
+                )
+        return event(response)
+
+    def end(self) -> bytes:
+        return b""
+
+    def error(self, error: RequestError) -> bytes:
+        return event(describe(error)[1])
+
+    def _details(self, choice: Choice) -> Details:
+        answer, request = choice.answer, choice.request
+        assert answer.ending is not None
+        return Details(
+            finish_reason=answer.ending,
+            generated_tokens=len(answer.pieces),
+            seed=_seed(choice),
+            prefill=self._prefill(choice) if request.score_prompt else [],
+            tokens=[self._token(piece.token, piece.text) for piece in answer.pieces if piece.token],
+            top_tokens=[self._top_tokens(token) for token in answer.tokens]
+            if request.top_n_tokens
+            else UNSET,
+        )
+
+    def _prefill(self, choice: Choice) -> list[PrefillToken]:
+        return [
+            PrefillToken(
+                token.id,
+                self._special_tokens.get(token.id, token.text),
+                token.score.logprob if token.score else None,
+            )
+            for token in choice.answer.prompt_tokens()
+        ]
+
+    def _token(self, token: ScoredToken, text: str) -> Token:
+        name = self._special_tokens.get(token.id)
+        return Token(token.id, text if name is None else name, token.logprob, name is not None)
+
+    def _top_tokens(self, token: ScoredToken) -> list[Token]:
+        return [
+            Token(token_id, self._tokenizer.token_text(token_id), logprob, token_id in self._special_tokens)
+            for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True)
+        ]
+
+
+def _seed(choice: Choice) -> int | None:
+    sampling = choice.request.sampling
+    return sampling.seed if sampling.temperature else None

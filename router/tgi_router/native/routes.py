@@ -1,0 +1,58 @@
+"""POST /, /generate, /generate_stream and /tokenize."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tgi_router.bodies import json_response, read_json
+from tgi_router.event_stream import EventStream
+from tgi_router.generation import Generation
+from tgi_router.headers import final_headers
+from tgi_router.native.parameters import DIALECT, read_options
+from tgi_router.native.replies import Reply
+from tgi_router.native.schema import GenerateOrStreamRequest, GenerateRequest, SimpleToken
+from tgi_router.service import service_of
+
+
+async def generate_or_stream(request: Request) -> Response:
+    """The Inference API's form: the reply is a list, and starts with the prompt unless told otherwise."""
+    body = await read_json(request, GenerateOrStreamRequest)
+    generation, reply = _prepare(request, body, stream=body.stream, full_text_by_default=True)
+    if body.stream:
+        return EventStream(generation, reply)
+    await generation.complete()
+    return json_response([reply.whole(generation.choices[0])], headers=final_headers(generation))
+
+
+async def generate(request: Request) -> Response:
+    generation, reply = _prepare(request, await read_json(request, GenerateRequest), stream=False)
+    await generation.complete()
+    return json_response(reply.whole(generation.choices[0]), headers=final_headers(generation))
+
+
+async def generate_stream(request: Request) -> Response:
+    return EventStream(*_prepare(request, await read_json(request, GenerateRequest), stream=True))
+
+
+async def tokenize(request: Request) -> Response:
+    body = await read_json(request, GenerateRequest)
+    service = service_of(request)
+    tokenizer = service.ready_model().validator.tokenizer
+    return await service.off_loop(
+        lambda: json_response([SimpleToken(*span) for span in tokenizer.spans(body.inputs)])
+    )
+
+
+def _prepare(
+    request: Request, body: GenerateRequest, *, stream: bool, full_text_by_default: bool = False
+) -> tuple[Generation, Reply]:
+    parameters = body.parameters
+    with service_of(request).metrics.counting_refusal():
+        options = read_options(parameters, stream=stream)
+    generation = Generation(request, [body.inputs], options, DIALECT)
+    full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text
+    reply = Reply(
+        generation.tokenizer,
+        prefix=body.inputs if full_text else "",
+        with_details=bool(parameters.details or parameters.decoder_input_details),
+    )
+    return generation, reply

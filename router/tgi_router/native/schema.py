@@ -1,0 +1,91 @@
+"""The bodies of TGI's own routes. Unknown fields are ignored, and a null parameter is an absent one."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from tgi_text.answer import Ending
+
+
+class Parameters(Struct, frozen=True, kw_only=True):
+    max_new_tokens: int | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] | None = None
+    truncate: int | None = None
+    ignore_eos: bool | None = None
+    return_full_text: bool | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = None
+    top_n_tokens: int | None = None
+    # Read only to be refused.
+    best_of: int | None = None
+    watermark: bool | None = None
+    grammar: Any = None
+    adapter_id: str | None = None
+
+
+class GenerateRequest(Struct, kw_only=True):
+    inputs: str
+    # As in TGI, a request without the key samples, and one with an empty object is greedy.
+    parameters: Parameters = Parameters(do_sample=True)
+
+
+class GenerateOrStreamRequest(GenerateRequest, kw_only=True):
+    stream: bool = False
+
+
+class Token(Struct, gc=False):
+    id: int
+    text: str
+    logprob: float
+    special: bool
+
+
+class PrefillToken(Struct, gc=False):
+    id: int
+    text: str
+    logprob: float | None
+
+
+class Details(Struct, kw_only=True):
+    finish_reason: Ending
+    generated_tokens: int
+    seed: int | None
+    prefill: list[PrefillToken]
+    tokens: list[Token]
+    top_tokens: list[list[Token]] | UnsetType = UNSET
+
+
+class GenerateResponse(Struct):
+    generated_text: str
+    details: Details | UnsetType = UNSET
+
+
+class StreamDetails(Struct, kw_only=True):
+    finish_reason: Ending
+    generated_tokens: int
+    seed: int | None
+    input_length: int
+
+
+class StreamResponse(Struct):
+    index: int
+    token: Token
+    top_tokens: list[Token] | UnsetType = UNSET
+    generated_text: str | None = None
+    details: StreamDetails | None = None
+
+
+class SimpleToken(Struct, gc=False):
+    id: int
+    text: str
+    start: int
+    stop: int

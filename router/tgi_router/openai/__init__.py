@@ -1,0 +1,1 @@
+"""The /v1 routes, which follow OpenAI."""

@@ -1,0 +1,146 @@
+"""The bodies of the /v1 routes. Unknown fields are ignored, and a null field is an absent one."""
+
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
+
+ChoiceT = TypeVar("ChoiceT")
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class SharedRequest(Struct, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: str | tuple[str, ...] | None = None
+    # Not OpenAI's.
+    top_k: int | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | UnsetType | None = UNSET  # a null here tells one client from the others
+    ignore_eos: bool | None = None
+    # Read only to be refused.
+    n: int | None = None
+    best_of: int | None = None
+    logit_bias: Any = None
+    response_format: Any = None
+    grammar: Any = None
+    watermark: bool | None = None
+    adapter_id: str | None = None
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: str
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Any = None
+
+
+class ChatRequest(SharedRequest, kw_only=True):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    # Read only to be refused.
+    tools: Any = None
+    tool_choice: Any = None
+    functions: Any = None
+    function_call: Any = None
+
+
+class CompletionRequest(SharedRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool | None = None
+    logprobs: int | None = None
+    suffix: str | None = None  # read only to be refused
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Envelope(Struct, Generic[ChoiceT]):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[ChoiceT]
+    usage: Usage | None
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(Struct):
+    role: str
+    content: str
+    tool_calls: None = None  # the text-generation client needs the key
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class ChatDeltaChoice(Struct):
+    index: int
+    delta: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: str | None
+
+
+class StreamErrorDetail(Struct):
+    message: str
+    type: str
+    http_status_code: int
+
+
+class StreamError(Struct):
+    error: StreamErrorDetail
+    error_type: str

@@ -1,0 +1,86 @@
+"""One request's answer, built from the engine's outputs."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tgi_protocol.messages import Output, ScoredToken
+from tgi_text.detokenizer import Detokenizer
+from tgi_text.stops import StopMatcher
+from tgi_text.tokenizer import TextTokenizer
+from tgi_text.validation import ValidRequest
+
+Ending = Literal["length", "eos_token", "stop_sequence"]
+
+
+class Piece(Struct, frozen=True, gc=False):
+    token: ScoredToken | None  # None when the request only reads its prompt
+    text: str  # the characters that the token completes; none for a special token
+    released: str  # what the reader may see now: `text`, unless stop strings are cut
+    ending: Ending | None
+
+
+class PromptToken(Struct, frozen=True):
+    id: int
+    text: str
+    score: ScoredToken | None  # None for the first token, which nothing predicts
+
+
+class Answer:
+    def __init__(self, tokenizer: TextTokenizer, valid: ValidRequest) -> None:
+        self.valid = valid
+        self.pieces: list[Piece] = []  # those with a token
+        self.ending: Ending | None = None
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
+        self._matcher = StopMatcher(valid.stop) if valid.stop else None
+        self._prompt_scores: tuple[ScoredToken, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.released for piece in self.pieces)
+
+    @property
+    def tokens(self) -> list[ScoredToken]:
+        return [piece.token for piece in self.pieces if piece.token is not None]
+
+    def push(self, output: Output) -> Piece:
+        """If the piece has an ending and the output has none, the caller must cancel the request."""
+        if output.prompt_scores:
+            self._prompt_scores = output.prompt_scores
+        token = output.token
+        ending: Ending | None = output.finish_reason
+        if token is None:
+            self.ending = ending
+            return Piece(None, "", "", ending)
+        text = released = self._detokenizer.push(token.id)
+        if ending is not None:
+            text = released = text + self._detokenizer.flush()
+        if self._matcher is not None:
+            released, ending = self._apply_stops(self._matcher, token.id, text, ending)
+        piece = Piece(token, text, released, ending)
+        self.pieces.append(piece)
+        self.ending = ending
+        return piece
+
+    def prompt_tokens(self) -> list[PromptToken]:
+        """With scores once the first output is in, if the request asked for them."""
+        ids = self.valid.request.prompt_ids
+        scores = (None, *self._prompt_scores) if self._prompt_scores else (None,) * len(ids)
+        detokenizer = Detokenizer(self._tokenizer)
+        return [
+            PromptToken(token_id, detokenizer.push(token_id), score)
+            for token_id, score in zip(ids, scores, strict=True)
+        ]
+
+    def _apply_stops(
+        self, matcher: StopMatcher, token_id: int, text: str, ending: Ending | None
+    ) -> tuple[str, Ending | None]:
+        released = matcher.push(text)
+        # Users name an end-of-turn token as a stop string, though it never shows in the text.
+        stopped = matcher.matched or self._tokenizer.special_tokens.get(token_id) in self.valid.stop
+        if self.valid.keep_stop:
+            return text, ending or ("stop_sequence" if stopped else None)
+        if stopped:
+            ending = "stop_sequence"
+        return released if ending is None else released + matcher.flush(), ending

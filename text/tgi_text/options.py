@@ -1,0 +1,33 @@
+"""What a user asks for, before it is checked."""
+
+from msgspec import Struct
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """None means that the user gave no value."""
+
+    max_new_tokens: int | None = None  # None fills the context
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None  # None draws one
+    stop: tuple[str, ...] = ()
+    top_n_tokens: int | None = None
+    truncate: int | None = None  # keeps the end of the prompt
+    score_prompt: bool = False
+    ignore_eos: bool = False
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """Where the APIs disagree: what a message calls a field, and a few rules."""
+
+    prompt_field: str = "prompt"
+    length_field: str = "max_tokens"
+    top_n_field: str = "logprobs"
+    min_new_tokens: int = 0
+    accepts_open_filters: bool = True  # `top_p` and `typical_p` of 1, and `top_k` of 0 or -1
+    keep_stop: bool = False  # the token that completes a stop string stays in the answer

@@ -1,0 +1,39 @@
+"""Finding stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """Holds back the text that may yet turn out to begin a stop string.
+
+    The match that ends first wins, so the result does not depend on how the text was split.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to come before any stop string."""
+        text = self._held + piece
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.matched = True
+            self._held = ""
+            return text[: min(matches)[1]]
+        cut = min((_unfinished_match(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _unfinished_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

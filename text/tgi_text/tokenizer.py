@@ -1,0 +1,102 @@
+"""Text to token ids, and each token id to the bytes that it stands for."""
+
+import re
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from tgi_protocol.errors import ValidationError
+
+REPLACEMENT_CHARACTER = "\ufffd"
+
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Span(NamedTuple):
+    """A token, and the part of the text that it came from. The offsets count UTF-8 bytes."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TextTokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, tokenizer_json: str) -> None:
+        self._backend = Tokenizer.from_str(tokenizer_json)
+        # A tokenizer file may carry the settings of a training run.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.special_tokens: dict[int, str] = {
+            token_id: token.content
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            if token.special
+        }
+        self._bytes_by_id = {token_id: name.encode() for token_id, name in self.special_tokens.items()}
+        # Decoders treat both ends of a text specially, so a token is read between two plain ones.
+        self._anchor: list[int] = self.encode("a", add_special_tokens=False)[-1:]
+        self._length_before = len(self._backend.decode(self._anchor))
+        self._length_after = len(self._backend.decode(self._anchor * 2)) - self._length_before
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        require_unicode(text)
+        # Only the batch calls release the interpreter lock, which other threads need meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def spans(self, text: str) -> list[Span]:
+        require_unicode(text)
+        encoding: Any = self._backend.encode_batch([text])[0]
+        byte_offsets = [0, *accumulate(len(character.encode()) for character in text)]
+        return [
+            Span(token_id, text[start:stop], byte_offsets[start], byte_offsets[stop])
+            for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text: perhaps part of a character, or, for an id that
+        only the model's padded vocabulary has, nothing."""
+        data = self._bytes_by_id.get(token_id)
+        if data is None:
+            data = self._bytes_by_id[token_id] = self._read_bytes(token_id)
+        return data
+
+    def opening_bytes(self, token_id: int) -> bytes:
+        """What the token adds at the very start, where sentencepiece drops the space of a word."""
+        text = self._backend.decode([token_id])
+        return self.token_bytes(token_id) if REPLACEMENT_CHARACTER in text else text.encode()
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _read_bytes(self, token_id: int) -> bytes:
+        framed = self._backend.decode([*self._anchor, token_id, *self._anchor])
+        text = framed[self._length_before : len(framed) - self._length_after]
+        if REPLACEMENT_CHARACTER in text:
+            spelling = str(self._backend.id_to_token(token_id))
+            if match := _BYTE_FALLBACK_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_BY_LETTER for letter in spelling):
+                return bytes(_BYTE_BY_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+
+def require_unicode(text: str, what: str = "the prompt") -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValidationError(
+            f"{what} must be valid Unicode. Given: a lone surrogate at character {error.start}"
+        ) from None
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a visible byte as itself, and the others in order from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_BY_LETTER = _byte_level_alphabet()

@@ -1,0 +1,189 @@
+"""A prompt and its options, checked once and turned into a request that the engine can trust."""
+
+import math
+import secrets
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.messages import EngineInfo, Request, Sampling
+from tgi_text.chat_template import ChatTemplate, Message
+from tgi_text.options import Dialect, Options
+from tgi_text.tokenizer import TextTokenizer, require_unicode
+
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_K = 2**31 - 1
+MAX_SEED = 2**64 - 1
+
+# The sampler computes in float32. Past these bounds a value chooses the same tokens, but could overflow.
+_SMALLEST_FACTOR = 1e-12
+_LARGEST_FACTOR = 1e12
+
+
+class Chat(Struct, frozen=True):
+    messages: Sequence[Message]
+
+
+Prompt = str | Sequence[int] | Chat
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+
+
+class ValidRequest(Struct, frozen=True, kw_only=True):
+    """The engine's request, and what only the text side needs."""
+
+    request: Request
+    prompt_text: str | None = None  # before truncation; None when the user gave ids
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+
+
+class Validator:
+    """Safe to share between threads. The checks run in TGI's order."""
+
+    def __init__(self, tokenizer: TextTokenizer, template: ChatTemplate, limits: Limits) -> None:
+        self.tokenizer = tokenizer
+        self.template = template
+        self.limits = limits
+
+    @classmethod
+    def for_engine(cls, info: EngineInfo, config: Config) -> "Validator":
+        files = info.tokenizer
+        limits = Limits(
+            vocab_size=info.vocab_size,
+            max_input_tokens=info.max_input_tokens,
+            max_total_tokens=info.max_total_tokens,
+            max_stop_sequences=config.max_stop_sequences,
+            max_top_n_tokens=config.max_top_n_tokens,
+        )
+        template = ChatTemplate(files.chat_template, files.special_tokens)
+        return cls(TextTokenizer(files.tokenizer_json), template, limits)
+
+    def validate(self, request_id: int, prompt: Prompt, options: Options, dialect: Dialect) -> ValidRequest:
+        sampling = _sampling(options, dialect)
+        if options.max_new_tokens is not None and options.max_new_tokens < dialect.min_new_tokens:
+            raise _broken(dialect.length_field, f">= {dialect.min_new_tokens}", options.max_new_tokens)
+        self._check_stops(options.stop)
+        _check_range(dialect.top_n_field, options.top_n_tokens, 0, self.limits.max_top_n_tokens)
+        text, ids = self._read_prompt(prompt, options.truncate, dialect)
+        request = Request(
+            id=request_id,
+            prompt_ids=tuple(ids),
+            max_new_tokens=self._allowance(len(ids), options.max_new_tokens, dialect),
+            sampling=sampling,
+            top_n_tokens=options.top_n_tokens or 0,
+            score_prompt=options.score_prompt,
+            ignore_eos=options.ignore_eos,
+        )
+        return ValidRequest(request=request, prompt_text=text, stop=options.stop, keep_stop=dialect.keep_stop)
+
+    def _check_stops(self, stops: Sequence[str]) -> None:
+        if len(stops) > self.limits.max_stop_sequences:
+            raise _broken("stop", f"at most {self.limits.max_stop_sequences} stop sequences", len(stops))
+        for stop in stops:
+            if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
+                raise _broken("stop", f"strings of 1 to {MAX_STOP_CHARACTERS} characters", len(stop))
+            require_unicode(stop, "`stop`")
+
+    def _read_prompt(
+        self, prompt: Prompt, truncate: int | None, dialect: Dialect
+    ) -> tuple[str | None, Sequence[int]]:
+        field = dialect.prompt_field
+        if not isinstance(prompt, Chat) and len(prompt) == 0:
+            raise ValidationError(f"`{field}` cannot be empty")
+        _check_range("truncate", truncate, 1, self.limits.max_input_tokens)
+        text, ids = self._tokenize(prompt)
+        if not ids:
+            raise ValidationError(f"`{field}` cannot be empty, and this text has no tokens")
+        if truncate is not None:
+            ids = ids[-truncate:]
+        # Text is checked too: a tokenizer can have added tokens that the model has no embedding for.
+        for token_id in (min(ids), max(ids)):
+            if not 0 <= token_id < self.limits.vocab_size:
+                raise _broken(field, f"tokens with ids from 0 to {self.limits.vocab_size - 1}", token_id)
+        return text, ids
+
+    def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+        if isinstance(prompt, Chat):
+            text = self.template.render(prompt.messages)
+            return text, self.tokenizer.encode(text, add_special_tokens=False)
+        if isinstance(prompt, str):
+            return prompt, self.tokenizer.encode(prompt)
+        return None, prompt
+
+    def _allowance(self, prompt_tokens: int, max_new_tokens: int | None, dialect: Dialect) -> int:
+        prompt, length = f"`{dialect.prompt_field}`", f"`{dialect.length_field}`"
+        room = self.limits.max_total_tokens - prompt_tokens
+        problems = []
+        if max_new_tokens is not None and max_new_tokens > room:
+            problems.append(
+                f"{prompt} tokens + {length} must be <= {self.limits.max_total_tokens}. "
+                f"Given: {prompt_tokens} {prompt} tokens and {max_new_tokens} {length}"
+            )
+        if prompt_tokens > self.limits.max_input_tokens:
+            problems.append(
+                f"{prompt} must have at most {self.limits.max_input_tokens} tokens. Given: {prompt_tokens}"
+            )
+        if problems:
+            raise ValidationError(". ".join(problems))
+        return room if max_new_tokens is None else max_new_tokens
+
+
+def _sampling(options: Options, dialect: Dialect) -> Sampling:
+    # Each comparison is written so that NaN fails it.
+    if not 0 <= options.temperature < math.inf:
+        raise _broken("temperature", "finite and >= 0", options.temperature)
+    repetition_penalty = 1.0 if options.repetition_penalty is None else options.repetition_penalty
+    if not 0 < repetition_penalty < math.inf:
+        raise _broken("repetition_penalty", "finite and strictly positive", repetition_penalty)
+    _check_range("frequency_penalty", options.frequency_penalty, -2, 2)
+    _check_range("presence_penalty", options.presence_penalty, -2, 2)
+    top_p = _probability_mass("top_p", options.top_p, dialect)
+    typical_p = _probability_mass("typical_p", options.typical_p, dialect)
+    _check_range("top_k", options.top_k, -1 if dialect.accepts_open_filters else 1, MAX_TOP_K)
+    _check_range("seed", options.seed, 0, MAX_SEED)
+    greedy = Sampling(
+        repetition_penalty=_bounded(repetition_penalty),
+        frequency_penalty=options.frequency_penalty or 0.0,
+        presence_penalty=options.presence_penalty or 0.0,
+    )
+    if options.temperature == 0:
+        return greedy
+    return replace(
+        greedy,
+        temperature=_bounded(options.temperature),
+        top_k=max(options.top_k or 0, 0),
+        top_p=top_p,
+        typical_p=typical_p,
+        seed=secrets.randbits(64) if options.seed is None else options.seed,
+    )
+
+
+def _probability_mass(field: str, value: float | None, dialect: Dialect) -> float:
+    if value is None or (value == 1 and dialect.accepts_open_filters):
+        return 1.0
+    if not 0 < value < 1:
+        raise _broken(field, f"> 0.0 and {'<=' if dialect.accepts_open_filters else '<'} 1.0", value)
+    return _bounded(value)
+
+
+def _bounded(factor: float) -> float:
+    return min(max(factor, _SMALLEST_FACTOR), _LARGEST_FACTOR)
+
+
+def _check_range(field: str, value: float | None, lowest: int, highest: int) -> None:
+    if value is not None and not lowest <= value <= highest:
+        raise _broken(field, f">= {lowest} and <= {highest}", value)
+
+
+def _broken(field: str, rule: str, given: float) -> ValidationError:
+    return ValidationError(f"`{field}` must be {rule}. Given: {given}")
