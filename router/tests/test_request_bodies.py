@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tgi_router.bodies import parse_json
+from tgi_router.errors import BodyError
+from tgi_router.native.parameters import read_options
+from tgi_router.native.schema import GenerateRequest
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (b"", 400),
+        (b'{"inputs": "a"', 400),
+        (b'{"inputs": "\xff"}', 400),
+        (b'{"inputs": "\\ud800 "}', 400),
+        (b'{"inputs": "a", "parameters": {"temperature": NaN}}', 400),
+        (b'{"inputs": "a", "parameters": {"grammar": ' + b"[" * 100_000, 400),
+        (b'{"inputs": "a", "unknown": ' + b"[" * 100_000, 400),
+        (b"[]", 422),
+        (b"{}", 422),
+        (b'{"inputs": "a", "parameters": null}', 422),
+        (b'{"inputs": "a", "parameters": {"top_k": 0.5}}', 422),
+        (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', 422),
+        (b'{"inputs": "a", "parameters": {"seed": ' + b"9" * 5000 + b"}}", 422),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_an_unreadable_body_has_its_status(data, status):
+    with pytest.raises(BodyError) as refusal:
+        parse_json(data, GenerateRequest)
+    assert refusal.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("body", "temperature"),
+    [
+        ({}, 1),
+        ({"parameters": {}}, 0),
+        ({"parameters": {"seed": 3, "repetition_penalty": 1.2, "temperature": 1}}, 0),
+        ({"parameters": {"do_sample": True}}, 1),
+        ({"parameters": {"do_sample": True, "temperature": 0}}, 0),
+        ({"parameters": {"temperature": 0.5}}, 0.5),
+        ({"parameters": {"top_k": 3}}, 1),
+        ({"parameters": {"top_p": 0.5}}, 1),
+        ({"parameters": {"typical_p": 0.5}}, 1),
+    ],
+)
+def test_what_turns_sampling_on(body, temperature):
+    request = parse_json(json.dumps({"inputs": "a"} | body).encode(), GenerateRequest)
+    assert read_options(request.parameters, stream=False).temperature == temperature
