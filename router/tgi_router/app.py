@@ -12,9 +12,11 @@ from tgi_router.bodies import json_response
 from tgi_router.errors import ErrorBody, describe
 from tgi_router.native import routes as native
 from tgi_router.openai import chat, completions
+from tgi_router.openai.errors import error_response
 from tgi_router.service import Service
 
 _CLIENT_CLOSED_REQUEST = 499
+_INTERNAL_ERROR = ErrorBody("Internal error: the server's log has the cause", "internal")
 
 
 def create_app(service: Service) -> Starlette:
@@ -37,11 +39,11 @@ def create_app(service: Service) -> Starlette:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        status, body = describe(error)
-        return json_response(body, status)
-    if isinstance(error, HTTPException):
-        return json_response(ErrorBody(error.detail, "route"), error.status_code, error.headers)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
-    return json_response(ErrorBody("Internal error: the server's log has the cause", "internal"), 500)
+    if isinstance(error, HTTPException):
+        return json_response(ErrorBody(error.detail, "route"), error.status_code, error.headers)
+    status, body = describe(error) if isinstance(error, RequestError) else (500, _INTERNAL_ERROR)
+    if request.scope["path"].startswith("/v1/"):
+        return error_response(request, status, body)
+    return json_response(body, status)

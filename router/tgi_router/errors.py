@@ -1,4 +1,4 @@
-"""How a failure looks over HTTP: a status, and TGI's JSON body, which all three clients can read."""
+"""How a failure looks over HTTP: a status, and TGI's JSON body."""
 
 from msgspec import Struct
 

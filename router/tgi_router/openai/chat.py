@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from tgi_protocol.errors import RequestError, ValidationError
 from tgi_protocol.messages import ScoredToken
 from tgi_router.bodies import json_response, read_json
 from tgi_router.errors import describe, refuse_unsupported
-from tgi_router.event_stream import EVENT_STREAM, EventStream, event
+from tgi_router.event_stream import EventStream, event
 from tgi_router.generation import Choice, Generation
 from tgi_router.headers import final_headers
+from tgi_router.openai.errors import use_older_errors
 from tgi_router.openai.schema import (
     AssistantMessage,
     ChatChoice,
@@ -39,10 +39,11 @@ _ROLE = "assistant"
 
 async def chat_completions(request: Request) -> Response:
     body = await read_json(request, ChatRequest)
-    if body.stream and body.model == "tgi" and body.repetition_penalty is not msgspec.UNSET:
-        return _OlderStream(request, body)
+    from_text_generation = body.model == "tgi" and body.repetition_penalty is not msgspec.UNSET
+    if from_text_generation:
+        use_older_errors(request, as_event=bool(body.stream))
     generation = _prepare(request, body)
-    reply = _ChatReply(generation, body)
+    reply = (_OlderReply if from_text_generation else _ChatReply)(generation, body)
     if body.stream:
         return EventStream(generation, reply)
     await generation.complete()
@@ -131,21 +132,3 @@ class _OlderReply(_ChatReply):
 
     def error(self, error: RequestError) -> bytes:
         return event(describe(error)[1])
-
-
-class _OlderStream(Response):
-    """That client's chat stream never looks at the status and skips all but events, so it would take a
-    plain refusal for an empty answer."""
-
-    def __init__(self, request: Request, body: ChatRequest) -> None:
-        super().__init__()
-        self._request = request
-        self._body = body
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            generation = _prepare(self._request, self._body)
-            await EventStream(generation, _OlderReply(generation, self._body))(scope, receive, send)
-        except RequestError as error:
-            status, body = describe(error)
-            await Response(event(body), status, media_type=EVENT_STREAM)(scope, receive, send)

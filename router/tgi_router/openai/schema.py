@@ -135,12 +135,12 @@ class CompletionChoice(Struct):
     finish_reason: str | None
 
 
-class StreamErrorDetail(Struct):
+class ErrorDetail(Struct):
     message: str
     type: str
     http_status_code: int
 
 
-class StreamError(Struct):
-    error: StreamErrorDetail
+class ErrorEnvelope(Struct):
+    error: ErrorDetail
     error_type: str

@@ -11,7 +11,8 @@ from tgi_protocol.errors import RequestError
 from tgi_router.errors import describe, refuse_unsupported, require_one
 from tgi_router.event_stream import event
 from tgi_router.generation import Generation
-from tgi_router.openai.schema import Envelope, SharedRequest, StreamError, StreamErrorDetail, Usage
+from tgi_router.openai.errors import error_envelope
+from tgi_router.openai.schema import Envelope, SharedRequest, Usage
 from tgi_text.answer import Ending
 from tgi_text.options import Options
 from tgi_text.tokenizer import TextTokenizer
@@ -82,9 +83,7 @@ class Reply:
         return (event(self._envelope([], self._usage())) if self._include_usage else b"") + _DONE
 
     def error(self, error: RequestError) -> bytes:
-        status, body = describe(error)
-        detail = StreamErrorDetail(body.error, body.error_type, status)
-        return event(StreamError(detail, body.error_type)) + _DONE
+        return event(error_envelope(*describe(error))) + _DONE
 
     def _envelope(self, choices: list[ChoiceT], usage: Usage | None = None) -> Envelope[ChoiceT]:
         return Envelope(self._id, self._kind, self._created, self._model, _FINGERPRINT, choices, usage)
