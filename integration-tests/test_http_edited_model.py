@@ -1,0 +1,76 @@
+"""A checkpoint whose token settings are unusual in the ways that have broken other servers."""
+
+import pytest
+from harness import SMALL_LIMITS, SMOLLM, launch, model_copy, reference
+from transformers import AutoTokenizer
+
+from schemas.replies import body
+
+PROMPT = "Monday, Tuesday, Wednesday,"
+START, START_ID = "<|im_start|>", 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content.strip() }}\n{% endfor %}assistant:"
+)
+_START_THEN_TEXT = [{"SpecialToken": {"id": START, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+ADDS_START_TOKEN = {
+    "type": "TemplateProcessing",
+    "single": _START_THEN_TEXT,
+    "pair": [*_START_THEN_TEXT, {"Sequence": {"id": "B", "type_id": 1}}],
+    "special_tokens": {START: {"id": START, "ids": [START_ID], "tokens": [START]}},
+}
+
+
+@pytest.fixture(scope="module")
+def usual_answer():
+    model = reference(SMOLLM)
+    return model.greedy([START_ID, *model.tokenizer.encode(PROMPT)], 3)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, usual_answer):
+    end_tokens = {"eos_token_id": [2, usual_answer[2]], "pad_token_id": None}
+    start_token = {"__type": "AddedToken", "content": START, "special": True, "normalized": False}
+    edits = {
+        "config.json": end_tokens,
+        "generation_config.json": end_tokens,
+        "tokenizer.json": {"post_processor": ADDS_START_TOKEN},
+        "tokenizer_config.json": {
+            "add_bos_token": True,
+            "bos_token": start_token,
+            "pad_token": None,
+            "chat_template": TEMPLATE,
+        },
+        "special_tokens_map.json": {"pad_token": None},
+    }
+    return model_copy(SMOLLM, tmp_path_factory.mktemp("edited") / "model", edits)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with launch(folder, *SMALL_LIMITS, "--execution", "eager") as server:
+        yield server
+
+
+def test_any_token_of_the_end_list_ends_the_answer(server, usual_answer):
+    request = {"inputs": PROMPT, "parameters": {"max_new_tokens": 10, "decoder_input_details": True}}
+    details = body(server.http.post("/generate", json=request))["details"]
+    assert details["prefill"][0] == {"id": START_ID, "text": START, "logprob": None}
+    assert [token["id"] for token in details["tokens"]] == usual_answer
+    assert details["finish_reason"] == "eos_token"
+
+
+@pytest.mark.parametrize("text", ["Hi", " Hi "])
+def test_a_chat_has_the_prompt_that_transformers_renders(server, folder, text):
+    messages = [{"role": "user", "content": text}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert ids.count(START_ID) == tokenizer.encode(text).count(START_ID) == 1
+
+    fields = {"temperature": 0, "max_tokens": 1}
+    reply = body(
+        server.http.post("/v1/chat/completions", json={"messages": messages, "logprobs": True} | fields)
+    )
+    by_ids = body(server.http.post("/v1/completions", json={"prompt": ids, "logprobs": 0} | fields))
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    (token,) = reply["choices"][0]["logprobs"]["content"]
+    assert [token["logprob"]] == pytest.approx(by_ids["choices"][0]["logprobs"]["token_logprobs"], abs=1e-4)

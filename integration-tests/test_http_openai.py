@@ -1,0 +1,174 @@
+"""The /v1 routes."""
+
+from itertools import accumulate
+
+import pytest
+from harness import GPT2, SMOLLM, reference
+
+from schemas.replies import DONE, body, events, fitting
+
+PROMPT = "Monday, Tuesday, Wednesday,"
+COLOURS = [{"role": "user", "content": "List five colours."}]
+
+
+def chat(server, **fields):
+    request = {"model": "any", "messages": COLOURS, "temperature": 0, "max_tokens": 8}
+    return server.http.post("/v1/chat/completions", json=request | fields)
+
+
+def complete(server, **fields):
+    request = {"model": "any", "prompt": PROMPT, "temperature": 0, "max_tokens": 8}
+    return server.http.post("/v1/completions", json=request | fields)
+
+
+def content(response):
+    return fitting("ChatCompletion", body(response))["choices"][0]["message"]["content"]
+
+
+def streamed_choices(response):
+    *chunks, last = events(response)
+    assert last == DONE
+    return [choice for chunk in chunks for choice in chunk["choices"]]
+
+
+def chat_prompt(messages):
+    tokenizer = reference(SMOLLM).tokenizer
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+def test_chat_equals_the_reference(smollm):
+    model = reference(SMOLLM)
+    prompt_ids = model.tokenizer.encode(chat_prompt(COLOURS), add_special_tokens=False)
+    response = chat(smollm)
+    assert content(response) == model.tokenizer.decode(model.greedy(prompt_ids, 8))
+    assert response.json()["object"] == "chat.completion"
+    assert response.json()["choices"][0]["finish_reason"] == "length"
+    count = len(prompt_ids)
+    assert response.json()["usage"] == {
+        "prompt_tokens": count,
+        "completion_tokens": 8,
+        "total_tokens": count + 8,
+    }
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"presence_penalty": 0, "frequency_penalty": 0},
+        {"top_p": 1, "n": 1, "logit_bias": {}, "tools": [], "response_format": {"type": "text"}, "user": "u"},
+        {"max_tokens": None, "max_completion_tokens": 8},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "List five colours."}]}]},
+    ],
+)
+def test_neutral_fields_and_other_spellings_change_nothing(smollm, fields):
+    assert content(chat(smollm, **fields)) == content(chat(smollm))
+
+
+@pytest.mark.parametrize("ask", [chat, complete])
+def test_a_stream_has_one_finish_reason_then_usage_then_done(smollm, ask):
+    whole = body(ask(smollm, max_tokens=3))
+    *chunks, usage, done = events(
+        ask(smollm, max_tokens=3, stream=True, stream_options={"include_usage": True})
+    )
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None, "length"]
+    assert (usage["choices"], usage["usage"], done) == ([], whole["usage"], DONE)
+    assert len({chunk["id"] for chunk in (*chunks, usage)} - {whole["id"]}) == 1
+    if ask is complete:
+        fitting("CompletionFinal", whole)
+        fitting("Chunk", chunks[-1])
+
+
+def test_chat_deltas_join_to_the_message(smollm):
+    *chunks, _ = events(chat(smollm, stream=True))
+    deltas = [fitting("ChatCompletionChunk", chunk)["choices"][0]["delta"] for chunk in chunks]
+    assert "".join(delta["role"] for delta in deltas) == "assistant"
+    assert "".join(delta["content"] for delta in deltas) == content(chat(smollm))
+
+
+def test_the_text_generation_client_gets_the_older_stream(smollm):
+    chunks = events(chat(smollm, model="tgi", repetition_penalty=None, stream=True, max_tokens=3))
+    assert [chunk["choices"][0]["delta"]["role"] for chunk in chunks] == ["assistant"] * 3
+    assert events(chat(smollm, model="tgi", stream=True, max_tokens=1))[-1] == DONE
+
+
+@pytest.mark.parametrize(("stop", "text", "tokens"), [("ursd", " Th", 1), (["x", "day, Fr"], " Thurs", 3)])
+def test_completions_cut_a_stop_string_inside_a_token(smollm, stop, text, tokens):
+    reply = body(complete(smollm, stop=stop))
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (text, "stop")
+    assert reply["usage"]["completion_tokens"] == tokens
+    choices = streamed_choices(complete(smollm, stop=stop, stream=True))
+    assert ("".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]) == (text, "stop")
+
+
+def test_chat_cuts_the_stop_string_that_generate_keeps(smollm):
+    answer = content(chat(smollm))
+    word = answer.split()[2]
+    before = answer[: answer.index(word)]
+    assert content(chat(smollm, stop=word)) == before
+    request = {"inputs": chat_prompt(COLOURS), "parameters": {"stop": [word], "max_new_tokens": 8}}
+    assert body(smollm.http.post("/generate", json=request))["generated_text"] == before + word
+
+
+def test_chat_without_a_length_runs_past_a_hundred_tokens(smollm):
+    messages = [{"role": "user", "content": "Write a very long story about a dragon, in ten chapters."}]
+    reply = body(chat(smollm, messages=messages, max_tokens=None))
+    assert reply["usage"]["completion_tokens"] > 100
+    assert reply["choices"][0]["finish_reason"] == "stop" or reply["usage"]["total_tokens"] == 256
+
+
+def test_chat_logprobs_list_each_token_with_its_alternatives(smollm):
+    response = chat(smollm, logprobs=True, top_logprobs=2)
+    entries = response.json()["choices"][0]["logprobs"]["content"]
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == content(response)
+    for entry in entries:
+        best, second = entry["top_logprobs"]
+        assert (best["token"], best["logprob"]) == (entry["token"], pytest.approx(entry["logprob"]))
+        assert second["logprob"] <= best["logprob"]
+    choices = streamed_choices(chat(smollm, logprobs=True, stream=True))
+    assert [choice["logprobs"]["content"][0]["token"] for choice in choices] == [e["token"] for e in entries]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_echo_scores_the_prompt_and_generates_nothing(smollm, stream):
+    model = reference(SMOLLM)
+    response = complete(smollm, echo=True, logprobs=1, max_tokens=0, stream=stream)
+    (choice,) = streamed_choices(response) if stream else body(response)["choices"]
+    logprobs = choice["logprobs"]
+    assert (choice["text"], choice["finish_reason"]) == (PROMPT, "length")
+    assert "".join(logprobs["tokens"]) == PROMPT
+    assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
+    expected = model.logprobs(model.tokenizer.encode(PROMPT))
+    assert logprobs["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+    # A token that was not the likeliest is listed beside the one that was.
+    assert {len(top) for top in logprobs["top_logprobs"][1:]} == {1, 2}
+    assert stream or response.json()["usage"]["completion_tokens"] == 0
+
+
+def test_echo_offsets_run_through_the_prompt_and_the_answer(gpt2):
+    (choice,) = body(complete(gpt2, echo=True, logprobs=0))["choices"]
+    tokens = choice["logprobs"]["tokens"]
+    assert choice["text"] == "".join(tokens) == PROMPT + body(complete(gpt2))["choices"][0]["text"]
+    assert choice["logprobs"]["text_offset"] == [0, *accumulate(map(len, tokens[:-1]))]
+
+
+def test_a_list_of_prompts_gives_each_its_own_answer(gpt2):
+    prompts = [PROMPT, "Once upon a time", "1, 2, 3,"]
+    alone = [body(complete(gpt2, prompt=prompt))["choices"][0]["text"] for prompt in prompts]
+    response = complete(gpt2, prompt=prompts)
+    assert [(choice["index"], choice["text"]) for choice in body(response)["choices"]] == list(
+        enumerate(alone)
+    )
+    assert response.json()["usage"]["completion_tokens"] == int(response.headers["x-generated-tokens"]) == 24
+
+    choices = streamed_choices(complete(gpt2, prompt=prompts, stream=True))
+    assert ["".join(c["text"] for c in choices if c["index"] == index) for index in range(3)] == alone
+
+    ids = [reference(GPT2).tokenizer.encode(prompt) for prompt in prompts]
+    assert [choice["text"] for choice in body(complete(gpt2, prompt=ids))["choices"]] == alone
+    assert body(complete(gpt2, prompt=ids[0], echo=True))["choices"][0]["text"] == PROMPT + alone[0]
+
+
+def test_an_absent_temperature_samples(gpt2):
+    replies = [body(complete(gpt2, temperature=None, seed=seed, max_tokens=16)) for seed in (1, 1, 2)]
+    first, again, other = (reply["choices"][0]["text"] for reply in replies)
+    assert first == again != other

@@ -1,0 +1,147 @@
+"""A bad request gets a status and a JSON error that names the cause, and disturbs no other."""
+
+import json
+
+import pytest
+
+from schemas.replies import body, refusal
+
+PROMPT = "Monday, Tuesday, Wednesday,"
+HI = [{"role": "user", "content": "Hi"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+TOOL = {"type": "function", "function": {"name": "set_lamp"}}
+JSON = {"content-type": "application/json"}
+
+
+def generate(server, route="/generate", inputs=PROMPT, **parameters):
+    return server.http.post(route, json={"inputs": inputs, "parameters": {"max_new_tokens": 2} | parameters})
+
+
+@pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("inputs", ""),
+        ("temperature", -1),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", 3),
+        ("presence_penalty", -3),
+        ("top_p", 1.0),
+        ("typical_p", 0),
+        ("top_k", 0),
+        ("top_k", 2**40),
+        ("max_new_tokens", 0),
+        ("max_new_tokens", 2**70),
+        ("stop", list("abcde")),
+        ("top_n_tokens", 6),
+        ("truncate", 129),
+        ("seed", -1),
+        ("best_of", 2),
+        ("watermark", True),
+        ("grammar", {"type": "regex", "value": "a+"}),
+        ("adapter_id", "no-such-adapter"),
+    ],
+)
+def test_native_routes_refuse_by_name(gpt2, route, field, value):
+    response = generate(gpt2, route, **{field: value})
+    assert refusal(response).startswith("Input validation error: ")
+    assert f"`{field}`" in refusal(response)
+    assert response.json()["error_type"] == "validation"
+
+
+def test_a_stream_refuses_prompt_details(gpt2):
+    assert "`decoder_input_details`" in refusal(
+        generate(gpt2, "/generate_stream", decoder_input_details=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": []}, "`messages`"),
+        ({"messages": [{"role": "user"}]}, "`content`"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "`image_url`"),
+        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "`tool_calls`"),
+        ({"n": 2}, "`n`"),
+        ({"tools": [TOOL]}, "`tools`"),
+        ({"tool_choice": "required"}, "`tool_choice`"),
+        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"logit_bias": {"5": 1}}, "`logit_bias`"),
+        ({"max_tokens": 0}, "`max_tokens`"),
+        ({"max_completion_tokens": 256}, "`max_completion_tokens`"),
+        ({"logprobs": True, "top_logprobs": 6}, "`top_logprobs`"),
+    ],
+)
+def test_chat_refuses_by_name(smollm, fields, cause):
+    request = {"messages": HI, "stream": True} | fields
+    assert cause in refusal(smollm.http.post("/v1/chat/completions", json=request))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [""]}, "empty"),
+        ({"prompt": []}, "empty"),
+        ({"prompt": [[]]}, "empty"),
+        ({"prompt": ["fine", ""]}, "empty"),
+        ({"prompt": ["a", 5]}, "mix"),
+        ({"prompt": [900000]}, "900000"),
+        ({"prompt": list("abcde")}, "at most 4"),
+        ({"suffix": "end"}, "`suffix`"),
+        ({"best_of": 2}, "`best_of`"),
+        ({"logprobs": 6}, "`logprobs`"),
+    ],
+)
+def test_completions_refuse_by_name_and_the_engine_lives(gpt2, fields, cause):
+    assert cause in refusal(gpt2.http.post("/v1/completions", json={"prompt": PROMPT} | fields))
+    assert body(generate(gpt2))["generated_text"]
+
+
+def test_chat_needs_a_template(gpt2):
+    response = gpt2.http.post("/v1/chat/completions", json={"messages": HI})
+    assert "no chat template" in refusal(response)
+    assert response.json()["error_type"] == "template_error"
+
+
+@pytest.mark.parametrize(("prompt_tokens", "new_tokens"), [(128, 128), (6, 250)])
+def test_a_request_may_use_the_whole_context(gpt2, prompt_tokens, new_tokens):
+    headers = generate(gpt2, inputs=" a" * prompt_tokens, max_new_tokens=new_tokens, ignore_eos=True).headers
+    assert (int(headers["x-prompt-tokens"]), int(headers["x-generated-tokens"])) == (
+        prompt_tokens,
+        new_tokens,
+    )
+
+
+def test_one_token_too_many_is_refused_with_the_true_counts(gpt2):
+    message = refusal(generate(gpt2, inputs=" a" * 128, max_new_tokens=129))
+    assert "<= 256. Given: 128 `inputs` tokens and 129 `max_new_tokens`" in message
+    assert "at most 128 tokens. Given: 129" in refusal(generate(gpt2, inputs=" a" * 129, max_new_tokens=1))
+
+
+def test_refusals_leave_a_running_stream_alone(gpt2):
+    request = {"inputs": PROMPT, "parameters": {"max_new_tokens": 60}}
+    solo = body(gpt2.http.post("/generate", json=request))["generated_text"]
+    with gpt2.http.stream("POST", "/generate_stream", json=request) as running:
+        lines = filter(None, running.iter_lines())
+        next(lines)
+        for field, value in ("top_k", 0.5), ("logit_bias", {"900000": 5}):
+            assert field in refusal(gpt2.http.post("/v1/completions", json={"prompt": PROMPT, field: value}))
+        assert "top_k" in refusal(generate(gpt2, top_k=0.5))
+        *_, last = lines
+    assert json.loads(last.removeprefix("data: "))["generated_text"] == solo
+
+
+def test_an_unreadable_request_has_its_status(gpt2):
+    assert "not valid JSON" in refusal(gpt2.http.post("/generate", content="{", headers=JSON), 400)
+    assert "Content-Type" in refusal(gpt2.http.post("/generate", data={"inputs": "a"}), 415)
+    assert "inputs" in refusal(gpt2.http.post("/generate", json={}), 422)
+    assert refusal(gpt2.http.get("/generate"), 405)
+    assert refusal(gpt2.http.get("/nowhere"), 404)
+
+
+def test_the_payload_limit_holds_with_and_without_a_length(gpt2):
+    at_limit = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 1}}).ljust(2_000_000).encode()
+    assert gpt2.http.post("/generate", content=at_limit, headers=JSON).status_code == 200
+    for content in at_limit + b" ", iter([at_limit, b" "]):
+        assert "2000000 bytes" in refusal(gpt2.http.post("/generate", content=content, headers=JSON), 413)
