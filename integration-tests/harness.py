@@ -1,0 +1,124 @@
+"""Real servers in real processes, and transformers as the reference."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from references import GPT2, SMOLLM, model_copy, reference
+
+__all__ = ["GPT2", "SMALL_LIMITS", "SMOLLM", "Server", "launch", "model_copy", "reference", "run_command", "start"]
+
+SMALL_LIMITS = (
+    *("--dtype", "float32", "--block-size", "16"),
+    *("--max-input-tokens", "128", "--max-total-tokens", "256"),
+    *("--max-batch-prefill-tokens", "96", "--max-batch-total-tokens", "4096", "--max-batch-size", "16"),
+    *("--pad-sequence-to-multiple-of", "32"),
+)
+SCRIPTS = Path(sys.executable).parent
+START_SECONDS = 300
+
+
+class Server:
+    def __init__(self, process, port, log_path):
+        self.process = process
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self._log_path = log_path
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def metric(self, name, **labels):
+        # Not prometheus_client's parser, which renames counters that do not end in _total.
+        for line in self.http.get("/metrics").text.splitlines():
+            match = re.fullmatch(r"(\w+)(?:\{(.*)\})? (\S+)", line)
+            if match and match[1] == name and dict(re.findall(r'(\w+)="(.*?)"', match[2] or "")) == labels:
+                return float(match[3])
+        raise KeyError(f"{name} {labels}")
+
+    def is_ready(self):
+        return self.http.get("/ready").status_code == 200
+
+    def wait_until(self, condition, seconds=START_SECONDS):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            assert self.process.poll() is None, self.log()
+            with contextlib.suppress(httpx.TransportError):
+                if condition():
+                    return
+            time.sleep(0.05)
+        raise TimeoutError(self.log())
+
+    def wait_until_warm(self):
+        self.wait_until(lambda: self.metric("tgi_warmup_progress") == 1)
+
+    def generate(self, inputs, **parameters):
+        """The reply's details."""
+        body = {"inputs": inputs, "parameters": {"details": True, **parameters}}
+        reply = self.http.post("/generate", json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["details"]
+
+    def token_ids(self, inputs, **parameters):
+        return [token["id"] for token in self.generate(inputs, **parameters)["tokens"]]
+
+    def stream(self, inputs, **parameters):
+        body = {"inputs": inputs, "parameters": parameters}
+        with self.http.stream("POST", "/generate_stream", json=body) as reply:
+            assert reply.status_code == 200, reply.read()
+            for line in reply.iter_lines():
+                if line.startswith("data:"):
+                    yield json.loads(line.removeprefix("data:"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def start(model_id, *flags, env=None, scripts=SCRIPTS):
+    """A launcher that may not be ready yet."""
+    port = free_port()
+    command = [scripts / "text-generation-launcher", "--model-id", model_id, "--hostname", "127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, "--port", str(port), *flags],
+            env=os.environ | (env or {}),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+        )
+        server = Server(process, port, Path(log.name))
+        try:
+            yield server
+        finally:
+            server.http.close()
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextlib.contextmanager
+def launch(model_id, *flags, **options):
+    with start(model_id, *flags, **options) as server:
+        server.wait_until(server.is_ready)
+        yield server
+
+
+def run_command(name, *arguments, env=None):
+    run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=START_SECONDS)
+    return run([SCRIPTS / name, *arguments], env=os.environ | (env or {}))

@@ -1,0 +1,67 @@
+"""Puts an engine together: first the plan, which needs no weights, and then the rest."""
+
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+from tgi_protocol import environment
+from tgi_protocol.config import Config
+from tgi_protocol.messages import EngineInfo
+from tgi_server.devices.choice import prepare_device
+from tgi_server.engine.engine import Engine
+from tgi_server.plan.planner import Plan, make_plan
+
+if TYPE_CHECKING:
+    from tgi_server.devices.base import Device
+    from tgi_server.model.anatomy import Anatomy
+    from tgi_server.model.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Blueprint(NamedTuple):
+    config: Config
+    checkpoint: "Checkpoint"
+    anatomy: "Anatomy"
+    device: "Device"
+    plan: Plan
+
+
+def draw_up(config: Config) -> Blueprint:
+    environment.export({"HF_HUB_DISABLE_TELEMETRY": "1"}, override=False)
+    open_device = prepare_device(config)
+    # These import torch, which must follow the device's preparation.
+    from tgi_server.model.anatomy import study
+    from tgi_server.model.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(config)
+    anatomy = study(checkpoint.model_config, config.trust_remote_code)
+    device = open_device(anatomy.facts)
+    return Blueprint(config, checkpoint, anatomy, device, make_plan(config, anatomy.facts, device.facts))
+
+
+def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
+    """Loads the weights. The engine is not yet warm."""
+    from tgi_server.model.loading import load_model
+    from tgi_server.model.runner import ModelRunner
+    from tgi_server.model.tokenizer import export_tokenizer
+
+    config, checkpoint, anatomy, device, plan = blueprint
+    tokenizer = checkpoint.tokenizer()
+    info = EngineInfo(
+        model_id=config.model_id,
+        model_sha=checkpoint.sha,
+        dtype=plan.device.dtype,
+        device=plan.device.name,
+        execution=plan.device.execution,
+        vocab_size=plan.model.vocab_size,
+        max_input_tokens=plan.limits.max_input_tokens,
+        max_total_tokens=plan.limits.max_total_tokens,
+        max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
+        max_batch_total_tokens=plan.limits.max_batch_total_tokens,
+        max_batch_size=plan.limits.max_batch_size,
+        tokenizer=export_tokenizer(tokenizer),
+    )
+    logger.info("Loading the weights.")
+    parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)
+    runner = ModelRunner(parts, plan, device, config.max_top_n_tokens)
+    return Engine(config, plan, runner, checkpoint.eos_ids(tokenizer), device.steps_in_flight), info

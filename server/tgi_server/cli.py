@@ -1,0 +1,47 @@
+"""text-generation-server."""
+
+import argparse
+import json
+import logging
+import sys
+
+from rich.console import Console
+
+from tgi_protocol import environment
+from tgi_protocol.child import EXPLAINED_FAILURE
+from tgi_protocol.errors import StartupError
+from tgi_protocol.logs import configure_logging
+from tgi_protocol.settings import add_flags, read_settings
+from tgi_server.assembly import draw_up
+from tgi_server.plan import report
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="text-generation-server", description="The engine's own commands.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "print the shapes and the memory that a launch would use, without loading weights"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.add_argument("--json", action="store_true", help="print it as JSON")
+    add_flags(plan)
+    plan.set_defaults(run=_print_plan)
+    flags = parser.parse_args()
+    configure_logging()
+    try:
+        flags.run(flags)
+    except StartupError as error:
+        logger.error("%s", error)
+        sys.exit(EXPLAINED_FAILURE)
+
+
+def _print_plan(flags: argparse.Namespace) -> None:
+    config, notes = read_settings(flags, environment.variables())
+    configure_logging(config.log_level, config.json_output)
+    for note in notes:
+        logger.info("%s", note)
+    plan = draw_up(config).plan
+    if flags.json:
+        print(json.dumps(report.as_json(plan)))
+    else:
+        Console().print(report.as_table(plan))

@@ -1,0 +1,63 @@
+"""Paged attention through our kernel, which reads blocks where they lie and skips padding."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tgi_server.devices.cpu.native import PANEL
+from tgi_server.engine.step import Step
+from tgi_server.model.attention import LayerCache
+from tgi_server.plan.buckets import Shape
+from tgi_server.plan.facts import CacheGroup
+from tgi_server.plan.limits import Limits
+
+_PADDING = -1
+
+
+class _Prepared(NamedTuple):
+    tables: Tensor
+    table_starts: Tensor
+    positions: Tensor
+    window: int  # 0 for none
+
+
+def supports(group: CacheGroup) -> bool:
+    return group.head_dim % PANEL == 0
+
+
+class NativeAttention:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+
+    def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache:
+        # Within a block, the kernel lays keys out in an order of its own.
+        size = (self._limits.pool_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
+        return LayerCache(torch.zeros(size, dtype=dtype), torch.zeros(size, dtype=dtype))
+
+    def describe(self, step: Step) -> NDArray[np.int32]:
+        """Per token, where its request's block ids start; then the block ids."""
+        tokens = step.shape.tokens
+        # Besides the context, a chunk lists at most one new block for each of its tokens.
+        description = np.full(2 * tokens + step.shape.blocks, _PADDING, np.int32)
+        table_starts, tables = description[:tokens], description[tokens:]
+        token_at = block_at = 0
+        for chunk in step.chunks:
+            table_starts[token_at : (token_at := token_at + len(chunk.token_ids))] = block_at
+            tables[block_at : (block_at := block_at + len(chunk.block_ids))] = chunk.block_ids
+        return description
+
+    def prepare(self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup) -> _Prepared:
+        # Copies, since the compiler would tie a graph to the offsets of views.
+        tables, table_starts = description[shape.tokens :].clone(), description[: shape.tokens].clone()
+        return _Prepared(tables, table_starts, positions.clone(), group.window or 0)
+
+    def attend(
+        self, cache: LayerCache, prepared: _Prepared, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        tables, table_starts, positions, window = prepared
+        return torch.ops.tgi_cpu.attention.default(
+            query, key, value, cache.keys, cache.values, tables, table_starts, positions, scale, window
+        )

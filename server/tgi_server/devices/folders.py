@@ -1,0 +1,31 @@
+"""Where compiled code is kept."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from tgi_protocol import environment
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def compile_cache(config: Config) -> Path:
+    given = config.compile_cache
+    folder = Path(given).expanduser().absolute() if given else environment.default_cache_folder()
+    if _is_usable(folder):
+        return folder
+    if given:
+        raise ConfigError(f"--compile-cache {folder} cannot be written: name another folder.")
+    logger.warning("%s cannot be written, so each start compiles anew. Set --compile-cache.", folder)
+    return Path(tempfile.mkdtemp(prefix="tgi-compiled-"))
+
+
+def _is_usable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)

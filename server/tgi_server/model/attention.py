@@ -1,0 +1,64 @@
+"""The seam between the stock model's attention interface and a paged cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import AttentionInterface
+
+from tgi_server.engine.step import Step
+from tgi_server.plan.buckets import Shape
+from tgi_server.plan.facts import CacheGroup
+
+IMPLEMENTATION = "tgi_hpu"
+
+# (query, key, value, scale) -> output. Tensors are [tokens, heads, head_dim].
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+
+class PagedAttention(Protocol):
+    """One layout of the cache, with the attention that reads it. Block `pool_blocks` is for padding."""
+
+    def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache: ...
+
+    def describe(self, step: Step) -> NDArray[np.int32]:
+        """On the host: where each token's context lies. The length depends on the step's shape alone."""
+
+    def prepare(self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup) -> Any:
+        """On the device, once a step for each group: the tensors that its layers share."""
+
+    def attend(
+        self, cache: LayerCache, prepared: Any, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        """Stores the new keys and values, and attends. A token's NaN may reach no other request."""
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    inspect_options: Callable[[dict[str, Any]], None] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """transformers passes a layer's extra keywords on to here. A step is one row of packed tokens."""
+    if inspect_options is not None:
+        inspect_options(options)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(query, key, value, scale).unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,167 @@
+"""Paged attention from ordinary operators, on static shapes: the form that needs no custom kernel.
+
+Masks and sums multiply by zero, which does not remove a NaN. So none is let into the cache or across
+rows: it is replaced by zero, and put back in the output of the token that it came from.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_server.engine.step import Step
+from tgi_server.model.attention import LayerCache
+from tgi_server.plan.buckets import Shape
+from tgi_server.plan.facts import CacheGroup
+from tgi_server.plan.limits import Limits, ceil_div
+
+warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
+
+# (query, key, value, additive mask, scale) -> output. Tensors are [1, heads, tokens, head_dim].
+MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+_NO_TOKEN_OWNER, _NO_BLOCK_OWNER = -1, -2
+# Finite, so that a block with nothing visible gets no weight instead of a NaN.
+_MASKED = -1e30
+
+
+class _Prefill(NamedTuple):
+    write_slots: Tensor  # [tokens]
+    block_ids: Tensor  # [blocks]
+    mask: Tensor  # [1, 1, tokens, context + tokens]
+
+
+class _Decode(NamedTuple):
+    write_slots: Tensor  # [rows]
+    block_ids: Tensor  # [blocks]
+    owners: Tensor  # [blocks]; padding names row 0, and has no part in `mapping`
+    mapping: Tensor  # [rows, blocks]: 1 where the row owns the block
+    hidden: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+
+
+def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+class FlatAttention:
+    def __init__(
+        self, limits: Limits, dtype: torch.dtype, masked_attention: MaskedAttention = torch_attention
+    ) -> None:
+        self._block_size = limits.block_size
+        self._spare_block = limits.pool_blocks
+        self._dtype = dtype
+        self._masked_attention = masked_attention
+
+    def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache:
+        size = ((self._spare_block + 1) * self._block_size, group.kv_heads, group.head_dim)
+        return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
+
+    def describe(self, step: Step) -> NDArray[np.int32]:
+        """Per token: its cache slot and owner. Per block: its id, owner, first position and the end."""
+        size, shape = self._block_size, step.shape
+        tokens = np.empty((2, shape.tokens), np.int32)
+        tokens[0] = self._spare_block * size + np.arange(shape.tokens) % size
+        tokens[1] = _NO_TOKEN_OWNER
+        blocks = np.empty((4, shape.blocks), np.int32)
+        blocks[:] = [[self._spare_block], [_NO_BLOCK_OWNER], [0], [1]]
+        token_at = block_at = 0
+        for owner, chunk in enumerate(step.chunks):
+            table, positions = np.array(chunk.block_ids), np.arange(chunk.start, chunk.end)
+            own_tokens = slice(token_at, token_at := token_at + len(positions))
+            tokens[0, own_tokens] = table[positions // size] * size + positions % size
+            tokens[1, own_tokens] = owner
+            # A decode row reads its own token back from the cache; a prefill has its own at hand.
+            end = chunk.end if shape.kind == "decode" else chunk.start
+            count = ceil_div(end, size)
+            own_blocks = slice(block_at, block_at := block_at + count)
+            blocks[0, own_blocks] = table[:count]
+            blocks[1, own_blocks] = owner
+            blocks[2, own_blocks] = np.arange(count) * size
+            blocks[3, own_blocks] = end
+        return np.concatenate([tokens.ravel(), blocks.ravel()])
+
+    def prepare(
+        self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup
+    ) -> _Prefill | _Decode:
+        device = description.device
+        write_slots, token_owners = description[: 2 * shape.tokens].view(2, shape.tokens).unbind()
+        block_ids, owners, firsts, ends = description[2 * shape.tokens :].view(4, shape.blocks).unbind()
+        key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
+        unwritten = key_positions >= ends[:, None]
+        if shape.kind == "decode":
+            if group.window is not None:
+                unwritten = unwritten | (key_positions < ends[:, None] - group.window)
+            mapping = (torch.arange(shape.tokens, device=device)[:, None] == owners).float()
+            hidden = unwritten[:, None, None, :]
+            return _Decode(write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden)
+
+        key_owners = torch.where(unwritten, _NO_BLOCK_OWNER, owners[:, None])
+        distance = positions[:, None] - torch.cat([key_positions.flatten(), positions])
+        visible = (token_owners[:, None] == torch.cat([key_owners.flatten(), token_owners])) & (distance >= 0)
+        if group.window is not None:
+            visible = visible & (distance < group.window)
+        mask = torch.zeros(visible.shape, dtype=self._dtype, device=device).masked_fill(~visible, -torch.inf)
+        return _Prefill(write_slots.long(), block_ids, mask[None, None])
+
+    def attend(
+        self,
+        cache: LayerCache,
+        prepared: _Prefill | _Decode,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+    ) -> Tensor:
+        key, value = key.to(cache.keys.dtype), value.to(cache.values.dtype)
+        sound = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
+        key, value = torch.where(sound, key, 0), torch.where(sound, value, 0)
+        cache.keys.index_copy_(0, prepared.write_slots, key)
+        cache.values.index_copy_(0, prepared.write_slots, value)
+        if isinstance(prepared, _Decode):
+            output = self._decode(cache, prepared, query, scale)
+        else:
+            output = self._prefill(cache, prepared, query, key, value, scale)
+        return torch.where(sound, output, torch.nan)
+
+    def _gather(self, stored: Tensor, block_ids: Tensor) -> Tensor:
+        """[blocks, block_size, kv_heads, head_dim]"""
+        return stored.unflatten(0, (-1, self._block_size)).index_select(0, block_ids).to(self._dtype)
+
+    def _prefill(
+        self, cache: LayerCache, prepared: _Prefill, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        key, value = key.to(self._dtype), value.to(self._dtype)
+        if prepared.block_ids.shape[0]:
+            key = torch.cat([self._gather(cache.keys, prepared.block_ids).flatten(0, 1), key])
+            value = torch.cat([self._gather(cache.values, prepared.block_ids).flatten(0, 1), value])
+        query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+        return self._masked_attention(query, key, value, prepared.mask, scale).squeeze(0).transpose(0, 1)
+
+    def _decode(self, cache: LayerCache, prepared: _Decode, query: Tensor, scale: float) -> Tensor:
+        """A softmax within each block, then rescaled to its owner's largest score and summed by owner."""
+        rows, heads, head_dim = query.shape
+        keys, values = (self._gather(stored, prepared.block_ids).transpose(1, 2) for stored in cache)
+        queries = (query * scale).index_select(0, prepared.owners).unflatten(1, (keys.shape[1], -1))
+        scores = (queries @ keys.transpose(2, 3)).float().masked_fill(prepared.hidden, _MASKED)
+        peak = scores.amax(-1, keepdim=True)
+        weights = (scores - peak).exp()
+        mass = weights.sum(-1).flatten(1)
+        partial = (weights.to(self._dtype) @ values).flatten(1, 2)
+
+        # Padding entries look only at the spare block, and must not raise row 0's peak.
+        listed = prepared.mapping.sum(0)[:, None] > 0
+        sound = mass.isfinite()
+        counts = sound & listed
+        peak = torch.where(counts, peak.flatten(1), _MASKED)
+        row_peak = peak.new_full((rows, heads), _MASKED).index_reduce(0, prepared.owners, peak, "amax")
+        rescale = torch.where(counts, (peak - row_peak.index_select(0, prepared.owners)).exp(), 0)
+        row_mass = prepared.mapping @ torch.where(counts, rescale * mass, 0)
+        share = rescale / row_mass.index_select(0, prepared.owners).clamp(min=1)
+        partial = torch.where(counts[..., None], partial * share[..., None].to(self._dtype), 0)
+        output = (prepared.mapping.to(self._dtype) @ partial.flatten(1)).view(rows, heads, head_dim)
+        return torch.where((prepared.mapping @ (~sound).float())[..., None] > 0, torch.nan, output)

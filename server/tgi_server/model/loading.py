@@ -1,0 +1,114 @@
+"""Loading as a stream: each weight is read, passed on, packed and placed before the next is read."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tgi_protocol.errors import StartupError
+from tgi_server.devices.base import Device
+from tgi_server.model.anatomy import Anatomy, build_model
+from tgi_server.model.checkpoint import Checkpoint, WeightReader
+from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
+from tgi_server.model.parts import ModelParts
+
+# (name, tensor) -> tensor, before joining and packing. Linear weights come as [outputs, inputs].
+WeightPass = Callable[[str, Tensor], Tensor]
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    anatomy: Anatomy,
+    device: Device,
+    trust_remote_code: bool,
+    passes: Sequence[WeightPass] = (),
+) -> ModelParts:
+    with _parameters_on_meta():
+        model = build_model(checkpoint.model_config, trust_remote_code)
+    source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), passes)
+    # The head is the largest, and goes first: its temporary copies then add nothing to the peak.
+    for names in reversed(anatomy.linear_groups):
+        _load_linears(model, names, source, device)
+    _load_the_rest(model, source, device)
+    return ModelParts(model, anatomy.layers_name, anatomy.layers_return_tuples)
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers stay real: some, such as RoPE's frequencies, are computed and not in the checkpoint."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        return None if parameter is None or parameter.is_meta else frozen(parameter.to("meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+class _Source:
+    """The checkpoint's tensors, under the model's names."""
+
+    def __init__(self, model: Any, reader: WeightReader, dtype: torch.dtype, passes: Sequence[WeightPass]) -> None:
+        self._reader = reader
+        self._dtype = dtype
+        self._passes = passes
+        self._prefix = f"{model.base_model_prefix}."
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._tied_names = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            self._tied_names[id(parameter)].append(name)
+
+    def read(self, name: str, *, transpose: bool = False) -> Tensor:
+        parameter = self._parameters[name]
+        # A tied weight is stored once, and a checkpoint of the bare base model has no prefix.
+        names = [name, *self._tied_names[id(parameter)]]
+        names += [other.removeprefix(self._prefix) for other in names]
+        stored = next((other for other in names if other in self._reader), None)
+        if stored is None:
+            raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
+        tensor = self._reader.read(stored)
+        if tensor.shape != parameter.shape:
+            raise StartupError(
+                f"{stored} is {tuple(tensor.shape)} in the weights, but config.json makes it "
+                f"{tuple(parameter.shape)}: they do not belong together."
+            )
+        tensor = tensor.T if transpose else tensor
+        for weight_pass in self._passes:
+            tensor = weight_pass(name, tensor)
+        return tensor.to(self._dtype)
+
+
+def _load_linears(model: Any, names: tuple[str, ...], source: _Source, device: Device) -> None:
+    modules = {name: model.get_submodule(name) for name in names}
+    weights = [source.read(f"{name}.weight", transpose=is_transposed(modules[name])) for name in names]
+    sizes = [len(weight) for weight in weights]
+    bias = None
+    if any(module.bias is not None for module in modules.values()):
+        bias = torch.cat(
+            [
+                weight.new_zeros(len(weight)) if modules[name].bias is None else source.read(f"{name}.bias")
+                for name, weight in zip(names, weights, strict=True)
+            ]
+        )
+    layer = device.pack_linear(torch.cat(weights), bias)
+    layer.parts = tuple(map(Part, names, accumulate(sizes, initial=0), sizes))
+    for name, module in stand_ins(layer).items():
+        model.set_submodule(name, module)
+
+
+def _load_the_rest(model: Any, source: _Source, device: Device) -> None:
+    activation_dtype = getattr(torch, device.facts.activation_dtype)
+    for module_name, module in model.named_modules():
+        is_table = isinstance(module, nn.Embedding)
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                tensor = source.read(f"{module_name}.{name}".lstrip("."))
+                dtype = tensor.dtype if is_table else activation_dtype
+                setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device.torch_device))
+        if is_table and module.weight.dtype != activation_dtype:
+            module.register_forward_hook(lambda _module, _args, rows: rows.to(activation_dtype))

@@ -1,0 +1,75 @@
+"""The stock model in three parts: embed, layers, head.
+
+The model's own `forward` does the first and the last, so its position embeddings, final norm and logit
+scaling all apply. Only its list of layers is replaced, by stand-ins that note how each would be called.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class LayerCall(NamedTuple):
+    """What the model passes to a layer, besides the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _Exchange:
+    """Holds tensors only within one call of the stock `forward`."""
+
+    def __init__(self) -> None:
+        self.inputs: list[tuple[Tensor, LayerCall]] = []
+        self.output: Tensor | None = None
+
+
+class _StandIn(nn.Module):
+    def __init__(self, layer: nn.Module, exchange: _Exchange, returns_tuple: bool) -> None:
+        super().__init__()
+        # Some models read a layer's plain attributes, such as its kind of attention.
+        vars(self).update({name: value for name, value in vars(layer).items() if not name.startswith("_")})
+        self._exchange = exchange
+        self._returns_tuple = returns_tuple
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        exchange = self._exchange
+        exchange.inputs.append((hidden_states, LayerCall(args, kwargs)))
+        output = hidden_states if exchange.output is None else exchange.output
+        return (output, None) if self._returns_tuple else output
+
+
+class ModelParts:
+    """Hidden states are [1, tokens, hidden_size]."""
+
+    def __init__(self, model: Any, layers_name: str, layers_return_tuples: bool) -> None:
+        self.model = model
+        self.layers = model.get_submodule(layers_name)
+        self._exchange = _Exchange()
+        stand_ins = [_StandIn(layer, self._exchange, layers_return_tuples) for layer in self.layers]
+        model.set_submodule(layers_name, nn.ModuleList(stand_ins))
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
+        inputs = self._call(self.model.base_model, None, input_ids=token_ids[None], position_ids=positions[None])[1]
+        return inputs[0][0], [call for _, call in inputs]
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits, [tokens, vocabulary], from what the last layer gave."""
+        positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
+        return self._call(self.model, hidden, inputs_embeds=hidden, position_ids=positions)[0].logits[0]
+
+    def _call(
+        self, module: Any, layer_output: Tensor | None, **inputs: Tensor
+    ) -> tuple[Any, list[tuple[Tensor, LayerCall]]]:
+        exchange = self._exchange
+        exchange.inputs, exchange.output = [], layer_output
+        result, seen = module(**inputs, use_cache=False, return_dict=True), exchange.inputs
+        exchange.inputs, exchange.output = [], None
+        return result, seen
+
+
+def call_layer(layer: nn.Module, hidden: Tensor, call: LayerCall, **attention_keywords: Any) -> Tensor:
+    # Straight to `forward`: a layer's `__call__` only adds gradient checkpointing.
+    output = layer.forward(hidden, *call.args, **call.kwargs, **attention_keywords)
+    return output[0] if isinstance(output, tuple) else output

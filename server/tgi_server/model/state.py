@@ -1,0 +1,35 @@
+"""Every tensor that outlives a step. Each is allocated once, passed in, and updated in place."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_server.model.attention import LayerCache, PagedAttention
+from tgi_server.plan.planner import Plan
+
+
+class State(NamedTuple):
+    """The tensors by slot have one more row than there are slots, for padding to write to."""
+
+    caches: tuple[LayerCache, ...]  # by layer
+    hidden: Tensor  # the last layer's output, where the head finds it whatever the step's shape was
+    last_tokens: Tensor  # by slot: lets a step start before the host has read the one before
+    token_counts: Tensor  # by slot, for the penalties
+
+
+def allocate_state(plan: Plan, attention: PagedAttention, device: torch.device) -> State:
+    model, slots = plan.model, plan.limits.max_batch_size + 1
+    caches = {
+        layer: attention.allocate(group, getattr(torch, plan.device.dtype), device)
+        for group in model.cache_groups
+        for layer in group.layers
+    }
+    tokens = max(plan.buckets.prefill[-1].tokens, plan.buckets.decode[-1].tokens)
+    activation_dtype = getattr(torch, plan.device.activation_dtype)
+    return State(
+        caches=tuple(caches[layer] for layer in sorted(caches)),
+        hidden=torch.zeros((tokens, model.hidden_size), dtype=activation_dtype, device=device),
+        last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
+        token_counts=torch.zeros((slots, model.vocab_size), dtype=torch.float32, device=device),
+    )
