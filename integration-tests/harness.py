@@ -16,7 +16,17 @@ import httpx
 
 from references import GPT2, SMOLLM, model_copy, reference
 
-__all__ = ["GPT2", "SMALL_LIMITS", "SMOLLM", "Server", "launch", "model_copy", "reference", "run_command", "start"]
+__all__ = [
+    "GPT2",
+    "SMALL_LIMITS",
+    "SMOLLM",
+    "Server",
+    "launch",
+    "model_copy",
+    "reference",
+    "run_command",
+    "start",
+]
 
 SMALL_LIMITS = (
     *("--dtype", "float32", "--block-size", "16"),

@@ -6,6 +6,7 @@ import huggingface_hub
 import openai
 import pytest
 import text_generation
+
 from harness import SMOLLM, reference
 
 PROMPT = "Monday, Tuesday, Wednesday,"

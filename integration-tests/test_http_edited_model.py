@@ -1,9 +1,9 @@
 """A checkpoint whose token settings are unusual in the ways that have broken other servers."""
 
 import pytest
-from harness import SMALL_LIMITS, SMOLLM, launch, model_copy, reference
 from transformers import AutoTokenizer
 
+from harness import SMALL_LIMITS, SMOLLM, launch, model_copy, reference
 from schemas.replies import body
 
 PROMPT = "Monday, Tuesday, Wednesday,"

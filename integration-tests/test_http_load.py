@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 
 import pytest
-from harness import SMALL_LIMITS, SMOLLM, launch
 
+from harness import SMALL_LIMITS, SMOLLM, launch
 from schemas.replies import body, refusal
 
 LONG = {"inputs": "Monday, Tuesday, Wednesday,", "parameters": {"max_new_tokens": 240, "ignore_eos": True}}

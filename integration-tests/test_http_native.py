@@ -1,8 +1,8 @@
 """TGI's own routes."""
 
 import pytest
-from harness import SMOLLM, reference
 
+from harness import SMOLLM, reference
 from schemas.replies import body, events, fitting
 
 PROMPT = "Monday, Tuesday, Wednesday,"

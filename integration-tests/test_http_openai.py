@@ -3,8 +3,8 @@
 from itertools import accumulate
 
 import pytest
-from harness import GPT2, SMOLLM, reference
 
+from harness import GPT2, SMOLLM, reference
 from schemas.replies import DONE, body, events, fitting
 
 PROMPT = "Monday, Tuesday, Wednesday,"

@@ -33,7 +33,9 @@ def supervise(config: Config) -> int:
             # The folder is readable by this user alone, which is what keeps the engine private.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-"))
             address = f"unix:{folder}/engine"
-            engine = stack.enter_context(_child("tgi_server", Assignment(config=config, engine_address=address)))
+            engine = stack.enter_context(
+                _child("tgi_server", Assignment(config=config, engine_address=address))
+            )
             router = stack.enter_context(
                 _child(
                     "tgi_router",

@@ -56,19 +56,25 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-input-length", help=argparse.SUPPRESS)
     for name, option in OTHER_FLAGS.items():
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if option.is_switch else {}
-        parser.add_argument(*filter(None, [flag_name(name), option.short_flag]), help=argparse.SUPPRESS, **switch)
+        parser.add_argument(
+            *filter(None, [flag_name(name), option.short_flag]), help=argparse.SUPPRESS, **switch
+        )
 
 
 def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Settings:
     def lookup(*names: str) -> _Given | None:
-        from_flags = [_Given(flag_name(n), getattr(flags, n)) for n in names if getattr(flags, n, None) is not None]
+        from_flags = [
+            _Given(flag_name(n), getattr(flags, n)) for n in names if getattr(flags, n, None) is not None
+        ]
         # ENV is the shell's own variable, so TGI's --env has none.
         from_variables = [
             _Given(n.upper(), variables[n.upper()]) for n in names if n.upper() in variables and n != "env"
         ]
         found = from_flags or from_variables
         if len({given.text for given in found}) > 1:
-            raise ConfigError(f"{found[0].source} and {found[1].source} are one setting: give only the first.")
+            raise ConfigError(
+                f"{found[0].source} and {found[1].source} are one setting: give only the first."
+            )
         return found[0] if found else None
 
     values = {}

@@ -70,7 +70,8 @@ def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
     groups = probe.linear_groups(list(linears))
     facts = ModelFacts(
         checkpoint_dtype=checkpoint_dtype,
-        max_positions=getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None),
+        max_positions=getattr(config, "max_position_embeddings", None)
+        or getattr(config, "max_seq_len", None),
         vocab_size=logits.shape[-1],
         hidden_size=probe.hidden_size,
         widest_activation=max(
@@ -122,7 +123,9 @@ class _Probe:
                 )
         self._config_window = None
         # Older releases give some families' window to the mask alone, and not to the attention function.
-        if getattr(model.config, "layer_types", None) is None and getattr(model.config, "use_sliding_window", True):
+        if getattr(model.config, "layer_types", None) is None and getattr(
+            model.config, "use_sliding_window", True
+        ):
             self._config_window = getattr(model.config, "sliding_window", None)
 
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -132,7 +135,9 @@ class _Probe:
         for index, kind in enumerate(self._attention):
             layers[kind].append(index)
         return tuple(
-            CacheGroup(layers=tuple(indices), heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window)
+            CacheGroup(
+                layers=tuple(indices), heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window
+            )
             for (heads, kv_heads, head_dim, window), indices in layers.items()
         )
 

@@ -53,11 +53,21 @@ class ModelStep:
         return hidden.float().sum(-1).isfinite()
 
     def run_layers(
-        self, indices: Iterable[int], hidden: Tensor, calls: list[LayerCall], prepared: dict[int, Any], state: State
+        self,
+        indices: Iterable[int],
+        hidden: Tensor,
+        calls: list[LayerCall],
+        prepared: dict[int, Any],
+        state: State,
     ) -> Tensor:
         for index in indices:
             hidden = self._run_layer(
-                self._layers[index], self._attention, hidden, calls[index], state.caches[index], prepared[index]
+                self._layers[index],
+                self._attention,
+                hidden,
+                calls[index],
+                state.caches[index],
+                prepared[index],
             )
         return hidden
 
@@ -67,7 +77,12 @@ class ModelStep:
 
 
 def _run_layer(
-    layer: nn.Module, attention: PagedAttention, hidden: Tensor, call: LayerCall, cache: LayerCache, prepared: Any
+    layer: nn.Module,
+    attention: PagedAttention,
+    hidden: Tensor,
+    call: LayerCall,
+    cache: LayerCache,
+    prepared: Any,
 ) -> Tensor:
     """The layer and its cache are arguments, so that one compiled graph serves every layer."""
     return call_layer(layer, hidden, call, attend=partial(attention.attend, cache, prepared))

@@ -51,7 +51,9 @@ def _parameters_on_meta() -> Iterator[None]:
 class _Source:
     """The checkpoint's tensors, under the model's names."""
 
-    def __init__(self, model: Any, reader: WeightReader, dtype: torch.dtype, passes: Sequence[WeightPass]) -> None:
+    def __init__(
+        self, model: Any, reader: WeightReader, dtype: torch.dtype, passes: Sequence[WeightPass]
+    ) -> None:
         self._reader = reader
         self._dtype = dtype
         self._passes = passes

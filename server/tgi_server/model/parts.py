@@ -51,7 +51,9 @@ class ModelParts:
         model.set_submodule(layers_name, nn.ModuleList(stand_ins))
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
-        inputs = self._call(self.model.base_model, None, input_ids=token_ids[None], position_ids=positions[None])[1]
+        inputs = self._call(
+            self.model.base_model, None, input_ids=token_ids[None], position_ids=positions[None]
+        )[1]
         return inputs[0][0], [call for _, call in inputs]
 
     def head(self, hidden: Tensor) -> Tensor:

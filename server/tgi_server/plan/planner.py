@@ -68,10 +68,14 @@ def _default_budget(config: Config, model: ModelFacts, device: DeviceFacts) -> i
 
 
 def _with_reserve(device: DeviceFacts) -> DeviceFacts:
-    return replace(device, available_bytes=device.available_bytes - device.available_bytes // _RESERVE_DIVISOR)
+    return replace(
+        device, available_bytes=device.available_bytes - device.available_bytes // _RESERVE_DIVISOR
+    )
 
 
-def _largest_budget(config: Config, model: ModelFacts, device: DeviceFacts, low: int, high: int) -> int | None:
+def _largest_budget(
+    config: Config, model: ModelFacts, device: DeviceFacts, low: int, high: int
+) -> int | None:
     def too_large(budget: int) -> bool:
         return not plan_memory(derive_limits(config, model, device, budget), model, device).fits
 
@@ -96,7 +100,9 @@ def _refusal(
         flags = " ".join(f"{flag_name(name)} {value}" for name, value in values.items())
         return DoesNotFitError(f"{problem}. It fits with: {flags}", values)
     halved = replace(device, dtype="bfloat16", linear_dtype="bfloat16")
-    could_halve = device.dtype == "float32" and weight_bytes(model, halved) + memory.runtime < memory.available
+    could_halve = (
+        device.dtype == "float32" and weight_bytes(model, halved) + memory.runtime < memory.available
+    )
     fix = "try --dtype bfloat16" if could_halve else "free some memory, or choose a smaller model"
     return DoesNotFitError(f"{problem}. No limits make it fit: {fix}.", {})
 

@@ -74,9 +74,13 @@ class Sampler:
 
     def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Scores:
         samplings = [chunk.sampling or Sampling() for chunk in chunks]
-        rows = [self._settings(sampling, chunk.slot) for sampling, chunk in zip(samplings, chunks, strict=True)]
+        rows = [
+            self._settings(sampling, chunk.slot) for sampling, chunk in zip(samplings, chunks, strict=True)
+        ]
         table = self._device.upload(np.array(rows + [self._padding] * (len(logits) - len(rows)), np.float32))
-        temperature, top_k, top_p, typical_p, repetition, frequency, presence, is_random, slot = table.split(1, 1)
+        temperature, top_k, top_p, typical_p, repetition, frequency, presence, is_random, slot = table.split(
+            1, 1
+        )
         slots, state = slot[:, 0].long(), self._state
 
         counts = None

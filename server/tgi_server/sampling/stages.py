@@ -16,10 +16,14 @@ IN_PROMPT = 0.5
 KEEP_ALL = 2.0
 
 
-def penalize(logits: Tensor, counts: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
+def penalize(
+    logits: Tensor, counts: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor
+) -> Tensor:
     repeated = torch.where(logits < 0, logits * repetition, logits / repetition)
     in_answer = counts.floor()
-    return torch.where(counts > 0, repeated, logits) - frequency * in_answer - presence * in_answer.clamp(max=1)
+    return (
+        torch.where(counts > 0, repeated, logits) - frequency * in_answer - presence * in_answer.clamp(max=1)
+    )
 
 
 def apply_temperature(logits: Tensor, temperature: Tensor) -> Tensor:
@@ -27,7 +31,9 @@ def apply_temperature(logits: Tensor, temperature: Tensor) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)) / temperature
 
 
-def keep_top(logits: Tensor, top_k: Tensor, top_p: Tensor, sort_descending: Callable[[Tensor], Tensor]) -> Tensor:
+def keep_top(
+    logits: Tensor, top_k: Tensor, top_p: Tensor, sort_descending: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Top-k, then top-p. Tokens that tie with the last one kept stay too."""
     ranked = sort_descending(logits)
     within_k = ranked >= ranked.gather(-1, top_k.long() - 1)

@@ -64,7 +64,11 @@ class CpuDevice(Device):
         return super().pack_linear(weight, bias)
 
     def make_attention(self, limits: Limits) -> PagedAttention:
-        return attention.NativeAttention(limits) if self.facts.attends_in_place else super().make_attention(limits)
+        return (
+            attention.NativeAttention(limits)
+            if self.facts.attends_in_place
+            else super().make_attention(limits)
+        )
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         return compiler.compile_layer(run_layer) if self.facts.execution == "compile" else run_layer

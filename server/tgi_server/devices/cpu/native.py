@@ -27,7 +27,9 @@ def load(library: Path) -> None:
     global _kernels
     kernels = ctypes.CDLL(str(library))
     kernels.tgi_linear.argtypes = [c_void_p] * 4 + [c_int64] * 5
-    kernels.tgi_attention.argtypes = [c_void_p, c_int64, c_int64] * 3 + [c_void_p] * 6 + [c_int64] * 8 + [c_float]
+    kernels.tgi_attention.argtypes = (
+        [c_void_p, c_int64, c_int64] * 3 + [c_void_p] * 6 + [c_int64] * 8 + [c_float]
+    )
     kernels.tgi_linear.restype = kernels.tgi_attention.restype = None
     _kernels = kernels
 

@@ -62,7 +62,9 @@ def _digest(path: Path) -> bytes:
 
 def _run(command: list[str]) -> bytes:
     try:
-        result = subprocess.run(command, capture_output=True, timeout=_BUILD_SECONDS, stdin=subprocess.DEVNULL)
+        result = subprocess.run(
+            command, capture_output=True, timeout=_BUILD_SECONDS, stdin=subprocess.DEVNULL
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{command[0]} does not run ({error})") from None
     if result.returncode:

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 8080
+# Installed first, so that the range in pyproject.toml does not fetch some other build.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+
+.PHONY: run test release-tests lint format benchmark protos
+
+run: $(VENV)/.product
+	$(BIN)/text-generation-launcher --model-id $(MODEL) --port $(PORT) $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+release-tests: $(VENV)/.dev $(VENV)/.benchmark
+	$(BIN)/pytest --release $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/text-generation-benchmark peers --model-id $(MODEL) $(ARGS)
+
+protos: $(VENV)/.dev
+	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto
+
+$(VENV)/.product: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# The client pins huggingface-hub below 1, which would drag transformers down with it.
+$(VENV)/.dev: $(VENV)/.product
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
+	touch $@
+
+$(VENV)/.benchmark: $(VENV)/.product
+	$(BIN)/pip install --quiet --editable ".[benchmark]"
+	touch $@

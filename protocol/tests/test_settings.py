@@ -1,0 +1,75 @@
+import argparse
+import json
+import logging
+
+import pytest
+
+from tgi_protocol.errors import ConfigError
+from tgi_protocol.logs import _Formatter
+from tgi_protocol.settings import add_flags, read_settings
+
+
+def read(flags="", **variables):
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    return read_settings(parser.parse_args(flags.split()), {"MODEL_ID": "m"} | variables)
+
+
+def test_the_command_line_wins_over_the_environment():
+    config = read("--max-total-tokens 300 -p 81", MAX_TOTAL_TOKENS="200", BATCH_BUCKET_SIZE="32").config
+    assert (config.max_total_tokens, config.port, config.batch_bucket_size) == (300, 81, 32)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "field", "value"),
+    [
+        ("--max-input-length 7", {}, "max_input_tokens", 7),
+        ("--max-input-length 7", {"MAX_INPUT_TOKENS": "9"}, "max_input_tokens", 7),
+        ("", {"USE_PREFIX_CACHING": "0"}, "prefix_caching", False),
+        ("", {"JSON_OUTPUT": "True"}, "json_output", True),
+        ("--json-output", {"JSON_OUTPUT": "false"}, "json_output", True),
+        ("--dtype BFloat16", {}, "dtype", "bfloat16"),
+        ("--device-memory 96GiB", {}, "device_memory", 96 * 2**30),
+        ("--device-memory 1.5gb", {}, "device_memory", 1_500_000_000),
+        ("", {"HOSTNAME": "3f2a91c0"}, "hostname", "0.0.0.0"),
+        ("--hostname localhost", {}, "hostname", "127.0.0.1"),
+        ("", {"LOG_LEVEL": "info,text_generation_router=debug"}, "log_level", "debug"),
+    ],
+)
+def test_spellings(flags, variables, field, value):
+    assert getattr(read(flags, **variables).config, field) == value
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        ("--port 70000", {}, "--port cannot be '70000'.* 1 to 65535"),
+        ("", {"BATCH_BUCKET_SIZE": "0"}, "BATCH_BUCKET_SIZE cannot be '0'"),
+        ("", {"MAX_BATCH_SIZE": "many"}, "MAX_BATCH_SIZE.*whole number"),
+        ("", {"JSON_OUTPUT": "maybe"}, "true or false"),
+        ("--dtype int8", {}, "one of bfloat16, float16, float32"),
+        ("--device-memory 96", {}, "give a unit"),
+        ("--block-size 24", {}, "multiple of 16"),
+        ("--max-input-length 5 --max-input-tokens 6", {}, "are one setting"),
+        ("--max-input-tokens 9 --max-total-tokens 9", {}, r"--max-input-tokens \(9\) must be below"),
+        ("--max-total-tokens 9 --max-batch-total-tokens 8", {}, r"--max-total-tokens \(9\) must be at most"),
+        ("--max-batch-prefill-tokens 9 --max-batch-total-tokens 8", {}, "--max-batch-prefill-tokens"),
+        ("", {"API_KEY": "secret"}, "^API_KEY cannot be honoured: an API key is not supported. Remove it.$"),
+        ("--num-shard 2", {}, "--num-shard cannot be honoured"),
+        ("--ngrok", {}, "--ngrok cannot be honoured"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(flags, variables, message):
+    with pytest.raises(ConfigError, match=message):
+        read(flags, **variables)
+
+
+def test_options_that_cannot_change_an_answer_get_one_note_each():
+    notes = read("--sharded false --num-shard 1 --max-waiting-tokens 7", USAGE_STATS="off", ENV="prod").notes
+    assert [note.split()[0] for note in notes] == ["--max-waiting-tokens", "USAGE_STATS"]
+
+
+def test_a_logged_message_stays_on_one_line():
+    record = logging.LogRecord("tgi_router.x", logging.INFO, "", 0, "model %s", ("a\nb\x1b[0m",), None)
+    assert _Formatter(False).format(record).endswith(r"tgi_router: model a\nb\x1b[0m")
+    assert json.loads(_Formatter(True).format(record))["fields"]["message"] == "model a\nb\x1b[0m"

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from google.protobuf import descriptor_pb2
+
+from tgi_protocol import messages, wire
+from tgi_protocol.messages import Command, Output, Request, Sampling, ScoredToken, Status, StepReport, Update
+
+FOLDER = Path(wire.__file__).parent
+
+
+def descriptor(path):
+    return descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file[0]
+
+
+def test_the_descriptor_is_built_from_the_proto_file(tmp_path):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{FOLDER}"]
+    subprocess.run([*protoc, f"--descriptor_set_out={tmp_path / 'built'}", "engine.proto"], check=True)
+    assert descriptor(tmp_path / "built") == descriptor(FOLDER / "engine.desc"), "run `make protos`"
+
+
+def test_each_message_has_the_fields_of_its_struct():
+    for message in descriptor(FOLDER / "engine.desc").message_type:
+        if message.name != "InfoRequest":
+            fields = msgspec.structs.fields(getattr(messages, message.name))
+            assert {field.name for field in message.field} == {field.name for field in fields}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Command(
+            submit=(
+                Request(id=2**64 - 1, prompt_ids=(0, 5), max_new_tokens=0, sampling=Sampling(seed=2**64 - 1)),
+            ),
+            cancel=(0,),
+        ),
+        Update(status=Status()),
+        Update(
+            status=Status(ready=True, kv_cache_usage=0.25),
+            step=StepReport(kind="decode", requests=2, seconds=0.5),
+            outputs=(
+                Output(request_id=0, token=ScoredToken(0, 0.0), finish_reason="length"),
+                Output(request_id=1, error="", prompt_scores=(ScoredToken(3, -0.5, (4,), (-0.25,)),)),
+            ),
+        ),
+    ],
+)
+def test_zero_and_absent_survive_the_wire(message):
+    assert wire.decoder(type(message))(wire.encode(message)) == message

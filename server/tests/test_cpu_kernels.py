@@ -1,0 +1,94 @@
+import platform
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from tgi_server.devices.cpu import host, native, native_build
+from tgi_server.devices.cpu.linear import NativeLinear
+
+ON_X86 = platform.machine() == "x86_64"
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
+def kernels(request, tmp_path_factory):
+    """This processor's build, and the portable code that processors without AVX2 get."""
+    native.load(native_build.build(tmp_path_factory.mktemp("cache"), request.param))
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans())
+def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, dtype, with_bias):
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    layer = NativeLinear(weight, bias)
+    product = layer(values)
+    torch.testing.assert_close(product, functional.linear(values, weight.float(), bias), rtol=1e-4, atol=1e-4)
+    assert torch.equal(layer(values[-1:]), product[-1:])
+    assert torch.equal(layer.unpack(), weight)
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(
+    length=st.integers(1, 100),
+    cut=st.integers(0, 100),
+    heads=st.sampled_from([(1, 1), (4, 2), (9, 3), (8, 1)]),
+    head_dim=st.sampled_from([16, 64, 80]),
+    block_size=st.sampled_from([16, 48]),
+    window=st.sampled_from([0, 1, 20]),
+    dtype=dtypes,
+)
+def test_attention_equals_torch_however_it_is_chunked(
+    length, cut, heads, head_dim, block_size, window, dtype
+):
+    torch.manual_seed(length)
+    query = 3 * torch.randn(length, heads[0], head_dim)
+    key, value = torch.randn(2, length, heads[1], head_dim)
+    table, positions = torch.randperm(8).int(), torch.arange(length).int()
+
+    def attend(*chunks):
+        # What earlier owners left in a block must not matter.
+        cache = torch.full((2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype)
+        outputs = []
+        for own in chunks:
+            places = (table, torch.zeros_like(positions[own]), positions[own])
+            outputs.append(
+                torch.ops.tgi_cpu.attention(query[own], key[own], value[own], *cache, *places, 0.2, window)
+            )
+        return torch.cat(outputs)
+
+    distance = positions[:, None] - positions
+    visible = (distance >= 0) & (distance < (window or length))
+    dense = [tensor.transpose(0, 1) for tensor in (query, key.to(dtype).float(), value.to(dtype).float())]
+    wanted = functional.scaled_dot_product_attention(*dense, visible, scale=0.2, enable_gqa=True).transpose(
+        0, 1
+    )
+    whole = attend(slice(None))
+    torch.testing.assert_close(whole, wanted, rtol=1e-4, atol=1e-4)
+    assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
+
+
+@pytest.mark.skipif(not ON_X86, reason="needs a compiler for x86")
+def test_the_avx512_code_builds_apart_and_a_damaged_build_is_replaced(tmp_path):
+    library = native_build.build(tmp_path, "-march=skylake-avx512")
+    size = library.stat().st_size
+    library.write_bytes(library.read_bytes()[:100])
+    assert native_build.build(tmp_path, "-march=skylake-avx512").stat().st_size == size
+    assert native_build.build(tmp_path, "-march=haswell") != library
+
+
+def test_a_containers_limits_count(tmp_path):
+    files = {"memory.max": "1000", "memory.current": "600", "memory.stat": "anon 5\ninactive_file 50\n"}
+    for name, text in (files | {"cpu.max": "250000 100000\n"}).items():
+        (tmp_path / name).write_text(text)
+    assert (host.free_memory(tmp_path), host.core_quota(tmp_path)) == (450, 2)
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert host.free_memory(tmp_path) > 2**20
+    assert host.core_quota(tmp_path) is None

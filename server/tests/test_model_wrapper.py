@@ -1,0 +1,178 @@
+import codecs
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from references import Reference
+from small_models import VOCABULARY, open_engine, random_prompt, run, save_model, token_ids
+from tgi_protocol.config import Config
+from tgi_protocol.errors import StartupError
+from tgi_protocol.messages import Request, Sampling
+from tgi_server.assembly import draw_up
+from tgi_server.model.linear import PackedLinear
+from tgi_server.model.loading import load_model
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases, in shards": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
+    ),
+    "llama with heads too small for the kernel": ("llama", {"head_dim": 8}),
+    "mistral with a window": ("mistral", {"sliding_window": 21}),
+    "qwen2 with a window in one layer": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    ),
+    "gpt2": ("gpt2", {}),
+}
+both_attentions = pytest.mark.parametrize("flat", [False, True], ids=["in place", "flat"])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+def greedy(number, length, new_tokens=30, **fields):
+    prompt = random_prompt(length, number)
+    return Request(id=number, prompt_ids=prompt, max_new_tokens=new_tokens, ignore_eos=True, **fields)
+
+
+@both_attentions
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, flat):
+    family, overrides = FAMILIES[name]
+    folder = save_model(tmp_path, family, **overrides)
+    engine = open_engine(folder, 2, disable_custom_kernels=flat, max_batch_total_tokens=208)
+    requests = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
+    stock = Reference(folder)
+    for request, outputs in zip(requests, run(engine, *requests), strict=True):
+        answer = token_ids(outputs)
+        assert answer == stock.greedy_choices(request.prompt_ids, answer)
+        scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
+        wanted = stock.logprobs([*request.prompt_ids, *answer])
+        assert [score.logprob for score in scores] == pytest.approx(wanted, abs=1e-3)
+    assert engine.status().preemptions > 0
+
+
+@both_attentions
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_stay_close_to_float32(llama, dtype, flat):
+    request = greedy(0, 90, 0, score_prompt=True)
+    [[output]] = run(open_engine(llama, dtype=dtype, disable_custom_kernels=flat), request)
+    wanted = Reference(llama).logprobs(request.prompt_ids)
+    tolerance = 0.15 if dtype == "bfloat16" else 0.02
+    assert [score.logprob for score in output.prompt_scores] == pytest.approx(wanted, abs=tolerance)
+    assert (output.token, output.finish_reason) == (None, "length")
+
+
+def test_a_half_done_request_goes_on_as_it_would_have(llama):
+    sampling = Sampling(temperature=1.2, seed=5, repetition_penalty=1.3, frequency_penalty=1.0)
+    engine = open_engine(llama)
+    whole = token_ids(run(engine, greedy(0, 20, 40, sampling=sampling))[0])
+    [rest] = run(engine, greedy(0, 20, 40, sampling=sampling, generated_ids=tuple(whole[:17])))
+    assert token_ids(rest) == whole[17:]
+
+
+def test_the_repetition_penalty_is_that_of_transformers(llama):
+    request = greedy(0, 30, 60, sampling=Sampling(repetition_penalty=1.7))
+    wanted = Reference(llama).greedy(request.prompt_ids, 60, repetition_penalty=1.7, eos_token_id=None)
+    assert token_ids(run(open_engine(llama), request)[0]) == wanted
+
+
+@both_attentions
+@pytest.mark.parametrize("length", [1, 37], ids=["in decode", "in prefill"])
+def test_a_nan_fails_its_own_request_and_poisons_no_block(tmp_path, flat, length):
+    folder, poison = save_model(tmp_path), VOCABULARY - 1
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.embed_tokens.weight"][poison] = torch.nan
+    weights["lm_head.weight"][poison] = 0
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    healthy = [greedy(number, 2 + 9 * number, 12) for number in range(1, 4)]
+    alone = [token_ids(run(open_engine(folder), request)[0]) for request in healthy]
+
+    engine = open_engine(folder, disable_custom_kernels=flat, max_batch_total_tokens=160)
+    bad = Request(id=0, prompt_ids=(*random_prompt(length - 1, 0), poison), max_new_tokens=5)
+    first, [failure], *others = run(engine, healthy[0], bad, *healthy[1:])
+    assert "NaN" in failure.error
+    assert [token_ids(outputs) for outputs in (first, *others)] == alone
+    assert [token_ids(outputs) for outputs in run(engine, *healthy)] == alone
+
+
+@both_attentions
+def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
+    _, checkpoint, anatomy, device, _ = draw_up(Config(model_id=llama, disable_custom_kernels=flat))
+    layer = load_model(checkpoint, anatomy, device, False).layers[0]
+    joined = next(module for module in layer.self_attn.modules() if isinstance(module, PackedLinear))
+    prefix = "model.layers.0.self_attn"
+    assert joined.parts == (
+        (f"{prefix}.q_proj", 0, 64),
+        (f"{prefix}.k_proj", 64, 32),
+        (f"{prefix}.v_proj", 96, 32),
+    )
+    gradients = []
+    for mlp in (layer.mlp, Reference(llama).model.model.layers[0].mlp):
+        inputs = torch.linspace(-1, 1, 3 * 64).view(3, 64).requires_grad_()
+        gradients.append(torch.autograd.grad(mlp(inputs).square().sum(), inputs)[0])
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("gemma2", {"head_dim": 16}, "soft-capping"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "branches on tensor values"),
+        ("bloom", {}, "bloom model cannot be served"),
+    ],
+)
+def test_a_model_that_would_answer_wrongly_is_refused_from_its_config(tmp_path, family, overrides, cause):
+    save_model(tmp_path, family, **overrides)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=cause):
+        draw_up(Config(model_id=str(tmp_path)))
+
+
+def edit_config(folder, **values):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: cut_short(folder / "model.safetensors"), "model.safetensors is damaged"),
+        (lambda folder: cut_short(folder / "config.json"), "Cannot read the config.json"),
+        (
+            lambda folder: cut_short(folder / "generation_config.json"),
+            "generation_config.json is not valid JSON",
+        ),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: edit_config(folder, num_hidden_layers=3), "The weights lack model.layers.2"),
+        (lambda folder: edit_config(folder, intermediate_size=96), "do not belong together"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "is quantized"),
+    ],
+)
+def test_a_damaged_folder_is_refused_with_the_cause(tmp_path, damage, message):
+    save_model(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(StartupError, match=message):
+        open_engine(str(tmp_path))
+
+
+def test_files_saved_on_windows_read_like_clean_ones(llama, tmp_path):
+    for path in Path(llama).iterdir():
+        data = path.read_bytes()
+        if path.suffix == ".json":
+            data = codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n")
+        (tmp_path / path.name).write_bytes(data)
+    answers = [token_ids(run(open_engine(folder), greedy(0, 9))[0]) for folder in (llama, str(tmp_path))]
+    assert answers[0] == answers[1]
