@@ -12,7 +12,7 @@ TEXT = (
     "the schoolteacher, who had lost her keys again, climbed in through the window. By noon the fog had gone; "
     "tourists asked about the lighthouse, built in 1871 from stone that came by barge. Nobody agreed on who "
     "first lit the lamp. One story names a widow, another a retired captain with a parrot and heavy debts. "
-    "In winter the ferry runs twice a week, weather allowing, and brings coffee, diesel, letters and gossip. "
+    "In winter the ferry runs twice a week, if it can, and brings coffee, diesel, letters and gossip. "
     "Children learn to row before they can spell. The museum keeps a whale's jaw, three clocks, a map of the "
     "wrecks along the coast, and a guest book that is mostly complaints about the stairs. When evening comes "
     "the boats return one by one, the gulls grow loud, and somebody always starts to tune a fiddle."

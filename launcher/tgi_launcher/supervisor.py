@@ -56,7 +56,10 @@ def supervise(config: Config) -> int:
 @contextlib.contextmanager
 def _child(module: str, assignment: Assignment) -> Iterator["subprocess.Popen[bytes]"]:
     # The working folder leaves the import path, so that a stray file there cannot shadow a library.
-    program = f"import runpy, sys; sys.path[:] = filter(None, sys.path); runpy.run_module({module!r}, run_name='__main__')"
+    program = (
+        "import runpy, sys; sys.path[:] = filter(None, sys.path); "
+        f"runpy.run_module({module!r}, run_name='__main__')"
+    )
     process = subprocess.Popen(
         [sys.executable, "-c", program],
         stdin=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """The engine over a stand-in for the accelerator, whose answers can be worked out without one."""
 
 import zlib
+from itertools import pairwise
 
 import msgspec
 import pytest
@@ -202,9 +203,14 @@ def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
     drain(engine)
     for number in range(5):
         engine.add(request(number, 66, 10))
-    firsts = [output.request_id for output in drain(engine)][:15]
-    assert max(len(step.chunks) for step in paper.steps if step.shape.kind == "decode") == 3
-    assert all(firsts.count(number) >= 2 for number in range(5))
+    drain(engine)
+    batches = [
+        {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.shape.kind == "decode"
+    ]
+    assert max(map(len, batches)) == 3
+    for number in range(5):
+        turns = [turn for turn, batch in enumerate(batches) if number in batch]
+        assert max(later - earlier for earlier, later in pairwise(turns)) == 2
 
 
 def test_a_long_prompt_takes_turns_with_running_streams():

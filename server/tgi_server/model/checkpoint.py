@@ -139,7 +139,7 @@ def _without_progress_bars() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _readable_copy(folder: Path) -> Iterator[Path]:
-    """The folder itself, or links to it where an editor left a byte-order mark, which transformers rejects."""
+    """The folder itself, or a copy without the byte-order marks that transformers rejects."""
     marked = {path for path in folder.glob("*") if path.suffix in (".json", ".jinja") and _has_bom(path)}
     if not marked:
         yield folder

@@ -29,7 +29,7 @@ class ModelStep:
         self._run_layer = device.accelerate_layer(_run_layer)
 
     def describe(self, step: Step) -> NDArray[np.int32]:
-        """On the host: one array, for one transfer. Per token: id, position and slot; then the attention's."""
+        """One array, for one transfer. Per token: id, position and slot; then the attention's part."""
         tokens = np.zeros((3, step.shape.tokens), np.int32)
         at = 0
         for chunk in step.chunks:

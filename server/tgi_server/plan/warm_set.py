@@ -40,7 +40,7 @@ class WarmSet:
 
 
 def _essential_shapes(buckets: Buckets) -> list[Shape]:
-    """The largest, which cover every step and prove the memory plan; then a few that make light load quick."""
+    """The largest, which cover every step and prove the memory plan; then a few for light load."""
 
     def widest(shapes: tuple[Shape, ...], tokens: int) -> Shape:
         size = next((shape.tokens for shape in shapes if shape.tokens >= tokens), shapes[-1].tokens)

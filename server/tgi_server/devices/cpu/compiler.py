@@ -2,6 +2,7 @@
 
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx.experimental import _config as shape_config
@@ -10,7 +11,7 @@ from tgi_server.devices import dynamo
 from tgi_server.devices.base import Function
 from tgi_server.devices.cpu.native_build import find_compiler
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     # Checks of sizes that the guards have already made, on every call of every layer.
     "size_asserts": False,
     "alignment_asserts": False,

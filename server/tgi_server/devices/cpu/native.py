@@ -25,7 +25,7 @@ _OPERATORS.define(
 def load(library: Path) -> None:
     """After torch, so that the kernels share its OpenMP threads."""
     global _kernels
-    kernels = ctypes.CDLL(str(library))
+    kernels: Any = ctypes.CDLL(str(library))
     kernels.tgi_linear.argtypes = [c_void_p] * 4 + [c_int64] * 5
     kernels.tgi_attention.argtypes = (
         [c_void_p, c_int64, c_int64] * 3 + [c_void_p] * 6 + [c_int64] * 8 + [c_float]
