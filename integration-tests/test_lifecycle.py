@@ -43,8 +43,8 @@ def test_plan_needs_no_weights_and_follows_the_forks_variables(config_only):
     assert [bucket["rows"] for bucket in plan["decode_buckets"]] == [8, 16, 20]
     assert (plan["kv_cache_tokens"], plan["max_input_tokens"]) == (4992, 999)
     memory = plan["memory_bytes"]
-    # 30 layers of keys and values, 3 heads of 64, in 16 bits; and one block for padding.
-    assert memory["kv_cache"] == (4992 + 16) * 30 * 2 * 3 * 64 * 2
+    # 30 layers of keys and values, 3 heads of 64, in 16 bits.
+    assert memory["kv_cache"] == 4992 * 30 * 2 * 3 * 64 * 2
     assert memory["weights"] + memory["kv_cache"] < memory["total"] <= memory["available"]
 
 

@@ -8,8 +8,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 
 TEXT = (
-    "The harbour town woke slowly. Fishermen mended nets on the quay, a baker carried 48 loaves uphill, and "
-    "the schoolteacher, who had lost her keys again, climbed in through the window. By noon the fog had gone; "
+    "The port town woke slowly. Fishermen mended nets on the quay, a baker carried 48 loaves uphill, and "
+    "the teacher, who had lost her keys again, climbed in through the window. By noon the fog had gone; "
     "tourists asked about the lighthouse, built in 1871 from stone that came by barge. Nobody agreed on who "
     "first lit the lamp. One story names a widow, another a retired captain with a parrot and heavy debts. "
     "In winter the ferry runs twice a week, if it can, and brings coffee, diesel, letters and gossip. "

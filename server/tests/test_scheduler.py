@@ -208,9 +208,8 @@ def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
         {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.shape.kind == "decode"
     ]
     assert max(map(len, batches)) == 3
-    for number in range(5):
-        turns = [turn for turn, batch in enumerate(batches) if number in batch]
-        assert max(later - earlier for earlier, later in pairwise(turns)) == 2
+    turns = [[turn for turn, batch in enumerate(batches) if number in batch] for number in range(5)]
+    assert {later - earlier for own in turns for earlier, later in pairwise(own)} == {1, 2}
 
 
 def test_a_long_prompt_takes_turns_with_running_streams():

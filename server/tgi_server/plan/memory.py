@@ -38,9 +38,9 @@ def cache_bytes_per_token(model: ModelFacts, device: DeviceFacts) -> int:
 
 def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memory:
     weights = weight_bytes(model, device)
-    # One block more than the pool: padding tokens write to it.
-    kv_cache = (limits.pool_blocks + 1) * limits.block_size * cache_bytes_per_token(model, device)
-    workspace = _workspace_bytes(limits, model, device)
+    block = limits.block_size * cache_bytes_per_token(model, device)
+    kv_cache = limits.pool_blocks * block
+    workspace = _workspace_bytes(limits, model, device) + block  # the spare one, that padding writes to
     return Memory(
         weights=weights,
         kv_cache=kv_cache,

@@ -60,7 +60,7 @@ def _default_budget(config: Config, model: ModelFacts, device: DeviceFacts) -> i
     request_blocks = ceil_div(wanted_context(config, model), block_size)
     blocks = wanted_batch_size(config) * request_blocks
     if device.default_cache_bytes is not None:
-        capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device)) - 1
+        capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device))
         blocks = max(min(blocks, capped), 1)
     least = smallest_budget(config)
     budget = _largest_budget(config, model, _with_reserve(device), least, blocks * block_size)
