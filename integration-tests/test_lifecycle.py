@@ -49,7 +49,16 @@ def test_plan_needs_no_weights_and_follows_the_forks_variables(config_only):
 
 
 def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_do(config_only):
-    flags = ("--model-id", config_only, "--device-memory", "2GiB", "--max-batch-total-tokens", "1000000")
+    flags = (
+        "--model-id",
+        config_only,
+        "--device",
+        "cpu",
+        "--device-memory",
+        "2GiB",
+        "--max-batch-total-tokens",
+        "1000000",
+    )
     result = launcher(*flags)
     assert result.returncode == 2
     [line] = result.stderr.splitlines()

@@ -1,4 +1,4 @@
-"""The one frozen configuration. Each field is a flag and a variable of the same name."""
+"""The one frozen configuration. Each field is a variable, and most are flags, of the same name."""
 
 from typing import Annotated, Literal
 
@@ -8,6 +8,7 @@ from msgspec import Meta
 from tgi_protocol.errors import ConfigError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Execution = Literal["eager", "compile", "graphs"]
 WarmupMode = Literal["early", "full", "off"]
@@ -19,6 +20,11 @@ def _doc(text: str) -> Meta:
     return Meta(description=text)
 
 
+def _variable(text: str) -> Meta:
+    """tgi-gaudi's variables, which have no flag."""
+    return Meta(description=text, extra={"has_flag": False})
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     """None means unset: the value then follows from the model and the device."""
 
@@ -27,7 +33,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     trust_remote_code: Annotated[bool, _doc("run code that comes with the model")] = False
     huggingface_hub_cache: Annotated[str | None, _doc("folder of the Hub cache")] = None
 
-    device: Annotated[Literal["auto", "cpu"], _doc("where the model runs")] = "auto"
+    device: Annotated[DeviceName, _doc("where the model runs; auto: a card if there is one")] = "auto"
     dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
     execution: Annotated[Execution | None, _doc("how a step runs; unset: the fastest that works")] = None
     disable_custom_kernels: Annotated[bool, _doc("use only torch's own operators")] = False
@@ -67,6 +73,19 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 90
     json_output: Annotated[bool, _doc("log JSON lines")] = False
     log_level: Annotated[str, _doc("debug, info, warn or error")] = "info"
+
+    pt_hpu_lazy_mode: Annotated[bool | None, _variable("lazy mode, and not torch.compile")] = None
+    enable_hpu_graph: Annotated[bool | None, _variable("HPU graphs, in lazy mode")] = None
+    limit_hpu_graph: Annotated[bool | None, _variable("keep prefill out of graphs")] = None
+    use_flash_attention: Annotated[bool | None, _variable("FusedSDPA in prefill; unset: on")] = None
+    flash_attention_recompute: Annotated[bool | None, _variable("it keeps no scores; unset: on")] = None
+    warmup_enabled: Annotated[bool, _variable("false is --warmup off")] = True
+    prof_waitstep: Annotated[int, Meta(ge=0), _variable("steps before the profiler starts")] = 0
+    prof_warmupstep: Annotated[int, Meta(ge=0), _variable("steps that it then discards")] = 0
+    prof_step: Annotated[int, Meta(ge=0), _variable("steps that it records")] = 0
+    prof_path: Annotated[str, _variable("folder for the trace")] = "/tmp/hpu_profile"
+    prof_ranks: Annotated[tuple[int, ...], _variable("ranks that profile")] = (0,)
+    prof_record_shapes: Annotated[bool, _variable("record the operators' shapes")] = False
 
     def __post_init__(self) -> None:
         if not self.model_id.strip():

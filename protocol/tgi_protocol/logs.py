@@ -13,7 +13,7 @@ LEVELS = {
     "warning": logging.WARNING,
     "error": logging.ERROR,
 }
-_OUR_LOGGERS = ("tgi_launcher", "tgi_protocol", "tgi_router", "tgi_server", "tgi_text")
+_OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_protocol", "tgi_router", "tgi_server", "tgi_text")
 
 
 class _Formatter(logging.Formatter):

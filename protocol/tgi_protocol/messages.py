@@ -73,6 +73,7 @@ class Status(Struct, frozen=True, kw_only=True):
     kv_cache_usage: float = 0.0  # share of the blocks that requests hold
     warmup_compilations: int = 0
     serving_compilations: int = 0
+    cpu_fallbacks: int = 0  # operators that the card handed back to the host
     padding_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0

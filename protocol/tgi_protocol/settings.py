@@ -36,12 +36,15 @@ class _Field(NamedTuple):
     kind: inspect.Type
     description: str
     default: Any
+    has_flag: bool
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.epilog = "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048."
     for field in _fields():
+        if not field.has_flag:
+            continue
         flags = [flag_name(field.name), *filter(None, [_SHORT_FLAGS.get(field.name)])]
         options: dict[str, Any] = {"help": field.description}
         if isinstance(field.kind, inspect.BoolType):
@@ -83,6 +86,8 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
             values[field.name] = _parse(field, given)
     if "model_id" not in values:
         raise ConfigError("No model was named: give --model-id, a Hub id or a local folder.")
+    if values.get("warmup_enabled") is False:
+        values.setdefault("warmup", "off")
     return Settings(Config(**values), _check_other_options(lookup))
 
 
@@ -111,7 +116,9 @@ def _fields() -> list[_Field]:
         kind = field.type.type
         if isinstance(kind, inspect.UnionType):
             kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
-        fields.append(_Field(field.name, kind, field.type.extra_json_schema["description"], field.default))
+        description = field.type.extra_json_schema["description"]
+        has_flag = (field.type.extra or {}).get("has_flag", True)
+        fields.append(_Field(field.name, kind, description, field.default, has_flag))
     return fields
 
 
@@ -165,8 +172,15 @@ def _parse_memory(text: str) -> int:
     return size
 
 
+def _parse_ranks(text: str) -> tuple[int, ...]:
+    if not all(rank.strip().isdecimal() for rank in text.split(",")):
+        raise ValueError("expected ranks such as 0,1")
+    return tuple(map(int, text.split(",")))
+
+
 _SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
     "log_level": _parse_log_level,
+    "prof_ranks": _parse_ranks,
 }

@@ -30,7 +30,7 @@ OTHER_FLAGS = {
     "api_key": _refused("an API key"),
     "cors_allow_origin": _refused("CORS"),
     "cuda_graphs": _ignored("the plan chooses the shapes"),
-    "cuda_memory_fraction": _ignored("the device is not CUDA"),
+    "cuda_memory_fraction": _refused("a share of the card (give --device-memory)", "1", "1.0"),
     "disable_grammar_support": _ignored("grammars are always refused", is_switch=True),
     "enable_prefill_logprobs": _ignored("prompt log-probabilities are always on offer", is_switch=True),
     "env": _ignored("the device and the plan are always logged", is_switch=True, short_flag="-e"),
@@ -64,6 +64,7 @@ OTHER_FLAGS = {
 # These have no flag.
 OTHER_VARIABLES = {
     "attention": _ignored("the device chooses its attention"),
+    "base_image_tokens": _ignored("it sizes LLaVA's inputs, and only text models are served"),
     "queue_threshold_ms": _ignored("requests start in order of arrival"),
     "quant_config": _refused("FP8"),
     "skip_tokenizer_in_tgi": _refused_switch("skipping the tokenizer"),

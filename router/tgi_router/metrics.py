@@ -136,6 +136,7 @@ class Metrics:
         self._engine_counters = {
             "warmup_compilations": compilations.labels("warmup"),
             "serving_compilations": compilations.labels("serving"),
+            "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
             "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
             "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
             "preemptions": self._counter("preemptions_total", "Requests paused for lack of cache blocks"),

@@ -46,6 +46,9 @@ class PaperDevice:
     def compilations(self):
         return len(self.warm_shapes)
 
+    def cpu_fallbacks(self):
+        return 0
+
     def submit(self, step):
         size = self.plan.limits.block_size
         assert step.shape in self.warm_shapes

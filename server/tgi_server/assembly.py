@@ -26,9 +26,10 @@ class Blueprint(NamedTuple):
     plan: Plan
 
 
-def draw_up(config: Config) -> Blueprint:
+def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
+    """With `plan_only`, --device-memory stands for a card that need not be here."""
     environment.export({"HF_HUB_DISABLE_TELEMETRY": "1"}, override=False)
-    open_device = prepare_device(config)
+    open_device = prepare_device(config, plan_only)
     # These import torch, which must follow the device's preparation.
     from tgi_server.model.anatomy import study
     from tgi_server.model.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ def draw_up(config: Config) -> Blueprint:
 def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     """Loads the weights. The engine is not yet warm."""
     from tgi_server.model.loading import load_model
+    from tgi_server.model.profiling import with_profiler
     from tgi_server.model.runner import ModelRunner
     from tgi_server.model.tokenizer import export_tokenizer
 
@@ -63,5 +65,6 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     )
     logger.info("Loading the weights.")
     parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)
-    runner = ModelRunner(parts, plan, device, config.max_top_n_tokens)
+    device.adapt_model(parts)
+    runner = with_profiler(ModelRunner(parts, plan, device, config.max_top_n_tokens), config, device)
     return Engine(config, plan, runner, checkpoint.eos_ids(tokenizer), device.steps_in_flight), info

@@ -40,7 +40,7 @@ def _print_plan(flags: argparse.Namespace) -> None:
     configure_logging(config.log_level, config.json_output)
     for note in notes:
         logger.info("%s", note)
-    plan = draw_up(config).plan
+    plan = draw_up(config, plan_only=True).plan
     if flags.json:
         print(json.dumps(report.as_json(plan)))
     else:

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.profiler import ProfilerActivity
 
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
+from tgi_server.model.parts import ModelParts
+from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import DeviceFacts
 from tgi_server.plan.limits import Limits
 
@@ -28,6 +31,10 @@ class Device(ABC):
     def compilations(self) -> int:
         """Counted from the compiler's own events."""
 
+    @abstractmethod
+    def peak_memory(self) -> int:
+        """In bytes, since the process started: the measure of the plan's total."""
+
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         dtype = getattr(torch, self.facts.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
@@ -36,8 +43,32 @@ class Device(ABC):
     def make_attention(self, limits: Limits) -> PagedAttention:
         return FlatAttention(limits, getattr(torch, self.facts.activation_dtype))
 
+    def adapt_model(self, parts: ModelParts) -> None:  # noqa: B027
+        """Once the weights are in, and before anything is compiled."""
+
     def accelerate_layer(self, run_layer: Function) -> Function:
         return run_layer
+
+    def compile(self, region: Function) -> Function:
+        """For the parts of a step outside the layers."""
+        return region
+
+    def capture(self, region: Function, kind: ShapeKind) -> Function:
+        """For a whole region of a step. Its tensor arguments are all that may change between calls."""
+        return region
+
+    def keep(self, output: Tensor) -> Tensor:
+        """A region's output, safe from the region's next call."""
+        return output
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all that was started."""
+
+    def cpu_fallbacks(self) -> int:
+        return 0
+
+    def profiler_activities(self) -> list[ProfilerActivity]:
+        return [ProfilerActivity.CPU]
 
     def sort_descending(self, values: Tensor) -> Tensor:
         return values.sort(-1, descending=True).values
@@ -49,3 +80,18 @@ class Device(ABC):
         array = np.zeros(padded_length, np.int32)
         array[: len(values)] = values
         return self.upload(array)
+
+
+class PaperDevice(Device):
+    """A card that is not here, for planning alone."""
+
+    torch_device = torch.device("meta")
+
+    def __init__(self, facts: DeviceFacts) -> None:
+        self.facts = facts
+
+    def compilations(self) -> int:
+        return 0
+
+    def peak_memory(self) -> int:
+        return 0

@@ -1,30 +1,100 @@
 """Chooses the device. This module imports no torch, as some settings must come before that import."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from tgi_protocol import environment
 from tgi_protocol.config import Config
+from tgi_protocol.errors import StartupError
 from tgi_server.devices.cpu import native_build
+from tgi_server.devices.cuda.facts import cuda_facts
 from tgi_server.devices.folders import compile_cache
+from tgi_server.devices.hpu import bridge
+from tgi_server.devices.hpu.facts import GAUDI_SETTINGS, hpu_facts
 from tgi_server.plan.facts import ModelFacts
 
 if TYPE_CHECKING:
     from tgi_server.devices.base import Device
 
+logger = logging.getLogger(__name__)
 
-def prepare_device(config: Config) -> Callable[[ModelFacts], "Device"]:
-    """Does what can be done before torch is imported. The result opens the device for a model."""
+Opener = Callable[[ModelFacts], "Device"]
+
+_ASKED = "as --device asks"
+
+
+def prepare_device(config: Config, plan_only: bool = False) -> Opener:
+    """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
+    if plan_only and config.device_memory is not None and config.device != "cpu":
+        environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+        return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
     cache = compile_cache(config)
     environment.export({"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=False)
+
+    obstacle = None
+    if config.device in ("auto", "hpu"):
+        obstacle = bridge.load(config, cache)
+        if obstacle is None:
+            reason = _ASKED if config.device == "hpu" else "a Gaudi card is present"
+            return _explained(partial(_open_hpu, config), reason)
+        if config.device == "hpu":
+            elsewhere = "give --device-memory 96GiB" if plan_only else "give --device cpu"
+            raise StartupError(f"No Gaudi card can be used: {obstacle}. To do without one, {elsewhere}.")
+        if bridge.is_installed():
+            logger.warning("No Gaudi card can be used: %s.", obstacle)
+    environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    for name in GAUDI_SETTINGS:
+        if getattr(config, name) is not None:
+            logger.info("%s has no effect: it is for Gaudi.", name.upper())
+    return _prepare_without_gaudi(config, cache)
+
+
+def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
     # Weights stream through the cores on every step; huge pages spare the TLB.
     environment.export({"THP_MEM_ALLOC_ENABLE": "1"}, override=False)
     # The kernels build while torch and transformers are imported.
-    build = None if config.disable_custom_kernels else native_build.start(cache)
+    wants_kernels = config.device != "cuda" and not config.disable_custom_kernels
+    build = native_build.start(cache) if wants_kernels else None
+    import torch
 
-    def open_device(model: ModelFacts) -> "Device":
-        from tgi_server.devices.cpu.device import CpuDevice
+    if config.device != "cpu" and torch.cuda.is_available():
+        from tgi_server.devices.cuda.device import CudaDevice
 
-        return CpuDevice(config, model, build)
+        return _explained(
+            partial(CudaDevice, config), _ASKED if config.device == "cuda" else "a GPU is present"
+        )
+    if config.device == "cuda":
+        cause = "it finds no GPU" if torch.version.cuda else "it is built without CUDA"
+        raise StartupError(f"--device cuda cannot work with this torch: {cause}. Or give --device cpu.")
+    from tgi_server.devices.cpu.device import CpuDevice
 
-    return open_device
+    reason = _ASKED if config.device == "cpu" else "no card was found"
+    return _explained(lambda model: CpuDevice(config, model, build), reason)
+
+
+def _open_hpu(config: Config, model: ModelFacts) -> "Device":
+    from tgi_server.devices.hpu.device import HpuDevice
+
+    return HpuDevice(config, model)
+
+
+def _on_paper(config: Config, model: ModelFacts) -> "Device":
+    from tgi_server.devices.base import PaperDevice
+
+    assert config.device_memory is not None
+    describe = cuda_facts if config.device == "cuda" else hpu_facts
+    return PaperDevice(describe(config, model, config.device_memory))
+
+
+def _explained(open_device: Opener, reason: str) -> Opener:
+    def open_and_explain(model: ModelFacts) -> "Device":
+        device = open_device(model)
+        device.facts = replace(device.facts, choice_reason=reason)
+        return device
+
+    return open_and_explain

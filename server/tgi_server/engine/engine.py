@@ -89,6 +89,7 @@ class Engine:
             kv_cache_usage=1 - pool.available / pool.size,
             warmup_compilations=self.warmup.compilations,
             serving_compilations=compilations - self.warmup.compilations,
+            cpu_fallbacks=self._runner.cpu_fallbacks(),
             padding_tokens=self._padding_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,

@@ -68,3 +68,6 @@ class Runner(Protocol):
 
     def compilations(self) -> int:
         """How often the device's compiler has run so far."""
+
+    def cpu_fallbacks(self) -> int:
+        """How many operators the device has handed back to the host so far."""

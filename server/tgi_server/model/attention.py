@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tgi_server.engine.step import Step
-from tgi_server.plan.buckets import Shape
+from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 
 IMPLEMENTATION = "tgi_hpu"
@@ -32,7 +32,15 @@ class PagedAttention(Protocol):
     def describe(self, step: Step) -> NDArray[np.int32]:
         """On the host: where each token's context lies. The length depends on the step's shape alone."""
 
-    def prepare(self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup) -> Any:
+    def prepare(
+        self,
+        kind: ShapeKind,
+        tokens: int,
+        blocks: int,
+        description: Tensor,
+        positions: Tensor,
+        group: CacheGroup,
+    ) -> Any:
         """On the device, once a step for each group: the tensors that its layers share."""
 
     def attend(

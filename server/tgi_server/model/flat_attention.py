@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from tgi_server.engine.step import Step
 from tgi_server.model.attention import LayerCache
-from tgi_server.plan.buckets import Shape
+from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 from tgi_server.plan.limits import Limits, ceil_div
 
@@ -46,6 +46,15 @@ class _Decode(NamedTuple):
 
 def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+def matmul_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Holds every score at once, but needs no fused operator."""
+    tokens, kv_heads = query.shape[2], key.shape[1]
+    grouped = (query * scale).reshape(kv_heads, -1, query.shape[3])
+    scores = (grouped @ key.squeeze(0).transpose(1, 2)).unflatten(1, (-1, tokens)) + mask
+    weights = scores.float().softmax(-1).to(value.dtype).flatten(1, 2)
+    return (weights @ value.squeeze(0)).view(query.shape)
 
 
 class FlatAttention:
@@ -86,17 +95,23 @@ class FlatAttention:
         return np.concatenate([tokens.ravel(), blocks.ravel()])
 
     def prepare(
-        self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup
+        self,
+        kind: ShapeKind,
+        tokens: int,
+        blocks: int,
+        description: Tensor,
+        positions: Tensor,
+        group: CacheGroup,
     ) -> _Prefill | _Decode:
         device = description.device
-        write_slots, token_owners = description[: 2 * shape.tokens].view(2, shape.tokens).unbind()
-        block_ids, owners, firsts, ends = description[2 * shape.tokens :].view(4, shape.blocks).unbind()
+        write_slots, token_owners = description[: 2 * tokens].view(2, tokens).unbind()
+        block_ids, owners, firsts, ends = description[2 * tokens :].view(4, blocks).unbind()
         key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
         unwritten = key_positions >= ends[:, None]
-        if shape.kind == "decode":
+        if kind == "decode":
             if group.window is not None:
                 unwritten = unwritten | (key_positions < ends[:, None] - group.window)
-            mapping = (torch.arange(shape.tokens, device=device)[:, None] == owners).float()
+            mapping = (torch.arange(tokens, device=device)[:, None] == owners).float()
             hidden = unwritten[:, None, None, :]
             return _Decode(write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden)
 

@@ -32,7 +32,7 @@ class ModelRunner:
         attention = device.make_attention(plan.limits)
         self.state = allocate_state(plan, attention, device.torch_device)
         self._device = device
-        self._model = ModelStep(parts, attention, plan.model.cache_groups, device)
+        self._model = ModelStep(parts, attention, plan.model.cache_groups, self.state, device)
         self._sampler = Sampler(self.state, device, max_top_n_tokens)
 
     @torch.inference_mode()
@@ -64,18 +64,23 @@ class ModelRunner:
     @torch.inference_mode()
     def warm(self, shape: Shape) -> None:
         if shape.kind == "sample":
-            self._sampler.warm(self._logits([], shape.tokens))
+            self._sampler.warm(lambda: self._logits([], shape.tokens))
         else:
             self._forward(Step(shape=shape, chunks=(), sample_rows=0)).tolist()
+        self._device.synchronize()
 
     def compilations(self) -> int:
         return self._device.compilations()
 
+    def cpu_fallbacks(self) -> int:
+        return self._device.cpu_fallbacks()
+
     def _forward(self, step: Step) -> Tensor:
-        return self._model.forward(step.shape, self._device.upload(self._model.describe(step)), self.state)
+        description = self._device.upload(self._model.describe(step))
+        return self._device.keep(self._model.forward(step.shape, description))
 
     def _logits(self, rows: list[int], padded: int) -> Tensor:
-        return self._model.logits(self._device.upload_ints(rows, padded), self.state)
+        return self._model.logits(self._device.upload_ints(rows, padded))
 
     def _score_prompts(self, step: Step, first_rows: list[int]) -> list[Scores]:
         if not step.score_rows:

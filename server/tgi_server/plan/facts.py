@@ -45,3 +45,6 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     default_block_size: int
     default_prefill_tokens: int
     default_cache_bytes: int | None  # None: all that is free
+    choice_reason: str = ""
+    graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
+    prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores

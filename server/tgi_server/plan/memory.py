@@ -10,12 +10,18 @@ _FLOAT = 4
 _LIVE_HIDDEN = 6
 _LIVE_WIDEST = 2
 _LIVE_LOGITS = 8
+# What a model graph holds cannot be worked out from outside. vllm-gaudi and TGI set aside a tenth of
+# what the weights leave, and TGI gives prefill three parts of it.
+_GRAPH_PERCENT = {"prefill": 3, "decode": 7}
+# Seven sampling stages each keep their logits for every size, and the sizes sum to under 3.5 of the largest.
+_KEPT_LOGITS = 24
 
 
 class Memory(Struct, frozen=True, kw_only=True):
     weights: int
     kv_cache: int
     workspace: int  # the largest step's temporaries, and the fixed buffers
+    graphs: int
     runtime: int
     total: int
     available: int
@@ -41,14 +47,24 @@ def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memor
     block = limits.block_size * cache_bytes_per_token(model, device)
     kv_cache = limits.pool_blocks * block
     workspace = _workspace_bytes(limits, model, device) + block  # the spare one, that padding writes to
+    graphs = _graph_bytes(limits, model, device)
     return Memory(
         weights=weights,
         kv_cache=kv_cache,
         workspace=workspace,
+        graphs=graphs,
         runtime=device.runtime_bytes,
-        total=weights + kv_cache + workspace + device.runtime_bytes,
+        total=weights + kv_cache + workspace + graphs + device.runtime_bytes,
         available=device.available_bytes,
     )
+
+
+def _graph_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
+    free = max(device.available_bytes - weight_bytes(model, device), 0)
+    reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
+    if "sample" not in device.graph_kinds:
+        return reserve
+    return reserve + _KEPT_LOGITS * limits.max_batch_size * model.vocab_size * _FLOAT
 
 
 def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
@@ -58,16 +74,19 @@ def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> 
     buffers = tokens * model.hidden_size * value + logits  # final hidden states, penalty counts
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * value
     if not device.attends_in_place:
-        layer += max(_flat_attention_bytes(limits, group, value) for group in model.cache_groups)
+        layer += max(_flat_attention_bytes(limits, group, device) for group in model.cache_groups)
     return buffers + max(layer, _LIVE_LOGITS * logits)
 
 
-def _flat_attention_bytes(limits: Limits, group: CacheGroup, value: int) -> int:
+def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts) -> int:
     """The flat form copies the listed blocks out of one layer's cache."""
+    value = DTYPE_BYTES[device.activation_dtype]
     gathered_token = 3 * group.kv_heads * group.head_dim * value  # keys, values and a transposed copy
     listed = min(limits.max_batch_size * limits.blocks_per_request, limits.pool_blocks)
     per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT)
     decode = listed * (per_block + 4 * group.heads * group.head_dim * value)
     keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
-    prefill = keys * (2 * gathered_token + limits.max_batch_prefill_tokens * (value + 2))
+    # For each pair of a query and a key: the mask, what it is made from, and perhaps each head's score.
+    pair = value + 6 + device.prefill_keeps_scores * group.heads * (value + 2 * _FLOAT)
+    prefill = keys * (2 * gathered_token + limits.max_batch_prefill_tokens * pair)
     return max(decode, prefill)

@@ -89,7 +89,7 @@ def _refusal(
     problem = (
         f"The plan needs {format_bytes(memory.total)} (weights {format_bytes(memory.weights)}, "
         f"KV cache {format_bytes(memory.kv_cache)}, "
-        f"workspace and runtime {format_bytes(memory.workspace + memory.runtime)}), "
+        f"the rest {format_bytes(memory.total - memory.weights - memory.kv_cache)}), "
         f"and the {device.name} device has {format_bytes(memory.available)}"
     )
     # Free memory drifts, so values with some to spare are still good when the operator tries them.

@@ -17,6 +17,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "format_version": 1,
         "device": plan.device.name,
+        "device_reason": plan.device.choice_reason,
         "dtype": plan.device.dtype,
         "execution": plan.device.execution,
         "execution_reason": plan.device.execution_reason,
@@ -39,7 +40,7 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
     device, limits, buckets = plan.device, plan.limits, plan.buckets
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
     return [
-        ("Device", f"{device.name}, {device.dtype}"),
+        ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
         ("Execution", f"{device.execution} ({device.execution_reason})"),
         ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
         ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.max_batch_size} rows"),
@@ -54,7 +55,7 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
-            "workspace {workspace}, runtime {runtime}".format_map(memory),
+            "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
         ),
     ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tgi_server.devices.cpu.native import PANEL
 from tgi_server.engine.step import Step
 from tgi_server.model.attention import LayerCache
-from tgi_server.plan.buckets import Shape
+from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 from tgi_server.plan.limits import Limits
 
@@ -49,9 +49,17 @@ class NativeAttention:
             tables[block_at : (block_at := block_at + len(chunk.block_ids))] = chunk.block_ids
         return description
 
-    def prepare(self, shape: Shape, description: Tensor, positions: Tensor, group: CacheGroup) -> _Prepared:
+    def prepare(
+        self,
+        kind: ShapeKind,
+        tokens: int,
+        blocks: int,
+        description: Tensor,
+        positions: Tensor,
+        group: CacheGroup,
+    ) -> _Prepared:
         # Copies, since the compiler would tie a graph to the offsets of views.
-        tables, table_starts = description[shape.tokens :].clone(), description[: shape.tokens].clone()
+        tables, table_starts = description[tokens:].clone(), description[:tokens].clone()
         return _Prepared(tables, table_starts, positions.clone(), group.window or 0)
 
     def attend(

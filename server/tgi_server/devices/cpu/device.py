@@ -56,6 +56,9 @@ class CpuDevice(Device):
     def compilations(self) -> int:
         return dynamo.compilations()
 
+    def peak_memory(self) -> int:
+        return host.peak_resident_memory()
+
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         if self._has_kernels:
             return NativeLinear(weight, bias)

@@ -40,3 +40,9 @@ def core_quota(cgroup: Path = _CGROUP) -> int | None:
         if quota > 0:
             return max(1, quota // period)
     return None
+
+
+def peak_resident_memory() -> int:
+    # Not getrusage, whose figure a process inherits from the one that started it.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024

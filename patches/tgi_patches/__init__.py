@@ -1,0 +1,1 @@
+"""Run-time patches to transformers: what a static, fast step needs it to do differently."""

@@ -1,0 +1,45 @@
+"""A GPU as a device."""
+
+from typing import cast
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from tgi_protocol.config import Config
+from tgi_server.devices import dynamo
+from tgi_server.devices.base import Device, Function
+from tgi_server.devices.cuda.facts import cuda_facts
+from tgi_server.devices.cuda.graphs import GraphPool
+from tgi_server.plan.buckets import ShapeKind
+from tgi_server.plan.facts import ModelFacts
+
+
+class CudaDevice(Device):
+    torch_device = torch.device("cuda")
+    steps_in_flight = 2
+
+    def __init__(self, config: Config, model: ModelFacts) -> None:
+        free, _ = torch.cuda.mem_get_info()
+        self.facts = cuda_facts(config, model, min(config.device_memory or free, free))
+        self._graphs = GraphPool()
+
+    def compilations(self) -> int:
+        return dynamo.compilations() + self._graphs.captures
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_reserved()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def profiler_activities(self) -> list[ProfilerActivity]:
+        return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+
+    def accelerate_layer(self, run_layer: Function) -> Function:
+        if self.facts.execution != "compile":
+            return run_layer
+        dynamo.configure()
+        return cast(Function, torch.compile(run_layer, fullgraph=True, dynamic=True))
+
+    def capture(self, region: Function, kind: ShapeKind) -> Function:
+        return cast(Function, self._graphs.wrap(region)) if kind in self.facts.graph_kinds else region

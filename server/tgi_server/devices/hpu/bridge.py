@@ -1,0 +1,87 @@
+"""Loads Intel's PyTorch bridge, which reads its settings once, as torch is imported."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+from tgi_protocol import environment
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_server.devices.hpu.mode import Mode, choose_mode
+
+_RECIPE_CACHE_MEGABYTES = 8192
+_CARD_TYPES = "class/accel/accel*/device/device_type"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("habana_frameworks") is not None
+
+
+def software_version() -> str | None:
+    try:
+        return importlib.metadata.version("habana-torch-plugin")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def load(config: Config, cache: Path) -> str | None:
+    """Returns why no card can be used, or None. It does not yet take the card."""
+    if not is_installed():
+        return "Intel's Gaudi software (habana_frameworks) is not installed; the image has it"
+    mode = choose_mode(config)
+    if "habana_frameworks.torch" not in sys.modules:
+        _export_settings(config, mode, cache)
+    try:
+        importlib.import_module("torch")
+        importlib.import_module("habana_frameworks.torch")
+        hpu = importlib.import_module("habana_frameworks.torch.hpu")
+        is_lazy = importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy()
+        has_card = hpu.is_available() and hpu.device_count() > 0
+    except Exception as error:
+        return f"the Gaudi software does not load ({type(error).__name__}: {error})"
+    if not has_card:
+        return "none is visible; a container needs --runtime=habana, and the host a working hl-smi"
+    if is_lazy != mode.is_lazy:
+        raise ConfigError(
+            f"Execution {mode.execution} needs PT_HPU_LAZY_MODE={mode.is_lazy:d}, but torch was imported "
+            "in the other mode: set the variable before the process starts."
+        )
+    return None
+
+
+def _export_settings(config: Config, mode: Mode, cache: Path) -> None:
+    # Always explicit: releases differ on what unset means.
+    environment.export({"PT_HPU_LAZY_MODE": f"{mode.is_lazy:d}"})
+    defaults = {"PT_HPU_WEIGHT_SHARING": "0"}  # sharing costs memory once weights are quantized
+    if mode.is_lazy:
+        defaults["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    elif mode.execution == "compile":
+        defaults |= {"RUNTIME_SCALE_PATCHING": "1", "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1"}
+    if "PT_HPU_RECIPE_CACHE_CONFIG" not in environment.variables():
+        defaults["PT_HPU_RECIPE_CACHE_CONFIG"] = (
+            f"{_recipe_folder(config, mode, cache)},false,{_RECIPE_CACHE_MEGABYTES}"
+        )
+    environment.export(defaults, override=False)
+
+
+def _recipe_folder(config: Config, mode: Mode, cache: Path) -> Path:
+    """Named by all that invalidates a recipe, so that releases and cards can share a volume."""
+    if "," in str(cache):
+        raise ConfigError(
+            f"The Gaudi software cannot keep recipes in {cache}: give a --compile-cache with no comma."
+        )
+    cards = sorted({path.read_text().strip() for path in Path("/sys").glob(_CARD_TYPES)})
+    torch_version = f"torch{importlib.metadata.version('torch')}"
+    parts = [
+        software_version() or "unknown",
+        torch_version,
+        *cards,
+        mode.execution,
+        config.dtype or "bfloat16",
+    ]
+    folder = cache / "recipes" / re.sub(r"[^\w.+-]", "_", "-".join(parts))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,147 @@
+"""A Gaudi card as a device. Import this only after bridge.load has found one."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from habana_frameworks.torch import core, hpu
+from habana_frameworks.torch.hpu.metrics import metric_global
+from torch import Tensor, nn
+from torch.profiler import ProfilerActivity
+
+from tgi_patches.series import apply_series
+from tgi_protocol.config import Config
+from tgi_protocol.errors import StartupError
+from tgi_protocol.sizes import format_bytes
+from tgi_server.devices import dynamo
+from tgi_server.devices.base import Device, Function
+from tgi_server.devices.hpu import bridge, fused
+from tgi_server.devices.hpu.facts import hpu_facts, recomputes_attention, uses_fused_attention
+from tgi_server.model.attention import PagedAttention
+from tgi_server.model.flat_attention import FlatAttention, MaskedAttention, matmul_attention
+from tgi_server.model.parts import ModelParts
+from tgi_server.plan.buckets import ShapeKind
+from tgi_server.plan.facts import ModelFacts
+from tgi_server.plan.limits import Limits
+
+logger = logging.getLogger(__name__)
+
+
+class HpuDevice(Device):
+    # One process drives one card, which has no index.
+    torch_device = torch.device("hpu")
+    steps_in_flight = 2
+
+    def __init__(self, config: Config, model: ModelFacts) -> None:
+        self._config = config
+        self._captures = 0
+        self.card_name, free = _take_card()
+        self.facts = hpu_facts(config, model, min(config.device_memory or free, free))
+        self._is_lazy = self.facts.execution == "graphs"
+
+    def compilations(self) -> int:
+        """Recipes, torch.compile's traces and graph captures: each stalls a step."""
+        return _total("graph_compilation") + dynamo.compilations() + self._captures
+
+    def cpu_fallbacks(self) -> int:
+        return _total("cpu_fallback")
+
+    def peak_memory(self) -> int:
+        hpu.synchronize()
+        return hpu.max_memory_allocated()
+
+    def synchronize(self) -> None:
+        hpu.synchronize()
+
+    def profiler_activities(self) -> list[ProfilerActivity]:
+        return [ProfilerActivity.CPU, ProfilerActivity.HPU]
+
+    def make_attention(self, limits: Limits) -> PagedAttention:
+        masked_attention: MaskedAttention = matmul_attention
+        if uses_fused_attention(self._config):
+            masked_attention = partial(fused.attention, recomputes_attention(self._config))
+        return FlatAttention(limits, getattr(torch, self.facts.activation_dtype), masked_attention)
+
+    def adapt_model(self, parts: ModelParts) -> None:
+        if not self._config.disable_custom_kernels:
+            apply_series(fused.OPERATORS)
+
+    def accelerate_layer(self, run_layer: Function) -> Function:
+        # Ending a graph at each layer lets identical layers share one recipe.
+        return _then_mark_step(run_layer) if self._is_lazy else self.compile(run_layer)
+
+    def compile(self, region: Function) -> Function:
+        if self.facts.execution != "compile":
+            return region
+        dynamo.configure()
+        # Not `fullgraph`: the bridge may break a graph at one of its own operators, which is harmless.
+        return cast(Function, torch.compile(region, backend="hpu_backend", dynamic=False))
+
+    def capture(self, region: Function, kind: ShapeKind) -> Function:
+        if not self._is_lazy:
+            return region
+        if kind not in self.facts.graph_kinds:
+            return _between_mark_steps(region)
+
+        def counted(*arguments: Any) -> Any:
+            self._captures += 1  # a replay runs no Python
+            return region(*arguments)
+
+        # Without the tensor cache, a graph's intermediates are freed between replays.
+        return cast(Function, hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True))
+
+    def keep(self, output: Tensor) -> Tensor:
+        # Every replay of a graph returns the same tensors, and the next step starts before this one is read.
+        return _between_mark_steps(Tensor.clone)(output) if self._is_lazy else output
+
+
+class _Region(nn.Module):
+    """Graphs wrap modules."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+def _then_mark_step(function: Function) -> Function:
+    def marked(*arguments: Any) -> Any:
+        result = function(*arguments)
+        core.mark_step()
+        return result
+
+    return cast(Function, marked)
+
+
+def _between_mark_steps(function: Function) -> Function:
+    """A recipe is all that was recorded since the last mark, so it must not take in what came before."""
+
+    def marked(*arguments: Any) -> Any:
+        core.mark_step()
+        return _then_mark_step(function)(*arguments)
+
+    return cast(Function, marked)
+
+
+def _total(metric: str) -> int:
+    return int(dict(metric_global(metric).stats())["TotalNumber"])
+
+
+def _take_card() -> tuple[str, int]:
+    """Its name, and its free bytes."""
+    try:
+        hpu.init()
+        name, (free, _) = hpu.get_device_name(), hpu.mem_get_info()
+    except Exception as error:
+        raise StartupError(
+            f"The Gaudi card cannot be opened ({error}): check with hl-smi that no other process holds it, "
+            f"and that the driver suits Gaudi software {bridge.software_version()}."
+        ) from None
+    logger.info(
+        "Found a %s with %s free, on Gaudi software %s.", name, format_bytes(free), bridge.software_version()
+    )
+    return name, free

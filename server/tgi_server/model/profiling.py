@@ -1,0 +1,73 @@
+"""The PROF_* variables: torch's profiler around a runner's serving steps."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import profiler
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_server.devices.base import Device
+from tgi_server.engine.step import ChunkResult, Runner, Step
+from tgi_server.plan.buckets import Shape
+
+logger = logging.getLogger(__name__)
+
+_RANK = 0
+
+
+def with_profiler(runner: Runner, config: Config, device: Device) -> Runner:
+    if config.prof_step and _RANK in config.prof_ranks:
+        return _ProfiledRunner(runner, config, device)
+    return runner
+
+
+class _ProfiledRunner:
+    def __init__(self, runner: Runner, config: Config, device: Device) -> None:
+        folder = Path(config.prof_path)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                raise PermissionError
+        except OSError:
+            raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.") from None
+        self._runner = runner
+        self._folder = folder
+        self._steps_left = config.prof_waitstep + config.prof_warmupstep + config.prof_step
+        self._started = False
+        self._profile = profiler.profile(
+            activities=device.profiler_activities(),
+            schedule=profiler.schedule(
+                wait=config.prof_waitstep, warmup=config.prof_warmupstep, active=config.prof_step, repeat=1
+            ),
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{_RANK}"),
+            record_shapes=config.prof_record_shapes,
+        )
+
+    def submit(self, step: Step) -> Any:
+        if not self._started:
+            self._started = True
+            self._profile.start()
+        with profiler.record_function(str(step.shape)):
+            return self._runner.submit(step)
+
+    def collect(self, ticket: Any) -> list[ChunkResult]:
+        results = self._runner.collect(ticket)
+        if self._steps_left:
+            self._steps_left -= 1
+            self._profile.step()
+            if not self._steps_left:
+                self._profile.stop()
+                logger.info("The profile is in %s.", self._folder)
+        return results
+
+    def warm(self, shape: Shape) -> None:
+        self._runner.warm(shape)
+
+    def compilations(self) -> int:
+        return self._runner.compilations()
+
+    def cpu_fallbacks(self) -> int:
+        return self._runner.cpu_fallbacks()

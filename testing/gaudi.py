@@ -1,0 +1,37 @@
+"""Runs things on the stand-in for a Gaudi card, which needs a process of its own."""
+
+import functools
+import inspect
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TESTING = Path(__file__).parent
+DOUBLE = TESTING / "gaudi_double"
+
+
+def environment(**card):
+    """Variables that give a process the card: name, count, memory, init_error or import_error."""
+    path = [str(DOUBLE), str(TESTING), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(path), "GAUDI_DOUBLE": json.dumps(card)}
+
+
+def run_on_card(function, *arguments, variables=None, **card):
+    """Calls a module-level function in a new process that has the card, and returns its result, as JSON.
+
+    That process sets the mode, by `variables` or by opening the device, before the function's module may
+    import torch.
+    """
+    module = Path(inspect.getfile(function))
+    folders = [str(module.parent), str(TESTING.parent / "server" / "tests")]
+    program = (
+        f"import json, sys; sys.path += {folders!r}; from {module.stem} import {function.__name__} as call; "
+        "print(); print(json.dumps(call(*json.load(sys.stdin))))"
+    )
+    run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=600)
+    env = os.environ | environment(**card) | (variables or {})
+    result = run([sys.executable, "-c", program], input=json.dumps(arguments), env=env)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout.splitlines()[-1])

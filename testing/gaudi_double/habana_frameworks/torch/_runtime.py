@@ -1,0 +1,67 @@
+"""Sees every operator: counts recipes and fallbacks, and feeds a capture."""
+
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gaudi_operators import is_composite, objection
+from habana_frameworks import autoload
+
+calls = Counter()  # of the bridge's functions, by name
+totals = Counter()  # what the bridge's metrics report
+observers = []  # each is called with (operator, args, kwargs, result)
+_recipes = set()
+_recorded = []
+
+
+def is_lazy():
+    return autoload().get("PT_HPU_LAZY_MODE", "0") != "0"
+
+
+def signature(value):
+    """What a recipe is specific to."""
+    if isinstance(value, torch.Tensor):
+        return tuple(value.shape), value.dtype
+    if isinstance(value, dict):
+        return signature(list(value.items()))
+    return tuple(map(signature, value)) if isinstance(value, (list, tuple)) else repr(value)
+
+
+def launch():
+    """Compiles all that was recorded since the last launch as one recipe, unless a cache has it."""
+    recipe = tuple(_recorded)
+    _recorded.clear()
+    if not recipe or recipe in _recipes:
+        return
+    _recipes.add(recipe)
+    if folder := autoload().get("PT_HPU_RECIPE_CACHE_CONFIG", "").partition(",")[0]:
+        path = Path(folder, hashlib.sha256(repr(recipe).encode()).hexdigest())
+        if path.exists():
+            return
+        path.touch()
+    totals["graph_compilation"] += 1
+
+
+class Card(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if is_composite(operator):
+            with self:
+                return operator.decompose(*args, **kwargs)
+        result = operator(*args, **kwargs)
+        for observer in observers:
+            observer(operator, args, kwargs, result)
+        # The host's own work, such as reading a checkpoint, is not done under inference mode.
+        if torch.is_inference_mode_enabled() and operator.namespace != "profiler":
+            totals["cpu_fallback"] += objection(operator, args, kwargs) is not None
+            _recorded.append((operator.name(), signature(args), signature(kwargs)))
+            if not is_lazy():
+                launch()
+        return result
