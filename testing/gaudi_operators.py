@@ -1,4 +1,4 @@
-"""Judges a traced operator by the list of those that Intel's bridge registers. A pass is necessary, not sufficient."""
+"""Judges a traced operator by the list that Intel's bridge registers. A pass is necessary, not sufficient."""
 
 import functools
 import json

@@ -11,9 +11,14 @@ def _is_card(value):
 
 
 def _on_cpu(function, **extra):
+    # torch.compile can trace a call of this wrapper, but not of the builtin that it has replaced.
+    @torch.compiler.allow_in_graph
+    def original(*args, **kwargs):
+        return function(*args, **kwargs)
+
     def redirected(*args, **kwargs):
-        if not any(map(_is_card, [*args, *kwargs.values()])):
-            return function(*args, **kwargs)
+        if torch.compiler.is_compiling() or not any(map(_is_card, [*args, *kwargs.values()])):
+            return original(*args, **kwargs)
         args = ["cpu" if _is_card(value) else value for value in args]
         kwargs = {name: "cpu" if _is_card(value) else value for name, value in kwargs.items()}
         with _disable_current_modes():  # a transfer is no operator
