@@ -80,6 +80,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     use_flash_attention: Annotated[bool | None, _variable("FusedSDPA in prefill; unset: on")] = None
     flash_attention_recompute: Annotated[bool | None, _variable("it keeps no scores; unset: on")] = None
     warmup_enabled: Annotated[bool, _variable("false is --warmup off")] = True
+    skip_tokenizer_in_tgi: Annotated[bool, _variable("TGI's routes take and give ids, not text")] = False
+    text_generation_server_ignore_eos_token: Annotated[bool, _variable("never stop at an end token")] = False
     prof_waitstep: Annotated[int, Meta(ge=0), _variable("steps before the profiler starts")] = 0
     prof_warmupstep: Annotated[int, Meta(ge=0), _variable("steps that it then discards")] = 0
     prof_step: Annotated[int, Meta(ge=0), _variable("steps that it records")] = 0

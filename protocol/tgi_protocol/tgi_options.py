@@ -67,6 +67,4 @@ OTHER_VARIABLES = {
     "base_image_tokens": _ignored("it sizes LLaVA's inputs, and only text models are served"),
     "queue_threshold_ms": _ignored("requests start in order of arrival"),
     "quant_config": _refused("FP8"),
-    "skip_tokenizer_in_tgi": _refused_switch("skipping the tokenizer"),
-    "text_generation_server_ignore_eos_token": _refused_switch("ignoring the end token for all requests"),
 }

@@ -15,7 +15,7 @@ from tgi_protocol.errors import GenerationError, OverloadedError, UnavailableErr
 from tgi_protocol.messages import EngineInfo, Update
 from tgi_router.engine_client import EngineClient
 from tgi_router.metrics import Metrics
-from tgi_text.validation import Validator
+from tgi_text.validation import NEW_TOKENS_WITHOUT_EOS, Validator
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +77,12 @@ class Service:
 
     async def run(self) -> None:
         """Follows the engine until its stream ends."""
+        if self.config.text_generation_server_ignore_eos_token:
+            logger.warning(
+                "TEXT_GENERATION_SERVER_IGNORE_EOS_TOKEN is set, so answers run on past their end, to %d "
+                "tokens unless a request gives a length. It is for benchmarks: unset it to serve users.",
+                NEW_TOKENS_WITHOUT_EOS,
+            )
         try:
             info = await self.engine.info()
             self._model = Model(info, await self.off_loop(lambda: Validator.for_engine(info, self.config)))

@@ -3,6 +3,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from sample_tokenizers import BYTE_FALLBACK, GPT2, WORDPIECE, files, ours, reference, seeded
@@ -17,15 +18,17 @@ from tgi_text.validation import Chat, Limits, Validator
 TEMPLATE = "{{ bos_token }}{{ messages[0].content }}"
 LENIENT = Dialect()
 STRICT = Dialect(min_new_tokens=1, accepts_open_filters=False)
+IDS = Dialect(text_is_ids=True)
 
 
-def validator(tokenizer, vocab_size=50257):
+def validator(tokenizer, vocab_size=50257, ignore_eos=False):
     limits = Limits(
         vocab_size=vocab_size,
         max_input_tokens=128,
         max_total_tokens=256,
         max_stop_sequences=4,
         max_top_n_tokens=5,
+        ignore_eos=ignore_eos,
     )
     return Validator(tokenizer, ChatTemplate(TEMPLATE, {"bos_token": "<s>"}), limits)
 
@@ -156,3 +159,34 @@ def test_whatever_is_accepted_crosses_the_wire_and_suits_float32(temperature, fi
     assert wire.decoder(Request)(wire.encode(request)) == request
     sampling = request.sampling
     assert 1e-30 < (sampling.temperature or 1) * sampling.repetition_penalty < 1e30
+
+
+@pytest.mark.parametrize(
+    ("total", "asked", "allowed"), [(256, None, 100), (150, None, 22), (256, 120, 120), (256, 0, 0)]
+)
+def test_a_server_that_ignores_the_end_token_has_a_default_length(total, asked, allowed):
+    checker = validator(ours(GPT2), ignore_eos=True)
+    checker.limits = replace(checker.limits, max_total_tokens=total)
+    request = checker.validate(7, [5] * 128, Options(max_new_tokens=asked), LENIENT).request
+    assert (request.max_new_tokens, request.ignore_eos) == (allowed, True)
+
+
+def test_ids_as_text_get_no_start_token_and_are_truncated():
+    assert validate("7, 8 ,009\n", IDS, BYTE_FALLBACK).prompt_ids == (7, 8, 9)
+    assert validate("7,8,9", IDS, truncate=2).prompt_ids == (8, 9)
+
+
+@pytest.mark.parametrize(
+    "text", ["Hello", "1,,2", "1,", "1 2", "-1", "1.0", "?,1", "\u0663", "\ud800", "9" * 5000]
+)
+def test_ids_as_text_must_be_ids(text):
+    with pytest.raises(ValidationError, match="comma-separated token ids") as refusal:
+        validate(text, IDS)
+    assert len(str(refusal.value).encode()) < 200
+
+
+def test_ids_as_text_must_be_in_the_vocabulary_and_have_no_stop_strings():
+    with pytest.raises(ValidationError, match="ids from 0 to 50256"):
+        validate("1,50257", IDS)
+    with pytest.raises(ValidationError, match="`stop` needs text"):
+        validate("1,2", IDS, stop=("2",))

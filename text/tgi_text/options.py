@@ -31,3 +31,4 @@ class Dialect(Struct, frozen=True, kw_only=True):
     min_new_tokens: int = 0
     accepts_open_filters: bool = True  # `top_p` and `typical_p` of 1, and `top_k` of 0 or -1
     keep_stop: bool = False  # the token that completes a stop string stays in the answer
+    text_is_ids: bool = False  # a prompt's text is comma-separated token ids

@@ -11,12 +11,15 @@ from tgi_protocol.config import Config
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import EngineInfo, Request, Sampling
 from tgi_text.chat_template import ChatTemplate, Message
+from tgi_text.id_text import parse_ids
 from tgi_text.options import Dialect, Options
 from tgi_text.tokenizer import TextTokenizer, require_unicode
 
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_K = 2**31 - 1
 MAX_SEED = 2**64 - 1
+# tgi-gaudi's default. With no end token to stop it, every answer would otherwise fill the context.
+NEW_TOKENS_WITHOUT_EOS = 100
 
 # The sampler computes in float32. Past these bounds a value chooses the same tokens, but could overflow.
 _SMALLEST_FACTOR = 1e-12
@@ -36,6 +39,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_total_tokens: int
     max_stop_sequences: int
     max_top_n_tokens: int
+    ignore_eos: bool = False  # for every request
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -64,6 +68,7 @@ class Validator:
             max_total_tokens=info.max_total_tokens,
             max_stop_sequences=config.max_stop_sequences,
             max_top_n_tokens=config.max_top_n_tokens,
+            ignore_eos=config.text_generation_server_ignore_eos_token,
         )
         template = ChatTemplate(files.chat_template, files.special_tokens)
         return cls(TextTokenizer(files.tokenizer_json), template, limits)
@@ -72,7 +77,7 @@ class Validator:
         sampling = _sampling(options, dialect)
         if options.max_new_tokens is not None and options.max_new_tokens < dialect.min_new_tokens:
             raise _broken(dialect.length_field, f">= {dialect.min_new_tokens}", options.max_new_tokens)
-        self._check_stops(options.stop)
+        self._check_stops(options.stop, dialect)
         _check_range(dialect.top_n_field, options.top_n_tokens, 0, self.limits.max_top_n_tokens)
         text, ids = self._read_prompt(prompt, options.truncate, dialect)
         request = Request(
@@ -82,11 +87,13 @@ class Validator:
             sampling=sampling,
             top_n_tokens=options.top_n_tokens or 0,
             score_prompt=options.score_prompt,
-            ignore_eos=options.ignore_eos,
+            ignore_eos=options.ignore_eos or self.limits.ignore_eos,
         )
         return ValidRequest(request=request, prompt_text=text, stop=options.stop, keep_stop=dialect.keep_stop)
 
-    def _check_stops(self, stops: Sequence[str]) -> None:
+    def _check_stops(self, stops: Sequence[str], dialect: Dialect) -> None:
+        if stops and dialect.text_is_ids:
+            raise ValidationError("`stop` needs text, and SKIP_TOKENIZER_IN_TGI is set: leave it out")
         if len(stops) > self.limits.max_stop_sequences:
             raise _broken("stop", f"at most {self.limits.max_stop_sequences} stop sequences", len(stops))
         for stop in stops:
@@ -101,7 +108,7 @@ class Validator:
         if not isinstance(prompt, Chat) and len(prompt) == 0:
             raise ValidationError(f"`{field}` cannot be empty")
         _check_range("truncate", truncate, 1, self.limits.max_input_tokens)
-        text, ids = self._tokenize(prompt)
+        text, ids = self._tokenize(prompt, dialect)
         if not ids:
             raise ValidationError(f"`{field}` cannot be empty, and this text has no tokens")
         if truncate is not None:
@@ -112,10 +119,12 @@ class Validator:
                 raise _broken(field, f"tokens with ids from 0 to {self.limits.vocab_size - 1}", token_id)
         return text, ids
 
-    def _tokenize(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+    def _tokenize(self, prompt: Prompt, dialect: Dialect) -> tuple[str | None, Sequence[int]]:
         if isinstance(prompt, Chat):
             text = self.template.render(prompt.messages)
             return text, self.tokenizer.encode(text, add_special_tokens=False)
+        if isinstance(prompt, str) and dialect.text_is_ids:
+            return prompt, parse_ids(prompt, dialect.prompt_field)
         if isinstance(prompt, str):
             return prompt, self.tokenizer.encode(prompt)
         return None, prompt
@@ -135,7 +144,9 @@ class Validator:
             )
         if problems:
             raise ValidationError(". ".join(problems))
-        return room if max_new_tokens is None else max_new_tokens
+        if max_new_tokens is not None:
+            return max_new_tokens
+        return min(room, NEW_TOKENS_WITHOUT_EOS) if self.limits.ignore_eos else room
 
 
 def _sampling(options: Options, dialect: Dialect) -> Sampling:

@@ -1,5 +1,7 @@
 """What TGI's parameters ask for."""
 
+from msgspec.structs import replace
+
 from tgi_protocol.errors import ValidationError
 from tgi_router.errors import refuse_unsupported, require_one
 from tgi_router.native.schema import Parameters
@@ -13,6 +15,7 @@ DIALECT = Dialect(
     accepts_open_filters=False,
     keep_stop=True,
 )
+ID_DIALECT = replace(DIALECT, text_is_ids=True)
 
 
 def read_options(parameters: Parameters, *, stream: bool) -> Options:

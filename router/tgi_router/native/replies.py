@@ -16,6 +16,7 @@ from tgi_router.native.schema import (
     Token,
 )
 from tgi_text.answer import Piece
+from tgi_text.id_text import format_ids
 from tgi_text.tokenizer import TextTokenizer
 
 
@@ -29,7 +30,7 @@ class Reply:
 
     def whole(self, choice: Choice) -> GenerateResponse:
         details = self._details(choice) if self._with_details else UNSET
-        return GenerateResponse(self._prefix + choice.answer.text, details)
+        return GenerateResponse(self._generated_text(choice), details)
 
     def piece(self, choice: Choice, piece: Piece) -> bytes:
         assert piece.token is not None  # these routes ask for at least one token
@@ -38,7 +39,7 @@ class Reply:
         if piece.token.top_ids:
             response.top_tokens = self._top_tokens(piece.token)
         if piece.ending is not None:
-            response.generated_text = self._prefix + choice.answer.text
+            response.generated_text = self._generated_text(choice)
             if self._with_details:
                 response.details = StreamDetails(
                     finish_reason=piece.ending,
@@ -53,6 +54,12 @@ class Reply:
 
     def error(self, error: RequestError) -> bytes:
         return event(describe(error)[1])
+
+    def _generated_text(self, choice: Choice) -> str:
+        return self._prefix + choice.answer.text
+
+    def _token_text(self, token_id: int, text: str) -> str:
+        return self._special_tokens.get(token_id, text)
 
     def _details(self, choice: Choice) -> Details:
         answer, request = choice.answer, choice.request
@@ -72,21 +79,33 @@ class Reply:
         return [
             PrefillToken(
                 token.id,
-                self._special_tokens.get(token.id, token.text),
+                self._token_text(token.id, token.text),
                 token.score.logprob if token.score else None,
             )
             for token in choice.answer.prompt_tokens()
         ]
 
     def _token(self, token: ScoredToken, text: str) -> Token:
-        name = self._special_tokens.get(token.id)
-        return Token(token.id, text if name is None else name, token.logprob, name is not None)
+        return Token(
+            token.id, self._token_text(token.id, text), token.logprob, token.id in self._special_tokens
+        )
 
     def _top_tokens(self, token: ScoredToken) -> list[Token]:
         return [
-            Token(token_id, self._tokenizer.token_text(token_id), logprob, token_id in self._special_tokens)
+            self._token(ScoredToken(token_id, logprob), self._tokenizer.token_text(token_id))
             for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True)
         ]
+
+
+class IdReply(Reply):
+    """Under SKIP_TOKENIZER_IN_TGI, every text is ids, those of special tokens included."""
+
+    def _generated_text(self, choice: Choice) -> str:
+        answer = format_ids(token.id for token in choice.answer.tokens)
+        return f"{self._prefix},{answer}" if self._prefix else answer
+
+    def _token_text(self, token_id: int, text: str) -> str:
+        return str(token_id)
 
 
 def _seed(choice: Choice) -> int | None:

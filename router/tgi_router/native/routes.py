@@ -3,12 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_protocol.errors import ValidationError
 from tgi_router.bodies import json_response, read_json
 from tgi_router.event_stream import EventStream
 from tgi_router.generation import Generation
 from tgi_router.headers import final_headers
-from tgi_router.native.parameters import DIALECT, read_options
-from tgi_router.native.replies import Reply
+from tgi_router.native.parameters import DIALECT, ID_DIALECT, read_options
+from tgi_router.native.replies import IdReply, Reply
 from tgi_router.native.schema import GenerateOrStreamRequest, GenerateRequest, SimpleToken
 from tgi_router.service import service_of
 
@@ -36,6 +37,8 @@ async def generate_stream(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     body = await read_json(request, GenerateRequest)
     service = service_of(request)
+    if service.config.skip_tokenizer_in_tgi:
+        raise ValidationError("/tokenize is off, as SKIP_TOKENIZER_IN_TGI is set: `inputs` is already ids")
     tokenizer = service.ready_model().validator.tokenizer
     return await service.off_loop(
         lambda: json_response([SimpleToken(*span) for span in tokenizer.spans(body.inputs)])
@@ -45,12 +48,13 @@ async def tokenize(request: Request) -> Response:
 def _prepare(
     request: Request, body: GenerateRequest, *, stream: bool, full_text_by_default: bool = False
 ) -> tuple[Generation, Reply]:
-    parameters = body.parameters
-    with service_of(request).metrics.counting_refusal():
+    parameters, service = body.parameters, service_of(request)
+    dialect, reply_type = (ID_DIALECT, IdReply) if service.config.skip_tokenizer_in_tgi else (DIALECT, Reply)
+    with service.metrics.counting_refusal():
         options = read_options(parameters, stream=stream)
-    generation = Generation(request, [body.inputs], options, DIALECT)
+    generation = Generation(request, [body.inputs], options, dialect)
     full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text
-    reply = Reply(
+    reply = reply_type(
         generation.tokenizer,
         prefix=body.inputs if full_text else "",
         with_details=bool(parameters.details or parameters.decoder_input_details),
