@@ -32,7 +32,7 @@ _MASKED = -1e30
 
 class _Prefill(NamedTuple):
     write_slots: Tensor  # [tokens]
-    block_ids: Tensor  # [blocks]
+    block_ids: Tensor | None  # [blocks]
     mask: Tensor  # [1, 1, tokens, context + tokens]
 
 
@@ -105,23 +105,36 @@ class FlatAttention:
     ) -> _Prefill | _Decode:
         device = description.device
         write_slots, token_owners = description[: 2 * tokens].view(2, tokens).unbind()
+        if not blocks:  # kept apart, so that no tensor is empty
+            return _Prefill(write_slots.long(), None, self._mask(token_owners, positions, [], [], group))
         block_ids, owners, firsts, ends = description[2 * tokens :].view(4, blocks).unbind()
         key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
         unwritten = key_positions >= ends[:, None]
-        if kind == "decode":
-            if group.window is not None:
-                unwritten = unwritten | (key_positions < ends[:, None] - group.window)
-            mapping = (torch.arange(tokens, device=device)[:, None] == owners).float()
-            hidden = unwritten[:, None, None, :]
-            return _Decode(write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden)
+        if kind == "prefill":
+            key_owners = torch.where(unwritten, _NO_BLOCK_OWNER, owners[:, None])
+            mask = self._mask(
+                token_owners, positions, [key_owners.flatten()], [key_positions.flatten()], group
+            )
+            return _Prefill(write_slots.long(), block_ids, mask)
+        if group.window is not None:
+            unwritten = unwritten | (key_positions < ends[:, None] - group.window)
+        mapping = (torch.arange(tokens, device=device)[:, None] == owners).float()
+        hidden = unwritten[:, None, None, :]
+        return _Decode(write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden)
 
-        key_owners = torch.where(unwritten, _NO_BLOCK_OWNER, owners[:, None])
-        distance = positions[:, None] - torch.cat([key_positions.flatten(), positions])
-        visible = (token_owners[:, None] == torch.cat([key_owners.flatten(), token_owners])) & (distance >= 0)
+    def _mask(
+        self,
+        owners: Tensor,
+        positions: Tensor,
+        context_owners: list[Tensor],
+        context_positions: list[Tensor],
+        group: CacheGroup,
+    ) -> Tensor:
+        distance = positions[:, None] - torch.cat([*context_positions, positions])
+        visible = (owners[:, None] == torch.cat([*context_owners, owners])) & (distance >= 0)
         if group.window is not None:
             visible = visible & (distance < group.window)
-        mask = torch.zeros(visible.shape, dtype=self._dtype, device=device).masked_fill(~visible, -torch.inf)
-        return _Prefill(write_slots.long(), block_ids, mask[None, None])
+        return torch.zeros_like(visible, dtype=self._dtype).masked_fill(~visible, -torch.inf)[None, None]
 
     def attend(
         self,
@@ -151,7 +164,7 @@ class FlatAttention:
         self, cache: LayerCache, prepared: _Prefill, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
         key, value = key.to(self._dtype), value.to(self._dtype)
-        if prepared.block_ids.shape[0]:
+        if prepared.block_ids is not None:
             key = torch.cat([self._gather(cache.keys, prepared.block_ids).flatten(0, 1), key])
             value = torch.cat([self._gather(cache.values, prepared.block_ids).flatten(0, 1), value])
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))

@@ -63,6 +63,10 @@ class _Source:
         for name, parameter in self._parameters.items():
             self._tied_names[id(parameter)].append(name)
 
+    def holds(self, parameter: nn.Parameter) -> bool:
+        """False for one that has been loaded."""
+        return id(parameter) in self._tied_names
+
     def read(self, name: str, *, transpose: bool = False) -> Tensor:
         parameter = self._parameters[name]
         # A tied weight is stored once, and a checkpoint of the bare base model has no prefix.
@@ -106,7 +110,7 @@ def _load_the_rest(model: Any, source: _Source, device: Device) -> None:
     for module_name, module in model.named_modules():
         is_table = isinstance(module, nn.Embedding)
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.is_meta:
+            if source.holds(parameter):
                 tensor = source.read(f"{module_name}.{name}".lstrip("."))
                 dtype = tensor.dtype if is_table else activation_dtype
                 setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
