@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tgi_protocol import environment
 from tgi_protocol.config import Config
-from tgi_protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +16,7 @@ def compile_cache(config: Config) -> Path:
     folder = Path(given).expanduser().absolute() if given else environment.default_cache_folder()
     if _is_usable(folder):
         return folder
-    if given:
-        raise ConfigError(f"--compile-cache {folder} cannot be written: name another folder.")
+    # Not an error: the image names a folder in /data, which may well be mounted read-only.
     logger.warning("%s cannot be written, so each start compiles anew. Set --compile-cache.", folder)
     return Path(tempfile.mkdtemp(prefix="tgi-compiled-"))
 

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
+from tgi_server.model.hub_cache import find_hub_cache
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Checkpoint:
         if self._is_local:
             self.folder = Path(config.model_id).expanduser()
         else:
+            self._cache = find_hub_cache(config)
             with _without_progress_bars():
                 self.folder = self._download(_SMALL_FILES + ["*.py"] * config.trust_remote_code)
             self.sha = self.folder.name
@@ -97,7 +99,8 @@ class Checkpoint:
                 huggingface_hub.snapshot_download(
                     settings.model_id,
                     revision=self.sha or settings.revision,
-                    cache_dir=settings.huggingface_hub_cache,
+                    cache_dir=self._cache.folder,
+                    local_files_only=self._cache.is_frozen,
                     allow_patterns=patterns,
                     ignore_patterns=["*/*"],
                 )
