@@ -4,10 +4,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 # Installed first, so that the range in pyproject.toml does not fetch some other build.
 TORCH ?= torch==2.13.0
+# The Dockerfile's target: gaudi or cpu.
+TARGET ?= gaudi
+IMAGE ?= tgi-hpu:$(TARGET)
+DOCKER ?= docker
 
 BIN := $(VENV)/bin
 
-.PHONY: run test release-tests lint format benchmark protos
+.PHONY: run test release-tests lint format benchmark image protos
 
 run: $(VENV)/.product
 	$(BIN)/text-generation-launcher --model-id $(MODEL) --port $(PORT) $(ARGS)
@@ -30,6 +34,9 @@ format: $(VENV)/.dev
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/text-generation-benchmark peers --model-id $(MODEL) $(ARGS)
+
+image:
+	$(DOCKER) build --target $(TARGET) --tag $(IMAGE) $(ARGS) .
 
 protos: $(VENV)/.dev
 	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto

@@ -1,0 +1,62 @@
+# Two targets: `gaudi`, the default, and `cpu`. docs/image.md has the arguments.
+
+ARG HABANA_VERSION=1.24.1
+ARG PYTORCH_VERSION=2.11.0
+ARG GAUDI_OS=ubuntu24.04
+ARG CPU_BASE=docker.io/library/debian:bookworm-slim
+
+FROM ${CPU_BASE} AS cpu
+
+# The kernels and the compiled layer are built at the first launch, for the processor that is found there.
+# Debian's archive drops a version once it is patched, so a pin would only break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates g++ python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+
+# With +cpu in its version, no source can supply the CUDA build, which is several GB.
+ARG CPU_TORCH=2.13.0+cpu
+ARG CPU_TORCH_SOURCE=--index-url=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --no-deps "${CPU_TORCH_SOURCE}" "torch==${CPU_TORCH}"
+
+COPY . /tmp/source
+RUN python3 /tmp/source/deploy/image/install.py /tmp/source \
+    && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
+    && rm -rf /tmp/source
+
+ENV DEVICE=cpu \
+    HF_HOME=/data \
+    COMPILE_CACHE=/data/tgi-hpu \
+    PORT=80
+WORKDIR /usr/src
+EXPOSE 80
+HEALTHCHECK --interval=15s --timeout=10s --start-period=2h CMD ["python3", "-m", "tgi_launcher.health"]
+ENTRYPOINT ["text-generation-launcher"]
+CMD ["--json-output"]
+
+# Intel publishes a release's image under `latest`; the release is in the name.
+# hadolint ignore=DL3007
+FROM vault.habana.ai/gaudi-docker/${HABANA_VERSION}/${GAUDI_OS}/habanalabs/pytorch-installer-${PYTORCH_VERSION}:latest AS gaudi
+
+# Into the system's Python, as that is where Intel's torch is.
+COPY . /tmp/source
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py /tmp/source \
+    && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
+    && rm -rf /tmp/source
+
+# DEVICE makes a missing card fatal. PT_HPU_LAZY_MODE stays unset: it would overrule ENABLE_HPU_GRAPH.
+ENV DEVICE=hpu \
+    HABANA_VISIBLE_DEVICES=all \
+    OMPI_MCA_btl_vader_single_copy_mechanism=none \
+    PT_HPU_WEIGHT_SHARING=0 \
+    HF_HOME=/data \
+    COMPILE_CACHE=/data/tgi-hpu \
+    PORT=80
+WORKDIR /usr/src
+EXPOSE 80
+HEALTHCHECK --interval=15s --timeout=10s --start-period=2h CMD ["python3", "-m", "tgi_launcher.health"]
+ENTRYPOINT ["text-generation-launcher"]
+CMD ["--json-output"]

@@ -1,0 +1,27 @@
+"""The image's health check: `python3 -m tgi_launcher.health` succeeds if the server on PORT is healthy."""
+
+import contextlib
+import http.client
+import sys
+
+from tgi_protocol import environment
+
+_DEFAULT_PORT = "3000"
+_SECONDS = 8
+
+
+def main() -> None:
+    port = environment.variables().get("PORT", _DEFAULT_PORT)
+    try:
+        # Not urllib, which would send this through a proxy that is set for the Hub.
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port), _SECONDS)) as connection:
+            connection.request("GET", "/health")
+            status = connection.getresponse().status
+    except (OSError, OverflowError, ValueError, http.client.HTTPException) as error:
+        sys.exit(f"No answer on port {port} ({error}). The check follows PORT, and not --port.")
+    if status != http.HTTPStatus.OK:
+        sys.exit(f"/health on port {port} answers {status}.")
+
+
+if __name__ == "__main__":
+    main()
