@@ -34,7 +34,9 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
         return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
     cache = compile_cache(config)
-    environment.export({"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=False)
+    environment.export(
+        {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=bool(config.compile_cache)
+    )
 
     obstacle = None
     if config.device in ("auto", "hpu"):
