@@ -33,12 +33,16 @@ class _ProfiledRunner:
                 raise PermissionError
         except OSError:
             raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.") from None
+        # Asking for an activity that this torch lacks would fail the step that starts the profile.
+        activities = set(device.profiler_activities())
+        if not activities <= profiler.supported_activities():
+            logger.warning("This torch cannot trace the device, so the profile will show the host alone.")
         self._runner = runner
         self._folder = folder
         self._steps_left = config.prof_waitstep + config.prof_warmupstep + config.prof_step
         self._started = False
         self._profile = profiler.profile(
-            activities=device.profiler_activities(),
+            activities=activities & profiler.supported_activities(),
             schedule=profiler.schedule(
                 wait=config.prof_waitstep, warmup=config.prof_warmupstep, active=config.prof_step, repeat=1
             ),
