@@ -16,6 +16,7 @@ from tgi_server.assembly import draw_up
 from tgi_server.engine.step import PENDING, Chunk, History, Step
 from tgi_server.model.loading import load_model
 from tgi_server.model.runner import ModelRunner
+from tgi_server.model.weightless import autocast_on_meta
 
 LIMITS = {
     "device": "hpu",
@@ -147,7 +148,7 @@ def test_a_step_reads_nothing_back_and_leaves_no_tensor_on_the_host(folders, fam
     """The double's tensors are on the CPU, where neither mistake shows. Tensors without data show both."""
     runner, plan = open_runner(folders[family], plan_only=True, device_memory=2**35)
     step_kinds = {steps[0].shape.kind: steps[0] for steps in step_pairs(plan)}
-    with OneDevice():
+    with autocast_on_meta(), OneDevice():
         assert all(runner.submit(step).sampled.table.is_meta for step in step_kinds.values())
 
 

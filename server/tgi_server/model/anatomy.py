@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tgi_protocol.errors import StartupError
 from tgi_server.model.attention import IMPLEMENTATION
 from tgi_server.model.linear import is_linear, linear_size
-from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, ModelFacts
+from tgi_server.model.weightless import autocast_on_meta
+from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, LinearFacts, ModelFacts
 
 _UNSUPPORTED_OPTIONS = {"softcap": "attention soft-capping", "s_aux": "attention sinks"}
 
@@ -64,7 +65,8 @@ def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
     layers_name = _find_layers(model)
     probe = _Probe(model, layers_name)
     token_ids = torch.zeros((1, 3), dtype=torch.long)
-    logits = model(input_ids=token_ids, position_ids=token_ids, use_cache=False, return_dict=True).logits
+    with autocast_on_meta():
+        logits = model(input_ids=token_ids, position_ids=token_ids, use_cache=False, return_dict=True).logits
 
     linears = {name: linear_size(module) for name, module in model.named_modules() if is_linear(module)}
     groups = probe.linear_groups(list(linears))
@@ -85,6 +87,10 @@ def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
             if not (is_linear(module) and name == "weight")
         ),
         cache_groups=probe.cache_groups(),
+        linears=tuple(
+            LinearFacts(name=name, outputs=outputs, inputs=inputs, in_layer=name.startswith(layers_name))
+            for name, (outputs, inputs) in linears.items()
+        ),
     )
     return Anatomy(facts, layers_name, probe.layers_return_tuples, groups)
 
