@@ -1,4 +1,4 @@
-"""Real servers in real processes, and transformers as the reference."""
+"""Real servers, in local processes or in the image that DOCKER_IMAGE names, and their reference."""
 
 import contextlib
 import functools
@@ -13,7 +13,9 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 
+import containers
 from references import GPT2, SMOLLM, model_copy, reference
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "SMOLLM",
     "Server",
     "launch",
+    "local_only",
     "model_copy",
     "reference",
     "run_command",
@@ -37,9 +40,12 @@ SMALL_LIMITS = (
 SCRIPTS = Path(sys.executable).parent
 START_SECONDS = 300
 
+# For a test whose need of local processes the harness cannot see in its arguments.
+local_only = pytest.mark.skipif(bool(containers.image_name()), reason="needs local processes")
+
 
 class Server:
-    def __init__(self, process, port, log_path):
+    def __init__(self, process, port, log_path=None):
         self.process = process
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
@@ -47,7 +53,7 @@ class Server:
         self._log_path = log_path
 
     def log(self):
-        return self._log_path.read_text()
+        return self._log_path.read_text() if self._log_path else self.process.output()
 
     def metric(self, name, **labels):
         # Not prometheus_client's parser, which renames counters that do not end in _total.
@@ -100,26 +106,35 @@ def free_port():
 @contextlib.contextmanager
 def start(model_id, *flags, env=None, scripts=SCRIPTS):
     """A launcher that may not be ready yet."""
-    port = free_port()
-    command = [scripts / "text-generation-launcher", "--model-id", model_id, "--hostname", "127.0.0.1"]
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "--port", str(port), *flags],
-            env=os.environ | (env or {}),
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            cwd=folder,
-        )
-        server = Server(process, port, Path(log.name))
+    begin = _start_in_image if containers.image_name() else _start_locally
+    with begin(["--model-id", model_id, *flags], free_port(), env, scripts) as server:
         try:
             yield server
         finally:
             server.http.close()
-            process.terminate()
+            server.process.terminate()
             try:
-                process.wait(30)
+                server.process.wait(30)
             finally:
-                process.kill()
+                server.process.kill()
+
+
+@contextlib.contextmanager
+def _start_locally(flags, port, env, scripts):
+    command = [scripts / "text-generation-launcher", "--hostname", "127.0.0.1", "--port", str(port), *flags]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        process = subprocess.Popen(
+            command, env=os.environ | (env or {}), stdout=log, stderr=subprocess.STDOUT, cwd=folder
+        )
+        yield Server(process, port, Path(log.name))
+
+
+@contextlib.contextmanager
+def _start_in_image(flags, port, env, scripts):
+    if scripts != SCRIPTS:
+        pytest.skip("needs local processes, for its own install")
+    with containers.run(flags, env, port=port) as process:
+        yield Server(process, port)
 
 
 @contextlib.contextmanager
@@ -130,5 +145,10 @@ def launch(model_id, *flags, **options):
 
 
 def run_command(name, *arguments, env=None):
+    if containers.image_name():
+        with containers.run(arguments, env, program=name) as process:
+            status = process.wait(START_SECONDS)
+            streams = process.output(stderr=False), process.output(stdout=False)
+        return subprocess.CompletedProcess([name, *arguments], status, *streams)
     run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=START_SECONDS)
     return run([SCRIPTS / name, *arguments], env=os.environ | (env or {}))

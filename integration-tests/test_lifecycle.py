@@ -8,7 +8,18 @@ import httpx
 import psutil
 import pytest
 
-from harness import GPT2, SMALL_LIMITS, SMOLLM, free_port, launch, model_copy, reference, run_command, start
+from harness import (
+    GPT2,
+    SMALL_LIMITS,
+    SMOLLM,
+    free_port,
+    launch,
+    local_only,
+    model_copy,
+    reference,
+    run_command,
+    start,
+)
 
 EAGER = (*SMALL_LIMITS, "--execution", "eager")
 
@@ -68,6 +79,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     assert (table.returncode, "Decode shapes" in table.stdout) == (0, True)
 
 
+@local_only
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = launcher("--model-id", GPT2, "--port", str(taken.getsockname()[1]))
@@ -104,6 +116,7 @@ def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
         assert "Execution: eager (there is no C++ compiler" in server.log()
 
 
+@local_only
 def test_sigterm_during_warmup_exits_and_leaves_nothing(tmp_path):
     # An empty cache keeps it compiling.
     with start(GPT2, *SMALL_LIMITS, "--compile-cache", str(tmp_path)) as server:
