@@ -1,0 +1,64 @@
+"""The checks of doctor that depend on the device. Like `choice`, this imports no torch."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tgi_protocol.config import Config
+from tgi_protocol.sizes import format_bytes
+from tgi_server.devices.cpu import native_build
+from tgi_server.devices.finding import Finding
+from tgi_server.devices.folders import compile_cache
+from tgi_server.devices.hpu import bridge, driver
+
+if TYPE_CHECKING:
+    from tgi_server.devices.base import Device
+
+
+def before_opening(config: Config) -> Iterator[Finding]:
+    """What can be learnt even of a card that will not open."""
+    if not _expects_gaudi(config):
+        return
+    version = bridge.software_version()
+    if bridge.is_installed():
+        yield Finding("Gaudi software", "pass", version or "installed, of an unknown release")
+    else:
+        yield Finding("Gaudi software", "fail", "habana_frameworks is missing", "run in the Gaudi image")
+    yield from driver.examine(version)
+
+
+def after_opening(config: Config, device: "Device") -> Iterator[Finding]:
+    facts = device.facts
+    detail = f"{device.hardware()}; {format_bytes(facts.available_bytes)} free; execution {facts.execution}"
+    if _expects_gaudi(config) and facts.name != "hpu":
+        obstacle = bridge.load(config, compile_cache(config))
+        detail = f"{facts.name}, because no Gaudi card can be used: {obstacle}"
+        yield Finding("device", "fail", detail, f"to do without the card, give --device {facts.name}")
+    else:
+        yield Finding("device", "pass", f"{facts.name}: {detail}")
+    if facts.name == "cpu":
+        yield _cpu_compiler(config)
+
+
+def can_fall_back(device: "Device") -> bool:
+    """Elsewhere, an operator that the device lacks is an error, and there is nothing to count."""
+    return device.facts.name == "hpu"
+
+
+def _expects_gaudi(config: Config) -> bool:
+    return config.device == "hpu" or (
+        config.device == "auto" and (bridge.is_installed() or driver.is_loaded())
+    )
+
+
+def _cpu_compiler(config: Config) -> Finding:
+    from tgi_server.devices.cpu import compiler
+
+    obstacle = compiler.obstacle()
+    if obstacle is None and not config.disable_custom_kernels:
+        try:
+            native_build.build(compile_cache(config))
+        except native_build.BuildError as error:
+            obstacle = f"the CPU kernels are off, as {error}"
+    if obstacle is None:
+        return Finding("compiler", "pass", str(native_build.find_compiler()))
+    return Finding("compiler", "warn", obstacle, "for full speed, install g++ with OpenMP, and python3-dev")

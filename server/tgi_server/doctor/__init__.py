@@ -1,0 +1,1 @@
+"""text-generation-server doctor: checks a machine, and a model on it."""
