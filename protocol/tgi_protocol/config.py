@@ -11,6 +11,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Execution = Literal["eager", "compile", "graphs"]
+KvCacheDtype = Literal["fp8_e4m3fn", "fp8_e5m2"]
 WarmupMode = Literal["early", "full", "off"]
 
 BLOCK_SIZE_MULTIPLE = 16
@@ -35,6 +36,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     device: Annotated[DeviceName, _doc("where the model runs; auto: a card if there is one")] = "auto"
     dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
+    quantize: Annotated[Literal["fp8"] | None, _doc("FP8 weights, with no calibration")] = None
+    kv_cache_dtype: Annotated[KvCacheDtype | None, _doc("an FP8 KV cache, of half the size")] = None
     execution: Annotated[Execution | None, _doc("how a step runs; unset: the fastest that works")] = None
     disable_custom_kernels: Annotated[bool, _doc("use only torch's own operators")] = False
     device_memory: Annotated[
@@ -79,6 +82,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     limit_hpu_graph: Annotated[bool | None, _variable("keep prefill out of graphs")] = None
     use_flash_attention: Annotated[bool | None, _variable("FusedSDPA in prefill; unset: on")] = None
     flash_attention_recompute: Annotated[bool | None, _variable("it keeps no scores; unset: on")] = None
+    quant_config: Annotated[str | None, _variable("Intel Neural Compressor's JSON file, for FP8")] = None
     warmup_enabled: Annotated[bool, _variable("false is --warmup off")] = True
     skip_tokenizer_in_tgi: Annotated[bool, _variable("TGI's routes take and give ids, not text")] = False
     text_generation_server_ignore_eos_token: Annotated[bool, _variable("never stop at an end token")] = False

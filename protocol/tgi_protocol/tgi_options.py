@@ -34,7 +34,6 @@ OTHER_FLAGS = {
     "disable_grammar_support": _ignored("grammars are always refused", is_switch=True),
     "enable_prefill_logprobs": _ignored("prompt log-probabilities are always on offer", is_switch=True),
     "env": _ignored("the device and the plan are always logged", is_switch=True, short_flag="-e"),
-    "kv_cache_dtype": _refused("a quantized KV cache"),
     "lora_adapters": _refused("serving adapters"),
     "master_addr": _ignored(_ONE_PROCESS),
     "master_port": _ignored(_ONE_PROCESS),
@@ -47,7 +46,6 @@ OTHER_FLAGS = {
     "otlp_endpoint": _refused("tracing"),
     "otlp_service_name": _ignored("no traces are sent"),
     "prometheus_port": _ignored("metrics are at /metrics on the HTTP port"),
-    "quantize": _refused("quantizing"),
     "rope_factor": _refused("overriding the model's RoPE"),
     "rope_scaling": _refused("overriding the model's RoPE"),
     "shard_uds_path": _ignored("the engine listens in a private temporary folder"),
@@ -66,5 +64,4 @@ OTHER_VARIABLES = {
     "attention": _ignored("the device chooses its attention"),
     "base_image_tokens": _ignored("it sizes LLaVA's inputs, and only text models are served"),
     "queue_threshold_ms": _ignored("requests start in order of arrival"),
-    "quant_config": _refused("FP8"),
 }

@@ -12,7 +12,9 @@ from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.errors import StartupError
 from tgi_protocol.logs import configure_logging
 from tgi_protocol.settings import add_flags, read_settings
+from tgi_server import measure
 from tgi_server.assembly import draw_up
+from tgi_server.doctor import command as doctor
 from tgi_server.plan import report
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,9 @@ def main() -> None:
     plan.add_argument("--json", action="store_true", help="print it as JSON")
     add_flags(plan)
     plan.set_defaults(run=_print_plan)
+    measure.add_command(commands)
+    summary = "check this machine and, given --model-id, a model on it; write a report to attach to a bug"
+    doctor.add_arguments(commands.add_parser("doctor", help=summary, description=summary))
     flags = parser.parse_args()
     configure_logging()
     try:

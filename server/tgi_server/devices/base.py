@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
+from tgi_protocol.errors import ConfigError
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
 from tgi_server.model.parts import ModelParts
+from tgi_server.model.quantizer import Measurer, Quantizer
 from tgi_server.plan.buckets import ShapeKind
-from tgi_server.plan.facts import DeviceFacts
+from tgi_server.plan.facts import DeviceFacts, ModelFacts
 from tgi_server.plan.limits import Limits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,6 +28,7 @@ class Device(ABC):
     torch_device: torch.device
     # A device that computes while the host goes on gains from having the next step ready.
     steps_in_flight = 1
+    quantizer = Quantizer()
 
     @abstractmethod
     def compilations(self) -> int:
@@ -35,10 +38,17 @@ class Device(ABC):
     def peak_memory(self) -> int:
         """In bytes, since the process started: the measure of the plan's total."""
 
+    def hardware(self) -> str:
+        """What it is, for a bug report."""
+        return self.facts.name
+
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         dtype = getattr(torch, self.facts.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype), placed_bias)
+
+    def make_measurer(self, quant_config: str, model: ModelFacts) -> Measurer:
+        raise ConfigError(f"The {self.facts.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
 
     def make_attention(self, limits: Limits) -> PagedAttention:
         return FlatAttention(limits, getattr(torch, self.facts.activation_dtype))

@@ -16,6 +16,7 @@ from tgi_server.devices.cuda.facts import cuda_facts
 from tgi_server.devices.folders import compile_cache
 from tgi_server.devices.hpu import bridge
 from tgi_server.devices.hpu.facts import GAUDI_SETTINGS, hpu_facts
+from tgi_server.devices.hpu.fp8 import selection as fp8
 from tgi_server.plan.facts import ModelFacts
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
         if bridge.is_installed():
             logger.warning("No Gaudi card can be used: %s.", obstacle)
     environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    fp8.refuse_without_gaudi(config)
     for name in GAUDI_SETTINGS:
         if getattr(config, name) is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
@@ -89,8 +91,11 @@ def _on_paper(config: Config, model: ModelFacts) -> "Device":
     from tgi_server.devices.base import PaperDevice
 
     assert config.device_memory is not None
-    describe = cuda_facts if config.device == "cuda" else hpu_facts
-    return PaperDevice(describe(config, model, config.device_memory))
+    if config.device == "cuda":
+        fp8.refuse_without_gaudi(config)
+        return PaperDevice(cuda_facts(config, model, config.device_memory))
+    facts = hpu_facts(config, model, config.device_memory)
+    return PaperDevice(fp8.with_fp8(facts, config, fp8.select(config, model, on_paper=True)))
 
 
 def _explained(open_device: Opener, reason: str) -> Opener:

@@ -24,6 +24,24 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
+class CacheCodec:
+    """How keys and values are stored. The default is a plain cast."""
+
+    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
+        """The part of encoding that can overflow, and so must come before the search for NaN."""
+        return tensor.to(stored_dtype)
+
+    def encode(self, tensor: Tensor) -> Tensor:
+        """The rest, of a tensor that is finite."""
+        return tensor
+
+    def decode(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        return stored.to(dtype)
+
+
 class PagedAttention(Protocol):
     """One layout of the cache, with the attention that reads it. Block `pool_blocks` is for padding."""
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_server.engine.step import Step
-from tgi_server.model.attention import LayerCache
+from tgi_server.model.attention import CacheCodec, LayerCache
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 from tgi_server.plan.limits import Limits, ceil_div
@@ -59,15 +59,21 @@ def matmul_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
 
 class FlatAttention:
     def __init__(
-        self, limits: Limits, dtype: torch.dtype, masked_attention: MaskedAttention = torch_attention
+        self,
+        limits: Limits,
+        dtype: torch.dtype,
+        masked_attention: MaskedAttention = torch_attention,
+        codec: CacheCodec | None = None,
     ) -> None:
         self._block_size = limits.block_size
         self._spare_block = limits.pool_blocks
         self._dtype = dtype
         self._masked_attention = masked_attention
+        self._codec = codec or CacheCodec()
 
     def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache:
         size = ((self._spare_block + 1) * self._block_size, group.kv_heads, group.head_dim)
+        dtype = self._codec.stored_dtype(dtype)
         return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
 
     def describe(self, step: Step) -> NDArray[np.int32]:
@@ -145,9 +151,9 @@ class FlatAttention:
         value: Tensor,
         scale: float,
     ) -> Tensor:
-        key, value = key.to(cache.keys.dtype), value.to(cache.values.dtype)
+        key, value = self._codec.narrow(key, cache.keys.dtype), self._codec.narrow(value, cache.values.dtype)
         sound = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
-        key, value = torch.where(sound, key, 0), torch.where(sound, value, 0)
+        key, value = (self._codec.encode(torch.where(sound, tensor, 0)) for tensor in (key, value))
         cache.keys.index_copy_(0, prepared.write_slots, key)
         cache.values.index_copy_(0, prepared.write_slots, value)
         if isinstance(prepared, _Decode):
@@ -158,12 +164,14 @@ class FlatAttention:
 
     def _gather(self, stored: Tensor, block_ids: Tensor) -> Tensor:
         """[blocks, block_size, kv_heads, head_dim]"""
-        return stored.unflatten(0, (-1, self._block_size)).index_select(0, block_ids).to(self._dtype)
+        blocks = stored.unflatten(0, (-1, self._block_size)).index_select(0, block_ids)
+        return self._codec.decode(blocks, self._dtype)
 
     def _prefill(
         self, cache: LayerCache, prepared: _Prefill, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        key, value = key.to(self._dtype), value.to(self._dtype)
+        # As they were stored, so that it does not matter where a prompt is cut into chunks.
+        key, value = self._codec.decode(key, self._dtype), self._codec.decode(value, self._dtype)
         if prepared.block_ids is not None:
             key = torch.cat([self._gather(cache.keys, prepared.block_ids).flatten(0, 1), key])
             value = torch.cat([self._gather(cache.values, prepared.block_ids).flatten(0, 1), value])

@@ -15,6 +15,7 @@ from tgi_server.model.anatomy import Anatomy, build_model
 from tgi_server.model.checkpoint import Checkpoint, WeightReader
 from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
 from tgi_server.model.parts import ModelParts
+from tgi_server.model.quantizer import Packer, Quantizer
 
 # (name, tensor) -> tensor, before joining and packing. Linear weights come as [outputs, inputs].
 WeightPass = Callable[[str, Tensor], Tensor]
@@ -26,14 +27,20 @@ def load_model(
     device: Device,
     trust_remote_code: bool,
     passes: Sequence[WeightPass] = (),
+    quantizer: Quantizer | None = None,
 ) -> ModelParts:
+    quantizer = quantizer or device.quantizer
     with _parameters_on_meta():
         model = build_model(checkpoint.model_config, trust_remote_code)
     source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), passes)
     # The head is the largest, and goes first: its temporary copies then add nothing to the peak.
-    for names in reversed(anatomy.linear_groups):
-        _load_linears(model, names, source, device)
+    for group in reversed(anatomy.linear_groups):
+        for name in filter(quantizer.wants_stock, group):
+            _load_stock_linear(model, name, source)
+        if names := tuple(name for name in group if not quantizer.wants_stock(name)):
+            _load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
     _load_the_rest(model, source, device)
+    quantizer.finish(model)
     return ModelParts(model, anatomy.layers_name, anatomy.layers_return_tuples)
 
 
@@ -87,7 +94,17 @@ class _Source:
         return tensor.to(self._dtype)
 
 
-def _load_linears(model: Any, names: tuple[str, ...], source: _Source, device: Device) -> None:
+def _load_stock_linear(model: Any, name: str, source: _Source) -> None:
+    module = model.get_submodule(name)
+    weight = source.read(f"{name}.weight", transpose=is_transposed(module))
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = frozen(weight.contiguous())
+    if module.bias is not None:
+        layer.bias = frozen(source.read(f"{name}.bias"))
+    model.set_submodule(name, layer)
+
+
+def _load_linears(model: Any, names: tuple[str, ...], source: _Source, pack: Packer) -> None:
     modules = {name: model.get_submodule(name) for name in names}
     weights = [source.read(f"{name}.weight", transpose=is_transposed(modules[name])) for name in names]
     sizes = [len(weight) for weight in weights]
@@ -99,7 +116,7 @@ def _load_linears(model: Any, names: tuple[str, ...], source: _Source, device: D
                 for name, weight in zip(names, weights, strict=True)
             ]
         )
-    layer = device.pack_linear(torch.cat(weights), bias)
+    layer = pack(torch.cat(weights), bias)
     layer.parts = tuple(map(Part, names, accumulate(sizes, initial=0), sizes))
     for name, module in stand_ins(layer).items():
         model.set_submodule(name, module)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1}
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
@@ -15,6 +15,13 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
     window: int | None = None  # a token sees this many tokens, itself included
 
 
+class LinearFacts(Struct, frozen=True, kw_only=True):
+    name: str
+    outputs: int
+    inputs: int
+    in_layer: bool  # not the head, or a projection beside it
+
+
 class ModelFacts(Struct, frozen=True, kw_only=True):
     checkpoint_dtype: str
     max_positions: int | None
@@ -24,10 +31,18 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     linear_parameters: int  # a head tied to the embedding counts here and below: it is packed apart
     other_parameters: int
     cache_groups: tuple[CacheGroup, ...]
+    linears: tuple[LinearFacts, ...] = ()
 
     @property
     def cached_values_per_token(self) -> int:
         return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
+
+
+class Quantization(Struct, frozen=True, kw_only=True):
+    linears: frozenset[str] = frozenset()  # those whose weights are in FP8
+    method: str = ""
+    cache_dtype: str | None = None
+    unchecked: tuple[str, ...] = ()  # what a plan on paper has taken on trust
 
 
 class DeviceFacts(Struct, frozen=True, kw_only=True):
@@ -36,7 +51,7 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     name: str
     execution: str
     execution_reason: str
-    dtype: str  # of the KV cache and the stored weights
+    dtype: str  # of the KV cache and the stored weights, unless they are quantized
     linear_dtype: str  # wider than `dtype` where no kernel reads that
     activation_dtype: str
     attends_in_place: bool  # its cost then ignores the padded length of the block list
@@ -48,3 +63,8 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     choice_reason: str = ""
     graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
+    quantization: Quantization = Quantization()
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.quantization.cache_dtype or self.dtype

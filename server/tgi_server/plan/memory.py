@@ -32,14 +32,18 @@ class Memory(Struct, frozen=True, kw_only=True):
 
 
 def weight_bytes(model: ModelFacts, device: DeviceFacts) -> int:
+    quantized = [linear for linear in model.linears if linear.name in device.quantization.linears]
+    codes = sum(linear.outputs * linear.inputs for linear in quantized)
     return (
-        model.linear_parameters * DTYPE_BYTES[device.linear_dtype]
+        codes
+        + sum(linear.outputs for linear in quantized) * _FLOAT  # at most a scale for each channel
+        + (model.linear_parameters - codes) * DTYPE_BYTES[device.linear_dtype]
         + model.other_parameters * DTYPE_BYTES[device.dtype]
     )
 
 
 def cache_bytes_per_token(model: ModelFacts, device: DeviceFacts) -> int:
-    return model.cached_values_per_token * DTYPE_BYTES[device.dtype]
+    return model.cached_values_per_token * DTYPE_BYTES[device.cache_dtype]
 
 
 def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memory:
@@ -73,6 +77,8 @@ def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> 
     logits = (limits.max_batch_size + 1) * model.vocab_size * _FLOAT
     buffers = tokens * model.hidden_size * value + logits  # final hidden states, penalty counts
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * value
+    if device.quantization.linears:
+        layer += tokens * model.widest_activation * (value + 1)  # an input's magnitudes, and its codes
     if not device.attends_in_place:
         layer += max(_flat_attention_bytes(limits, group, device) for group in model.cache_groups)
     return buffers + max(layer, _LIVE_LOGITS * logits)
@@ -82,6 +88,8 @@ def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts
     """The flat form copies the listed blocks out of one layer's cache."""
     value = DTYPE_BYTES[device.activation_dtype]
     gathered_token = 3 * group.kv_heads * group.head_dim * value  # keys, values and a transposed copy
+    if device.cache_dtype != device.dtype:
+        gathered_token += 2 * group.kv_heads * group.head_dim  # as they were before widening
     listed = min(limits.max_batch_size * limits.blocks_per_request, limits.pool_blocks)
     per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT)
     decode = listed * (per_block + 4 * group.heads * group.head_dim * value)

@@ -19,6 +19,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "device": plan.device.name,
         "device_reason": plan.device.choice_reason,
         "dtype": plan.device.dtype,
+        "kv_cache_dtype": plan.device.cache_dtype,
+        "quantization": _describe_weights(plan) if plan.device.quantization.linears else None,
+        "unchecked": list(plan.device.quantization.unchecked),
         "execution": plan.device.execution,
         "execution_reason": plan.device.execution_reason,
         "max_input_tokens": limits.max_input_tokens,
@@ -42,6 +45,7 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
     return [
         ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
         ("Execution", f"{device.execution} ({device.execution_reason})"),
+        *_quantization_rows(plan),
         ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
         ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.max_batch_size} rows"),
         (
@@ -58,6 +62,21 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
             "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
         ),
     ]
+
+
+def _describe_weights(plan: Plan) -> str:
+    quantization = plan.device.quantization
+    return f"{len(quantization.linears)} of {len(plan.model.linears)} linear layers, {quantization.method}"
+
+
+def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:
+    quantization = plan.device.quantization
+    rows = {
+        "FP8 weights": quantization.linears and _describe_weights(plan),
+        "FP8 cache": quantization.cache_dtype,
+        "Not checked": "; ".join(quantization.unchecked),
+    }
+    return [(name, str(text)) for name, text in rows.items() if text]
 
 
 def as_table(plan: Plan) -> Table:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import logging
 import re
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ from pathlib import Path
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
+from tgi_server.devices.hpu import driver
+from tgi_server.devices.hpu.fp8 import selection as fp8
 from tgi_server.devices.hpu.mode import Mode, choose_mode
+
+logger = logging.getLogger(__name__)
 
 _RECIPE_CACHE_MEGABYTES = 8192
 _CARD_TYPES = "class/accel/accel*/device/device_type"
@@ -31,6 +36,10 @@ def load(config: Config, cache: Path) -> str | None:
     """Returns why no card can be used, or None. It does not yet take the card."""
     if not is_installed():
         return "Intel's Gaudi software (habana_frameworks) is not installed; the image has it"
+    # Before the bridge loads: on an unfit driver it may hang, or fail without naming the cause.
+    doubts = [finding for finding in driver.examine(software_version()) if finding.verdict != "pass"]
+    if unfit := next((finding for finding in doubts if finding.verdict == "fail"), None):
+        return f"{unfit.detail}; {unfit.fix}"
     mode = choose_mode(config)
     if "habana_frameworks.torch" not in sys.modules:
         _export_settings(config, mode, cache)
@@ -44,6 +53,8 @@ def load(config: Config, cache: Path) -> str | None:
         return f"the Gaudi software does not load ({type(error).__name__}: {error})"
     if not has_card:
         return "none is visible; a container needs --runtime=habana, and the host a working hl-smi"
+    for doubt in doubts:
+        logger.warning("Carrying on, though %s: %s.", doubt.detail, doubt.fix)
     if is_lazy != mode.is_lazy:
         raise ConfigError(
             f"Execution {mode.execution} needs PT_HPU_LAZY_MODE={mode.is_lazy:d}, but torch was imported "
@@ -59,7 +70,8 @@ def _export_settings(config: Config, mode: Mode, cache: Path) -> None:
     if mode.is_lazy:
         defaults["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
     elif mode.execution == "compile":
-        defaults |= {"RUNTIME_SCALE_PATCHING": "1", "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1"}
+        defaults["RUNTIME_SCALE_PATCHING"] = f"{fp8.allows_scale_patching(config):d}"
+        defaults["FUSER_ENABLE_MULTI_THREADED_INVOCATIONS"] = "1"
     if "PT_HPU_RECIPE_CACHE_CONFIG" not in environment.variables():
         defaults["PT_HPU_RECIPE_CACHE_CONFIG"] = (
             f"{_recipe_folder(config, mode, cache)},false,{_RECIPE_CACHE_MEGABYTES}"
@@ -81,6 +93,7 @@ def _recipe_folder(config: Config, mode: Mode, cache: Path) -> Path:
         *cards,
         mode.execution,
         config.dtype or "bfloat16",
+        *fp8.cache_key(config),
     ]
     folder = cache / "recipes" / re.sub(r"[^\w.+-]", "_", "-".join(parts))
     folder.mkdir(parents=True, exist_ok=True)

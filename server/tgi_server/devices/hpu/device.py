@@ -19,9 +19,11 @@ from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
 from tgi_server.devices.hpu import bridge, fused
 from tgi_server.devices.hpu.facts import hpu_facts, recomputes_attention, uses_fused_attention
+from tgi_server.devices.hpu.fp8 import card as fp8
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention, MaskedAttention, matmul_attention
 from tgi_server.model.parts import ModelParts
+from tgi_server.model.quantizer import Measurer
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import ModelFacts
 from tgi_server.plan.limits import Limits
@@ -39,11 +41,15 @@ class HpuDevice(Device):
         self._captures = 0
         self.card_name, free = _take_card()
         self.facts = hpu_facts(config, model, min(config.device_memory or free, free))
+        self.facts, self.quantizer = fp8.set_up(config, model, self.facts, self.card_name)
         self._is_lazy = self.facts.execution == "graphs"
 
     def compilations(self) -> int:
         """Recipes, torch.compile's traces and graph captures: each stalls a step."""
         return _total("graph_compilation") + dynamo.compilations() + self._captures
+
+    def hardware(self) -> str:
+        return f"{self.card_name}, one of {hpu.device_count()} visible"
 
     def cpu_fallbacks(self) -> int:
         return _total("cpu_fallback")
@@ -62,7 +68,11 @@ class HpuDevice(Device):
         masked_attention: MaskedAttention = matmul_attention
         if uses_fused_attention(self._config):
             masked_attention = partial(fused.attention, recomputes_attention(self._config))
-        return FlatAttention(limits, getattr(torch, self.facts.activation_dtype), masked_attention)
+        codec = fp8.cache_codec(self.facts, self.card_name)
+        return FlatAttention(limits, getattr(torch, self.facts.activation_dtype), masked_attention, codec)
+
+    def make_measurer(self, quant_config: str, model: ModelFacts) -> Measurer:
+        return fp8.make_measurer(quant_config, model, self.facts, self.card_name)
 
     def adapt_model(self, parts: ModelParts) -> None:
         if not self._config.disable_custom_kernels:

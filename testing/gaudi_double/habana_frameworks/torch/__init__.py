@@ -4,11 +4,12 @@ import torch
 from torch._dynamo import register_backend
 
 from habana_frameworks import CARD, autoload
-from habana_frameworks.torch import _operators, _runtime, core, hpu
+from habana_frameworks.torch import _faults, _fp8, _operators, _runtime, core, hpu
 
-__all__ = ["_operators", "core", "hpu"]
+__all__ = ["_fp8", "_operators", "core", "hpu"]
 
 autoload()
+_faults.plant()
 if "import_error" in CARD:
     raise ImportError(CARD["import_error"])
 torch.hpu = sys.modules["torch.hpu"] = hpu

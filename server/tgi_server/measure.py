@@ -1,0 +1,91 @@
+"""`text-generation-server measure`: writes the statistics that QUANT_CONFIG quantizes by."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tgi_protocol import environment
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_protocol.logs import configure_logging
+from tgi_protocol.settings import add_flags, read_settings
+from tgi_server.assembly import draw_up
+from tgi_server.prompts_file import Prompt, read_prompts
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_LINES = 10
+
+
+def add_command(commands: Any) -> None:
+    summary = "run typical prompts, and write the statistics that QUANT_CONFIG needs for FP8"
+    parser = commands.add_parser("measure", help=summary, description=summary)
+    parser.add_argument(
+        "--prompts", type=Path, required=True, metavar="FILE", help="one on each line, or .jsonl or .json"
+    )
+    add_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: argparse.Namespace) -> None:
+    config = read_settings(flags, environment.variables()).config
+    configure_logging(config.log_level, config.json_output)
+    measure(config, read_prompts(flags.prompts.expanduser()))
+
+
+def measure(config: Config, prompts: list[Prompt]) -> None:
+    if config.quant_config is None:
+        raise ConfigError(
+            "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
+            'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
+        )
+    _, checkpoint, anatomy, device, plan = draw_up(_exact_and_eager(config))
+    from tgi_server.model.loading import load_model
+    from tgi_server.model.measuring import run_prompt
+
+    measurer = device.make_measurer(config.quant_config, anatomy.facts)
+    pieces = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
+    if (largest := max(map(max, pieces))) >= anatomy.facts.vocab_size:
+        raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
+    logger.info("Loading the weights.")
+    parts = load_model(checkpoint, anatomy, device, config.trust_remote_code, quantizer=measurer)
+    device.adapt_model(parts)
+    for done, token_ids in enumerate(pieces, 1):
+        run_prompt(parts, anatomy.facts.cache_groups, device, token_ids)
+        if done % max(len(pieces) // _PROGRESS_LINES, 1) == 0:
+            logger.info("Measured %d/%d.", done, len(pieces))
+    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, pieces)), measurer.save())
+
+
+def _exact_and_eager(config: Config) -> Config:
+    """A replayed graph would run no observer. The serving limits go too, as there is no cache to fit."""
+    return replace(
+        config,
+        quant_config=None,
+        quantize=None,
+        kv_cache_dtype=None,
+        execution="eager",
+        max_batch_prefill_tokens=None,
+        max_batch_total_tokens=None,
+        max_batch_size=1,
+    )
+
+
+def _tokenize(tokenizer: Any, prompts: list[Prompt], longest: int) -> list[list[int]]:
+    """A prompt longer than the context is measured in pieces."""
+    pieces = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            is_text = isinstance(prompt, str)
+            text = prompt if is_text else tokenizer.apply_chat_template(prompt, tokenize=False)
+            token_ids = tokenizer.encode(text, add_special_tokens=is_text, verbose=False)
+        except Exception as error:
+            cause = str(error).partition("!")[0].partition("\n")[0]
+            raise ConfigError(f"Prompt {number} cannot be tokenized ({cause}): give plain text.") from None
+        pieces += [token_ids[start : start + longest] for start in range(0, len(token_ids), longest)]
+    if not pieces:
+        raise ConfigError("The prompts have no tokens: give some typical text.")
+    return pieces

@@ -1,0 +1,43 @@
+"""Runs prompts through a model whose layers are being measured: one at a time, with no cache and no graph."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_server.devices.base import Device
+from tgi_server.model.flat_attention import matmul_attention
+from tgi_server.model.parts import ModelParts, call_layer
+from tgi_server.plan.facts import CacheGroup
+
+_SHORTEST = 128
+
+
+@torch.no_grad()
+def run_prompt(
+    parts: ModelParts, groups: tuple[CacheGroup, ...], device: Device, token_ids: Sequence[int]
+) -> None:
+    """Lengths are padded, as each one compiles. The padding repeats the first token, at its position and
+    with its view, so it brings no value that the prompt does not have.
+    """
+    length = max(_SHORTEST, 1 << (len(token_ids) - 1).bit_length())
+    positions = np.arange(length)
+    positions[len(token_ids) :] = 0
+    hidden, calls = parts.embed(device.upload(np.array(token_ids)[positions]), device.upload(positions))
+
+    distance = positions[:, None] - np.arange(length)
+    masks = {}
+    for group in groups:
+        mask = np.where((distance >= 0) & (distance < (group.window or length)), 0, -np.inf)
+        masks.update(dict.fromkeys(group.layers, device.upload(mask.astype(np.float32)).to(hidden.dtype)))
+    for index, layer in enumerate(parts.layers):
+        hidden = call_layer(layer, hidden, calls[index], attend=partial(_attend, masks[index][None, None]))
+    parts.head(hidden)
+    device.synchronize()
+
+
+def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
+    return matmul_attention(query, key, value, mask, scale).squeeze(0).transpose(0, 1)
