@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
+
+# As in the engine, and before torch is imported: references run beside servers, on the same cores.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -34,6 +34,9 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     if plan_only and config.device_memory is not None and config.device != "cpu":
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
         return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
+    # By default an idle OpenMP thread spins for milliseconds. That outlasts any gap within a step, and
+    # once another process wants a core, it starves the very thread that it waits for.
+    environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
     cache = compile_cache(config)
     environment.export(
         {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=bool(config.compile_cache)
