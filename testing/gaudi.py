@@ -13,9 +13,14 @@ DOUBLE = TESTING / "gaudi_double"
 
 
 def environment(**card):
-    """Variables that give a process the card: name, count, memory, init_error or import_error."""
+    """Gives a process the card: name, count, memory, driver, faults, init_error or import_error."""
     path = [str(DOUBLE), str(TESTING), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(path), "GAUDI_DOUBLE": json.dumps(card)}
+    return {
+        "PYTHONPATH": os.pathsep.join(path),
+        "PATH": os.pathsep.join([str(DOUBLE / "bin"), os.environ["PATH"]]),
+        "GAUDI_DOUBLE": json.dumps(card),
+        "GAUDI_DOUBLE_DRIVER": card.get("driver", "1.24.1-0a1b2c3"),
+    }
 
 
 def run_on_card(function, *arguments, variables=None, **card):

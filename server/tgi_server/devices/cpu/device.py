@@ -56,6 +56,9 @@ class CpuDevice(Device):
     def compilations(self) -> int:
         return dynamo.compilations()
 
+    def hardware(self) -> str:
+        return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+
     def peak_memory(self) -> int:
         return host.peak_resident_memory()
 

@@ -26,6 +26,9 @@ class CudaDevice(Device):
     def compilations(self) -> int:
         return dynamo.compilations() + self._graphs.captures
 
+    def hardware(self) -> str:
+        return f"{torch.cuda.get_device_name()}, one of {torch.cuda.device_count()} visible"
+
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved()
 
