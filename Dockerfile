@@ -19,8 +19,8 @@ ENV PATH=/opt/venv/bin:$PATH
 
 # With +cpu in its version, no source can supply the CUDA build, which is several GB.
 ARG CPU_TORCH=2.13.0+cpu
-ARG CPU_TORCH_SOURCE=--index-url=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --no-deps "${CPU_TORCH_SOURCE}" "torch==${CPU_TORCH}"
+ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --no-deps --index-url "${CPU_TORCH_INDEX}" "torch==${CPU_TORCH}"
 
 COPY . /tmp/source
 RUN python3 /tmp/source/deploy/image/install.py /tmp/source \

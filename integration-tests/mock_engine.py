@@ -26,7 +26,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if body:  # otherwise the client may have gone already
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

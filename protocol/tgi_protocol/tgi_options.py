@@ -63,5 +63,6 @@ OTHER_FLAGS = {
 OTHER_VARIABLES = {
     "attention": _ignored("the device chooses its attention"),
     "base_image_tokens": _ignored("it sizes LLaVA's inputs, and only text models are served"),
+    "hf_api_token": _ignored("the Hub client takes its token from HF_TOKEN"),
     "queue_threshold_ms": _ignored("requests start in order of arrival"),
 }
