@@ -1,12 +1,14 @@
 """--quantize fp8 and --kv-cache-dtype, on the stand-in for a card."""
 
+import json
 import os
+import re
 
 import pytest
 import torch
 
 from fp8_reference import dequantized_model, errors
-from gaudi import environment, run_on_card
+from gaudi import TESTING, environment, run_on_card
 from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_protocol.errors import StartupError
 from tgi_protocol.messages import Request
@@ -58,6 +60,7 @@ def observe(folder, settings):
         "head": str(parts.model.lm_head.weight.dtype),
         "weight bytes": [sum(weight.nbytes for weight in weights), memory.weights],
         "cache bytes": [sum(part[:-16].nbytes for cache in state.caches for part in cache), memory.kv_cache],
+        "schemas": operator_schemas(),
         "cache": observe_cache(runner._device, engine.plan),
         "linear": observe_linear(runner._device, engine.plan),
     }
@@ -101,7 +104,7 @@ def observe_linear(device, plan):
     [
         ("GAUDI2", "graphs", "llama", 240, ("e4m3fn", 240)),
         ("GAUDI3", "compile", "llama", 448, ("e4m3fn", 448)),
-        ("GAUDI2", "eager", "gpt2", 240, ("e5m2", 57344)),
+        pytest.param("GAUDI2", "eager", "gpt2", 240, ("e5m2", 57344), marks=pytest.mark.release),
     ],
 )
 def test_fp8_is_the_dequantized_model_in_the_cards_range(tmp_path, card, execution, family, largest, cache):
@@ -130,6 +133,24 @@ def test_fp8_is_the_dequantized_model_in_the_cards_range(tmp_path, card, executi
     }
     for held, planned in (seen["weight bytes"], seen["cache bytes"]):
         assert held == planned
+    assert len(seen["schemas"]) == 6
+    assert seen["schemas"] == {name: recorded_schema(name) for name in seen["schemas"]}
+
+
+def operator_schemas():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if re.match("hpu::.*fp8", name)]
+    return {name: str(torch._C._get_schema(*name.partition(".")[::2])) for name in names}
+
+
+def recorded_schema(name):
+    facts = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())
+    key = f"torch.ops.{name.replace('::', '.')}"
+    [operator] = [section[key] for section in facts.values() if isinstance(section, dict) and key in section]
+    parameters = (
+        f"{each['type']} {each['name']}" + (f"={each['default']}" if "default" in each else "")
+        for each in operator["parameters"]
+    )
+    return f"{name}({', '.join(parameters)}) -> {operator['returns']}"
 
 
 def refusals(folder, cases):

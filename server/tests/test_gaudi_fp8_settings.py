@@ -145,6 +145,13 @@ def test_the_lists_choose_the_layers(llama, fields, count):
     assert len(selection.select(with_file(scale_method="unit_scale", **fields), llama).linears) == count
 
 
+def test_keys_and_names_that_mean_nothing_are_pointed_out(llama, caplog):
+    config = with_file(scale_method="unit_scale", blocklist={"names": ["lm-head"]}, scale_methd="maxabs_pow2")
+    assert len(selection.select(config, llama).linears) == 225
+    assert "ignored: scale_methd" in caplog.text
+    assert "'lm-head' in QUANT_CONFIG has no effect" in caplog.text
+
+
 def test_unmeasured_layers_stay_exact_if_the_file_says_so(llama):
     write_statistics(names_of(llama)[7:])
     assert len(selection.select(with_file(ignore_modules_wo_measures="True"), llama).linears) == 217

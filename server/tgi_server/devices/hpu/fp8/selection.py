@@ -94,7 +94,12 @@ def select(config: Config, model: ModelFacts, *, on_paper: bool = False) -> Sele
 
 def chosen_linears(quant_config: QuantConfig, model: ModelFacts) -> tuple[str, ...]:
     if quant_config.unknown_keys:
-        logger.warning("These keys of QUANT_CONFIG are unknown, and ignored: %s.", quant_config.unknown_keys)
+        logger.warning(
+            "These keys of QUANT_CONFIG are unknown, and ignored: %s.", ", ".join(quant_config.unknown_keys)
+        )
+    for pattern in (*quant_config.allowlist.names, *quant_config.blocklist.names):
+        if not any(pattern.search(linear.name) for linear in model.linears):
+            logger.warning("%r in QUANT_CONFIG has no effect: it names no linear layer.", pattern.pattern)
     names = tuple(linear.name for linear in model.linears if quant_config.selects(linear.name))
     if not names:
         raise ConfigError(
