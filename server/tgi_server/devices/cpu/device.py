@@ -23,7 +23,8 @@ from tgi_server.plan.limits import Limits
 
 logger = logging.getLogger(__name__)
 
-_RUNTIME_BYTES = 600 * 2**20
+# Fitted to the peaks in docs/doctor.md.
+_RUNTIME_BYTES = 480 * 2**20
 
 
 class CpuDevice(Device):
@@ -35,6 +36,7 @@ class CpuDevice(Device):
         self._has_kernels = build is not None and _load_kernels(build)
         attends_in_place = self._has_kernels and all(map(attention.supports, model.cache_groups))
         execution, reason = _choose_execution(config.execution, attends_in_place)
+        self._execution_was_asked = config.execution is not None
         dtype = config.dtype or model.checkpoint_dtype
         self.facts = DeviceFacts(
             name="cpu",
@@ -77,7 +79,11 @@ class CpuDevice(Device):
         )
 
     def accelerate_layer(self, run_layer: Function) -> Function:
-        return compiler.compile_layer(run_layer) if self.facts.execution == "compile" else run_layer
+        if self.facts.execution != "compile":
+            return run_layer
+        if self._execution_was_asked:
+            return compiler.compile_layer(run_layer)
+        return compiler.compile_layer_if_possible(run_layer)
 
     def sort_descending(self, values: Tensor) -> Tensor:
         # numpy's sort is vectorised, and torch's is not.
