@@ -22,7 +22,8 @@ LIMITS = "--max-input-length 1024 --max-total-tokens 2048 --max-batch-prefill-to
 QUICK_START = f"{GRAPHS} {FLASH} --max-input-tokens 1024 --max-total-tokens 2048"
 TUNED = (
     f"TEXT_GENERATION_SERVER_IGNORE_EOS_TOKEN=true {BUCKETS} {GRAPHS} {FLASH} {LIMITS} "
-    "--max-batch-total-tokens 65536 --max-waiting-tokens 7 --waiting-served-ratio 1.2 --max-concurrent-requests 64"
+    "--max-batch-total-tokens 65536 --max-waiting-tokens 7 --waiting-served-ratio 1.2 "
+    "--max-concurrent-requests 64"
 )
 
 
