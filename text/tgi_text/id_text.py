@@ -10,7 +10,7 @@ _QUOTED_CHARACTERS = 20
 
 
 def parse_ids(text: str, field: str) -> list[int]:
-    ids = []
+    ids: list[int] = []
     for item in text.split(","):
         if (match := _ID.fullmatch(item)) is None:
             raise ValidationError(
