@@ -77,7 +77,11 @@ def test_it_passes_on_the_card(tmp_path, tiny, flags):
 
 @pytest.mark.parametrize(
     ("fault", "check"),
-    [("recompilation", "compilations"), ("cpu_fallback", "CPU fallbacks"), ("wrong_token", "tokens batched")],
+    [
+        ("recompilation", "compilations"),
+        pytest.param("cpu_fallback", "CPU fallbacks", marks=release),
+        ("wrong_token", "tokens batched"),
+    ],
 )
 def test_a_planted_fault_fails_its_own_check_alone(tmp_path, tiny, fault, check):
     doctor = Doctor(tmp_path, *tiny, "--execution", "eager", card={"faults": [fault]})

@@ -35,8 +35,9 @@ def test_memory_fails_above_the_plan(peak, verdict):
     assert verdicts.judge_memory(peak, 1000).verdict == verdict
 
 
-def test_a_fallback_during_warmup_alone_is_a_warning():
-    assert verdicts.judge_fallbacks(Status(cpu_fallbacks=2), Status(cpu_fallbacks=2)).verdict == "warn"
+@pytest.mark.parametrize(("warm", "last", "verdict"), [(0, 0, "pass"), (2, 2, "warn"), (2, 3, "fail")])
+def test_a_fallback_fails_only_after_warmup(warm, last, verdict):
+    assert verdicts.judge_fallbacks(Status(cpu_fallbacks=warm), Status(cpu_fallbacks=last)).verdict == verdict
 
 
 def test_versions_outside_the_declared_range_fail():
