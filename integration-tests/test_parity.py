@@ -127,7 +127,7 @@ def random_parameters(chance):
     return chosen | {"seed": chance.getrandbits(64)}
 
 
-@pytest.mark.parametrize("name", ["smollm", "gpt2"])
+@pytest.mark.parametrize("name", [pytest.param("smollm", marks=pytest.mark.release), "gpt2"])
 def test_two_hundred_mixed_requests_compile_nothing(request, name):
     server, chance = request.getfixturevalue(name), random.Random(0)
     stock = reference(server.http.get("/info").json()["model_id"])

@@ -74,6 +74,7 @@ def test_attention_equals_torch_however_it_is_chunked(
     assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
 
 
+@pytest.mark.release
 @pytest.mark.skipif(not ON_X86, reason="needs a compiler for x86")
 def test_the_avx512_code_builds_apart_and_a_damaged_build_is_replaced(tmp_path):
     library = native_build.build(tmp_path, "-march=skylake-avx512")
