@@ -9,7 +9,7 @@ from tgi_protocol import VERSION, environment
 from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.errors import StartupError
 from tgi_protocol.logs import configure_logging
-from tgi_protocol.settings import add_flags, read_settings
+from tgi_protocol.settings import add_flags, configure
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,7 @@ def main() -> None:
     flags = parser.parse_args()
     configure_logging()
     try:
-        config, notes = read_settings(flags, environment.variables())
-        configure_logging(config.log_level, config.json_output)
-        for note in notes:
-            logger.info("%s", note)
+        config = configure(flags, environment.variables())
         sys.exit(supervise(config))
     except StartupError as error:
         logger.error("%s", error)

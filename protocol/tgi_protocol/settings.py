@@ -2,6 +2,7 @@
 
 import argparse
 import ipaddress
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from msgspec import inspect
 
 from tgi_protocol.config import Config, flag_name
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import LEVELS
+from tgi_protocol.logs import LEVELS, configure_logging
 from tgi_protocol.sizes import parse_bytes
 from tgi_protocol.tgi_options import OTHER_FLAGS, OTHER_VARIABLES
+
+logger = logging.getLogger(__name__)
 
 _SHORT_FLAGS = {"port": "-p", "graceful_termination_timeout": "-g"}
 _OLDER_NAMES = {"max_input_tokens": "max_input_length", "prefix_caching": "use_prefix_caching"}
@@ -89,6 +92,15 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
     if values.get("warmup_enabled") is False:
         values.setdefault("warmup", "off")
     return Settings(Config(**values), _check_other_options(lookup))
+
+
+def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
+    """How every command starts: reads the settings, sets up logging by them, and logs their notes."""
+    config, notes = read_settings(flags, variables)
+    configure_logging(config.log_level, config.json_output)
+    for note in notes:
+        logger.info("%s", note)
+    return config
 
 
 def _check_other_options(lookup: Callable[[str], _Given | None]) -> list[str]:

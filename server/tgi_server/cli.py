@@ -11,7 +11,7 @@ from tgi_protocol import environment
 from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.errors import StartupError
 from tgi_protocol.logs import configure_logging
-from tgi_protocol.settings import add_flags, read_settings
+from tgi_protocol.settings import add_flags, configure
 from tgi_server import measure
 from tgi_server.assembly import draw_up
 from tgi_server.doctor import command as doctor
@@ -41,10 +41,7 @@ def main() -> None:
 
 
 def _print_plan(flags: argparse.Namespace) -> None:
-    config, notes = read_settings(flags, environment.variables())
-    configure_logging(config.log_level, config.json_output)
-    for note in notes:
-        logger.info("%s", note)
+    config = configure(flags, environment.variables())
     plan = draw_up(config, plan_only=True).plan
     if flags.json:
         print(json.dumps(report.as_json(plan)))

@@ -42,7 +42,6 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
         {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=bool(config.compile_cache)
     )
 
-    obstacle = None
     if config.device in ("auto", "hpu"):
         obstacle = bridge.load(config, cache)
         if obstacle is None:

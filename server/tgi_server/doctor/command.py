@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -14,16 +13,13 @@ from rich.console import Console
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import configure_logging
-from tgi_protocol.settings import add_flags, read_settings
+from tgi_protocol.settings import add_flags, configure
 from tgi_server.devices import checkup
 from tgi_server.devices.finding import Finding
 from tgi_server.doctor import reference, trial, verdicts
 from tgi_server.doctor.apart import Stopped, run_apart
 from tgi_server.doctor.host import examine_host
 from tgi_server.doctor.report import as_table, make_report
-
-logger = logging.getLogger(__name__)
 
 _NO_MODEL = "(none)"
 _CHECK_FAILED = 1
@@ -43,10 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     variables = environment.variables()
-    config, notes = read_settings(flags, {"MODEL_ID": _NO_MODEL} | variables)
-    configure_logging(config.log_level, config.json_output)
-    for note in notes:
-        logger.info("%s", note)
+    config = configure(flags, {"MODEL_ID": _NO_MODEL} | variables)
     path = flags.report.expanduser()
     _require_writable(path)
 

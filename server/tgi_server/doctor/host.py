@@ -10,17 +10,18 @@ from pathlib import Path
 from huggingface_hub import constants as hub_constants
 from packaging.requirements import Requirement
 
-from tgi_protocol import VERSION, environment
+from tgi_protocol import VERSION
 from tgi_protocol.config import Config
 from tgi_protocol.sizes import format_bytes
 from tgi_server.devices.finding import Finding
+from tgi_server.devices.folders import configured_cache
 
 
 def examine_host(config: Config) -> Iterator[Finding]:
     yield judge_versions(_requirements())
     yield judge_folder(
         "compile cache",
-        Path(config.compile_cache or environment.default_cache_folder()),
+        configured_cache(config),
         "so each start compiles anew",
         "name a writable folder in --compile-cache",
     )

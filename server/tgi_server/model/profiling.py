@@ -1,7 +1,6 @@
 """The PROF_* variables: torch's profiler around a runner's serving steps."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import profiler
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices.base import Device
+from tgi_server.devices.folders import make_writable
 from tgi_server.engine.step import ChunkResult, Runner, Step
 from tgi_server.plan.buckets import Shape
 
@@ -27,12 +27,8 @@ def with_profiler(runner: Runner, config: Config, device: Device) -> Runner:
 class _ProfiledRunner:
     def __init__(self, runner: Runner, config: Config, device: Device) -> None:
         folder = Path(config.prof_path)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if not os.access(folder, os.W_OK):
-                raise PermissionError
-        except OSError:
-            raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.") from None
+        if not make_writable(folder):
+            raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.")
         # Asking for an activity that this torch lacks would fail the step that starts the profile.
         activities = set(device.profiler_activities())
         if not activities <= profiler.supported_activities():

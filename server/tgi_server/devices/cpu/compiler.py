@@ -11,7 +11,7 @@ from torch.fx.experimental import _config as shape_config
 
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Function
-from tgi_server.devices.cpu.native_build import find_compiler
+from tgi_server.devices.cpu.native_build import NO_COMPILER, find_compiler
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _OPTIONS: dict[str, Any] = {
 def obstacle() -> str | None:
     """Why torch.compile cannot work here, if it cannot."""
     if find_compiler() is None:
-        return "there is no C++ compiler (install g++, or name one in CXX)"
+        return NO_COMPILER
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
         return "Python's headers are missing (install python3-dev)"
     return None

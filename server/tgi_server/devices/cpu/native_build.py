@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tgi_protocol import environment
 
+NO_COMPILER = "there is no C++ compiler (install g++, or name one in CXX)"
+
 _SOURCES = Path(__file__).with_name("kernels")
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
 _BUILD_SECONDS = 300
@@ -33,7 +35,7 @@ def start(cache: Path) -> "Future[Path]":
 def build(cache: Path, target: str = "-march=native") -> Path:
     compiler = find_compiler()
     if compiler is None:
-        raise BuildError("there is no C++ compiler (install g++, or name one in CXX)")
+        raise BuildError(NO_COMPILER)
     # The predefined macros name the compiler's release and every instruction set in use, so machines
     # that share a cache never load each other's code.
     key = hashlib.sha256(_run([compiler, target, "-dM", "-E", "-x", "c++", os.devnull]))

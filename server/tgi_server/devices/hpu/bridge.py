@@ -12,6 +12,7 @@ from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices.hpu import driver
+from tgi_server.devices.hpu.facts import hpu_dtype
 from tgi_server.devices.hpu.fp8 import selection as fp8
 from tgi_server.devices.hpu.mode import Mode, choose_mode
 
@@ -92,7 +93,7 @@ def _recipe_folder(config: Config, mode: Mode, cache: Path) -> Path:
         torch_version,
         *cards,
         mode.execution,
-        config.dtype or "bfloat16",
+        hpu_dtype(config),
         *fp8.cache_key(config),
     ]
     folder = cache / "recipes" / re.sub(r"[^\w.+-]", "_", "-".join(parts))

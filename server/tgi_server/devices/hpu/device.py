@@ -104,7 +104,7 @@ class HpuDevice(Device):
 
     def keep(self, output: Tensor) -> Tensor:
         # Every replay of a graph returns the same tensors, and the next step starts before this one is read.
-        return _between_mark_steps(Tensor.clone)(output) if self._is_lazy else output
+        return _lazy_clone(output) if self._is_lazy else output
 
 
 class _Region(nn.Module):
@@ -129,12 +129,16 @@ def _then_mark_step(function: Function) -> Function:
 
 def _between_mark_steps(function: Function) -> Function:
     """A recipe is all that was recorded since the last mark, so it must not take in what came before."""
+    then_mark = _then_mark_step(function)
 
     def marked(*arguments: Any) -> Any:
         core.mark_step()
-        return _then_mark_step(function)(*arguments)
+        return then_mark(*arguments)
 
     return cast(Function, marked)
+
+
+_lazy_clone = _between_mark_steps(Tensor.clone)
 
 
 def _total(metric: str) -> int:

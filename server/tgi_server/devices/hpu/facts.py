@@ -17,6 +17,10 @@ GAUDI_SETTINGS = (
 _RUNTIME_BYTES = 3 * 2**29
 
 
+def hpu_dtype(config: Config) -> str:
+    return config.dtype or "bfloat16"
+
+
 def uses_fused_attention(config: Config) -> bool:
     return config.use_flash_attention is not False and not config.disable_custom_kernels
 
@@ -26,7 +30,7 @@ def recomputes_attention(config: Config) -> bool:
 
 
 def hpu_facts(config: Config, model: ModelFacts, available_bytes: int) -> DeviceFacts:
-    mode, dtype = choose_mode(config), config.dtype or "bfloat16"
+    mode, dtype = choose_mode(config), hpu_dtype(config)
     return DeviceFacts(
         name="hpu",
         execution=mode.execution,
