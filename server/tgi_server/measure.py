@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import configure_logging
-from tgi_protocol.settings import add_flags, read_settings
+from tgi_protocol.settings import add_flags, configure
 from tgi_server.assembly import draw_up
 from tgi_server.prompts_file import Prompt, read_prompts
 
@@ -31,8 +30,7 @@ def add_command(commands: Any) -> None:
 
 
 def _run(flags: argparse.Namespace) -> None:
-    config = read_settings(flags, environment.variables()).config
-    configure_logging(config.log_level, config.json_output)
+    config = configure(flags, environment.variables())
     measure(config, read_prompts(flags.prompts.expanduser()))
 
 
