@@ -54,7 +54,11 @@ def test_spellings(flags, variables, field, value):
         ("--max-input-tokens 9 --max-total-tokens 9", {}, r"--max-input-tokens \(9\) must be below"),
         ("--max-total-tokens 9 --max-batch-total-tokens 8", {}, r"--max-total-tokens \(9\) must be at most"),
         ("--max-batch-prefill-tokens 9 --max-batch-total-tokens 8", {}, "--max-batch-prefill-tokens"),
-        ("", {"API_KEY": "secret"}, "^API_KEY cannot be honoured: an API key is not supported. Remove it.$"),
+        (
+            "",
+            {"NGROK_EDGE": "edge"},
+            "^NGROK_EDGE cannot be honoured: a tunnel is not supported. Remove it.$",
+        ),
         ("--num-shard 2", {}, "--num-shard cannot be honoured"),
         ("--ngrok", {}, "--ngrok cannot be honoured"),
     ],

@@ -22,7 +22,7 @@ def _doc(text: str) -> Meta:
 
 
 def _variable(text: str) -> Meta:
-    """tgi-gaudi's variables, which have no flag."""
+    """For those of TGI's and tgi-gaudi's variables that have no flag."""
     return Meta(description=text, extra={"has_flag": False})
 
 
@@ -62,13 +62,26 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         Count | None, _doc("prompt tokens in one step are rounded up to a multiple")
     ] = None
     prefix_caching: Annotated[bool, _doc("reuse the cache blocks of earlier requests")] = True
+    speculate: Annotated[
+        int, Meta(ge=0, le=16), _doc("tokens to draft from the request's own text, and check in one step")
+    ] = 0
+    watermark_gamma: Annotated[
+        float, Meta(ge=0, le=1), _doc("share of the vocabulary that a watermark favours")
+    ] = 0.5
+    watermark_delta: Annotated[float, Meta(ge=-100, le=100), _doc("what it adds to their logits")] = 2.0
 
     hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
     port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000
+    api_key: Annotated[str | None, _doc("bearer token that clients must send")] = None
+    cors_allow_origin: Annotated[
+        tuple[str, ...], _doc("an origin whose pages may call; repeatable; unset: any")
+    ] = ()
     max_concurrent_requests: Annotated[Count, _doc("requests beyond this get 429")] = 128
+    max_best_of: Annotated[Count, _doc("largest best_of")] = 2
     max_stop_sequences: Annotated[int, Meta(ge=0), _doc("stop strings in a request")] = 4
     max_top_n_tokens: Annotated[int, Meta(ge=0), _doc("alternatives reported for a token")] = 5
     max_client_batch_size: Annotated[Count, _doc("prompts in one completions request")] = 4
+    disable_grammar_support: Annotated[bool, _doc("refuse grammars, response formats and tools")] = False
     validation_workers: Annotated[Count, _doc("threads that tokenize")] = 2
     payload_limit: Annotated[Count, _doc("bytes in a request body")] = 2_000_000
     graceful_termination_timeout: Annotated[
@@ -76,6 +89,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 90
     json_output: Annotated[bool, _doc("log JSON lines")] = False
     log_level: Annotated[str, _doc("debug, info, warn or error")] = "info"
+
+    compute_type: Annotated[str | None, _variable("the x-compute-type header")] = None
+    aip_predict_route: Annotated[str | None, _variable("Vertex AI's route for predictions")] = None
+    aip_health_route: Annotated[str | None, _variable("Vertex AI's route for health")] = None
 
     pt_hpu_lazy_mode: Annotated[bool | None, _variable("lazy mode, and not torch.compile")] = None
     enable_hpu_graph: Annotated[bool | None, _variable("HPU graphs, in lazy mode")] = None

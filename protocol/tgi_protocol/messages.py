@@ -7,6 +7,8 @@ from msgspec import Struct
 FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
+MAX_BIASED_TOKENS = 1024
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """The defaults change nothing, and choose greedily."""
@@ -19,6 +21,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0  # OpenAI's: times an id's count in the answer
     presence_penalty: float = 0.0  # OpenAI's: once per id of the answer
     seed: int = 0  # unsigned, 64 bits
+    bias_ids: tuple[int, ...] = ()  # distinct, and at most MAX_BIASED_TOKENS
+    biases: tuple[float, ...] = ()  # added to their logits, before the penalties
+    watermark: bool = False
 
     @property
     def has_penalty(self) -> bool:
@@ -35,6 +40,8 @@ class Request(Struct, frozen=True, kw_only=True):
     score_prompt: bool = False
     ignore_eos: bool = False
     cache_salt: str = ""  # requests share cache blocks only under the same salt
+    grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
+    traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
 
 
 class ScoredToken(Struct, frozen=True):
@@ -77,6 +84,8 @@ class Status(Struct, frozen=True, kw_only=True):
     padding_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class Update(Struct, frozen=True, kw_only=True):
@@ -97,7 +106,9 @@ class TokenizerFiles(Struct, frozen=True, kw_only=True):
 
     tokenizer_json: str
     chat_template: str | None = None
+    tool_template: str | None = None  # of a model that keeps a second one for requests with tools
     special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
+    eos_ids: tuple[int, ...] = ()  # every token that ends an answer
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

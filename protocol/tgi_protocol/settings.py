@@ -1,6 +1,7 @@
 """Flags and environment variables, read once into a Config. The command line wins."""
 
 import argparse
+import contextlib
 import ipaddress
 import logging
 from collections.abc import Callable, Mapping
@@ -56,7 +57,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options["metavar"] = "|".join(map(str, field.kind.values))
         else:
             options["metavar"] = "N" if isinstance(field.kind, inspect.IntType) else "TEXT"
-        if field.default not in (None, False, msgspec.NODEFAULT):
+        if field.default not in (None, False, (), msgspec.NODEFAULT):
             options["help"] += f" (default: {str(field.default).lower()})"
         parser.add_argument(*flags, **options)
     parser.add_argument("--max-input-length", help=argparse.SUPPRESS)
@@ -157,6 +158,15 @@ def _parse_by_type(kind: inspect.Type, text: str) -> Any:
         if not (text.isdecimal() and len(text) < 20 and low <= int(text) <= high):
             raise ValueError(f"expected a whole number from {low} to {high}")
         return int(text)
+    if isinstance(kind, inspect.FloatType):
+        assert kind.ge is not None
+        assert kind.le is not None
+        with contextlib.suppress(ValueError):
+            if kind.ge <= float(text) <= kind.le:
+                return float(text)
+        raise ValueError(f"expected a number from {kind.ge} to {kind.le}")
+    if isinstance(kind, inspect.VarTupleType):
+        return tuple(filter(None, map(str.strip, text.split(","))))
     return text
 
 

@@ -27,17 +27,13 @@ _INTERLEAVED = "prompts are chunked and take turns with decoding"
 _ONE_PROCESS = "one engine process needs no rendezvous"
 
 OTHER_FLAGS = {
-    "api_key": _refused("an API key"),
-    "cors_allow_origin": _refused("CORS"),
     "cuda_graphs": _ignored("the plan chooses the shapes"),
     "cuda_memory_fraction": _refused("a share of the card (give --device-memory)", "1", "1.0"),
-    "disable_grammar_support": _ignored("grammars are always refused", is_switch=True),
     "enable_prefill_logprobs": _ignored("prompt log-probabilities are always on offer", is_switch=True),
     "env": _ignored("the device and the plan are always logged", is_switch=True, short_flag="-e"),
     "lora_adapters": _refused("serving adapters"),
     "master_addr": _ignored(_ONE_PROCESS),
     "master_port": _ignored(_ONE_PROCESS),
-    "max_best_of": _ignored("best_of above 1 is always refused"),
     "max_waiting_tokens": _ignored(_INTERLEAVED),
     "ngrok": _refused_switch("a tunnel"),
     "ngrok_authtoken": _refused("a tunnel"),
@@ -50,12 +46,9 @@ OTHER_FLAGS = {
     "rope_scaling": _refused("overriding the model's RoPE"),
     "shard_uds_path": _ignored("the engine listens in a private temporary folder"),
     "sharded": _refused("sharding", "false"),
-    "speculate": _refused("speculation", "0"),
     "tokenizer_config_path": _refused("another tokenizer_config.json"),
     "usage_stats": _ignored("no usage statistics are ever sent"),
     "waiting_served_ratio": _ignored(_INTERLEAVED),
-    "watermark_delta": _ignored("watermarks are always refused"),
-    "watermark_gamma": _ignored("watermarks are always refused"),
     "weights_cache_override": _refused("a separate weights folder (give the folder as --model-id)"),
 }
 

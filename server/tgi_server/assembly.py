@@ -49,6 +49,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
 
     config, checkpoint, anatomy, device, plan = blueprint
     tokenizer = checkpoint.tokenizer()
+    eos_ids = checkpoint.eos_ids(tokenizer)
     info = EngineInfo(
         model_id=config.model_id,
         model_sha=checkpoint.sha,
@@ -61,10 +62,10 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
         max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
-        tokenizer=export_tokenizer(tokenizer),
+        tokenizer=export_tokenizer(tokenizer, eos_ids),
     )
     logger.info("Loading the weights.")
     parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)
     device.adapt_model(parts)
     runner = with_profiler(ModelRunner(parts, plan, device, config.max_top_n_tokens), config, device)
-    return Engine(config, plan, runner, checkpoint.eos_ids(tokenizer), device.steps_in_flight), info
+    return Engine(config, plan, runner, eos_ids, device.steps_in_flight), info

@@ -30,7 +30,8 @@ def reference(name):
 
 @cache
 def files(name):
-    return export_tokenizer(reference(name))
+    tokenizer = reference(name)
+    return export_tokenizer(tokenizer, frozenset({tokenizer.eos_token_id} - {None}))
 
 
 @cache

@@ -1,6 +1,15 @@
 """What a user asks for, before it is checked."""
 
+from collections.abc import Mapping
+from typing import Literal
+
 from msgspec import Struct
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["regex", "json", "lark"]
+    source: str  # a pattern, a JSON schema as text, or llguidance's Lark
+    field: str = "grammar"  # what a message calls it
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -20,6 +29,9 @@ class Options(Struct, frozen=True, kw_only=True):
     truncate: int | None = None  # keeps the end of the prompt
     score_prompt: bool = False
     ignore_eos: bool = False
+    logit_bias: Mapping[int, float] | None = None
+    watermark: bool = False
+    grammar: Grammar | None = None
 
 
 class Dialect(Struct, frozen=True, kw_only=True):

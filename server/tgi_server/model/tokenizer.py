@@ -6,7 +6,7 @@ from tgi_protocol.errors import StartupError
 from tgi_protocol.messages import TokenizerFiles
 
 
-def export_tokenizer(tokenizer: Any) -> TokenizerFiles:
+def export_tokenizer(tokenizer: Any, eos_ids: frozenset[int]) -> TokenizerFiles:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise StartupError(
@@ -20,6 +20,8 @@ def export_tokenizer(tokenizer: Any) -> TokenizerFiles:
     return TokenizerFiles(
         tokenizer_json=backend.to_str(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        eos_ids=tuple(sorted(eos_ids)),
         special_tokens={
             name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)
         },
