@@ -2,22 +2,24 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ValidationError
-from tgi_protocol.messages import EngineInfo, Request, Sampling
+from tgi_protocol.messages import MAX_BIASED_TOKENS, EngineInfo, Request, Sampling
 from tgi_text.chat_template import ChatTemplate, Message
+from tgi_text.grammar import compile_grammar
 from tgi_text.id_text import parse_ids
-from tgi_text.options import Dialect, Options
+from tgi_text.options import Dialect, Grammar, Options
 from tgi_text.tokenizer import TextTokenizer, require_unicode
 
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_K = 2**31 - 1
 MAX_SEED = 2**64 - 1
+MAX_BIAS = 100
 # tgi-gaudi's default. With no end token to stop it, every answer would otherwise fill the context.
 NEW_TOKENS_WITHOUT_EOS = 100
 
@@ -40,6 +42,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_stop_sequences: int
     max_top_n_tokens: int
     ignore_eos: bool = False  # for every request
+    grammar_obstacle: str | None = None
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -69,12 +72,13 @@ class Validator:
             max_stop_sequences=config.max_stop_sequences,
             max_top_n_tokens=config.max_top_n_tokens,
             ignore_eos=config.text_generation_server_ignore_eos_token,
+            grammar_obstacle=_grammar_obstacle(info, config),
         )
         template = ChatTemplate(files.chat_template, files.special_tokens)
         return cls(TextTokenizer(files.tokenizer_json), template, limits)
 
     def validate(self, request_id: int, prompt: Prompt, options: Options, dialect: Dialect) -> ValidRequest:
-        sampling = _sampling(options, dialect)
+        sampling = self._with_biases(_sampling(options, dialect), options.logit_bias or {})
         if options.max_new_tokens is not None and options.max_new_tokens < dialect.min_new_tokens:
             raise _broken(dialect.length_field, f">= {dialect.min_new_tokens}", options.max_new_tokens)
         self._check_stops(options.stop, dialect)
@@ -88,8 +92,23 @@ class Validator:
             top_n_tokens=options.top_n_tokens or 0,
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
+            grammar=options.grammar and self._compile(options.grammar),
         )
         return ValidRequest(request=request, prompt_text=text, stop=options.stop, keep_stop=dialect.keep_stop)
+
+    def _with_biases(self, sampling: Sampling, biases: Mapping[int, float]) -> Sampling:
+        if len(biases) > MAX_BIASED_TOKENS:
+            raise _broken("logit_bias", f"for at most {MAX_BIASED_TOKENS} tokens", len(biases))
+        for token_id, bias in biases.items():
+            if not 0 <= token_id < self.limits.vocab_size:
+                raise _broken("logit_bias", f"for token ids from 0 to {self.limits.vocab_size - 1}", token_id)
+            _check_range("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
+        return replace(sampling, bias_ids=tuple(biases), biases=tuple(biases.values()))
+
+    def _compile(self, grammar: Grammar) -> str:
+        if self.limits.grammar_obstacle:
+            raise ValidationError(f"`{grammar.field}` is not supported, as {self.limits.grammar_obstacle}")
+        return compile_grammar(grammar)
 
     def _check_stops(self, stops: Sequence[str], dialect: Dialect) -> None:
         if stops and dialect.text_is_ids:
@@ -149,6 +168,12 @@ class Validator:
         return min(room, NEW_TOKENS_WITHOUT_EOS) if self.limits.ignore_eos else room
 
 
+def _grammar_obstacle(info: EngineInfo, config: Config) -> str | None:
+    if config.disable_grammar_support:
+        return "the server runs with --disable-grammar-support"
+    return None if info.tokenizer.eos_ids else "the model names no end token to finish a grammar with"
+
+
 def _sampling(options: Options, dialect: Dialect) -> Sampling:
     # Each comparison is written so that NaN fails it.
     if not 0 <= options.temperature < math.inf:
@@ -166,6 +191,7 @@ def _sampling(options: Options, dialect: Dialect) -> Sampling:
         repetition_penalty=_bounded(repetition_penalty),
         frequency_penalty=options.frequency_penalty or 0.0,
         presence_penalty=options.presence_penalty or 0.0,
+        watermark=options.watermark,
     )
     if options.temperature == 0:
         return greedy
