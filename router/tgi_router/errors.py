@@ -58,10 +58,3 @@ def refuse_unsupported(**is_used: object) -> None:
     for field, used in is_used.items():
         if used:
             raise ValidationError(f"`{field}` is not supported by this server; leave it out")
-
-
-def require_one(field: str, count: int | None) -> None:
-    if count is not None and count != 1:
-        raise ValidationError(
-            f"`{field}` must be 1, as this server gives one answer a prompt. Given: {count}"
-        )

@@ -13,6 +13,7 @@ from tgi_protocol.messages import Output
 from tgi_router.service import Service, service_of
 from tgi_router.timings import Timings
 from tgi_text.answer import Answer, Piece
+from tgi_text.copies import copy_request
 from tgi_text.options import Dialect, Options
 from tgi_text.tokenizer import TextTokenizer
 from tgi_text.validation import Prompt, ValidRequest
@@ -21,22 +22,29 @@ logger = logging.getLogger(__name__)
 
 
 class Generation:
-    """Entering admits, validates and submits every prompt, or none. Leaving cancels what still runs."""
+    """Entering admits, validates and submits every prompt, or none. Leaving cancels what still runs.
 
-    def __init__(self, request: Request, prompts: Sequence[Prompt], options: Options, dialect: Dialect):
+    Each prompt gets `copies` choices, which lie side by side.
+    """
+
+    def __init__(
+        self, request: Request, prompts: Sequence[Prompt], options: Options, dialect: Dialect, copies: int = 1
+    ) -> None:
         self.service: Service = service_of(request)
         self.arrived_at = time.perf_counter()
         model = self.service.ready_model()
         self.info = model.info
         self.tokenizer: TextTokenizer = model.validator.tokenizer
         self.choices: list[Choice] = []
+        self.prompt_tokens = 0  # each prompt counts once
         self._validator = model.validator
         self._receive = request.receive
         self._prompts = prompts
         self._options = options
         self._dialect = dialect
         self._unread: list[tuple[Choice, Piece]] = []
-        self._unfinished = len(prompts)
+        self._copies = copies
+        self._unfinished = self._slots = len(prompts) * copies
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
 
@@ -46,7 +54,7 @@ class Generation:
         return self._unfinished == 0 and not self._unread
 
     async def __aenter__(self) -> "Generation":
-        service, count = self.service, len(self._prompts)
+        service, count = self.service, self._slots
         service.metrics.count_requests(count)
         try:
             service.take_slots(count)
@@ -82,6 +90,20 @@ class Generation:
             while not self.finished:
                 await self.read()
 
+    def keep_best(self, count: int) -> list["Choice"]:
+        """Narrows each prompt's ended choices to those with the likeliest tokens, and returns the others."""
+        kept, others = [], []
+        for start in range(0, len(self.choices), self._copies):
+            group = self.choices[start : start + self._copies]
+            if count < len(group):
+                group.sort(key=lambda choice: -choice.answer.mean_logprob)
+            kept += group[:count]
+            others += group[count:]
+        for index, choice in enumerate(kept):
+            choice.index = index
+        self.choices = kept
+        return others
+
     def wake(self) -> None:
         self._has_news.set()
 
@@ -108,11 +130,17 @@ class Generation:
         if self._error is not None:
             raise self._error
         self.service.running_model()
-        for index, valid in enumerate(requests):
-            choice = Choice(self, index, valid)
-            self.choices.append(choice)
-            self.service.metrics.record_submission(valid.request)
-            self.service.engine.submit(valid.request, choice)
+        for valid in requests:
+            self.prompt_tokens += len(valid.request.prompt_ids)
+            self._start(valid)
+            for number in range(1, self._copies):
+                self._start(copy_request(valid, next(self.service.request_ids), number))
+
+    def _start(self, valid: ValidRequest) -> None:
+        choice = Choice(self, len(self.choices), valid)
+        self.choices.append(choice)
+        self.service.metrics.record_submission(valid.request)
+        self.service.engine.submit(valid.request, choice)
 
     async def _watch_client(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -126,13 +154,13 @@ class Generation:
     def _close(self, error: BaseException | None) -> None:
         self._watcher.cancel()
         self._cancel_all()
-        self.service.return_slots(len(self._prompts))
+        self.service.return_slots(self._slots)
         if self._unfinished:
             self.service.metrics.count_failures(error or self._error, self._unfinished)
 
 
 class Choice:
-    """One prompt of a generation. It keeps its tokens, and finds stop strings as they arrive, so that a
+    """One answer of a generation. It keeps its tokens, and finds stop strings as they arrive, so that a
     client which reads slowly does not keep the engine working."""
 
     timings: Timings  # once the answer has ended

@@ -11,7 +11,7 @@ import grpc
 from starlette.requests import Request
 
 from tgi_protocol.config import Config
-from tgi_protocol.errors import GenerationError, OverloadedError, UnavailableError
+from tgi_protocol.errors import GenerationError, OverloadedError, UnavailableError, ValidationError
 from tgi_protocol.messages import EngineInfo, Update
 from tgi_router.engine_client import EngineClient
 from tgi_router.metrics import Metrics
@@ -62,6 +62,11 @@ class Service:
 
     def take_slots(self, count: int) -> None:
         limit = self.config.max_concurrent_requests
+        if count > limit:  # trying again would never help
+            raise ValidationError(
+                f"the prompts times `n` or `best_of` must be at most {limit} (--max-concurrent-requests). "
+                f"Given: {count}"
+            )
         if self._slots_taken + count > limit:
             raise OverloadedError(f"Model is overloaded: it takes {limit} requests at once; try again later")
         self._slots_taken += count

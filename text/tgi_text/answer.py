@@ -44,6 +44,10 @@ class Answer:
     def tokens(self) -> list[ScoredToken]:
         return [piece.token for piece in self.pieces if piece.token is not None]
 
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens) / max(len(self.pieces), 1)
+
     def push(self, output: Output) -> Piece:
         """If the piece has an ending and the output has none, the caller must cancel the request."""
         if output.prompt_scores:

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from tgi_protocol.errors import ValidationError
-from tgi_router.errors import refuse_unsupported, require_one
+from tgi_router.errors import refuse_unsupported
+from tgi_router.grammars import read_grammar
 from tgi_router.native.schema import Parameters
 from tgi_text.options import Dialect, Options
 
@@ -19,14 +20,9 @@ ID_DIALECT = replace(DIALECT, text_is_ids=True)
 
 
 def read_options(parameters: Parameters, *, stream: bool) -> Options:
-    require_one("best_of", parameters.best_of)
     if stream and parameters.decoder_input_details:
         raise ValidationError("`decoder_input_details` is not supported when streaming")
-    refuse_unsupported(
-        watermark=parameters.watermark,
-        grammar=parameters.grammar is not None,
-        adapter_id=parameters.adapter_id,
-    )
+    refuse_unsupported(adapter_id=parameters.adapter_id)
     return Options(
         max_new_tokens=parameters.max_new_tokens,
         temperature=_temperature(parameters),
@@ -42,7 +38,25 @@ def read_options(parameters: Parameters, *, stream: bool) -> Options:
         truncate=parameters.truncate,
         score_prompt=bool(parameters.decoder_input_details),
         ignore_eos=bool(parameters.ignore_eos),
+        watermark=bool(parameters.watermark),
+        grammar=read_grammar(parameters.grammar, "grammar"),
     )
+
+
+def read_best_of(parameters: Parameters, limit: int, *, stream: bool) -> int:
+    count = parameters.best_of
+    if count is None or count == 1:
+        return 1
+    if stream:
+        raise ValidationError("`best_of` != 1 is not supported when streaming")
+    if not 1 <= count <= limit:
+        raise ValidationError(f"`best_of` must be > 0 and <= {limit} (--max-best-of). Given: {count}")
+    # As in TGI, a temperature of 1 passes here, though it does not turn sampling on.
+    if _temperature(parameters) == 0 and parameters.temperature != 1:
+        raise ValidationError("you must use sampling when `best_of` is > 1: set `do_sample`")
+    if parameters.seed is not None:
+        raise ValidationError("`seed` must not be set when `best_of` is > 1")
+    return count
 
 
 def _temperature(parameters: Parameters) -> float:

@@ -1,6 +1,9 @@
 """An answer in TGI's form, whole or as events."""
 
+from collections.abc import Sequence
+
 from msgspec import UNSET
+from msgspec.structs import asdict
 
 from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import ScoredToken
@@ -8,9 +11,11 @@ from tgi_router.errors import describe
 from tgi_router.event_stream import event
 from tgi_router.generation import Choice
 from tgi_router.native.schema import (
+    BestOfSequence,
     Details,
     GenerateResponse,
     PrefillToken,
+    SequenceDetails,
     StreamDetails,
     StreamResponse,
     Token,
@@ -28,8 +33,15 @@ class Reply:
         self._with_details = with_details
         self._events_sent = 0
 
-    def whole(self, choice: Choice) -> GenerateResponse:
-        details = self._details(choice) if self._with_details else UNSET
+    def whole(self, choice: Choice, others: Sequence[Choice]) -> GenerateResponse:
+        """`others` are those that `best_of` passed over."""
+        if not self._with_details:
+            return GenerateResponse(self._generated_text(choice))
+        sequences = [
+            BestOfSequence(generated_text=self._generated_text(other), **asdict(self._details(other)))
+            for other in others
+        ]
+        details = Details(best_of_sequences=sequences or UNSET, **asdict(self._details(choice)))
         return GenerateResponse(self._generated_text(choice), details)
 
     def piece(self, choice: Choice, piece: Piece) -> bytes:
@@ -61,10 +73,10 @@ class Reply:
     def _token_text(self, token_id: int, text: str) -> str:
         return self._special_tokens.get(token_id, text)
 
-    def _details(self, choice: Choice) -> Details:
+    def _details(self, choice: Choice) -> SequenceDetails:
         answer, request = choice.answer, choice.request
         assert answer.ending is not None
-        return Details(
+        return SequenceDetails(
             finish_reason=answer.ending,
             generated_tokens=len(answer.pieces),
             seed=_seed(choice),

@@ -8,26 +8,31 @@ from tgi_router.bodies import json_response, read_json
 from tgi_router.event_stream import EventStream
 from tgi_router.generation import Generation
 from tgi_router.headers import final_headers
-from tgi_router.native.parameters import DIALECT, ID_DIALECT, read_options
+from tgi_router.native.parameters import DIALECT, ID_DIALECT, read_best_of, read_options
 from tgi_router.native.replies import IdReply, Reply
-from tgi_router.native.schema import GenerateOrStreamRequest, GenerateRequest, SimpleToken
+from tgi_router.native.schema import GenerateOrStreamRequest, GenerateRequest, GenerateResponse, SimpleToken
 from tgi_router.service import service_of
 
 
 async def generate_or_stream(request: Request) -> Response:
+    return await answer(request, await read_json(request, GenerateOrStreamRequest))
+
+
+async def answer(request: Request, body: GenerateOrStreamRequest) -> Response:
     """The Inference API's form: the reply is a list, and starts with the prompt unless told otherwise."""
-    body = await read_json(request, GenerateOrStreamRequest)
     generation, reply = _prepare(request, body, stream=body.stream, full_text_by_default=True)
     if body.stream:
         return EventStream(generation, reply)
-    await generation.complete()
-    return json_response([reply.whole(generation.choices[0])], headers=final_headers(generation))
+    return json_response([await _complete(generation, reply)], headers=final_headers(generation))
 
 
 async def generate(request: Request) -> Response:
     generation, reply = _prepare(request, await read_json(request, GenerateRequest), stream=False)
-    await generation.complete()
-    return json_response(reply.whole(generation.choices[0]), headers=final_headers(generation))
+    return json_response(await _complete(generation, reply), headers=final_headers(generation))
+
+
+async def generate_one(request: Request, body: GenerateRequest) -> GenerateResponse:
+    return await _complete(*_prepare(request, body, stream=False))
 
 
 async def generate_stream(request: Request) -> Response:
@@ -45,14 +50,21 @@ async def tokenize(request: Request) -> Response:
     )
 
 
+async def _complete(generation: Generation, reply: Reply) -> GenerateResponse:
+    await generation.complete()
+    others = generation.keep_best(1)
+    return reply.whole(generation.choices[0], others)
+
+
 def _prepare(
     request: Request, body: GenerateRequest, *, stream: bool, full_text_by_default: bool = False
 ) -> tuple[Generation, Reply]:
     parameters, service = body.parameters, service_of(request)
     dialect, reply_type = (ID_DIALECT, IdReply) if service.config.skip_tokenizer_in_tgi else (DIALECT, Reply)
     with service.metrics.counting_refusal():
+        best_of = read_best_of(parameters, service.config.max_best_of, stream=stream)
         options = read_options(parameters, stream=stream)
-    generation = Generation(request, [body.inputs], options, dialect)
+    generation = Generation(request, [body.inputs], options, dialect, copies=best_of)
     full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text
     reply = reply_type(
         generation.tokenizer,

@@ -1,9 +1,8 @@
 """The bodies of TGI's own routes. Unknown fields are ignored, and a null parameter is an absent one."""
 
-from typing import Any
-
 from msgspec import UNSET, Struct, UnsetType
 
+from tgi_router.grammars import OutputFormat
 from tgi_text.answer import Ending
 
 
@@ -25,11 +24,10 @@ class Parameters(Struct, frozen=True, kw_only=True):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: int | None = None
-    # Read only to be refused.
     best_of: int | None = None
     watermark: bool | None = None
-    grammar: Any = None
-    adapter_id: str | None = None
+    grammar: OutputFormat | None = None
+    adapter_id: str | None = None  # read only to be refused
 
 
 class GenerateRequest(Struct, kw_only=True):
@@ -55,13 +53,21 @@ class PrefillToken(Struct, gc=False):
     logprob: float | None
 
 
-class Details(Struct, kw_only=True):
+class SequenceDetails(Struct, kw_only=True):
     finish_reason: Ending
     generated_tokens: int
     seed: int | None
     prefill: list[PrefillToken]
     tokens: list[Token]
     top_tokens: list[list[Token]] | UnsetType = UNSET
+
+
+class BestOfSequence(SequenceDetails, kw_only=True):
+    generated_text: str
+
+
+class Details(SequenceDetails, kw_only=True):
+    best_of_sequences: list[BestOfSequence] | UnsetType = UNSET
 
 
 class GenerateResponse(Struct):

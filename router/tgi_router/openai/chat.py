@@ -26,7 +26,7 @@ from tgi_router.openai.schema import (
     TokenLogprob,
     TopLogprob,
 )
-from tgi_router.openai.shared import FINISH_REASONS, Reply, read_options, token_label
+from tgi_router.openai.shared import FINISH_REASONS, Reply, read_counts, read_options, token_label
 from tgi_router.service import service_of
 from tgi_text.answer import Piece
 from tgi_text.options import Dialect
@@ -38,33 +38,55 @@ _ROLE = "assistant"
 
 
 async def chat_completions(request: Request) -> Response:
-    body = await read_json(request, ChatRequest)
+    return await answer(request, await read_json(request, ChatRequest))
+
+
+async def answer(request: Request, body: ChatRequest) -> Response:
     from_text_generation = body.model == "tgi" and body.repetition_penalty is not msgspec.UNSET
     if from_text_generation:
         use_older_errors(request, as_event=bool(body.stream))
-    generation = _prepare(request, body)
+    generation, n = _prepare(request, body)
     reply = (_OlderReply if from_text_generation else _ChatReply)(generation, body)
     if body.stream:
         return EventStream(generation, reply)
-    await generation.complete()
+    await reply.complete(n)
     return json_response(reply.whole(), headers=final_headers(generation))
 
 
-def _prepare(request: Request, body: ChatRequest) -> Generation:
+async def chat_text(request: Request, body: ChatRequest) -> str:
+    """A whole answer, for the routes that have room for one text only."""
+    generation, _ = _prepare(request, body)
+    await generation.complete()
+    generation.keep_best(1)
+    return generation.choices[0].answer.text
+
+
+def chat_prompt(request: Request, body: ChatRequest) -> Chat:
+    """More than its `messages` shapes the prompt: `prompt_text` renders all of it."""
+    refuse_unsupported(
+        tools=body.tools,
+        tool_choice=body.tool_choice not in _NO_TOOL_NEEDED,
+        functions=body.functions,
+        function_call=body.function_call not in _NO_TOOL_NEEDED,
+    )
+    return Chat([_template_message(message) for message in body.messages])
+
+
+def prompt_text(request: Request, body: ChatRequest) -> str:
+    """What generation would read, tools included. It runs the template, so call it off the loop."""
+    return service_of(request).ready_model().validator.template.render(chat_prompt(request, body).messages)
+
+
+def _prepare(request: Request, body: ChatRequest) -> tuple[Generation, int]:
     dialect, max_tokens = _DIALECT, body.max_tokens
     if body.max_completion_tokens is not None:
         dialect = msgspec.structs.replace(dialect, length_field="max_completion_tokens")
         max_tokens = body.max_completion_tokens
     with service_of(request).metrics.counting_refusal():
-        refuse_unsupported(
-            tools=body.tools,
-            tool_choice=body.tool_choice not in _NO_TOOL_NEEDED,
-            functions=body.functions,
-            function_call=body.function_call not in _NO_TOOL_NEEDED,
-        )
+        n, best_of = read_counts(body)
         options = read_options(body, max_tokens=max_tokens, top_n_tokens=body.top_logprobs)
-        chat = Chat([_template_message(message) for message in body.messages])
-    return Generation(request, [chat], options, dialect)
+        chat = chat_prompt(request, body)
+    return Generation(request, [chat], options, dialect, copies=best_of), n
 
 
 def _template_message(message: Message) -> dict[str, Any]:
@@ -88,7 +110,7 @@ class _ChatReply(Reply):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(generation, body, id_prefix="chatcmpl", kind=kind)
         self._with_logprobs = bool(body.logprobs or body.top_logprobs)
-        self._role = _ROLE
+        self._begun: set[int] = set()
 
     def whole(self) -> Envelope[ChatChoice]:
         choices = [
@@ -103,8 +125,8 @@ class _ChatReply(Reply):
         return self._envelope(choices, self._usage())
 
     def piece(self, choice: Choice, piece: Piece) -> bytes:
-        delta = AssistantMessage(self._role, piece.released)
-        self._role = self._later_role
+        delta = AssistantMessage(self._later_role if choice.index in self._begun else _ROLE, piece.released)
+        self._begun.add(choice.index)
         logprobs = self._logprobs([piece.token]) if self._with_logprobs and piece.token else None
         chunk = ChatDeltaChoice(choice.index, delta, logprobs, FINISH_REASONS[piece.ending])
         return event(self._envelope([chunk]))

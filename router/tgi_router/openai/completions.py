@@ -14,7 +14,7 @@ from tgi_router.event_stream import EventStream, event
 from tgi_router.generation import Choice, Generation
 from tgi_router.headers import final_headers
 from tgi_router.openai.schema import CompletionChoice, CompletionLogprobs, CompletionRequest, Envelope
-from tgi_router.openai.shared import FINISH_REASONS, Reply, read_options, token_label
+from tgi_router.openai.shared import FINISH_REASONS, Reply, read_counts, read_options, token_label
 from tgi_router.service import service_of
 from tgi_text.answer import Ending, Piece
 from tgi_text.options import Dialect
@@ -24,21 +24,25 @@ _DIALECT = Dialect()
 
 
 async def completions(request: Request) -> Response:
-    body = await read_json(request, CompletionRequest)
+    return await answer(request, await read_json(request, CompletionRequest))
+
+
+async def answer(request: Request, body: CompletionRequest) -> Response:
     service = service_of(request)
     with service.metrics.counting_refusal():
         if body.suffix:
             raise SuffixError("`suffix` is not supported by this server; leave it out")
         prompts = _prompts(body, service.config.max_client_batch_size)
+        n, best_of = read_counts(body)
         score_prompt = bool(body.echo) and body.logprobs is not None
         options = read_options(
             body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
         )
-    generation = Generation(request, prompts, options, _DIALECT)
+    generation = Generation(request, prompts, options, _DIALECT, copies=best_of)
     reply = _CompletionReply(generation, body)
     if body.stream:
         return EventStream(generation, reply)
-    await generation.complete()
+    await reply.complete(n)
     return json_response(reply.whole(), headers=final_headers(generation))
 
 

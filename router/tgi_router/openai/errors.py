@@ -1,16 +1,29 @@
 """Errors on /v1. openai reports only `error.message`; the other clients choose a class by `error_type`."""
 
+import re
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_router.bodies import json_response
 from tgi_router.errors import ErrorBody
 from tgi_router.event_stream import EVENT_STREAM, event
-from tgi_router.openai.schema import ErrorDetail, ErrorEnvelope
+from tgi_router.openai.schema import ChatRequest, CompletionRequest, ErrorDetail, ErrorEnvelope
+
+# A refusal names its field in backticks. The body's parser gives a path, such as `$.messages[0].role`.
+_FIELDS = "|".join({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__})
+_PATH = re.compile(r"at `\$\.([^`]+)`$")
+_FIELD = re.compile(rf"`((?:{_FIELDS})(?:[.\[][^`]*)?)`")
+_TOO_MANY_TOKENS = re.compile(r"`(?:messages|prompt)` (?:tokens \+|must have at most \d+ tokens)")
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def error_envelope(status: int, body: ErrorBody) -> ErrorEnvelope:
-    return ErrorEnvelope(ErrorDetail(body.error, body.error_type, status), body.error_type)
+    named = _PATH.search(body.error) or _FIELD.search(body.error)
+    # Frameworks shorten the history when they see this code.
+    code = "context_length_exceeded" if _TOO_MANY_TOKENS.search(body.error) else _CODES.get(status)
+    detail = ErrorDetail(body.error, body.error_type, named[1] if named else None, code, status)
+    return ErrorEnvelope(detail, body.error_type)
 
 
 def use_older_errors(request: Request, *, as_event: bool) -> None:

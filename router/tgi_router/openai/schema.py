@@ -4,6 +4,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
+from tgi_router.grammars import OutputFormat
+
 ChoiceT = TypeVar("ChoiceT")
 
 
@@ -22,19 +24,18 @@ class SharedRequest(Struct, kw_only=True):
     presence_penalty: float | None = None
     seed: int | None = None
     stop: str | tuple[str, ...] | None = None
+    n: int | None = None
+    best_of: int | None = None
+    logit_bias: dict[str, float] | list[float] | None = None  # TGI's clients know only the list
+    response_format: OutputFormat | None = None
     # Not OpenAI's.
     top_k: int | None = None
     typical_p: float | None = None
     repetition_penalty: float | UnsetType | None = UNSET  # a null here tells one client from the others
     ignore_eos: bool | None = None
-    # Read only to be refused.
-    n: int | None = None
-    best_of: int | None = None
-    logit_bias: Any = None
-    response_format: Any = None
-    grammar: Any = None
+    grammar: OutputFormat | None = None
     watermark: bool | None = None
-    adapter_id: str | None = None
+    adapter_id: str | None = None  # read only to be refused
 
 
 class ContentPart(Struct):
@@ -138,6 +139,8 @@ class CompletionChoice(Struct):
 class ErrorDetail(Struct):
     message: str
     type: str
+    param: str | None
+    code: str | None
     http_status_code: int
 
 

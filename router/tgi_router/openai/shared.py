@@ -1,5 +1,6 @@
 """What chat and completions have in common: most options, the envelope, and a stream's end."""
 
+import re
 import time
 import uuid
 from typing import TypeVar
@@ -7,14 +8,15 @@ from typing import TypeVar
 from msgspec import UNSET
 
 from tgi_protocol import VERSION
-from tgi_protocol.errors import RequestError
-from tgi_router.errors import describe, refuse_unsupported, require_one
+from tgi_protocol.errors import RequestError, ValidationError
+from tgi_router.errors import describe, refuse_unsupported
 from tgi_router.event_stream import event
-from tgi_router.generation import Generation
+from tgi_router.generation import Choice, Generation
+from tgi_router.grammars import read_grammar
 from tgi_router.openai.errors import error_envelope
 from tgi_router.openai.schema import Envelope, SharedRequest, Usage
 from tgi_text.answer import Ending
-from tgi_text.options import Options
+from tgi_text.options import Grammar, Options
 from tgi_text.tokenizer import TextTokenizer
 
 ChoiceT = TypeVar("ChoiceT")
@@ -26,6 +28,9 @@ FINISH_REASONS: dict[Ending | None, str | None] = {
     "stop_sequence": "stop",
 }
 
+MAX_CHOICES = 128
+
+_TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,17}")
 _DONE = b"data: [DONE]\n\n"
 _FINGERPRINT = f"{VERSION}-native"
 
@@ -33,15 +38,7 @@ _FINGERPRINT = f"{VERSION}-native"
 def read_options(
     body: SharedRequest, *, max_tokens: int | None, top_n_tokens: int | None, score_prompt: bool = False
 ) -> Options:
-    require_one("n", body.n)
-    require_one("best_of", body.best_of)
-    refuse_unsupported(
-        logit_bias=body.logit_bias,
-        response_format=body.response_format not in (None, {"type": "text"}),
-        grammar=body.grammar is not None,
-        watermark=body.watermark,
-        adapter_id=body.adapter_id,
-    )
+    refuse_unsupported(adapter_id=body.adapter_id)
     return Options(
         max_new_tokens=max_tokens,
         temperature=1.0 if body.temperature is None else body.temperature,
@@ -56,7 +53,43 @@ def read_options(
         top_n_tokens=top_n_tokens,
         score_prompt=score_prompt,
         ignore_eos=bool(body.ignore_eos),
+        logit_bias=_logit_bias(body.logit_bias),
+        watermark=bool(body.watermark),
+        grammar=_grammar(body),
     )
+
+
+def read_counts(body: SharedRequest) -> tuple[int, int]:
+    """How many choices each prompt gets, and how many are generated to pick them from."""
+    n = 1 if body.n is None else body.n
+    if not 1 <= n <= MAX_CHOICES:
+        raise ValidationError(f"`n` must be >= 1 and <= {MAX_CHOICES}. Given: {n}")
+    # Some clients always send 1, which was OpenAI's default.
+    best_of = n if body.best_of is None or body.best_of == 1 else body.best_of
+    if not n <= best_of <= MAX_CHOICES:
+        raise ValidationError(f"`best_of` must be >= `n` and <= {MAX_CHOICES}. Given: {best_of}")
+    if best_of > n and body.stream:
+        raise ValidationError("`best_of` above `n` is not supported when streaming")
+    return n, best_of
+
+
+def _logit_bias(given: dict[str, float] | list[float] | None) -> dict[int, float] | None:
+    if not given:
+        return None
+    if isinstance(given, list):
+        raise ValidationError('`logit_bias` must map token ids to biases, as in {"504": -100}. Given: a list')
+    for key in given:
+        if not _TOKEN_ID.fullmatch(key):
+            raise ValidationError(f"`logit_bias` must have token ids as its keys. Given: {key[:40]!r}")
+    return {int(key): bias for key, bias in given.items()}
+
+
+def _grammar(body: SharedRequest) -> Grammar | None:
+    response_format = read_grammar(body.response_format, "response_format")
+    grammar = read_grammar(body.grammar, "grammar")
+    if response_format and grammar:
+        raise ValidationError("`response_format` and `grammar` cannot both be set")
+    return response_format or grammar
 
 
 def token_label(tokenizer: TextTokenizer, token_id: int) -> str:
@@ -78,6 +111,11 @@ class Reply:
         self._kind = kind
         self._created = int(time.time())
         self._model = generation.info.model_id
+        self._passed_over: list[Choice] = []
+
+    async def complete(self, n: int) -> None:
+        await self._generation.complete()
+        self._passed_over = self._generation.keep_best(n)
 
     def end(self) -> bytes:
         return (event(self._envelope([], self._usage())) if self._include_usage else b"") + _DONE
@@ -89,6 +127,7 @@ class Reply:
         return Envelope(self._id, self._kind, self._created, self._model, _FINGERPRINT, choices, usage)
 
     def _usage(self) -> Usage:
-        prompt_tokens = sum(len(choice.request.prompt_ids) for choice in self._generation.choices)
-        completion_tokens = sum(len(choice.answer.pieces) for choice in self._generation.choices)
+        prompt_tokens = self._generation.prompt_tokens
+        choices = (*self._generation.choices, *self._passed_over)
+        completion_tokens = sum(len(choice.answer.pieces) for choice in choices)
         return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
