@@ -11,6 +11,7 @@ from tgi_server.assembly import draw_up
 from tgi_server.engine.step import Chunk, History
 from tgi_server.model.state import allocate_state
 from tgi_server.sampling.sampler import Sampler
+from tgi_server.sampling.steering import Watermark
 
 ROWS = 64
 HISTORY = History(prompt_ids=(3, 3, 4, 9), generated_ids=(4, 5, 5, 5))
@@ -25,7 +26,11 @@ samplings = st.builds(
     frequency_penalty=st.sampled_from([0.0, -1.0, 0.6]),
     presence_penalty=st.sampled_from([0.0, -0.5, 2.0]),
     seed=st.integers(0, 2**64 - 1),
-)
+    bias_ids=st.just((0, 5, VOCABULARY - 1)),
+    biases=st.tuples(*[st.sampled_from([0.0, -100.0, 4.5])] * 3),
+    watermark=st.booleans(),
+) | st.builds(Sampling, temperature=st.sampled_from([0.0, 1.0]))
+masks = st.none() | st.sets(st.integers(0, VOCABULARY - 1), min_size=1)
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +39,16 @@ def sample(tmp_path_factory):
         Config(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
     )
     state = allocate_state(plan, device.make_attention(plan.limits), device.torch_device)
-    sampler = Sampler(state, device, VOCABULARY)
+    sampler = Sampler(state, device, VOCABULARY, Watermark(gamma=0.25, delta=3.0))
 
-    def sample(logits, samplings, position=8, top=VOCABULARY):
+    def sample(logits, samplings, position=8, top=VOCABULARY, mask=None):
+        """The mask is for the first row."""
         chunks = []
         for slot, sampling in enumerate(samplings):
             sampler.start_slot(slot, HISTORY)
-            fields = {"token_ids": (), "block_ids": (), "sampling": sampling, "top_n_tokens": top}
+            fields = {"token_ids": (5,), "block_ids": (), "sampling": sampling, "top_n_tokens": top}
+            if mask and not slot:
+                fields["allowed"] = sum(1 << token for token in mask).to_bytes(VOCABULARY // 8 + 1, "little")
             chunks.append(Chunk(request_id=slot, slot=slot, start=position, **fields))
         rows = sampler.sample(logits.expand(ROWS, -1), chunks).read()
         return [row.keep_top(top) for row in rows]
@@ -52,12 +60,17 @@ def make_logits(seed):
     return 3 * torch.randn(1, VOCABULARY, generator=torch.Generator().manual_seed(seed))
 
 
-def stock_logprobs(logits, sampling):
+def stock_logprobs(logits, sampling, mask):
     ids = torch.tensor([HISTORY.prompt_ids + HISTORY.generated_ids])
+    logits[0, list(sampling.bias_ids)] += torch.tensor(sampling.biases)
+    if sampling.watermark:
+        logits = transformers.WatermarkLogitsProcessor(VOCABULARY, "cpu", 0.25, 3.0)(ids, logits)
     logits = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(ids, logits.clone())
     for token in set(HISTORY.generated_ids):
         count = HISTORY.generated_ids.count(token)
         logits[0, token] -= sampling.frequency_penalty * count + sampling.presence_penalty
+    if mask:
+        logits[0, sorted(set(range(VOCABULARY)) - mask)] = -torch.inf
     if sampling.temperature:
         logits = transformers.TemperatureLogitsWarper(sampling.temperature)(ids, logits)
         if sampling.top_k:
@@ -70,10 +83,10 @@ def stock_logprobs(logits, sampling):
 
 
 @settings(max_examples=150)
-@given(st.integers(0, 10_000), samplings)
-def test_the_distribution_is_that_of_transformers_processors(sample, seed, sampling):
-    [token] = sample(make_logits(seed), [sampling])
-    wanted = stock_logprobs(make_logits(seed), sampling)
+@given(st.integers(0, 10_000), samplings, masks)
+def test_the_distribution_is_that_of_transformers_processors(sample, seed, sampling, mask):
+    [token] = sample(make_logits(seed), [sampling], mask=mask)
+    wanted = stock_logprobs(make_logits(seed), sampling, mask)
     kept = {index: value for index, value in enumerate(wanted.tolist()) if value > -torch.inf}
     assert dict(zip(token.top_ids, token.top_logprobs, strict=True)) == pytest.approx(kept, abs=1e-4)
     assert token.logprob == pytest.approx(kept[token.id], abs=1e-4)
@@ -81,10 +94,11 @@ def test_the_distribution_is_that_of_transformers_processors(sample, seed, sampl
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 10_000), st.lists(samplings, min_size=2, max_size=5))
-def test_neighbours_change_nothing_to_the_bit(sample, seed, crowd):
+@given(st.integers(0, 10_000), st.lists(samplings, min_size=2, max_size=5), masks)
+def test_neighbours_change_nothing_to_the_bit(sample, seed, crowd, mask):
     logits = make_logits(seed)
-    assert sample(logits, crowd) == [sample(logits, [sampling])[0] for sampling in crowd]
+    alone = sample(logits, crowd[:1], mask=mask) + [sample(logits, [sampling])[0] for sampling in crowd[1:]]
+    assert sample(logits, crowd, mask=mask) == alone
 
 
 def test_draws_follow_the_distribution_over_seeds_and_positions(sample):

@@ -2,6 +2,7 @@
 
 import zlib
 from itertools import pairwise
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 
 from sample_facts import FLAT, IN_PLACE, LLAMA_7B, devices
 from tgi_protocol.config import Config
-from tgi_protocol.errors import ValidationError
-from tgi_protocol.messages import Request, ScoredToken
+from tgi_protocol.errors import GenerationError, ValidationError
+from tgi_protocol.messages import Request, Sampling, ScoredToken
+from tgi_server.engine.drafts import propose
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.step import PENDING, ChunkResult, Step
 from tgi_server.plan.planner import make_plan
@@ -20,14 +22,33 @@ EOS = 0
 
 
 def next_token(context):
-    return zlib.crc32(bytes(context)) % 40
+    """It depends on all of the context, yet repeats itself often enough for guesses to be right at times."""
+    digest = zlib.crc32(bytes(context))
+    return context[-3:][0] if digest // 40 % 3 else digest % 40
+
+
+def stops_at_eos(request):
+    return request.grammar is not None or not request.ignore_eos
+
+
+class EchoGuide:
+    """Its mask is the text so far, which the device checks against the cache."""
+
+    def __init__(self, request):
+        self.allowed = bytes(request.prompt_ids + request.generated_ids)
+        self._fails = request.grammar == "fails"
+
+    def advance(self, token_id):
+        if self._fails:
+            raise GenerationError("too complex")
+        self.allowed += bytes([token_id])
 
 
 def expected_answer(request):
     answer = list(request.generated_ids)
     while len(answer) < request.max_new_tokens:
         answer.append(next_token([*request.prompt_ids, *answer]))
-        if answer[-1] == EOS and not request.ignore_eos:
+        if answer[-1] == EOS and stops_at_eos(request):
             break
     return answer[len(request.generated_ids) :]
 
@@ -87,6 +108,8 @@ class PaperDevice:
         assert not scores or chunk.start < chunk.score_start
         if chunk.sampling is None:
             return ChunkResult(prompt_scores=scores)
+        assert chunk.allowed in (None, bytes(context))
+        assert not chunk.sampling.watermark or chunk.token_ids[-1] == context[-1]
         self.last_tokens[chunk.slot] = next_token(context)
         return ChunkResult(token=ScoredToken(next_token(context), 0.0), prompt_scores=scores)
 
@@ -95,7 +118,7 @@ def make_engine(device=IN_PLACE, depth=1, **limits):
     config = Config(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | limits)
     plan = make_plan(config, LLAMA_7B, device)
     paper = PaperDevice(plan)
-    engine = Engine(config, plan, paper, frozenset([EOS]), depth)
+    engine = Engine(config, plan, paper, frozenset([EOS]), depth, SimpleNamespace(guide=EchoGuide))
     while not engine.warmup.ready:
         engine.warmup.warm_next()
     return engine, paper
@@ -127,6 +150,8 @@ def requests(draw):
         "generated_ids": (5,) * draw(st.sampled_from([0, 0, 0, new_tokens // 2])),
         "score_prompt": draw(st.booleans()),
         "ignore_eos": draw(st.booleans()),
+        "grammar": draw(st.sampled_from([None] * 5 + ["any"])),
+        "sampling": Sampling(watermark=draw(st.integers(0, 5)) == 5),
     }
 
 
@@ -138,15 +163,16 @@ def requests(draw):
     prefill=st.integers(1, 96),
     rows=st.integers(1, 9),
     prefix_caching=st.booleans(),
+    speculate=st.sampled_from([0, 0, 1, 5]),
     actions=st.lists(
         requests() | requests() | st.integers(1, 30) | st.tuples(st.integers(0, 20)), max_size=30
     ),
 )
 def test_any_traffic_gets_right_answers_on_warm_shapes_and_leaves_the_pool_whole(
-    device, depth, pool, prefill, rows, prefix_caching, actions
+    device, depth, pool, prefill, rows, prefix_caching, speculate, actions
 ):
     limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
-    engine, _ = make_engine(device, depth, prefix_caching=prefix_caching, **limits)
+    engine, _ = make_engine(device, depth, prefix_caching=prefix_caching, speculate=speculate, **limits)
     sent, cancelled, outputs = [], set(), []
     for action in actions:
         if isinstance(action, dict):
@@ -167,7 +193,7 @@ def test_any_traffic_gets_right_answers_on_warm_shapes_and_leaves_the_pool_whole
         tokens, expected = [output.token.id for output in own if output.token], expected_answer(each)
         assert tokens == (expected[: len(tokens)] if each.id in cancelled else expected)
         if each.id not in cancelled:
-            reason = "eos_token" if expected[-1:] == [EOS] and not each.ignore_eos else "length"
+            reason = "eos_token" if expected[-1:] == [EOS] and stops_at_eos(each) else "length"
             assert [output.finish_reason for output in own] == [None] * (len(own) - 1) + [reason]
             scored = range(1, len(each.prompt_ids)) if each.score_prompt and not each.generated_ids else []
             wanted = [ScoredToken(each.prompt_ids[at], next_token(each.prompt_ids[:at])) for at in scored]
@@ -231,6 +257,41 @@ def test_the_next_step_is_scheduled_on_placeholders():
     assert [step.chunks[0].token_ids for step in paper.steps] == [(1, 1, 2, 3), (PENDING,), (PENDING,)]
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_right_guesses_save_steps_and_wrong_ones_change_nothing(rows):
+    engine, paper = make_engine(speculate=3, max_batch_size=rows)
+    engine.add(sent := request(0, 4, 90))
+    assert [output.token.id for output in drain(engine)] == expected_answer(sent)
+    status = engine.status()
+    assert 0 < status.accepted_draft_tokens < status.draft_tokens
+    assert len(paper.steps) == 90 - status.accepted_draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "guess"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([9, 1, 2, 5, 1, 2, 6, 9, 1, 2], [5, 1, 2]),  # the longer match wins over the later
+        ([256, 512, 0, 9, 1, 2], []),  # the bytes of 1, 2 lie across the first three
+    ],
+)
+def test_a_guess_continues_the_last_match(text, guess):
+    assert propose(text, 3) == guess
+
+
+def test_a_guide_that_fails_takes_only_its_own_request():
+    engine, _ = make_engine(depth=2)
+    engine.add(request(0, 4, grammar="fails"))
+    engine.add(request(1, 4))
+    failure, *rest = drain(engine)
+    assert (failure.request_id, failure.error) == (0, "too complex")
+    assert [output.token.id for output in rest] == expected_answer(request(1, 4))
+
+
 def test_a_failed_step_fails_its_own_requests_only():
     engine, paper = make_engine(max_batch_size=1)
     engine.add(request(0, 40))
@@ -248,6 +309,7 @@ def test_a_failed_step_fails_its_own_requests_only():
         Request(id=0, prompt_ids=(32000,), max_new_tokens=1),
         Request(id=0, prompt_ids=(1,), max_new_tokens=96),
         Request(id=0, prompt_ids=(1,), max_new_tokens=1, generated_ids=(1,)),
+        Request(id=0, prompt_ids=(1,), max_new_tokens=1, sampling=Sampling(bias_ids=(32000,), biases=(1,))),
     ],
 )
 def test_a_request_that_could_harm_others_is_refused(bad):

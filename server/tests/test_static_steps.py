@@ -35,12 +35,12 @@ FAMILIES = {
 
 
 def open_runner(folder, plan_only=False, **settings):
-    _, checkpoint, anatomy, device, plan = draw_up(
+    config, checkpoint, anatomy, device, plan = draw_up(
         Config(model_id=folder, **LIMITS | settings), plan_only=plan_only
     )
     parts = load_model(checkpoint, anatomy, device, False)
     device.adapt_model(parts)
-    return ModelRunner(parts, plan, device, 5), plan
+    return ModelRunner(parts, plan, device, config), plan
 
 
 def random_step(plan, shape, sample_rows, chance):
@@ -58,6 +58,8 @@ def random_step(plan, shape, sample_rows, chance):
             typical_p=chance.random(),
             frequency_penalty=chance.uniform(0.1, 2),
             seed=chance.getrandbits(64),
+            bias_ids=(chance.randrange(VOCABULARY),),
+            biases=(chance.random(),),
         )
         chunk = Chunk(
             request_id=row,
@@ -70,6 +72,7 @@ def random_step(plan, shape, sample_rows, chance):
             score_ids=() if row else (chance.randrange(VOCABULARY),),
             score_start=start + 1,
             history=None if row else History((1, 2), (chance.randrange(VOCABULARY),)),
+            allowed=None if row else chance.randbytes(VOCABULARY // 8),
         )
         chunks.append(chunk)
     return Step(shape=shape, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)
@@ -130,6 +133,7 @@ def test_two_workloads_give_one_trace_of_operators_that_the_card_has(folders):
         "sort",
         "topk",
         "scatter_add",
+        "bitwise_right_shift",
     }
 
 

@@ -46,6 +46,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     from tgi_server.model.profiling import with_profiler
     from tgi_server.model.runner import ModelRunner
     from tgi_server.model.tokenizer import export_tokenizer
+    from tgi_server.sampling.grammar import Grammars
 
     config, checkpoint, anatomy, device, plan = blueprint
     tokenizer = checkpoint.tokenizer()
@@ -67,5 +68,6 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     logger.info("Loading the weights.")
     parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)
     device.adapt_model(parts)
-    runner = with_profiler(ModelRunner(parts, plan, device, config.max_top_n_tokens), config, device)
-    return Engine(config, plan, runner, eos_ids, device.steps_in_flight), info
+    runner = with_profiler(ModelRunner(parts, plan, device, config), config, device)
+    grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
+    return Engine(config, plan, runner, eos_ids, device.steps_in_flight, grammars), info

@@ -14,6 +14,10 @@ from tgi_text.tokenizer import require_unicode
 
 MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_CHARACTERS = 1_000_000
+# llguidance recurses through these two with no limit of its own, and a stack overflow ends the process.
+MAX_PROPERTIES = 5000
+MAX_REFERENCED_LEVELS = 800
+PARSER_LIMITS = LLParserLimits(verbose_errors=False)
 
 # With free whitespace, a model that has lost its way writes blanks until the length limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -22,7 +26,6 @@ _ENFORCED_FORMATS = frozenset(
 )
 _SCHEMAS_BY_NAME = ("$defs", "definitions", "patternProperties", "properties")
 _PLAIN_DATA = ("const", "default", "enum", "examples")
-_QUIET = LLParserLimits(verbose_errors=False)
 _QUOTED_CHARACTERS = 300
 
 
@@ -37,7 +40,7 @@ def compile_grammar(grammar: Grammar) -> str:
     if grammar.kind == "lark":
         # It may name the model's own tokens, so it cannot be tried on bytes.
         compiled = LLMatcher.grammar_from_lark(grammar.source)
-        problem = LLMatcher.validate_grammar(compiled, limits=_QUIET)
+        problem = LLMatcher.validate_grammar(compiled, limits=PARSER_LIMITS)
     else:
         compiled = (
             LLMatcher.grammar_from_regex(grammar.source)
@@ -68,7 +71,7 @@ def explain(problem: str) -> str:
 
 def _try_on_bytes(compiled: str) -> str:
     """Unlike validation alone, a first step also finds a grammar that nothing matches."""
-    matcher = LLMatcher(_byte_vocabulary(), compiled, log_level=0, limits=_QUIET)
+    matcher = LLMatcher(_byte_vocabulary(), compiled, log_level=0, limits=PARSER_LIMITS)
     matcher.compute_bitmask()
     return matcher.get_error()
 
@@ -88,20 +91,50 @@ def _parse(source: str, field: str) -> dict[str, Any]:
 
 
 def _schema_text(schema: dict[str, Any], field: str) -> str:
-    if _depth(schema) > MAX_SCHEMA_DEPTH:
-        raise _too_deep(field)
+    _check_size(schema, field)
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict):
         raise ValidationError(f"`x-guidance` in {field} must be an object")
     return json.dumps(_without_notes(schema) | {"x-guidance": _LAYOUT | options})
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
+def _check_size(schema: dict[str, Any], field: str) -> None:
+    levels = _levels(schema)
+    if len(levels) > MAX_SCHEMA_DEPTH:
+        raise _too_deep(field)
+    objects = [item for level in levels for item in level if isinstance(item, dict)]
+    for key in ("properties", "required"):
+        count = sum(len(item[key]) for item in objects if isinstance(item.get(key), dict | list))
+        if count > MAX_PROPERTIES:
+            raise ValidationError(f"{field} must have at most {MAX_PROPERTIES} `{key}`. Given: {count}")
+    references = [item["$ref"] for item in objects if isinstance(item.get("$ref"), str)]
+    # Below an `$id`, one reference can mean different parts in different places.
+    is_plain = not any(isinstance(item.get(key), str) for item in objects[1:] for key in ("$id", "id"))
+    total = 0
+    for reference in set(references) if is_plain else references:
+        target = _definition(schema, reference) if is_plain else None
+        total += len(levels if target is None else _levels(target))
+        if total > MAX_REFERENCED_LEVELS:
+            raise ValidationError(
+                f"the parts that `$ref` names in {field} must have at most {MAX_REFERENCED_LEVELS} levels "
+                "in all: use fewer definitions"
+            )
+
+
+def _levels(value: Any) -> list[list[Any]]:
+    """The objects and arrays at each depth."""
+    levels, level = [], [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
+        levels.append(level)
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    return levels
+
+
+def _definition(schema: dict[str, Any], reference: str) -> Any:
+    """None for any but the usual form of reference."""
+    match = re.fullmatch(r"#/(\$defs|definitions)/([^/~%]+)", reference)
+    definitions = match and schema.get(match[1])
+    return definitions.get(match[2]) if match and isinstance(definitions, dict) else None
 
 
 def _too_deep(field: str) -> ValidationError:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ValidationError
-from tgi_protocol.messages import Request, Status, StepReport, Update
+from tgi_protocol.messages import MAX_BIASED_TOKENS, Request, Status, StepReport, Update
+from tgi_server.engine.drafts import DraftingScheduler
+from tgi_server.engine.guide import Guide, Guides
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Runner, Step
 from tgi_server.engine.warmup import Warmup
@@ -25,12 +27,20 @@ class _Flight(NamedTuple):
 
 class Engine:
     def __init__(
-        self, config: Config, plan: Plan, runner: Runner, eos_ids: frozenset[int], steps_in_flight: int = 1
+        self,
+        config: Config,
+        plan: Plan,
+        runner: Runner,
+        eos_ids: frozenset[int],
+        steps_in_flight: int = 1,
+        guides: Guides | None = None,
     ) -> None:
         shapes = WarmSet(plan.buckets)
         self.plan = plan
         self.warmup = Warmup(shapes, runner, config.warmup)
-        self.scheduler = Scheduler(plan, shapes, eos_ids, config.prefix_caching)
+        self.guides = guides
+        scheduler_type = DraftingScheduler if plan.limits.draft_tokens else Scheduler
+        self.scheduler = scheduler_type(plan, shapes, eos_ids, config.prefix_caching)
         self._shapes = shapes
         self._runner = runner
         self._depth = steps_in_flight
@@ -42,7 +52,15 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
+    def make_guide(self, request: Request) -> Guide | None:
+        """Slow for a grammar, so a server calls it on another thread and passes the result to `add`."""
+        if request.grammar is None:
+            return None
+        if self.guides is None:
+            raise ValidationError("This engine takes no grammars: it runs with --disable-grammar-support.")
+        return self.guides.guide(request)
+
+    def add(self, request: Request, guide: Guide | None = None) -> None:
         """Refuses only what would harm other requests: the text layer has made the user's checks."""
         known = request.prompt_ids + request.generated_ids
         if not request.prompt_ids or min(known) < 0 or max(known) >= self.plan.model.vocab_size:
@@ -52,7 +70,12 @@ class Engine:
         limit = self.plan.limits.max_total_tokens
         if len(request.prompt_ids) + max(request.max_new_tokens, 1) > limit:
             raise ValidationError(f"The prompt and the answer may have {limit} tokens in all.")
-        self.scheduler.add(request)
+        biased = request.sampling.bias_ids
+        if len(biased) > MAX_BIASED_TOKENS or not all(
+            0 <= each < self.plan.model.vocab_size for each in biased
+        ):
+            raise ValidationError(f"At most {MAX_BIASED_TOKENS} of the model's tokens may have a bias.")
+        self.scheduler.add(request, guide or self.make_guide(request))
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
@@ -69,7 +92,7 @@ class Engine:
         self._padding_tokens += flight.step.padding_tokens
         report = StepReport(
             kind="prefill" if flight.step.shape.kind == "prefill" else "decode",
-            requests=len(flight.step.chunks),
+            requests=len({chunk.request_id for chunk in flight.step.chunks}),
             seconds=time.perf_counter() - started,
         )
         return Update(status=self.status(), outputs=tuple(outputs), step=report)
@@ -93,6 +116,8 @@ class Engine:
             padding_tokens=self._padding_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
+            draft_tokens=scheduler.draft_tokens,
+            accepted_draft_tokens=scheduler.accepted_draft_tokens,
         )
 
     def _submit(self, step: Step) -> _Flight:

@@ -2,16 +2,19 @@
 
 import queue
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tgi_protocol.errors import RequestError
-from tgi_protocol.messages import Command, Output, Update
+from tgi_protocol.messages import Command, Output, Request, Update
 from tgi_server.engine.engine import Engine
+from tgi_server.engine.guide import Guide
 
 Listener = Callable[[Update], None]
 
 # A client that sends one request after another leaves gaps too short to be worth a warmup.
 _IDLE_SECONDS = 0.05
+_GRAMMAR_THREADS = 2
 
 
 class _Attach(NamedTuple):
@@ -22,14 +25,26 @@ class _Detach(NamedTuple):
     listener: Listener
 
 
+class _Compiled(NamedTuple):
+    request: Request
+    guide: "Future[Guide | None]"
+
+
+_Item = Command | _Attach | _Detach | _Compiled
+
+
 class EngineLoop:
     """`run` takes its thread; the other methods are for other threads."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._inbox: queue.SimpleQueue[Command | _Attach | _Detach] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._listener: Listener | None = None
         self._was_serving = False
+        self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
+        self._compiling: dict[int, Future[Guide | None]] = {}
+        if engine.guides is not None:
+            engine.guides.load()
 
     def attach(self, listener: Listener) -> None:
         """Sends it the status and all later updates. An earlier listener's requests are dropped."""
@@ -69,23 +84,45 @@ class EngineLoop:
             return None
         return _IDLE_SECONDS if self._was_serving else 0
 
-    def _handle(self, item: Command | _Attach | _Detach) -> None:
+    def _handle(self, item: _Item) -> None:
         engine, refusals = self._engine, []
         if isinstance(item, Command):
             for request in item.submit:
-                try:
-                    engine.add(request)
-                except RequestError as error:
-                    refusals.append(Output(request_id=request.id, error=str(error)))
+                if request.grammar is None:
+                    refusals += self._add(request)
+                else:
+                    self._compile(request)
             for request_id in item.cancel:
-                engine.cancel(request_id)
+                self._cancel(request_id)
+        elif isinstance(item, _Compiled):
+            if self._compiling.get(item.request.id) is item.guide:
+                refusals += self._add(item.request, self._compiling.pop(item.request.id))
         elif isinstance(item, _Attach) or item.listener is self._listener:
-            for sequence in [*engine.scheduler.running.values(), *engine.scheduler.waiting]:
-                engine.cancel(sequence.request.id)
+            waiting = [sequence.request.id for sequence in engine.scheduler.waiting]
+            for request_id in [*engine.scheduler.running, *waiting, *self._compiling]:
+                self._cancel(request_id)
             self._listener = item.listener if isinstance(item, _Attach) else None
         # With work to do, the next step's update brings the status.
         if refusals or isinstance(item, _Attach) or not engine.has_work:
             self._emit(Update(status=engine.status(), outputs=tuple(refusals)))
+
+    def _add(self, request: Request, guide: "Future[Guide | None] | None" = None) -> list[Output]:
+        """The refusal, if there is one."""
+        try:
+            self._engine.add(request, guide.result() if guide else None)
+        except RequestError as error:
+            return [Output(request_id=request.id, error=str(error))]
+        return []
+
+    def _compile(self, request: Request) -> None:
+        future = self._compiling[request.id] = self._compiler.submit(self._engine.make_guide, request)
+        future.add_done_callback(lambda _: self._inbox.put(_Compiled(request, future)))
+
+    def _cancel(self, request_id: int) -> None:
+        if future := self._compiling.pop(request_id, None):
+            future.cancel()
+        else:
+            self._engine.cancel(request_id)
 
     def _emit(self, update: Update) -> None:
         if self._listener is not None:

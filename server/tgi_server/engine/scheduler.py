@@ -2,8 +2,10 @@
 
 from collections import deque
 
+from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import FinishReason, Output, Request
 from tgi_server.engine.block_pool import BlockPool
+from tgi_server.engine.guide import Guide
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import Chunk, ChunkResult, Step
 from tgi_server.plan.limits import ceil_div
@@ -20,10 +22,11 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # the oldest first
         self.prefix_hit_tokens = 0
         self.preemptions = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
         self._shapes = shapes
         self._largest_prefill = plan.buckets.prefill[-1]
         self._largest_decode = plan.buckets.decode[-1]
-        self._block_size = plan.limits.block_size
+        self._limits = plan.limits
         self._eos_ids = eos_ids
         self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(plan.limits.max_batch_size)))
@@ -31,8 +34,8 @@ class Scheduler:
         self._turn = 0
         self._decode_is_due = False
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(Sequence(request, self._block_size))
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        self.waiting.append(Sequence(request, self._limits.block_size, guide))
 
     def cancel(self, request_id: int) -> None:
         if sequence := self.running.get(request_id):
@@ -42,6 +45,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """None when nothing can run until a step in flight is recorded, or a request arrives."""
+        # Going on without such a row would halve its pace, where waiting costs the others a little overlap.
+        if self._in_flight and any(sequence.needs_last_token for sequence in self._in_flight[-1]):
+            return None
         if self._decode_is_due:
             if not self._make_room_to_decode():
                 return None
@@ -70,7 +76,7 @@ class Scheduler:
         while tokens_left and (sequence := unfinished.popleft() if unfinished else self._admit()):
             if sequence.outstanding == 1:
                 continue  # one token is a decode row, whatever its origin
-            context = ceil_div(sequence.scheduled, self._block_size)
+            context = ceil_div(sequence.scheduled, self._limits.block_size)
             if context > context_left:
                 break
             count = min(sequence.outstanding, tokens_left)
@@ -105,7 +111,9 @@ class Scheduler:
         if not work:
             return None
         self._decode_is_due = False
-        chunks = self._launch(work)
+        return self._decode_step(self._launch(work), listed)
+
+    def _decode_step(self, chunks: tuple[Chunk, ...], listed: int) -> Step:
         return Step(
             shape=self._shapes.fit("decode", len(chunks), listed),
             chunks=chunks,
@@ -125,14 +133,14 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         reused = self.pool.find_prefix(sequence.reusable_keys()) if self._prefix_caching else []
-        fresh = ceil_div(len(sequence.token_ids), self._block_size) - len(reused)
+        fresh = ceil_div(len(sequence.token_ids), self._limits.block_size) - len(reused)
         # Each running request keeps a block in reserve, or the newcomer would be preempted at once.
         if fresh + self.pool.count_unowned(reused) + len(self.running) > self.pool.available:
             return None
         self.waiting.popleft()
         self.pool.share(reused)
         if sequence.started_at is None:
-            self.prefix_hit_tokens += len(reused) * self._block_size
+            self.prefix_hit_tokens += len(reused) * self._limits.block_size
         blocks = reused + [self.pool.allocate() for _ in range(fresh)]
         sequence.start(self._free_slots.pop(), blocks, len(reused))
         self.running[sequence.request.id] = sequence
@@ -151,7 +159,7 @@ class Scheduler:
         return True
 
     def _needs_block(self, sequence: Sequence) -> bool:
-        return sequence.scheduled + sequence.outstanding > len(sequence.blocks) * self._block_size
+        return sequence.scheduled + sequence.outstanding > len(sequence.blocks) * self._limits.block_size
 
     def _preempt_youngest(self) -> None:
         _, sequence = self.running.popitem()
@@ -162,18 +170,19 @@ class Scheduler:
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
         request = sequence.request
         if result.error is not None:
-            self._finish(sequence)
-            return Output(request_id=request.id, error=result.error)
+            return self._fail(sequence, result.error)
         self._publish_blocks(sequence, chunk.end)
         sequence.prompt_scores += result.prompt_scores
         if result.token is not None:
-            sequence.pending -= 1
-            sequence.token_ids.append(result.token.id)
+            try:
+                sequence.append(result.token.id)
+            except RequestError as error:
+                return self._fail(sequence, str(error))
         elif chunk.end < len(sequence.token_ids):
             return None
 
         finish_reason: FinishReason | None = None
-        if result.token is not None and result.token.id in self._eos_ids and not request.ignore_eos:
+        if result.token is not None and result.token.id in self._eos_ids and sequence.stops_at_eos:
             finish_reason = "eos_token"
         elif sequence.generated >= request.max_new_tokens:
             finish_reason = "length"
@@ -193,9 +202,13 @@ class Scheduler:
 
     def _publish_blocks(self, sequence: Sequence, computed: int) -> None:
         if self._prefix_caching:
-            for index in range(sequence.published_blocks, computed // self._block_size):
+            for index in range(sequence.published_blocks, computed // self._limits.block_size):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
                 sequence.published_blocks = index + 1
+
+    def _fail(self, sequence: Sequence, error: str) -> Output:
+        self._finish(sequence)
+        return Output(request_id=sequence.request.id, error=error)
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True

@@ -6,13 +6,18 @@ from array import array
 from collections.abc import Iterator
 
 from tgi_protocol.messages import Request, ScoredToken
+from tgi_server.engine.guide import Guide
 from tgi_server.engine.step import PENDING, Chunk, History
 from tgi_server.plan.limits import ceil_div
 
 
 class Sequence:
-    def __init__(self, request: Request, block_size: int) -> None:
+    def __init__(self, request: Request, block_size: int, guide: Guide | None = None) -> None:
         self.request = request
+        self.stops_at_eos = not request.ignore_eos or guide is not None
+        # Its next step cannot be described until the host has seen the token before.
+        self.needs_last_token = request.sampling.watermark or guide is not None
+        self._guide = guide
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
         self.pending = 0  # tokens that steps in flight are sampling
         self.scheduled = 0  # tokens in the cache, or on their way there
@@ -87,6 +92,7 @@ class Sequence:
             score_ids=score_ids,
             score_start=self._next_to_score,
             history=history,
+            allowed=self._guide.allowed if samples and self._guide else None,
         )
         self._needs_history = False
         self._next_to_score += len(score_ids)
@@ -94,6 +100,13 @@ class Sequence:
         self.pending += samples
         self.steps_in_flight += 1
         return chunk
+
+    def append(self, token_id: int) -> None:
+        """Raises a RequestError if its guide cannot go on."""
+        self.pending -= 1
+        self.token_ids.append(token_id)
+        if self._guide is not None:
+            self._guide.advance(token_id)
 
 
 def _digest(data: bytes) -> bytes:

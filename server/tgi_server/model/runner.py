@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tgi_protocol.config import Config
 from tgi_protocol.messages import ScoredToken
 from tgi_server.devices.base import Device
 from tgi_server.engine.step import Chunk, ChunkResult, Step
@@ -16,6 +17,7 @@ from tgi_server.model.state import allocate_state
 from tgi_server.plan.buckets import Shape
 from tgi_server.plan.planner import Plan
 from tgi_server.sampling.sampler import Sampler, Scores
+from tgi_server.sampling.steering import Watermark
 
 _NOT_FINITE = "The model produced NaN or infinity for this request. If --dtype is float16, try bfloat16."
 
@@ -28,12 +30,13 @@ class _Ticket(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, parts: ModelParts, plan: Plan, device: Device, max_top_n_tokens: int) -> None:
+    def __init__(self, parts: ModelParts, plan: Plan, device: Device, config: Config) -> None:
         attention = device.make_attention(plan.limits)
         self.state = allocate_state(plan, attention, device.torch_device)
         self._device = device
         self._model = ModelStep(parts, attention, plan.model.cache_groups, self.state, device)
-        self._sampler = Sampler(self.state, device, max_top_n_tokens)
+        watermark = Watermark(config.watermark_gamma, config.watermark_delta)
+        self._sampler = Sampler(self.state, device, config.max_top_n_tokens, watermark)
 
     @torch.inference_mode()
     def submit(self, step: Step) -> _Ticket:

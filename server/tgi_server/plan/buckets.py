@@ -58,7 +58,7 @@ def plan_buckets(config: Config, limits: Limits, attends_in_place: bool) -> Buck
 
     def decode_shapes(row_thinning: int, block_thinning: int) -> list[Shape]:
         shapes, fewest_rows = [], 1
-        for rows in ladder(limits.max_batch_size, row_multiple, row_thinning):
+        for rows in ladder(limits.decode_rows, row_multiple, row_thinning):
             most = min(rows * limits.blocks_per_request, limits.pool_blocks)
             # Every live row lists a block at least, so shorter lists would never be used.
             sizes = [most] if attends_in_place else ladder(most, 1, block_thinning)

@@ -8,6 +8,8 @@ from tgi_server.plan.facts import DeviceFacts, ModelFacts
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_BATCH_SIZE = 256
+# Guesses fill a step up to this many rows. Beyond that a row costs about as much as a token gains.
+DRAFT_ROWS = 32
 _DEFAULT_ROOM_AFTER_LONG_INPUT = 1024
 
 
@@ -19,6 +21,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_batch_size: int
     block_size: int
     pool_blocks: int
+    draft_tokens: int = 0  # for each request in a step
+
+    @property
+    def decode_rows(self) -> int:
+        return min(rows_with_drafts(self.max_batch_size, self.draft_tokens), self.pool_blocks)
 
     @property
     def blocks_per_request(self) -> int:
@@ -28,6 +35,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def rows_with_drafts(requests: int, draft_tokens: int) -> int:
+    return max(requests, min(requests * (1 + draft_tokens), DRAFT_ROWS))
 
 
 def wanted_context(config: Config, model: ModelFacts) -> int:
@@ -76,4 +87,5 @@ def derive_limits(config: Config, model: ModelFacts, device: DeviceFacts, budget
         max_batch_size=batch_size,
         block_size=block_size,
         pool_blocks=pool_blocks,
+        draft_tokens=config.speculate,
     )

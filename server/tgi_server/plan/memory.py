@@ -13,8 +13,8 @@ _LIVE_LOGITS = 8
 # What a model graph holds cannot be worked out from outside. vllm-gaudi and TGI set aside a tenth of
 # what the weights leave, and TGI gives prefill three parts of it.
 _GRAPH_PERCENT = {"prefill": 3, "decode": 7}
-# Seven sampling stages each keep their logits for every size, and the sizes sum to under 3.5 of the largest.
-_KEPT_LOGITS = 24
+# Nine sampling stages each keep their logits for every size, and the sizes sum to under 3.5 of the largest.
+_KEPT_LOGITS = 31
 
 
 class Memory(Struct, frozen=True, kw_only=True):
@@ -68,13 +68,13 @@ def _graph_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
     reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
     if "sample" not in device.graph_kinds:
         return reserve
-    return reserve + _KEPT_LOGITS * limits.max_batch_size * model.vocab_size * _FLOAT
+    return reserve + _KEPT_LOGITS * limits.decode_rows * model.vocab_size * _FLOAT
 
 
 def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
     value = DTYPE_BYTES[device.activation_dtype]
-    tokens = max(limits.max_batch_prefill_tokens, limits.max_batch_size)
-    logits = (limits.max_batch_size + 1) * model.vocab_size * _FLOAT
+    tokens = max(limits.max_batch_prefill_tokens, limits.decode_rows)
+    logits = (limits.decode_rows + 1) * model.vocab_size * _FLOAT
     buffers = tokens * model.hidden_size * value + logits  # final hidden states, penalty counts
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * value
     if device.quantization.linears:
@@ -90,7 +90,7 @@ def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts
     gathered_token = 3 * group.kv_heads * group.head_dim * value  # keys, values and a transposed copy
     if device.cache_dtype != device.dtype:
         gathered_token += 2 * group.kv_heads * group.head_dim  # as they were before widening
-    listed = min(limits.max_batch_size * limits.blocks_per_request, limits.pool_blocks)
+    listed = min(limits.decode_rows * limits.blocks_per_request, limits.pool_blocks)
     per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT)
     decode = listed * (per_block + 4 * group.heads * group.head_dim * value)
     keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens

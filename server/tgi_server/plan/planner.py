@@ -14,6 +14,7 @@ from tgi_server.plan.limits import (
     Limits,
     ceil_div,
     derive_limits,
+    rows_with_drafts,
     smallest_budget,
     wanted_batch_size,
     wanted_context,
@@ -58,7 +59,7 @@ def make_plan(config: Config, model: ModelFacts, device: DeviceFacts) -> Plan:
 def _default_budget(config: Config, model: ModelFacts, device: DeviceFacts) -> int:
     block_size = config.block_size or device.default_block_size
     request_blocks = ceil_div(wanted_context(config, model), block_size)
-    blocks = wanted_batch_size(config) * request_blocks
+    blocks = rows_with_drafts(wanted_batch_size(config), config.speculate) * request_blocks
     if device.default_cache_bytes is not None:
         capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device))
         blocks = max(min(blocks, capped), 1)

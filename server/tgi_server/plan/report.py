@@ -29,6 +29,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "max_batch_prefill_tokens": limits.max_batch_prefill_tokens,
         "max_batch_total_tokens": limits.max_batch_total_tokens,
         "max_batch_size": limits.max_batch_size,
+        "speculate": limits.draft_tokens,
         "block_size": limits.block_size,
         "kv_cache_blocks": limits.pool_blocks,
         "kv_cache_tokens": limits.pool_blocks * limits.block_size,
@@ -47,7 +48,8 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
         ("Execution", f"{device.execution} ({device.execution_reason})"),
         *_quantization_rows(plan),
         ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
-        ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.max_batch_size} rows"),
+        ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.decode_rows} rows"),
+        *([("Drafts", f"up to {limits.draft_tokens} tokens a request")] if limits.draft_tokens else []),
         (
             "KV cache",
             f"{limits.pool_blocks * limits.block_size} tokens, "

@@ -46,6 +46,8 @@ class Regions:
         self._top_n = top_n
         self._sort_descending = device.sort_descending
         self.start_slot = region(self._start_slot)
+        self.add_biases = region(self._add_biases)
+        self.shift_flagged = region(stages.shift_flagged)
         self.penalize = region(self._penalize)
         self.apply_temperature = region(self._apply_temperature)
         self.keep_top = region(self._keep_top)
@@ -58,6 +60,9 @@ class Regions:
     def _start_slot(self, slot: Tensor, counts: Tensor) -> Tensor:
         self._state.token_counts.index_copy_(0, slot.long(), counts)
         return slot + 0  # a graph needs an output
+
+    def _add_biases(self, logits: Tensor, table: Tensor) -> Tensor:
+        return stages.add_biases(logits, *table.unbind())
 
     def _penalize(self, logits: Tensor, table: Tensor) -> Tensor:
         settings, counts = _columns(table), self._state.token_counts.index_select(0, _slots(table))

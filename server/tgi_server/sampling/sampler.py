@@ -13,10 +13,19 @@ from tgi_server.model.state import State
 from tgi_server.sampling import stages
 from tgi_server.sampling.noise import grid_side, gumbel_noise
 from tgi_server.sampling.regions import Regions, Settings
+from tgi_server.sampling.steering import Watermark, bias_rows, bit_rows
 
 # Factors are held between this and its inverse, where float32 logits cannot overflow.
 _SMALLEST_FACTOR = 1e-20
-_EVERY_STAGE = Sampling(temperature=0.5, top_k=2, typical_p=0.5, repetition_penalty=2.0)
+_EVERY_STAGE = Sampling(
+    temperature=0.5,
+    top_k=2,
+    typical_p=0.5,
+    repetition_penalty=2.0,
+    bias_ids=(0,),
+    biases=(1.0,),
+    watermark=True,
+)
 
 
 class ScoredRow(NamedTuple):
@@ -43,7 +52,8 @@ class Scores(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, state: State, device: Device, max_top_n_tokens: int) -> None:
+    def __init__(self, state: State, device: Device, max_top_n_tokens: int, watermark: Watermark) -> None:
+        self._watermark = watermark
         self._device = device
         self._vocab_size = state.token_counts.shape[1]
         self._spare_slot = state.token_counts.shape[0] - 1
@@ -64,6 +74,7 @@ class Sampler:
         penalized = any(sampling.has_penalty for sampling in samplings)
         noise = self._noise(samplings, chunks, padded) if any(row.is_random for row in rows) else None
 
+        logits = self._steer(logits, samplings, chunks)
         if penalized:
             logits = regions.penalize(logits, table)
         if noise is not None:
@@ -89,13 +100,29 @@ class Sampler:
                 request_id=0,
                 slot=self._spare_slot,
                 start=0,
-                token_ids=(),
+                token_ids=(0,),
                 block_ids=(),
                 sampling=sampling,
                 top_n_tokens=top_n_tokens,
             )
             list(self.sample(make_logits(), [chunk]).read())
         list(self.score(make_logits(), [0], False).read())
+
+    def _steer(self, logits: Tensor, samplings: Sequence[Sampling], chunks: Sequence[Chunk]) -> Tensor:
+        if any(sampling.bias_ids for sampling in samplings):
+            logits = self._regions.add_biases(logits, self._device.upload(bias_rows(samplings, len(logits))))
+        favoured = [
+            self._watermark.favoured(chunk.token_ids[-1], self._vocab_size) if sampling.watermark else None
+            for sampling, chunk in zip(samplings, chunks, strict=True)
+        ]
+        logits = self._shift(logits, favoured, self._watermark.delta, invert=False)
+        return self._shift(logits, [chunk.allowed for chunk in chunks], -np.inf, invert=True)
+
+    def _shift(self, logits: Tensor, masks: Sequence[bytes | None], amount: float, *, invert: bool) -> Tensor:
+        if not any(masks):
+            return logits
+        words = self._device.upload(bit_rows(masks, len(logits), self._vocab_size, invert=invert))
+        return self._regions.shift_flagged(logits, words, self._device.upload(np.float32([amount])))
 
     def _settings(self, sampling: Sampling, slot: int) -> Settings:
         filters = sampling if sampling.temperature > 0 else Sampling(temperature=1.0)

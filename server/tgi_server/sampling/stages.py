@@ -14,6 +14,18 @@ from torch.nn import functional
 IN_PROMPT = 0.5
 # Above any sum of probabilities, rounding included.
 KEEP_ALL = 2.0
+WORD_BITS = 32
+
+
+def add_biases(logits: Tensor, token_ids: Tensor, biases: Tensor) -> Tensor:
+    return logits.scatter_add(1, token_ids.long(), biases)
+
+
+def shift_flagged(logits: Tensor, words: Tensor, amount: Tensor) -> Tensor:
+    """`words` has one bit for each token."""
+    places = torch.arange(WORD_BITS, dtype=words.dtype, device=words.device)
+    flags = torch.bitwise_right_shift(words[..., None], places).bitwise_and(1).flatten(1)
+    return torch.where(flags[:, : logits.shape[1]] > 0, logits + amount, logits)
 
 
 def penalize(

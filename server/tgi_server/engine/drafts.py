@@ -1,0 +1,81 @@
+"""Speculation: guesses from a request's own text ride along in a decode step, as further rows.
+
+A guess's row is what the next step's row would be if the guess were right, with the same position and so
+the same randomness. Its result is used only then, so the tokens are those of plain decoding.
+"""
+
+from array import array
+
+from msgspec.structs import replace
+
+from tgi_protocol.messages import Output
+from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.sequence import Sequence
+from tgi_server.engine.step import Chunk, ChunkResult, Step
+from tgi_server.plan.limits import DRAFT_ROWS, ceil_div
+
+_MATCH_LENGTHS = (4, 3, 2)
+
+
+def propose(token_ids: list[int], count: int) -> list[int]:
+    """What followed the last time that the text ended as it does now."""
+    packed = array("I", token_ids)
+    text, width = packed.tobytes(), packed.itemsize
+    for length in _MATCH_LENGTHS:
+        ending, end = text[-length * width :], len(text) - width
+        while (found := text.rfind(ending, 0, end)) >= 0 and found % width:
+            end = found + len(ending) - 1
+        if found >= 0:
+            period = token_ids[found // width + length :]
+            return [period[index % len(period)] for index in range(count)]
+    return []
+
+
+class DraftingScheduler(Scheduler):
+    """Guesses take only rows and blocks that no request needs."""
+
+    def schedule(self) -> Step | None:
+        if self._in_flight:  # a guess starts from the last token
+            return None
+        step = super().schedule()
+        if step is None or step.shape.kind != "decode":
+            return step
+        chunks = list(step.chunks)
+        most_rows = min(max(DRAFT_ROWS, step.shape.tokens), self._largest_decode.tokens)
+        listed = sum(len(chunk.block_ids) for chunk in chunks)
+        for chunk, sequence in zip(step.chunks, self._in_flight[0], strict=True):
+            for row in self._draft_rows(sequence, chunk, most_rows - len(chunks)):
+                if listed + len(row.block_ids) > self._largest_decode.blocks:
+                    break
+                chunks.append(row)
+                listed += len(row.block_ids)
+        self.draft_tokens += len(chunks) - len(step.chunks)
+        return self._decode_step(tuple(chunks), listed)
+
+    def record(self, step: Step, results: list[ChunkResult]) -> list[Output]:
+        plain = len(self._in_flight[0])
+        outputs = super().record(replace(step, chunks=step.chunks[:plain]), results[:plain])
+        for row, result in zip(step.chunks[plain:], results[plain:], strict=True):
+            sequence = self.running.get(row.request_id)
+            # After a wrong guess the sequence lags behind its later rows, which then match no more.
+            if sequence is not None and tuple(sequence.token_ids[row.start :]) == row.token_ids:
+                self.accepted_draft_tokens += 1
+                outputs += super().record(replace(step, chunks=self._launch([(sequence, 1)])), [result])
+        return outputs
+
+    def _draft_rows(self, sequence: Sequence, chunk: Chunk, spare_rows: int) -> list[Chunk]:
+        request = sequence.request
+        count = min(self._limits.draft_tokens, spare_rows, request.max_new_tokens - sequence.generated - 1)
+        # Penalty counts and grammars advance one token a step.
+        if count <= 0 or request.sampling.has_penalty or request.grammar is not None:
+            return []
+        rows = []
+        for position, token_id in enumerate(propose(sequence.token_ids, count), chunk.end):
+            blocks = ceil_div(position + 1, self._limits.block_size)
+            if blocks > len(sequence.blocks):
+                if self.pool.available <= len(self.running):
+                    break
+                sequence.blocks.append(self.pool.allocate())
+            block_ids = tuple(sequence.blocks[:blocks])
+            rows.append(replace(chunk, start=position, token_ids=(token_id,), block_ids=block_ids))
+        return rows

@@ -1,0 +1,20 @@
+"""The seam between the engine and whatever limits a request's next token."""
+
+from typing import Protocol
+
+from tgi_protocol.messages import Request
+
+
+class Guide(Protocol):
+    allowed: bytes  # one bit for each token, lowest first
+
+    def advance(self, token_id: int) -> None:
+        """Raises a RequestError if the request cannot go on."""
+
+
+class Guides(Protocol):
+    def load(self) -> None:
+        """Does ahead of time what the first `guide` would otherwise do."""
+
+    def guide(self, request: Request) -> Guide:
+        """Slow, and safe to call from any thread."""
