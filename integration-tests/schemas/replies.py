@@ -1,4 +1,4 @@
-"""Reading a server's replies, and checking them against the structure of TGI 3.3.7's."""
+"""Reading a server's replies, and checking them against the structure of TGI's."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,15 @@ from jsonschema import Draft202012Validator
 
 DONE = "[DONE]"
 
-_DEFINITIONS = json.loads(Path(__file__).with_name("tgi-3.3.7.json").read_text())
+# For each release: `routes` has the schema of a success by media type, and `$defs` the named ones.
+RELEASES = {
+    release: json.loads(Path(__file__).with_name(f"tgi-{release}.json").read_text())
+    for release in ("2.3.0", "3.3.7")
+}
 
 
 def fitting(schema, reply):
-    Draft202012Validator({"$defs": _DEFINITIONS, "$ref": f"#/$defs/{schema}"}).validate(reply)
+    Draft202012Validator({"$defs": RELEASES["3.3.7"]["$defs"], "$ref": f"#/$defs/{schema}"}).validate(reply)
     return reply
 
 

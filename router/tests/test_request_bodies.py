@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tgi_router.bodies import parse_json
+from tgi_router.bodies import MAX_DEPTH, parse_json
 from tgi_router.errors import BodyError
 from tgi_router.native.parameters import read_options
 from tgi_router.native.schema import GenerateRequest
@@ -31,6 +33,23 @@ def test_an_unreadable_body_has_its_status(data, status):
     with pytest.raises(BodyError) as refusal:
         parse_json(data, GenerateRequest)
     assert refusal.value.status == status
+
+
+@given(
+    layers=st.lists(st.text('[]{}"\\é', max_size=4), min_size=1, max_size=5),
+    depth=st.integers(MAX_DEPTH - 1, MAX_DEPTH + 2),
+)
+def test_nesting_is_limited_exactly_whatever_strings_hold(layers, depth):
+    ignored = 0
+    for level in range(depth - 1):
+        text = layers[level % len(layers)]
+        ignored = {text: ignored} if len(text) % 2 else [text, ignored, text]
+    data = json.dumps({"inputs": layers[0], "wide": [[]] * 200, "ignored": ignored}).encode()
+    if depth <= MAX_DEPTH:
+        assert parse_json(data, GenerateRequest).inputs == layers[0]
+    else:
+        with pytest.raises(BodyError, match=f"at most {MAX_DEPTH} levels"):
+            parse_json(data, GenerateRequest)
 
 
 @pytest.mark.parametrize(

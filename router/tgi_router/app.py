@@ -1,49 +1,59 @@
-"""The table of routes, and the reply to each kind of failure."""
+"""The HTTP application: the table of routes, behind the key and CORS."""
+
+import functools
+from collections.abc import Sequence
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from tgi_protocol.errors import RequestError
-from tgi_router import status_routes
+from tgi_router.access import ApiKey, read_origins, with_cors
 from tgi_router.bodies import json_response
-from tgi_router.errors import ErrorBody, describe
-from tgi_router.native import routes as native
-from tgi_router.openai import chat, completions
-from tgi_router.openai.errors import error_response
+from tgi_router.docs import openapi, page
+from tgi_router.endpoint import Endpoint
+from tgi_router.endpoints import endpoints
+from tgi_router.failures import FAILURES, on_failure, use_openai_errors
 from tgi_router.service import Service
 
-_CLIENT_CLOSED_REQUEST = 499
-_INTERNAL_ERROR = ErrorBody("Internal error: the server's log has the cause", "internal")
+
+class _App(Starlette):
+    origins: Sequence[str]
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Starlette answers a crash outside all middleware, and a page could not read that reply."""
+        return with_cors(super().build_middleware_stack(), self.origins)
 
 
 def create_app(service: Service) -> Starlette:
-    routes = [
-        Route("/", native.generate_or_stream, methods=["POST"]),
-        Route("/generate", native.generate, methods=["POST"]),
-        Route("/generate_stream", native.generate_stream, methods=["POST"]),
-        Route("/tokenize", native.tokenize, methods=["POST"]),
-        Route("/v1/chat/completions", chat.chat_completions, methods=["POST"]),
-        Route("/v1/completions", completions.completions, methods=["POST"]),
-        *(Route(path, status_routes.ready) for path in ("/", "/health", "/ping", "/ready")),
-        Route("/live", status_routes.live),
-        Route("/info", status_routes.info),
-        Route("/metrics", status_routes.metrics),
+    config = service.config
+    key = None if config.api_key is None else ApiKey(config.api_key)
+    groups = endpoints(config)
+    document = functools.cache(lambda: openapi.document(groups, config))
+
+    async def send_document(request: Request) -> Response:
+        return json_response(document())
+
+    routes = [_route(endpoint, key) for group in groups.values() for endpoint in group]
+    routes += [
+        Route("/api-doc/openapi.json", send_document),
+        Route("/docs", page.page),
+        Route("/docs/{name}", page.asset),
     ]
-    handlers = dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _on_error)
-    app = Starlette(routes=routes, exception_handlers=handlers)
+    # Exact paths first: Vertex AI's health route can lie under /v1/models/.
+    routes.sort(key=lambda route: bool(route.param_convertors))
+    app = _App(routes=routes, exception_handlers=dict.fromkeys(FAILURES, on_failure))
+    app.origins = read_origins(config.cors_allow_origin)
     app.state.service = service
     return app
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CLIENT_CLOSED_REQUEST)
-    if isinstance(error, HTTPException):
-        return json_response(ErrorBody(error.detail, "route"), error.status_code, error.headers)
-    status, body = describe(error) if isinstance(error, RequestError) else (500, _INTERNAL_ERROR)
-    if request.scope["path"].startswith("/v1/"):
-        return error_response(request, status, body)
-    return json_response(body, status)
+def _route(endpoint: Endpoint, key: ApiKey | None) -> Route:
+    async def handle(request: Request) -> Response:
+        use_openai_errors(request, endpoint.error_forms[0] == "openai")
+        if key is not None and endpoint.needs_key:
+            key.check(request)
+        return await endpoint.handler(request)
+
+    return Route(endpoint.path, handle, methods=[endpoint.method])

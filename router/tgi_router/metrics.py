@@ -1,10 +1,11 @@
 """Prometheus metrics: TGI's under their exact names, and ours for the plan and the cache."""
 
+import collections
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest
 
 from tgi_protocol.errors import OverloadedError, RequestError, TemplateError, ValidationError
 from tgi_protocol.messages import EngineInfo, Request, Status, Update
@@ -23,9 +24,13 @@ _FAILURES: tuple[tuple[type[BaseException], str], ...] = (
     (RequestError, "generation"),
 )
 _CLIENT_LEFT = "dropped"
+_NEVER_HAPPENS = "incomplete"  # an answer ends with a reason or with an error
+_JOIN_REASONS = ("backpressure", "wait_exceeded", "chunking")
 
 # prometheus_client appends `_total` to every counter and adds `_created` series. TGI does neither.
-_TGI_COUNTER = re.compile(rb"\b(tgi_(?:request|batch_inference)_(?:count|success|failure))_total\b")
+_TGI_COUNTER = re.compile(
+    rb"\b(tgi_(?:request|batch|batch_inference)_(?:count|success|failure|concat))_total\b"
+)
 _CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
 
 
@@ -35,6 +40,7 @@ class Metrics:
         self._status = Status()
         self._add_request_metrics()
         self._add_step_metrics()
+        self._add_absent_stages()
         self._add_status_metrics()
         self._add_length_metrics(max_input_tokens=0, max_total_tokens=0)
 
@@ -92,6 +98,11 @@ class Metrics:
             histogram.labels(step.kind).observe(step.seconds)
         if step.kind == "prefill":
             self._prefill_size.observe(step.requests)
+            if update.status.running > step.requests:
+                self._joins.labels("chunking").inc()
+        tokens = collections.Counter(output.request_id for output in update.outputs if output.token)
+        for count in tokens.values():
+            self._skipped_tokens.observe(count - 1)
 
     def forget_engine(self) -> None:
         """Its gauges no longer hold, and another engine would count from zero."""
@@ -101,7 +112,7 @@ class Metrics:
         self._requests = self._counter("request_count", "Prompts received")
         self._successes = self._counter("request_success", "Prompts answered to their end")
         self._failures = self._counter("request_failure", "Prompts refused, failed or dropped", "err")
-        for label in (*(label for _, label in _FAILURES), _CLIENT_LEFT):
+        for label in (*(label for _, label in _FAILURES), _CLIENT_LEFT, _NEVER_HAPPENS):
             self._failures.labels(label)
         self._first_token = self._histogram("request_time_to_first_token", "Seconds to the first token")
         self._durations = {
@@ -124,6 +135,21 @@ class Metrics:
         for metric in (self._steps, self._good_steps, self._failed_steps, *self._step_durations):
             for method in _METHODS:
                 metric.labels(method)
+        self._joins = self._counter("batch_concat", "Prefills beside other running requests", "reason")
+        for reason in _JOIN_REASONS:
+            self._joins.labels(reason)
+        self._skipped_tokens = Summary(
+            "tgi_request_skipped_tokens", "A request's tokens in a step, less one", registry=self._registry
+        )
+
+    def _add_absent_stages(self) -> None:
+        """Dashboards made for TGI ask for these series."""
+        for stage, methods in (("decode", _METHODS), ("filter", _METHODS), ("concat", ("decode",))):
+            histogram = self._histogram(
+                f"batch_{stage}_duration", "Empty: a step has no such stage", "method"
+            )
+            for method in methods:
+                histogram.labels(method)
 
     def _add_status_metrics(self) -> None:
         self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
@@ -140,6 +166,8 @@ class Metrics:
             "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
             "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
             "preemptions": self._counter("preemptions_total", "Requests paused for lack of cache blocks"),
+            "draft_tokens": self._counter("draft_tokens_total", "Tokens that speculation proposed"),
+            "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Those that were right"),
         }
 
     def _add_length_metrics(self, max_input_tokens: int, max_total_tokens: int) -> None:

@@ -11,7 +11,7 @@ from tgi_router.service import service_of
 
 
 class Info(Struct, kw_only=True):
-    """The fields of TGI 3.3, and those of tgi-gaudi that still have a meaning."""
+    """The fields of TGI 2.3 and 3.3, and those of tgi-gaudi that still have a meaning."""
 
     model_id: str
     model_sha: str | None
@@ -20,7 +20,7 @@ class Info(Struct, kw_only=True):
     model_device_type: str
     execution: str
     max_concurrent_requests: int
-    max_best_of: int = 1
+    max_best_of: int
     max_stop_sequences: int
     max_top_n_tokens: int
     max_input_tokens: int
@@ -56,6 +56,7 @@ async def info(request: Request) -> Response:
         model_device_type=engine.device,
         execution=engine.execution,
         max_concurrent_requests=config.max_concurrent_requests,
+        max_best_of=config.max_best_of,
         max_stop_sequences=config.max_stop_sequences,
         max_top_n_tokens=config.max_top_n_tokens,
         max_input_tokens=engine.max_input_tokens,

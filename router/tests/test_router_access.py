@@ -1,0 +1,169 @@
+"""The key, CORS and the table of routes, on the real application while its engine is yet to start."""
+
+import asyncio
+import re
+
+import httpx
+import pytest
+from openapi_spec_validator import validate
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_router.app import create_app
+from tgi_router.service import Service
+
+KEY = "s3cret-Key"
+APP = "https://app.example.com"
+MODEL = "/v2/models/{model_name}/versions/{model_version}"
+PROBES = {"/", "/health", "/ping", "/ready", "/live", "/v2/health/live", "/v2/health/ready", f"{MODEL}/ready"}
+
+
+@pytest.fixture
+def starting(tmp_path):
+    """Makes an application from settings, and gives the function that calls it."""
+    loop, services = asyncio.new_event_loop(), []
+
+    async def build(settings):
+        services.append(Service(Config(model_id="org/model", **settings), f"unix:{tmp_path}/engine"))
+        transport = httpx.ASGITransport(create_app(services[-1]), raise_app_exceptions=False)
+        return httpx.AsyncClient(transport=transport, base_url="http://test")
+
+    def make(**settings):
+        client = loop.run_until_complete(build(settings))
+        return lambda *target, **options: loop.run_until_complete(client.request(*target, **options))
+
+    yield make
+    for service in services:
+        loop.run_until_complete(service.engine.close())
+    loop.close()
+
+
+def operations(call):
+    for path, methods in call("GET", "/api-doc/openapi.json").json()["paths"].items():
+        for method, operation in methods.items():
+            yield method.upper(), path, operation
+
+
+def test_the_key_guards_all_but_the_probes_the_metrics_and_the_page(starting):
+    call = starting(api_key=KEY, aip_predict_route="/predict", aip_health_route="/up")
+    unguarded = set()
+    for method, path, operation in operations(call):
+        url = re.sub(r"\{\w+\}", "x", path)
+        response = call(method, url)
+        assert (response.status_code == 401) == (operation.get("security") == [{"key": []}])
+        if response.status_code == 401:
+            assert response.headers["www-authenticate"] == "Bearer"
+            assert response.json()["error_type"] == "unauthorized"
+            assert call(method, url, headers={"authorization": f"Bearer {KEY}"}).status_code != 401
+        else:
+            unguarded.add((method, path))
+    assert unguarded == {("GET", path) for path in PROBES | {"/metrics", "/up"}}
+    assert call("HEAD", "/info").status_code == 401
+    assets = re.findall(r'(?:src|href)="(.*?)"', call("GET", "/docs").text)
+    assert [call("GET", f"/{asset}").status_code for asset in assets] == [200] * 4
+
+
+@pytest.mark.parametrize(
+    ("key", "header", "status"),
+    [
+        (KEY, f"Bearer {KEY}", 200),
+        (KEY, f"bEARER  {KEY}", 200),
+        (f"{KEY}\r\n", f"Bearer {KEY}", 200),
+        ("clé à moi", "Bearer clé à moi", 200),
+        (KEY, f"Bearer {KEY.lower()}", 401),
+        (KEY, f"Bearer {KEY}x", 401),
+        (KEY, f"Bearer {KEY[:-1]}", 401),
+        (KEY, f"Basic {KEY}", 401),
+        (KEY, KEY, 401),
+        (KEY, "Bearer", 401),
+        (KEY, "Bearer é", 401),
+        (None, "Bearer anything", 200),
+    ],
+)
+def test_only_the_exact_key_passes(starting, key, header, status):
+    response = starting(api_key=key)("GET", "/v2", headers={"authorization": header.encode()})
+    assert response.status_code == status
+    assert KEY.lower()[:-1] not in response.text.lower()
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"api_key": ""}, "--api-key"),
+        ({"api_key": f"{KEY}\nmore"}, "--api-key"),
+        ({"cors_allow_origin": ("app.example.com",)}, "--cors-allow-origin"),
+        ({"cors_allow_origin": (f"{APP}/page",)}, "--cors-allow-origin"),
+        ({"cors_allow_origin": ("https://*.example.com",)}, "--cors-allow-origin"),
+        ({"aip_predict_route": "predict"}, "AIP_PREDICT_ROUTE"),
+        ({"aip_health_route": "/{any}"}, "AIP_HEALTH_ROUTE"),
+    ],
+)
+def test_a_setting_that_could_never_match_is_refused(starting, settings, name):
+    with pytest.raises(ConfigError, match=name) as refusal:
+        starting(**settings)
+    assert KEY not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "answer"),
+    [
+        ((), "*"),
+        (("*",), "*"),
+        (("http://localhost:5173", APP), APP),
+        (("HTTPS://App.Example.com:443/",), APP),
+        ((f"{APP}:8443", "http://app.example.com"), None),
+    ],
+)
+def test_origins_decide_preflights_and_replies(starting, allowed, answer):
+    call = starting(api_key=KEY, cors_allow_origin=allowed)
+    wanted = "authorization,content-type,x-stainless-os"
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": wanted}
+    preflight = call("OPTIONS", "/generate", headers={"origin": APP} | asking)
+    assert preflight.status_code == (200 if answer else 400)
+    assert preflight.headers["access-control-allow-headers"] == wanted
+    replies = [
+        call("GET", path, headers={"origin": APP}) for path in ("/live", "/info", "/nowhere", "/ready")
+    ]
+    assert [reply.status_code for reply in replies] == [200, 401, 404, 503]
+    assert {reply.headers.get("access-control-allow-origin") for reply in (preflight, *replies)} == {answer}
+
+
+def test_a_page_can_read_even_a_crash(starting, monkeypatch):
+    monkeypatch.setattr(Service, "ready_model", lambda _: 1 / 0)
+    response = starting()("GET", "/info", headers={"origin": APP})
+    assert (response.status_code, response.json()["error_type"]) == (500, "internal")
+    assert response.headers["access-control-allow-origin"] == "*"
+
+
+def test_readiness_is_truthful_on_every_probe(starting):
+    call = starting()
+    alive = {path for path in PROBES if call("GET", re.sub(r"\{\w+\}", "x", path)).status_code != 503}
+    assert alive == {"/live", "/v2/health/live"}
+
+
+def test_vertex_routes_may_lie_under_v1_and_keep_tgis_errors(starting):
+    health = "/v1/models/mine/versions/1"
+    call = starting(api_key=KEY, aip_health_route=health, aip_predict_route=f"{health}:predict")
+    assert call("GET", health).json()["error"].startswith("Not ready")
+    response = call("POST", f"{health}:predict", json={}, headers={"authorization": f"Bearer {KEY}"})
+    assert "`instances`" in response.json()["error"]
+    assert call("GET", "/v1/nowhere").json()["error"]["http_status_code"] == 404
+
+
+def test_vertex_variables_leave_an_existing_route_as_it_is(starting):
+    call = starting(api_key=KEY, aip_predict_route="/invocations", aip_health_route="/v1/models")
+    response = call("POST", "/invocations", json={}, headers={"authorization": f"Bearer {KEY}"})
+    assert "`inputs`, `messages`, `prompt`" in response.json()["error"]
+    assert call("GET", "/v1/models").status_code == 401
+
+
+def test_the_document_is_valid_openapi(starting):
+    document = starting()("GET", "/api-doc/openapi.json")
+    validate(document.json())
+    referred = set(re.findall(r'"#/components/schemas/(.*?)"', document.text))
+    assert referred == set(document.json()["components"]["schemas"])
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "..%2f__init__.py", "index.html"])
+def test_the_page_serves_only_its_own_files(starting, name):
+    assert starting()("GET", f"/docs/{name}").status_code == 404

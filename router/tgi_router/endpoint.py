@@ -1,0 +1,26 @@
+"""What is known of a route: enough to serve it, to guard it and to document it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+class Endpoint(Struct, frozen=True):
+    """Where types are listed, a value fits at least one of them."""
+
+    method: Literal["GET", "POST"]
+    path: str
+    handler: Handler
+    summary: str
+    bodies: tuple[Any, ...] = ()
+    examples: Mapping[str, Any] = {}  # bodies, by title
+    replies: tuple[Any, ...] = ()  # `str` is plain text
+    events: tuple[Any, ...] = ()
+    statuses: tuple[int, ...] = ()  # of failures, other than those of any body or key
+    error_forms: tuple[Literal["tgi", "openai"], ...] = ("tgi",)  # the first holds until the body is read
+    needs_key: bool = True
