@@ -12,18 +12,22 @@ from tgi_protocol.messages import Command, Output, Request, Sampling, ScoredToke
 FOLDER = Path(wire.__file__).parent
 
 
-def descriptor(path):
-    return descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file[0]
+def descriptors(path):
+    return descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes())
 
 
-def test_the_descriptor_is_built_from_the_proto_file(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "sources"),
+    [("engine.desc", ["engine.proto"]), ("shard.desc", ["shard_v3.proto", "shard_v2.proto"])],
+)
+def test_the_descriptor_is_built_from_the_proto_files(tmp_path, name, sources):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{FOLDER}"]
-    subprocess.run([*protoc, f"--descriptor_set_out={tmp_path / 'built'}", "engine.proto"], check=True)
-    assert descriptor(tmp_path / "built") == descriptor(FOLDER / "engine.desc"), "run `make protos`"
+    subprocess.run([*protoc, f"--descriptor_set_out={tmp_path / name}", *sources], check=True)
+    assert descriptors(tmp_path / name) == descriptors(FOLDER / name), "run `make protos`"
 
 
 def test_each_message_has_the_fields_of_its_struct():
-    for message in descriptor(FOLDER / "engine.desc").message_type:
+    for message in descriptors(FOLDER / "engine.desc").file[0].message_type:
         if message.name != "InfoRequest":
             fields = msgspec.structs.fields(getattr(messages, message.name))
             assert {field.name for field in message.field} == {field.name for field in fields}

@@ -20,11 +20,17 @@ CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_mess
 
 MessageT = TypeVar("MessageT", bound=msgspec.Struct)
 
-_POOL = descriptor_pool.DescriptorPool()
-for _file in descriptor_pb2.FileDescriptorSet.FromString(
-    files("tgi_protocol").joinpath("engine.desc").read_bytes()
-).file:
-    _POOL.Add(_file)
+
+def load_descriptors(file_name: str) -> Any:
+    """A pool of its own, as TGI's generated modules put the same names in the default one."""
+    pool = descriptor_pool.DescriptorPool()
+    data = files("tgi_protocol").joinpath(file_name).read_bytes()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(data).file:
+        pool.Add(file)
+    return pool
+
+
+_POOL = load_descriptors("engine.desc")
 
 
 def encode(message: msgspec.Struct) -> bytes:

@@ -1,0 +1,81 @@
+"""The command line and the environment that TGI's launcher gives a shard, on top of our own flags."""
+
+import argparse
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tgi_protocol.config import Config, flag_name
+from tgi_protocol.errors import ConfigError
+from tgi_protocol.logs import log_as_shard
+from tgi_protocol.settings import add_flags, configure
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_UDS_PATH = "/tmp/text-generation-server"
+# The launcher does not pass its own limit on. This is what the router's warmup asks for.
+DEFAULT_MAX_TOP_N_TOKENS = 20
+
+_SWITCHES = ("json_output", "sharded", "trust_remote_code")
+_SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
+_NEAREST_LEVELS = {"success": "info", "critical": "error", "off": "error"}
+_ROUTER_FLAGS = (
+    *("hostname", "port", "cors_allow_origin", "payload_limit", "graceful_termination_timeout"),
+    *("max_best_of", "max_stop_sequences", "max_client_batch_size", "validation_workers"),
+)
+
+
+class Arguments(NamedTuple):
+    config: Config
+    uds_path: str
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    summary = "answer TGI's shard protocol on a Unix socket, for TGI's own launcher and router"
+    parser = commands.add_parser("serve", help=summary, description=summary, conflict_handler="resolve")
+    parser.add_argument("model", nargs="?", metavar="MODEL_ID", help="Hub id or local folder of the model")
+    parser.add_argument(
+        "--uds-path", metavar="PREFIX", help=f"the socket is PREFIX-0 (default: {DEFAULT_UDS_PATH})"
+    )
+    parser.add_argument("--logger-level", dest="log_level", metavar="LEVEL", help="the same as --log-level")
+    add_flags(parser)
+    # A launcher's --sharded has a value, and a shard's has none.
+    parser.add_argument("--sharded", nargs="?", const="true", help=argparse.SUPPRESS)
+    for name in _SWITCHES:
+        negation = flag_name(f"no_{name}")
+        parser.add_argument(negation, dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+    return parser
+
+
+def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> Arguments:
+    flags, variables = argparse.Namespace(**vars(flags)), dict(variables)
+    _find_model(flags)
+    log_as_shard(json_output=flags.json_output == "true")
+    if flags.model and flags.model_id not in (None, flags.model):
+        raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
+    flags.model_id = flags.model or flags.model_id
+    if flags.log_level is not None:
+        flags.log_level = _NEAREST_LEVELS.get(flags.log_level.lower(), flags.log_level)
+    inherited_path = variables.pop("SHARD_UDS_PATH", DEFAULT_UDS_PATH)
+    uds_path, flags.shard_uds_path = flags.uds_path or flags.shard_uds_path or inherited_path, None
+    variables.setdefault("MAX_TOP_N_TOKENS", str(DEFAULT_MAX_TOP_N_TOKENS))
+    config = configure(flags, variables)
+    for name, only_value in (("WORLD_SIZE", "1"), ("RANK", "0")):
+        if variables.get(name, only_value) != only_value:
+            raise ConfigError(f"{name} cannot be {variables[name]!r}: sharding is not supported. Remove it.")
+    # As variables these pass in silence, since the router inherits the same environment.
+    if flags.api_key is not None:
+        raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
+    for name in _ROUTER_FLAGS:
+        if getattr(flags, name) is not None:
+            logger.info("%s has no effect: it is the router's to set.", flag_name(name))
+    return Arguments(config, uds_path)
+
+
+def _find_model(flags: argparse.Namespace) -> None:
+    """TGI's switches take no value and ours may, so one can have taken a MODEL_ID that follows it."""
+    for name in _SWITCHES:
+        value = getattr(flags, name)
+        if flags.model is None and value is not None and value.lower() not in _SWITCH_VALUES:
+            flags.model = value
+            setattr(flags, name, "true")

@@ -1,0 +1,107 @@
+"""A router's request, turned into the engine's."""
+
+import itertools
+import sys
+from typing import Any
+
+from msgspec.structs import replace
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.messages import EngineInfo
+from tgi_protocol.shard_wire import Version
+from tgi_text.options import Dialect, Grammar, Options
+from tgi_text.validation import Prompt, Validator, ValidRequest
+
+# The id of the router's health probe, and of its batch.
+LIVENESS_ID = 2**64 - 1
+
+_GRAMMAR_TYPE_JSON = 1
+_GRAMMAR_TYPE_REGEX = 2
+_DIALECT = Dialect(
+    prompt_field="inputs",
+    length_field="max_new_tokens",
+    top_n_field="top_n_tokens",
+    min_new_tokens=1,
+    keep_stop=True,
+)
+
+
+class RequestReader:
+    """Safe to share between threads."""
+
+    def __init__(self, info: EngineInfo, config: Config) -> None:
+        # The router has counted the stop strings, by a limit that the shard is not told.
+        self._validator = Validator.for_engine(info, replace(config, max_stop_sequences=sys.maxsize))
+        self._info = info
+        self._config = config
+        # The router's ids will not do: it starts again from 0, and all its probes share one.
+        self._ids = itertools.count()
+        self.tokenizer = self._validator.tokenizer
+
+    def read(self, request: Any, version: Version, traceparent: str | None) -> ValidRequest:
+        is_chat = version == "v3" and not request.add_special_tokens
+        # The router passes OpenAI's `model` as the adapter, and chat clients put any name there.
+        if request.adapter_id not in ("", self._info.model_id) and not is_chat:
+            raise ValidationError(
+                f"`adapter_id` is not supported: leave it out, and set `model` to tgi or {self._info.model_id}"
+            )
+        if request.top_n_tokens > self._config.max_top_n_tokens:
+            raise ValidationError(
+                f"`top_n_tokens` must be <= {self._config.max_top_n_tokens}, the shard's MAX_TOP_N_TOKENS. "
+                f"Given: {request.top_n_tokens}"
+            )
+        text_is_ids = self._config.skip_tokenizer_in_tgi and request.id != LIVENESS_ID
+        prompt: Prompt = _text(request)
+        if is_chat and not text_is_ids:
+            prompt = self.tokenizer.encode(_text(request), add_special_tokens=False)
+        options = _options(request, self._info.max_input_tokens)
+        valid = self._validator.validate(
+            next(self._ids), prompt, options, replace(_DIALECT, text_is_ids=text_is_ids)
+        )
+        return replace(valid, request=replace(valid.request, traceparent=traceparent), prompt_text=None)
+
+
+def _text(request: Any) -> str:
+    chunks = request.input_chunks.chunks
+    if any(chunk.HasField("image") for chunk in chunks):
+        raise ValidationError("Images are not supported: send only text")
+    return "".join(chunk.text for chunk in chunks) if chunks else request.inputs
+
+
+def _options(request: Any, max_input_tokens: int) -> Options:
+    choosing, stopping = request.parameters, request.stopping_parameters
+    return Options(
+        max_new_tokens=stopping.max_new_tokens,
+        temperature=_temperature(choosing),
+        top_k=choosing.top_k,
+        top_p=choosing.top_p,
+        typical_p=choosing.typical_p,
+        repetition_penalty=choosing.repetition_penalty,
+        frequency_penalty=choosing.frequency_penalty,
+        seed=choosing.seed,
+        stop=tuple(stopping.stop_sequences),
+        top_n_tokens=request.top_n_tokens,
+        # Above the limit it cuts no prompt that could be served.
+        truncate=request.truncate if 0 < request.truncate <= max_input_tokens else None,
+        score_prompt=request.prefill_logprobs,
+        ignore_eos=stopping.ignore_eos_token,
+        watermark=choosing.watermark,
+        grammar=_grammar(choosing),
+    )
+
+
+def _temperature(choosing: Any) -> float:
+    """Any setting that only sampling uses turns it on. A seed or a penalty does not."""
+    neutral = (choosing.temperature, choosing.top_k, choosing.top_p, choosing.typical_p) == (1, 0, 1, 1)
+    return 0.0 if neutral and not choosing.do_sample else choosing.temperature
+
+
+def _grammar(choosing: Any) -> Grammar | None:
+    if choosing.grammar_type == _GRAMMAR_TYPE_JSON:
+        return Grammar("json", choosing.grammar)
+    if choosing.grammar_type == _GRAMMAR_TYPE_REGEX:
+        return Grammar("regex", choosing.grammar)
+    if choosing.grammar:
+        raise ValidationError(f"`grammar_type` must be JSON or regex. Given: {choosing.grammar_type}")
+    return None
