@@ -11,7 +11,8 @@ _SECONDS = 8
 
 
 def main() -> None:
-    port = environment.variables().get("PORT", _DEFAULT_PORT)
+    variables = environment.variables()
+    port = variables.get("AIP_HTTP_PORT") or variables.get("PORT", _DEFAULT_PORT)
     try:
         # Not urllib, which would send this through a proxy that is set for the Hub.
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port), _SECONDS)) as connection:

@@ -4,23 +4,29 @@ import errno
 import os
 import socket
 
+from tgi_protocol import tracing
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 
 
-def listen(config: Config) -> socket.socket:
-    """Takes the HTTP port now, so that a clash shows at once and not after the weights load."""
+def check(config: Config) -> None:
+    if config.otlp_endpoint is not None:
+        tracing.require_extra()
+
+
+def listen(config: Config, port: int, port_flag: str) -> socket.socket:
+    """Takes the port now, so that a clash shows at once and not after the weights load."""
     family = socket.AF_INET6 if ":" in config.hostname else socket.AF_INET
     try:
         return socket.create_server(
-            (config.hostname, config.port),
+            (config.hostname, port),
             family=family,
             backlog=2048,
             dualstack_ipv6=config.hostname == "::" and socket.has_dualstack_ipv6(),
         )
     except OSError as error:
-        flag = "--hostname" if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) else "--port"
+        flag = "--hostname" if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) else port_flag
         cause = os.strerror(error.errno).lower() if error.errno else str(error)
         raise StartupError(
-            f"Cannot listen on {config.hostname} port {config.port} ({cause}): choose another {flag}."
+            f"Cannot listen on {config.hostname} port {port} ({cause}): choose another {flag}."
         ) from None

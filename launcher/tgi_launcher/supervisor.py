@@ -11,8 +11,11 @@ import threading
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from tgi_launcher.preflight import listen
+from tgi_launcher.relay import relay
+from tgi_protocol import tracing
 from tgi_protocol.child import EXPLAINED_FAILURE, Assignment
 from tgi_protocol.config import Config
 
@@ -29,19 +32,19 @@ def supervise(config: Config) -> int:
         signal.signal(number, lambda *_: stop.set())
 
     with contextlib.ExitStack() as stack:
-        with listen(config) as http_socket:
+        with contextlib.ExitStack() as sockets:
+            http_flag = "--port" if config.aip_http_port is None else "AIP_HTTP_PORT"
+            http_fd = sockets.enter_context(listen(config, config.port, http_flag)).fileno()
+            metrics_fd = None
+            if config.prometheus_port is not None and config.prometheus_port != config.port:
+                metrics_socket = listen(config, config.prometheus_port, "--prometheus-port")
+                metrics_fd = sockets.enter_context(metrics_socket).fileno()
             # The folder is readable by this user alone, which is what keeps the engine private.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-"))
-            address = f"unix:{folder}/engine"
-            engine = stack.enter_context(
-                _child("tgi_server", Assignment(config=config, engine_address=address))
-            )
-            router = stack.enter_context(
-                _child(
-                    "tgi_router",
-                    Assignment(config=config, engine_address=address, http_socket_fd=http_socket.fileno()),
-                )
-            )
+            assignment = Assignment(config=config, engine_address=f"unix:{folder}/engine")
+            engine = stack.enter_context(_child("tgi_server", assignment))
+            assignment = replace(assignment, http_socket_fd=http_fd, metrics_socket_fd=metrics_fd)
+            router = stack.enter_context(_child("tgi_router", assignment))
         while not stop.wait(_POLL_SECONDS):
             for name, child in (("engine", engine), ("router", router)):
                 if (code := child.poll()) is not None:
@@ -50,6 +53,8 @@ def supervise(config: Config) -> int:
                     return EXPLAINED_FAILURE if code == EXPLAINED_FAILURE else 1
         logger.info("Stopping: running requests get up to %d s.", config.graceful_termination_timeout)
         _drain(router, config.graceful_termination_timeout + _EXIT_SECONDS)
+        if config.otlp_endpoint is not None:
+            _let_flush(engine)
         return 0
 
 
@@ -60,29 +65,41 @@ def _child(module: str, assignment: Assignment) -> Iterator["subprocess.Popen[by
         "import runpy, sys; sys.path[:] = filter(None, sys.path); "
         f"runpy.run_module({module!r}, run_name='__main__')"
     )
+    is_relayed = assignment.config.json_output
     process = subprocess.Popen(
         [sys.executable, "-c", program],
         stdin=subprocess.PIPE,
-        pass_fds=() if assignment.http_socket_fd is None else (assignment.http_socket_fd,),
+        stdout=subprocess.PIPE if is_relayed else None,
+        stderr=subprocess.STDOUT if is_relayed else None,
+        pass_fds=[fd for fd in (assignment.http_socket_fd, assignment.metrics_socket_fd) if fd is not None],
         # A group of its own: the compilers that it starts end with it, and signals reach it only from here.
         start_new_session=True,
     )
     assert process.stdin is not None
-    try:
-        process.stdin.write(msgspec.json.encode(assignment) + b"\n")
-        process.stdin.flush()
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        process.stdin.close()
+    with relay(process.stdout, module):
+        try:
+            process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+            process.stdin.flush()
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            process.stdin.close()
 
 
 def _drain(router: "subprocess.Popen[bytes]", seconds: float) -> None:
     router.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         router.wait(seconds)
+
+
+def _let_flush(engine: "subprocess.Popen[bytes]") -> None:
+    """A child sends its last spans, and exits, when its standard input ends."""
+    assert engine.stdin is not None
+    engine.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        engine.wait(2 * tracing.FLUSH_SECONDS)
 
 
 def _report_exit(name: str, code: int) -> None:

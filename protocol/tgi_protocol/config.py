@@ -1,13 +1,15 @@
 """The one frozen configuration. Each field is a variable, and most are flags, of the same name."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import fields
 
 from tgi_protocol.errors import ConfigError
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Execution = Literal["eager", "compile", "graphs"]
@@ -15,6 +17,7 @@ KvCacheDtype = Literal["fp8_e4m3fn", "fp8_e5m2"]
 WarmupMode = Literal["early", "full", "off"]
 
 BLOCK_SIZE_MULTIPLE = 16
+HIDDEN = "[hidden]"
 
 
 def _doc(text: str) -> Meta:
@@ -33,6 +36,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _doc("Hub branch, tag or commit")] = None
     trust_remote_code: Annotated[bool, _doc("run code that comes with the model")] = False
     huggingface_hub_cache: Annotated[str | None, _doc("folder of the Hub cache")] = None
+    weights_cache_override: Annotated[str | None, _doc("folder to take the weights from")] = None
+    tokenizer_config_path: Annotated[
+        str | None, _doc("a tokenizer_config.json to take the chat template from")
+    ] = None
+    rope_scaling: Annotated[Literal["linear"] | None, _doc("replace the model's RoPE scaling")] = None
+    rope_factor: Annotated[
+        Annotated[float, Meta(ge=1, le=1024)] | None, _doc("how far RoPE and the context are stretched")
+    ] = None
 
     device: Annotated[DeviceName, _doc("where the model runs; auto: a card if there is one")] = "auto"
     dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
@@ -43,6 +54,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     device_memory: Annotated[
         Annotated[int, Meta(ge=1)] | None, _doc("memory to plan for, such as 96GiB; unset: what is free")
     ] = None
+    cuda_memory_fraction: Annotated[
+        float, Meta(ge=0.01, le=1), _doc("share of that memory to use, on any device")
+    ] = 1.0
     compile_cache: Annotated[str | None, _doc("folder for compiled code; unset: ~/.cache/tgi-hpu")] = None
     warmup: Annotated[
         WarmupMode, _doc("early: ready once every request has a warm shape; full: once all are warm")
@@ -72,6 +86,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
     port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000
+    prometheus_port: Annotated[Port | None, _doc("a second port, which serves /metrics alone")] = None
     api_key: Annotated[str | None, _doc("bearer token that clients must send")] = None
     cors_allow_origin: Annotated[
         tuple[str, ...], _doc("an origin whose pages may call; repeatable; unset: any")
@@ -89,8 +104,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 90
     json_output: Annotated[bool, _doc("log JSON lines")] = False
     log_level: Annotated[str, _doc("debug, info, warn or error")] = "info"
+    env: Annotated[bool, _doc("log the versions, the hardware and the settings")] = False
+    otlp_endpoint: Annotated[str | None, _doc("OTLP gRPC collector to send traces to")] = None
+    otlp_service_name: Annotated[str, _doc("the service's name in them")] = "text-generation-inference.router"
 
     compute_type: Annotated[str | None, _variable("the x-compute-type header")] = None
+    aip_http_port: Annotated[Port | None, _variable("Vertex AI's port, which overrules --port")] = None
     aip_predict_route: Annotated[str | None, _variable("Vertex AI's route for predictions")] = None
     aip_health_route: Annotated[str | None, _variable("Vertex AI's route for health")] = None
 
@@ -124,6 +143,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
         self._require_order("max_total_tokens", "max_batch_total_tokens", strict=False)
         self._require_order("max_batch_prefill_tokens", "max_batch_total_tokens", strict=False)
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+
+    def shown(self) -> dict[str, Any]:
+        """What differs from the defaults, fit for a log or a report."""
+        values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
+        changed = {name: value for name, (value, default) in values.items() if value != default}
+        return changed if self.api_key is None else changed | {"api_key": HIDDEN}
 
     def _require_order(self, lesser: str, greater: str, *, strict: bool) -> None:
         low, high = getattr(self, lesser), getattr(self, greater)

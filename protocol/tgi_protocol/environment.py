@@ -4,6 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+# The first that is set counts, as in TGI.
+HUB_TOKEN_NAMES = ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
 
 def variables() -> dict[str, str]:
     """A blank value counts as unset, as `-e NAME=` and Helm templates mean it."""
@@ -15,6 +18,15 @@ def export(values: Mapping[str, str], *, override: bool = True) -> None:
     for name, value in values.items():
         if override or name not in os.environ:
             os.environ[name] = value
+
+
+def prepare_hub_client() -> None:
+    """Must come before huggingface_hub is imported."""
+    given = variables()
+    # Older clients stop if hf_transfer is asked for and missing, and newer ones have no use for it.
+    export({"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0"})
+    if tokens := [given[name] for name in HUB_TOKEN_NAMES if name in given]:
+        export({"HF_TOKEN": tokens[0]})
 
 
 def default_cache_folder() -> Path:

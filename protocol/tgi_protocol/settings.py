@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ipaddress
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,15 +10,22 @@ import msgspec
 from msgspec import inspect
 
 from tgi_protocol.config import Config, flag_name
+from tgi_protocol.environment import HUB_TOKEN_NAMES
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import LEVELS, configure_logging
-from tgi_protocol.sizes import parse_bytes
+from tgi_protocol.logs import configure_logging
+from tgi_protocol.parsers import SPECIAL_PARSERS, parse_secret
 from tgi_protocol.tgi_options import OTHER_FLAGS, OTHER_VARIABLES
 
 logger = logging.getLogger(__name__)
 
-_SHORT_FLAGS = {"port": "-p", "graceful_termination_timeout": "-g"}
-_OLDER_NAMES = {"max_input_tokens": "max_input_length", "prefix_caching": "use_prefix_caching"}
+_SHORT_FLAGS = {"port": "-p", "graceful_termination_timeout": "-g", "env": "-e"}
+_OLDER_NAMES = {
+    "cuda_memory_fraction": "hpu_memory_fraction",
+    "max_input_tokens": "max_input_length",
+    "prefix_caching": "use_prefix_caching",
+}
+# An error does not quote these. An address may hold a password.
+_UNQUOTED = ("api_key", "otlp_endpoint")
 _BOOLEANS = {"true": True, "1": True, "yes": True, "on": True} | dict.fromkeys(
     ("false", "0", "no", "off"), False
 )
@@ -43,6 +49,14 @@ class _Field(NamedTuple):
     has_flag: bool
 
 
+class _Accumulate(argparse.Action):
+    """A repeated flag reads like its variable, a list with commas."""
+
+    def __call__(self, parser: Any, flags: argparse.Namespace, text: Any, option: str | None = None) -> None:
+        earlier = getattr(flags, self.dest)
+        setattr(flags, self.dest, text if earlier is None else f"{earlier},{text}")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.epilog = "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048."
@@ -55,17 +69,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
         elif isinstance(field.kind, inspect.LiteralType):
             options["metavar"] = "|".join(map(str, field.kind.values))
+        elif isinstance(field.kind, inspect.VarTupleType):
+            options |= {"action": _Accumulate, "metavar": "TEXT"}
         else:
-            options["metavar"] = "N" if isinstance(field.kind, inspect.IntType) else "TEXT"
+            is_number = isinstance(field.kind, (inspect.IntType, inspect.FloatType))
+            options["metavar"] = "N" if is_number else "TEXT"
         if field.default not in (None, False, (), msgspec.NODEFAULT):
             options["help"] += f" (default: {str(field.default).lower()})"
         parser.add_argument(*flags, **options)
     parser.add_argument("--max-input-length", help=argparse.SUPPRESS)
     for name, option in OTHER_FLAGS.items():
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if option.is_switch else {}
-        parser.add_argument(
-            *filter(None, [flag_name(name), option.short_flag]), help=argparse.SUPPRESS, **switch
-        )
+        parser.add_argument(flag_name(name), help=argparse.SUPPRESS, **switch)
 
 
 def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Settings:
@@ -84,24 +99,49 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
             )
         return found[0] if found else None
 
-    values = {}
+    values, notes = {}, []
     for field in _fields():
-        if given := lookup(field.name, *filter(None, [_OLDER_NAMES.get(field.name)])):
+        given = lookup(field.name, *filter(None, [_OLDER_NAMES.get(field.name)]))
+        if given and given.source == "PROMETHEUS_PORT" and given.text.startswith("tcp://"):
+            notes.append("PROMETHEUS_PORT has no effect: Kubernetes set it, for a service of that name.")
+        elif given:
             values[field.name] = _parse(field, given)
     if "model_id" not in values:
         raise ConfigError("No model was named: give --model-id, a Hub id or a local folder.")
     if values.get("warmup_enabled") is False:
         values.setdefault("warmup", "off")
-    return Settings(Config(**values), _check_other_options(lookup))
+    if "aip_http_port" in values:
+        values["port"] = values["aip_http_port"]
+    if "otlp_service_name" in values and "otlp_endpoint" not in values:
+        notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
+    check_hub_tokens(variables)
+    return Settings(Config(**values), notes + _check_other_options(lookup))
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
     """How every command starts: reads the settings, sets up logging by them, and logs their notes."""
+    start_logging(flags, variables)
     config, notes = read_settings(flags, variables)
     configure_logging(config.log_level, config.json_output)
     for note in notes:
         logger.info("%s", note)
     return config
+
+
+def start_logging(flags: argparse.Namespace, variables: Mapping[str, str]) -> None:
+    """Before the settings are read, so that their refusal is JSON too if that is asked for."""
+    text = getattr(flags, "json_output", None) or variables.get("JSON_OUTPUT", "")
+    configure_logging(json_output=_BOOLEANS.get(str(text).lower(), False))
+    logging.captureWarnings(True)
+
+
+def check_hub_tokens(variables: Mapping[str, str]) -> None:
+    """The HTTP client's own refusal would quote the token."""
+    for name in filter(variables.__contains__, HUB_TOKEN_NAMES):
+        try:
+            parse_secret(variables[name])
+        except ValueError as error:
+            raise ConfigError(f"{name} cannot be used: {error}.") from None
 
 
 def _check_other_options(lookup: Callable[[str], _Given | None]) -> list[str]:
@@ -137,11 +177,12 @@ def _fields() -> list[_Field]:
 
 def _parse(field: _Field, given: _Given) -> Any:
     try:
-        if field.name in _SPECIAL_PARSERS:
-            return _SPECIAL_PARSERS[field.name](given.text)
+        if field.name in SPECIAL_PARSERS:
+            return SPECIAL_PARSERS[field.name](given.text)
         return _parse_by_type(field.kind, given.text.strip())
     except ValueError as error:
-        raise ConfigError(f"{given.source} cannot be {given.text!r}: {error}.") from None
+        value = "used" if field.name in _UNQUOTED else repr(given.text)
+        raise ConfigError(f"{given.source} cannot be {value}: {error}.") from None
 
 
 def _parse_by_type(kind: inspect.Type, text: str) -> Any:
@@ -165,44 +206,4 @@ def _parse_by_type(kind: inspect.Type, text: str) -> Any:
             if kind.ge <= float(text) <= kind.le:
                 return float(text)
         raise ValueError(f"expected a number from {kind.ge} to {kind.le}")
-    if isinstance(kind, inspect.VarTupleType):
-        return tuple(filter(None, map(str.strip, text.split(","))))
     return text
-
-
-def _parse_hostname(text: str) -> str:
-    """Docker sets HOSTNAME to the container's name, which TGI takes to mean every address."""
-    if text.lower() == "localhost":
-        return "127.0.0.1"
-    try:
-        return str(ipaddress.ip_address(text))
-    except ValueError:
-        return "0.0.0.0"
-
-
-def _parse_log_level(text: str) -> str:
-    """TGI also takes a filter such as `info,text_generation_router=debug`; its lowest level counts."""
-    levels = [part.rpartition("=")[2].strip() for part in text.lower().split(",")]
-    if not all(level in LEVELS for level in levels):
-        raise ValueError("expected debug, info, warn or error")
-    return min(levels, key=LEVELS.__getitem__)
-
-
-def _parse_memory(text: str) -> int:
-    if (size := parse_bytes(text)) < 2**20:
-        raise ValueError("give a unit, as in 96GiB")
-    return size
-
-
-def _parse_ranks(text: str) -> tuple[int, ...]:
-    if not all(rank.strip().isdecimal() for rank in text.split(",")):
-        raise ValueError("expected ranks such as 0,1")
-    return tuple(map(int, text.split(",")))
-
-
-_SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
-    "device_memory": _parse_memory,
-    "hostname": _parse_hostname,
-    "log_level": _parse_log_level,
-    "prof_ranks": _parse_ranks,
-}

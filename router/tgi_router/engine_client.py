@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator, Callable
 from typing import Protocol
 
 import grpc
+from msgspec.structs import replace
 
 from tgi_protocol import wire
 from tgi_protocol.errors import GenerationError, RequestError
 from tgi_protocol.messages import Command, EngineInfo, Output, Request, Update
+from tgi_router.tracing import current_traceparent
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +53,8 @@ class EngineClient:
                     self._deliver(listener, output)
 
     def submit(self, request: Request, listener: Listener) -> None:
+        if (traceparent := current_traceparent.get()) is not None:
+            request = replace(request, traceparent=traceparent)
         self._listeners[request.id] = listener
         self._to_submit[request.id] = request
         self._has_commands.set()

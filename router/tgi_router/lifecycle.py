@@ -8,11 +8,17 @@ from collections.abc import Iterator
 
 import uvicorn
 import uvloop
+from starlette.applications import Starlette
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
+from tgi_protocol import tracing
 from tgi_protocol.child import Assignment
 from tgi_protocol.errors import StartupError
+from tgi_router import status_routes
 from tgi_router.app import create_app
 from tgi_router.service import Service
+from tgi_router.tracing import with_tracing
 
 # Longer than the idle time of common clients and load balancers, so that they are the ones to close.
 _KEEP_ALIVE_SECONDS = 620
@@ -31,33 +37,43 @@ def serve(assignment: Assignment) -> None:
     if assignment.http_socket_fd is None:
         raise StartupError("The router was given no socket: start it with text-generation-launcher.")
     uvloop.run(_serve(assignment, socket.socket(fileno=assignment.http_socket_fd)))
+    tracing.flush()
 
 
 async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     service = Service(assignment.config, assignment.engine_address)
-    server = _http_server(service)
-    http = asyncio.create_task(server.serve([listener]))
+    servers = {listener: _http_server(with_tracing(create_app(service), assignment.config))}
+    if assignment.metrics_socket_fd is not None:
+        servers[socket.socket(fileno=assignment.metrics_socket_fd)] = _http_server(_metrics_app(service))
+    http = {asyncio.create_task(server.serve([port])) for port, server in servers.items()}
     link = asyncio.create_task(service.run())
     termination = asyncio.create_task(terminated.wait())
 
-    pending = {http, link, termination}
-    while termination in pending and http in pending:
+    pending = {*http, link, termination}
+    while termination in pending and http <= pending:
         done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()  # a fault in one of them ends the process
 
     await service.drain()
-    server.should_exit = True
-    await http
+    for server in servers.values():
+        server.should_exit = True
+    await asyncio.gather(*http)
     link.cancel()
     await asyncio.wait([link])
 
 
-def _http_server(service: Service) -> uvicorn.Server:
+def _metrics_app(service: Service) -> ASGIApp:
+    app = Starlette(routes=[Route("/metrics", status_routes.metrics)])
+    app.state.service = service
+    return app
+
+
+def _http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(service),
+        app,
         http="httptools",
         ws="none",
         lifespan="off",

@@ -1,0 +1,123 @@
+"""The settings whose text has a form of its own. A parser's ValueError says what was expected."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tgi_protocol.logs import LEVELS
+from tgi_protocol.sizes import parse_bytes
+
+_ADDRESS = re.compile(
+    r"(?:(?P<scheme>[a-z][a-z0-9+.-]*)://)?(?P<host>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?"
+)
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_OTLP_PORT = 4317
+_OUR_LOG_TARGETS = ("text_generation", "tgi")
+
+
+def parse_secret(text: str) -> str:
+    secret = text.strip()
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise ValueError("it is sent in a header, so it must be printable ASCII, and not empty")
+    return secret
+
+
+def _split_address(text: str) -> tuple[str | None, str, int | None] | None:
+    match = _ADDRESS.fullmatch(text.strip().lower())
+    if match is None or not 0 < int(match["port"] or 1) < 2**16:
+        return None
+    return match["scheme"], match["host"], int(match["port"]) if match["port"] else None
+
+
+def _parse_origins(text: str) -> tuple[str, ...]:
+    """Each as a browser would send it, since they are compared as text. None at all means any."""
+    origins = [_parse_origin(part.strip()) for part in text.split(",") if part.strip()]
+    if not origins:
+        raise ValueError("give an origin, or * for any")
+    return () if "*" in origins else tuple(dict.fromkeys(origins))
+
+
+def _parse_origin(text: str) -> str:
+    if text in ("*", "null"):
+        return text
+    scheme, host, port = _split_address(text) or (None, "", None)
+    if scheme is None:
+        raise ValueError("expected * or origins such as https://app.example.com, with no path or wildcard")
+    return f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
+
+
+def _parse_collector(text: str) -> str:
+    address = _split_address(text)
+    if address is None or address[0] not in (None, "grpc", "http", "https"):
+        raise ValueError("expected an OTLP gRPC address such as http://collector:4317, with no path or user")
+    scheme, host, port = address
+    return f"https://{host}:{port or 443}" if scheme == "https" else f"http://{host}:{port or _OTLP_PORT}"
+
+
+def _parse_hostname(text: str) -> str:
+    """Docker sets HOSTNAME to the container's name, which TGI takes to mean every address."""
+    if text.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        return "0.0.0.0"
+
+
+def parse_log_level(text: str) -> str:
+    """Of a filter such as `info,text_generation_router=debug,h2=off`, the lowest level for TGI counts."""
+    levels = []
+    for part in filter(None, map(str.strip, text.lower().split(","))):
+        target, _, level = part.rpartition("=")
+        if not target and level.startswith(_OUR_LOG_TARGETS):
+            level = "trace"  # a target alone asks for all that it logs
+        level = "error" if level in ("off", "critical") else level
+        if level not in LEVELS:
+            raise ValueError("expected debug, info, warn or error")
+        if not target or target.startswith(_OUR_LOG_TARGETS):
+            levels.append(level)
+    return min(levels, key=LEVELS.__getitem__, default="info")
+
+
+def _parse_memory(text: str) -> int:
+    if (size := parse_bytes(text)) < 2**20:
+        raise ValueError("give a unit, as in 96GiB")
+    return size
+
+
+def _parse_quantize(text: str) -> str:
+    if text.strip().lower() != "fp8":
+        raise ValueError(
+            "only fp8 has kernels here. Serve the unquantized model, with --quantize fp8 on Gaudi, "
+            "or without the flag"
+        )
+    return "fp8"
+
+
+def _parse_ranks(text: str) -> tuple[int, ...]:
+    if not all(rank.strip().isdecimal() for rank in text.split(",")):
+        raise ValueError("expected ranks such as 0,1")
+    return tuple(map(int, text.split(",")))
+
+
+def _parse_rope_scaling(text: str) -> str:
+    kind = text.strip().lower()
+    if kind == "dynamic":
+        raise ValueError("its frequencies change with the length, which a static step cannot do. Use linear")
+    if kind != "linear":
+        raise ValueError("expected linear")
+    return kind
+
+
+SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
+    "api_key": parse_secret,
+    "cors_allow_origin": _parse_origins,
+    "device_memory": _parse_memory,
+    "hostname": _parse_hostname,
+    "log_level": parse_log_level,
+    "otlp_endpoint": _parse_collector,
+    "prof_ranks": _parse_ranks,
+    "quantize": _parse_quantize,
+    "rope_scaling": _parse_rope_scaling,
+}
