@@ -1,6 +1,7 @@
 """Real servers on the stand-in for a Gaudi card."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,7 @@ LIMITS = (
 BUCKETS = {"BATCH_BUCKET_SIZE": "4", "PREFILL_BATCH_BUCKET_SIZE": "4", "PAD_SEQUENCE_TO_MULTIPLE_OF": "32"}
 MODES = {
     "compile": {},
-    "graphs": {"ENABLE_HPU_GRAPH": "true", "FLASH_ATTENTION_RECOMPUTE": "false"},
+    "graphs": {"ENABLE_HPU_GRAPH": "true", "FLASH_ATTENTION_RECOMPUTE": "false", "SPECULATE": "1"},
     "limited graphs": {"ENABLE_HPU_GRAPH": "true", "LIMIT_HPU_GRAPH": "true", "USE_FLASH_ATTENTION": "false"},
     "lazy": {"PT_HPU_LAZY_MODE": "1", "ENABLE_HPU_GRAPH": "false"},
 }
@@ -54,6 +55,11 @@ def check_answers(server, model_id):
     logprobs = [token["logprob"] for token in scored["prefill"][1:]]
     assert logprobs == pytest.approx(stock.logprobs(prompts[3]), abs=1e-3)
 
+    steered = {"watermark": True, "grammar": {"type": "regex", "value": "[0-9]{4}"}}
+    assert re.fullmatch("[0-9]{4}", stock.tokenizer.decode(server.token_ids("Year", **steered)[:-1]))
+    comma = {"prompt": "A", "max_tokens": 9, "logit_bias": {stock.tokenizer.encode(",")[0]: 100}}
+    assert server.http.post("/v1/completions", json=comma).json()["choices"][0]["text"] == "," * 9
+
     assert server.metric("tgi_prefix_cache_hit_tokens_total") > 0
     assert server.metric("tgi_compilations_total", phase="warmup") > 0
     assert server.metric("tgi_compilations_total", phase="serving") == 0
@@ -79,6 +85,7 @@ def test_it_gives_transformers_tokens_and_compiles_nothing_while_serving(
         assert "Device: hpu (a Gaudi card is present)" in server.log()
         assert f"Execution: {'compile' if mode == 'compile' else 'graphs'} (" in server.log()
         check_answers(server, model_id or small_llama)
+        assert (server.metric("tgi_accepted_draft_tokens_total") > 0) == ("SPECULATE" in MODES[mode])
 
 
 def test_recipes_survive_a_restart_and_the_profiler_records_the_steps_asked_for(tmp_path, small_llama):

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from tgi_protocol.errors import ValidationError
+from tgi_text.grammar import MAX_REFERENCED_LEVELS, MAX_SCHEMA_DEPTH, compile_grammar, lark_json
+from tgi_text.options import Grammar
+
+
+def schema(value):
+    return Grammar("json", json.dumps(value))
+
+
+def accepts(grammar, text):
+    matcher = LLMatcher(LLTokenizer("byte"), compile_grammar(grammar), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def nested(levels, inner):
+    for _ in range(levels):
+        inner = {"items": inner}
+    return inner
+
+
+def chain(links, levels=1):
+    """Each definition refers to the next."""
+    parts = {f"d{at}": nested(levels, {"$ref": f"#/$defs/d{at + 1}"}) for at in range(links)}
+    return {"$defs": parts | {f"d{links}": {}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        (schema({"type": "teapot"}), "Invalid type: teapot"),
+        (Grammar("regex", "([0-9"), "bad regular expression: unclosed character class"),
+        (Grammar("regex", "(?=a)b"), "look-around"),
+        (Grammar("regex", r"[^\s\S]"), "no text can match it"),
+        (Grammar("regex", "\ud800"), "valid Unicode"),
+        (Grammar("regex", "a" * 1_000_001), "at most 1000000 characters"),
+        (Grammar("lark", "start: missing"), "missing"),
+        (Grammar("json", '{"type":'), "must be a JSON schema"),
+        (Grammar("json", '{"a":' * 5000), "at most 64 levels"),
+        (schema([1]), "as an object"),
+        (schema({"$ref": "#"}), "no text can match it"),
+        (schema({"$ref": "other.json"}), "other.json"),
+        (schema({"type": "integer", "minimum": 5, "maximum": 1}), "Unsatisfiable"),
+        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"oneOf": [{"type": "object"}, {"required": ["a"]}]}), "write anyOf"),
+        (schema({"x-guidance": 1}), "must be an object"),
+        (schema(nested(MAX_SCHEMA_DEPTH, {})), "at most 64 levels"),
+        # Each of these would overflow llguidance's stack.
+        (schema(chain(12_000)), "use fewer definitions"),
+        (schema(chain(60, levels=50)), "use fewer definitions"),
+        (schema({"required": [f"p{at}" for at in range(50_000)]}), "at most 5000 `required`"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value.kind,
+)
+def test_a_grammar_that_cannot_be_kept_is_refused_in_one_line(grammar, cause):
+    with pytest.raises(ValidationError, match="`grammar`") as refusal:
+        compile_grammar(grammar)
+    assert cause in str(refusal.value)
+    assert len(str(refusal.value).splitlines()) == 1
+
+
+def test_schemas_at_the_limits_compile():
+    assert accepts(schema(nested(MAX_SCHEMA_DEPTH - 1, {})), "[[[]]]")
+    assert accepts(schema(chain(MAX_REFERENCED_LEVELS // 2 - 1)), "[[[]]]")
+    assert accepts(schema(chain(MAX_REFERENCED_LEVELS // 51, levels=50)), "[[[]]]")
+
+
+def test_what_generators_add_and_constrains_nothing_is_accepted():
+    parts = {
+        "format": {"type": "integer", "format": "int32"},
+        "enum": {"type": "array", "uniqueItems": False, "items": {"type": "string", "format": "path"}},
+        "tags": {"type": "object", "propertyNames": {"type": "string"}},
+        "fixed": {"const": {"format": "kept"}},
+        "day": {"type": "string", "format": "date"},
+    }
+    grammar = schema({"type": "object", "properties": parts, "additionalProperties": False})
+    assert accepts(grammar, '{"format": 1, "enum": ["a"], "tags": {}, "fixed": {"format": "kept"}}')
+    assert accepts(grammar, '{"day": "2024-02-29"}')
+    assert not accepts(grammar, '{"day": "Monday"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "allowed"),
+    [('{"a":[1,2]}', True), ('{"a": [1, 2]}', True), ('{"a":  1}', False), ("{\n}", False)],
+)
+def test_whitespace_cannot_run_on(text, allowed):
+    assert accepts(schema({"type": "object"}), text) == allowed
+    assert accepts(Grammar("lark", f'start: "=" {lark_json({"type": "object"})}'), f"={text}") == allowed
