@@ -23,7 +23,7 @@ ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --no-deps --index-url "${CPU_TORCH_INDEX}" "torch==${CPU_TORCH}"
 
 COPY . /tmp/source
-RUN python3 /tmp/source/deploy/image/install.py /tmp/source \
+RUN python3 /tmp/source/deploy/image/install.py "/tmp/source[otel]" \
     && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
     && rm -rf /tmp/source
 
@@ -43,7 +43,7 @@ FROM vault.habana.ai/gaudi-docker/${HABANA_VERSION}/${GAUDI_OS}/habanalabs/pytor
 
 # Into the system's Python, as that is where Intel's torch is.
 COPY . /tmp/source
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py /tmp/source \
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[otel]" \
     && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
     && rm -rf /tmp/source
 

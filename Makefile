@@ -19,7 +19,7 @@ run: $(VENV)/.product
 test: $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
-release-tests: $(VENV)/.dev $(VENV)/.benchmark
+release-tests: $(VENV)/.release
 	$(BIN)/pytest --release $(ARGS)
 
 lint: $(VENV)/.dev
@@ -39,7 +39,8 @@ image:
 	$(DOCKER) build --target $(TARGET) --tag $(IMAGE) $(ARGS) .
 
 protos: $(VENV)/.dev
-	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto
+	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto \
+		&& $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v2.proto shard_v3.proto
 
 $(VENV)/.product: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -51,6 +52,10 @@ $(VENV)/.product: pyproject.toml
 $(VENV)/.dev: $(VENV)/.product
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps text-generation==0.7.0
+	touch $@
+
+$(VENV)/.release: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable ".[release]"
 	touch $@
 
 $(VENV)/.benchmark: $(VENV)/.product

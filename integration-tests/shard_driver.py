@@ -83,6 +83,7 @@ class Router:
         self.queue = deque()
         self.calls = []
         self.batch = None
+        self.budget = 16000  # a router's own, where the shard names none
         self._entries = {}
         self._socket_path = socket_path
         # As in the routers, a reply may have 4 MiB.
@@ -125,6 +126,7 @@ class Router:
         self.budget = reply.max_supported_total_tokens
         if self.release == "3.3":
             assert self.info.block_size >= 1
+            assert not self.info.support_chunking, "this driver, like 2.3, sends each prompt whole"
             assert max_input in (None, reply.max_input_tokens)
             assert max_total in (None, reply.max_total_tokens)
             self.max_input, self.max_total = reply.max_input_tokens, reply.max_total_tokens
@@ -160,11 +162,9 @@ class Router:
     def turn(self):
         """One pass of the batching loop: perhaps a Prefill, and then a Decode."""
         batches = [] if self.batch is None else [self.batch]
-        if self.queue:
-            new = {self._request_id + index: entry for index, entry in enumerate(self.queue)}
+        if new := dict(enumerate(self._admit(), self._request_id)):
             requests = [self.request(*item) for item in new.items()]
             batch = {"id": self._batch_id, "requests": requests, "size": len(requests)}
-            self.queue.clear()
             self._request_id += len(new)
             self._batch_id += 1
             if (cached := self._infer("Prefill", new, [batch["id"]], batch=batch)) is not None:
@@ -172,6 +172,12 @@ class Router:
                 batches.append(cached)
         if batches:
             self.batch = self._infer("Decode", self._entries, [one.id for one in batches], batches=batches)
+
+    def _admit(self):
+        """Without a tokenizer, it charges each prompt as the longest."""
+        room = self.budget - (0 if self.batch is None else self.batch.max_tokens)
+        while self.queue and (room := room - self.max_input - self.queue[0].new_tokens) >= 0:
+            yield self.queue.popleft()
 
     def _infer(self, method, entries, batch_ids, **fields):
         try:
@@ -248,6 +254,7 @@ def start_shard(model_id, *flags, env=None, folder=None):
         command += ["--otlp-service-name", "text-generation-inference.router"]
         variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
         variables |= {"CUDA_MEMORY_FRACTION": "1", "CUDA_GRAPHS": "1,2,4", "HF_HUB_ENABLE_HF_TRANSFER": "1"}
+        variables |= {"ATTENTION": "flashinfer", "PREFIX_CACHING": "true", "USE_PREFIX_CACHING": "true"}
         with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
             process = subprocess.Popen(
                 command, env=os.environ | variables | (env or {}), stdout=stdout, stderr=stderr

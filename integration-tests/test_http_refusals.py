@@ -37,8 +37,9 @@ def generate(server, route="/generate", inputs=PROMPT, **parameters):
         ("truncate", 129),
         ("seed", -1),
         ("best_of", 2),
-        ("watermark", True),
-        ("grammar", {"type": "regex", "value": "a+"}),
+        ("best_of", 3),
+        ("grammar", {"type": "regex", "value": "([0-9"}),
+        ("grammar", {"type": "json", "value": {"type": "teapot"}}),
         ("adapter_id", "no-such-adapter"),
     ],
 )
@@ -61,12 +62,11 @@ def test_a_stream_refuses_prompt_details(gpt2):
         ({"messages": []}, "`messages`"),
         ({"messages": [{"role": "user"}]}, "`content`"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "`image_url`"),
-        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "`tool_calls`"),
-        ({"n": 2}, "`n`"),
-        ({"tools": [TOOL]}, "`tools`"),
+        ({"n": 0}, "`n`"),
+        ({"tools": [TOOL], "tool_choice": "set_fan"}, "set_fan"),
         ({"tool_choice": "required"}, "`tool_choice`"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
-        ({"logit_bias": {"5": 1}}, "`logit_bias`"),
+        ({"response_format": {"type": "regex"}}, "`response_format`"),
+        ({"logit_bias": {"5": 101}}, "`logit_bias`"),
         ({"max_tokens": 0}, "`max_tokens`"),
         ({"max_completion_tokens": 256}, "`max_completion_tokens`"),
         ({"logprobs": True, "top_logprobs": 6}, "`top_logprobs`"),
@@ -89,7 +89,7 @@ def test_chat_refuses_by_name(smollm, fields, cause):
         ({"prompt": [900000]}, "900000"),
         ({"prompt": list("abcde")}, "at most 4"),
         ({"suffix": "end"}, "`suffix`"),
-        ({"best_of": 2}, "`best_of`"),
+        ({"best_of": 2, "n": 3}, "`best_of`"),
         ({"logprobs": 6}, "`logprobs`"),
     ],
 )
@@ -138,6 +138,31 @@ def test_an_unreadable_request_has_its_status(gpt2):
     assert "inputs" in refusal(gpt2.http.post("/generate", json={}), 422)
     assert refusal(gpt2.http.get("/generate"), 405)
     assert refusal(gpt2.http.get("/nowhere"), 404)
+
+
+def nested(levels):
+    """A schema of that many levels."""
+    return {"type": "array", "items": nested(levels - 1)} if levels > 1 else {"type": "boolean"}
+
+
+@pytest.mark.parametrize(
+    ("limit", "status", "fields"),
+    [
+        (128, 400, lambda levels: {"ignored": nested(levels - 1)}),
+        (64, 422, lambda levels: {"response_format": {"type": "json", "value": nested(levels)}}),
+        (4, 422, lambda count: {"stop": ["a"] * count}),
+        (1024, 422, lambda length: {"stop": "é" * length}),
+        (128, 422, lambda count: {"n": count, "max_tokens": 0}),
+        (4, 422, lambda count: {"prompt": ["a"] * count}),
+        (5, 422, lambda count: {"logprobs": count}),
+        (1024, 422, lambda count: {"logit_bias": dict.fromkeys(map(str, range(count)), 1)}),
+    ],
+    ids=["body", "schema", "stops", "stop", "n", "prompts", "logprobs", "logit_bias"],
+)
+def test_a_documented_limit_is_served_and_one_more_is_refused(gpt2, limit, status, fields):
+    request = {"prompt": "a", "max_tokens": 1}
+    assert body(gpt2.http.post("/v1/completions", json=request | fields(limit)))["choices"]
+    assert str(limit) in refusal(gpt2.http.post("/v1/completions", json=request | fields(limit + 1)), status)
 
 
 def test_the_payload_limit_holds_with_and_without_a_length(gpt2):

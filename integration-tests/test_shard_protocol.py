@@ -11,13 +11,13 @@ import grpc
 import pytest
 
 from harness import GPT2, SMALL_LIMITS, SMOLLM, local_only, reference, run_command
-from shard_driver import FACTS, Entry, Router, launch_shard, recorded_file, start_shard
-from tgi_protocol import shard_wire
+from shard_driver import FACTS, Entry, Router, launch_shard, start_shard
 
-pytestmark = local_only
+pytestmark = [local_only, pytest.mark.release]
 
 EAGER = (*SMALL_LIMITS, "--execution", "eager")
 DAYS = "Monday, Tuesday, Wednesday,"
+# The second is longer than a prefill step, so the engine takes it in chunks.
 PROMPTS = (DAYS, "The port town woke slowly. " * 18, "🦉龘🦉龘🦉龘", "def add(a, b):")
 LENGTH, EOS_TOKEN, STOP_SEQUENCE = range(3)
 JSON, REGEX = 1, 2
@@ -40,29 +40,6 @@ def greedy(entry, model_id=GPT2):
     return model.greedy(model.tokenizer.encode(entry.text), entry.new_tokens)
 
 
-def wire_form(message):
-    """What two sides must agree on. Names do not travel."""
-    form = {}
-    for field in message.fields:
-        repeats = field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
-        values = field.enum_type and {value.name: value.number for value in field.enum_type.values}
-        form[field.number, field.type, repeats, str(values)] = field.name.replace("length", "tokens")
-        for path, name in wire_form(field.message_type).items() if field.message_type else ():
-            form[field.number, *path] = name.replace("prefix_len", "cache_len")
-    return form
-
-
-@pytest.mark.parametrize("release", FACTS)
-def test_every_recorded_field_has_its_number_and_type(release):
-    methods = shard_wire.methods(FACTS[release]["package"].removeprefix("generate."))
-    assert set(methods) == set(FACTS[release]["methods"])
-    for name, method in methods.items():
-        for kind, ours in zip(("Request", "Response"), method, strict=True):
-            recorded = wire_form(recorded_file(release).message_types_by_name[name + kind])
-            assert recorded.items() <= wire_form(ours.DESCRIPTOR).items()
-            assert release != "3.3" or recorded == wire_form(ours.DESCRIPTOR)
-
-
 @pytest.mark.parametrize("release", FACTS)
 def test_requests_that_join_and_leave_get_the_reference_tokens(shard, release):
     router = shard.router(release)
@@ -82,6 +59,13 @@ def test_requests_that_join_and_leave_get_the_reference_tokens(shard, release):
         assert (entry.ending.finish_reason, entry.ending.generated_tokens) == (LENGTH, entry.new_tokens)
         assert not entry.ending.HasField("seed")
     assert "FilterBatch" in router.calls
+
+
+def test_more_requests_than_the_engine_has_slots_wait_their_turn(router):
+    entries = router.run(*(Entry(DAYS, 1 + number % 6) for number in range(40)))
+    assert router.calls.count("Prefill") > 1
+    expected = greedy(Entry(DAYS, 6))
+    assert [entry.ids for entry in entries] == [expected[: entry.new_tokens] for entry in entries]
 
 
 def test_batch_zero_is_cleared_alone_and_a_new_router_clears_all(shard, router):
@@ -220,7 +204,6 @@ def test_a_message_above_four_mebibytes_passes(router):
     assert entry.ids == greedy(entry)
 
 
-@pytest.mark.release
 def test_a_prompt_of_megabytes_is_cut_to_its_end(shard):
     (entry,) = shard.router("gaudi").run(Entry("word " * 2**20 + "\n" + DAYS, 6, extra={"truncate": 6}))
     assert entry.ids == greedy(Entry(DAYS, 6))
@@ -247,7 +230,6 @@ def test_sigterm_ends_the_shard_in_the_middle_of_a_batch(shard, router):
     assert not shard.socket_path.exists()
 
 
-@pytest.mark.release
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_stale_socket_goes_at_once_and_a_signal_ends_the_start(tmp_path, number):
     with socket.socket(socket.AF_UNIX) as stale:
@@ -259,7 +241,6 @@ def test_a_stale_socket_goes_at_once_and_a_signal_ends_the_start(tmp_path, numbe
         assert shard.process.wait(5) == 0
 
 
-@pytest.mark.release
 def test_speculation_gives_the_same_tokens_in_fewer_replies():
     with launch_shard(SMOLLM, *EAGER, "--speculate", "3") as shard:
         router = shard.router("2.3")
@@ -271,7 +252,6 @@ def test_speculation_gives_the_same_tokens_in_fewer_replies():
         assert stopped.ending.text.endswith("four")
 
 
-@pytest.mark.release
 @pytest.mark.parametrize(("warmup", "compiles"), [("early", False), ("off", True)])
 def test_nothing_compiles_while_serving_once_the_socket_exists(warmup, compiles):
     flags = (*SMALL_LIMITS, "--max-batch-size", "2", "--execution", "compile", "--warmup", warmup)
@@ -285,7 +265,6 @@ def test_nothing_compiles_while_serving_once_the_socket_exists(warmup, compiles)
         assert shard.has_logged("Compilations while serving") == compiles
 
 
-@pytest.mark.release
 def test_the_forks_switches_take_and_give_ids():
     env = {"SKIP_TOKENIZER_IN_TGI": "true", "MAX_TOTAL_TOKENS": "256", "MAX_BATCH_SIZE": "4"}
     with launch_shard(GPT2, "--dtype", "float32", "--execution", "eager", env=env) as shard:

@@ -38,6 +38,7 @@ def run_child(main: Callable[[Assignment], None]) -> None:
     logging.captureWarnings(True)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
+        tracing.configure_tracing(assignment.config)
         main(assignment)
     except StartupError as error:
         logging.getLogger("tgi_launcher").error("%s", error)

@@ -13,6 +13,7 @@ _ADDRESS = re.compile(
 )
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _OTLP_PORT = 4317
+_NEAREST_LEVELS = {"success": "info", "critical": "error", "off": "error"}
 _OUR_LOG_TARGETS = ("text_generation", "tgi")
 
 
@@ -72,7 +73,7 @@ def parse_log_level(text: str) -> str:
         target, _, level = part.rpartition("=")
         if not target and level.startswith(_OUR_LOG_TARGETS):
             level = "trace"  # a target alone asks for all that it logs
-        level = "error" if level in ("off", "critical") else level
+        level = _NEAREST_LEVELS.get(level, level)
         if level not in LEVELS:
             raise ValueError("expected debug, info, warn or error")
         if not target or target.startswith(_OUR_LOG_TARGETS):

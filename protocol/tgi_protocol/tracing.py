@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 1.0
 
-_links: list[tuple[Any, "_Exporter"]] = []
+_link: "tuple[Any, _Exporter] | None" = None
 
 
 def require_extra() -> None:
@@ -29,8 +29,11 @@ def require_extra() -> None:
         ) from None
 
 
-def open_tracer(config: Config, name: str) -> "Tracer":
-    """Its spans go out in batches, from a thread of their own, and are dropped if the collector lags."""
+def configure_tracing(config: Config) -> None:
+    """Spans go out in batches, from a thread of their own, and are dropped if the collector lags."""
+    global _link
+    if config.otlp_endpoint is None:
+        return
     require_extra()
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -41,17 +44,20 @@ def open_tracer(config: Config, name: str) -> "Tracer":
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter: Any = _Exporter(config)
     provider.add_span_processor(BatchSpanProcessor(exporter))
-    _links.append((provider, exporter))
-    return provider.get_tracer(name, VERSION)
+    _link = provider, exporter
+
+
+def get_tracer(name: str) -> "Tracer | None":
+    """None if no traces are sent."""
+    return None if _link is None else _link[0].get_tracer(name, VERSION)
 
 
 def flush() -> None:
     """For a process that is about to end. It does not wait for a collector that is known to be down."""
-    for provider, exporter in _links:
-        if not exporter.is_failing:
-            thread = threading.Thread(target=provider.force_flush, daemon=True)
-            thread.start()
-            thread.join(FLUSH_SECONDS)
+    if _link is not None and not _link[1].is_failing:
+        thread = threading.Thread(target=_link[0].force_flush, daemon=True)
+        thread.start()
+        thread.join(FLUSH_SECONDS)
 
 
 def context_of(traceparent: str | None, tracestate: str | None = None) -> "Context":

@@ -44,7 +44,7 @@ async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     service = Service(assignment.config, assignment.engine_address)
-    servers = {listener: _http_server(with_tracing(create_app(service), assignment.config))}
+    servers = {listener: _http_server(with_tracing(create_app(service)))}
     if assignment.metrics_socket_fd is not None:
         servers[socket.socket(fileno=assignment.metrics_socket_fd)] = _http_server(_metrics_app(service))
     http = {asyncio.create_task(server.serve([port])) for port, server in servers.items()}

@@ -10,6 +10,7 @@ from tgi_router.native.schema import SimpleToken
 from tgi_router.openai import chat
 from tgi_router.openai.schema import ChatRequest
 from tgi_router.service import service_of
+from tgi_text.tokenizer import TextTokenizer
 
 
 class ModelInfo(Struct):
@@ -47,15 +48,15 @@ async def chat_tokenize(request: Request) -> Response:
 
     def reply() -> Response:
         text = chat.prompt_text(request, body)
-        # The template writes its own special tokens. Those that the tokenizer adds cover no text.
-        tokens = [
-            SimpleToken(*span)
-            for span in tokenizer.spans(text)
-            if span.text or span.id not in tokenizer.special_tokens
-        ]
-        return json_response(ChatTokenizeResponse(tokens, text))
+        return json_response(ChatTokenizeResponse(template_tokens(tokenizer, text), text))
 
     return await service.off_loop(reply)
+
+
+def template_tokens(tokenizer: TextTokenizer, text: str) -> list[SimpleToken]:
+    """A template writes its own special tokens. Those that the tokenizer adds cover no text, and go."""
+    spans = tokenizer.spans(text)
+    return [SimpleToken(*span) for span in spans if span.text or span.id not in tokenizer.special_tokens]
 
 
 def _served(request: Request) -> ModelInfo:

@@ -6,16 +6,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tgi_protocol import tracing
-from tgi_protocol.config import Config
 
 # Of the HTTP request that the running task serves.
 current_traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 
-def with_tracing(app: ASGIApp, config: Config) -> ASGIApp:
-    if config.otlp_endpoint is None:
+def with_tracing(app: ASGIApp) -> ASGIApp:
+    tracer = tracing.get_tracer("tgi_router")
+    if tracer is None:
         return app
-    tracer = tracing.open_tracer(config, "tgi_router")
     from opentelemetry.trace import SpanKind, StatusCode
 
     async def traced(scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,6 +3,8 @@
 import logging
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.messages import EngineInfo
@@ -28,7 +30,7 @@ class Blueprint(NamedTuple):
 
 def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
     """With `plan_only`, --device-memory stands for a card that need not be here."""
-    environment.export({"HF_HUB_DISABLE_TELEMETRY": "1"}, override=False)
+    environment.prepare_hub_client()
     open_device = prepare_device(config, plan_only)
     # These import torch, which must follow the device's preparation.
     from tgi_server.model.anatomy import study
@@ -37,6 +39,11 @@ def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
     checkpoint = Checkpoint(config)
     anatomy = study(checkpoint.model_config, config.trust_remote_code)
     device = open_device(anatomy.facts)
+    if (share := config.cuda_memory_fraction) < 1:
+        logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
+        device.facts = replace(device.facts, available_bytes=int(device.facts.available_bytes * share))
+    if config.env:
+        logger.info("Device: %s", device.facts.name if plan_only else device.hardware())
     return Blueprint(config, checkpoint, anatomy, device, make_plan(config, anatomy.facts, device.facts))
 
 
@@ -45,7 +52,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     from tgi_server.model.loading import load_model
     from tgi_server.model.profiling import with_profiler
     from tgi_server.model.runner import ModelRunner
-    from tgi_server.model.tokenizer import export_tokenizer
+    from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
     from tgi_server.sampling.grammar import Grammars
 
     config, checkpoint, anatomy, device, plan = blueprint
@@ -63,7 +70,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
         max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
-        tokenizer=export_tokenizer(tokenizer, eos_ids),
+        tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
     )
     logger.info("Loading the weights.")
     parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)

@@ -12,10 +12,11 @@ from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.errors import StartupError
 from tgi_protocol.logs import configure_logging
 from tgi_protocol.settings import add_flags, configure
-from tgi_server import measure
+from tgi_server import download, measure
 from tgi_server.assembly import draw_up
 from tgi_server.doctor import command as doctor
 from tgi_server.plan import report
+from tgi_server.rpc.shard import command as serve
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="text-generation-server", description="The engine's own commands.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve.add_command(commands)
+    download.add_command(commands)
     summary = "print the shapes and the memory that a launch would use, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.add_argument("--json", action="store_true", help="print it as JSON")

@@ -10,10 +10,10 @@ from sample_tokenizers import BYTE_FALLBACK, GPT2, WORDPIECE, files, ours, refer
 from tgi_protocol import wire
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import Request, Sampling
-from tgi_text.chat_template import ChatTemplate
+from tgi_text.chat import Chat, ChatWriter
 from tgi_text.options import Dialect, Options
 from tgi_text.tokenizer import TextTokenizer
-from tgi_text.validation import Chat, Limits, Validator
+from tgi_text.validation import Limits, Validator
 
 TEMPLATE = "{{ bos_token }}{{ messages[0].content }}"
 LENIENT = Dialect()
@@ -30,7 +30,8 @@ def validator(tokenizer, vocab_size=50257, ignore_eos=False):
         max_top_n_tokens=5,
         ignore_eos=ignore_eos,
     )
-    return Validator(tokenizer, ChatTemplate(TEMPLATE, {"bos_token": "<s>"}), limits)
+    chat_files = replace(files(BYTE_FALLBACK), chat_template=TEMPLATE)
+    return Validator(tokenizer, ChatWriter(chat_files), limits)
 
 
 def validate(prompt="Hello", dialect=LENIENT, name=GPT2, **options):

@@ -1,5 +1,6 @@
 """One request's answer, built from the engine's outputs."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from tgi_protocol.messages import Output, ScoredToken
 from tgi_text.detokenizer import Detokenizer
 from tgi_text.stops import StopMatcher
 from tgi_text.tokenizer import TextTokenizer
+from tgi_text.tools.reader import Call, CallDelta, CallReader
 from tgi_text.validation import ValidRequest
 
 Ending = Literal["length", "eos_token", "stop_sequence"]
@@ -16,8 +18,9 @@ Ending = Literal["length", "eos_token", "stop_sequence"]
 class Piece(Struct, frozen=True, gc=False):
     token: ScoredToken | None  # None when the request only reads its prompt
     text: str  # the characters that the token completes; none for a special token
-    released: str  # what the reader may see now: `text`, unless stop strings are cut
+    released: str  # what the reader may see now: `text`, unless stop strings or calls are cut
     ending: Ending | None
+    calls: Sequence[CallDelta] = ()
 
 
 class PromptToken(Struct, frozen=True):
@@ -34,11 +37,16 @@ class Answer:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
         self._matcher = StopMatcher(valid.stop) if valid.stop else None
+        self._reader = CallReader(valid.call_syntax) if valid.call_syntax else None
         self._prompt_scores: tuple[ScoredToken, ...] = ()
 
     @property
     def text(self) -> str:
         return "".join(piece.released for piece in self.pieces)
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self._reader.calls if self._reader else ()
 
     @property
     def tokens(self) -> list[ScoredToken]:
@@ -60,9 +68,16 @@ class Answer:
         text = released = self._detokenizer.push(token.id)
         if ending is not None:
             text = released = text + self._detokenizer.flush()
+        calls: Sequence[CallDelta] = ()
+        if self._reader is not None:
+            released, calls = self._reader.push(token.id, text, is_last=ending is not None)
         if self._matcher is not None:
-            released, ending = self._apply_stops(self._matcher, token.id, text, ending)
-        piece = Piece(token, text, released, ending)
+            released, ending = self._apply_stops(self._matcher, token.id, released, ending)
+            if self._reader is not None and self._reader.calling:
+                # Stop strings are for prose. Inside a call, one would leave its arguments broken.
+                released += self._matcher.flush()
+                self._matcher = None
+        piece = Piece(token, text, released, ending, calls)
         self.pieces.append(piece)
         self.ending = ending
         return piece

@@ -30,24 +30,32 @@ class ChatTemplate:
                 self._template = _environment().from_string(source)
             except jinja2.TemplateError as error:
                 self._problem = f"the model's chat template does not compile: {error}"
+        self._knows_developer = "developer" in (source or "")
         self._reads_strings = self._reads(_PROBE)
         self._reads_parts = self._reads([{"type": "text", "text": _PROBE}])
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
         """The result has its special tokens: tokenize it without adding any."""
         if not messages:
             raise ValidationError("`messages` cannot be empty")
-        return self._render([self._adapt(message) for message in messages], add_generation_prompt)
+        return self._render(
+            [self._adapt(message) for message in messages], add_generation_prompt, **variables
+        )
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def with_known_role(self, message: Message) -> Message:
+        """`developer` is OpenAI's newer name for `system`, which few templates have heard of."""
+        is_unknown = message["role"] == "developer" and not self._knows_developer
+        return {**message, "role": "system"} if is_unknown else message
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, **variables: Any) -> str:
         if self._template is None:
             raise TemplateError(self._problem)
         try:
             return self._template.render(
-                self._special_tokens,
+                {**self._special_tokens, "tools": None, "documents": None, **variables},
                 messages=messages,
-                tools=None,
-                documents=None,
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template is a program, and can raise anything

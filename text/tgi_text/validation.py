@@ -10,11 +10,13 @@ from msgspec.structs import replace
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import MAX_BIASED_TOKENS, EngineInfo, Request, Sampling
-from tgi_text.chat_template import ChatTemplate, Message
+from tgi_text.chat import Chat, ChatWriter
 from tgi_text.grammar import compile_grammar
 from tgi_text.id_text import parse_ids
 from tgi_text.options import Dialect, Grammar, Options
 from tgi_text.tokenizer import TextTokenizer, require_unicode
+from tgi_text.tools.call_syntax import CallSyntax
+from tgi_text.tools.offer import ToolError
 
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_K = 2**31 - 1
@@ -26,11 +28,6 @@ NEW_TOKENS_WITHOUT_EOS = 100
 # The sampler computes in float32. Past these bounds a value chooses the same tokens, but could overflow.
 _SMALLEST_FACTOR = 1e-12
 _LARGEST_FACTOR = 1e12
-
-
-class Chat(Struct, frozen=True):
-    messages: Sequence[Message]
-
 
 Prompt = str | Sequence[int] | Chat
 
@@ -52,14 +49,15 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     prompt_text: str | None = None  # before truncation; None when the user gave ids
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
+    call_syntax: CallSyntax | None = None  # if tools are on offer
 
 
 class Validator:
     """Safe to share between threads. The checks run in TGI's order."""
 
-    def __init__(self, tokenizer: TextTokenizer, template: ChatTemplate, limits: Limits) -> None:
+    def __init__(self, tokenizer: TextTokenizer, chat_writer: ChatWriter, limits: Limits) -> None:
         self.tokenizer = tokenizer
-        self.template = template
+        self.chat_writer = chat_writer
         self.limits = limits
 
     @classmethod
@@ -74,8 +72,7 @@ class Validator:
             ignore_eos=config.text_generation_server_ignore_eos_token,
             grammar_obstacle=_grammar_obstacle(info, config),
         )
-        template = ChatTemplate(files.chat_template, files.special_tokens)
-        return cls(TextTokenizer(files.tokenizer_json), template, limits)
+        return cls(TextTokenizer(files.tokenizer_json), ChatWriter(files), limits)
 
     def validate(self, request_id: int, prompt: Prompt, options: Options, dialect: Dialect) -> ValidRequest:
         sampling = self._with_biases(_sampling(options, dialect), options.logit_bias or {})
@@ -84,6 +81,8 @@ class Validator:
         self._check_stops(options.stop, dialect)
         _check_range(dialect.top_n_field, options.top_n_tokens, 0, self.limits.max_top_n_tokens)
         text, ids = self._read_prompt(prompt, options.truncate, dialect)
+        offer = prompt.tools if isinstance(prompt, Chat) else None
+        call_syntax = self.chat_writer.call_syntax(offer) if offer else None
         request = Request(
             id=request_id,
             prompt_ids=tuple(ids),
@@ -92,9 +91,15 @@ class Validator:
             top_n_tokens=options.top_n_tokens or 0,
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
-            grammar=options.grammar and self._compile(options.grammar),
+            grammar=self._compile(options.grammar, call_syntax),
         )
-        return ValidRequest(request=request, prompt_text=text, stop=options.stop, keep_stop=dialect.keep_stop)
+        return ValidRequest(
+            request=request,
+            prompt_text=text,
+            stop=options.stop,
+            keep_stop=dialect.keep_stop,
+            call_syntax=call_syntax,
+        )
 
     def _with_biases(self, sampling: Sampling, biases: Mapping[int, float]) -> Sampling:
         if len(biases) > MAX_BIASED_TOKENS:
@@ -105,7 +110,15 @@ class Validator:
             _check_range("logit_bias", bias, -MAX_BIAS, MAX_BIAS)
         return replace(sampling, bias_ids=tuple(biases), biases=tuple(biases.values()))
 
-    def _compile(self, grammar: Grammar) -> str:
+    def _compile(self, grammar: Grammar | None, call_syntax: CallSyntax | None) -> str | None:
+        if call_syntax is not None:
+            if grammar is not None:
+                raise ToolError(
+                    f"`{grammar.field}` cannot go with `tools`: leave one out, or set `tool_choice` to `none`"
+                )
+            grammar = call_syntax.grammar()
+        if grammar is None:
+            return None
         if self.limits.grammar_obstacle:
             raise ValidationError(f"`{grammar.field}` is not supported, as {self.limits.grammar_obstacle}")
         return compile_grammar(grammar)
@@ -140,7 +153,7 @@ class Validator:
 
     def _tokenize(self, prompt: Prompt, dialect: Dialect) -> tuple[str | None, Sequence[int]]:
         if isinstance(prompt, Chat):
-            text = self.template.render(prompt.messages)
+            text = self.chat_writer.render(prompt)
             return text, self.tokenizer.encode(text, add_special_tokens=False)
         if isinstance(prompt, str) and dialect.text_is_ids:
             return prompt, parse_ids(prompt, dialect.prompt_field)

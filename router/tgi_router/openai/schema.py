@@ -1,6 +1,6 @@
 """The bodies of the /v1 routes. Unknown fields are ignored, and a null field is an absent one."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -43,12 +43,41 @@ class ContentPart(Struct):
     text: str | None = None
 
 
+class EarlierFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None  # an object in TGI 2.3
+    parameters: dict[str, Any] | None = None  # huggingface_hub's name for them
+
+
+class EarlierCall(Struct):
+    function: EarlierFunction
+    id: str | int | None = None
+
+
 class Message(Struct):
     role: str
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Any = None
+    tool_calls: list[EarlierCall] | None = None
+    function_call: Any = None  # read only to be refused
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    function: FunctionName | None = None
+
+
+class AllowedTools(Struct):
+    tools: list[NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(NamedTool):
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatRequest(SharedRequest, kw_only=True):
@@ -56,11 +85,21 @@ class ChatRequest(SharedRequest, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None  # as given, since templates print them whole
+    tool_choice: str | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    # TGI's.
+    tool_prompt: str | None = None
+    guideline: str | None = None
     # Read only to be refused.
-    tools: Any = None
-    tool_choice: Any = None
     functions: Any = None
     function_call: Any = None
+    audio: Any = None
+    modalities: list[str] | None = None
+    moderation: Any = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    web_search_options: Any = None
 
 
 class CompletionRequest(SharedRequest, kw_only=True):
@@ -102,10 +141,32 @@ class ChatLogprobs(Struct):
     content: list[TokenLogprob]
 
 
+class CalledFunction(Struct):
+    name: str | None  # in a stream, only in a call's first delta
+    arguments: str
+
+
+class ToolCall(Struct):
+    id: str
+    function: CalledFunction
+    type: str = "function"
+
+
+class ToolCallDelta(ToolCall, kw_only=True):
+    index: int
+
+
 class AssistantMessage(Struct):
     role: str
-    content: str
-    tool_calls: None = None  # the text-generation client needs the key
+    content: str | None
+    tool_calls: list[ToolCall] | None = None
+
+
+class AssistantDelta(Struct):
+    role: str
+    content: str | None
+    # The text-generation client needs the key, and reads one call where others read a list.
+    tool_calls: list[ToolCallDelta] | ToolCallDelta | None = None
 
 
 class ChatChoice(Struct):
@@ -117,7 +178,7 @@ class ChatChoice(Struct):
 
 class ChatDeltaChoice(Struct):
     index: int
-    delta: AssistantMessage
+    delta: AssistantDelta
     logprobs: ChatLogprobs | None
     finish_reason: str | None
 

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     variables = environment.variables()
     config = configure(flags, {"MODEL_ID": _NO_MODEL} | variables)
+    environment.prepare_hub_client()
     path = flags.report.expanduser()
     _require_writable(path)
 

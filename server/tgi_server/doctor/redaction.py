@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_HIDDEN = "[hidden]"
+from tgi_protocol.config import HIDDEN
+
 _SECRET_NAME = re.compile(r"TOKEN(?!S|IZER)|KEY|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
 # A Hub token, and the user and password of a URL.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
@@ -25,7 +26,7 @@ def redact(value: Any, variables: Mapping[str, str]) -> Any:
 def _redact(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, dict):
         return {
-            name: _HIDDEN if isinstance(each, str) and _SECRET_NAME.search(name) else _redact(each, secrets)
+            name: HIDDEN if isinstance(each, str) and _SECRET_NAME.search(name) else _redact(each, secrets)
             for name, each in value.items()
         }
     if isinstance(value, (list, tuple)):
@@ -33,5 +34,5 @@ def _redact(value: Any, secrets: list[str]) -> Any:
     if not isinstance(value, str):
         return value
     for secret in secrets:
-        value = value.replace(secret, _HIDDEN)
-    return _SECRET_TEXT.sub(_HIDDEN, value)
+        value = value.replace(secret, HIDDEN)
+    return _SECRET_TEXT.sub(HIDDEN, value)

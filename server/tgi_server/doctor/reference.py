@@ -30,12 +30,17 @@ def compare(
     environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     logger.info("Running transformers on the CPU, as the reference.")
     is_tight = _BYTES_TO_WIDEN_A_PARAMETER * parameters > free_memory()
-    model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight)
+    options = {}
+    if config.rope_scaling or config.rope_factor or config.weights_cache_override:
+        from tgi_server.model.checkpoint import Checkpoint
+
+        options["config"] = Checkpoint(config).model_config
+    model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight, **options)
     for transcript in transcripts:
         yield compare_one(model, transcript)
 
 
-def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool) -> Any:
+def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, **options: Any) -> Any:
     """With `keep_narrow`, the weights stay as stored, and each is widened only while it is used."""
     import torch
     import transformers
@@ -47,8 +52,9 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool) -
 
     transformers.logging.disable_progress_bar()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    options[keyword] = "auto" if keep_narrow else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, **{keyword: "auto" if keep_narrow else torch.float32}
+        folder, trust_remote_code=trust_remote_code, **options
     )
     for module in list(model.modules()):
         for name, weight in list(module.named_parameters(recurse=False)):

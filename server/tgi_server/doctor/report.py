@@ -29,17 +29,13 @@ def make_report(
         "passed": all(finding.verdict != "fail" for finding in findings),
         "checks": msgspec.to_builtins(findings),
         "versions": versions(),
-        "settings": {
-            field.name: getattr(config, field.name)
-            for field in msgspec.structs.fields(config)
-            if getattr(config, field.name) != field.default
-        },
+        "settings": config.shown(),
         "variables": {
             name: variables[name] for name in sorted(variables) if name.startswith(_VARIABLE_PREFIXES)
         },
         **figures,
     }
-    return redact(report, variables)
+    return redact(report, {**variables, "--api-key": config.api_key or ""})
 
 
 def as_table(report: Mapping[str, Any]) -> Table:

@@ -78,7 +78,7 @@ def _try_engine(blueprint: Blueprint) -> Iterator[Finding | Figures | Evidence]:
     alone, batched = workload.alone(), workload.batched()
     transcripts = {"tokens alone": alone.transcripts, "tokens batched": batched.transcripts}
     parameters = plan.model.linear_parameters + plan.model.other_parameters
-    yield Evidence(str(checkpoint.folder), parameters, verdicts.margin(plan.device), transcripts)
+    yield Evidence(str(checkpoint.weights_folder), parameters, verdicts.margin(plan.device), transcripts)
     speed = verdicts.measure_speed(workload.long_prompt(), alone, workload.full_batch())
     workload.mixed()
 

@@ -35,4 +35,5 @@ def _holdings(model: Path, revision: str) -> tuple[int, int, bool]:
 
 
 def _weight_bytes(snapshot: Path) -> int:
-    return sum(path.stat().st_size for path in snapshot.glob("*.safetensors") if path.is_file())
+    weights = [*snapshot.glob("*.safetensors"), *snapshot.glob("pytorch_model*.bin")]
+    return sum(path.stat().st_size for path in weights if path.is_file())

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from tgi_protocol.errors import StartupError
 from tgi_server.devices.base import Device
 from tgi_server.model.anatomy import Anatomy, build_model
-from tgi_server.model.checkpoint import Checkpoint, WeightReader
+from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantizer import Packer, Quantizer
+from tgi_server.model.weight_reader import WeightReader
 
 # (name, tensor) -> tensor, before joining and packing. Linear weights come as [outputs, inputs].
 WeightPass = Callable[[str, Tensor], Tensor]

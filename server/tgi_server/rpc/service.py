@@ -8,14 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from tgi_protocol import wire
+from tgi_protocol import tracing, wire
 from tgi_protocol.errors import StartupError
 from tgi_protocol.messages import Command, EngineInfo, Update
 from tgi_server.engine.loop import EngineLoop
+from tgi_server.rpc.tracing import RequestSpans
 
 
 def start_service(address: str, info: EngineInfo, loop: EngineLoop) -> grpc.Server:
     def generate(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
+        if (tracer := tracing.get_tracer("tgi_server")) is None:
+            return follow(commands)
+        spans = RequestSpans(tracer)
+        return spans.watch_updates(follow(spans.watch_commands(commands)))
+
+    def follow(commands: Iterator[Command]) -> Iterator[Update]:
         updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
         listener = updates.put
 

@@ -1,0 +1,68 @@
+"""The fields of a chat request that make its prompt: the messages, and the tools."""
+
+from typing import Any
+
+import msgspec
+
+from tgi_protocol.errors import ValidationError
+from tgi_router.openai.schema import ChatRequest, EarlierCall, Message, NamedTool, ToolChoice
+from tgi_text.chat import Chat
+from tgi_text.tools.offer import ToolError, ToolOffer, offer_tools
+
+
+def read_chat(body: ChatRequest) -> Chat:
+    if body.functions or body.function_call not in (None, "auto", "none"):
+        field = "functions" if body.functions else "function_call"
+        raise ValidationError(f"`{field}` is not supported by this server; send `tools` and `tool_choice`")
+    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
+    return Chat(messages, _offer(body), body.guideline)
+
+
+def _message(message: Message, field: str) -> dict[str, Any]:
+    if message.function_call:
+        raise ValidationError(f"`{field}.function_call` is not supported by this server; send `tool_calls`")
+    if message.tool_calls and message.role != "assistant":
+        raise ValidationError(f"`{field}` has `tool_calls`, so its role must be `assistant`")
+    if message.content is None and not message.tool_calls:
+        raise ValidationError(f"`{field}` needs `content` or `tool_calls`")
+    if isinstance(message.content, list):
+        for part in message.content:
+            if part.type != "text":
+                raise ValidationError(
+                    f"`{field}.content` must be text. Given: a part of type `{part.type:.40}`"
+                )
+            if part.text is None:
+                raise ValidationError(f"`{field}.content` has a part of type `text` without `text`")
+    calls = [_call(call) for call in message.tool_calls or ()]
+    return msgspec.to_builtins(message) | {"tool_calls": calls or None, "function_call": None}
+
+
+def _call(call: EarlierCall) -> dict[str, Any]:
+    function = call.function
+    arguments = function.arguments or function.parameters or {}
+    written = {"type": "function", "function": {"name": function.name, "arguments": arguments}}
+    return written if call.id is None else {"id": str(call.id), **written}
+
+
+def _offer(body: ChatRequest) -> ToolOffer | None:
+    choice = "auto" if body.tool_choice is None else body.tool_choice
+    if choice == "none" or (choice == "auto" and not body.tools):
+        return None
+    parallel = body.parallel_tool_calls is not False
+    only: list[str] | None
+    if choice in ("auto", "required"):
+        only, required = None, choice == "required"
+    elif isinstance(choice, ToolChoice) and choice.allowed_tools is not None:
+        allowed = choice.allowed_tools
+        only, required = list(map(_name, allowed.tools)), allowed.mode == "required"
+    else:
+        only, required, parallel = [choice if isinstance(choice, str) else _name(choice)], True, False
+    return offer_tools(
+        body.tools or (), only=only, required=required, parallel=parallel, prompt=body.tool_prompt
+    )
+
+
+def _name(tool: NamedTool) -> str:
+    if tool.function is None:
+        raise ToolError('`tool_choice` must name a function, as in {"function": {"name": "set_lamp"}}')
+    return tool.function.name

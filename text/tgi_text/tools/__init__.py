@@ -1,0 +1,1 @@
+"""Tool calls: the prompt that offers the tools, the grammar that keeps calls valid, and their reader."""
