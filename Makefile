@@ -40,7 +40,7 @@ image:
 
 protos: $(VENV)/.dev
 	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto \
-		&& $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v2.proto shard_v3.proto
+		&& $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto
 
 $(VENV)/.product: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -9,7 +9,7 @@ import openai
 import pytest
 import text_generation
 from huggingface_hub import InferenceClient
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, UnknownError
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
@@ -17,7 +17,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from harness import SMALL_LIMITS, SMOLLM, launch
 from schemas.replies import body
 
-pytestmark = pytest.mark.release
+pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 KEY = "s3cret-Key"
 SIGNED = {"Authorization": f"Bearer {KEY}"}
@@ -44,7 +44,7 @@ def test_openai_sends_the_key_and_understands_a_refusal(guarded):
     with openai.OpenAI(base_url=f"{guarded.url}/v1", api_key=KEY) as client:
         assert client.chat.completions.create(model="tgi", messages=HI, max_tokens=1).choices
         with pytest.raises(openai.AuthenticationError, match="API key is wrong") as refusal:
-            client.with_options(api_key=KEY.lower()).models.list()
+            client.with_options(api_key=KEY.lower()).completions.create(model="tgi", prompt=PROMPT)
     assert refusal.value.code == "invalid_api_key"
 
 
@@ -52,7 +52,7 @@ def test_huggingface_hub_sends_the_key_and_understands_a_refusal(guarded):
     client = InferenceClient(guarded.url, token=KEY)
     assert client.text_generation(PROMPT, max_new_tokens=1, return_full_text=False) == " Thursday"
     stranger = InferenceClient(guarded.url, token="other")
-    with pytest.raises(HfHubHTTPError, match="API key is wrong"):
+    with pytest.raises(UnknownError, match="API key is wrong"):
         stranger.text_generation(PROMPT)
     with pytest.raises(HfHubHTTPError, match="API key is wrong"):
         stranger.chat_completion(HI)
@@ -75,7 +75,7 @@ def test_vertex_ai_finds_its_routes(guarded):
 
 
 def test_settings_reach_the_info_and_the_headers_that_a_page_may_read(guarded):
-    assert body(guarded.http.get("/info", headers=SIGNED))["max_best_of"] == 3
+    assert body(guarded.http.get("/info"))["max_best_of"] == 3
     request = {"inputs": PROMPT, "parameters": {"max_new_tokens": 1}}
     for route in "/generate", "/generate_stream":
         headers = guarded.http.post(route, json=request, headers=SIGNED | {"origin": "http://page"}).headers

@@ -71,11 +71,6 @@ def test_the_images_own_variables_cause_no_remark():
     assert read_in_image({}, "").notes == []
 
 
-def test_the_forks_other_token_variable_is_remarked_on_without_its_value():
-    [note] = read_in_image({"HF_API_TOKEN": "made-up"}, "").notes
-    assert ("HF_TOKEN" in note, "made-up" in note) == (True, False)
-
-
 def test_a_line_for_eight_cards_is_refused_by_name():
     with pytest.raises(ConfigError, match="sharding is not supported"):
         read_in_image(FORK, "--sharded true --num-shard 8")

@@ -14,7 +14,7 @@ def wire_form(message):
         values = field.enum_type and {value.name: value.number for value in field.enum_type.values}
         form[field.number, field.type, repeats, str(values)] = field.name.replace("length", "tokens")
         for path, name in wire_form(field.message_type).items() if field.message_type else ():
-            form[field.number, *path] = name.replace("prefix_len", "cache_len")
+            form[(field.number, *path)] = name.replace("prefix_len", "cache_len")
     return form
 
 

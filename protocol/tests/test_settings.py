@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.logs import _Formatter
 from tgi_protocol.settings import add_flags, read_settings
@@ -34,6 +35,15 @@ def test_the_command_line_wins_over_the_environment():
         ("", {"HOSTNAME": "3f2a91c0"}, "hostname", "0.0.0.0"),
         ("--hostname localhost", {}, "hostname", "127.0.0.1"),
         ("", {"LOG_LEVEL": "info,text_generation_router=debug"}, "log_level", "debug"),
+        ("--cors-allow-origin *", {}, "cors_allow_origin", ()),
+        ("--port 80", {"AIP_HTTP_PORT": "8080"}, "port", 8080),
+        ("", {"PROMETHEUS_PORT": "tcp://10.0.0.1:9090"}, "prometheus_port", None),
+        (
+            "--cors-allow-origin HTTPS://A.example:443/ --cors-allow-origin http://b:81",
+            {},
+            "cors_allow_origin",
+            ("https://a.example", "http://b:81"),
+        ),
     ],
 )
 def test_spellings(flags, variables, field, value):
@@ -59,6 +69,9 @@ def test_spellings(flags, variables, field, value):
             {"NGROK_EDGE": "edge"},
             "^NGROK_EDGE cannot be honoured: a tunnel is not supported. Remove it.$",
         ),
+        ("--cors-allow-origin app.example.com", {}, "--cors-allow-origin cannot be"),
+        ("--cors-allow-origin https://*.example.com", {}, "no path or wildcard"),
+        ("--api-key=", {}, "--api-key cannot be used"),
         ("--num-shard 2", {}, "--num-shard cannot be honoured"),
         ("--ngrok", {}, "--ngrok cannot be honoured"),
     ],
@@ -77,3 +90,44 @@ def test_a_logged_message_stays_on_one_line():
     record = logging.LogRecord("tgi_router.x", logging.INFO, "", 0, "model %s", ("a\nb\x1b[0m",), None)
     assert _Formatter(False).format(record).endswith(r"tgi_router: model a\nb\x1b[0m")
     assert json.loads(_Formatter(True).format(record))["fields"]["message"] == "model a\nb\x1b[0m"
+
+
+# Every flag of TGI 2.3 to 3.3 and of tgi-gaudi, with a value other than our default.
+TGI_FLAGS = """
+api-key=k cors-allow-origin=http://a cuda-graphs=1,2 cuda-memory-fraction=0.5 disable-custom-kernels
+disable-grammar-support dtype=float16 enable-prefill-logprobs env graceful-termination-timeout=1 hostname=::1
+huggingface-hub-cache=/c json-output kv-cache-dtype=fp8_e5m2 lora-adapters=a master-addr=h master-port=1
+max-batch-prefill-tokens=9 max-batch-size=9 max-batch-total-tokens=9 max-best-of=9 max-client-batch-size=9
+max-concurrent-requests=9 max-input-length=9 max-input-tokens=9 max-stop-sequences=9 max-top-n-tokens=9
+max-total-tokens=9 max-waiting-tokens=9 model-id=other ngrok ngrok-authtoken=t ngrok-edge=e num-shard=2
+otlp-endpoint=127.0.0.1:1 otlp-service-name=s payload-limit=9 port=9 prometheus-port=9 quantize=awq revision=r
+rope-factor=2 rope-scaling=dynamic shard-uds-path=/s sharded=true speculate=2 tokenizer-config-path=/t
+trust-remote-code usage-stats=off validation-workers=9 waiting-served-ratio=1.2 watermark-delta=1
+watermark-gamma=0.25 weights-cache-override=/w
+"""
+
+
+@pytest.mark.parametrize("option", TGI_FLAGS.split())
+def test_each_of_tgis_flags_and_its_variable_is_honoured_refused_by_name_or_noted(option):
+    name, _, value = option.partition("=")
+    variable = name.upper().replace("-", "_")
+
+    def outcome(source, *flags, **variables):
+        try:
+            config, notes = read(*flags, **variables)
+        except ConfigError as error:
+            return "refused" if str(error).startswith(f"{source} cannot be") else str(error)
+        if config != read().config:
+            return config
+        return "noted" if [note.split()[0] for note in notes] == [source] else "dropped"
+
+    by_flag = outcome(f"--{name}", f"--{option}")
+    assert by_flag in ("refused", "noted") or isinstance(by_flag, Config)
+    assert name == "env" or outcome(variable, **{variable: value or "true"}) == by_flag
+
+
+def test_the_key_shows_in_no_message():
+    assert "s3cret" not in repr(read("--api-key s3cret").config)
+    with pytest.raises(ConfigError) as refusal:
+        read(API_KEY="s3cret\x07")
+    assert "s3cret" not in str(refusal.value)

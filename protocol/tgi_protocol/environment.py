@@ -1,6 +1,7 @@
 """The only module that touches the process's environment."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,10 +22,13 @@ def export(values: Mapping[str, str], *, override: bool = True) -> None:
 
 
 def prepare_hub_client() -> None:
-    """Must come before huggingface_hub is imported."""
+    """Must come before the first request to the Hub."""
     given = variables()
     # Older clients stop if hf_transfer is asked for and missing, and newer ones have no use for it.
-    export({"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0"})
+    switches = {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_ENABLE_HF_TRANSFER": False}
+    export({name: str(int(value)) for name, value in switches.items()})
+    if constants := sys.modules.get("huggingface_hub.constants"):  # it has read the environment already
+        vars(constants).update(switches)
     if tokens := [given[name] for name in HUB_TOKEN_NAMES if name in given]:
         export({"HF_TOKEN": tokens[0]})
 

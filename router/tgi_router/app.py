@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from tgi_router.access import ApiKey, read_origins, with_cors
+from tgi_router.access import ApiKey, with_cors
 from tgi_router.bodies import json_response
 from tgi_router.docs import openapi, page
 from tgi_router.endpoint import Endpoint
@@ -44,7 +44,7 @@ def create_app(service: Service) -> Starlette:
     # Exact paths first: Vertex AI's health route can lie under /v1/models/.
     routes.sort(key=lambda route: bool(route.param_convertors))
     app = _App(routes=routes, exception_handlers=dict.fromkeys(FAILURES, on_failure))
-    app.origins = read_origins(config.cors_allow_origin)
+    app.origins = config.cors_allow_origin
     app.state.service = service
     return app
 

@@ -65,7 +65,7 @@ _VERTEX = Endpoint(
     replies=(vertex.VertexResponse,),
     statuses=_GENERATING,
 )
-_HEALTH = Endpoint("GET", "/health", status_routes.ready, "Readiness", statuses=_UNREADY, needs_key=False)
+_HEALTH = Endpoint("GET", "/health", status_routes.ready, "Readiness", statuses=_UNREADY)
 
 _TGI = (
     Endpoint(
@@ -108,6 +108,7 @@ _TGI = (
         examples=examples.CHAT,
         replies=(model_routes.ChatTokenizeResponse,),
         statuses=_UNREADY,
+        is_open=True,
     ),
     Endpoint(
         "GET",
@@ -169,13 +170,13 @@ _HOSTING = (
 )
 _MONITORING = (
     *(replace(_HEALTH, path=path) for path in ("/health", "/ready", "/ping", "/")),
-    Endpoint("GET", "/live", status_routes.live, "Liveness", needs_key=False),
-    Endpoint("GET", "/metrics", status_routes.metrics, "Prometheus metrics", replies=(str,), needs_key=False),
+    Endpoint("GET", "/live", status_routes.live, "Liveness"),
+    Endpoint("GET", "/metrics", status_routes.metrics, "Prometheus metrics", replies=(str,)),
     *(
         replace(_HEALTH, path=path, handler=kserve.ready, replies=(kserve.Readiness,))
         for path in ("/v2/health/ready", f"{_KSERVE_MODEL}/ready")
     ),
-    Endpoint("GET", "/v2/health/live", kserve.live, "Liveness", replies=(kserve.Liveness,), needs_key=False),
+    Endpoint("GET", "/v2/health/live", kserve.live, "Liveness", replies=(kserve.Liveness,)),
 )
 
 

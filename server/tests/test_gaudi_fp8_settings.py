@@ -86,7 +86,7 @@ def test_a_plan_on_paper_tells_of_missing_statistics_and_goes_on(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--quantize awq", "--quantize cannot be 'awq': expected one of fp8"),
+        ("--quantize awq", "--quantize cannot be 'awq': only fp8"),
         ("--kv-cache-dtype int8", "--kv-cache-dtype cannot be 'int8'"),
         ("--device cpu --quantize fp8", "--quantize fp8 cannot be honoured: FP8 needs a Gaudi"),
         ("--device cpu QUANT_CONFIG=q.json", "QUANT_CONFIG cannot be honoured: FP8 needs a Gaudi"),

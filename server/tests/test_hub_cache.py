@@ -1,16 +1,13 @@
 """A volume is used in the layout that it has, and need not be writable."""
 
-import hashlib
-import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import save
 
+from loopback_hub import blob_name, loopback_hub
 from tgi_protocol.config import Config
 from tgi_server.devices.folders import compile_cache
 from tgi_server.model.checkpoint import Checkpoint
@@ -23,10 +20,6 @@ FILES = CONFIG | {"model.safetensors": save({"weight": torch.arange(3)})}
 FORK, UPSTREAM = "", "hub"
 
 
-def blob_name(content):
-    return hashlib.sha1(content).hexdigest()
-
-
 def store(cache, files, commit=COMMIT, ref="main"):
     model = cache / "models--acme--small"
     for folder in ("blobs", "refs", f"snapshots/{commit}"):
@@ -37,50 +30,17 @@ def store(cache, files, commit=COMMIT, ref="main"):
         (model / "snapshots" / commit / name).symlink_to(f"../../blobs/{blob_name(content)}")
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        name = self.path.partition("?")[0].rpartition("/")[2]
-        if "/resolve/" in self.path:
-            body = FILES[name]
-        elif "/tree/" in self.path:
-            tree = [
-                {"type": "file", "path": n, "size": len(c), "oid": blob_name(c)} for n, c in FILES.items()
-            ]
-            body = json.dumps(tree).encode()
-        else:
-            siblings = [{"rfilename": name} for name in FILES]
-            body = json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(200)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", blob_name(body))
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return name, body
-
-    def do_GET(self):
-        name, body = self.do_HEAD()
-        if name in FILES:
-            self.server.downloads.append(name)
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def downloads(monkeypatch):
     """The files fetched from a Hub on loopback."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.downloads = []
-        url = f"http://127.0.0.1:{hub.server_port}"
+    with loopback_hub(MODEL, COMMIT, FILES) as hub:
+        url = hub.url
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         yield hub.downloads
-        hub.shutdown()
 
 
 @pytest.fixture

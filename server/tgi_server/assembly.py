@@ -43,7 +43,7 @@ def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
         logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
         device.facts = replace(device.facts, available_bytes=int(device.facts.available_bytes * share))
     if config.env:
-        logger.info("Device: %s", device.facts.name if plan_only else device.hardware())
+        logger.info("Hardware: %s", device.facts.name if plan_only else device.hardware())
     return Blueprint(config, checkpoint, anatomy, device, make_plan(config, anatomy.facts, device.facts))
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -57,7 +57,7 @@ class ChatWriter:
             messages[-1] = _with_text(messages[-1], after=f"\n\n{offer.prompt}")
         if offer and not habits.shows_tools:
             messages = _with_description(messages, _describe(offer, habits.format), habits)
-        variables = {} if chat.guideline is None else {"guideline": chat.guideline}
+        variables: dict[str, Any] = {} if chat.guideline is None else {"guideline": chat.guideline}
         return template.render(messages, tools=offer.tools if offer else None, **variables)
 
     def call_syntax(self, offer: ToolOffer) -> CallSyntax:

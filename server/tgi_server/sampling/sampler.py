@@ -122,7 +122,7 @@ class Sampler:
         if not any(masks):
             return logits
         words = self._device.upload(bit_rows(masks, len(logits), self._vocab_size, invert=invert))
-        return self._regions.shift_flagged(logits, words, self._device.upload(np.float32([amount])))
+        return self._regions.shift_flagged(logits, words, self._device.upload(np.array([amount], np.float32)))
 
     def _settings(self, sampling: Sampling, slot: int) -> Settings:
         filters = sampling if sampling.temperature > 0 else Sampling(temperature=1.0)

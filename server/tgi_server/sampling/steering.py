@@ -22,7 +22,8 @@ class Watermark(NamedTuple):
     def favoured(self, previous_id: int, vocab_size: int) -> bytes:
         """One bit for each token. It is drawn on the host, so that every device gives the same."""
         generator = torch.Generator().manual_seed(_HASH_KEY * previous_id)
-        order = torch.randperm(vocab_size, generator=generator).numpy()
+        with torch.inference_mode(False):  # which marks the device's part of a step
+            order = torch.randperm(vocab_size, generator=generator).numpy()
         flags = np.zeros(vocab_size, np.bool_)
         flags[order[: int(self.gamma * vocab_size)]] = True
         return np.packbits(flags, bitorder="little").tobytes()

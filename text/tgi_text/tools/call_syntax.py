@@ -98,7 +98,8 @@ def _check(name: str, schema: dict[str, object]) -> None:
 def _joined(phrase: Phrase) -> Phrase:
     parts: list[str | int] = []
     for is_text, group in groupby(phrase, lambda part: isinstance(part, str)):
-        parts += ["".join(map(str, group))] if is_text else group
+        run = list(group)
+        parts += ["".join(map(str, run))] if is_text else run
     return tuple(part for part in parts if part != "")
 
 

@@ -18,7 +18,6 @@ DEFAULT_MAX_TOP_N_TOKENS = 20
 
 _SWITCHES = ("json_output", "sharded", "trust_remote_code")
 _SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
-_NEAREST_LEVELS = {"success": "info", "critical": "error", "off": "error"}
 _ROUTER_FLAGS = (
     *("hostname", "port", "cors_allow_origin", "payload_limit", "graceful_termination_timeout"),
     *("max_best_of", "max_stop_sequences", "max_client_batch_size", "validation_workers"),
@@ -54,8 +53,6 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     if flags.model and flags.model_id not in (None, flags.model):
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
     flags.model_id = flags.model or flags.model_id
-    if flags.log_level is not None:
-        flags.log_level = _NEAREST_LEVELS.get(flags.log_level.lower(), flags.log_level)
     inherited_path = variables.pop("SHARD_UDS_PATH", DEFAULT_UDS_PATH)
     uds_path, flags.shard_uds_path = flags.uds_path or flags.shard_uds_path or inherited_path, None
     variables.setdefault("MAX_TOP_N_TOKENS", str(DEFAULT_MAX_TOP_N_TOKENS))

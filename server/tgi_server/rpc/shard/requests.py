@@ -44,7 +44,8 @@ class RequestReader:
         # The router passes OpenAI's `model` as the adapter, and chat clients put any name there.
         if request.adapter_id not in ("", self._info.model_id) and not is_chat:
             raise ValidationError(
-                f"`adapter_id` is not supported: leave it out, and set `model` to tgi or {self._info.model_id}"
+                "`adapter_id` is not supported: leave it out, "
+                f"and set `model` to tgi or {self._info.model_id}"
             )
         if request.top_n_tokens > self._config.max_top_n_tokens:
             raise ValidationError(

@@ -59,7 +59,8 @@ class Card(TorchDispatchMode):
         for observer in observers:
             observer(operator, args, kwargs, result)
         # The host's own work, such as reading a checkpoint, is not done under inference mode.
-        if torch.is_inference_mode_enabled() and operator.namespace != "profiler":
+        is_hosts = operator.namespace == "profiler" or operator.name() == "aten::lift_fresh"  # from_numpy
+        if torch.is_inference_mode_enabled() and not is_hosts:
             totals["cpu_fallback"] += objection(operator, args, kwargs) is not None
             _recorded.append((operator.name(), signature(args), signature(kwargs)))
             if not is_lazy():
