@@ -11,7 +11,7 @@ DOCKER ?= docker
 
 BIN := $(VENV)/bin
 
-.PHONY: run test release-tests lint format benchmark image protos
+.PHONY: run test release-tests lint format rebase benchmark image protos
 
 run: $(VENV)/.product
 	$(BIN)/text-generation-launcher --model-id $(MODEL) --port $(PORT) $(ARGS)
@@ -26,11 +26,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=maintenance $(BIN)/lint-imports
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+# With TRANSFORMERS=RELEASE or TGI=PATH, and ACCEPT=1 to record the result.
+rebase: $(VENV)/.dev
+	@PYTHONPATH=maintenance $(BIN)/python -m tgi_maintenance
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/text-generation-benchmark peers --model-id $(MODEL) $(ARGS)

@@ -123,10 +123,11 @@ def start(model_id, *flags, env=None, scripts=SCRIPTS):
 def _start_locally(flags, port, env, scripts):
     command = [scripts / "text-generation-launcher", "--hostname", "127.0.0.1", "--port", str(port), *flags]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(
-            command, env=os.environ | (env or {}), stdout=log, stderr=subprocess.STDOUT, cwd=folder
-        )
-        yield Server(process, port, Path(log.name))
+        variables = os.environ | {"SHARD_UDS_PATH": f"{folder}/shard"} | (env or {})
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT, cwd=folder)
+        server = Server(process, port, Path(log.name))
+        server.engine_socket = Path(folder, "shard-0")
+        yield server
 
 
 @contextlib.contextmanager

@@ -22,10 +22,10 @@ def setup(model_id, execution, *flags, marks=()):
 @pytest.fixture(
     scope="module",
     params=[
-        setup(SMOLLM, "eager"),
+        setup(SMOLLM, "eager", marks=pytest.mark.release),
         setup(SMOLLM, "compile"),
-        setup(GPT2, "eager"),
-        setup(GPT2, "compile"),
+        setup(GPT2, "eager", marks=pytest.mark.release),
+        setup(GPT2, "compile", marks=pytest.mark.release),
         setup(GPT2, "eager", FLAT),
         setup(SMOLLM, "eager", FLAT, marks=pytest.mark.release),
         setup(SMOLLM, "compile", FLAT, marks=pytest.mark.release),
@@ -60,11 +60,13 @@ def check_together(server, *work):
         assert answer == server.stock.greedy_choices(ids, answer)
 
 
+@pytest.mark.parity
 def test_alone_it_equals_generate(server):
     text, ids = prompt(server, 11, 0)
     assert server.token_ids(text, max_new_tokens=24) == server.stock.greedy(ids, 24)
 
 
+@pytest.mark.parity
 def test_prompts_around_a_bucket_edge_in_one_crowd(server):
     check_together(server, *[(length, length, 70) for length in (5, 31, 32, 33)])
 

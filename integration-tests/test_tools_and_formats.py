@@ -96,7 +96,9 @@ def test_openai_parses_formats_and_gets_several_choices(client, done):
 def test_openais_helper_joins_several_calls_and_takes_them_back_as_history(roomy):
     # The bias makes a model this small go on to further calls, until the length limit.
     vocabulary = reference(SMOLLM).tokenizer.get_vocab()
-    eager = {"logit_bias": {str(vocabulary["}]"]): -100, str(vocabulary["]"]): -100, str(vocabulary["},"]): 20}}
+    eager = {
+        "logit_bias": {str(vocabulary["}]"]): -100, str(vocabulary["]"]): -100, str(vocabulary["},"]): 20}
+    }
     with openai.OpenAI(base_url=f"{roomy.url}/v1", api_key="-") as client:
         ask = {"model": "tgi", **ASK, **eager, "tools": [LAMP], "tool_choice": "required"}
         with client.chat.completions.stream(**ask) as stream:

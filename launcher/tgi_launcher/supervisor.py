@@ -9,10 +9,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from tgi_launcher.engine_link import engine_link
 from tgi_launcher.preflight import listen
 from tgi_launcher.relay import relay
 from tgi_protocol import tracing
@@ -42,6 +44,7 @@ def supervise(config: Config) -> int:
             # The folder is readable by this user alone, which is what keeps the engine private.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-"))
             assignment = Assignment(config=config, engine_address=f"unix:{folder}/engine")
+            stack.enter_context(engine_link(config.shard_uds_path, Path(folder, "engine")))
             engine = stack.enter_context(_child("tgi_server", assignment))
             assignment = replace(assignment, http_socket_fd=http_fd, metrics_socket_fd=metrics_fd)
             router = stack.enter_context(_child("tgi_router", assignment))

@@ -1,40 +1,101 @@
 import logging
-from collections import Counter
 
 import pytest
 import torch
 
 from references import Reference
-from small_models import random_prompt, save_model
-from tgi_patches.patch import FusedOperators
+from small_models import open_engine, random_prompt, run, save_model, token_ids
+from tgi_patches.fingerprint import fingerprint, installed_release, is_recorded, read_records
+from tgi_patches.patch import Setting
+from tgi_patches.probe import _PLAIN_OPERATORS, Outcome, probe
 from tgi_patches.series import apply_series, read_series
+from tgi_protocol.messages import Request
 
-FAMILIES = sorted({target.family for patch in read_series().values() for target in patch.targets})
+SERIES = {name: patch for name, patch in read_series().items() if patch.covers(installed_release())}
+DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_series_takes_effect_changes_no_logit_and_can_be_undone(tmp_path, caplog, family):
-    calls = Counter()
+def long_rope(trained):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [6.0] * 8}
+    return {
+        "original_max_position_embeddings": trained,
+        "rope_scaling": {"type": "longrope", **factors},
+        "pad_token_id": 0,
+    }
 
-    def rms_norm(hidden, weight, epsilon):
-        calls["norm"] += 1
-        return torch.nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
-    def rotate(heads, cos, sin):
-        calls["rope"] += 1
-        first, second = heads.chunk(2, -1)
-        return heads * cos + torch.cat([-second, first], -1) * sin
+@pytest.mark.parametrize("name", SERIES)
+def test_each_patch_is_needed_takes_effect_and_equals_the_original(name):
+    assert probe(SERIES[name]) == Outcome(is_needed=True, fault=None)
+    assert installed_release() not in read_records() or all(map(is_recorded, SERIES[name].targets))
 
-    model = Reference(save_model(tmp_path, family)).model
+
+@pytest.mark.parity
+def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
+    model = Reference(save_model(tmp_path, "mixtral", num_local_experts=4, head_dim=16, **DYNAMIC)).model
     batch = torch.tensor([random_prompt(9, seed) for seed in range(2)])
-    stock = model(batch).logits
+    stock, layout = model(batch).logits, repr(model)
     with caplog.at_level(logging.INFO, "tgi_patches"):
-        undo = apply_series(FusedOperators(rms_norm, rotate))
+        edits = apply_series(model, Setting(64, _PLAIN_OPERATORS))
     try:
         torch.testing.assert_close(model(batch).logits, stock, rtol=1e-4, atol=1e-4)
+        assert repr(model) != layout
     finally:
-        undo()
-    assert torch.equal(model(batch).logits, stock)
-    assert calls == {"norm": 5, "rope": 4}
-    logged = [message.split()[1] for message in caplog.messages if f" of {family}:" in message]
-    assert logged == list(read_series())
+        edits.undo()
+    assert (torch.equal(model(batch).logits, stock), repr(model)) == (True, layout)
+    assert all(patch.is_needed(model) for patch in SERIES.values())
+    assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == list(SERIES)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize(
+    ("family", "overrides", "lengths"),
+    [
+        ("llama", DYNAMIC, (1, 41, 100)),
+        ("phi3", long_rope(128), (1, 41, 100)),
+        ("phi3", long_rope(32), (33, 41, 100)),
+        ("mixtral", {"num_local_experts": 4}, (1, 17, 41)),
+        ("qwen2_moe", QWEN | {"shared_expert_intermediate_size": 24}, (1, 17, 41)),
+        ("qwen3_moe", QWEN | {"norm_topk_prob": True, "head_dim": 16}, (1, 17, 41)),
+    ],
+    ids=["dynamic", "short LongRoPE", "long LongRoPE", "mixtral", "qwen2_moe", "qwen3_moe"],
+)
+def test_a_crowd_on_a_patched_model_equals_transformers(tmp_path, caplog, family, overrides, lengths):
+    folder = save_model(tmp_path, family, **overrides)
+    requests = [
+        Request(id=n, prompt_ids=random_prompt(length, n), max_new_tokens=12, ignore_eos=True)
+        for n, length in enumerate(lengths)
+    ]
+    stock = Reference(folder)
+    for request, outputs in zip(requests, run(open_engine(folder), *requests), strict=True):
+        answer = token_ids(outputs)
+        assert answer == stock.greedy_choices(request.prompt_ids, answer)
+        wanted = stock.logprobs([*request.prompt_ids, *answer])[-len(answer) :]
+        assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=1e-3)
+    assert caplog.text.count("long factors apply to every request") == (lengths[0] == 33)
+
+
+SOURCE = "def f(a, b=1):\n    return g(a) + b\n"
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        (
+            '    def f(a: int,\n b = 1,) -> int:\n        """Doc."""\n# why\n        return (g( a )+b)\n',
+            True,
+        ),
+        (SOURCE.replace("\n", "\r\n"), True),
+        (SOURCE.replace("b=1", "b=1.0"), False),
+        (SOURCE.replace("b=1", "b=None"), False),
+        (SOURCE.replace("+", "-"), False),
+        (f"@wrapped\n{SOURCE}", False),
+    ],
+)
+def test_a_fingerprint_follows_meaning_and_not_layout(other, is_same):
+    assert (fingerprint(other) == fingerprint(SOURCE)) == is_same
+
+
+def test_a_fingerprint_is_the_same_on_every_python():
+    assert fingerprint(SOURCE) == "26e926b2d45cef46"

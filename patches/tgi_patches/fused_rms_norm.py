@@ -1,28 +1,40 @@
 """RMSNorm as one fused operator."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tgi_patches.patch import FusedOperators, Patch, Target
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target, parts_named
+from tgi_patches.probe import functions_called
+
+_FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
+_TARGETS = tuple(Target.of(family, f"{family.title()}RMSNorm.forward") for family in _FAMILIES)
 
 
-def _make_replacement(operators: FusedOperators) -> Callable[..., Tensor]:
+def _find(model: Any, setting: Setting) -> list[nn.Module]:
+    """One norm stands for its class."""
+    return parts_named(model, _TARGETS)[:1] if setting.operators else []
+
+
+def _apply(model: Any, norm: Any, setting: Setting, edits: Edits) -> None:
+    assert setting.operators is not None
+    rms_norm = setting.operators.rms_norm
+
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        return operators.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+        return rms_norm(hidden_states, self.weight, self.variance_epsilon)
 
-    return forward
+    edits.set(type(norm), "forward", forward)
 
 
 PATCH = Patch(
-    targets=(
-        Target("llama", "LlamaRMSNorm.forward"),
-        Target("mistral", "MistralRMSNorm.forward"),
-        Target("qwen2", "Qwen2RMSNorm.forward"),
-    ),
+    targets=_TARGETS,
     reason="the stock norm is a chain of small operators, and the card has one for it",
-    releases=">=4.55,<6",
-    can_go_when="transformers calls torch's rms_norm, and the bridge fuses that",
-    make_replacement=_make_replacement,
+    releases=">=4.55",
+    can_go_when="transformers calls torch's rms_norm, which a backend can fuse",
+    find=_find,
+    apply=_apply,
+    # A large epsilon, so that a change in its use shows.
+    examples=tuple(Example(family, {"rms_norm_eps": 0.01}) for family in _FAMILIES),
+    is_needed=lambda model: not functions_called(model)["rms_norm"],
+    only_for_speed=True,
 )

@@ -1,30 +1,46 @@
 """Rotary position embedding as one fused operator."""
 
-from collections.abc import Callable
+import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tgi_patches.patch import FusedOperators, Patch, Target
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target
+from tgi_patches.probe import functions_called
+
+_FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
+_FUNCTION = "apply_rotary_pos_emb"
+_TARGETS = tuple(Target.of(family, name) for family in _FAMILIES for name in (_FUNCTION, "rotate_half"))
 
 
-def _make_replacement(operators: FusedOperators) -> Callable[..., Any]:
+def _find(model: Any, setting: Setting) -> list[nn.Module]:
+    return [model] if setting.operators and any(target.bears_on(model) for target in _TARGETS) else []
+
+
+def _apply(model: Any, _: Any, setting: Setting, edits: Edits) -> None:
+    assert setting.operators is not None
+    fused = setting.operators.rotate
+
     def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         batch, _, tokens, dim = heads.shape
         cos, sin = (angles.expand(batch, tokens, dim).reshape(-1, 1, dim) for angles in (cos, sin))
-        rotated = operators.rotate(heads.transpose(1, 2).flatten(0, 1), cos, sin)
+        rotated = fused(heads.transpose(1, 2).flatten(0, 1), cos, sin)
         return rotated.unflatten(0, (batch, tokens)).transpose(1, 2)
 
-    def apply_rotary_pos_emb(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return rotate(query, cos, sin), rotate(key, cos, sin)
 
-    return apply_rotary_pos_emb
+    edits.set(sys.modules[type(model).__module__], _FUNCTION, rotate_both)
 
 
 PATCH = Patch(
-    targets=tuple(Target(family, "apply_rotary_pos_emb") for family in ("llama", "mistral", "qwen2")),
+    targets=_TARGETS,
     reason="the stock rotation slices, negates and joins, and the card has one operator for it",
-    releases=">=4.55,<6",
-    can_go_when="transformers can take a device's rotary kernel without fetching it from the Hub",
-    make_replacement=_make_replacement,
+    releases=">=4.55",
+    can_go_when="transformers rotates with one operator of torch's, which a backend can fuse",
+    find=_find,
+    apply=_apply,
+    examples=tuple(map(Example, _FAMILIES)),
+    is_needed=lambda model: functions_called(model)["neg"] > 0,
+    only_for_speed=True,
 )

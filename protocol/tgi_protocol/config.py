@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import fields
 
 from tgi_protocol.errors import ConfigError
+from tgi_protocol.socket_paths import DEFAULT_PREFIX
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -87,6 +88,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
     port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000
     prometheus_port: Annotated[Port | None, _doc("a second port, which serves /metrics alone")] = None
+    shard_uds_path: Annotated[str, _doc("the static benchmark finds the engine at this plus -0")] = (
+        DEFAULT_PREFIX
+    )
     api_key: Annotated[str | None, _doc("bearer token that clients must send")] = None
     cors_allow_origin: Annotated[
         tuple[str, ...], _doc("an origin whose pages may call; repeatable; unset: any")

@@ -8,6 +8,7 @@ FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
 MAX_BIASED_TOKENS = 1024
+FIRST_GUEST_ID = 2**62  # a router's requests count up from 1, and never get this far
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

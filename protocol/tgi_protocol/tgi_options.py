@@ -39,7 +39,6 @@ OTHER_FLAGS = {
     "ngrok_authtoken": _refused("a tunnel"),
     "ngrok_edge": _refused("a tunnel"),
     "num_shard": _refused("sharding", "1"),
-    "shard_uds_path": _ignored("the engine listens in a private temporary folder"),
     "sharded": _refused("sharding", "false"),
     "usage_stats": _ignored("no usage statistics are ever sent"),
     "waiting_served_ratio": _ignored(_INTERLEAVED),

@@ -15,6 +15,7 @@ PACKAGE = "tgi_hpu.v1"
 SERVICE = f"{PACKAGE}.Engine"
 INFO_METHOD = f"/{SERVICE}/Info"
 GENERATE_METHOD = f"/{SERVICE}/Generate"
+JOIN_METHOD = f"/{SERVICE}/Join"
 # A tokenizer is tens of megabytes, far above gRPC's default limit.
 CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
 

@@ -16,7 +16,7 @@ from tgi_server.devices.hpu.fp8 import selection
 from tgi_server.devices.hpu.fp8.quant_config import read_quant_config
 from tgi_server.measure import measure
 from tgi_server.plan.report import describe
-from tgi_server.prompts_file import read_prompts
+from tgi_text.prompts_file import read_prompts
 
 HEAD = 32000 * 4096
 LAYERS = 6_607_077_376 - HEAD
@@ -243,7 +243,7 @@ def test_prompts_come_as_lines_or_json(tmp_path, name, content, prompts):
     [
         ("p.txt", b" \n", "is empty"),
         ("p.txt", b"caf\xe9", "not text in UTF-8"),
-        ("p.jsonl", b'"a"\n{"question": "b"}', "line 2 must be a string"),
+        ("p.jsonl", b'"a"\n{"query": "b"}', "line 2 must be a string"),
         ("p.jsonl", b'"a"\nb', "line 2 is not valid JSON"),
         ("p.json", b"{}", "must hold a list"),
     ],

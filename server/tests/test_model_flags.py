@@ -17,6 +17,8 @@ from tgi_protocol.messages import Request, TokenizerFiles
 from tgi_server.assembly import draw_up
 from tgi_server.model.tokenizer import with_tokenizer_config
 
+pytestmark = pytest.mark.parity
+
 PROMPT = random_prompt(30, 1)
 
 

@@ -15,6 +15,8 @@ from tgi_server.assembly import draw_up
 from tgi_server.model.linear import PackedLinear
 from tgi_server.model.loading import load_model
 
+pytestmark = pytest.mark.parity
+
 FAMILIES = {
     "llama": ("llama", {}),
     "llama, tied, with biases, in shards": (
@@ -105,8 +107,7 @@ def test_a_nan_fails_its_own_request_and_poisons_no_block(tmp_path, flat, length
 
 @both_attentions
 def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
-    _, checkpoint, anatomy, device, _ = draw_up(Config(model_id=llama, disable_custom_kernels=flat))
-    layer = load_model(checkpoint, anatomy, device, False).layers[0]
+    layer = load_model(draw_up(Config(model_id=llama, disable_custom_kernels=flat))).layers[0]
     joined = next(module for module in layer.self_attn.modules() if isinstance(module, PackedLinear))
     prefix = "model.layers.0.self_attn"
     assert joined.parts == (
@@ -125,7 +126,7 @@ def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
     ("family", "overrides", "cause"),
     [
         ("gemma2", {"head_dim": 16}, "soft-capping"),
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "branches on tensor values"),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, "olmoe model cannot be served"),
         ("bloom", {}, "bloom model cannot be served"),
     ],
 )

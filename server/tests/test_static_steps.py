@@ -35,12 +35,9 @@ FAMILIES = {
 
 
 def open_runner(folder, plan_only=False, **settings):
-    config, checkpoint, anatomy, device, plan = draw_up(
-        Config(model_id=folder, **LIMITS | settings), plan_only=plan_only
-    )
-    parts = load_model(checkpoint, anatomy, device, False)
-    device.adapt_model(parts)
-    return ModelRunner(parts, plan, device, config), plan
+    blueprint = draw_up(Config(model_id=folder, **LIMITS | settings), plan_only=plan_only)
+    config, _, _, device, plan = blueprint
+    return ModelRunner(load_model(blueprint), plan, device, config), plan
 
 
 def random_step(plan, shape, sample_rows, chance):

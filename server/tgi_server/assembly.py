@@ -1,31 +1,18 @@
 """Puts an engine together: first the plan, which needs no weights, and then the rest."""
 
 import logging
-from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.messages import EngineInfo
+from tgi_server.blueprint import Blueprint
 from tgi_server.devices.choice import prepare_device
 from tgi_server.engine.engine import Engine
-from tgi_server.plan.planner import Plan, make_plan
-
-if TYPE_CHECKING:
-    from tgi_server.devices.base import Device
-    from tgi_server.model.anatomy import Anatomy
-    from tgi_server.model.checkpoint import Checkpoint
+from tgi_server.plan.planner import make_plan
 
 logger = logging.getLogger(__name__)
-
-
-class Blueprint(NamedTuple):
-    config: Config
-    checkpoint: "Checkpoint"
-    anatomy: "Anatomy"
-    device: "Device"
-    plan: Plan
 
 
 def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
@@ -55,7 +42,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
     from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
     from tgi_server.sampling.grammar import Grammars
 
-    config, checkpoint, anatomy, device, plan = blueprint
+    config, checkpoint, _, device, plan = blueprint
     tokenizer = checkpoint.tokenizer()
     eos_ids = checkpoint.eos_ids(tokenizer)
     info = EngineInfo(
@@ -73,8 +60,7 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
         tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
     )
     logger.info("Loading the weights.")
-    parts = load_model(checkpoint, anatomy, device, config.trust_remote_code)
-    device.adapt_model(parts)
+    parts = load_model(blueprint)
     runner = with_profiler(ModelRunner(parts, plan, device, config), config, device)
     grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
     return Engine(config, plan, runner, eos_ids, device.steps_in_flight, grammars), info

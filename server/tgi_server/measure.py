@@ -12,7 +12,7 @@ from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.settings import add_flags, configure
 from tgi_server.assembly import draw_up
-from tgi_server.prompts_file import Prompt, read_prompts
+from tgi_text.prompts_file import Prompt, read_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,8 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
             "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
             'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
         )
-    _, checkpoint, anatomy, device, plan = draw_up(_exact_and_eager(config))
+    blueprint = draw_up(_exact_and_eager(config))
+    _, checkpoint, anatomy, device, plan = blueprint
     from tgi_server.model.loading import load_model
     from tgi_server.model.measuring import run_prompt
 
@@ -49,8 +50,7 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
     if (largest := max(map(max, pieces))) >= anatomy.facts.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
     logger.info("Loading the weights.")
-    parts = load_model(checkpoint, anatomy, device, config.trust_remote_code, quantizer=measurer)
-    device.adapt_model(parts)
+    parts = load_model(blueprint, quantizer=measurer)
     for done, token_ids in enumerate(pieces, 1):
         run_prompt(parts, anatomy.facts.cache_groups, device, token_ids)
         if done % max(len(pieces) // _PROGRESS_LINES, 1) == 0:

@@ -6,6 +6,8 @@ from sample_tokenizers import SMOLLM, files, reference, seeded
 from tgi_protocol.errors import TemplateError
 from tgi_text.chat_template import ChatTemplate
 
+pytestmark = pytest.mark.parity
+
 CHAT = [
     {"role": "system", "content": " Be <brief> & kind, café. "},
     {"role": "user", "content": "Hi", "name": "Ann"},

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
+from tgi_patches.patch import FusedOperators
 from tgi_protocol.errors import ConfigError
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
-from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantizer import Measurer, Quantizer
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import DeviceFacts, ModelFacts
@@ -53,8 +53,9 @@ class Device(ABC):
     def make_attention(self, limits: Limits) -> PagedAttention:
         return FlatAttention(limits, getattr(torch, self.facts.activation_dtype))
 
-    def adapt_model(self, parts: ModelParts) -> None:  # noqa: B027
-        """Once the weights are in, and before anything is compiled."""
+    def fused_operators(self) -> FusedOperators | None:
+        """For the patches to put in the model."""
+        return None
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         return run_layer

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tgi_protocol.config import Config
-from tgi_server.assembly import Blueprint, build_engine, draw_up
+from tgi_server.assembly import build_engine, draw_up
+from tgi_server.blueprint import Blueprint
 from tgi_server.devices import checkup
 from tgi_server.devices.choice import prepare_device
 from tgi_server.devices.finding import Finding

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tgi_protocol.errors import RequestError
-from tgi_protocol.messages import Command, Output, Request, Update
+from tgi_protocol.messages import FIRST_GUEST_ID, Command, Output, Request, Update
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.guide import Guide
 
@@ -19,6 +19,7 @@ _GRAMMAR_THREADS = 2
 
 class _Attach(NamedTuple):
     listener: Listener
+    is_guest: bool
 
 
 class _Detach(NamedTuple):
@@ -40,15 +41,17 @@ class EngineLoop:
         self._engine = engine
         self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._listener: Listener | None = None
+        self._guests: list[Listener] = []
         self._was_serving = False
         self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
         self._compiling: dict[int, Future[Guide | None]] = {}
         if engine.guides is not None:
             engine.guides.load()
 
-    def attach(self, listener: Listener) -> None:
-        """Sends it the status and all later updates. An earlier listener's requests are dropped."""
-        self._inbox.put(_Attach(listener))
+    def attach(self, listener: Listener, *, is_guest: bool = False) -> None:
+        """Sends it the status and all later updates. Unless it is a guest, it replaces the earlier listener,
+        whose requests are dropped. A guest cancels its own."""
+        self._inbox.put(_Attach(listener, is_guest))
 
     def detach(self, listener: Listener) -> None:
         self._inbox.put(_Detach(listener))
@@ -97,10 +100,15 @@ class EngineLoop:
         elif isinstance(item, _Compiled):
             if self._compiling.get(item.request.id) is item.guide:
                 refusals += self._add(item.request, self._compiling.pop(item.request.id))
+        elif isinstance(item, _Attach) and item.is_guest:
+            self._guests.append(item.listener)
+        elif item.listener in self._guests:
+            self._guests.remove(item.listener)
         elif isinstance(item, _Attach) or item.listener is self._listener:
             waiting = [sequence.request.id for sequence in engine.scheduler.waiting]
             for request_id in [*engine.scheduler.running, *waiting, *self._compiling]:
-                self._cancel(request_id)
+                if request_id < FIRST_GUEST_ID:
+                    self._cancel(request_id)
             self._listener = item.listener if isinstance(item, _Attach) else None
         # With work to do, the next step's update brings the status.
         if refusals or isinstance(item, _Attach) or not engine.has_work:
@@ -125,5 +133,5 @@ class EngineLoop:
             self._engine.cancel(request_id)
 
     def _emit(self, update: Update) -> None:
-        if self._listener is not None:
-            self._listener(update)
+        for listener in filter(None, (self._listener, *self._guests)):
+            listener(update)

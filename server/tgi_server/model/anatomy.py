@@ -1,6 +1,7 @@
 """Learns a model's structure by running it without weights, so that no family needs code of ours."""
 
 import copy
+import logging
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from tgi_patches.patch import Setting
+from tgi_patches.series import PatchError, apply_series
 from tgi_protocol.errors import StartupError
 from tgi_server.model.attention import IMPLEMENTATION
 from tgi_server.model.linear import is_linear, linear_size
@@ -41,8 +44,14 @@ def build_model(model_config: Any, trust_remote_code: bool) -> Any:
 
 def study(model_config: Any, trust_remote_code: bool) -> Anatomy:
     try:
+        with torch.device("meta"):
+            model = build_model(model_config, trust_remote_code)
+        # The context is not known yet, and changes no shape. Loading patches again, and logs it.
+        apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
         with torch.device("meta"), torch.no_grad():
-            return _study(build_model(model_config, trust_remote_code), _checkpoint_dtype(model_config))
+            return _study(model, _checkpoint_dtype(model_config))
+    except PatchError as error:
+        raise StartupError(f"This {model_config.model_type} model cannot be served: {error}.") from None
     except Exception as error:
         cause = str(error) if isinstance(error, _UnsupportedError) else _describe(error)
         raise StartupError(
@@ -54,7 +63,7 @@ def study(model_config: Any, trust_remote_code: bool) -> Anatomy:
 def _describe(error: Exception) -> str:
     text = next(iter(str(error).splitlines()), "")[:200].rstrip(".")
     if "meta tensor" in text:
-        return "its step branches on tensor values (as dynamic RoPE and expert routing do)"
+        return "its step branches on tensor values (as expert routing does), and no patch covers that"
     return f"it does not run as a causal model on static shapes ({type(error).__name__}: {text})"
 
 

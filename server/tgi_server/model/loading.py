@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tgi_patches.patch import Setting
+from tgi_patches.series import apply_series
 from tgi_protocol.errors import StartupError
+from tgi_server.blueprint import Blueprint
 from tgi_server.devices.base import Device
-from tgi_server.model.anatomy import Anatomy, build_model
-from tgi_server.model.checkpoint import Checkpoint
+from tgi_server.model.anatomy import build_model
 from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantizer import Packer, Quantizer
@@ -23,16 +25,13 @@ WeightPass = Callable[[str, Tensor], Tensor]
 
 
 def load_model(
-    checkpoint: Checkpoint,
-    anatomy: Anatomy,
-    device: Device,
-    trust_remote_code: bool,
-    passes: Sequence[WeightPass] = (),
-    quantizer: Quantizer | None = None,
+    blueprint: Blueprint, passes: Sequence[WeightPass] = (), quantizer: Quantizer | None = None
 ) -> ModelParts:
+    config, checkpoint, anatomy, device, plan = blueprint
     quantizer = quantizer or device.quantizer
     with _parameters_on_meta():
-        model = build_model(checkpoint.model_config, trust_remote_code)
+        model = build_model(checkpoint.model_config, config.trust_remote_code)
+    apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
     source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), passes)
     # The head is the largest, and goes first: its temporary copies then add nothing to the peak.
     for group in reversed(anatomy.linear_groups):
@@ -66,6 +65,8 @@ class _Source:
         self._dtype = dtype
         self._passes = passes
         self._prefix = f"{model.base_model_prefix}."
+        # A patch may know that checkpoints spell part of a name otherwise.
+        self._spelling = getattr(model, "stored_spelling", ("", ""))
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._tied_names = defaultdict(list)
         for name, parameter in self._parameters.items():
@@ -79,6 +80,7 @@ class _Source:
         parameter = self._parameters[name]
         # A tied weight is stored once, and a checkpoint of the bare base model has no prefix.
         names = [name, *self._tied_names[id(parameter)]]
+        names += [other.replace(*self._spelling) for other in names]
         names += [other.removeprefix(self._prefix) for other in names]
         stored = next((other for other in names if other in self._reader), None)
         if stored is None:

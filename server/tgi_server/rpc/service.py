@@ -15,37 +15,53 @@ from tgi_server.engine.loop import EngineLoop
 from tgi_server.rpc.tracing import RequestSpans
 
 
-def start_service(address: str, info: EngineInfo, loop: EngineLoop) -> grpc.Server:
+def engine_service(info: EngineInfo, loop: EngineLoop) -> grpc.GenericRpcHandler:
     def generate(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
         if (tracer := tracing.get_tracer("tgi_server")) is None:
-            return follow(commands)
+            return _follow(loop, commands, is_guest=False)
         spans = RequestSpans(tracer)
-        return spans.watch_updates(follow(spans.watch_commands(commands)))
+        return spans.watch_updates(_follow(loop, spans.watch_commands(commands), is_guest=False))
 
-    def follow(commands: Iterator[Command]) -> Iterator[Update]:
-        updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
-        listener = updates.put
-
-        def read_commands() -> None:
-            with contextlib.suppress(grpc.RpcError):
-                for command in commands:
-                    loop.send(command)
-            loop.detach(listener)
-            updates.put(None)
-
-        loop.attach(listener)
-        threading.Thread(target=read_commands, daemon=True).start()
-        while (update := updates.get()) is not None:
-            yield update
+    def join(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
+        return _follow(loop, _then_cancel(commands), is_guest=True)
 
     methods = {
         "Info": grpc.unary_unary_rpc_method_handler(lambda *_: info, response_serializer=wire.encode),
         "Generate": grpc.stream_stream_rpc_method_handler(generate, wire.decoder(Command), wire.encode),
+        "Join": grpc.stream_stream_rpc_method_handler(join, wire.decoder(Command), wire.encode),
     }
+    return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
+
+
+def _follow(loop: EngineLoop, commands: Iterator[Command], *, is_guest: bool) -> Iterator[Update]:
+    updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
+    listener = updates.put
+
+    def read_commands() -> None:
+        with contextlib.suppress(grpc.RpcError):
+            for command in commands:
+                loop.send(command)
+        loop.detach(listener)
+        updates.put(None)
+
+    loop.attach(listener, is_guest=is_guest)
+    threading.Thread(target=read_commands, daemon=True).start()
+    while (update := updates.get()) is not None:
+        yield update
+
+
+def _then_cancel(commands: Iterator[Command]) -> Iterator[Command]:
+    submitted: list[int] = []
+    with contextlib.suppress(grpc.RpcError):
+        for command in commands:
+            submitted += (request.id for request in command.submit)
+            yield command
+    yield Command(cancel=tuple(submitted))
+
+
+def start_service(address: str, info: EngineInfo, loop: EngineLoop) -> grpc.Server:
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=4),
-        handlers=[grpc.method_handlers_generic_handler(wire.SERVICE, methods)],
-        options=wire.CHANNEL_OPTIONS,
+        ThreadPoolExecutor(max_workers=8), handlers=[engine_service(info, loop)], options=wire.CHANNEL_OPTIONS
     )
     try:
         server.add_insecure_port(address)

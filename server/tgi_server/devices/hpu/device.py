@@ -11,7 +11,7 @@ from habana_frameworks.torch.hpu.metrics import metric_global
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity
 
-from tgi_patches.series import apply_series
+from tgi_patches.patch import FusedOperators
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_protocol.sizes import format_bytes
@@ -22,7 +22,6 @@ from tgi_server.devices.hpu.facts import hpu_facts, recomputes_attention, uses_f
 from tgi_server.devices.hpu.fp8 import card as fp8
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention, MaskedAttention, matmul_attention
-from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantizer import Measurer
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import ModelFacts
@@ -74,9 +73,8 @@ class HpuDevice(Device):
     def make_measurer(self, quant_config: str, model: ModelFacts) -> Measurer:
         return fp8.make_measurer(quant_config, model, self.facts, self.card_name)
 
-    def adapt_model(self, parts: ModelParts) -> None:
-        if not self._config.disable_custom_kernels:
-            apply_series(fused.OPERATORS)
+    def fused_operators(self) -> FusedOperators | None:
+        return None if self._config.disable_custom_kernels else fused.OPERATORS
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         # Ending a graph at each layer lets identical layers share one recipe.

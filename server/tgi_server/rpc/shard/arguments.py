@@ -9,10 +9,10 @@ from tgi_protocol.config import Config, flag_name
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.logs import log_as_shard
 from tgi_protocol.settings import add_flags, configure
+from tgi_protocol.socket_paths import DEFAULT_PREFIX
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_UDS_PATH = "/tmp/text-generation-server"
 # The launcher does not pass its own limit on. This is what the router's warmup asks for.
 DEFAULT_MAX_TOP_N_TOKENS = 20
 
@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = commands.add_parser("serve", help=summary, description=summary, conflict_handler="resolve")
     parser.add_argument("model", nargs="?", metavar="MODEL_ID", help="Hub id or local folder of the model")
     parser.add_argument(
-        "--uds-path", metavar="PREFIX", help=f"the socket is PREFIX-0 (default: {DEFAULT_UDS_PATH})"
+        "--uds-path", metavar="PREFIX", help=f"the socket is PREFIX-0 (default: {DEFAULT_PREFIX})"
     )
     parser.add_argument("--logger-level", dest="log_level", metavar="LEVEL", help="the same as --log-level")
     add_flags(parser)
@@ -53,8 +53,6 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     if flags.model and flags.model_id not in (None, flags.model):
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
     flags.model_id = flags.model or flags.model_id
-    inherited_path = variables.pop("SHARD_UDS_PATH", DEFAULT_UDS_PATH)
-    uds_path, flags.shard_uds_path = flags.uds_path or flags.shard_uds_path or inherited_path, None
     variables.setdefault("MAX_TOP_N_TOKENS", str(DEFAULT_MAX_TOP_N_TOKENS))
     config = configure(flags, variables)
     for name, only_value in (("WORLD_SIZE", "1"), ("RANK", "0")):
@@ -66,7 +64,7 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     for name in _ROUTER_FLAGS:
         if getattr(flags, name) is not None:
             logger.info("%s has no effect: it is the router's to set.", flag_name(name))
-    return Arguments(config, uds_path)
+    return Arguments(config, flags.uds_path or config.shard_uds_path)
 
 
 def _find_model(flags: argparse.Namespace) -> None:

@@ -48,10 +48,12 @@ def _run(flags: argparse.Namespace) -> None:
 def _serve(config: Config, socket_file: SocketFile) -> None:
     engine, info = start_engine(config)
     # The other commands have no need of gRPC and tokenizers.
+    from tgi_server.rpc.service import engine_service
     from tgi_server.rpc.shard.service import Shard, make_server
 
     loop = EngineLoop(engine)
     server = make_server(Shard(config, info, engine.plan.limits, loop, socket_file.url))
+    server.add_generic_rpc_handlers([engine_service(info, loop)])  # for the static benchmark
     # Not left to the Warmup call, which tgi-gaudi's router may skip. The loop warms the finer shapes.
     while not engine.warmup.ready:
         engine.warmup.warm_next()

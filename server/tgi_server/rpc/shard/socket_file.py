@@ -1,19 +1,18 @@
 """The shard's socket. TGI's launcher takes the file's existence to mean that the shard is ready."""
 
 import os
-import socket
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from tgi_protocol.errors import StartupError
+from tgi_protocol.socket_paths import is_served, socket_path
 
 _LONGEST_PATH = 107
 
 
 class SocketFile:
     def __init__(self, prefix: str) -> None:
-        self.path = Path(f"{prefix}-0").expanduser().absolute()
+        self.path = socket_path(prefix)
         self.url = f"unix://{self.path}"
         self._is_ours = False
 
@@ -25,10 +24,11 @@ class SocketFile:
             raise self._refusal(f"{self.path.parent} is not a writable folder")
         if not os.path.lexists(self.path):
             return
-        if not self.path.is_socket():
+        # A link to nothing is what a killed launcher left.
+        if self.path.exists() and not self.path.is_socket():
             raise self._refusal("it exists, and is not a socket")
         try:
-            if self._is_served():
+            if is_served(self.path):
                 raise self._refusal("another process listens there")
             self.path.unlink()
         except OSError as error:
@@ -46,15 +46,6 @@ class SocketFile:
     def remove(self) -> None:
         if self._is_ours:
             self.path.unlink(missing_ok=True)
-
-    def _is_served(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            try:
-                probe.connect(str(self.path))
-            except ConnectionRefusedError:
-                return False
-        return True
 
     def _refusal(self, cause: str) -> StartupError:
         return StartupError(f"Cannot listen on {self.path} ({cause}): give another --uds-path.")

@@ -1,0 +1,1 @@
+"""Moves the patch queue to another release of transformers."""

@@ -1,0 +1,60 @@
+"""Dynamic RoPE and LongRoPE, with the frequencies of the served context in every step."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target
+
+logger = logging.getLogger(__name__)
+
+_DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+_LONG = {
+    "original_max_position_embeddings": 16,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8},
+}
+
+
+def _find(model: Any, setting: Setting) -> list[nn.Module]:
+    def branches(kind: object) -> bool:
+        return any(word in str(kind) for word in ("dynamic", "longrope"))
+
+    return [part for part in model.modules() if branches(getattr(part, "rope_type", ""))]
+
+
+def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
+    if not isinstance(rotary.rope_type, str):
+        raise NotImplementedError("its layers differ in their RoPE, and one kind depends on the length")
+    # Dynamic RoPE changes nothing within the model's positions, and the plan never goes beyond them.
+    if rotary.rope_type == "longrope":
+        compute = ROPE_INIT_FUNCTIONS["longrope"]
+        short, served = (compute(rotary.config, "cpu", seq_len=n)[0] for n in (1, setting.context_tokens))
+        if not torch.equal(short, served):
+            logger.warning(
+                "--max-total-tokens is above the model's original_max_position_embeddings, so LongRoPE's "
+                "long factors apply to every request. transformers uses the short ones up to that length."
+            )
+        edits.set(rotary, "inv_freq", served.to(rotary.inv_freq.device))
+    edits.set(rotary, "rope_type", "default")
+
+
+def _is_needed(model: Any) -> bool:
+    """Whether a far position in the same call changes the angles of a near one."""
+    rotary, hidden = model.base_model.rotary_emb, torch.zeros(1)
+    near, far = (rotary(hidden, torch.tensor([[3, other]]))[0][0, 0] for other in (4, 1000))
+    return not torch.equal(near, far)
+
+
+PATCH = Patch(
+    targets=(Target("transformers.modeling_rope_utils", "dynamic_rope_update"),),
+    reason="stock RoPE takes its frequencies from a call's last position, which may be another request's",
+    releases=">=4.55",
+    can_go_when="a token's angles depend on its own position alone",
+    find=_find,
+    apply=_apply,
+    examples=(Example("llama", _DYNAMIC, 64), Example("phi3", _LONG, 16), Example("phi3", _LONG, 17)),
+    is_needed=_is_needed,
+)

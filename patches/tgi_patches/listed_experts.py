@@ -1,0 +1,43 @@
+"""Static routing for transformers 4, where a block holds a list of experts and routes by itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tgi_patches.experts import EXAMPLES, FAMILIES, mix
+from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
+from tgi_patches.probe import functions_called
+
+_TARGETS = tuple(Target.of(family, f"{prefix}SparseMoeBlock") for family, prefix in FAMILIES.items())
+
+
+class _StaticBlock(nn.Module):
+    """Takes the place of the stock block's class, and so keeps its layers and their names."""
+
+    def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        rows = hidden_states.flatten(0, 1)
+        router_logits = self.gate(rows)
+        weights, chosen = router_logits.softmax(-1, dtype=torch.float32).topk(self.top_k)
+        if getattr(self, "norm_topk_prob", True):
+            weights = weights / weights.sum(-1, keepdim=True)
+        output = mix(self.experts, rows, chosen, weights.to(rows.dtype))
+        if hasattr(self, "shared_expert"):
+            output = output + self.shared_expert(rows) * self.shared_expert_gate(rows).sigmoid()
+        return output.view(hidden_states.shape), router_logits
+
+
+def _apply(model: Any, block: Any, setting: Setting, edits: Edits) -> None:
+    edits.set(block, "__class__", _StaticBlock)
+
+
+PATCH = Patch(
+    targets=_TARGETS,
+    reason="stock routing gathers each expert's tokens, so its shapes depend on the data",
+    releases=">=4.55,<5.0.0.dev0",
+    can_go_when="transformers 4 is no longer supported",
+    find=lambda model, _: parts_named(model, _TARGETS),
+    apply=_apply,
+    examples=EXAMPLES,
+    is_needed=lambda model: functions_called(model)["nonzero"] > 0,
+)

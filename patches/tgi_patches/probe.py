@@ -1,0 +1,115 @@
+"""Tries a patch on small random models, on the CPU: are the logits the same, and is it still needed?"""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tgi_patches.patch import Edits, Example, FusedOperators, Patch, Setting
+
+_TOLERANCE = 1e-4
+_SIZES: dict[str, Any] = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 64,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+class Outcome(NamedTuple):
+    is_needed: bool
+    fault: str | None  # why the patched code cannot stand for the original
+
+    def __str__(self) -> str:
+        if not self.is_needed:
+            return "the need is gone"
+        return self.fault or "still needed, and equal to the original"
+
+
+def probe(patch: Patch, family: str | None = None) -> Outcome:
+    """With `family`, on that family's examples alone, if there are some."""
+    examples = [each for each in patch.examples if each.family == family] or patch.examples
+    # What is logged of an example would be taken to be about the user's model.
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        outcomes = [_try(patch, example) for example in examples]
+    finally:
+        logging.disable(silenced)
+    needed = [outcome for outcome in outcomes if outcome.is_needed]
+    return Outcome(bool(needed), next(filter(None, (outcome.fault for outcome in outcomes)), None))
+
+
+def functions_called(model: Any) -> Counter[str]:
+    """The torch functions of one forward pass, for a patch's `is_needed`."""
+    calls: Counter[str] = Counter()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            calls[getattr(function, "__name__", "")] += 1
+            return function(*args, **(kwargs or {}))
+
+    with Watch():
+        _logits(model, 4)
+    return calls
+
+
+def _try(patch: Patch, example: Example) -> Outcome:
+    edits, setting = Edits(), Setting(example.context_tokens, _PLAIN_OPERATORS)
+    is_needed = True
+    try:
+        # Two models, as running one can change it: stock RoPE keeps the frequencies of its last call.
+        stock, model = _build(example), _build(example)
+        wanted = _logits(stock, example.context_tokens)
+        is_needed = patch.is_needed(stock)
+        for part in patch.find(model, setting):
+            patch.apply(model, part, setting, edits)
+        error = (_logits(model, example.context_tokens) - wanted).abs().max().item()
+        if not error <= _TOLERANCE:
+            return Outcome(is_needed, f"it moves {example.family}'s logits by {error:.2g}")
+        return Outcome(is_needed, f"it has no effect on {example.family}" if patch.is_needed(model) else None)
+    except Exception as error:  # an unknown release can fail in any way
+        cause = str(error).partition("\n")[0]
+        return Outcome(is_needed, f"it fails on {example.family} ({type(error).__name__}: {cause})")
+    finally:
+        edits.undo()
+
+
+def _build(example: Example) -> Any:
+    config = transformers.AutoConfig.for_model(example.family, **_SIZES | copy.deepcopy(dict(example.config)))
+    with torch.random.fork_rng(devices=[]):
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.eval().requires_grad_(False).parameters():
+        parameter.copy_(0.3 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def _logits(model: Any, length: int) -> Tensor:
+    return model(torch.arange(2 * length).view(2, length) % _SIZES["vocab_size"], use_cache=False).logits
+
+
+def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return torch.nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = heads.shape[-1] // 2
+    return heads * cos + heads.roll(half, -1) * sin * torch.tensor([-1.0] * half + [1.0] * half)
+
+
+_PLAIN_OPERATORS = FusedOperators(_rms_norm, _rotate)
