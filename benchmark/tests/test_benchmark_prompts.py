@@ -4,7 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tgi_benchmark.errors import BenchmarkError
-from tgi_benchmark.prompts import load_tokenizer, make_prompts
+from tgi_benchmark.prompts import load_tokenizer
+from tgi_benchmark.prompts import make_prompts as endless_prompts
 from tgi_benchmark.results import Workload
 
 CORPUS = [" ".join(map("".join, itertools.product("abcdefg", repeat=3)))] * 2
@@ -26,6 +27,11 @@ def like_llama2():
     tokenizer = train(pre_tokenizers.Metaspace(), decoders.Metaspace())
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return tokenizer
+
+
+def make_prompts(tokenizer, workload):
+    prompts = endless_prompts(tokenizer, workload)
+    return [list(itertools.islice(prompts, workload.streams)) for _ in range(1 + workload.runs)]
 
 
 def workload(input_tokens=16, seed=0):

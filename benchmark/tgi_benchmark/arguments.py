@@ -1,51 +1,191 @@
-"""The command line. The form without a subcommand is kept free for TGI's own options."""
+"""The command line. Without a mode, it is that of TGI's own benchmark."""
 
 import argparse
+import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 from urllib.parse import urlsplit
 
+from tgi_benchmark.compare import ROLES, is_server
+from tgi_benchmark.results import Api
 from tgi_benchmark.servers import DTYPES
+from tgi_protocol.parsers import parse_secret
+from tgi_protocol.socket_paths import DEFAULT_PREFIX
+
+BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+_MODES = {
+    "static": "time whole batches on the engine that runs here; the default",
+    "serving": "measure a running TGI or OpenAI server",
+    "peers": "start and measure tgi-hpu and its peers in turn",
+    "compare": "measure two servers or releases in alternating runs, and fail on a regression",
+    "report": "show stored results again",
+}
+_MODEL_HELP = "Hub id or local folder of the model"
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse(words: Sequence[str]) -> argparse.Namespace:
     # Abbreviations are off, so that a new flag can never break a script.
     parser = argparse.ArgumentParser(
         prog="text-generation-benchmark", description="Measure text generation servers.", allow_abbrev=False
     )
-    modes = parser.add_subparsers(dest="mode", required=True)
+    commands = parser.add_subparsers(dest="mode", required=True)
+    modes = {
+        name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in _MODES.items()
+    }
+    _add_static(modes["static"])
+    _add_serving(modes["serving"])
+    _add_peers(modes["peers"])
+    _add_compare(modes["compare"])
+    modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
+    for mode in modes.values():
+        mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")
+        if mode is not modes["report"]:
+            mode.add_argument(
+                "--output", type=_writable_file, metavar="FILE", help="write the results as JSON"
+            )
+            mode.add_argument(
+                "--seed", type=int, metavar="N", help="seed of the prompts (default: a new one)"
+            )
+    is_static = not words or (words[0].startswith("-") and words[0] not in ("-h", "--help"))
+    arguments = parser.parse_args(["static", *words] if is_static else words)
+    if conflict := _conflict(arguments):
+        modes[arguments.mode].error(conflict)
+    return arguments
 
-    def add_mode(name: str, text: str) -> argparse.ArgumentParser:
-        return modes.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    serving = add_mode("serving", "measure a running OpenAI-style server")
-    serving.add_argument("--url", type=_url, required=True, help="such as http://127.0.0.1:3000")
-    serving.add_argument(
-        "--tokenizer-name", dest="model", required=True, help="Hub id or local folder of the served model"
+def _conflict(arguments: argparse.Namespace) -> str | None:
+    given = {name for name, value in vars(arguments).items() if value is not None}
+    written = [
+        getattr(arguments, name).resolve() for name in given & {"html", "output", "results", "prompts"}
+    ]
+    if len(set(written)) < len(written):
+        return "one file is named twice, and would be overwritten: give each its own name"
+    if arguments.mode not in ("serving", "compare"):
+        return None
+    if {"prompts", "input_tokens"} <= given:
+        return "--input-tokens is for made-up prompts: leave it out with --prompts"
+    if not given & {"model", "prompts"}:
+        return f"give {'--tokenizer-name' if arguments.mode == 'serving' else '--model-id'}, or --prompts"
+    if "served_model" in given and arguments.api == "tgi":
+        return "--served-model is for OpenAI's routes: leave it out with --api tgi"
+    if arguments.mode == "compare":
+        if "model" not in given and not all(is_server(getattr(arguments, role)) for role in ROLES):
+            return "a release needs --model-id, the model to start it with"
+        if arguments.runs < 3:
+            return "--runs must be at least 3, for an interval"
+    return None
+
+
+def _add_static(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-t", "--tokenizer-name", metavar="NAME", help="no effect: the prompts are token ids")
+    parser.add_argument("--revision", help="no effect, likewise")
+    text = f"repeatable (default: those of {', '.join(map(str, BATCH_SIZES))} that the engine can hold)"
+    parser.add_argument("-b", "--batch-size", type=_count, action="append", metavar="N", help=text)
+    _add_count(parser, "-s --sequence-length", 10, "tokens in each prompt")
+    _add_count(parser, "-d --decode-length", 8, "tokens in each answer")
+    _add_count(parser, "-r --runs", 10, "measured runs of each size")
+    text = "runs before those (default: 1)"
+    parser.add_argument("-w", "--warmups", type=_whole_number, default=1, metavar="N", help=text)
+    parser.add_argument(
+        "-m",
+        "--master-shard-uds-path",
+        type=Path,
+        metavar="PATH",
+        help=f"the engine's socket (default: $SHARD_UDS_PATH-0, or {DEFAULT_PREFIX}-0)",
     )
-    _add_shared_flags(serving)
+    sampling = parser.add_argument_group("sampling, as on /generate")
+    for name in ("temperature", "top-p", "typical-p", "repetition-penalty", "frequency-penalty"):
+        sampling.add_argument(f"--{name}", type=float, metavar="X")
+    for name in ("top-k", "top-n-tokens"):
+        sampling.add_argument(f"--{name}", type=_whole_number, metavar="N")
+    for name in ("do-sample", "watermark"):
+        sampling.add_argument(f"--{name}", action="store_true")
 
-    peers = add_mode("peers", "start and measure tgi-hpu and its peers in turn")
-    peers.add_argument("--model-id", dest="model", required=True, help="Hub id or local folder of the model")
-    peers.add_argument(
+
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", type=_url, required=True, help="such as http://127.0.0.1:3000")
+    parser.add_argument("--tokenizer-name", dest="model", help=f"{_MODEL_HELP}, to make prompts with")
+    _add_workload(parser, runs=3)
+    _add_client(parser)
+    arrivals = parser.add_mutually_exclusive_group()
+    text = "Poisson arrivals a second, in place of fixed streams; repeatable"
+    arrivals.add_argument("--rate", type=_positive, action="append", metavar="X", help=text)
+    text = "after the fixed streams, try N rates up to just beyond what those reached"
+    arrivals.add_argument("--sweep", type=_count, metavar="N", help=text)
+
+
+def _add_peers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
+    parser.add_argument(
         "--peer-dtype", action="append", choices=DTYPES, help="a precision to try; repeatable (default: all)"
     )
-    _add_shared_flags(peers)
-    return parser
+    _add_workload(parser, runs=3)
 
 
-def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
-    for flag, default, text in (
-        ("--streams", 16, "requests sent together in a run"),
-        ("--input-tokens", 128, "tokens in each prompt"),
-        ("--output-tokens", 128, "tokens in each answer"),
-        ("--runs", 3, "measured runs, after one warm-up run"),
-    ):
-        parser.add_argument(
-            flag, type=_count, default=default, metavar="N", help=f"{text} (default: {default})"
-        )
-    parser.add_argument("--seed", type=int, metavar="N", help="seed of the prompts (default: a new one)")
-    parser.add_argument("--output", type=_writable_file, metavar="FILE", help="write the results as JSON")
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    for role in ROLES:
+        text = "a server's URL; or a release, as an environment's folder or anything that pip installs"
+        parser.add_argument(role, type=lambda side: _url(side) if is_server(side) else side, help=text)
+    parser.add_argument("--model-id", "--tokenizer-name", dest="model", help=_MODEL_HELP)
+    text = "a smaller loss is no regression (default: 5)"
+    parser.add_argument("--tolerance", type=_positive, default=5, metavar="PERCENT", help=text)
+    _add_workload(parser, runs=10)
+    _add_client(parser)
+
+
+def _add_workload(parser: argparse.ArgumentParser, *, runs: int) -> None:
+    _add_count(parser, "--streams", 16, "requests in progress at once")
+    parser.add_argument(
+        "--input-tokens", type=_count, metavar="N", help="tokens in each prompt (default: 128)"
+    )
+    _add_count(parser, "--output-tokens", 128, "tokens in each answer")
+    _add_count(parser, "--runs", runs, "measured runs, after one warm-up run")
+
+
+def _add_client(parser: argparse.ArgumentParser) -> None:
+    text = "requests in a run (default: one a stream, or four with --rate and --sweep)"
+    parser.add_argument("--requests", type=_count, metavar="N", help=text)
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="JSON Lines, ShareGPT, CSV or plain text"
+    )
+    text = "/v1/completions, /v1/chat/completions or /generate_stream (default: completions)"
+    parser.add_argument("--api", choices=get_args(Api), default="completions", help=text)
+    parser.add_argument("--served-model", metavar="NAME", help="`model` in requests (default: none)")
+    parser.add_argument("--api-key", type=_key, metavar="KEY", help="a bearer token; it is not stored")
+    text = "let answers end early, for a server that cannot ignore end tokens"
+    parser.add_argument("--stop-at-eos", action="store_true", help=text)
+    for name in ("first-token", "between-tokens"):
+        parser.add_argument(f"--max-{name}-ms", type=_positive, metavar="X", help="a target, for goodput")
+
+
+def _add_count(parser: argparse.ArgumentParser, flags: str, default: int, text: str) -> None:
+    text += f" (default: {default})"
+    parser.add_argument(*flags.split(), type=_count, default=default, metavar="N", help=text)
+
+
+def _whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+
+
+def _key(text: str) -> str:
+    try:
+        return parse_secret(text)
+    except ValueError as error:  # argparse would quote the key
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Reads the server-sent events of one streamed completion into a record of the request."""
+"""Reads the server-sent events of one streamed answer into a record of the request."""
 
 from typing import Any
 
@@ -13,9 +13,31 @@ class _Usage(msgspec.Struct):
     completion_tokens: int
 
 
+class _Details(msgspec.Struct):
+    generated_tokens: int
+    input_length: int | None = None  # tgi-gaudi leaves it out
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    role: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def only_opens(self) -> bool:
+        """Some servers announce a chat's role before they have computed anything."""
+        return bool(self.delta and self.delta.role and not self.delta.content and not self.finish_reason)
+
+
 class _Event(msgspec.Struct):
-    choices: list[msgspec.Raw] | None = None
+    choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    token: msgspec.Raw = msgspec.Raw()  # TGI's, like the next
+    details: _Details | None = None
     error: Any = None
 
 
@@ -29,7 +51,9 @@ class CompletionReader:
         self._unfinished_line = b""
         self._first_token_seconds: float | None = None
         self._last_token_seconds: float | None = None
-        self._usage: _Usage | None = None
+        self._longest_pause_seconds: float | None = None
+        self._input_tokens: int | None = None
+        self._output_tokens: int | None = None
         self._error: str | None = None
 
     def feed(self, data: bytes, seconds: float) -> None:
@@ -44,13 +68,15 @@ class CompletionReader:
         """The first reason is kept: later ones tend to be its consequences."""
         self._error = self._error or one_line(reason)
 
-    def finish(self, workload: Workload) -> Request:
+    def finish(self, workload: Workload, sent_seconds: float | None = None) -> Request:
         return Request(
             first_token_seconds=self._first_token_seconds,
             last_token_seconds=self._last_token_seconds,
-            input_tokens=self._usage.prompt_tokens if self._usage else None,
-            output_tokens=self._usage.completion_tokens if self._usage else None,
+            input_tokens=self._input_tokens,
+            output_tokens=self._output_tokens,
             error=self._error or self._departure_from(workload),
+            sent_seconds=sent_seconds,
+            longest_pause_seconds=self._longest_pause_seconds,
         )
 
     def _read_event(self, payload: bytes, seconds: float) -> None:
@@ -64,22 +90,38 @@ class CompletionReader:
                 event.error.get("message", event.error) if isinstance(event.error, dict) else event.error
             )
             self.fail(f"error event: {message}")
-        if event.choices:
-            if self._first_token_seconds is None:
-                self._first_token_seconds = seconds
-            self._last_token_seconds = seconds
-        self._usage = event.usage or self._usage
+        if len(event.token) or any(not choice.only_opens for choice in event.choices or ()):
+            self._note_token(seconds)
+        if event.usage:
+            self._input_tokens, self._output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
+        elif event.details:
+            self._input_tokens, self._output_tokens = (
+                event.details.input_length,
+                event.details.generated_tokens,
+            )
+
+    def _note_token(self, seconds: float) -> None:
+        if self._last_token_seconds is None:
+            self._first_token_seconds = seconds
+        else:
+            pause = seconds - self._last_token_seconds
+            self._longest_pause_seconds = max(self._longest_pause_seconds or 0, pause)
+        self._last_token_seconds = seconds
 
     def _departure_from(self, workload: Workload) -> str | None:
         if self._first_token_seconds is None:
             return "the answer held no token events"
-        if self._usage is None:
+        if self._output_tokens is None:
             return "the stream ended without usage"
-        if self._usage.prompt_tokens != workload.input_tokens:
+        # A chat's template adds tokens of its own.
+        counts = {self._input_tokens, workload.input_tokens}
+        if workload.api != "chat" and None not in counts and len(counts) > 1:
             return (
-                f"the server counted {self._usage.prompt_tokens} prompt tokens, not {workload.input_tokens}; "
+                f"the server counted {self._input_tokens} prompt tokens, not {workload.input_tokens}; "
                 "its tokenizer differs"
             )
-        if self._usage.completion_tokens != workload.output_tokens:
-            return f"{self._usage.completion_tokens} output tokens, not {workload.output_tokens}"
+        is_short = self._output_tokens < workload.output_tokens
+        if self._output_tokens > workload.output_tokens or (is_short and not workload.stop_at_eos):
+            hint = "; if the server cannot ignore end tokens, give --stop-at-eos" * is_short
+            return f"{self._output_tokens} output tokens, not {workload.output_tokens}{hint}"
         return None

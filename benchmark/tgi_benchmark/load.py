@@ -1,9 +1,10 @@
-"""One run: every stream's request is sent at once, and the run ends with the last answer."""
+"""One run: requests go out in a fixed number of streams, or at given times. It ends with the last answer."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -14,59 +15,98 @@ from tgi_benchmark.results import Request, Run, Workload
 SILENCE_LIMIT_SECONDS = 1800
 CONNECT_LIMIT_SECONDS = 10
 
+_ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "tgi": "/generate_stream"}
+
 
 @dataclass(frozen=True)
 class Endpoint:
     url: str
     # OpenAI's API cannot ask for an exact length, so each server has request fields of its own for it.
     exact_length_fields: Mapping[str, object] = field(default_factory=lambda: {"ignore_eos": True})
+    # Unless the user gives one: servers name theirs differently, and TGI would take it for an adapter's.
+    model: str | None = None
+    api_key: str | None = field(default=None, repr=False)
 
     @property
-    def completions_url(self) -> str:
-        return self.url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+    def name(self) -> str:
+        """Results get shared, so a password in the URL stays out of it."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    def address(self, workload: Workload) -> str:
+        return self.url.rstrip("/").removesuffix("/v1") + _ROUTES[workload.api]
+
+    def body(self, workload: Workload, prompt: str) -> dict[str, object]:
+        length = {} if workload.stop_at_eos else self.exact_length_fields
+        if workload.api == "tgi":
+            parameters = {"max_new_tokens": workload.output_tokens, "details": True, **length}
+            return {"inputs": prompt, "parameters": parameters}
+        chat = [{"role": "user", "content": prompt}]
+        return {
+            **({"messages": chat} if workload.api == "chat" else {"prompt": prompt}),
+            **({} if self.model is None else {"model": self.model}),
+            "max_tokens": workload.output_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **length,
+        }
 
 
-async def run_streams(
-    endpoint: Endpoint, workload: Workload, prompts: list[str], on_events: Callable[[int], None]
+async def send_run(
+    endpoint: Endpoint,
+    workload: Workload,
+    prompts: Sequence[str],
+    arrivals: Sequence[float] | None,
+    on_events: Callable[[int], None],
 ) -> Run:
+    """`arrivals` are in seconds from the start. Without them, each stream sends as soon as it is answered."""
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_LIMIT_SECONDS, sock_read=SILENCE_LIMIT_SECONDS)
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
+    streams = asyncio.Semaphore(workload.streams)
+
+    async def send(prompt: str, due: float) -> Request:
+        reader = CompletionReader()
+
+        def receive(data: bytes) -> None:
+            reader.feed(data, time.perf_counter() - start - due)
+            on_events(data.count(b"data:"))
+
+        if problem := await _post(
+            session, endpoint.address(workload), endpoint.body(workload, prompt), receive
+        ):
+            reader.fail(problem.replace(endpoint.api_key, "[hidden]") if endpoint.api_key else problem)
+        return reader.finish(workload, due)
+
+    async def in_turn(prompt: str) -> Request:
+        async with streams:
+            return await send(prompt, time.perf_counter() - start)
+
+    async def on_time(prompt: str, due: float) -> Request:
+        # Timed from when it was due, so that a client that falls behind cannot flatter the server.
+        await asyncio.sleep(start + due - time.perf_counter())
+        return await send(prompt, due)
+
     # The default pool would hold back every stream after the hundredth.
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as session:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
         start = time.perf_counter()
-        requests = await asyncio.gather(
-            *(_stream(session, endpoint, workload, prompt, on_events) for prompt in prompts)
-        )
+        work = map(in_turn, prompts) if arrivals is None else map(on_time, prompts, arrivals)
+        requests = await asyncio.gather(*work)
         return Run(seconds=time.perf_counter() - start, requests=requests)
 
 
-async def _stream(
-    session: aiohttp.ClientSession,
-    endpoint: Endpoint,
-    workload: Workload,
-    prompt: str,
-    on_events: Callable[[int], None],
-) -> Request:
-    # No `model`: servers name theirs differently, and TGI would take the name for an adapter's.
-    body = {
-        "prompt": prompt,
-        "max_tokens": workload.output_tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **endpoint.exact_length_fields,
-    }
-    reader = CompletionReader()
-    start = time.perf_counter()
+async def _post(
+    session: aiohttp.ClientSession, address: str, body: object, receive: Callable[[bytes], None]
+) -> str | None:
+    """What went wrong, if anything did."""
     try:
-        async with session.post(endpoint.completions_url, json=body, allow_redirects=False) as response:
-            if response.status == 200:
-                async for data in response.content.iter_any():
-                    reader.feed(data, time.perf_counter() - start)
-                    on_events(data.count(b"data:"))
-            else:
-                reader.fail(f"HTTP {response.status}: {await response.text(errors='replace')}")
+        async with session.post(address, json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                return f"HTTP {response.status}: {await response.text(errors='replace')}"
+            async for data in response.content.iter_any():
+                receive(data)
     except aiohttp.ClientConnectorError as error:
-        reader.fail(f"cannot connect to {error.host}:{error.port} ({error.os_error}); is the server running?")
-    except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-        reader.fail(f"{type(error).__name__}: {error}")
-    return reader.finish(workload)
+        return f"cannot connect to {error.host}:{error.port} ({error.os_error}); is the server running?"
+    except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None

@@ -1,7 +1,8 @@
 """Measures our server and then each peer, one at a time, on the same prompts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib.metadata import version
+from itertools import islice
 
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
@@ -14,21 +15,22 @@ from tgi_benchmark.servers import HOST, OURS, PEERS, Launch, Recipe
 
 
 def measure_all(
-    model_id: str, peer_dtypes: Collection[str], workload: Workload, prompts: list[list[str]]
+    model_id: str, peer_dtypes: Collection[str], workload: Workload, prompts: Iterator[str]
 ) -> list[Measurement]:
     """Ours comes first."""
     for peer in PEERS:
         peer.require_installed()
+    same = list(islice(prompts, (1 + workload.runs) * workload.requests_per_run))
     peers = [(peer, dtype) for peer in PEERS for dtype in peer.dtypes if dtype in peer_dtypes]
     return [
         _start_and_measure(
-            recipe, Launch(model_id=model_id, port=free_port(), dtype=dtype, workload=workload), prompts
+            recipe, Launch(model_id=model_id, port=free_port(), dtype=dtype, workload=workload), iter(same)
         )
         for recipe, dtype in [(OURS, None), *peers]
     ]
 
 
-def _start_and_measure(recipe: Recipe, launch: Launch, prompts: list[list[str]]) -> Measurement:
+def _start_and_measure(recipe: Recipe, launch: Launch, prompts: Iterator[str]) -> Measurement:
     command, threads = recipe.command(launch), server_threads()
     server = Server(
         name=recipe.name,

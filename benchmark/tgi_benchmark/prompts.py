@@ -1,17 +1,46 @@
-"""Seeded prompts of an exact length in tokens, none of which starts like another."""
+"""Prompts: a user's own, or seeded ones of an exact length in tokens, none of which starts like another."""
 
 import itertools
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from tgi_benchmark.display import warn
 from tgi_benchmark.errors import BenchmarkError, one_line
 from tgi_benchmark.results import Workload
+from tgi_protocol import environment
+from tgi_protocol.errors import ConfigError
+from tgi_text.prompts_file import Prompt, read_prompts
+
+
+def file_prompts(path: Path, seed: int, needed: int) -> Iterator[str]:
+    """Shuffled. Of a conversation, the user's first turn is taken."""
+    try:
+        prompts = list(filter(None, map(_first_question, read_prompts(path))))
+    except ConfigError as error:
+        raise BenchmarkError(str(error)) from None
+    if not prompts:
+        raise BenchmarkError(f"--prompts {path} has no turn by a user: give it some.")
+    if len(prompts) < needed:
+        warn(f"{needed} requests will share {len(prompts)} prompts, which a prefix cache will speed up.")
+    random.Random(seed).shuffle(prompts)
+    return itertools.cycle(prompts)
+
+
+def _first_question(prompt: Prompt) -> str | None:
+    if isinstance(prompt, str):
+        return prompt
+    content = next((turn.get("content") for turn in prompt if turn.get("role") == "user"), None)
+    if isinstance(content, list):
+        content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) and content.strip() else None
 
 
 def load_tokenizer(model: str) -> Tokenizer:
+    environment.prepare_hub_client()
     try:
         folder = Path(model)
         path = folder / "tokenizer.json" if folder.is_dir() else hf_hub_download(model, "tokenizer.json")
@@ -26,18 +55,16 @@ def load_tokenizer(model: str) -> Tokenizer:
     return tokenizer
 
 
-def make_prompts(tokenizer: Tokenizer, workload: Workload) -> list[list[str]]:
-    """One prompt a stream for the warm-up, and then for each run."""
+def make_prompts(tokenizer: Tokenizer, workload: Workload) -> Iterator[str]:
+    """As many as are taken."""
+    assert workload.input_tokens is not None
     words = _one_token_words(tokenizer)
     generator = random.Random(workload.seed)
     # A prefix cache matches from the start, so the first words are drawn without replacement.
     first_words = itertools.cycle(generator.sample(words, len(words)))
-
-    def prompt() -> str:
+    for first in first_words:
         rest = generator.choices(words, k=workload.input_tokens - 1)
-        return _cut_to_length(tokenizer, [next(first_words), *rest], workload.input_tokens)
-
-    return [[prompt() for _ in range(workload.streams)] for _ in range(1 + workload.runs)]
+        yield _cut_to_length(tokenizer, [first, *rest], workload.input_tokens)
 
 
 def _one_token_words(tokenizer: Tokenizer) -> list[str]:

@@ -1,29 +1,48 @@
 """The stored format. Fields may be added; none is ever renamed, removed or given a new meaning."""
 
+import json
 from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from tgi_benchmark.errors import BenchmarkError
+
 FORMAT_VERSION = 1
+
+Api = Literal["completions", "chat", "tgi"]
+Verdict = Literal["regression", "improvement", "no change", "too noisy"]
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
     streams: int
-    input_tokens: int
+    input_tokens: int | None  # None for prompts from a file
     output_tokens: int
     runs: int
     seed: int
+    requests: int | None = None  # in a run; None is one for each stream
+    prompts_file: str | None = None
+    api: Api = "completions"
+    stop_at_eos: bool = False
+    max_first_token_ms: float | None = None
+    max_between_tokens_ms: float | None = None
+
+    @property
+    def requests_per_run(self) -> int:
+        return self.requests or self.streams
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
-    """Times count from the sending of the request. Token counts are the server's own."""
+    """Times count from when the request was due to be sent. Token counts are the server's own."""
 
     first_token_seconds: float | None = None
     last_token_seconds: float | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     error: str | None = None
+    sent_seconds: float | None = None  # after the start of its run
+    longest_pause_seconds: float | None = None
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,6 +67,10 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     output_tokens_per_second: float
     time_to_first_token_ms: Distribution | None
     time_between_tokens_ms: Distribution | None
+    longest_pause_ms: Distribution | None = None
+    requests_per_second: float | None = None
+    goodput_per_second: float | None = None  # None without a latency target, like the next
+    share_within_target: float | None = None
 
 
 class Server(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +95,11 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     summary: Summary | None = None
     warmups: list[Run] = []
     runs: list[Run] = []
+    rate: float | None = None  # of Poisson arrivals, a second; None for a fixed number of streams
+
+    @property
+    def label(self) -> str:
+        return self.server.label if self.rate is None else f"{self.server.label}, {self.rate:.3g}/s"
 
     @property
     def succeeded(self) -> bool:
@@ -83,15 +111,60 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     throughput_ratio: float
 
 
+class Ratio(msgspec.Struct, frozen=True, kw_only=True):
+    """The candidate's figure over the baseline's, with its confidence interval."""
+
+    figure: str
+    ratio: float
+    low: float
+    high: float
+    verdict: Verdict
+
+
+class BatchRun(msgspec.Struct, frozen=True, kw_only=True):
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Batch(msgspec.Struct, frozen=True, kw_only=True):
+    size: int
+    runs: list[BatchRun]
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    mode: Literal["serving", "peers"]
+    mode: Literal["serving", "peers", "compare", "static"]
     created: datetime
     cpu: str
     model: str
     workload: Workload
     comparison: Comparison | None = None
     measurements: list[Measurement]
+    ratios: list[Ratio] = []
+    batches: list[Batch] = []
+    engine: dict[str, str] = {}  # in static mode: its device, and the sampling that was asked for
+
+    @property
+    def passed(self) -> bool:
+        regressed = any(ratio.verdict == "regression" for ratio in self.ratios)
+        return not regressed and all(measurement.succeeded for measurement in self.measurements)
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=2) + b"\n"
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def read_report(path: Path) -> Report:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        if (version := msgspec.json.decode(text, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise BenchmarkError(f"{path} has format {version}, from a later release: upgrade tgi-hpu.")
+        return msgspec.json.decode(text, type=Report)
+    except OSError as error:
+        raise BenchmarkError(f"Cannot read {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise BenchmarkError(f"{path} is not a file that --output wrote: {error}.") from None

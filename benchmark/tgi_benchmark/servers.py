@@ -50,7 +50,7 @@ def _launcher_command(launch: Launch) -> list[str]:
 def _transformers_command(launch: Launch) -> list[str]:
     workload = launch.workload
     block_size = 128
-    blocks_per_stream = math.ceil((workload.input_tokens + workload.output_tokens) / block_size) + 1
+    blocks_per_stream = math.ceil(((workload.input_tokens or 0) + workload.output_tokens) / block_size) + 1
     # It admits no prompt once its cache is nearly full, so the cache is twice what the streams can hold.
     blocks = max(128, 2 * workload.streams * blocks_per_stream)
     return [

@@ -1,0 +1,147 @@
+"""A report as lines and tables of text, which the terminal and the page both show."""
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tgi_benchmark.ratios import CONFIDENCE
+from tgi_benchmark.results import Batch, Distribution, Measurement, Report, Workload
+from tgi_benchmark.summary import count_failures, distribution
+
+REASONS_SHOWN = 5
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    is_bad: bool = False
+
+
+class Sheet(NamedTuple):
+    headers: tuple[str, ...]
+    rows: list[Row]
+
+
+def heading(report: Report) -> list[str]:
+    work = report.workload
+    facts = {
+        "streams": None if report.batches else work.streams,
+        "requests a run": work.requests,
+        "tokens in": work.input_tokens,
+        "prompts": work.prompts_file,
+        "tokens out": f"up to {work.output_tokens}" if work.stop_at_eos else work.output_tokens,
+        "runs": work.runs,
+        "seed": work.seed,
+        "target for the first token": work.max_first_token_ms and f"{work.max_first_token_ms:g} ms",
+        "target between tokens": work.max_between_tokens_ms and f"{work.max_between_tokens_ms:g} ms",
+        **report.engine,
+    }
+    settings = ", ".join(f"{name}: {value}" for name, value in facts.items() if value is not None)
+    return [f"{report.model} on {report.cpu}", settings]
+
+
+def tables(report: Report) -> Iterator[Sheet]:
+    if report.batches:
+        yield from _batch_tables(report)
+        return
+    headers = "Output\ntokens/s", "First token\nms, p50 / p99", "Between tokens\nms, p50 / p99", "Failed"
+    yield Sheet(("Server", *headers), list(map(_speed_row, report.measurements)))
+    if loads := [row for each in report.measurements if (row := _load_row(each))]:
+        headers = "Answers/s", "Longest pause\nms, p50 / p99", "Goodput,\nanswers/s", "Within\ntarget"
+        yield Sheet(("Server", *headers), loads)
+    if report.ratios:
+        rows = [
+            Row(
+                (r.figure, f"{r.ratio:.3f}", f"{r.low:.3f} to {r.high:.3f}", r.verdict),
+                r.verdict == "regression",
+            )
+            for r in report.ratios
+        ]
+        yield Sheet(("Candidate over baseline", "Ratio", f"{CONFIDENCE:.0%} interval", "Verdict"), rows)
+
+
+def failures(report: Report) -> Iterator[str]:
+    for measurement in report.measurements:
+        yield from (f"{measurement.label}: {line}" for line in _failures(measurement))
+
+
+def conclusion(report: Report) -> str | None:
+    if best := report.comparison:
+        return f"Ratio to the best peer ({best.best_peer.label}): {best.throughput_ratio:.2f}"
+    if report.mode not in ("peers", "compare"):
+        return None
+    if not report.ratios:
+        return "No ratio: it needs every request to every server to succeed."
+    if worse := [ratio.figure for ratio in report.ratios if ratio.verdict == "regression"]:
+        return f"Regression in {' and '.join(worse)}."
+    if any(ratio.verdict == "too noisy" for ratio in report.ratios):
+        return "No regression is shown, but the runs vary too much to rule one out: raise --runs."
+    return "No regression."
+
+
+def batch_figures(batch: Batch, workload: Workload) -> dict[str, list[float]]:
+    """Of each run. The first token comes from the prefill, so decoding gives one fewer than was asked."""
+    prefills = [run.prefill_seconds for run in batch.runs if run.prefill_seconds]
+    decodes = [run.decode_seconds for run in batch.runs if run.decode_seconds]
+    steps = max(workload.output_tokens - 1, 1)
+    return {
+        "Prefill, ms": [1000 * seconds for seconds in prefills],
+        "Decode, ms a token": [1000 * seconds / steps for seconds in decodes],
+        "Decode, ms in all": [1000 * seconds for seconds in decodes],
+        "Prefill, tokens/s": [batch.size * (workload.input_tokens or 0) / seconds for seconds in prefills],
+        "Decode, tokens/s": [batch.size * steps / seconds for seconds in decodes],
+    }
+
+
+def _batch_tables(report: Report) -> Iterator[Sheet]:
+    figures = [(batch.size, batch_figures(batch, report.workload)) for batch in report.batches]
+    for title in figures[0][1]:
+        rows = []
+        for size, values in figures:
+            if spread := distribution(values[title]):
+                numbers = spread.mean, spread.min, spread.max, spread.p50, spread.p90, spread.p99
+                rows.append(Row((f"batch of {size}", *(f"{number:,.1f}" for number in numbers))))
+        if rows:
+            yield Sheet((title, "Average", "Lowest", "Highest", "p50", "p90", "p99"), rows)
+
+
+def _speed_row(measurement: Measurement) -> Row:
+    if (summary := measurement.summary) is None:
+        return Row((measurement.label, "-", "-", "-", "all"), is_bad=True)
+    cells = (
+        measurement.label,
+        f"{summary.output_tokens_per_second:,.1f}",
+        _percentiles(summary.time_to_first_token_ms, decimals=0),
+        _percentiles(summary.time_between_tokens_ms, decimals=1),
+        f"{summary.failed_requests} of {summary.requests}",
+    )
+    return Row(cells, not measurement.succeeded)
+
+
+def _load_row(measurement: Measurement) -> Row | None:
+    summary = measurement.summary
+    if summary is None or summary.requests_per_second is None:
+        return None
+    cells = (
+        measurement.label,
+        f"{summary.requests_per_second:,.2f}",
+        _percentiles(summary.longest_pause_ms, decimals=0),
+        "-" if summary.goodput_per_second is None else f"{summary.goodput_per_second:,.2f}",
+        "-" if summary.share_within_target is None else f"{summary.share_within_target:.0%}",
+    )
+    return Row(cells)
+
+
+def _percentiles(times: Distribution | None, decimals: int) -> str:
+    return f"{times.p50:,.{decimals}f} / {times.p99:,.{decimals}f}" if times else "-"
+
+
+def _failures(measurement: Measurement) -> Iterator[str]:
+    if measurement.error:
+        yield measurement.error
+        if measurement.server.command:
+            yield f"for its whole log, run: {shlex.join(measurement.server.command)}"
+    reasons = count_failures([*measurement.warmups, *measurement.runs]).most_common()
+    for reason, count in reasons[:REASONS_SHOWN]:
+        yield f"{count} failed: {reason}"
+    if others := sum(count for _, count in reasons[REASONS_SHOWN:]):
+        yield f"{others} failed for other reasons"
