@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="also run the slow tests marked `release`")
+    parser.addoption("--update-snapshots", action="store_true", help="record the release table's replies")
 
 
 def pytest_collection_modifyitems(config, items):

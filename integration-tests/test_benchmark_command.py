@@ -2,13 +2,14 @@
 
 import json
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import GPT2, SMOLLM
+from harness import GPT2, SMOLLM, local_only
 
 COMMAND = Path(sysconfig.get_path("scripts"), "text-generation-benchmark")
 WORKLOAD = ["--streams", "2", "--input-tokens", "20", "--output-tokens", "8", "--runs", "2"]
@@ -36,6 +37,64 @@ def test_serving_reports_a_refusal_in_one_line(gpt2):
     result = benchmark("serving", "--url", gpt2.url, "--tokenizer-name", GPT2, "--input-tokens", "200")
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("error: Every warm-up request failed: HTTP 422")
+
+
+def results(tmp_path, *arguments, status=0):
+    result = benchmark(*arguments, "--output", tmp_path / "results.json", "--html", tmp_path / "report.html")
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "<svg" in (tmp_path / "report.html").read_text()
+    return json.loads((tmp_path / "results.json").read_text())
+
+
+def test_a_sweep_sends_at_rates_around_what_the_streams_reached(gpt2, tmp_path):
+    flags = ("--api", "tgi", "--sweep", "2", "--requests", "4", "--max-first-token-ms", "0.001")
+    report = results(tmp_path, "serving", "--url", gpt2.url, "--tokenizer-name", GPT2, *WORKLOAD, *flags)
+    fixed, slow, fast = report["measurements"]
+    reached = fixed["summary"]["requests_per_second"]
+    assert [slow["rate"], fast["rate"]] == pytest.approx([0.6 * reached, 1.2 * reached])
+    assert token_counts(fixed) == token_counts(fast) == [(20, 8)] * 8
+    assert fast["summary"]["goodput_per_second"] == 0
+
+
+def test_a_files_prompt_that_is_refused_is_counted_and_the_others_are_measured(smollm, tmp_path):
+    (tmp_path / "prompts.csv").write_text(f"id,Prompt\r\n1,Hello\r\n2,{'long ' * 200}\r\n")
+    flags = ("--api", "chat", "--prompts", tmp_path / "prompts.csv", "--streams", "2", "--runs", "1")
+    report = results(tmp_path, "serving", "--url", smollm.url, *flags, "--output-tokens", "3", status=1)
+    summary = report["measurements"][0]["summary"]
+    assert (summary["requests"], summary["failed_requests"]) == (4, 2)
+    assert summary["output_tokens_per_second"] > 0
+
+
+def test_compare_alternates_which_server_goes_first(gpt2):
+    sides = gpt2.url, gpt2.url + "/v1"
+    result = benchmark("compare", *sides, "--model-id", GPT2, *WORKLOAD, "--runs", "3", "--tolerance", "1e6")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [line[0] for line in result.stderr.splitlines() if ": run " in line] == list("bccbbc")
+    assert "99% interval" in result.stdout
+
+
+@local_only
+def test_static_mode_runs_whole_batches_on_the_engine_and_leaves_it_serving(gpt2, tmp_path):
+    before = gpt2.token_ids("Monday,", max_new_tokens=4)
+    flags = ("-m", gpt2.engine_socket, "-s", "40", "-d", "3", "-r", "2", "--top-k", "5")
+    report = results(tmp_path, *flags, "-b", "1", "-b", "4")
+    assert (report["model"], report["engine"]["temperature"]) == (GPT2, "1.0")
+    assert [(batch["size"], len(batch["runs"])) for batch in report["batches"]] == [(1, 2), (4, 2)]
+    assert all(min(run.values()) > 0 for batch in report["batches"] for run in batch["runs"])
+    assert "at most 16 such requests" in benchmark(*flags, "-b", "17").stderr
+    assert "--sequence-length" in benchmark(*flags, "-s", "129").stderr
+    assert gpt2.token_ids("Monday,", max_new_tokens=4) == before
+    assert gpt2.metric("tgi_compilations_total", phase="serving") == 0
+
+
+@pytest.mark.release
+def test_compare_installs_and_starts_releases(tmp_path):
+    sides = f"git+{Path(__file__).parents[1].as_uri()}", sys.prefix
+    flags = ("--model-id", GPT2, *WORKLOAD, "--runs", "3", "--tolerance", "1e6")
+    old, new = results(tmp_path, "compare", *sides, *flags)["measurements"]
+    assert token_counts(old) == token_counts(new) == [(20, 8)] * 6
+    assert not old["server"]["command"][0].startswith(sys.prefix)
+    assert new["server"]["command"][0].startswith(sys.prefix)
 
 
 @pytest.mark.release

@@ -1,6 +1,5 @@
 """The package works away from its checkout."""
 
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import GPT2, SMALL_LIMITS, launch, reference
+from tgi_benchmark.scratch import Scratch
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,16 +23,12 @@ def test_an_installed_copy_serves_on_its_tuned_path(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         [requirement] = tmp_path.glob("*.whl")
-    scripts = tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", scripts.parent)
-    run(scripts / "pip", "install", "--no-deps", requirement)
-    # The dependencies are borrowed, to spare a second torch. This does not bring the checkout along.
-    [packages] = scripts.parent.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    location = run(scripts / "python", "-c", "import tgi_server; print(tgi_server.__file__)", cwd=tmp_path)
-    assert location.startswith(str(packages))
+    scratch = Scratch(tmp_path / "venv")
+    scratch.install_ours(requirement)
+    location = run(scratch.python, "-c", "import tgi_server; print(tgi_server.__file__)", cwd=tmp_path)
+    assert location.startswith(str(scratch.packages))
 
-    with launch(GPT2, *SMALL_LIMITS, scripts=scripts) as server:
+    with launch(GPT2, *SMALL_LIMITS, scripts=scratch.scripts) as server:
         stock = reference(GPT2)
         assert server.token_ids("Monday,", max_new_tokens=8) == stock.greedy(
             stock.tokenizer.encode("Monday,"), 8

@@ -53,3 +53,24 @@ def test_a_bad_value_is_refused_by_name(flag, value, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["serving", flag, value])
     assert f"argument {flag}: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("serving --url http://127.0.0.1:1", "give --tokenizer-name, or --prompts"),
+        ("serving --url http://127.0.0.1:1 --prompts a.csv --input-tokens 5", "leave it out with --prompts"),
+        ("serving --url http://127.0.0.1:1 --prompts a.csv --output a.csv", "would be overwritten"),
+        ("compare old new --prompts a.csv", "a release needs --model-id"),
+        ("compare old new --model-id m --runs 2", "--runs must be at least 3"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_refused(words, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert cause in capsys.readouterr().err
+
+
+def test_tgis_own_line_without_an_engine_says_where_it_looked(tmp_path, capsys):
+    assert main(["--tokenizer-name", "m", "--master-shard-uds-path", str(tmp_path / "shard-0")]) == 1
+    assert f"error: No engine answers at {tmp_path}/shard-0" in capsys.readouterr().err

@@ -21,8 +21,13 @@ def read(*pieces):
 
 def test_times_come_from_token_events_and_counts_from_usage():
     assert read(b": keep-alive\n\n", TOKEN, TOKEN, usage(), b"data: [DONE]\n\n") == Request(
-        first_token_seconds=2, last_token_seconds=3, input_tokens=5, output_tokens=3
+        first_token_seconds=2, last_token_seconds=3, input_tokens=5, output_tokens=3, longest_pause_seconds=1
     )
+
+
+def test_a_chats_role_alone_is_not_its_first_token():
+    role = b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'
+    assert read(role, TOKEN, usage()).first_token_seconds == 2
 
 
 def test_usage_may_come_with_the_last_token():

@@ -1,7 +1,9 @@
 from pathlib import Path
 
 import msgspec
+import pytest
 
+from tgi_benchmark.cli import main
 from tgi_benchmark.display import show_report
 from tgi_benchmark.results import Report
 
@@ -28,3 +30,24 @@ def test_the_table_shows_figures_failures_and_the_ratio(capsys):
     assert "1,000 / 1,000" in shown
     assert "peer, float32: 1 failed: HTTP 500: [/red]" in shown
     assert "Ratio to the best peer (peer, float32): 2.00" in shown
+
+
+def test_the_page_has_the_figures_and_plots_and_keeps_a_servers_words_as_text(tmp_path):
+    stored, page = tmp_path / "results.json", tmp_path / "report.html"
+    stored.write_text(STORED.decode().replace("[/red]", "<script>"), encoding="utf-16")
+    assert main(["report", str(stored), "--html", str(page)]) == 1
+    text = page.read_text()
+    assert "<td>1,000 / 1,000</td>" in text
+    assert "HTTP 500: &lt;script&gt;" in text
+    assert text.count("<svg") == 3
+    assert not any(mark in text for mark in ("<script", "src=", "href="))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b'{"format_version": 2}', "upgrade tgi-hpu"), (STORED[:200], "not a file that --output wrote")],
+)
+def test_results_that_cannot_be_read_are_refused(tmp_path, capsys, content, cause):
+    (tmp_path / "results.json").write_bytes(content)
+    assert main(["report", str(tmp_path / "results.json")]) == 1
+    assert cause in capsys.readouterr().err

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import asdict
 
-from tgi_benchmark.results import Measurement, Request, Run, Server
+from tgi_benchmark.results import Measurement, Request, Run, Server, Workload
 from tgi_benchmark.summary import compare_with_best, distribution, summarize
 
 
@@ -42,6 +42,15 @@ def test_the_warmup_adds_failures_and_no_figures():
     summary = summarize([run(50, answer(first=40, last=50), Request(error="HTTP 429"))], [run(2, answer())])
     assert (summary.requests, summary.failed_requests) == (3, 1)
     assert (summary.output_tokens_per_second, summary.time_to_first_token_ms.max) == (5.5, 1000)
+
+
+def test_goodput_counts_the_answers_that_meet_both_targets():
+    sizes = {"streams": 1, "input_tokens": 1, "output_tokens": 11, "runs": 1, "seed": 0}
+    workload = Workload(**sizes, max_first_token_ms=1000, max_between_tokens_ms=150)
+    late, halting = answer(1.1, 2), answer(1, 3)
+    summary = summarize([], [run(2, answer(), late, halting, answer(error="short"))], workload)
+    assert (summary.requests_per_second, summary.goodput_per_second) == (1.5, 0.5)
+    assert summary.share_within_target == 0.25
 
 
 def test_percentiles_interpolate():

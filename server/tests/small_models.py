@@ -1,5 +1,7 @@
 """Small seeded checkpoints of real architectures, and engines over them."""
 
+from zlib import crc32
+
 import torch
 import transformers
 
@@ -26,12 +28,13 @@ def save_model(folder, family="llama", shard_size="1GB", **overrides):
     config = transformers.AutoConfig.for_model(
         family, **(_GPT2_SIZES if family == "gpt2" else _SIZES) | overrides
     )
-    torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # The stock start, with zero biases and unit norms, would hide a weight that went astray.
-        for parameter in model.parameters():
-            parameter.add_(0.15 * torch.randn_like(parameter))
+        for name, parameter in model.named_parameters():
+            # By name, so that a snapshot outlives a change in how transformers draws or orders them.
+            noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(crc32(name.encode())))
+            parameter.copy_(bool((parameter == 1).all()) + 0.15 * noise)
     model.save_pretrained(folder, max_shard_size=shard_size)
     reference(GPT2).tokenizer.save_pretrained(folder)
     return str(folder)

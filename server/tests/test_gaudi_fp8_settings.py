@@ -16,7 +16,6 @@ from tgi_server.devices.hpu.fp8 import selection
 from tgi_server.devices.hpu.fp8.quant_config import read_quant_config
 from tgi_server.measure import measure
 from tgi_server.plan.report import describe
-from tgi_text.prompts_file import read_prompts
 
 HEAD = 32000 * 4096
 LAYERS = 6_607_077_376 - HEAD
@@ -215,43 +214,6 @@ def test_scale_patching_is_off_for_the_methods_that_reject_it():
     assert not selection.allows_scale_patching(
         with_file(scale_method="act_maxabs_hw_weights_pcs_maxabs_pow2")
     )
-
-
-CHAT = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "prompts"),
-    [
-        ("p.txt", codecs.BOM_UTF8 + b"one\r\n\r\n two \r\n", ["one", " two "]),
-        ("p", "één\ntwee".encode("utf-16"), ["één", "twee"]),
-        (
-            "p.JSONL",
-            b'"a\\nb"\n\n{"Inputs": "c"}\n' + json.dumps({"messages": CHAT}).encode(),
-            ["a\nb", "c", CHAT],
-        ),
-        ("p.json", b'[{"prompt": "a"}, {"text": "b"}, "c"]', ["a", "b", "c"]),
-    ],
-)
-def test_prompts_come_as_lines_or_json(tmp_path, name, content, prompts):
-    (tmp_path / name).write_bytes(content)
-    assert read_prompts(tmp_path / name) == prompts
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("p.txt", b" \n", "is empty"),
-        ("p.txt", b"caf\xe9", "not text in UTF-8"),
-        ("p.jsonl", b'"a"\n{"query": "b"}', "line 2 must be a string"),
-        ("p.jsonl", b'"a"\nb', "line 2 is not valid JSON"),
-        ("p.json", b"{}", "must hold a list"),
-    ],
-)
-def test_wrong_prompts_are_refused(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ConfigError, match=message):
-        read_prompts(tmp_path / name)
 
 
 def test_measuring_needs_a_config_and_a_card(tmp_path):

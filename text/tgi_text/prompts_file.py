@@ -57,12 +57,14 @@ def _parse(text: str, suffix: str) -> list[Prompt]:
 def _column(text: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-        if header := _find_header(rows):
+        if header := _find_header(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)):
             break
     else:
         raise ValueError(f"it needs a header row, with a column named {_either(_TEXT_KEYS)}")
     index = next(header.index(key) for key in _TEXT_KEYS if key in header)
+    # In a lone column, a comma and the space after it are the prompt's own.
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=len(header) > 1, strict=True)
+    _find_header(rows)
     try:
         for row in rows:
             if len(header) == 1:  # so no delimiter can have been meant as one

@@ -1,0 +1,66 @@
+"""The release table. A feature that needs a case of its own adds a line to CASES."""
+
+from itertools import product
+from typing import NamedTuple
+
+from model_configs import LLAMA_3_1_8B
+from references import GPT2, SMOLLM
+
+
+class Model(NamedTuple):
+    name: str
+    hub_id: str
+    # For a card's model: the small checkpoint, in `save_model`'s terms, that the double serves in its place.
+    small: dict | None = None
+
+
+class Precision(NamedTuple):
+    name: str
+    flags: tuple[str, ...]
+    tolerance: float  # of a log-probability
+
+
+class Stack(NamedTuple):
+    name: str
+    requirement: str | None  # installed over this environment's packages, in a scratch one
+
+
+class Case(NamedTuple):
+    stack: Stack
+    model: Model
+    device: str
+    execution: str
+    precision: Precision
+
+    def __str__(self):
+        return "-".join([self.stack.name, self.model.name, self.device, self.execution, self.precision.name])
+
+
+FLOAT32 = Precision("float32", ("--dtype", "float32"), 1e-3)
+FLOAT16 = Precision("float16", ("--dtype", "float16"), 0.03)
+BFLOAT16 = Precision("bfloat16", ("--dtype", "bfloat16"), 0.25)
+FP8 = Precision("fp8", ("--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"), 0.75)
+
+INSTALLED = Stack("installed", None)
+OLDER = Stack("transformers4.55", "transformers==4.55.*"), Stack("transformers4.57", "transformers==4.57.*")
+IMAGE_TORCH = Stack("torch2.11", "torch==2.11.*")
+
+CPU_MODELS = Model("smollm", SMOLLM), Model("gpt2", GPT2)
+CPU_MODES = "eager", "compile"
+_LLAMA_3 = {name: LLAMA_3_1_8B[name] for name in ("rope_theta", "rope_scaling", "max_position_embeddings")}
+CARD_MODELS = (
+    Model("llama2", "meta-llama/Llama-2-7b-chat-hf", {"num_key_value_heads": 4}),
+    Model("llama3", "meta-llama/Llama-3.1-8B-Instruct", {"num_key_value_heads": 1, **_LLAMA_3}),
+    Model("mistral", "mistralai/Mistral-7B-Instruct-v0.3", {"family": "mistral", "sliding_window": None}),
+)
+CARD_MODES = "compile", "graphs"
+
+CASES = [
+    Case(*columns)
+    for columns in (
+        *product([INSTALLED, *OLDER], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32, BFLOAT16, FLOAT16]),
+        *product([INSTALLED], CARD_MODELS, ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
+        *product([IMAGE_TORCH], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32]),
+        *product([IMAGE_TORCH], CARD_MODELS[1:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
+    )
+]

@@ -1,0 +1,92 @@
+"""Each case of the release table: a real server against transformers and its snapshot, alone and under load."""
+
+import functools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import gaudi
+import snapshot
+from harness import SCRIPTS, launch, reference, run_command
+from release_cases import CASES
+from small_models import save_model
+from tgi_benchmark.scratch import Scratch
+
+HAS_CARD = shutil.which("hl-smi") is not None
+LIMITS = "--max-total-tokens", "128", "--max-batch-size", "4", "--max-batch-prefill-tokens", "128"
+PARAMETERS = {"max_new_tokens": 10, "ignore_eos": True, "details": True, "decoder_input_details": True}
+REQUEST = {"inputs": "The ferry runs on Monday, Tuesday, Wednesday,", "parameters": PARAMETERS}
+LOAD = "--streams", "8", "--requests", "24", "--input-tokens", "70", "--output-tokens", "12", "--runs", "1"
+
+
+@pytest.fixture(scope="module")
+def scripts_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacks")
+
+    @functools.cache
+    def install(stack):
+        if stack.requirement is None:
+            return SCRIPTS
+        scratch = Scratch(folder / stack.name)
+        scratch.install("--no-deps", "--editable", Path(__file__).parents[1])
+        scratch.install(stack.requirement)
+        return scratch.scripts
+
+    yield install
+    shutil.rmtree(folder)  # a torch can be several GB, and pytest keeps its last three folders
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path, request):
+    model_id, name, env = case.model.hub_id, f"{case.model.name}-{case.precision.name}", {}
+    # Intel's bridge loads with its own torch alone.
+    if case.model.small and not (HAS_CARD and case.stack.requirement is None):
+        model_id, name = save_model(tmp_path, vocab_size=50257, **case.model.small), f"small-{name}"
+        env = gaudi.environment()
+    flags = "--device", case.device, "--execution", case.execution, *case.precision.flags, "--warmup", "full"
+    tolerance = case.precision.tolerance
+    with launch(model_id, *LIMITS, *flags, env=env, scripts=scripts_of(case.stack)) as server:
+
+        def ask(_=None):
+            return server.http.post("/generate", json=REQUEST).raise_for_status().json()
+
+        alone = ask()
+        tokens = alone["details"]["prefill"] + alone["details"]["tokens"]
+        wanted = reference(model_id).logprobs([token["id"] for token in tokens])
+        assert [token["logprob"] for token in tokens[1:]] == pytest.approx(wanted, abs=tolerance)
+        if request.config.getoption("--update-snapshots"):
+            snapshot.record(name, alone)
+
+        with ThreadPoolExecutor(8) as pool:
+            for reply in (alone, *pool.map(ask, range(8))):
+                snapshot.check(reply, snapshot.recorded(name), tolerance)
+        target = "--url", server.url, "--tokenizer-name", model_id
+        load = run_command("text-generation-benchmark", "serving", *target, *LOAD)
+        assert load.returncode == 0, load.stdout + load.stderr
+        assert server.metric("tgi_compilations_total", phase="serving") == 0
+        assert server.metric("tgi_cpu_fallbacks_total") == 0
+        assert "was probed" not in server.log(), "this transformers is not on record: run make rebase"
+
+
+@pytest.mark.parametrize(
+    ("edit", "passes"),
+    [
+        (lambda token: {"logprob": token["logprob"] + 5e-4}, True),
+        (lambda token: {"id": 7}, True),
+        (lambda token: {"id": 7, "logprob": token["logprob"] - 0.01}, False),
+        (lambda token: {"logprob": token["logprob"] + 0.01}, False),
+        (lambda token: {"text": "?"}, False),
+    ],
+)
+def test_a_snapshot_allows_rounding_and_nothing_else(edit, passes):
+    wanted, reply = (snapshot.recorded("gpt2-float32") for _ in range(2))
+    token = reply["details"]["tokens"][3]
+    token |= edit(token)
+    if passes:
+        snapshot.check(reply, wanted, 1e-3)
+    else:
+        with pytest.raises(AssertionError):
+            snapshot.check(reply, wanted, 1e-3)
