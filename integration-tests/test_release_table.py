@@ -1,4 +1,4 @@
-"""Each case of the release table: a real server against transformers and its snapshot, alone and under load."""
+"""Each case of the release table: a real server against transformers and its snapshot, also under load."""
 
 import functools
 import shutil

@@ -33,7 +33,9 @@ def save_model(folder, family="llama", shard_size="1GB", **overrides):
         # The stock start, with zero biases and unit norms, would hide a weight that went astray.
         for name, parameter in model.named_parameters():
             # By name, so that a snapshot outlives a change in how transformers draws or orders them.
-            noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(crc32(name.encode())))
+            noise = torch.randn(
+                parameter.shape, generator=torch.Generator().manual_seed(crc32(name.encode()))
+            )
             parameter.copy_(bool((parameter == 1).all()) + 0.15 * noise)
     model.save_pretrained(folder, max_shard_size=shard_size)
     reference(GPT2).tokenizer.save_pretrained(folder)

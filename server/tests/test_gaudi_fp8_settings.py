@@ -1,6 +1,5 @@
 """FP8's settings and files, as far as they can be judged without a card."""
 
-import codecs
 import json
 import os
 

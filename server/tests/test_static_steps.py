@@ -31,7 +31,11 @@ FAMILIES = {
     "llama": {},
     "gpt2": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
-    "mixtral": {"num_local_experts": 4, "head_dim": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+    "mixtral": {
+        "num_local_experts": 4,
+        "head_dim": 16,
+        "rope_scaling": {"rope_type": "dynamic", "factor": 2.0},
+    },
 }
 
 
