@@ -1,0 +1,19 @@
+name: Set up
+description: Python, torch's CPU builds, and the models that the tests use
+inputs:
+  python-version:
+    description: The Python to test on
+    default: "3.12"
+runs:
+  using: composite
+  steps:
+    - uses: actions/setup-python@v5
+      with:
+        python-version: ${{ inputs.python-version }}
+    # pip prefers the +cpu build of a version, which spares several GB.
+    - run: echo "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >> "$GITHUB_ENV"
+      shell: bash
+    - uses: actions/cache@v4
+      with:
+        path: ~/.cache/huggingface/hub
+        key: models-${{ hashFiles('testing/references.py') }}

@@ -1,0 +1,27 @@
+name: Release tests
+on:
+  workflow_call:
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  cpu:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: make release-tests
+  gaudi:
+    # The variable is the label of a self-hosted runner that has a card.
+    if: vars.GAUDI_RUNNER
+    runs-on: ${{ vars.GAUDI_RUNNER }}
+    timeout-minutes: 480
+    env:
+      DOCKER_IMAGE: tgi-hpu:under-test
+      HF_TOKEN: ${{ secrets.HF_TOKEN }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+      - run: make image IMAGE="$DOCKER_IMAGE"
+      - run: make release-tests ARGS="integration-tests/test_release_table.py -k 'installed and -hpu-'"
