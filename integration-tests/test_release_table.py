@@ -31,7 +31,7 @@ def scripts_of(tmp_path_factory):
             return SCRIPTS
         scratch = Scratch(folder / stack.name)
         scratch.install("--no-deps", "--editable", Path(__file__).parents[1])
-        scratch.install(stack.requirement)
+        scratch.switch_to(stack.requirement)
         return scratch.scripts
 
     yield install

@@ -26,7 +26,18 @@ class Scratch:
             last_line = run.stderr.strip().rpartition("\n")[2]
             raise BenchmarkError(f"pip cannot install {arguments[-1]}: {one_line(last_line)}")
 
+    def switch_to(self, requirement: str) -> None:
+        """A borrowed package that this breaks is replaced too: transformers imports some if they exist."""
+        known = self._misfits()
+        self.install("--upgrade", requirement)
+        if broken := self._misfits() - known:
+            self.install(*sorted(broken), requirement)
+
     def install_ours(self, source: str | Path) -> None:
         """Even at the version that is borrowed, and then any dependency that it needs otherwise."""
         self.install("--no-deps", "--ignore-installed", "--", source)
         self.install("tgi-hpu")
+
+    def _misfits(self) -> set[str]:
+        report = subprocess.run([self.python, "-m", "pip", "check"], capture_output=True, text=True).stdout
+        return {line.split()[0] for line in report.splitlines() if " has requirement " in line}

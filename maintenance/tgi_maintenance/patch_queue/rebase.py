@@ -32,7 +32,7 @@ def rebase_transformers(wanted: str, *, accept: bool) -> bool:
         print(f"Installing {requirement(wanted)} in a scratch environment.", flush=True)
         scratch = Scratch(Path(folder, "environment"))
         scratch.install("--no-deps", "--editable", ROOT)
-        scratch.install("--upgrade", requirement(wanted))
+        scratch.switch_to(requirement(wanted))
 
         @cache
         def fetch(release: str) -> Path:
@@ -45,9 +45,9 @@ def rebase_transformers(wanted: str, *, accept: bool) -> bool:
             print("Mend the patches above, and run this again.")
             return False
         print("Running the parity tests.", flush=True)
-        if subprocess.run(
-            [scratch.python, "-m", "pytest", "-q", "--tb=short", "-m", "parity"], cwd=ROOT
-        ).returncode:
+        # A hidden package's plugins are still listed, and cannot be loaded.
+        options = "--disable-plugin-autoload", "-q", "--tb=short", "-m", "parity"
+        if subprocess.run([scratch.python, "-m", "pytest", *options], cwd=ROOT).returncode:
             return False
     records = refreshed(read_records(), result)
     if records == read_records():
