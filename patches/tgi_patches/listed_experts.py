@@ -9,7 +9,9 @@ from tgi_patches.experts import EXAMPLES, FAMILIES, mix
 from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
 from tgi_patches.probe import functions_called
 
-_TARGETS = tuple(Target.of(family, f"{prefix}SparseMoeBlock") for family, prefix in FAMILIES.items())
+# In these releases Qwen 2's mixture bypasses the attention interface, and cannot be served at all.
+_FAMILIES = ("mixtral", "qwen3_moe")
+_TARGETS = tuple(Target.of(family, f"{FAMILIES[family]}SparseMoeBlock") for family in _FAMILIES)
 
 
 class _StaticBlock(nn.Module):
@@ -22,8 +24,6 @@ class _StaticBlock(nn.Module):
         if getattr(self, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
         output = mix(self.experts, rows, chosen, weights.to(rows.dtype))
-        if hasattr(self, "shared_expert"):
-            output = output + self.shared_expert(rows) * self.shared_expert_gate(rows).sigmoid()
         return output.view(hidden_states.shape), router_logits
 
 
@@ -38,6 +38,6 @@ PATCH = Patch(
     can_go_when="transformers 4 is no longer supported",
     find=lambda model, _: parts_named(model, _TARGETS),
     apply=_apply,
-    examples=EXAMPLES,
+    examples=tuple(example for example in EXAMPLES if example.family in _FAMILIES),
     is_needed=lambda model: functions_called(model)["nonzero"] > 0,
 )
