@@ -39,6 +39,7 @@ class Case(NamedTuple):
 FLOAT32 = Precision("float32", ("--dtype", "float32"), 1e-3)
 FLOAT16 = Precision("float16", ("--dtype", "float16"), 0.03)
 BFLOAT16 = Precision("bfloat16", ("--dtype", "bfloat16"), 0.25)
+INT8 = Precision("int8", ("--quantize", "int8"), 0.5)
 FP8 = Precision("fp8", ("--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"), 0.75)
 
 INSTALLED = Stack("installed", None)
@@ -46,7 +47,7 @@ OLDER = Stack("transformers4.55", "transformers==4.55.*"), Stack("transformers4.
 IMAGE_TORCH = Stack("torch2.11", "torch==2.11.*")
 
 CPU_MODELS = Model("smollm", SMOLLM), Model("gpt2", GPT2)
-CPU_MODES = "eager", "compile"
+CPU_MODES = "eager", "compile", "graphs"
 _LLAMA_3 = {name: LLAMA_3_1_8B[name] for name in ("rope_theta", "rope_scaling", "max_position_embeddings")}
 CARD_MODELS = (
     Model("llama2", "meta-llama/Llama-2-7b-chat-hf", {"num_key_value_heads": 4}),
@@ -59,6 +60,7 @@ CASES = [
     Case(*columns)
     for columns in (
         *product([INSTALLED, *OLDER], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32, BFLOAT16, FLOAT16]),
+        *product([INSTALLED], CPU_MODELS, ["cpu"], CPU_MODES, [INT8]),
         *product([INSTALLED], CARD_MODELS, ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
         *product([IMAGE_TORCH], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32]),
         *product([IMAGE_TORCH], CARD_MODELS[1:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8]),

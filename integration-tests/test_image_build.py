@@ -137,7 +137,7 @@ def test_the_cpu_image_downloads_to_its_volume_and_serves_on_the_fast_path(image
     data.mkdir()
     with image.serve(f"{data}:/data", tmp_path / "log") as server:
         assert_gives_transformers_tokens(server)
-        assert "Execution: compile" in server.log()
+        assert "Execution: graphs" in server.log()
         assert image.is_healthy(server.port)
     assert not image.is_healthy(server.port)
     assert any(data.glob("hub/models--*/snapshots/*/model.safetensors"))

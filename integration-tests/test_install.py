@@ -33,4 +33,4 @@ def test_an_installed_copy_serves_on_its_tuned_path(tmp_path, source):
         assert server.token_ids("Monday,", max_new_tokens=8) == stock.greedy(
             stock.tokenizer.encode("Monday,"), 8
         )
-        assert "Execution: compile" in server.log()
+        assert "Execution: graphs" in server.log()

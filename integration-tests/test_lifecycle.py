@@ -113,23 +113,13 @@ def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
         assert server.token_ids("Monday,", max_new_tokens=8) == stock.greedy(
             stock.tokenizer.encode("Monday,"), 8
         )
-        assert "Execution: eager (there is no C++ compiler" in server.log()
-
-
-@local_only
-@pytest.mark.release
-def test_a_compiler_that_fails_torch_costs_speed_only(tmp_path):
-    compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *inductor*) exit 1;; esac\nexec g++ "$@"\n')
-    compiler.chmod(0o755)
-    with launch(GPT2, *SMALL_LIMITS, "--compile-cache", str(tmp_path), env={"CXX": str(compiler)}) as server:
-        assert server.generate("Monday,", max_new_tokens=2)["generated_tokens"] == 2
-        assert "Carrying on with eager execution" in server.log()
+        assert "there is no C++ compiler" in server.log()
+        assert "Execution: eager" in server.log()
 
 
 def test_sigterm_during_warmup_exits_and_leaves_nothing(tmp_path):
     # An empty cache keeps it compiling.
-    with start(GPT2, *SMALL_LIMITS, "--compile-cache", str(tmp_path)) as server:
+    with start(GPT2, *SMALL_LIMITS, "--execution", "compile", "--compile-cache", str(tmp_path)) as server:
         server.wait_until(lambda: any(tmp_path.glob("inductor/*/*.cpp")))
         statuses = [
             server.http.get(route).status_code for route in ("/live", "/metrics", "/ready", "/health")

@@ -23,7 +23,9 @@ def setup(model_id, execution, *flags, marks=()):
     scope="module",
     params=[
         setup(SMOLLM, "eager", marks=pytest.mark.release),
-        setup(SMOLLM, "compile"),
+        setup(SMOLLM, "graphs"),
+        setup(GPT2, "graphs", marks=pytest.mark.release),
+        setup(SMOLLM, "compile", marks=pytest.mark.release),
         setup(GPT2, "eager", marks=pytest.mark.release),
         setup(GPT2, "compile", marks=pytest.mark.release),
         setup(GPT2, "eager", FLAT),
@@ -159,7 +161,7 @@ def test_two_hundred_mixed_requests_compile_nothing(request, name):
 
 
 def test_without_warmup_the_counter_shows_compilations_while_serving():
-    with launch(GPT2, *SMALL_LIMITS, "--execution", "compile", "--warmup", "off") as server:
+    with launch(GPT2, *SMALL_LIMITS, "--warmup", "off") as server:
         server.generate("Monday, Tuesday,", max_new_tokens=3)
         assert server.metric("tgi_compilations_total", phase="serving") > 0
         assert server.metric("tgi_compilations_total", phase="warmup") == 0

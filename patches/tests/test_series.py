@@ -70,7 +70,9 @@ def test_a_crowd_on_a_patched_model_equals_transformers(tmp_path, caplog, family
         for n, length in enumerate(lengths)
     ]
     stock = Reference(folder)
-    for request, outputs in zip(requests, run(open_engine(folder), *requests), strict=True):
+    for request, outputs in zip(
+        requests, run(open_engine(folder, execution="graphs"), *requests), strict=True
+    ):
         answer = token_ids(outputs)
         assert answer == stock.greedy_choices(request.prompt_ids, answer)
         wanted = stock.logprobs([*request.prompt_ids, *answer])[-len(answer) :]

@@ -48,7 +48,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     device: Annotated[DeviceName, _doc("where the model runs; auto: a card if there is one")] = "auto"
     dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
-    quantize: Annotated[Literal["fp8"] | None, _doc("FP8 weights, with no calibration")] = None
+    quantize: Annotated[
+        Literal["fp8", "int8"] | None, _doc("8-bit weights: fp8 on Gaudi, int8 on the CPU")
+    ] = None
     kv_cache_dtype: Annotated[KvCacheDtype | None, _doc("an FP8 KV cache, of half the size")] = None
     execution: Annotated[Execution | None, _doc("how a step runs; unset: the fastest that works")] = None
     disable_custom_kernels: Annotated[bool, _doc("use only torch's own operators")] = False
@@ -76,6 +78,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     pad_sequence_to_multiple_of: Annotated[
         Count | None, _doc("prompt tokens in one step are rounded up to a multiple")
     ] = None
+    tuned_shapes: Annotated[bool, _doc("use the shapes that `plan --tune` stored, if it has")] = True
     prefix_caching: Annotated[bool, _doc("reuse the cache blocks of earlier requests")] = True
     speculate: Annotated[
         int, Meta(ge=0, le=16), _doc("tokens to draft from the request's own text, and check in one step")

@@ -88,12 +88,12 @@ def _parse_memory(text: str) -> int:
 
 
 def _parse_quantize(text: str) -> str:
-    if text.strip().lower() != "fp8":
+    if (name := text.strip().lower()) not in ("fp8", "int8"):
         raise ValueError(
-            "only fp8 has kernels here. Serve the unquantized model, with --quantize fp8 on Gaudi, "
-            "or without the flag"
+            "only fp8 and int8 have kernels here. Serve the unquantized model, with --quantize fp8 on Gaudi, "
+            "int8 on the CPU, or without the flag"
         )
-    return "fp8"
+    return name
 
 
 def _parse_ranks(text: str) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tgi_server.devices.cpu import host, native, native_build
-from tgi_server.devices.cpu.linear import NativeLinear
+from tgi_server.devices.cpu.linear import Int8Linear, NativeLinear
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -31,6 +31,31 @@ def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, 
     torch.testing.assert_close(product, functional.linear(values, weight.float(), bias), rtol=1e-4, atol=1e-4)
     assert torch.equal(layer(values[-1:]), product[-1:])
     assert torch.equal(layer.unpack(), weight)
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), st.booleans())
+def test_int8_equals_torch_on_the_rounded_weight_and_a_row_is_the_same_alone(
+    rows, inputs, outputs, with_bias
+):
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    layer = Int8Linear(weight, bias)
+    assert ((layer.unpack() - weight).abs() <= weight.abs().amax(1, keepdim=True).float() / 253).all()
+    product = layer(values)
+    torch.testing.assert_close(product, functional.linear(values, layer.unpack(), bias), rtol=0, atol=5e-3)
+    assert torch.equal(layer(values[-1:]), product[-1:])
+
+
+@pytest.mark.usefixtures("kernels")
+def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row():
+    values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
+    values[2, 5], values[3, 5] = torch.nan, torch.inf
+    large, zero, *unsound = Int8Linear(torch.ones(1, 30_000), None)(values)
+    assert (large.item(), zero.item()) == pytest.approx((3e34, 0), rel=2e-3)
+    assert not any(row.isfinite() for row in unsound)
 
 
 @pytest.mark.usefixtures("kernels")

@@ -44,12 +44,14 @@ def greedy(number, length, new_tokens=30, **fields):
     return Request(id=number, prompt_ids=prompt, max_new_tokens=new_tokens, ignore_eos=True, **fields)
 
 
-@both_attentions
+@pytest.mark.parametrize(
+    "settings", [{"execution": None}, {"disable_custom_kernels": True}], ids=["best", "flat"]
+)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, flat):
+def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, settings, caplog):
     family, overrides = FAMILIES[name]
     folder = save_model(tmp_path, family, **overrides)
-    engine = open_engine(folder, 2, disable_custom_kernels=flat, max_batch_total_tokens=208)
+    engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
     requests = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
     stock = Reference(folder)
     for request, outputs in zip(requests, run(engine, *requests), strict=True):
@@ -59,6 +61,7 @@ def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, fl
         wanted = stock.logprobs([*request.prompt_ids, *answer])
         assert [score.logprob for score in scores] == pytest.approx(wanted, abs=1e-3)
     assert engine.status().preemptions > 0
+    assert "cannot be recorded" not in caplog.text
 
 
 @both_attentions

@@ -10,6 +10,7 @@ from tgi_protocol.messages import Sampling
 from tgi_server.assembly import draw_up
 from tgi_server.engine.step import Chunk, History
 from tgi_server.model.state import allocate_state
+from tgi_server.model.transfers import Transfers, scored_token
 from tgi_server.sampling.sampler import Sampler
 from tgi_server.sampling.steering import Watermark
 
@@ -38,7 +39,8 @@ def sample(tmp_path_factory):
     *_, device, plan = draw_up(
         Config(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
     )
-    state = allocate_state(plan, device.make_attention(plan.limits), device.torch_device)
+    attention = device.make_attention(plan.limits)
+    state, transfers = allocate_state(plan, attention, device.torch_device), Transfers(plan, attention)
     sampler = Sampler(state, device, VOCABULARY, Watermark(gamma=0.25, delta=3.0))
 
     def sample(logits, samplings, position=8, top=VOCABULARY, mask=None):
@@ -50,8 +52,9 @@ def sample(tmp_path_factory):
             if mask and not slot:
                 fields["allowed"] = sum(1 << token for token in mask).to_bytes(VOCABULARY // 8 + 1, "little")
             chunks.append(Chunk(request_id=slot, slot=slot, start=position, **fields))
-        rows = sampler.sample(logits.expand(ROWS, -1), chunks).read()
-        return [row.keep_top(top) for row in rows]
+        sampler.load([], chunks)
+        rows = transfers.rows_of(sampler.sample(logits.expand(ROWS, -1), chunks).tolist(), ROWS)
+        return [scored_token(row, top) for row in rows][: len(chunks)]
 
     return sample
 

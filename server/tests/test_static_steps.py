@@ -155,7 +155,7 @@ def test_a_step_reads_nothing_back_and_leaves_no_tensor_on_the_host(folders, fam
     runner, plan = open_runner(folders[family], plan_only=True, device_memory=2**35)
     step_kinds = {steps[0].shape.kind: steps[0] for steps in step_pairs(plan)}
     with autocast_on_meta(), OneDevice():
-        assert all(runner.submit(step).sampled.table.is_meta for step in step_kinds.values())
+        assert all(runner.submit(step).report.is_meta for step in step_kinds.values())
 
 
 @pytest.mark.parametrize(

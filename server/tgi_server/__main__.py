@@ -3,11 +3,11 @@
 from tgi_protocol.child import Assignment, run_child
 from tgi_server.engine.loop import EngineLoop
 from tgi_server.rpc.service import start_service
-from tgi_server.startup import start_engine
+from tgi_server.startup import Assembler, assemble, start_engine
 
 
-def main(assignment: Assignment) -> None:
-    engine, info = start_engine(assignment.config)
+def main(assignment: Assignment, make: Assembler = assemble) -> None:
+    engine, info = start_engine(assignment.config, make)
     loop = EngineLoop(engine)
     server = start_service(assignment.engine_address, info, loop)
     try:

@@ -1,6 +1,7 @@
 """Puts an engine together: first the plan, which needs no weights, and then the rest."""
 
 import logging
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -10,7 +11,9 @@ from tgi_protocol.messages import EngineInfo
 from tgi_server.blueprint import Blueprint
 from tgi_server.devices.choice import prepare_device
 from tgi_server.engine.engine import Engine
+from tgi_server.engine.step import Runner
 from tgi_server.plan.planner import make_plan
+from tgi_server.tuning.store import with_tuned_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +34,24 @@ def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
         device.facts = replace(device.facts, available_bytes=int(device.facts.available_bytes * share))
     if config.env:
         logger.info("Hardware: %s", device.facts.name if plan_only else device.hardware())
-    return Blueprint(config, checkpoint, anatomy, device, make_plan(config, anatomy.facts, device.facts))
+    plan = with_tuned_shapes(make_plan(config, anatomy.facts, device.facts), config)
+    return Blueprint(config, checkpoint, anatomy, device, plan)
 
 
-def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
-    """Loads the weights. The engine is not yet warm."""
+def load_runner(blueprint: Blueprint) -> Runner:
     from tgi_server.model.loading import load_model
     from tgi_server.model.profiling import with_profiler
     from tgi_server.model.runner import ModelRunner
+
+    config, _, _, device, plan = blueprint
+    logger.info("Loading the weights.")
+    return with_profiler(ModelRunner(load_model(blueprint), plan, device, config), config, device)
+
+
+def build_engine(
+    blueprint: Blueprint, make_runner: Callable[[Blueprint], Runner] = load_runner
+) -> tuple[Engine, EngineInfo]:
+    """The engine is not yet warm."""
     from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
     from tgi_server.sampling.grammar import Grammars
 
@@ -59,8 +72,6 @@ def build_engine(blueprint: Blueprint) -> tuple[Engine, EngineInfo]:
         max_batch_size=plan.limits.max_batch_size,
         tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
     )
-    logger.info("Loading the weights.")
-    parts = load_model(blueprint)
-    runner = with_profiler(ModelRunner(parts, plan, device, config), config, device)
+    runner = make_runner(blueprint)
     grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
     return Engine(config, plan, runner, eos_ids, device.steps_in_flight, grammars), info

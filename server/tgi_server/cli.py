@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 
+from msgspec.structs import replace
 from rich.console import Console
 
 from tgi_protocol import environment
@@ -16,7 +17,9 @@ from tgi_server import download, measure
 from tgi_server.assembly import draw_up
 from tgi_server.doctor import command as doctor
 from tgi_server.plan import report
+from tgi_server.plan.buckets import MAX_MODEL_SHAPES
 from tgi_server.rpc.shard import command as serve
+from tgi_server.tuning.command import tune
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,10 @@ def main() -> None:
     summary = "print the shapes and the memory that a launch would use, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.add_argument("--json", action="store_true", help="print it as JSON")
+    text = (
+        f"fit at most N shapes (default: {MAX_MODEL_SHAPES}) to the traffic served so far, for later launches"
+    )
+    plan.add_argument("--tune", type=int, nargs="?", const=MAX_MODEL_SHAPES, metavar="N", help=text)
     add_flags(plan)
     plan.set_defaults(run=_print_plan)
     measure.add_command(commands)
@@ -45,7 +52,10 @@ def main() -> None:
 
 def _print_plan(flags: argparse.Namespace) -> None:
     config = configure(flags, environment.variables())
-    plan = draw_up(config, plan_only=True).plan
+    if flags.tune is None:
+        plan = draw_up(config, plan_only=True).plan
+    else:
+        plan = tune(draw_up(replace(config, tuned_shapes=False), plan_only=True).plan, config, flags.tune)
     if flags.json:
         print(json.dumps(report.as_json(plan)))
     else:

@@ -15,6 +15,7 @@ from tgi_protocol.errors import ConfigError
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
+from tgi_server.model.parts import Begun, Layers
 from tgi_server.model.quantizer import Measurer, Quantizer
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import DeviceFacts, ModelFacts
@@ -59,6 +60,9 @@ class Device(ABC):
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         return run_layer
+
+    def accelerate_layers(self, layers: Layers) -> Callable[[Begun], Tensor]:
+        return layers.run
 
     def compile(self, region: Function) -> Function:
         """For the parts of a step outside the layers."""

@@ -51,14 +51,9 @@ def _expects_gaudi(config: Config) -> bool:
 
 
 def _cpu_compiler(config: Config) -> Finding:
-    from tgi_server.devices.cpu import compiler
-
-    obstacle = compiler.obstacle()
-    if obstacle is None and not config.disable_custom_kernels:
-        try:
+    try:
+        if not config.disable_custom_kernels:
             native_build.build(compile_cache(config))
-        except native_build.BuildError as error:
-            obstacle = f"the CPU kernels are off, as {error}"
-    if obstacle is None:
-        return Finding("compiler", "pass", str(native_build.find_compiler()))
-    return Finding("compiler", "warn", obstacle, "for full speed, install g++ with OpenMP, and python3-dev")
+    except native_build.BuildError as error:
+        return Finding("compiler", "warn", str(error), "for full speed, install g++ with OpenMP")
+    return Finding("compiler", "pass", native_build.find_compiler() or "none is needed")

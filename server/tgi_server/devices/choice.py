@@ -33,6 +33,7 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
     if plan_only and config.device_memory is not None and config.device != "cpu":
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+        _refuse_int8(config)
         return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
     # By default an idle OpenMP thread spins for milliseconds. That outlasts any gap within a step, and
     # once another process wants a core, it starves the very thread that it waits for.
@@ -45,6 +46,7 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     if config.device in ("auto", "hpu"):
         obstacle = bridge.load(config, cache)
         if obstacle is None:
+            _refuse_int8(config)
             reason = _ASKED if config.device == "hpu" else "a Gaudi card is present"
             return _explained(partial(_open_hpu, config), reason)
         if config.device == "hpu":
@@ -71,6 +73,7 @@ def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
     if config.device != "cpu" and torch.cuda.is_available():
         from tgi_server.devices.cuda.device import CudaDevice
 
+        _refuse_int8(config)
         return _explained(
             partial(CudaDevice, config), _ASKED if config.device == "cuda" else "a GPU is present"
         )
@@ -81,6 +84,11 @@ def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
 
     reason = _ASKED if config.device == "cpu" else "no card was found"
     return _explained(lambda model: CpuDevice(config, model, build), reason)
+
+
+def _refuse_int8(config: Config) -> None:
+    if config.quantize == "int8":
+        raise StartupError("--quantize int8 is for the CPU: give --device cpu, or --quantize fp8 on Gaudi.")
 
 
 def _open_hpu(config: Config, model: ModelFacts) -> "Device":

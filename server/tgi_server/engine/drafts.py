@@ -4,7 +4,8 @@ A guess's row is what the next step's row would be if the guess were right, with
 the same randomness. Its result is used only then, so the tokens are those of plain decoding.
 """
 
-from array import array
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -17,22 +18,32 @@ from tgi_server.plan.limits import DRAFT_ROWS, ceil_div
 _MATCH_LENGTHS = (4, 3, 2)
 
 
-def propose(token_ids: list[int], count: int) -> list[int]:
-    """What followed the last time that the text ended as it does now."""
-    packed = array("I", token_ids)
-    text, width = packed.tobytes(), packed.itemsize
-    for length in _MATCH_LENGTHS:
-        ending, end = text[-length * width :], len(text) - width
-        while (found := text.rfind(ending, 0, end)) >= 0 and found % width:
-            end = found + len(ending) - 1
-        if found >= 0:
-            period = token_ids[found // width + length :]
-            return [period[index % len(period)] for index in range(count)]
-    return []
+class Matcher:
+    """Indexes a text as it grows, so that a guess costs the same however long that is."""
+
+    def __init__(self) -> None:
+        self._followed_at: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def propose(self, token_ids: list[int], count: int) -> list[int]:
+        """What followed the last time that the text ended as it does now."""
+        for end in range(self._indexed, len(token_ids)):
+            for length in _MATCH_LENGTHS:
+                if length <= end:
+                    self._followed_at[tuple(token_ids[end - length : end])] = end
+        self._indexed = len(token_ids)
+        for length in _MATCH_LENGTHS:
+            if start := self._followed_at.get(tuple(token_ids[-length:])):
+                return [token_ids[start + index % (len(token_ids) - start)] for index in range(count)]
+        return []
 
 
 class DraftingScheduler(Scheduler):
     """Guesses take only rows and blocks that no request needs."""
+
+    @cached_property
+    def _matchers(self) -> WeakKeyDictionary[Sequence, Matcher]:
+        return WeakKeyDictionary()
 
     def schedule(self) -> Step | None:
         if self._in_flight:  # a guess starts from the last token
@@ -69,8 +80,8 @@ class DraftingScheduler(Scheduler):
         # Penalty counts and grammars advance one token a step.
         if count <= 0 or request.sampling.has_penalty or request.grammar is not None:
             return []
-        rows = []
-        for position, token_id in enumerate(propose(sequence.token_ids, count), chunk.end):
+        rows, matcher = [], self._matchers.setdefault(sequence, Matcher())
+        for position, token_id in enumerate(matcher.propose(sequence.token_ids, count), chunk.end):
             blocks = ceil_div(position + 1, self._limits.block_size)
             if blocks > len(sequence.blocks):
                 if self.pool.available <= len(self.running):

@@ -32,6 +32,7 @@ class Sequence:
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
         self._block_size = block_size
+        self._table: tuple[int, ...] = ()
         self._keys: list[bytes] = []
         self._needs_history = False
         wants_scores = request.score_prompt and not request.generated_ids
@@ -66,7 +67,7 @@ class Sequence:
 
     def start(self, slot: int, blocks: list[int], reused_blocks: int) -> None:
         self.slot = slot
-        self.blocks = blocks
+        self.blocks, self._table = blocks, ()
         self.published_blocks = reused_blocks
         self.scheduled = reused_blocks * self._block_size
         self._needs_history = self.request.sampling.has_penalty
@@ -86,7 +87,7 @@ class Sequence:
             slot=self.slot,
             start=start,
             token_ids=(PENDING,) if self.pending else tuple(self.token_ids[start:end]),
-            block_ids=tuple(self.blocks[: ceil_div(end, self._block_size)]),
+            block_ids=self._table_of(ceil_div(end, self._block_size)),
             sampling=request.sampling if samples else None,
             top_n_tokens=request.top_n_tokens,
             score_ids=score_ids,
@@ -100,6 +101,12 @@ class Sequence:
         self.pending += samples
         self.steps_in_flight += 1
         return chunk
+
+    def _table_of(self, count: int) -> tuple[int, ...]:
+        """Steps share it until it gains a block, so that scheduling does not slow down with the length."""
+        if len(self._table) != count:
+            self._table = tuple(self.blocks[:count])
+        return self._table
 
     def append(self, token_id: int) -> None:
         """Raises a RequestError if its guide cannot go on."""

@@ -72,3 +72,25 @@ class Runner(Protocol):
 
     def cpu_fallbacks(self) -> int:
         """How many operators the device has handed back to the host so far."""
+
+
+class RunnerWrapper:
+    """A runner around another, for a feature to add to."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def submit(self, step: Step) -> Any:
+        return self._runner.submit(step)
+
+    def collect(self, ticket: Any) -> list[ChunkResult]:
+        return self._runner.collect(ticket)
+
+    def warm(self, shape: Shape) -> None:
+        self._runner.warm(shape)
+
+    def compilations(self) -> int:
+        return self._runner.compilations()
+
+    def cpu_fallbacks(self) -> int:
+        return self._runner.cpu_fallbacks()

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tgi_server.engine.step import Step
+from tgi_server.model.layout import TokenLayout
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 
@@ -47,7 +48,7 @@ class PagedAttention(Protocol):
 
     def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache: ...
 
-    def describe(self, step: Step) -> NDArray[np.int32]:
+    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """On the host: where each token's context lies. The length depends on the step's shape alone."""
 
     def prepare(

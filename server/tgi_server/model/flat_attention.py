@@ -16,9 +16,10 @@ from torch.nn import functional
 
 from tgi_server.engine.step import Step
 from tgi_server.model.attention import CacheCodec, LayerCache
+from tgi_server.model.layout import TokenLayout, enumerate_runs
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
-from tgi_server.plan.limits import Limits, ceil_div
+from tgi_server.plan.limits import Limits
 
 warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
 
@@ -76,28 +77,21 @@ class FlatAttention:
         dtype = self._codec.stored_dtype(dtype)
         return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
 
-    def describe(self, step: Step) -> NDArray[np.int32]:
-        """Per token: its cache slot and owner. Per block: its id, owner, first position and the end."""
+    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
+        """Per token: its block, place and owner. Per block: its id, owner, first position and the end."""
         size, shape = self._block_size, step.shape
-        tokens = np.empty((2, shape.tokens), np.int32)
-        tokens[0] = self._spare_block * size + np.arange(shape.tokens) % size
-        tokens[1] = _NO_TOKEN_OWNER
+        tokens = np.empty((3, shape.tokens), np.int32)
+        tokens[0], tokens[1], tokens[2] = self._spare_block, np.arange(shape.tokens) % size, _NO_TOKEN_OWNER
+        indices, places = np.divmod(layout.positions, size)
+        written = layout.tables[layout.table_starts[layout.owners] + indices]
+        tokens[:, : len(places)] = written, places, layout.owners
+        # A decode row reads its own token back from the cache; a prefill has its own at hand.
+        ends = layout.starts + (shape.kind == "decode")
+        owners, indices = enumerate_runs(-(-ends // size))
         blocks = np.empty((4, shape.blocks), np.int32)
         blocks[:] = [[self._spare_block], [_NO_BLOCK_OWNER], [0], [1]]
-        token_at = block_at = 0
-        for owner, chunk in enumerate(step.chunks):
-            table, positions = np.array(chunk.block_ids), np.arange(chunk.start, chunk.end)
-            own_tokens = slice(token_at, token_at := token_at + len(positions))
-            tokens[0, own_tokens] = table[positions // size] * size + positions % size
-            tokens[1, own_tokens] = owner
-            # A decode row reads its own token back from the cache; a prefill has its own at hand.
-            end = chunk.end if shape.kind == "decode" else chunk.start
-            count = ceil_div(end, size)
-            own_blocks = slice(block_at, block_at := block_at + count)
-            blocks[0, own_blocks] = table[:count]
-            blocks[1, own_blocks] = owner
-            blocks[2, own_blocks] = np.arange(count) * size
-            blocks[3, own_blocks] = end
+        listed = layout.tables[layout.table_starts[owners] + indices]
+        blocks[:, : len(owners)] = listed, owners, indices * size, ends[owners]
         return np.concatenate([tokens.ravel(), blocks.ravel()])
 
     def prepare(
@@ -110,10 +104,11 @@ class FlatAttention:
         group: CacheGroup,
     ) -> _Prefill | _Decode:
         device = description.device
-        write_slots, token_owners = description[: 2 * tokens].view(2, tokens).unbind()
+        written, places, token_owners = description[: 3 * tokens].view(3, tokens).unbind()
+        write_slots = written * self._block_size + places
         if not blocks:  # kept apart, so that no tensor is empty
             return _Prefill(write_slots.long(), None, self._mask(token_owners, positions, [], [], group))
-        block_ids, owners, firsts, ends = description[2 * tokens :].view(4, blocks).unbind()
+        block_ids, owners, firsts, ends = description[3 * tokens :].view(4, blocks).unbind()
         key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
         unwritten = key_positions >= ends[:, None]
         if kind == "prefill":

@@ -2,27 +2,20 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tgi_protocol.messages import StepKind
 from tgi_server.devices.base import Device
 from tgi_server.engine.step import PENDING, Step
 from tgi_server.model.attention import LayerCache, PagedAttention
-from tgi_server.model.parts import LayerCall, ModelParts, call_layer
-from tgi_server.model.state import State
+from tgi_server.model.parts import Begun, LayerCall, Layers, ModelParts, call_layer
+from tgi_server.model.state import State, overwrite
+from tgi_server.model.transfers import Transfers
 from tgi_server.plan.buckets import Shape, ShapeKind
 from tgi_server.plan.facts import CacheGroup
-
-
-class _Begun(NamedTuple):
-    hidden: Tensor
-    calls: list[LayerCall]  # by layer
-    prepared: dict[int, Any]  # by layer
 
 
 class ModelStep:
@@ -35,6 +28,7 @@ class ModelStep:
         groups: tuple[CacheGroup, ...],
         state: State,
         device: Device,
+        transfers: Transfers,
     ) -> None:
         self._parts = parts
         self._layers = list(parts.layers)
@@ -42,26 +36,20 @@ class ModelStep:
         self._groups = groups
         self._state = state
         self._run_layer = device.accelerate_layer(_run_layer)
+        run_layers = partial(self.run_layers, range(len(self._layers)))
+        self._run_layers = device.accelerate_layers(Layers(run_layers, self._example, len(state.hidden)))
+        self._describe = lambda step: device.upload(transfers.pack(step))
         self._begin, self._end = device.compile(self.begin), device.compile(self.end)
         self._forward = {kind: device.capture(self._run_all, kind) for kind in get_args(StepKind)}
         self.logits = device.capture(device.compile(self._logits), "sample")
 
-    def describe(self, step: Step) -> NDArray[np.int32]:
-        """One array, for one transfer. Per token: id, position and slot; then the attention's part."""
-        tokens = np.zeros((3, step.shape.tokens), np.int32)
-        at = 0
-        for chunk in step.chunks:
-            own = slice(at, at := at + len(chunk.token_ids))
-            tokens[0, own] = chunk.token_ids
-            tokens[1, own] = range(chunk.start, chunk.end)
-            tokens[2, own] = chunk.slot
-        return np.concatenate([tokens.ravel(), self._attention.describe(step)])
+    def forward(self, step: Step) -> Tensor:
+        """Leaves the hidden states and the rows' inputs in the state; returns which tokens are finite."""
+        shape = step.shape
+        return self._forward[shape.kind](shape.kind, shape.tokens, shape.blocks, self._describe(step))
 
-    def forward(self, shape: Shape, description: Tensor) -> Tensor:
-        """Leaves the last hidden states in the state, and returns whether each token's are finite."""
-        return self._forward[shape.kind](shape.kind, shape.tokens, shape.blocks, description)
-
-    def begin(self, kind: ShapeKind, tokens: int, blocks: int, description: Tensor) -> _Begun:
+    def begin(self, kind: ShapeKind, tokens: int, blocks: int, description: Tensor) -> Begun:
+        description = description[: -self._row_floats(tokens)].int()
         token_ids, positions, slots = description[: 3 * tokens].view(3, tokens).unbind()
         sampled = self._state.last_tokens.index_select(0, slots)
         token_ids = torch.where(token_ids == PENDING, sampled, token_ids)
@@ -72,26 +60,40 @@ class ModelStep:
             )
             prepared.update(dict.fromkeys(group.layers, shared))
         hidden, calls = self._parts.embed(token_ids.long(), positions.long())
-        return _Begun(hidden, calls, prepared)
+        return Begun(hidden, calls, prepared)
 
-    def run_layers(self, indices: Iterable[int], begun: _Begun) -> Tensor:
+    def run_layers(self, indices: Iterable[int], begun: Begun) -> Tensor:
         hidden, calls, prepared = begun
         for index in indices:
             layer, cache = self._layers[index], self._state.caches[index]
             hidden = self._run_layer(layer, self._attention, hidden, calls[index], cache, prepared[index])
         return hidden
 
-    def end(self, hidden: Tensor) -> Tensor:
-        rows = hidden.squeeze(0)
-        self._state.hidden.index_copy_(0, torch.arange(len(rows), device=rows.device), rows)
-        return rows.float().sum(-1).isfinite()
+    def end(self, hidden: Tensor, description: Tensor) -> Tensor:
+        state, rows = self._state, hidden.squeeze(0)
+        given = description[-self._row_floats(len(rows)) :].view(-1, state.row_inputs.shape[1])
+        # The sampler's shape may have more rows than this one; all of those get the last row, of padding.
+        sources = torch.arange(len(state.row_inputs), device=rows.device).clamp(max=len(given) - 1)
+        overwrite(state.row_inputs, given.index_select(0, sources))
+        overwrite(state.hidden, rows)
+        overwrite(state.finite, finite := rows.float().sum(-1).isfinite().float())
+        return finite
+
+    def _row_floats(self, tokens: int) -> int:
+        most_rows, width = self._state.row_inputs.shape
+        return (min(tokens, most_rows) + 1) * width
 
     def _run_all(self, kind: ShapeKind, tokens: int, blocks: int, description: Tensor) -> Tensor:
         begun = self._begin(kind, tokens, blocks, description)
-        return self._end(self.run_layers(range(len(self._layers)), begun))
+        return self._end(self._run_layers(begun), description)
 
-    def _logits(self, rows: Tensor) -> Tensor:
-        """Applies the head only where logits are needed."""
+    def _example(self, tokens: int) -> Begun:
+        step = Step(shape=Shape("prefill", tokens), chunks=(), sample_rows=0)
+        return self.begin("prefill", tokens, 0, self._describe(step))
+
+    def _logits(self, indices: Tensor) -> Tensor:
+        """Applies the head only where logits are needed: for these rows of the state's inputs."""
+        rows = self._state.row_inputs[:, 0].index_select(0, indices).long()
         return self._parts.head(self._state.hidden.index_select(0, rows)[None]).float()
 
 

@@ -4,6 +4,7 @@ The model's own `forward` does the first and the last, so its position embedding
 scaling all apply. Only its list of layers is replaced, by stand-ins that note how each would be called.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,22 @@ class LayerCall(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class Begun(NamedTuple):
+    """All that the layers read of a step."""
+
+    hidden: Tensor
+    calls: list[LayerCall]  # by layer
+    prepared: dict[int, Any]  # by layer: the attention's tensors
+
+
+class Layers(NamedTuple):
+    """All of a step's layers, for a device that runs them as one."""
+
+    run: Callable[[Begun], Tensor]
+    example: Callable[[int], Begun]  # that many tokens of padding
+    most_tokens: int
 
 
 class _Exchange:

@@ -10,8 +10,7 @@ from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices.base import Device
 from tgi_server.devices.folders import make_writable
-from tgi_server.engine.step import ChunkResult, Runner, Step
-from tgi_server.plan.buckets import Shape
+from tgi_server.engine.step import ChunkResult, Runner, RunnerWrapper, Step
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ def with_profiler(runner: Runner, config: Config, device: Device) -> Runner:
     return runner
 
 
-class _ProfiledRunner:
+class _ProfiledRunner(RunnerWrapper):
     def __init__(self, runner: Runner, config: Config, device: Device) -> None:
         folder = Path(config.prof_path)
         if not make_writable(folder):
@@ -33,7 +32,7 @@ class _ProfiledRunner:
         activities = set(device.profiler_activities())
         if not activities <= profiler.supported_activities():
             logger.warning("This torch cannot trace the device, so the profile will show the host alone.")
-        self._runner = runner
+        super().__init__(runner)
         self._folder = folder
         self._steps_left = config.prof_waitstep + config.prof_warmupstep + config.prof_step
         self._started = False
@@ -62,12 +61,3 @@ class _ProfiledRunner:
                 self._profile.stop()
                 logger.info("The profile is in %s.", self._folder)
         return results
-
-    def warm(self, shape: Shape) -> None:
-        self._runner.warm(shape)
-
-    def compilations(self) -> int:
-        return self._runner.compilations()
-
-    def cpu_fallbacks(self) -> int:
-        return self._runner.cpu_fallbacks()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tgi_server.model.attention import LayerCache, PagedAttention
 from tgi_server.plan.planner import Plan
+from tgi_server.sampling.settings import row_width
 
 
 class State(NamedTuple):
@@ -14,8 +15,15 @@ class State(NamedTuple):
 
     caches: tuple[LayerCache, ...]  # by layer
     hidden: Tensor  # the last layer's output, where the head finds it whatever the step's shape was
+    finite: Tensor  # by token of the last step: 1 if its hidden state is
+    row_inputs: Tensor  # by sampled row of the last step: see sampling/settings.py
     last_tokens: Tensor  # by slot: lets a step start before the host has read the one before
     token_counts: Tensor  # by slot, for the penalties
+
+
+def overwrite(buffer: Tensor, rows: Tensor) -> None:
+    """Its first rows."""
+    buffer.index_copy_(0, torch.arange(len(rows), device=rows.device), rows)
 
 
 def allocate_state(plan: Plan, attention: PagedAttention, device: torch.device) -> State:
@@ -25,11 +33,15 @@ def allocate_state(plan: Plan, attention: PagedAttention, device: torch.device) 
         for group in model.cache_groups
         for layer in group.layers
     }
-    tokens = max(plan.buckets.prefill[-1].tokens, plan.buckets.decode[-1].tokens)
+    tokens = plan.buckets.most_tokens
     activation_dtype = getattr(torch, plan.device.activation_dtype)
     return State(
         caches=tuple(caches[layer] for layer in sorted(caches)),
         hidden=torch.zeros((tokens, model.hidden_size), dtype=activation_dtype, device=device),
+        finite=torch.zeros(tokens, dtype=torch.float32, device=device),
+        row_inputs=torch.zeros(
+            (plan.buckets.sample[-1].tokens, row_width(model.vocab_size)), dtype=torch.float32, device=device
+        ),
         last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
         token_counts=torch.zeros((slots, model.vocab_size), dtype=torch.float32, device=device),
     )

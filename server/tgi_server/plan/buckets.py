@@ -1,8 +1,10 @@
 """The shapes: ladders of sizes, thinned until they are few enough to warm."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tgi_protocol.config import Config
 from tgi_server.plan.limits import Limits, ceil_div
@@ -40,6 +42,10 @@ class Buckets(Struct, frozen=True, kw_only=True):
     def all(self) -> tuple[Shape, ...]:
         return self.prefill + self.decode + self.sample
 
+    @property
+    def most_tokens(self) -> int:
+        return max(self.prefill[-1].tokens, self.decode[-1].tokens)
+
 
 def ladder(limit: int, multiple: int, thinning: int) -> list[int]:
     """Multiples of `multiple` below `limit`, from the first, and then `limit` itself.
@@ -51,15 +57,37 @@ def ladder(limit: int, multiple: int, thinning: int) -> list[int]:
     return [factor * multiple for factor in factors if factor * multiple < limit] + [limit]
 
 
+def multiples(config: Config, limits: Limits) -> tuple[int, int]:
+    """Of a prefill's tokens, and of a decode's rows."""
+    return config.pad_sequence_to_multiple_of or limits.block_size, config.batch_bucket_size or 1
+
+
+def most_blocks(limits: Limits, rows: int) -> int:
+    return min(rows * limits.blocks_per_request, limits.pool_blocks)
+
+
+def with_shapes(buckets: Buckets, shapes: Sequence[Shape]) -> Buckets:
+    """These in place of all but the largest. They may be from a launch with other limits."""
+
+    def within(largest: Shape) -> tuple[Shape, ...]:
+        fitting = (
+            Shape(shape.kind, min(shape.tokens, largest.tokens), min(shape.blocks, largest.blocks))
+            for shape in shapes
+            if shape.kind == largest.kind and shape.tokens > 0 and shape.blocks >= (shape.kind == "decode")
+        )
+        return tuple(sorted({*fitting, largest}))
+
+    return replace(buckets, prefill=within(buckets.prefill[-1]), decode=within(buckets.decode[-1]))
+
+
 def plan_buckets(config: Config, limits: Limits, attends_in_place: bool) -> Buckets:
-    row_multiple = config.batch_bucket_size or 1
-    token_multiple = config.pad_sequence_to_multiple_of or limits.block_size
+    token_multiple, row_multiple = multiples(config, limits)
     prompt_rows_multiple = config.prefill_batch_bucket_size or 1
 
     def decode_shapes(row_thinning: int, block_thinning: int) -> list[Shape]:
         shapes, fewest_rows = [], 1
         for rows in ladder(limits.decode_rows, row_multiple, row_thinning):
-            most = min(rows * limits.blocks_per_request, limits.pool_blocks)
+            most = most_blocks(limits, rows)
             # Every live row lists a block at least, so shorter lists would never be used.
             sizes = [most] if attends_in_place else ladder(most, 1, block_thinning)
             shapes += [Shape("decode", rows, blocks) for blocks in sizes if blocks >= fewest_rows]

@@ -39,7 +39,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
-    linears: frozenset[str] = frozenset()  # those whose weights are in FP8
+    linears: frozenset[str] = frozenset()  # those whose weights take a byte each
+    format: str = "FP8"
     method: str = ""
     cache_dtype: str | None = None
     unchecked: tuple[str, ...] = ()  # what a plan on paper has taken on trust

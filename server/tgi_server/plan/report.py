@@ -74,7 +74,7 @@ def _describe_weights(plan: Plan) -> str:
 def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:
     quantization = plan.device.quantization
     rows = {
-        "FP8 weights": quantization.linears and _describe_weights(plan),
+        f"{quantization.format} weights": quantization.linears and _describe_weights(plan),
         "FP8 cache": quantization.cache_dtype,
         "Not checked": "; ".join(quantization.unchecked),
     }

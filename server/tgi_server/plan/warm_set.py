@@ -19,6 +19,13 @@ class WarmSet:
         finer = sorted(set(buckets.all) - set(self.essential), key=lambda shape: (shape.tokens, shape))
         self.cold = [*self.essential, *finer]
 
+    @classmethod
+    def all_warm(cls, buckets: Buckets) -> "WarmSet":
+        shapes = cls(buckets)
+        for shape in list(shapes.cold):
+            shapes.mark_warm(shape)
+        return shapes
+
     @property
     def progress(self) -> float:
         return 1 - len(self.cold) / self.total

@@ -1,22 +1,19 @@
-"""Gathers the rows' settings on the host, and runs the stages that some row needs."""
+"""Runs the stages that some row needs, on the settings that the step brought along."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from tgi_protocol.messages import Sampling, ScoredToken
+from tgi_protocol.messages import Sampling
 from tgi_server.devices.base import Device
 from tgi_server.engine.step import Chunk, History
 from tgi_server.model.state import State
 from tgi_server.sampling import stages
-from tgi_server.sampling.noise import grid_side, gumbel_noise
-from tgi_server.sampling.regions import Regions, Settings
+from tgi_server.sampling.regions import Regions
+from tgi_server.sampling.settings import RowInputs, settings_of
 from tgi_server.sampling.steering import Watermark, bias_rows, bit_rows
 
-# Factors are held between this and its inverse, where float32 logits cannot overflow.
-_SMALLEST_FACTOR = 1e-20
 _EVERY_STAGE = Sampling(
     temperature=0.5,
     top_k=2,
@@ -28,36 +25,14 @@ _EVERY_STAGE = Sampling(
 )
 
 
-class ScoredRow(NamedTuple):
-    id: int
-    logprob: float
-    top_ids: Sequence[int] = ()
-    top_logprobs: Sequence[float] = ()
-
-    def keep_top(self, count: int) -> ScoredToken:
-        kept = sum(logprob > -np.inf for logprob in self.top_logprobs[:count])
-        return ScoredToken(self.id, self.logprob, tuple(self.top_ids[:kept]), tuple(self.top_logprobs[:kept]))
-
-
-class Scores(NamedTuple):
-    """Still on the device. Ids travel as floats, exact below 2**24, so that one transfer brings it all."""
-
-    live_rows: int
-    table: Tensor  # per row: id, log-probability, and perhaps the top ids and their log-probabilities
-
-    def read(self) -> Iterator[ScoredRow]:
-        for token_id, logprob, *top in self.table.tolist()[: self.live_rows]:
-            count = len(top) // 2
-            yield ScoredRow(int(token_id), logprob, [int(top_id) for top_id in top[:count]], top[count:])
-
-
 class Sampler:
     def __init__(self, state: State, device: Device, max_top_n_tokens: int, watermark: Watermark) -> None:
         self._watermark = watermark
         self._device = device
         self._vocab_size = state.token_counts.shape[1]
         self._spare_slot = state.token_counts.shape[0] - 1
-        self._padding = self._settings(Sampling(), self._spare_slot)
+        self._inputs = RowInputs(self._vocab_size, self._spare_slot)
+        self._most_rows = len(state.row_inputs)
         self._regions = Regions(state, device, min(max_top_n_tokens, self._vocab_size))
 
     def start_slot(self, slot: int, history: History) -> None:
@@ -66,32 +41,35 @@ class Sampler:
         row[list(history.prompt_ids)] += stages.IN_PROMPT
         self._regions.start_slot(self._device.upload_ints([slot], 1), self._device.upload(row[None]))
 
-    def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Scores:
-        regions, padded = self._regions, logits.shape[0]
-        samplings = [chunk.sampling or Sampling() for chunk in chunks]
-        rows = [self._settings(each, chunk.slot) for each, chunk in zip(samplings, chunks, strict=True)]
-        table = self._device.upload(np.array(rows + [self._padding] * (padded - len(rows)), np.float32))
+    def load(self, hidden_rows: Sequence[int], chunks: Sequence[Chunk] = ()) -> None:
+        """For rows that no step has brought along."""
+        self._regions.load(self._device.upload(self._inputs.table(self._most_rows, hidden_rows, chunks)))
+
+    def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        """The report, which is still on the device."""
+        regions, samplings = self._regions, [chunk.sampling or Sampling() for chunk in chunks]
+        kinds = {settings_of(sampling, self._vocab_size) for sampling in samplings}
         penalized = any(sampling.has_penalty for sampling in samplings)
-        noise = self._noise(samplings, chunks, padded) if any(row.is_random for row in rows) else None
+        is_random = any(kind.is_random for kind in kinds)
 
         logits = self._steer(logits, samplings, chunks)
         if penalized:
-            logits = regions.penalize(logits, table)
-        if noise is not None:
-            logits = regions.apply_temperature(logits, table)
-        if any(row.top_k < self._vocab_size or row.top_p < 1 for row in rows):
-            logits = regions.keep_top(logits, table)
-        if any(row.typical_p < 1 for row in rows):
-            logits = regions.keep_typical(logits, table)
-        logprobs, token_ids = regions.choose(logits, table, noise)
+            logits = regions.penalize(logits)
+        if is_random:
+            logits = regions.apply_temperature(logits)
+        if any(kind.top_k < self._vocab_size or kind.top_p < 1 for kind in kinds):
+            logits = regions.keep_top(logits)
+        if any(kind.typical_p < 1 for kind in kinds):
+            logits = regions.keep_typical(logits)
+        logprobs, token_ids = regions.choose(logits, is_random)
         if penalized:
-            regions.count(token_ids, table)
-        return self._report(logprobs, token_ids, len(rows), any(chunk.top_n_tokens for chunk in chunks))
+            regions.count(token_ids)
+        return self._report(logprobs, token_ids, any(chunk.top_n_tokens for chunk in chunks))
 
-    def score(self, logits: Tensor, token_ids: Sequence[int], with_top: bool) -> Scores:
+    def score(self, logits: Tensor, token_ids: Sequence[int], with_top: bool) -> Tensor:
         """Of given tokens, under the model's own distribution."""
         targets = self._device.upload_ints(token_ids, logits.shape[0])
-        return self._report(self._regions.normalize(logits), targets, len(token_ids), with_top)
+        return self._report(self._regions.normalize(logits), targets, with_top)
 
     def warm(self, make_logits: Callable[[], Tensor]) -> None:
         self.start_slot(self._spare_slot, History((), ()))
@@ -105,8 +83,9 @@ class Sampler:
                 sampling=sampling,
                 top_n_tokens=top_n_tokens,
             )
-            list(self.sample(make_logits(), [chunk]).read())
-        list(self.score(make_logits(), [0], False).read())
+            self.load([0], [chunk])
+            self.sample(make_logits(), [chunk]).tolist()
+        self.score(make_logits(), [0], False).tolist()
 
     def _steer(self, logits: Tensor, samplings: Sequence[Sampling], chunks: Sequence[Chunk]) -> Tensor:
         if any(sampling.bias_ids for sampling in samplings):
@@ -124,33 +103,5 @@ class Sampler:
         words = self._device.upload(bit_rows(masks, len(logits), self._vocab_size, invert=invert))
         return self._regions.shift_flagged(logits, words, self._device.upload(np.array([amount], np.float32)))
 
-    def _settings(self, sampling: Sampling, slot: int) -> Settings:
-        filters = sampling if sampling.temperature > 0 else Sampling(temperature=1.0)
-        return Settings(
-            temperature=_factor(filters.temperature),
-            top_k=min(filters.top_k or self._vocab_size, self._vocab_size),
-            top_p=_mass(filters.top_p),
-            typical_p=_mass(filters.typical_p),
-            repetition=_factor(sampling.repetition_penalty),
-            frequency=sampling.frequency_penalty,
-            presence=sampling.presence_penalty,
-            is_random=sampling.temperature > 0,
-            slot=slot,
-        )
-
-    def _noise(self, samplings: Sequence[Sampling], chunks: Sequence[Chunk], rows: int) -> Tensor:
-        padding = [0] * (rows - len(chunks))
-        seeds = [sampling.seed for sampling in samplings] + padding
-        positions = [chunk.end for chunk in chunks] + padding
-        return self._device.upload(gumbel_noise(seeds, positions, 2 * grid_side(self._vocab_size)))
-
-    def _report(self, logprobs: Tensor, token_ids: Tensor, live_rows: int, with_top: bool) -> Scores:
-        return Scores(live_rows, self._device.keep(self._regions.report(logprobs, token_ids, with_top)))
-
-
-def _factor(value: float) -> float:
-    return min(max(value, _SMALLEST_FACTOR), 1 / _SMALLEST_FACTOR)
-
-
-def _mass(value: float) -> float:
-    return stages.KEEP_ALL if value >= 1 else max(value, _SMALLEST_FACTOR)
+    def _report(self, logprobs: Tensor, token_ids: Tensor, with_top: bool) -> Tensor:
+        return self._device.keep(self._regions.report(logprobs, token_ids, with_top))

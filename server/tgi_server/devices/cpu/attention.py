@@ -7,9 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_server.devices.cpu import operators
 from tgi_server.devices.cpu.native import PANEL
 from tgi_server.engine.step import Step
 from tgi_server.model.attention import LayerCache
+from tgi_server.model.layout import TokenLayout
 from tgi_server.plan.buckets import ShapeKind
 from tgi_server.plan.facts import CacheGroup
 from tgi_server.plan.limits import Limits
@@ -28,6 +30,10 @@ def supports(group: CacheGroup) -> bool:
     return group.head_dim % PANEL == 0
 
 
+def live_tokens(prepared: _Prepared) -> int:
+    return int(np.count_nonzero(prepared.table_starts.numpy() != _PADDING))
+
+
 class NativeAttention:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -37,16 +43,13 @@ class NativeAttention:
         size = (self._limits.pool_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
         return LayerCache(torch.zeros(size, dtype=dtype), torch.zeros(size, dtype=dtype))
 
-    def describe(self, step: Step) -> NDArray[np.int32]:
+    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """Per token, where its request's block ids start; then the block ids."""
         tokens = step.shape.tokens
         # Besides the context, a chunk lists at most one new block for each of its tokens.
         description = np.full(2 * tokens + step.shape.blocks, _PADDING, np.int32)
-        table_starts, tables = description[:tokens], description[tokens:]
-        token_at = block_at = 0
-        for chunk in step.chunks:
-            table_starts[token_at : (token_at := token_at + len(chunk.token_ids))] = block_at
-            tables[block_at : (block_at := block_at + len(chunk.block_ids))] = chunk.block_ids
+        description[: len(layout.owners)] = layout.table_starts[layout.owners]
+        description[tokens : tokens + len(layout.tables)] = layout.tables
         return description
 
     def prepare(
@@ -66,6 +69,6 @@ class NativeAttention:
         self, cache: LayerCache, prepared: _Prepared, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
         tables, table_starts, positions, window = prepared
-        return torch.ops.tgi_cpu.attention.default(
+        return operators.attention(
             query, key, value, cache.keys, cache.values, tables, table_starts, positions, scale, window
         )

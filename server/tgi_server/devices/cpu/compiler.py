@@ -1,19 +1,15 @@
 """torch.compile on the CPU."""
 
-import logging
 import sysconfig
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental import _config as shape_config
 
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Function
 from tgi_server.devices.cpu.native_build import NO_COMPILER, find_compiler
-
-logger = logging.getLogger(__name__)
 
 _OPTIONS: dict[str, Any] = {
     # Checks of sizes that the guards have already made, on every call of every layer.
@@ -40,20 +36,3 @@ def compile_layer(run_layer: Function) -> Function:
     # Sizes that happen to be equal in the first shape must not be taken as always equal.
     shape_config.use_duck_shape = False
     return torch.compile(run_layer, fullgraph=True, dynamic=True, options=_OPTIONS)  # type: ignore[return-value]
-
-
-def compile_layer_if_possible(run_layer: Function) -> Function:
-    """For when nobody asked for compiling: a compiler that fails then costs speed, and not the launch."""
-    current = compile_layer(run_layer)
-
-    def run(*arguments: Any) -> Any:
-        nonlocal current
-        try:
-            return current(*arguments)
-        except TorchDynamoException as error:  # raised before any of the layer has run
-            cause = str(error).strip().partition("\n")[0]
-            logger.warning("torch.compile failed (%s). Carrying on with eager execution.", cause)
-            current = run_layer
-            return run_layer(*arguments)
-
-    return cast(Function, run)

@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -14,17 +15,20 @@ from tgi_protocol.errors import ConfigError
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
 from tgi_server.devices.cpu import attention, compiler, host, native
-from tgi_server.devices.cpu.linear import NativeLinear, OneDnnLinear
+from tgi_server.devices.cpu.graphs.layers import RecordedLayers
+from tgi_server.devices.cpu.linear import Int8Linear, NativeLinear, OneDnnLinear
 from tgi_server.devices.cpu.native_build import BuildError
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.linear import PackedLinear
-from tgi_server.plan.facts import DeviceFacts, ModelFacts
+from tgi_server.model.parts import Begun, Layers
+from tgi_server.plan.facts import DeviceFacts, ModelFacts, Quantization
 from tgi_server.plan.limits import Limits
 
 logger = logging.getLogger(__name__)
 
 # Fitted to the peaks in docs/doctor.md.
 _RUNTIME_BYTES = 480 * 2**20
+_FOR_KERNELS = "install g++, and leave out --disable-custom-kernels"
 
 
 class CpuDevice(Device):
@@ -37,6 +41,7 @@ class CpuDevice(Device):
         attends_in_place = self._has_kernels and all(map(attention.supports, model.cache_groups))
         execution, reason = _choose_execution(config.execution, attends_in_place)
         self._execution_was_asked = config.execution is not None
+        self._recorded: list[RecordedLayers] = []
         dtype = config.dtype or model.checkpoint_dtype
         self.facts = DeviceFacts(
             name="cpu",
@@ -53,10 +58,11 @@ class CpuDevice(Device):
             # More would be no faster, and running streams wait for each chunk.
             default_prefill_tokens=512,
             default_cache_bytes=2 * 2**30,
+            quantization=_quantization(config, model, self._has_kernels),
         )
 
     def compilations(self) -> int:
-        return dynamo.compilations()
+        return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)
 
     def hardware(self) -> str:
         return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
@@ -65,6 +71,8 @@ class CpuDevice(Device):
         return host.peak_resident_memory()
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        if self.facts.quantization.linears:
+            return Int8Linear(weight, bias)
         if self._has_kernels:
             return NativeLinear(weight, bias)
         if torch.backends.mkldnn.is_available() and self.facts.execution == "eager":
@@ -79,11 +87,13 @@ class CpuDevice(Device):
         )
 
     def accelerate_layer(self, run_layer: Function) -> Function:
-        if self.facts.execution != "compile":
-            return run_layer
-        if self._execution_was_asked:
-            return compiler.compile_layer(run_layer)
-        return compiler.compile_layer_if_possible(run_layer)
+        return compiler.compile_layer(run_layer) if self.facts.execution == "compile" else run_layer
+
+    def accelerate_layers(self, layers: Layers) -> Callable[[Begun], Tensor]:
+        if self.facts.execution != "graphs":
+            return layers.run
+        self._recorded.append(RecordedLayers(layers, may_fall_back=not self._execution_was_asked))
+        return self._recorded[-1]
 
     def sort_descending(self, values: Tensor) -> Tensor:
         # numpy's sort is vectorised, and torch's is not.
@@ -104,16 +114,27 @@ def _load_kernels(build: "Future[Path]") -> bool:
     return True
 
 
+def _quantization(config: Config, model: ModelFacts, has_kernels: bool) -> Quantization:
+    if config.quantize != "int8":
+        return Quantization()
+    if not has_kernels:
+        raise ConfigError(f"--quantize int8 needs the CPU kernels: {_FOR_KERNELS}.")
+    names = frozenset(linear.name for linear in model.linears)
+    return Quantization(linears=names, format="int8", method="a scale for each output")
+
+
 def _choose_execution(asked: Execution | None, has_kernels: bool) -> tuple[Execution, str]:
-    if asked == "graphs":
-        raise ConfigError("--execution graphs is not supported on the CPU: use compile or eager.")
-    obstacle = compiler.obstacle()
-    if asked == "compile" and obstacle:
+    if asked == "graphs" and not has_kernels:
+        raise ConfigError(
+            "--execution graphs needs the CPU kernels, and heads whose size is a multiple of 16: "
+            f"{_FOR_KERNELS}, or use compile or eager."
+        )
+    if asked == "compile" and (obstacle := compiler.obstacle()):
         raise ConfigError(f"--execution compile cannot work, as {obstacle}. Or use --execution eager.")
     if asked is not None:
         return asked, "as --execution asks"
-    if obstacle:
-        return "eager", obstacle
-    if not has_kernels:
-        return "eager", "compiling gains little without the CPU kernels"
-    return "compile", "the fastest here"
+    return (
+        ("graphs", "the fastest here")
+        if has_kernels
+        else ("eager", "graphs need the CPU kernels, which are off or do not suit the model")
+    )

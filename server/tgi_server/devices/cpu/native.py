@@ -1,107 +1,104 @@
-"""The compiled kernels as torch operators, so that torch.compile can place them in its graphs."""
+"""The compiled kernels: their arguments, as in kernels/kernels.h, and their entry points."""
 
 import ctypes
-from ctypes import c_float, c_int64, c_void_p
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 PANEL = 16
 STRIP = 4 * PANEL
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 _kernels: Any = None
 
-_OPERATORS = torch.library.Library("tgi_cpu", "DEF")
-_OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? bias, int outputs) -> Tensor")
-_OPERATORS.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
-    "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window) -> Tensor"
-)
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Linear(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "input output panels scales bias workspace"),
+        *_fields(c_int64, "input_stride output_stride inputs outputs dtype"),
+    )
+
+
+class _Heads(Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "token_stride head_stride"))
+
+
+class Places(Structure):
+    _fields_ = _fields(c_void_p, "tables table_starts positions")
+
+
+class _Attention(Structure):
+    _fields_ = (
+        *_fields(_Heads, "query key value output"),
+        *_fields(c_void_p, "keys values"),
+        ("places", POINTER(Places)),
+        *_fields(c_int64, "heads kv_heads head_dim block_size window dtype"),
+        ("scale", c_float),
+    )
 
 
 def load(library: Path) -> None:
     """After torch, so that the kernels share its OpenMP threads."""
     global _kernels
     kernels: Any = ctypes.CDLL(str(library))
-    kernels.tgi_linear.argtypes = [c_void_p] * 4 + [c_int64] * 5
-    kernels.tgi_attention.argtypes = (
-        [c_void_p, c_int64, c_int64] * 3 + [c_void_p] * 6 + [c_int64] * 8 + [c_float]
-    )
-    kernels.tgi_linear.restype = kernels.tgi_attention.restype = None
+    kernels.tgi_linear.argtypes = [POINTER(_Linear), c_int64, c_int64]
+    kernels.tgi_attention.argtypes = [POINTER(_Attention), c_int64, c_int64]
+    kernels.tgi_replay.argtypes = [c_void_p, c_int64] * 2 + [c_int64, c_void_p, c_int64, c_int64]
+    kernels.tgi_linear.restype = kernels.tgi_attention.restype = kernels.tgi_replay.restype = None
     _kernels = kernels
 
 
-def _linear_output(inputs: Tensor, panels: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    return inputs.new_empty((*inputs.shape[:-1], outputs))
+def linear_workspace(rows: int, inputs: int) -> Tensor:
+    return torch.empty(rows, (inputs + 1) // 2 + PANEL)
 
 
-def _linear(inputs: Tensor, panels: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    width = inputs.shape[-1]
-    if inputs.dtype != torch.float32 or width != panels.shape[1]:
-        raise TypeError(f"Expected float32 rows of {panels.shape[1]}, got {inputs.dtype} rows of {width}")
-    inputs = inputs.contiguous()
-    output = _linear_output(inputs, panels, bias, outputs)
-    _kernels.tgi_linear(
-        inputs.data_ptr(),
-        panels.data_ptr(),
-        None if bias is None else bias.data_ptr(),
-        output.data_ptr(),
-        inputs.numel() // width,
-        width,
-        outputs,
-        DTYPE_CODES[panels.dtype],
-        torch.get_num_threads(),
+def linear_arguments(
+    inputs: Tensor,
+    panels: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    output: Tensor,
+    workspace: Tensor,
+) -> Structure:
+    """`inputs` and `output` are matrices. `scales` and `bias` fill whole strips."""
+    tensors = (inputs, output, panels, scales, bias, workspace)
+    return _Linear(
+        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *(inputs.stride(0), output.stride(0), inputs.shape[1], output.shape[1], DTYPE_CODES[panels.dtype]),
     )
-    return output
 
 
-def _attention_output(query: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    tables: Tensor,
-    table_starts: Tensor,
-    positions: Tensor,
-    scale: float,
-    window: int,
-) -> Tensor:
-    if not query.dtype == key.dtype == value.dtype == torch.float32:
-        raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
-    heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
-    output = _attention_output(query)
-    tokens, query_heads, head_dim = query.shape
-    _, kv_heads, block_size, _ = values.shape
-    _kernels.tgi_attention(
-        *(argument for tensor in heads for argument in (tensor.data_ptr(), *tensor.stride()[:2])),
-        keys.data_ptr(),
-        values.data_ptr(),
-        tables.data_ptr(),
-        table_starts.data_ptr(),
-        positions.data_ptr(),
-        output.data_ptr(),
-        tokens,
-        query_heads,
-        kv_heads,
-        head_dim,
-        block_size,
-        window,
-        DTYPE_CODES[keys.dtype],
-        torch.get_num_threads(),
-        scale,
+def attention_arguments(
+    heads: Sequence[Tensor], keys: Tensor, values: Tensor, places: Places, scale: float, window: int
+) -> Structure:
+    """`heads` are the query, key, value and output, each [tokens, heads, head_dim]."""
+    _, kv_heads, block_size, head_dim = values.shape
+    return _Attention(
+        *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
+        *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(places)),
+        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale),
     )
-    return output
 
 
-_OPERATORS.impl("linear", _linear, "CPU")
-_OPERATORS.impl("attention", _attention, "CPU")
-torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
-torch.library.register_fake("tgi_cpu::attention", _attention_output, lib=_OPERATORS)
+def linear(arguments: Structure, tokens: int) -> None:
+    _kernels.tgi_linear(arguments, tokens, torch.get_num_threads())
+
+
+def attention(arguments: Structure, tokens: int) -> None:
+    _kernels.tgi_attention(arguments, tokens, torch.get_num_threads())
+
+
+def replay(stages: NDArray[Any], frames: Tensor, constants: Tensor, scratch_size: int) -> None:
+    _kernels.tgi_replay(
+        *(stages.ctypes.data, len(stages), frames.data_ptr(), frames.stride(0), len(frames)),
+        *(constants.data_ptr(), scratch_size, torch.get_num_threads()),
+    )

@@ -4,25 +4,13 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels.h"
 #include "vector.h"
 
 namespace {
 
-struct Heads {  // [token][head][head_dim]
-  const float* data;
-  int64_t token_stride, head_stride;
-  const float* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
-};
-
-struct Problem {
-  Heads query, key, value;
-  void *keys, *values;
-  const int32_t* tables;        // the requests' block ids, one list after another
-  const int32_t* table_starts;  // per token; negative for padding
-  const int32_t* positions;     // per token
-  float* output;
-  int64_t tokens, heads, kv_heads, head_dim, block_size, window;
-  float scale;
+struct Problem : Attention, Places {
+  int64_t tokens;
 
   // Where a block of one head starts, in either cache.
   int64_t block_offset(int64_t token, int64_t kv_head, int64_t position) const {
@@ -37,31 +25,17 @@ struct Rows {
   int count;
 };
 
-// For x <= 0. NaN stays NaN.
-INLINE Floats exponential(Floats x) {
-  const Floats round = splat(12582912.f);  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  const Floats shifted = multiply_add(x, splat(1.44269504f), round), power = shifted - round;
-  const Floats rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
-    series = multiply_add(series, rest, splat(term));
-  const Floats result = series * (Floats)((((Ints)shifted & 0x1ff) + 127 & 0x1ff) << 23);
-  return x < -87.f ? Floats{} : result;
-}
-
 // Turns scores into unnormalised weights, and returns their sum.
 float weigh(float* scores, int64_t length) {
   Floats peaks = splat(-INFINITY), sums = {};
   for (int64_t at = 0; at < length; at += LANES) peaks = load(scores + at) > peaks ? load(scores + at) : peaks;
-  float peak = -INFINITY, sum = 0;
-  for (int lane = 0; lane < LANES; lane++) peak = std::max(peak, peaks[lane]);
+  const float peak = peak_of_lanes(peaks);
   for (int64_t at = 0; at < length; at += LANES) {
     const Floats weights = exponential(load(scores + at) - peak);
     store(scores + at, weights);
     sums += weights;
   }
-  for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-  return sum;
+  return sum_of_lanes(sums);
 }
 
 template <class Stored>
@@ -84,14 +58,12 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
   const int64_t first_visible = p.first_visible(first_token), begin = first_visible / PANEL * PANEL;
   const int64_t end = p.positions[(first_row + ROWS - 1) / group] + 1;
   const int64_t length = (end - begin + PANEL - 1) / PANEL * PANEL;
-  static thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), ROWS * (dim + length)));
-  float *queries = scratch.data(), *scores = queries + ROWS * dim, *outputs[ROWS], totals[ROWS];
+  float *queries = thread_buffer<Problem>(ROWS * (dim + length)), *scores = queries + ROWS * dim, *outputs[ROWS], totals[ROWS];
 
   for (int row = 0; row < ROWS; row++) {
     const int64_t token = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
     for (int64_t d = 0; d < dim; d++) queries[row * dim + d] = p.query.at(token, head)[d] * p.scale;
-    outputs[row] = p.output + (token * p.heads + head) * dim;
+    outputs[row] = p.output.at(token, head);
   }
   const auto locate = [&](void* cache, int64_t position) {
     return static_cast<const Stored*>(cache) + p.block_offset(first_token, kv_head, position) +
@@ -130,43 +102,31 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
 }
 
 template <class Stored>
-void run(const Problem& p, int threads) {
-  const int64_t group = p.heads / p.kv_heads, width = p.heads * p.head_dim;
+void run(const Problem& p) {
+  const int64_t group = p.heads / p.kv_heads;
   std::vector<Rows> tiles;
   for (int64_t token = 0, next; token < p.tokens; token = next) {
     for (next = token + 1; next < p.tokens && p.table_starts[next] == p.table_starts[token];) next++;
-    if (p.table_starts[token] < 0) std::fill(p.output + token * width, p.output + next * width, 0.f);
-    else
+    if (p.table_starts[token] >= 0)
       for (int64_t row = token * group; row < next * group; row += TILE_ROWS)
         tiles.push_back({row, static_cast<int>(std::min<int64_t>(TILE_ROWS, next * group - row))});
   }
   const int64_t count = tiles.size();
-#pragma omp parallel num_threads(threads)
-  {
 #pragma omp for
-    for (int64_t token = 0; token < p.tokens; token++)
-      if (p.table_starts[token] >= 0) store_token<Stored>(p, token);
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t task = 0; task < count * p.kv_heads; task++) {
-      const Rows rows = tiles[task % count];
-      with_rows(rows.count, [&](auto constant) { attend<constant.value, Stored>(p, rows.first, task / count); });
-    }
+  for (int64_t token = 0; token < p.tokens; token++) {
+    if (p.table_starts[token] >= 0) store_token<Stored>(p, token);
+    else std::fill_n(p.output.at(token, 0), p.heads * p.head_dim, 0.f);
+  }
+#pragma omp for schedule(dynamic)
+  for (int64_t task = 0; task < count * p.kv_heads; task++) {
+    const Rows rows = tiles[task % count];
+    with_rows(rows.count, [&](auto constant) { attend<constant.value, Stored>(p, rows.first, task / count); });
   }
 }
 
 }  // namespace
 
-extern "C" void tgi_attention(const float* query, int64_t query_token_stride, int64_t query_head_stride,
-                              const float* key, int64_t key_token_stride, int64_t key_head_stride,
-                              const float* value, int64_t value_token_stride, int64_t value_head_stride,
-                              void* keys, void* values, const int32_t* tables, const int32_t* table_starts,
-                              const int32_t* positions, float* output, int64_t tokens, int64_t heads,
-                              int64_t kv_heads, int64_t head_dim, int64_t block_size, int64_t window,
-                              int64_t dtype, int64_t threads, float scale) {
-  const Problem problem{{query, query_token_stride, query_head_stride},
-                        {key, key_token_stride, key_head_stride},
-                        {value, value_token_stride, value_head_stride},
-                        keys, values, tables, table_starts, positions, output,
-                        tokens, heads, kv_heads, head_dim, block_size, window, scale};
-  with_stored_type(dtype, [&](auto* type) { run<std::remove_pointer_t<decltype(type)>>(problem, threads); });
+void attention(const Attention& arguments, int64_t tokens) {
+  const Problem problem{arguments, *arguments.places, tokens};
+  with_stored_type(arguments.dtype, [&](auto* type) { run<std::remove_pointer_t<decltype(type)>>(problem); });
 }

@@ -1,6 +1,9 @@
-// output = input x weight^T + bias, in float32, on a weight packed as [panel][input][PANEL].
+// output = input x weight^T + bias, on a weight packed as [panel][input][PANEL].
+// An int8 weight holds two inputs in each place. Rows are then scaled to int16, each by itself, and summed exactly.
 #include <algorithm>
+#include <cmath>
 
+#include "kernels.h"
 #include "vector.h"
 
 namespace {
@@ -10,52 +13,88 @@ constexpr int STRIP = STRIP_PANELS * PANEL;
 constexpr int64_t BAND_ROWS = 96;  // these stay in cache while the weight streams past
 constexpr int PREFETCH_BYTES = 1024;
 
-template <int ROWS, class Stored>
-__attribute__((noinline)) void multiply_strip(const float* input, const Stored* strip, const float* bias,
-                                              float* output, int64_t inputs, int64_t outputs, int columns) {
+template <class Value>
+struct Rows {
+  const Value* data;
+  int64_t stride, depth;
+};
+
+// Writes the row as int16, and after it the size of one step.
+void scale_row(const float* row, int64_t size, int32_t* pairs, int64_t depth) {
+  Floats peaks = {}, sums = {};
+  const auto note = [&](Floats values) {
+    const Floats magnitudes = (Floats)((Ints)values & 0x7fffffff);
+    peaks = magnitudes > peaks ? magnitudes : peaks;
+    sums += magnitudes;
+  };
+  const int64_t whole = size / LANES * LANES;
+  Floats tail = {};
+  std::memcpy(&tail, row + whole, (size - whole) * sizeof(float));
+  for (int64_t at = 0; at < whole; at += LANES) note(load(row + at));
+  note(tail);
+  // The first bound keeps any sum of products within int32. A NaN stays in the step.
+  const float step = std::max(std::max(sum_of_lanes(sums) / (1.6e7f - size), peak_of_lanes(peaks) / 32766), 1e-30f);
+  const auto write = [&](int64_t at, Floats values) {
+    const Shorts codes = __builtin_convertvector((Ints)(values * (1 / step) + ROUNDER), Shorts);
+    std::memcpy(pairs + at / 2, &codes, sizeof codes);
+  };
+  for (int64_t at = 0; at < whole; at += LANES) write(at, load(row + at));
+  write(whole, tail);
+  std::memcpy(pairs + depth, &step, sizeof step);
+}
+
+template <int ROWS, class Value, class Stored>
+__attribute__((noinline)) void multiply_strip(const Linear& p, Rows<Value> rows, int64_t first_row, int64_t first_column) {
   constexpr int PANELS = panels_for(ROWS, STRIP_PANELS);
+  const Value* input = rows.data + first_row * rows.stride;
+  const Stored* strip = static_cast<const Stored*>(p.panels) + first_column * rows.depth;
   float sums[ROWS][STRIP];
   for (int panel = 0; panel < STRIP_PANELS; panel += PANELS) {
-    Tile<ROWS, PANELS> tile;
-    tile.template add<PREFETCH_BYTES>(input, inputs, strip + panel * inputs * PANEL, PANEL, inputs * PANEL, inputs);
+    Tile<ROWS, PANELS, Value> tile;
+    tile.template add<PREFETCH_BYTES>(input, rows.stride, strip + panel * rows.depth * PANEL, PANEL, rows.depth * PANEL, rows.depth);
     UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, sums[row] + panel * PANEL);
   }
+  const int columns = std::min<int64_t>(STRIP, p.outputs - first_column);
   for (int row = 0; row < ROWS; row++) {
-    if (bias)
-      for (int column = 0; column < columns; column++) sums[row][column] += bias[column];
-    std::memcpy(output + row * outputs, sums[row], columns * sizeof(float));
+    for (int at = 0; at < STRIP; at += LANES) {
+      Floats values = load(sums[row] + at);
+      if constexpr (std::is_same_v<Stored, Int8Pair>)
+        values = values * load(p.scales + first_column + at) * read_as<float>(input + row * rows.stride + rows.depth);
+      store(sums[row] + at, p.bias ? values + load(p.bias + first_column + at) : values);
+    }
+    std::memcpy(p.output + (first_row + row) * p.output_stride + first_column, sums[row], columns * sizeof(float));
   }
 }
 
-template <class Stored>
-void linear(const float* input, const Stored* weight, const float* bias, float* output, int64_t rows,
-            int64_t inputs, int64_t outputs, int threads) {
-  const int64_t strips = (outputs + STRIP - 1) / STRIP, bands = (rows + BAND_ROWS - 1) / BAND_ROWS;
-#pragma omp parallel for num_threads(threads) schedule(guided)
+template <class Stored, class Value>
+void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
+  const int64_t strips = (p.outputs + STRIP - 1) / STRIP, bands = (count + BAND_ROWS - 1) / BAND_ROWS;
+#pragma omp for schedule(guided)
   for (int64_t task = 0; task < bands * strips; task++) {
-    const int64_t first_column = task % strips * STRIP, band = task / strips;
-    const int columns = std::min<int64_t>(STRIP, outputs - first_column);
-    const int64_t end = std::min(rows, (band + 1) * BAND_ROWS);
+    const int64_t band = task / strips, end = std::min(count, (band + 1) * BAND_ROWS);
     int64_t row = band * BAND_ROWS;
     // Even tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
     for (int64_t tiles = (end - row + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
-      const int count = (end - row + tiles - 1) / tiles;
-      with_rows(count, [&](auto constant) {
-        multiply_strip<constant.value>(input + row * inputs, weight + first_column * inputs,
-                                       bias ? bias + first_column : nullptr,
-                                       output + row * outputs + first_column, inputs, outputs, columns);
+      const int size = (end - row + tiles - 1) / tiles;
+      with_rows(size, [&](auto constant) {
+        multiply_strip<constant.value, Value, Stored>(p, rows, row, task % strips * STRIP);
       });
-      row += count;
+      row += size;
     }
   }
 }
 
 }  // namespace
 
-extern "C" void tgi_linear(const float* input, const void* weight, const float* bias, float* output,
-                           int64_t rows, int64_t inputs, int64_t outputs, int64_t dtype, int64_t threads) {
-  with_stored_type(dtype, [&](auto* type) {
-    linear(input, static_cast<const std::remove_pointer_t<decltype(type)>*>(weight), bias, output, rows, inputs,
-           outputs, threads);
-  });
+void linear(const Linear& p, int64_t tokens) {
+  if (!p.scales)
+    return with_stored_type(p.dtype, [&](auto* type) {
+      multiply<std::remove_pointer_t<decltype(type)>>(p, Rows<float>{p.input, p.input_stride, p.inputs}, tokens);
+    });
+  const int64_t depth = (p.inputs + 1) / 2, stride = depth + PANEL;
+  int32_t* pairs = static_cast<int32_t*>(p.workspace);
+#pragma omp for schedule(guided)
+  for (int64_t token = 0; token < tokens; token++)
+    scale_row(p.input + token * p.input_stride, p.inputs, pairs + token * stride, depth);
+  multiply<Int8Pair>(p, Rows<int32_t>{pairs, stride, depth}, tokens);
 }

@@ -1,9 +1,10 @@
-// The vector type of the processor being compiled for, and the tile that both kernels are made of.
+// The vector type of the processor being compiled for, and the tile that the kernels are made of.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -31,6 +32,10 @@ using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct Int8Pair { int8_t first, second; };
+
+// Adding it leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 1.5f * (1 << 23);
 
 template <class To, class From>
 INLINE To read_as(const From* from) {
@@ -52,6 +57,36 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return c;
 #else
   return a * b + c;
+#endif
+}
+
+INLINE Ints splat(int32_t value) { return value - Ints{}; }
+
+// Each lane of `a` and `b` is a pair of int16.
+INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512BW__)
+  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  // Left to itself, the compiler regroups the additions and runs out of registers.
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+  return c;
+#else
+  return c + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+INLINE Ints load(const Int8Pair* from) {
+#if defined(__AVX512BW__)
+  return (Ints)_mm512_cvtepi8_epi16(read_as<__m256i>(from));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return (Ints)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(2 * LANES)));
+  using Widened = int16_t __attribute__((vector_size(4 * LANES)));
+  return (Ints)__builtin_convertvector(read_as<Bytes>(from), Widened);
 #endif
 }
 
@@ -84,6 +119,39 @@ INLINE Floats load(const Float16* from) {
 
 INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 
+INLINE float sum_of_lanes(Floats values) {
+  float sum = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane++) sum += values[lane];
+  return sum;
+}
+
+INLINE float peak_of_lanes(Floats values) {
+  float peak = values[0];
+  UNROLL for (int lane = 1; lane < LANES; lane++) peak = values[lane] > peak ? values[lane] : peak;
+  return peak;
+}
+
+// For x <= 0. NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  const Floats round = splat(ROUNDER);
+  const Floats shifted = multiply_add(x, splat(1.44269504f), round), power = shifted - round;
+  const Floats rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+    series = multiply_add(series, rest, splat(term));
+  const Floats result = series * (Floats)((((Ints)shifted & 0x1ff) + 127 & 0x1ff) << 23);
+  return x < -87.f ? Floats{} : result;
+}
+
+// Each Owner has its own, which starts on a cache line.
+template <class Owner>
+float* thread_buffer(size_t size) {
+  struct alignas(64) Line { float values[16]; };
+  static thread_local std::vector<Line> lines;
+  if (lines.size() * 16 <= size) lines.resize(size / 16 + 1);
+  return lines.data()->values;
+}
+
 INLINE void narrow(float* to, float value) { *to = value; }
 
 INLINE void narrow(BFloat16* to, float value) {
@@ -102,32 +170,33 @@ INLINE void narrow(Float16* to, float value) {
 
 // ROWS x (PANELS * PANEL) sums. Each grows in order of depth whatever the tile's size, so a row's
 // result does not depend on the rows beside it.
-template <int ROWS, int PANELS>
+template <int ROWS, int PANELS, class Value = float>
 struct Tile {
   static constexpr int VECTORS = PANELS * PANEL_VECTORS;
-  Floats sums[ROWS][VECTORS] = {};
+  using Vector = decltype(splat(Value{}));
+  Vector sums[ROWS][VECTORS] = {};
 
   // sums[row][column] += sum over k of left[row][k] * right[panel of column][k][column]
   template <int PREFETCH_BYTES = 0, class Stored>
-  INLINE void add(const float* left, int64_t row_stride, const Stored* right, int64_t depth_stride,
+  INLINE void add(const Value* left, int64_t row_stride, const Stored* right, int64_t depth_stride,
                   int64_t panel_stride, int64_t depth) {
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, right += depth_stride) {
       if constexpr (PREFETCH_BYTES > 0) {
         UNROLL for (int panel = 0; panel < PANELS; panel++)
           __builtin_prefetch(reinterpret_cast<const char*>(right + panel * panel_stride) + PREFETCH_BYTES);
       }
-      Floats columns[VECTORS];
+      Vector columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++)
         columns[v] = load(right + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
-        Floats factor = splat(left[row * row_stride + k]);
+        Vector factor = splat(left[row * row_stride + k]);
         UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
       }
     }
   }
 
   INLINE void write(int row, float* to) const {
-    UNROLL for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[row][v]);
+    UNROLL for (int v = 0; v < VECTORS; v++) store(to + v * LANES, __builtin_convertvector(sums[row][v], Floats));
   }
 };
 

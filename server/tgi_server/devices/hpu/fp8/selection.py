@@ -32,7 +32,7 @@ def asked_by(config: Config) -> list[str]:
     """The settings that ask for FP8, as a user spells them."""
     settings = {
         "QUANT_CONFIG": config.quant_config,
-        f"--quantize {config.quantize}": config.quantize,
+        "--quantize fp8": config.quantize if config.quantize == "fp8" else None,
         f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype,
     }
     return [name for name, value in settings.items() if value is not None]

@@ -1,0 +1,67 @@
+"""The layers of a step, recorded at their first call and replayed from then on."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import key_get, tree_flatten_with_path, tree_map_only
+
+from tgi_protocol.errors import ConfigError
+from tgi_server.devices.cpu.attention import live_tokens
+from tgi_server.devices.cpu.graphs.program import Call, NotRecordableError
+from tgi_server.devices.cpu.graphs.recorder import record
+from tgi_server.devices.cpu.graphs.replay import Replay
+from tgi_server.devices.cpu.graphs.values import TOKENS, varying_axis
+from tgi_server.model.parts import Begun, Layers
+
+logger = logging.getLogger(__name__)
+
+
+class RecordedLayers:
+    """If `may_fall_back`, a model that cannot be recorded costs speed, and not the launch."""
+
+    def __init__(self, layers: Layers, *, may_fall_back: bool) -> None:
+        self._layers = layers
+        self._may_fall_back = may_fall_back
+        self._run: Callable[[Begun], Tensor] | None = None
+
+    @property
+    def is_recorded(self) -> bool:
+        return self._run is not None
+
+    def __call__(self, begun: Begun) -> Tensor:
+        if self._run is None:
+            try:
+                self._run = self._record()
+            except NotRecordableError as error:
+                problem = f"The model cannot be recorded for --execution graphs, as {error}"
+                if not self._may_fall_back:
+                    raise ConfigError(f"{problem}: use compile or eager.") from None
+                logger.warning("%s. Carrying on with eager execution.", problem)
+                self._run = self._layers.run
+        return self._run(begun)
+
+    def _record(self) -> Callable[[Begun], Tensor]:
+        example, other = self._layers.example(TOKENS), self._layers.example(TOKENS + 1)
+        leaves = tree_flatten_with_path(example)[0]
+        paths = {id(leaf): path for path, leaf in leaves if isinstance(leaf, Tensor)}
+        copies = {key: key_get(example, path).clone() for key, path in paths.items()}
+        example = tree_map_only(Tensor, lambda tensor: copies[id(tensor)], example)
+        axes = [varying_axis(copies[key], key_get(other, path)) for key, path in paths.items()]
+        program = record(lambda: self._layers.run(example), list(copies.values()), axes)
+        if calls := Counter(node.name for node in program.nodes if isinstance(node, Call)):
+            logger.info("These operators have no kernel, and run in torch: %s.", ", ".join(calls))
+        replay = Replay(program, self._layers.most_tokens)
+        read: dict[int, Any] = {n: path for n, path in enumerate(paths.values()) if n in replay.inputs}
+
+        def run(begun: Begun) -> Tensor:
+            output = torch.zeros_like(begun.hidden)
+            # Padding comes last, and is not computed. Warmup has nothing else, and must touch the memory.
+            tokens = live_tokens(begun.prepared[0]) or output.shape[1]
+            output[0, :tokens] = replay.run({n: key_get(begun, path) for n, path in read.items()}, tokens)
+            return output
+
+        return run

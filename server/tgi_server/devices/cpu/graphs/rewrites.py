@@ -1,0 +1,59 @@
+"""Operators in terms of the few that the replay has. One that returns NotImplemented is left to torch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def is_last_axis(tensor: Tensor, axes: Sequence[int] | None) -> bool:
+    return list(axes or ()) in ([-1], [tensor.dim() - 1])
+
+
+def _power(values: Tensor, exponent: float) -> Any:
+    if exponent not in (2, 3):
+        return NotImplemented
+    return values * values if exponent == 2 else values * values * values
+
+
+def _mean(values: Tensor, axes: Sequence[int] | None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if not is_last_axis(values, axes):
+        return NotImplemented
+    return values.sum(-1, keepdim=keepdim, dtype=dtype) / values.shape[-1]
+
+
+def _gelu(values: Tensor, approximate: str = "none") -> Any:
+    if approximate != "tanh":
+        return NotImplemented
+    return values * (math.sqrt(8 / math.pi) * (values + 0.044715 * values**3)).sigmoid()
+
+
+def _layer_norm(
+    values: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, epsilon: float
+) -> Any:
+    if len(shape) > 1:
+        return NotImplemented
+    mean = values.mean(-1, keepdim=True)
+    centred = values - mean
+    factor = ((centred * centred).mean(-1, keepdim=True) + epsilon).rsqrt()
+    scaled = centred * factor if weight is None else centred * factor * weight
+    return scaled if bias is None else scaled + bias, mean, factor
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.neg.default: lambda values: values * -1,
+    aten.silu.default: lambda values: values * values.sigmoid(),
+    aten.tanh.default: lambda values: (values * 2).sigmoid() * 2 - 1,
+    aten.rsqrt.default: lambda values: torch.ones(()) / values.sqrt(),
+    aten.pow.Tensor_Scalar: _power,
+    aten.mean.dim: _mean,
+    aten.gelu.default: _gelu,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.add_.Tensor: lambda values, *rest, **named: values.copy_(values.add(*rest, **named)),
+    aten.mul_.Tensor: lambda values, other: values.copy_(values * other),
+    aten.div_.Tensor: lambda values, other: values.copy_(values / other),
+}

@@ -1,0 +1,103 @@
+// The library's entry points: one kernel, or a recorded step. The numbers are those of the graphs package.
+#include <cmath>
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace {
+
+enum Code { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM };
+enum Kind { ARITHMETIC, LINEAR, ATTENTION };
+
+struct Operand {
+  int32_t space, offset, step;
+};
+
+struct Instruction {
+  int32_t code, size;
+  Operand target, left, right;
+};
+
+struct Stage {
+  int64_t kind;
+  const void* arguments;
+  int64_t count;
+};
+
+// `spaces` are the token's frame, the thread's scratch and the constants.
+template <class Function>
+INLINE void apply(const Instruction& instruction, float* const* spaces, Function function) {
+  const auto [code, size, target, left, right] = instruction;
+  float* to = spaces[target.space] + target.offset;
+  const float *a = spaces[left.space] + left.offset, *b = spaces[right.space] + right.offset;
+  int at = 0;
+  for (; at + LANES <= size; at += LANES)
+    store(to + at, function(left.step ? load(a + at) : splat(*a), right.step ? load(b + at) : splat(*b)));
+  for (; at < size; at++) to[at] = function(splat(a[at * left.step]), splat(b[at * right.step]))[0];
+}
+
+float sum(const float* terms, int size) {
+  Floats sums[4] = {};
+  int at = 0;
+  for (; at + 4 * LANES <= size; at += 4 * LANES) {
+    UNROLL for (int v = 0; v < 4; v++) sums[v] += load(terms + at + v * LANES);
+  }
+  for (; at < size; at++) sums[at / LANES % 4][at % LANES] += terms[at];
+  return sum_of_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats small = exponential(x < 0 ? x : -x);
+  return (x < 0 ? small : splat(1.f)) / (1 + small);
+}
+
+INLINE Floats square_root(Floats x) {
+  UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = std::sqrt(x[lane]);
+  return x;
+}
+
+void execute(const Instruction& each, float* const* spaces) {
+  switch (each.code) {
+    case COPY: return apply(each, spaces, [](Floats a, Floats) { return a; });
+    case ADD: return apply(each, spaces, [](Floats a, Floats b) { return a + b; });
+    case SUBTRACT: return apply(each, spaces, [](Floats a, Floats b) { return a - b; });
+    case MULTIPLY: return apply(each, spaces, [](Floats a, Floats b) { return a * b; });
+    case DIVIDE: return apply(each, spaces, [](Floats a, Floats b) { return a / b; });
+    case SQUARE_ROOT: return apply(each, spaces, [](Floats a, Floats) { return square_root(a); });
+    case SIGMOID: return apply(each, spaces, [](Floats a, Floats) { return sigmoid(a); });
+    case SUM: spaces[each.target.space][each.target.offset] = sum(spaces[each.left.space] + each.left.offset, each.size);
+  }
+}
+
+}  // namespace
+
+extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, int64_t frame_size, int64_t tokens,
+                           float* constants, int64_t scratch_size, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    float* scratch = thread_buffer<Instruction>(scratch_size);
+    for (const Stage* stage = stages; stage < stages + count; stage++) {
+      if (stage->kind == LINEAR) linear(*static_cast<const Linear*>(stage->arguments), tokens);
+      else if (stage->kind == ATTENTION) attention(*static_cast<const Attention*>(stage->arguments), tokens);
+      else {
+        // A token passes through all the arithmetic between two kernels while it is in the cache.
+#pragma omp for schedule(guided)
+        for (int64_t token = 0; token < tokens; token++) {
+          float* const spaces[] = {frames + token * frame_size, scratch, constants};
+          for (int64_t index = 0; index < stage->count; index++)
+            execute(static_cast<const Instruction*>(stage->arguments)[index], spaces);
+        }
+      }
+    }
+  }
+}
+
+extern "C" void tgi_linear(const Linear* arguments, int64_t tokens, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  linear(*arguments, tokens);
+}
+
+extern "C" void tgi_attention(const Attention* arguments, int64_t tokens, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  attention(*arguments, tokens);
+}

@@ -1,0 +1,60 @@
+"""The kernels as torch operators, so that torch.compile and the recorder can see them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tgi_server.devices.cpu import native
+
+_OPERATORS = torch.library.Library("tgi_cpu", "DEF")
+_OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
+_OPERATORS.define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
+    "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window) -> Tensor"
+)
+
+
+def _linear_output(inputs: Tensor, *others: Any) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], others[-1]))
+
+
+def _linear(
+    inputs: Tensor, panels: Tensor, scales: Tensor | None, bias: Tensor | None, outputs: int
+) -> Tensor:
+    width = inputs.shape[-1]
+    if inputs.dtype != torch.float32 or panels.shape[1] != (width if scales is None else (width + 1) // 2):
+        raise TypeError(f"{inputs.dtype} rows of {width} do not suit panels of {tuple(panels.shape)}")
+    rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
+    workspace = native.linear_workspace(len(rows), width)
+    native.linear(
+        native.linear_arguments(rows, panels, scales, bias, output.view(-1, outputs), workspace), len(rows)
+    )
+    return output
+
+
+def _attention_output(query: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *others: Any
+) -> Tensor:
+    if not query.dtype == key.dtype == value.dtype == torch.float32:
+        raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
+    *lists, scale, window = others
+    heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
+    output, places = _attention_output(query), native.Places(*(tensor.data_ptr() for tensor in lists))
+    native.attention(
+        native.attention_arguments([*heads, output], keys, values, places, scale, window), len(query)
+    )
+    return output
+
+
+_OPERATORS.impl("linear", _linear, "CPU")
+_OPERATORS.impl("attention", _attention, "CPU")
+torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
+torch.library.register_fake("tgi_cpu::attention", _attention_output, lib=_OPERATORS)
+
+linear = torch.ops.tgi_cpu.linear.default
+attention = torch.ops.tgi_cpu.attention.default

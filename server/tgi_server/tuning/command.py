@@ -1,0 +1,56 @@
+"""`plan --tune`."""
+
+import logging
+
+import msgspec
+from msgspec.structs import replace
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_server.plan.buckets import MAX_MODEL_SHAPES, Buckets, with_shapes
+from tgi_server.plan.planner import Plan
+from tgi_server.plan.warm_set import WarmSet
+from tgi_server.tuning.needs import Needs, cost
+from tgi_server.tuning.search import best_shapes
+from tgi_server.tuning.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+def tune(plan: Plan, config: Config, count: int) -> Plan:
+    """`plan` has the untuned shapes."""
+    if not 2 <= count <= MAX_MODEL_SHAPES:
+        raise ConfigError(f"--tune takes a number of shapes from 2 to {MAX_MODEL_SHAPES}; got {count}.")
+    store = Store(config, plan)
+    try:
+        if not (needs := Needs(dict(store.read().needs))):
+            raise ConfigError(
+                f"There is no histogram at {store.path}: serve some traffic first, with this model, device, "
+                "--compile-cache, --block-size and bucket variables."
+            )
+        shapes = best_shapes(needs, plan, config, count)
+        with store.edit() as record:
+            record.tuned = shapes
+    except (OSError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{store.path} cannot be used ({error}): make it writable, or delete it.") from None
+    tuned = with_shapes(plan.buckets, shapes)
+    logger.info(
+        "Padding was about %.1f%% of the work of %d steps on the planned shapes, and is %.1f%% on these. "
+        "The next launch uses them.",
+        *(100 * waste(needs, plan.buckets, plan), needs.total(), 100 * waste(needs, tuned, plan)),
+    )
+    return replace(plan, buckets=tuned)
+
+
+def waste(needs: Needs, buckets: Buckets, plan: Plan) -> float:
+    shapes, largest = (
+        WarmSet.all_warm(buckets),
+        {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]},
+    )
+    useful = spent = 0.0
+    for need, count in needs.items():
+        limit = largest[need.kind]
+        held = replace(need, tokens=min(need.tokens, limit.tokens), blocks=min(need.blocks, limit.blocks))
+        useful += count * cost(held, plan)
+        spent += count * cost(shapes.fit(held.kind, held.tokens, held.blocks), plan)
+    return 1 - useful / spent
