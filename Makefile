@@ -36,6 +36,7 @@ format: $(VENV)/.dev
 rebase: $(VENV)/.dev
 	@PYTHONPATH=maintenance $(BIN)/python -m tgi_maintenance
 
+benchmark: MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
 benchmark: $(VENV)/.benchmark
 	$(BIN)/text-generation-benchmark peers --model-id $(MODEL) $(ARGS)
 

@@ -87,6 +87,24 @@ def test_static_mode_runs_whole_batches_on_the_engine_and_leaves_it_serving(gpt2
     assert gpt2.metric("tgi_compilations_total", phase="serving") == 0
 
 
+@local_only
+def test_every_token_of_the_waiting_model_arrives_with_its_time(tmp_path):
+    flags = ("--streams", "70", "--output-tokens", "9", "--runs", "1", "--output", tmp_path / "results.json")
+    result = benchmark("host", "--model-id", GPT2, *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    run = json.loads((tmp_path / "results.json").read_text())["figures"]["A 10 ms step"]["run 1"]
+    assert 0 < run["Tokens/s"] < run["Possible"] == 7000
+
+
+@pytest.mark.release
+def test_int8_stays_within_a_percent_of_float32s_perplexity(tmp_path):
+    flags = ("--tokens", "4096", "--seed", "0", "--output", tmp_path / "results.json")
+    assert benchmark("quality", "--model-id", SMOLLM, *flags).returncode == 0
+    int8 = json.loads((tmp_path / "results.json").read_text())["figures"]["Precision"]["int8"]
+    assert abs(int8["Above float32, %"]) < 1
+    assert 90 < int8["Top-1 agreement, %"] < 100
+
+
 @pytest.mark.release
 def test_compare_installs_and_starts_releases(tmp_path):
     sides = f"git+{Path(__file__).parents[1].as_uri()}", sys.prefix
@@ -102,14 +120,23 @@ def test_peers_gives_every_server_the_same_work_and_stops_it(tmp_path):
     pytest.importorskip("fastapi", reason='needs pip install ".[benchmark]"')
     output = tmp_path / "results.json"
     result = benchmark(
-        "peers", "--model-id", SMOLLM, "--peer-dtype", "float32", *WORKLOAD, "--output", output
+        "peers",
+        "--model-id",
+        SMOLLM,
+        "--skip",
+        "bfloat16",
+        "--precision",
+        "16-bit",
+        *WORKLOAD,
+        "--output",
+        output,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(output.read_text())
     ours, peer = report["measurements"]
     assert token_counts(ours) == token_counts(peer) == [(20, 8)] * 4
-    assert report["comparison"]["best_peer"] == peer["server"]
-    assert report["comparison"]["throughput_ratio"] == pytest.approx(
+    assert report["comparisons"][0]["best_peer"] == peer["server"]
+    assert report["comparisons"][0]["throughput_ratio"] == pytest.approx(
         ours["summary"]["output_tokens_per_second"] / peer["summary"]["output_tokens_per_second"]
     )
     running = [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import msgspec
@@ -29,7 +30,7 @@ def test_the_table_shows_figures_failures_and_the_ratio(capsys):
     shown = capsys.readouterr().out
     assert "1,000 / 1,000" in shown
     assert "peer, float32: 1 failed: HTTP 500: [/red]" in shown
-    assert "Ratio to the best peer (peer, float32): 2.00" in shown
+    assert re.search(r"one work +peer, float32 +2.00 +50%.*2 threads +27.50", shown, re.DOTALL)
 
 
 def test_the_page_has_the_figures_and_plots_and_keeps_a_servers_words_as_text(tmp_path):

@@ -3,14 +3,16 @@
 import argparse
 import math
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
 from tgi_benchmark.compare import ROLES, is_server
+from tgi_benchmark.peers import PEERS, WEIGHT_BYTES
 from tgi_benchmark.results import Api
-from tgi_benchmark.servers import DTYPES
+from tgi_benchmark.works import WORKS
 from tgi_protocol.parsers import parse_secret
 from tgi_protocol.socket_paths import DEFAULT_PREFIX
 
@@ -20,8 +22,12 @@ _MODES = {
     "serving": "measure a running TGI or OpenAI server",
     "peers": "start and measure tgi-hpu and its peers in turn",
     "compare": "measure two servers or releases in alternating runs, and fail on a regression",
+    "quality": "compare each precision's perplexity and likeliest tokens with float32's",
+    "host": "measure all but the model, which a 10 ms wait replaces",
+    "padding": "work out how much of a Gaudi card's work would be padding, on a chat-like trace",
     "report": "show stored results again",
 }
+_SIZES = ("streams", "input_tokens", "output_tokens")
 _MODEL_HELP = "Hub id or local folder of the model"
 
 
@@ -39,6 +45,14 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
+    for name in ("quality", "host", "padding"):
+        modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
+    modes["quality"].add_argument(
+        "--prompts", type=Path, metavar="FILE", help="texts (default: Python's docs)"
+    )
+    _add_count(modes["quality"], "--tokens", 8192, "the most tokens to score")
+    _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
+    _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
     for mode in modes.values():
         mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")
@@ -56,6 +70,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def given_sizes(arguments: argparse.Namespace) -> dict[str, int]:
+    return {name: size for name in _SIZES if (size := getattr(arguments, name))}
+
+
 def _conflict(arguments: argparse.Namespace) -> str | None:
     given = {name for name, value in vars(arguments).items() if value is not None}
     written = [
@@ -63,6 +81,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     ]
     if len(set(written)) < len(written):
         return "one file is named twice, and would be overwritten: give each its own name"
+    if "work" in given and given_sizes(arguments):
+        return "--work has sizes of its own: leave it out, or the sizes"
     if arguments.mode not in ("serving", "compare"):
         return None
     if {"prompts", "input_tokens"} <= given:
@@ -119,10 +139,20 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
 
 def _add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
-    parser.add_argument(
-        "--peer-dtype", action="append", choices=DTYPES, help="a precision to try; repeatable (default: all)"
-    )
-    _add_workload(parser, runs=3)
+    parser.add_argument("--llama-server", type=_program, metavar="FILE", help="one built for this CPU")
+    text = "of an environment that has openvino-genai and optimum-intel"
+    parser.add_argument("--openvino-python", type=_program, metavar="FILE", help=text)
+    every = "repeatable (default: all)"
+    parser.add_argument("--work", action="append", choices=WORKS, help=every)
+    parser.add_argument("--precision", action="append", choices=WEIGHT_BYTES, help=every)
+    formats = {name: None for peer in PEERS.values() for names in peer.dtypes.values() for name in names}
+    text = "a peer, or a peer's format, to leave out; repeatable"
+    parser.add_argument("--skip", action="append", choices=[*PEERS, *formats], help=text)
+    for name in _SIZES:
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=_count, metavar="N", help="for a work of your own"
+        )
+    _add_count(parser, "--runs", 1, "measured runs of each work")
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
@@ -136,13 +166,15 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     _add_client(parser)
 
 
-def _add_workload(parser: argparse.ArgumentParser, *, runs: int) -> None:
-    _add_count(parser, "--streams", 16, "requests in progress at once")
+def _add_workload(
+    parser: argparse.ArgumentParser, *, runs: int, streams: int = 16, output_tokens: int = 128
+) -> None:
+    _add_count(parser, "--streams", streams, "requests in progress at once")
     parser.add_argument(
         "--input-tokens", type=_count, metavar="N", help="tokens in each prompt (default: 128)"
     )
-    _add_count(parser, "--output-tokens", 128, "tokens in each answer")
-    _add_count(parser, "--runs", runs, "measured runs, after one warm-up run")
+    _add_count(parser, "--output-tokens", output_tokens, "tokens in each answer")
+    _add_count(parser, "--runs", runs, "measured runs")
 
 
 def _add_client(parser: argparse.ArgumentParser) -> None:
@@ -202,6 +234,12 @@ def _url(text: str) -> str:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a URL such as http://127.0.0.1:3000, got {text!r}")
+
+
+def _program(text: str) -> Path:
+    if (found := shutil.which(os.path.expanduser(text))) is None:
+        raise argparse.ArgumentTypeError(f"cannot run {text!r}: give the path of the program")
+    return Path(found).absolute()
 
 
 def _writable_file(text: str) -> Path:

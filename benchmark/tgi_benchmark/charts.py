@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -72,8 +73,11 @@ def _by_request(report: Report) -> Iterator[Chart]:
             else []
         )
 
-    measurements = report.measurements
-    for title, figure in ("to first token", first_token_ms), ("between tokens", between_tokens_ms):
-        lines = [(each.label, spread(each, figure)) for each in measurements]
-        yield Chart(f"Time {title}, ms", "percentile of requests", lines)
-    yield Chart("Output tokens a second", "run", [(each.label, speeds(each)) for each in measurements])
+    for work, group in groupby(report.measurements, lambda measurement: measurement.work):
+        measurements, of = list(group), f": {work}" if work else ""
+        for title, figure in ("to first token", first_token_ms), ("between tokens", between_tokens_ms):
+            lines = [(each.label, spread(each, figure)) for each in measurements]
+            yield Chart(f"Time {title}, ms{of}", "percentile of requests", lines)
+        yield Chart(
+            f"Output tokens a second{of}", "run", [(each.label, speeds(each)) for each in measurements]
+        )

@@ -10,6 +10,7 @@ from tgi_benchmark.display import show_report
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.modes import MODES
 from tgi_benchmark.page import render_page
+from tgi_protocol.errors import StartupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _store(report.to_json(), arguments.output)
         if arguments.html:
             _store(render_page(report).encode(), arguments.html)
-    except BenchmarkError as error:
+    except (BenchmarkError, StartupError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tgi_benchmark.contenders.ours import launcher_command
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.load import Endpoint
 from tgi_benchmark.machine import server_threads
 from tgi_benchmark.measure import Meter
-from tgi_benchmark.process import free_port, started
+from tgi_benchmark.process import HOST, free_port, started
 from tgi_benchmark.results import Measurement, Run, Server, Workload
 from tgi_benchmark.scratch import Scratch
-from tgi_benchmark.servers import HOST, OURS, Launch
 
 ROLES = ("baseline", "candidate")
 _LAUNCHER = "text-generation-launcher"
@@ -40,9 +40,8 @@ def measure_both(
                 endpoint = replace(client, url=side)
                 server = Server(name=f"{role} {endpoint.name}")
             else:
-                launch = Launch(model_id=model_id, port=free_port(), dtype=None, workload=workload)
-                server = stack.enter_context(_release(role, side, launch))
-                endpoint = replace(client, url=f"http://{HOST}:{launch.port}")
+                server = stack.enter_context(_release(role, side, model_id, port := free_port()))
+                endpoint = replace(client, url=f"http://{HOST}:{port}")
             meters.append(Meter(server, endpoint, workload, own_prompts))
         for meter in meters:
             meter.warm_up()
@@ -55,7 +54,7 @@ def measure_both(
 
 
 @contextlib.contextmanager
-def _release(role: str, source: str, launch: Launch) -> Iterator[Server]:
+def _release(role: str, source: str, model_id: str, port: int) -> Iterator[Server]:
     credentials = urlsplit(source).netloc.rpartition("@")[0]
     name = f"{role} {source.replace(credentials + '@', '') if credentials else source}"
     with tempfile.TemporaryDirectory(prefix="tgi-release-") as folder:
@@ -67,8 +66,8 @@ def _release(role: str, source: str, launch: Launch) -> Iterator[Server]:
             launcher = scratch.scripts / _LAUNCHER
         if not launcher.is_file():
             raise BenchmarkError(f"The {name} has no {_LAUNCHER}: name a release of tgi-hpu, or a URL.")
-        command, threads = [str(launcher), *OURS.command(launch)[1:]], server_threads()
+        command, threads = [*launcher_command(model_id, launcher=str(launcher)), str(port)], server_threads()
         with started(command, threads) as process:
             with progress(f"{name}: starting"):
-                process.wait_until_ready(launch.port, OURS.ready_path)
+                process.wait_until_ready(port, "/ready")
             yield Server(name=name, threads=threads, command=command)

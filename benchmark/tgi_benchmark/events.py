@@ -24,6 +24,7 @@ class _Delta(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
 
@@ -48,6 +49,7 @@ class CompletionReader:
     """An event can hold several tokens or none, so events give only times, and usage gives the counts."""
 
     def __init__(self) -> None:
+        self.texts: list[str] = []  # of a completion
         self._unfinished_line = b""
         self._first_token_seconds: float | None = None
         self._last_token_seconds: float | None = None
@@ -92,6 +94,7 @@ class CompletionReader:
             self.fail(f"error event: {message}")
         if len(event.token) or any(not choice.only_opens for choice in event.choices or ()):
             self._note_token(seconds)
+        self.texts += (choice.text for choice in event.choices or () if choice.text)
         if event.usage:
             self._input_tokens, self._output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
         elif event.details:

@@ -15,6 +15,7 @@ from tgi_benchmark.results import Request, Run, Workload
 SILENCE_LIMIT_SECONDS = 1800
 CONNECT_LIMIT_SECONDS = 10
 
+_Answer = tuple[Request, str]
 _ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "tgi": "/generate_stream"}
 
 
@@ -58,13 +59,14 @@ async def send_run(
     prompts: Sequence[str],
     arrivals: Sequence[float] | None,
     on_events: Callable[[int], None],
-) -> Run:
-    """`arrivals` are in seconds from the start. Without them, each stream sends as soon as it is answered."""
+) -> tuple[Run, list[str]]:
+    """With the answers' texts. `arrivals` are in seconds from the start; without them, each stream sends as
+    soon as it is answered."""
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_LIMIT_SECONDS, sock_read=SILENCE_LIMIT_SECONDS)
     headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     streams = asyncio.Semaphore(workload.streams)
 
-    async def send(prompt: str, due: float) -> Request:
+    async def send(prompt: str, due: float) -> _Answer:
         reader = CompletionReader()
 
         def receive(data: bytes) -> None:
@@ -75,13 +77,13 @@ async def send_run(
             session, endpoint.address(workload), endpoint.body(workload, prompt), receive
         ):
             reader.fail(problem.replace(endpoint.api_key, "[hidden]") if endpoint.api_key else problem)
-        return reader.finish(workload, due)
+        return reader.finish(workload, due), "".join(reader.texts)
 
-    async def in_turn(prompt: str) -> Request:
+    async def in_turn(prompt: str) -> _Answer:
         async with streams:
             return await send(prompt, time.perf_counter() - start)
 
-    async def on_time(prompt: str, due: float) -> Request:
+    async def on_time(prompt: str, due: float) -> _Answer:
         # Timed from when it was due, so that a client that falls behind cannot flatter the server.
         await asyncio.sleep(start + due - time.perf_counter())
         return await send(prompt, due)
@@ -91,8 +93,8 @@ async def send_run(
     async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
         start = time.perf_counter()
         work = map(in_turn, prompts) if arrivals is None else map(on_time, prompts, arrivals)
-        requests = await asyncio.gather(*work)
-        return Run(seconds=time.perf_counter() - start, requests=requests)
+        requests, texts = zip(*await asyncio.gather(*work), strict=True)
+        return Run(seconds=time.perf_counter() - start, requests=list(requests)), list(texts)
 
 
 async def _post(

@@ -39,7 +39,7 @@ class Meter:
         prompts = list(islice(self._prompts, count or workload.requests_per_run))
         arrivals = None if rate is None else poisson_arrivals(rate, len(prompts), self._chance)
         with progress(f"{self._server.label}: {title}", len(prompts) * workload.output_tokens) as advance:
-            return asyncio.run(send_run(self._endpoint, workload, prompts, arrivals, advance))
+            return asyncio.run(send_run(self._endpoint, workload, prompts, arrivals, advance))[0]
 
     def measure(self, rate: float | None = None) -> Measurement:
         count, pace = self._workload.runs, "" if rate is None else f" at {rate:.3g} requests/s"
@@ -50,12 +50,6 @@ class Meter:
         warmups, self._warmups = self._warmups, []
         summary = summarize(warmups, runs, self._workload)
         return Measurement(server=self._server, summary=summary, warmups=warmups, runs=runs, rate=rate)
-
-
-def measure(server: Server, endpoint: Endpoint, workload: Workload, prompts: Iterator[str]) -> Measurement:
-    meter = Meter(server, endpoint, workload, prompts)
-    meter.warm_up()
-    return meter.measure()
 
 
 def measure_loads(meter: Meter, rates: Sequence[float], sweep: int | None) -> list[Measurement]:

@@ -1,5 +1,6 @@
 """Each mode, from its arguments to its report."""
 
+import random
 import secrets
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -9,21 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from tgi_benchmark import static
-from tgi_benchmark.arguments import BATCH_SIZES
+from tgi_benchmark.arguments import BATCH_SIZES, given_sizes
 from tgi_benchmark.compare import measure_both
 from tgi_benchmark.display import warn
 from tgi_benchmark.errors import BenchmarkError
+from tgi_benchmark.host.client import measure_host
 from tgi_benchmark.load import Endpoint
 from tgi_benchmark.machine import cpu_name
 from tgi_benchmark.measure import Meter, measure_loads
-from tgi_benchmark.peers import measure_all
-from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts
+from tgi_benchmark.padding import measure_padding
+from tgi_benchmark.peers import WEIGHT_BYTES, Contest
+from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_questions
+from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
 from tgi_benchmark.results import Report, Server, Workload, read_report
-from tgi_benchmark.servers import DTYPES
-from tgi_benchmark.summary import compare_with_best
+from tgi_benchmark.works import WORKS
 from tgi_protocol import environment
+from tgi_protocol.settings import read_settings
 from tgi_protocol.socket_paths import DEFAULT_PREFIX, socket_path
+from tgi_server.assembly import draw_up
 from tgi_text.options import Options
 
 _INPUT_TOKENS = 128
@@ -42,12 +47,45 @@ def _serving(arguments: Namespace) -> Report:
 
 
 def _peers(arguments: Namespace) -> Report:
+    works = [WORKS[name] for name in dict.fromkeys(arguments.work or WORKS)]
+    if sizes := given_sizes(arguments):
+        works = [WORKS["batch"]._replace(**sizes)]
+    programs = {"llama.cpp": arguments.llama_server, "openvino": arguments.openvino_python}
+    peers = {name: path for name, path in programs.items() if path} | {"transformers": None}
+    skipped = arguments.skip or ()
+    if missing := programs.keys() - peers.keys():
+        warn(
+            f"{' and '.join(sorted(missing))} will not be measured: give --llama-server and --openvino-python."
+        )
+    contest = Contest(model_id=arguments.model, works=works, runs=arguments.runs, seed=_seed(arguments))
+    kept = {name: path for name, path in peers.items() if name not in skipped}
+    contest.run(list(dict.fromkeys(arguments.precision or WEIGHT_BYTES)), kept, skipped)
+    results = {name: getattr(contest, name) for name in ("measurements", "comparisons", "figures")}
+    return _report(arguments, _own_workload(contest.seed, runs=contest.runs), **results)
+
+
+def _quality(arguments: Namespace) -> Report:
+    seed, file = _seed(arguments), arguments.prompts
+    texts = read_questions(file) if file else default_texts()
+    random.Random(seed).shuffle(texts)
+    figures = {"Precision": measure_quality(arguments.model, texts, arguments.tokens)}
+    return _report(arguments, _own_workload(seed, prompts_file=file and file.name), figures=figures)
+
+
+def _host(arguments: Namespace) -> Report:
     workload = _workload(arguments)
-    prompts = _prompts(arguments, workload)
-    ours, *peers = measure_all(arguments.model, arguments.peer_dtype or DTYPES, workload, prompts)
-    return _report(
-        arguments, workload, measurements=[ours, *peers], comparison=compare_with_best(ours, peers)
-    )
+    return _report(arguments, workload, figures={"A 10 ms step": measure_host(arguments.model, workload)})
+
+
+def _padding(arguments: Namespace) -> Report:
+    flags = Namespace(model_id=arguments.model, device="hpu", device_memory="96GiB", tuned_shapes="false")
+    config, seed = read_settings(flags, environment.variables())[0], _seed(arguments)
+    figures = measure_padding(draw_up(config, plan_only=True).plan, config, arguments.requests, seed)
+    return _report(arguments, _own_workload(seed, requests=arguments.requests), figures={"Padding": figures})
+
+
+def _own_workload(seed: int, runs: int = 1, **facts: Any) -> Workload:
+    return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **facts)
 
 
 def _compare(arguments: Namespace) -> Report:
@@ -89,9 +127,7 @@ def _static(arguments: Namespace) -> Report:
     )
     facts = {"device": info.device, "dtype": info.dtype, "execution": info.execution, **given}
     described = {name: str(value) for name, value in facts.items()}
-    return _report(
-        arguments, workload, model=info.model_id, measurements=[], batches=batches, engine=described
-    )
+    return _report(arguments, workload, model=info.model_id, batches=batches, engine=described)
 
 
 def _workload(arguments: Namespace, requests: int | None = None) -> Workload:
@@ -139,5 +175,8 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "serving": _serving,
     "peers": _peers,
     "compare": _compare,
+    "quality": _quality,
+    "host": _host,
+    "padding": _padding,
     "report": lambda arguments: read_report(arguments.results),
 }

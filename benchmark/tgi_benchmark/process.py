@@ -15,8 +15,8 @@ from typing import IO
 import psutil
 
 from tgi_benchmark.errors import BenchmarkError, one_line
-from tgi_benchmark.servers import HOST
 
+HOST = "127.0.0.1"
 # A first start may download the weights and compile every shape.
 START_LIMIT_SECONDS = 3600
 STOP_LIMIT_SECONDS = 20

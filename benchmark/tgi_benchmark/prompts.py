@@ -1,5 +1,6 @@
 """Prompts: a user's own, or seeded ones of an exact length in tokens, none of which starts like another."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator
@@ -16,14 +17,19 @@ from tgi_protocol.errors import ConfigError
 from tgi_text.prompts_file import Prompt, read_prompts
 
 
-def file_prompts(path: Path, seed: int, needed: int) -> Iterator[str]:
-    """Shuffled. Of a conversation, the user's first turn is taken."""
+def read_questions(path: Path) -> list[str]:
+    """Of a conversation, the user's first turn is taken."""
     try:
         prompts = list(filter(None, map(_first_question, read_prompts(path))))
     except ConfigError as error:
         raise BenchmarkError(str(error)) from None
     if not prompts:
         raise BenchmarkError(f"--prompts {path} has no turn by a user: give it some.")
+    return prompts
+
+
+def file_prompts(path: Path, seed: int, needed: int) -> Iterator[str]:
+    prompts = read_questions(path)
     if len(prompts) < needed:
         warn(f"{needed} requests will share {len(prompts)} prompts, which a prefix cache will speed up.")
     random.Random(seed).shuffle(prompts)
@@ -67,6 +73,7 @@ def make_prompts(tokenizer: Tokenizer, workload: Workload) -> Iterator[str]:
         yield _cut_to_length(tokenizer, [first, *rest], workload.input_tokens)
 
 
+@functools.lru_cache(maxsize=1)
 def _one_token_words(tokenizer: Tokenizer) -> list[str]:
     """Random ids would not do: decoded and encoded again, they merge and split."""
     pieces = tokenizer.decode_batch([[token_id] for token_id in range(tokenizer.get_vocab_size())])

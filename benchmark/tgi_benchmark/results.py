@@ -12,11 +12,12 @@ from tgi_benchmark.errors import BenchmarkError
 FORMAT_VERSION = 1
 
 Api = Literal["completions", "chat", "tgi"]
+Figures = dict[str, dict[str, dict[str, float]]]  # by table, row and column
 Verdict = Literal["regression", "improvement", "no change", "too noisy"]
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
-    streams: int
+    streams: int  # 0 where the mode has works of its own, like the output tokens
     input_tokens: int | None  # None for prompts from a file
     output_tokens: int
     runs: int
@@ -96,6 +97,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     warmups: list[Run] = []
     runs: list[Run] = []
     rate: float | None = None  # of Poisson arrivals, a second; None for a fixed number of streams
+    work: str | None = None  # in `peers`, like the next
+    resident_bytes: int | None = None  # of the server's largest process, afterwards
 
     @property
     def label(self) -> str:
@@ -109,6 +112,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     best_peer: Server
     throughput_ratio: float
+    work: str | None = None
+    share_of_limit: float | None = None
 
 
 class Ratio(msgspec.Struct, frozen=True, kw_only=True):
@@ -133,13 +138,14 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    mode: Literal["serving", "peers", "compare", "static"]
+    mode: Literal["serving", "peers", "compare", "static", "quality", "host", "padding"]
     created: datetime
     cpu: str
     model: str
     workload: Workload
-    comparison: Comparison | None = None
-    measurements: list[Measurement]
+    measurements: list[Measurement] = []
+    comparisons: list[Comparison] = []
+    figures: Figures = {}
     ratios: list[Ratio] = []
     batches: list[Batch] = []
     engine: dict[str, str] = {}  # in static mode: its device, and the sampling that was asked for

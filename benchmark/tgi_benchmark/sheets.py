@@ -2,10 +2,12 @@
 
 import shlex
 from collections.abc import Iterator
+from itertools import groupby
+from textwrap import fill
 from typing import NamedTuple
 
 from tgi_benchmark.ratios import CONFIDENCE
-from tgi_benchmark.results import Batch, Distribution, Measurement, Report, Workload
+from tgi_benchmark.results import Batch, Comparison, Distribution, Measurement, Report, Workload
 from tgi_benchmark.summary import count_failures, distribution
 
 REASONS_SHOWN = 5
@@ -35,7 +37,7 @@ def heading(report: Report) -> list[str]:
         "target between tokens": work.max_between_tokens_ms and f"{work.max_between_tokens_ms:g} ms",
         **report.engine,
     }
-    settings = ", ".join(f"{name}: {value}" for name, value in facts.items() if value is not None)
+    settings = ", ".join(f"{name}: {value}" for name, value in facts.items() if value or name == "seed")
     return [f"{report.model} on {report.cpu}", settings]
 
 
@@ -44,8 +46,9 @@ def tables(report: Report) -> Iterator[Sheet]:
         yield from _batch_tables(report)
         return
     headers = "Output\ntokens/s", "First token\nms, p50 / p99", "Between tokens\nms, p50 / p99", "Failed"
-    yield Sheet(("Server", *headers), list(map(_speed_row, report.measurements)))
-    if loads := [row for each in report.measurements if (row := _load_row(each))]:
+    for work, group in groupby(report.measurements, lambda measurement: measurement.work):
+        yield Sheet((work or "Server", *headers), list(map(_speed_row, group)))
+    if loads := [row for each in report.measurements if not each.work and (row := _load_row(each))]:
         headers = "Answers/s", "Longest pause\nms, p50 / p99", "Goodput,\nanswers/s", "Within\ntarget"
         yield Sheet(("Server", *headers), loads)
     if report.ratios:
@@ -57,6 +60,13 @@ def tables(report: Report) -> Iterator[Sheet]:
             for r in report.ratios
         ]
         yield Sheet(("Candidate over baseline", "Ratio", f"{CONFIDENCE:.0%} interval", "Verdict"), rows)
+    if report.comparisons:
+        headers = "Work", "Best peer", "Our ratio\nto it", "Our share\nof the limit"
+        yield Sheet(headers, list(map(_comparison_row, report.comparisons)))
+    for title, table in report.figures.items():
+        columns = list(dict.fromkeys(column for row in table.values() for column in row))
+        rows = [Row((name, *(_number(row.get(each)) for each in columns))) for name, row in table.items()]
+        yield Sheet((title, *(fill(column, 14) for column in columns)), rows)
 
 
 def failures(report: Report) -> Iterator[str]:
@@ -65,12 +75,10 @@ def failures(report: Report) -> Iterator[str]:
 
 
 def conclusion(report: Report) -> str | None:
-    if best := report.comparison:
-        return f"Ratio to the best peer ({best.best_peer.label}): {best.throughput_ratio:.2f}"
-    if report.mode not in ("peers", "compare"):
-        return None
+    if report.mode in ("peers", "compare") and not all(each.succeeded for each in report.measurements):
+        return "A ratio needs every request to every server to succeed."
     if not report.ratios:
-        return "No ratio: it needs every request to every server to succeed."
+        return None
     if worse := [ratio.figure for ratio in report.ratios if ratio.verdict == "regression"]:
         return f"Regression in {' and '.join(worse)}."
     if any(ratio.verdict == "too noisy" for ratio in report.ratios):
@@ -129,6 +137,17 @@ def _load_row(measurement: Measurement) -> Row | None:
         "-" if summary.share_within_target is None else f"{summary.share_within_target:.0%}",
     )
     return Row(cells)
+
+
+def _comparison_row(comparison: Comparison) -> Row:
+    share = "-" if comparison.share_of_limit is None else f"{comparison.share_of_limit:.0%}"
+    return Row(
+        (comparison.work or "", comparison.best_peer.label, f"{comparison.throughput_ratio:.2f}", share)
+    )
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{0 if value == int(value) else 2}f}"
 
 
 def _percentiles(times: Distribution | None, decimals: int) -> str:

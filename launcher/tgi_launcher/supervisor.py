@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5  # for a router that has drained, or has nothing left to drain to
 
 
-def supervise(config: Config) -> int:
+def supervise(config: Config, engine_module: str = "tgi_server") -> int:
     """Returns the exit code: 0 after a requested stop."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -45,7 +45,7 @@ def supervise(config: Config) -> int:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-"))
             assignment = Assignment(config=config, engine_address=f"unix:{folder}/engine")
             stack.enter_context(engine_link(config.shard_uds_path, Path(folder, "engine")))
-            engine = stack.enter_context(_child("tgi_server", assignment))
+            engine = stack.enter_context(_child(engine_module, assignment))
             assignment = replace(assignment, http_socket_fd=http_fd, metrics_socket_fd=metrics_fd)
             router = stack.enter_context(_child("tgi_router", assignment))
         while not stop.wait(_POLL_SECONDS):

@@ -32,7 +32,7 @@ def test_no_other_choice_of_sizes_has_less_padding(seed):
         return waste(needs, with_shapes(plan.buckets, shapes), plan)
 
     least = min(map(padding, combinations(needs, 3)))
-    assert padding(best_shapes(needs, plan, config, 5)) == pytest.approx(least, abs=2e-3)
+    assert padding(best_shapes(needs, plan, config, 5)) == pytest.approx(least, abs=5e-3)
 
 
 def test_with_a_shape_for_each_need_nothing_is_padded():

@@ -1,1 +1,1 @@
-"""Shapes that tune themselves: a server counts what its steps needed, and `plan --tune` fits a set to that."""
+"""Shapes that tune themselves: a server counts what steps need, and `plan --tune` fits a set to that."""

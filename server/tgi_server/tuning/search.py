@@ -17,16 +17,18 @@ from tgi_server.plan.planner import Plan
 from tgi_server.tuning.needs import Needs, cost
 
 _LONGEST_LADDER = 8
-# The planned shapes count for this share of the steps, so that unseen traffic is not left to the largest.
-_UNSEEN_SHARE = 0.002
+# The planned shapes count for this share of the work, so that unseen traffic is not left to the largest.
+_UNSEEN_SHARE = 0.005
 
 
 def best_shapes(needs: Needs, plan: Plan, config: Config, count: int) -> list[Shape]:
     """At most `count`, less the largest prefill and the largest decode, which it leaves out."""
     planned = plan.buckets.prefill + plan.buckets.decode
     weights: dict[Shape, float] = dict(needs)
+    work = sum(cost(need, plan) * steps for need, steps in needs.items())
     for shape in planned:
-        weights[shape] = weights.get(shape, 0) + _UNSEEN_SHARE * needs.total() / len(planned)
+        largest = (plan.buckets.prefill if shape.kind == "prefill" else plan.buckets.decode)[-1]
+        weights[shape] = weights.get(shape, 0) + _UNSEEN_SHARE * work / cost(largest, plan) / len(planned)
     token_multiple, row_multiple = multiples(config, plan.limits)
     prefill = _Search(weights, plan, plan.buckets.prefill[-1], token_multiple, count - 2)
     decode = _Search(weights, plan, plan.buckets.decode[-1], row_multiple, count - 2)

@@ -1,0 +1,1 @@
+"""The servers that `peers` starts: one module each, with the settings that it gets."""

@@ -1,0 +1,65 @@
+"""OpenVINO GenAI's continuous batching, in an environment of its own. It has no server, so pays for no HTTP."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tgi_benchmark.contenders.recipe import Launch, Recipe, Running
+from tgi_benchmark.errors import BenchmarkError, one_line
+from tgi_benchmark.results import Request, Run, Workload
+
+_WORKER = Path(__file__).with_name("openvino_worker.py")
+
+
+@contextlib.contextmanager
+def _start(launch: Launch) -> Iterator[Running]:
+    weights = str(launch.folder / "model")
+    # Its telemetry is off where CI is set.
+    variables = os.environ | {"CI": "true"}
+    export = [str(launch.program), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+    export += ["--model", launch.model_id, "--task", "text-generation-with-past"]
+    exported = subprocess.run(
+        [*export, "--weight-format", launch.dtype, weights], env=variables, capture_output=True, text=True
+    )
+    if exported.returncode:
+        raise BenchmarkError(f"optimum-cli cannot export the model: {_last_line(exported.stderr)}")
+    # -I keeps the worker's folder off its import path.
+    command = [str(launch.program), "-I", str(_WORKER), weights, str(launch.threads)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        subprocess.Popen(command, env=variables, stderr=log, **pipes) as worker,
+    ):
+
+        def reply() -> Any:
+            assert worker.stdout is not None
+            if line := worker.stdout.readline():
+                return json.loads(line)
+            log.seek(0)
+            raise BenchmarkError(f"OpenVINO stopped: {_last_line(log.read())}")
+
+        def send(workload: Workload, prompts: list[str]) -> tuple[Run, list[str]]:
+            print(json.dumps([prompts, workload.output_tokens]), file=worker.stdin, flush=True)
+            seconds, counts, answers = reply()
+            requests = [
+                Request(output_tokens=n, error=None if n == workload.output_tokens else f"{n} output tokens")
+                for n in counts
+            ]
+            return Run(seconds=seconds, requests=requests), answers
+
+        try:
+            yield Running(send, command, reply(), worker.pid)
+        finally:
+            worker.kill()
+
+
+def _last_line(log: str) -> str:
+    return one_line(log.strip().rpartition("\n")[2])
+
+
+RECIPE = Recipe(name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",)}, start=_start)

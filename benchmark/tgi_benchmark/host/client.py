@@ -1,0 +1,100 @@
+"""Streams from the waiting server. The events are read afterwards, to leave the cores to the server."""
+
+import asyncio
+import re
+import sys
+import tempfile
+import time
+from itertools import islice
+
+import aiohttp
+import msgspec
+import psutil
+import uvloop
+
+from tgi_benchmark.display import progress
+from tgi_benchmark.errors import BenchmarkError
+from tgi_benchmark.host.clock import STEP_SECONDS, clock_words
+from tgi_benchmark.load import Endpoint
+from tgi_benchmark.process import HOST, free_port, started
+from tgi_benchmark.prompts import load_tokenizer, make_prompts
+from tgi_benchmark.results import Workload
+from tgi_benchmark.summary import distribution
+from tgi_protocol.config import Config
+
+_TEXT = re.compile(rb'"text":"([^"]*)"')
+_PROMPT_MS = 50
+
+Reads = list[tuple[float, bytes]]
+
+
+def measure_host(model_id: str, workload: Workload) -> dict[str, dict[str, float]]:
+    tokenizer, port = load_tokenizer(model_id), free_port()
+    clock = {word.encode(): ms for ms, word in enumerate(clock_words(tokenizer))}
+    prompts, rows = make_prompts(tokenizer, workload), {}
+    with tempfile.TemporaryDirectory(prefix="tgi-host-") as folder:
+        config = Config(
+            model_id=model_id,
+            device="hpu",
+            device_memory=96 * 2**30,
+            max_total_tokens=(workload.input_tokens or 0) + workload.output_tokens,
+            max_concurrent_requests=workload.streams,
+            max_batch_size=workload.streams,
+            warmup="full",
+            hostname=HOST,
+            port=port,
+            compile_cache=folder,
+            shard_uds_path=f"{folder}/shard",
+        )
+        command = [sys.executable, "-m", "tgi_benchmark.host.launcher", msgspec.json.encode(config).decode()]
+        with started(command, threads=1) as server:
+            with progress("Starting"):
+                server.wait_until_ready(port, "/ready")
+            for number in range(1, workload.runs + 1):
+                batch = list(islice(prompts, workload.streams))
+                before, begun = _processor_seconds(server.process.pid), time.monotonic()
+                with progress(f"Run {number} of {workload.runs}"):
+                    streams = uvloop.run(_stream(Endpoint(f"http://{HOST}:{port}"), workload, batch))
+                seconds, used = time.monotonic() - begun, _processor_seconds(server.process.pid) - before
+                rows[f"run {number}"] = _figures(streams, clock, workload, seconds, used)
+    return rows
+
+
+async def _stream(endpoint: Endpoint, workload: Workload, prompts: list[str]) -> list[Reads]:
+    async def one(prompt: str) -> Reads:
+        async with session.post(endpoint.address(workload), json=endpoint.body(workload, prompt)) as response:
+            if response.status != 200:
+                raise BenchmarkError(f"HTTP {response.status}: {await response.text()}")
+            return [(time.monotonic(), data) async for data in response.content.iter_any()]
+
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=60)
+    try:
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+            return await asyncio.gather(*map(one, prompts))
+    except aiohttp.ClientError as error:
+        raise BenchmarkError(f"A stream failed: {error}") from None
+
+
+def _figures(
+    streams: list[Reads], clock: dict[bytes, int], workload: Workload, seconds: float, used: float
+) -> dict[str, float]:
+    delays = []
+    for reads in streams:
+        rest = b""
+        for at, data in reads:
+            events, _, rest = (rest + data).rpartition(b"\n")
+            delays += [(1000 * at - clock[word]) % len(clock) for word in _TEXT.findall(events)]
+    spread = distribution(delays)
+    if spread is None or len(delays) != workload.streams * workload.output_tokens:
+        raise BenchmarkError(f"{len(delays)} tokens arrived, of {workload.streams * workload.output_tokens}.")
+    return {
+        "Tokens/s": round(len(delays) / seconds),
+        "Possible": round(workload.streams / STEP_SECONDS),
+        f"Within {_PROMPT_MS} ms, %": 100 * sum(delay <= _PROMPT_MS for delay in delays) / len(delays),
+        "p99, ms": spread.p99,
+        "Server's CPU, µs a token": 1e6 * used / len(delays),
+    }
+
+
+def _processor_seconds(pid: int) -> float:
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process(pid).children())

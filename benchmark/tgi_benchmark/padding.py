@@ -1,0 +1,107 @@
+"""How much of a card's work is padding: the real scheduler on a seeded trace, with no model."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tgi_protocol.config import Config
+from tgi_protocol.messages import Request, ScoredToken
+from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.step import ChunkResult, Step
+from tgi_server.plan.buckets import MAX_MODEL_SHAPES, with_shapes
+from tgi_server.plan.limits import ceil_div
+from tgi_server.plan.planner import Plan
+from tgi_server.plan.warm_set import WarmSet
+from tgi_server.tuning.needs import Needs, binned, exact_need
+from tgi_server.tuning.search import best_shapes
+
+# Log-normal lengths, as a median and a sigma, and arrivals a second that rise and fall.
+_PROMPT, _ANSWER, _LONGEST = (200, 1.0), (200, 0.8), 1024
+_RATES = (2, 5, 10, 20, 35, 20, 10, 5)
+_STEP_SECONDS, _TOKEN_SECONDS = 0.008, 0.00004
+# tgi-gaudi's defaults.
+_FORK_DECODE_ROWS, _FORK_PREFILL_ROWS, _FORK_WIDTH, _FORK_CONTEXT = 8, 4, 128, 2 * _LONGEST
+
+
+class _Arrival(NamedTuple):
+    seconds: float
+    request: Request
+
+
+def measure_padding(plan: Plan, config: Config, requests: int, seed: int) -> dict[str, dict[str, float]]:
+    """The shapes are tuned on one trace, and judged on another."""
+    seen, trace = (_trace(plan, requests, random.Random(f"{seed} {part}")) for part in ("seen", "new"))
+    needs = Needs(binned(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen))
+    tuned = replace(
+        plan, buckets=with_shapes(plan.buckets, best_shapes(needs, plan, config, MAX_MODEL_SHAPES))
+    )
+    steps = list(_steps(plan, trace))
+    return {
+        "planned shapes": _shares(plan, steps),
+        "tuned shapes": _shares(tuned, list(_steps(tuned, trace))),
+        "tgi-gaudi's rule": _shares_of_fork(steps),
+    }
+
+
+def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
+    longest = min(_LONGEST, plan.limits.max_input_tokens, plan.limits.max_total_tokens // 2)
+
+    def length(median: int, sigma: float) -> int:
+        return min(math.ceil(chance.lognormvariate(math.log(median), sigma)), longest)
+
+    arrivals, now = [], 0.0
+    for number in range(count):
+        now += chance.expovariate(_RATES[number * len(_RATES) // count])
+        request = Request(id=number, prompt_ids=(0,) * length(*_PROMPT), max_new_tokens=length(*_ANSWER))
+        arrivals.append(_Arrival(now, request))
+    return arrivals
+
+
+def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
+    scheduler = Scheduler(plan, WarmSet.all_warm(plan.buckets), frozenset(), prefix_caching=False)
+    coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))
+    while coming or scheduler.running or scheduler.waiting:
+        while coming and coming[0].seconds <= now:
+            scheduler.add(coming.popleft().request)
+        if step := scheduler.schedule():
+            yield step
+            scheduler.record(step, [sampled if chunk.sampling else ChunkResult() for chunk in step.chunks])
+            now += _STEP_SECONDS + _TOKEN_SECONDS * step.shape.tokens
+        else:
+            now = coming[0].seconds
+
+
+def _shares(plan: Plan, steps: Sequence[Step]) -> dict[str, float]:
+    computed = sum(step.shape.tokens for step in steps)
+    read = sum(step.shape.blocks for step in steps if step.shape.kind == "decode") * plan.limits.block_size
+    return _row(steps, computed, read) | {"Shapes": len(plan.buckets.prefill + plan.buckets.decode)}
+
+
+def _shares_of_fork(steps: Sequence[Step]) -> dict[str, float]:
+    """On our batches, which flatters it: its own never shrink. It takes a prompt whole."""
+
+    def up(size: int, multiple: int) -> int:
+        return ceil_div(size, multiple) * multiple
+
+    decoded = sum(up(len(step.chunks), _FORK_DECODE_ROWS) for step in steps if step.shape.kind == "decode")
+    groups = ([c.end for c in step.chunks if c.sampling] for step in steps if step.shape.kind == "prefill")
+    prefilled = sum(
+        up(len(prompts), _FORK_PREFILL_ROWS) * min(up(max(prompts) + 1, _FORK_WIDTH), _LONGEST)
+        for prompts in groups
+        if prompts
+    )
+    return _row(steps, decoded + prefilled, decoded * _FORK_CONTEXT)
+
+
+def _row(steps: Sequence[Step], computed: int, read: int) -> dict[str, float]:
+    tokens = sum(step.shape.tokens - step.padding_tokens for step in steps)
+    context = sum(chunk.end for step in steps if step.shape.kind == "decode" for chunk in step.chunks)
+    return {
+        "Of computed tokens, %": 100 * (1 - tokens / computed),
+        "Of the cache that decode reads, %": 100 * (1 - context / max(read, 1)),
+        "Steps": len(steps),
+    }
