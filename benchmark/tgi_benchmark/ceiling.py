@@ -49,7 +49,11 @@ def measure_ceiling(threads: int) -> Ceiling:
     if torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], ""))
-    reads = stream.sum, lambda: stream.view(-1, _SIDE) @ weight[0], lambda: stream.dot(stream)
+    reads: list[Callable[[], object]] = [
+        stream.sum,
+        lambda: stream.view(-1, _SIDE) @ weight[0],
+        lambda: stream.dot(stream),
+    ]
     return Ceiling(
         4 * _READ_FLOATS / min(map(_fastest, reads)), 2 * _ROWS * _SIDE**2 / min(map(_fastest, products))
     )

@@ -54,9 +54,7 @@ def _peers(arguments: Namespace) -> Report:
     peers = {name: path for name, path in programs.items() if path} | {"transformers": None}
     skipped = arguments.skip or ()
     if missing := programs.keys() - peers.keys():
-        warn(
-            f"{' and '.join(sorted(missing))} will not be measured: give --llama-server and --openvino-python."
-        )
+        warn(f"{' and '.join(sorted(missing))} is left out: see --llama-server and --openvino-python.")
     contest = Contest(model_id=arguments.model, works=works, runs=arguments.runs, seed=_seed(arguments))
     kept = {name: path for name, path in peers.items() if name not in skipped}
     contest.run(list(dict.fromkeys(arguments.precision or WEIGHT_BYTES)), kept, skipped)

@@ -53,7 +53,7 @@ class Contest:
         machine = {"GB/s": ceiling.bytes_per_second / 1e9, "GFLOP/s": ceiling.flops_per_second / 1e9}
         self.figures["Machine"] = {f"{self._threads} threads": machine}
         for precision in precisions:
-            own = list(self._measure(ours.RECIPE, *ours.RECIPE.dtypes[precision], None))
+            own = list(self._measure(ours.RECIPE, ours.RECIPE.dtypes[precision][0], None))
             weights = WEIGHT_BYTES[precision] * plan.model.linear_parameters
             if resident := own[-1].resident_bytes:
                 memory = {"Resident": (resident - plan.memory.kv_cache) / _MIB, "Weights": weights / _MIB}

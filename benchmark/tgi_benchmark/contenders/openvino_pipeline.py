@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous batching, in an environment of its own. It has no server, so pays for no HTTP."""
+"""OpenVINO GenAI's continuous batching, in an environment of its own. It pays for no HTTP."""
 
 import contextlib
 import json

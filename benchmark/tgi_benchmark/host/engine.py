@@ -1,4 +1,4 @@
-"""The engine process, planned for Gaudi. All that the host does for a step is real, and the card only waits."""
+"""The engine process, planned for Gaudi. The host's part of a step is real, and the card only waits."""
 
 import time
 from functools import partial

@@ -10,6 +10,8 @@ from tgi_protocol.config import Config
 from tgi_server.plan.limits import Limits, ceil_div
 
 MAX_MODEL_SHAPES = 64
+# Tokens of context, on average over a step: those of a benchmark, and a little more than those of a chat.
+_SHORT, _USUAL = 256, 768
 
 ShapeKind = Literal["prefill", "decode", "sample"]
 
@@ -50,16 +52,18 @@ class Buckets(Struct, frozen=True, kw_only=True):
 def ladder(limit: int, multiple: int, thinning: int) -> list[int]:
     """Multiples of `multiple` below `limit`, from the first, and then `limit` itself.
 
-    Thinning 0 gives 1, 2, 3, 4, 6, 8, 12 ... times the multiple, and thinning n the powers of 2**n.
+    Thinning n gives the powers of 2**n times the multiple. 0 has two sizes in each doubling (4, 6, 8 ...),
+    and -1 has four (4, 5, 6, 7, 8, 10 ...).
     """
     powers = [1 << exponent for exponent in range(0, limit.bit_length(), max(thinning, 1))]
-    factors = powers if thinning else sorted(powers + [3 * power for power in powers])
+    leads = range(1, 2 << (1 - thinning)) if thinning < 1 else [1]
+    factors = sorted({lead * power for lead in leads for power in powers})
     return [factor * multiple for factor in factors if factor * multiple < limit] + [limit]
 
 
 def multiples(config: Config, limits: Limits) -> tuple[int, int]:
     """Of a prefill's tokens, and of a decode's rows."""
-    return config.pad_sequence_to_multiple_of or limits.block_size, config.batch_bucket_size or 1
+    return config.pad_sequence_to_multiple_of or min(limits.block_size, 32), config.batch_bucket_size or 1
 
 
 def most_blocks(limits: Limits, rows: int) -> int:
@@ -80,42 +84,47 @@ def with_shapes(buckets: Buckets, shapes: Sequence[Shape]) -> Buckets:
     return replace(buckets, prefill=within(buckets.prefill[-1]), decode=within(buckets.decode[-1]))
 
 
+def _in_place_shapes(limits: Limits, multiples: tuple[int, int], thinning: int) -> set[Shape]:
+    """Padding blocks cost nothing there, so each size needs one shape."""
+    sizes = ladder(limits.max_batch_prefill_tokens, multiples[0], max(thinning, 0))
+    rows = ladder(limits.decode_rows, multiples[1], max(thinning, 0))
+    prefill = {Shape("prefill", tokens, limits.pool_blocks) for tokens in sizes}
+    return prefill | {Shape("decode", count, most_blocks(limits, count)) for count in rows}
+
+
+def _flat_shapes(limits: Limits, multiples: tuple[int, int], thinning: int) -> set[Shape]:
+    """Fine sizes for the usual context, and coarse ones for the others.
+
+    Long contexts also use the fine shapes, with rows to spare: a padded row costs less than its blocks.
+    """
+    longest, coarse = limits.blocks_per_request, max(thinning, 0) + 2
+    short, usual = (min(ceil_div(tokens, limits.block_size), longest) for tokens in (_SHORT, _USUAL))
+
+    def prefill(thinning: int, *contexts: int) -> set[Shape]:
+        sizes = ladder(limits.max_batch_prefill_tokens, multiples[0], thinning)
+        return {Shape("prefill", tokens, blocks) for tokens in sizes for blocks in contexts}
+
+    def decode(thinning: int, context: int) -> set[Shape]:
+        rows = ladder(limits.decode_rows, multiples[1], thinning)
+        return {Shape("decode", count, min(count * context, limits.pool_blocks)) for count in rows}
+
+    rows, most = limits.decode_rows, most_blocks(limits, limits.decode_rows)
+    shapes = prefill(thinning, usual) | prefill(coarse, longest) | prefill(coarse + 1, 0)
+    if longest // 4 > 2 * usual:
+        shapes |= prefill(coarse + 1, longest // 4)
+    shapes |= decode(thinning, usual) | decode(coarse, short) | decode(coarse, longest)
+    return shapes | {Shape("decode", rows, blocks) for blocks in ladder(most, rows * usual, coarse - 1)}
+
+
 def plan_buckets(config: Config, limits: Limits, attends_in_place: bool) -> Buckets:
-    token_multiple, row_multiple = multiples(config, limits)
+    draw = _in_place_shapes if attends_in_place else _flat_shapes
+    thinning, steps = -1, multiples(config, limits)
+    while len(shapes := sorted(draw(limits, steps, thinning))) > MAX_MODEL_SHAPES:
+        thinning += 1
+    prefill, decode = ([shape for shape in shapes if shape.kind == kind] for kind in ("prefill", "decode"))
     prompt_rows_multiple = config.prefill_batch_bucket_size or 1
-
-    def decode_shapes(row_thinning: int, block_thinning: int) -> list[Shape]:
-        shapes, fewest_rows = [], 1
-        for rows in ladder(limits.decode_rows, row_multiple, row_thinning):
-            most = most_blocks(limits, rows)
-            # Every live row lists a block at least, so shorter lists would never be used.
-            sizes = [most] if attends_in_place else ladder(most, 1, block_thinning)
-            shapes += [Shape("decode", rows, blocks) for blocks in sizes if blocks >= fewest_rows]
-            fewest_rows = rows + 1
-        return shapes
-
-    def prefill_shapes(token_thinning: int) -> list[Shape]:
-        longest = limits.blocks_per_request
-        # Three context sizes do: most prompts have none, and a short one is cheap to pad.
-        contexts = [limits.pool_blocks] if attends_in_place else sorted({0, ceil_div(longest, 4), longest})
-        sizes = ladder(limits.max_batch_prefill_tokens, token_multiple, token_thinning)
-        return [Shape("prefill", tokens, blocks) for tokens in sizes for blocks in contexts]
-
-    row_thinning, block_thinning, token_thinning = 0, 1, 0
-    while True:
-        decode, prefill = decode_shapes(row_thinning, block_thinning), prefill_shapes(token_thinning)
-        if len(decode) + len(prefill) <= MAX_MODEL_SHAPES:
-            break
-        # Decoding takes most of the time, so it keeps about two shapes in three.
-        if 2 * len(prefill) > len(decode):
-            token_thinning += 1
-        elif row_thinning < block_thinning - 1 or row_thinning == 0 or attends_in_place:
-            row_thinning += 1
-        else:
-            block_thinning += 1
-
-    sample_rows = {shape.tokens for shape in decode}
-    sample_rows.update(ladder(limits.max_batch_size, prompt_rows_multiple, max(row_thinning, 1)))
+    sample_rows = set(ladder(limits.decode_rows, steps[1], max(thinning, 0)))
+    sample_rows.update(ladder(limits.max_batch_size, prompt_rows_multiple, max(thinning, 1)))
     return Buckets(
         prefill=tuple(prefill),
         decode=tuple(decode),

@@ -59,8 +59,8 @@ class RecordedLayers:
 
         def run(begun: Begun) -> Tensor:
             output = torch.zeros_like(begun.hidden)
-            # Padding comes last, and is not computed. Warmup has nothing else, and must touch the memory.
-            tokens = live_tokens(begun.prepared[0]) or output.shape[1]
+            # Padding comes last, and is not computed. Warmup has nothing else.
+            tokens = live_tokens(begun.prepared[0]) or 1
             output[0, :tokens] = replay.run({n: key_get(begun, path) for n, path in read.items()}, tokens)
             return output
 

@@ -82,7 +82,8 @@ class _Recorder(TorchDispatchMode):
             moved = operator(*tree_map_only(Tensor, values.addresses, args), **kwargs)
             values.addresses(result).copy_(moved)
         elif operator is operators.linear:
-            self.nodes.append(Linear(*args[1:4], (self.row_of(args[0]),), (self._new_row(result),)))
+            inputs, panels, scales, bias, _ = args
+            self.nodes.append(Linear(panels, scales, bias, (self.row_of(inputs),), (self._new_row(result),)))
         elif operator in _ELEMENTWISE and are_floats and result.dtype == torch.float32 and not kwargs:
             self._elementwise(_ELEMENTWISE[operator], args, result)
         elif operator is aten.sum.dim_IntList and are_floats and is_last_axis(*args[:2]):
