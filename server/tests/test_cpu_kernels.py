@@ -30,7 +30,7 @@ def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, 
     product = layer(values)
     torch.testing.assert_close(product, functional.linear(values, weight.float(), bias), rtol=1e-4, atol=1e-4)
     assert torch.equal(layer(values[-1:]), product[-1:])
-    assert torch.equal(layer.unpack(), weight)
+    assert torch.equal(layer.unpack().float(), weight.float())
 
 
 @pytest.mark.usefixtures("kernels")

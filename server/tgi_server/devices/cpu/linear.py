@@ -1,5 +1,7 @@
 """The CPU's packed linear layers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,19 +12,26 @@ from tgi_server.model.linear import PackedLinear, frozen
 
 
 class NativeLinear(PackedLinear):
-    """Keeps the weight at its own precision, in the order in which our kernel reads it."""
+    """Keeps the weight at its own size, in the order in which our kernel reads it.
+
+    bfloat16 is kept as float16, which widens in fewer instructions, times a power of two for each output.
+    That is exact for every value within 2**31 of its output's largest.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._outputs = len(weight)
-        self.panels = _panels(weight)
-        self.bias = _by_output(bias)
+        self._outputs, scales = len(weight), None
+        if weight.dtype == torch.bfloat16:
+            scales = torch.exp2((_peaks(weight).frexp().exponent - 15).clamp(min=-126).float())
+            weight = _converted(weight, scales, torch.float16, lambda rows: rows)
+        self.panels, self.scales, self.bias = _panels(weight), _by_output(scales), _by_output(bias)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        return operators.linear(inputs, self.panels, None, self.bias, self._outputs)
+        return operators.linear(inputs, self.panels, self.scales, self.bias, self._outputs)
 
     def unpack(self) -> Tensor:
-        return self.panels.transpose(1, 2).flatten(0, 1)[: self._outputs]
+        weight = self.panels.transpose(1, 2).flatten(0, 1)
+        return (weight if self.scales is None else weight * self.scales[:, None])[: self._outputs]
 
 
 class Int8Linear(PackedLinear):
@@ -31,12 +40,8 @@ class Int8Linear(PackedLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        codes = torch.zeros(self._outputs, self._inputs + self._inputs % 2, dtype=torch.int8)
-        scales = torch.empty(self._outputs)
-        # In pieces, as a float32 copy of the head would be the peak of the whole run.
-        for rows, own_codes, own_scales in zip(*(t.split(256) for t in (weight, codes, scales)), strict=True):
-            own_scales.copy_((rows.abs().amax(1).float() / 127).clamp(min=1e-30))
-            own_codes[:, : self._inputs] = (rows / own_scales[:, None]).round()
+        scales = (_peaks(weight) / 127).clamp(min=1e-30)
+        codes = functional.pad(_converted(weight, scales, torch.int8, torch.round), (0, self._inputs % 2))
         self.panels = frozen(_panels(codes.view(torch.int16)).view(torch.int8))
         self.scales, self.bias = _by_output(scales), _by_output(bias)
 
@@ -47,6 +52,18 @@ class Int8Linear(PackedLinear):
         assert self.scales is not None
         codes = self.panels.unflatten(2, (PANEL, 2)).transpose(1, 2).reshape(len(self.scales), -1)
         return (codes * self.scales[:, None])[: self._outputs, : self._inputs]
+
+
+def _peaks(weight: Tensor) -> Tensor:
+    return torch.maximum(weight.amax(1), -weight.amin(1)).float()
+
+
+def _converted(weight: Tensor, scales: Tensor, dtype: torch.dtype, fit: Callable[[Tensor], Tensor]) -> Tensor:
+    """In pieces, as a float32 copy of the head would be the peak of the whole run."""
+    codes = torch.empty(weight.shape, dtype=dtype)
+    for rows, own_codes, own_scales in zip(*(each.split(128) for each in (weight, codes, scales)), strict=True):
+        own_codes.copy_(fit(rows / own_scales[:, None]))
+    return codes
 
 
 def _panels(weight: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ def _linear(
     inputs: Tensor, panels: Tensor, scales: Tensor | None, bias: Tensor | None, outputs: int
 ) -> Tensor:
     width = inputs.shape[-1]
-    if inputs.dtype != torch.float32 or panels.shape[1] != (width if scales is None else (width + 1) // 2):
+    depth = (width + 1) // 2 if panels.dtype == torch.int8 else width
+    if inputs.dtype != torch.float32 or panels.dtype == torch.bfloat16 or panels.shape[1] != depth:
         raise TypeError(f"{inputs.dtype} rows of {width} do not suit panels of {tuple(panels.shape)}")
     rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
     workspace = native.linear_workspace(len(rows), width)

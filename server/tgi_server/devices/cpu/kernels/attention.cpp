@@ -128,5 +128,7 @@ void run(const Problem& p) {
 
 void attention(const Attention& arguments, int64_t tokens) {
   const Problem problem{arguments, *arguments.places, tokens};
-  with_stored_type(arguments.dtype, [&](auto* type) { run<std::remove_pointer_t<decltype(type)>>(problem); });
+  if (arguments.dtype == FLOAT32) run<float>(problem);
+  else if (arguments.dtype == BFLOAT16) run<BFloat16>(problem);
+  else run<Float16>(problem);
 }

@@ -1,4 +1,4 @@
-// output = input x weight^T + bias, on a weight packed as [panel][input][PANEL].
+// output = input x weight^T x scales + bias, on a weight packed as [panel][input][PANEL].
 // An int8 weight holds two inputs in each place. Rows are then scaled to int16, each by itself, and summed exactly.
 #include <algorithm>
 #include <cmath>
@@ -10,8 +10,8 @@ namespace {
 
 constexpr int STRIP_PANELS = 4;  // a thread's unit of work; the packed weight holds whole strips
 constexpr int STRIP = STRIP_PANELS * PANEL;
-constexpr int64_t BAND_ROWS = 96;  // these stay in cache while the weight streams past
-constexpr int PREFETCH_BYTES = 1024;
+constexpr int64_t BAND_ROWS = 48;  // these stay in cache while the weight streams past
+constexpr int PREFETCH_BYTES = 2048;
 
 template <class Value>
 struct Rows {
@@ -58,8 +58,8 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, Rows<Value> rows,
   for (int row = 0; row < ROWS; row++) {
     for (int at = 0; at < STRIP; at += LANES) {
       Floats values = load(sums[row] + at);
-      if constexpr (std::is_same_v<Stored, Int8Pair>)
-        values = values * load(p.scales + first_column + at) * read_as<float>(input + row * rows.stride + rows.depth);
+      if (p.scales) values *= load(p.scales + first_column + at);
+      if constexpr (std::is_same_v<Stored, Int8Pair>) values *= read_as<float>(input + row * rows.stride + rows.depth);
       store(sums[row] + at, p.bias ? values + load(p.bias + first_column + at) : values);
     }
     std::memcpy(p.output + (first_row + row) * p.output_stride + first_column, sums[row], columns * sizeof(float));
@@ -87,10 +87,9 @@ void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
 }  // namespace
 
 void linear(const Linear& p, int64_t tokens) {
-  if (!p.scales)
-    return with_stored_type(p.dtype, [&](auto* type) {
-      multiply<std::remove_pointer_t<decltype(type)>>(p, Rows<float>{p.input, p.input_stride, p.inputs}, tokens);
-    });
+  const Rows<float> rows{p.input, p.input_stride, p.inputs};
+  if (p.dtype == FLOAT32) return multiply<float>(p, rows, tokens);
+  if (p.dtype == FLOAT16) return multiply<Float16>(p, rows, tokens);
   const int64_t depth = (p.inputs + 1) / 2, stride = depth + PANEL;
   int32_t* pairs = static_cast<int32_t*>(p.workspace);
 #pragma omp for schedule(guided)

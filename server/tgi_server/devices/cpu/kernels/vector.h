@@ -70,8 +70,8 @@ INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
   return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__) && !defined(__AVX512F__)
   // Left to itself, the compiler regroups the additions and runs out of registers.
-  Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(c));
   return c;
 #else
   return c + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
@@ -180,19 +180,30 @@ struct Tile {
   template <int PREFETCH_BYTES = 0, class Stored>
   INLINE void add(const Value* left, int64_t row_stride, const Stored* right, int64_t depth_stride,
                   int64_t panel_stride, int64_t depth) {
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, right += depth_stride) {
-      if constexpr (PREFETCH_BYTES > 0) {
-        UNROLL for (int panel = 0; panel < PANELS; panel++)
-          __builtin_prefetch(reinterpret_cast<const char*>(right + panel * panel_stride) + PREFETCH_BYTES);
-      }
+    // A copy, which the compiler knows that no load can reach, and so keeps in registers.
+    Tile local = *this;
+    const auto advance = [&](int64_t k) __attribute__((always_inline)) {
       Vector columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++)
-        columns[v] = load(right + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
+        columns[v] = load(right + k * depth_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
-        Vector factor = splat(left[row * row_stride + k]);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+        const Vector factor = splat(left[row * row_stride + k]);
+        UNROLL for (int v = 0; v < VECTORS; v++) local.sums[row][v] = multiply_add(factor, columns[v], local.sums[row][v]);
       }
+    };
+    int64_t k = 0;
+    for (; k + 2 <= depth; k += 2) {
+      if constexpr (PREFETCH_BYTES > 0) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+          UNROLL for (int at = 0; at < 2 * PANEL * int(sizeof(Stored)); at += 64)
+            __builtin_prefetch(reinterpret_cast<const char*>(right + k * depth_stride + panel * panel_stride) + PREFETCH_BYTES + at);
+        }
+      }
+      advance(k);
+      advance(k + 1);
     }
+    if (k < depth) advance(k);
+    *this = local;
   }
 
   INLINE void write(int row, float* to) const {
@@ -214,10 +225,4 @@ INLINE void with_rows(int rows, Body body) {
   else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
 }
 
-// Calls body with a null pointer of the stored type. The codes are those of DTYPE_CODES in native.py.
-template <class Body>
-INLINE void with_stored_type(int code, Body body) {
-  if (code == 0) body(static_cast<float*>(nullptr));
-  else if (code == 1) body(static_cast<BFloat16*>(nullptr));
-  else body(static_cast<Float16*>(nullptr));
-}
+enum Dtype { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // as in native.py
