@@ -7,7 +7,7 @@ ARG CPU_BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${CPU_BASE} AS cpu
 
-# The kernels and the compiled layer are built at the first launch, for the processor that is found there.
+# The kernels are built at the first launch, for the processor that is found there.
 # Debian's archive drops a version once it is patched, so a pin would only break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # The engine binds its socket once the weights are in. By then gRPC's own backoff could be minutes.
 _RETRY_OPTIONS = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100))
+_PAUSE_SECONDS_A_STREAM = 1e-4
+_LONGEST_PAUSE_SECONDS = 0.019
 
 
 class Listener(Protocol):
@@ -34,6 +36,8 @@ class EngineClient:
         self._to_submit: dict[int, Request] = {}
         self._to_cancel: list[int] = []
         self._has_commands = asyncio.Event()
+        self._undelivered: list[Output] = []
+        self._pause: asyncio.TimerHandle | None = None
 
     async def info(self) -> EngineInfo:
         """Waits for as long as the engine takes to start."""
@@ -45,12 +49,14 @@ class EngineClient:
         generate = self._channel.stream_stream(
             wire.GENERATE_METHOD, request_serializer=wire.encode, response_deserializer=wire.decoder(Update)
         )
-        async for update in generate(self._commands()):
-            on_update(update)
-            for output in update.outputs:
-                # A cancelled request's outputs may still be on their way.
-                if (listener := self._listeners.get(output.request_id)) is not None:
-                    self._deliver(listener, output)
+        try:
+            async for update in generate(self._commands()):
+                on_update(update)
+                self._undelivered += update.outputs
+                if self._pause is None:
+                    self._deliver_all()
+        finally:
+            self._deliver_all()
 
     def submit(self, request: Request, listener: Listener) -> None:
         if (traceparent := current_traceparent.get()) is not None:
@@ -73,6 +79,17 @@ class EngineClient:
 
     async def close(self) -> None:
         await self._channel.close()
+
+    def _deliver_all(self) -> None:
+        """Then pauses for about as long as the writes take, so that in a crowd a write holds several tokens."""
+        outputs, self._undelivered, self._pause = self._undelivered, [], None
+        for output in outputs:
+            # A cancelled request's outputs may still be on their way.
+            if (listener := self._listeners.get(output.request_id)) is not None:
+                self._deliver(listener, output)
+        if outputs:
+            seconds = min(len(self._listeners) * _PAUSE_SECONDS_A_STREAM, _LONGEST_PAUSE_SECONDS)
+            self._pause = asyncio.get_running_loop().call_later(seconds, self._deliver_all)
 
     def _deliver(self, listener: Listener, output: Output) -> None:
         if output.finish_reason is not None or output.error is not None:

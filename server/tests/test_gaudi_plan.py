@@ -45,7 +45,7 @@ def test_llama_2_7b_fits_with_graphs_and_a_cache_of_32_gib(tmp_path):
     assert memory["weights"] == 2 * 6_738_415_616
     assert 5 * GIB < memory["graphs"] < memory["total"] <= memory["available"] == 96 * GIB
     assert {bucket["rows"] for bucket in made["decode_buckets"]} == {32, 64, 96, 128}
-    assert {bucket["tokens"] for bucket in made["prefill_buckets"]} == {256, 512, 768, 1024, 1536, 2048}
+    assert {bucket["tokens"] for bucket in made["prefill_buckets"]} == set(range(256, 2049, 256))
 
 
 def test_a_million_tokens_are_refused_with_a_budget_that_fits(tmp_path):

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from gaudi import run_on_card
 from gaudi_operators import objection
-from small_models import VOCABULARY, save_model
+from small_models import VOCABULARY, open_engine, save_model
 from tgi_protocol.config import Config
-from tgi_protocol.messages import Sampling
+from tgi_protocol.messages import Request, Sampling
 from tgi_server.assembly import draw_up
 from tgi_server.engine.step import PENDING, Chunk, History, Step
 from tgi_server.model.loading import load_model
@@ -171,3 +171,19 @@ def test_a_step_reads_nothing_back_and_leaves_no_tensor_on_the_host(folders, fam
 )
 def test_the_operator_check_objects(operator, args, cause):
     assert cause in objection(operator, args, {})
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.7, top_p=0.9, frequency_penalty=1)])
+def test_an_ordinary_step_makes_one_transfer_each_way(folders, monkeypatch, sampling):
+    engine, transfers = open_engine(folders["llama"], 2, disable_custom_kernels=True), []
+    for owner, name in (torch, "from_numpy"), (torch.Tensor, "tolist"):
+        stock = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda given, f=stock: transfers.append(f.__name__) or f(given))
+    for number in range(3):
+        engine.add(
+            Request(id=number, prompt_ids=(5, 6, 7), max_new_tokens=9, sampling=sampling, ignore_eos=True)
+        )
+    engine.step()
+    transfers.clear()
+    assert [engine.step().step.kind for _ in range(4)] == ["decode"] * 4
+    assert transfers == ["from_numpy", "tolist"] * 4

@@ -61,7 +61,9 @@ def _peaks(weight: Tensor) -> Tensor:
 def _converted(weight: Tensor, scales: Tensor, dtype: torch.dtype, fit: Callable[[Tensor], Tensor]) -> Tensor:
     """In pieces, as a float32 copy of the head would be the peak of the whole run."""
     codes = torch.empty(weight.shape, dtype=dtype)
-    for rows, own_codes, own_scales in zip(*(each.split(128) for each in (weight, codes, scales)), strict=True):
+    for rows, own_codes, own_scales in zip(
+        *(each.split(128) for each in (weight, codes, scales)), strict=True
+    ):
         own_codes.copy_(fit(rows / own_scales[:, None]))
     return codes
 

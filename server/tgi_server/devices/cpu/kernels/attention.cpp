@@ -16,6 +16,18 @@ struct Problem : Attention, Places {
   int64_t block_offset(int64_t token, int64_t kv_head, int64_t position) const {
     return (tables[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * head_dim;
   }
+  // The same for `count` panels from `position` on, without a division for each.
+  const int64_t* panel_offsets(int64_t token, int64_t kv_head, int64_t position, int64_t count) const {
+    static thread_local std::vector<int64_t> offsets;
+    offsets.resize(count);
+    const int32_t* block = tables + table_starts[token] + position / block_size;
+    int64_t slot = position % block_size;
+    for (int64_t& offset : offsets) {
+      offset = ((*block * kv_heads + kv_head) * block_size + slot) * head_dim;
+      if ((slot += PANEL) == block_size) slot = 0, block++;
+    }
+    return offsets.data();
+  }
   int64_t first_visible(int64_t token) const { return window ? std::max<int64_t>(0, positions[token] + 1 - window) : 0; }
 };
 
@@ -65,22 +77,20 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     for (int64_t d = 0; d < dim; d++) queries[row * dim + d] = p.query.at(token, head)[d] * p.scale;
     outputs[row] = p.output.at(token, head);
   }
-  const auto locate = [&](void* cache, int64_t position) {
-    return static_cast<const Stored*>(cache) + p.block_offset(first_token, kv_head, position) +
-           position % p.block_size * dim;
-  };
+  const int64_t panels = length / PANEL, *offsets = p.panel_offsets(first_token, kv_head, begin, panels);
+  const Stored *keys = static_cast<const Stored*>(p.keys), *values = static_cast<const Stored*>(p.values);
+  // A prompt's later tiles find the blocks in the cache.
+  const bool is_cold = first_token == 0 || p.table_starts[first_token - 1] != p.table_starts[first_token];
 
-  for (int64_t position = begin; position < end; position += PANEL) {
+  for (int64_t panel = 0; panel < panels; panel++) {
     // Blocks lie scattered, where the hardware cannot foresee them.
-    const Stored *next_keys = locate(p.keys, position + PANEL < end ? position + PANEL : position),
-                 *values = locate(p.values, position);
-    for (int64_t at = 0; at < PANEL * dim; at += 64 / sizeof(Stored)) {
-      __builtin_prefetch(next_keys + at);
-      __builtin_prefetch(values + at, 0, 2);
+    for (int64_t at = 0; is_cold && at < PANEL * dim; at += 64 / sizeof(Stored)) {
+      __builtin_prefetch(keys + offsets[std::min(panel + 2, panels - 1)] + at);
+      __builtin_prefetch(values + offsets[panel] + at, 0, 2);
     }
     Tile<ROWS, 1> tile;
-    tile.add(queries, dim, locate(p.keys, position), PANEL, 0, dim);
-    UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + position - begin);
+    tile.add(queries, dim, keys + offsets[panel], PANEL, 0, dim);
+    UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + panel * PANEL);
   }
   for (int row = 0; row < ROWS; row++) {
     const int64_t token = (first_row + row) / group;
@@ -92,9 +102,9 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
   // Only slots that this request wrote are read: what an earlier owner left there may be NaN.
   for (int64_t d = 0; d < dim; d += PANEL) {
     Tile<ROWS, 1> tile;
-    for (int64_t position = begin; position < end; position += PANEL)
-      tile.add(scores + position - begin, length, locate(p.values, position) + d, dim, 0,
-               std::min<int64_t>(PANEL, end - position));
+    for (int64_t panel = 0; panel < panels; panel++)
+      tile.add(scores + panel * PANEL, length, values + offsets[panel] + d, dim, 0,
+               std::min<int64_t>(PANEL, end - begin - panel * PANEL));
     UNROLL for (int row = 0; row < ROWS; row++) {
       UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store(outputs[row] + d + v * LANES, tile.sums[row][v] / totals[row]);
     }
