@@ -81,7 +81,7 @@ class EngineClient:
         await self._channel.close()
 
     def _deliver_all(self) -> None:
-        """Then pauses for about as long as the writes take, so that in a crowd a write holds several tokens."""
+        """Then pauses about as long as the writes take, so that in a crowd a write holds several tokens."""
         outputs, self._undelivered, self._pause = self._undelivered, [], None
         for output in outputs:
             # A cancelled request's outputs may still be on their way.
