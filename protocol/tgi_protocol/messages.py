@@ -11,7 +11,7 @@ MAX_BIASED_TOKENS = 1024
 FIRST_GUEST_ID = 2**62  # a router's requests count up from 1, and never get this far
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
+class Sampling(Struct, frozen=True, kw_only=True, cache_hash=True):
     """The defaults change nothing, and choose greedily."""
 
     temperature: float = 0.0  # 0 is greedy: the three filters and the seed then play no part
@@ -45,14 +45,14 @@ class Request(Struct, frozen=True, kw_only=True):
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
 
 
-class ScoredToken(Struct, frozen=True):
+class ScoredToken(Struct, frozen=True, omit_defaults=True, gc=False):
     id: int
     logprob: float
     top_ids: tuple[int, ...] = ()  # likeliest first; tokens that a filter removed are left out
     top_logprobs: tuple[float, ...] = ()
 
 
-class Output(Struct, frozen=True, kw_only=True):
+class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """News of one request. One with a `finish_reason` or an `error` is its last."""
 
     request_id: int

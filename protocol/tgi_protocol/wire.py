@@ -10,6 +10,9 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from msgspec.structs import replace
+
+from tgi_protocol.messages import Output, Update
 
 PACKAGE = "tgi_hpu.v1"
 SERVICE = f"{PACKAGE}.Engine"
@@ -32,10 +35,15 @@ def load_descriptors(file_name: str) -> Any:
 
 
 _POOL = load_descriptors("engine.desc")
+_pack = msgspec.msgpack.encode
 
 
 def encode(message: msgspec.Struct) -> bytes:
-    return _proto_class(type(message))(**msgspec.to_builtins(message)).SerializeToString()
+    if isinstance(message, Update):
+        fields = msgspec.to_builtins(replace(message, outputs=())) | {"outputs": _pack(message.outputs)}
+    else:
+        fields = msgspec.to_builtins(message)
+    return _proto_class(type(message))(**fields).SerializeToString()
 
 
 def decoder(kind: type[MessageT]) -> Callable[[bytes], MessageT]:
@@ -53,6 +61,8 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     arguments = get_args(kind)
     if type(None) in arguments:
         return _reader(arguments[0])
+    if kind == tuple[Output, ...]:
+        return msgspec.msgpack.Decoder(kind).decode
     if get_origin(kind) is dict:
         return dict
     if get_origin(kind) is tuple:

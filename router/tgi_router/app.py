@@ -7,19 +7,24 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tgi_router.access import ApiKey, with_cors
 from tgi_router.bodies import json_response
 from tgi_router.docs import openapi, page
 from tgi_router.endpoint import Endpoint
 from tgi_router.endpoints import endpoints
+from tgi_router.event_stream import DIRECT_SEND
 from tgi_router.failures import FAILURES, on_failure, use_openai_errors
 from tgi_router.service import Service
 
 
 class _App(Starlette):
     origins: Sequence[str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[DIRECT_SEND] = send
+        await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         """Starlette answers a crash outside all middleware, and a page could not read that reply."""

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # The engine binds its socket once the weights are in. By then gRPC's own backoff could be minutes.
 _RETRY_OPTIONS = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100))
 _PAUSE_SECONDS_A_STREAM = 1e-4
-_LONGEST_PAUSE_SECONDS = 0.019
+_LONGEST_PAUSE_SECONDS = 0.018
 
 
 class Listener(Protocol):

@@ -14,6 +14,8 @@ from tgi_router.headers import opening_headers
 from tgi_text.answer import Piece
 
 EVENT_STREAM = "text/event-stream"
+# In the scope: the HTTP server's own `send`. No middleware reads the middle of a stream.
+DIRECT_SEND = "tgi.send"
 
 # Proxies close a connection that stays silent, as one does while its request is queued.
 _KEEP_ALIVE_SECONDS = 15
@@ -52,7 +54,7 @@ class EventStream(Response):
             await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
             self._timer = self._loop.call_later(_KEEP_ALIVE_SECONDS, self._wake_if_silent)
             try:
-                last_events = await self._relay(send)
+                last_events = await self._relay(scope.get(DIRECT_SEND, send))
             except RequestError as error:
                 last_events = self._events.error(error)
             except ClientDisconnect:

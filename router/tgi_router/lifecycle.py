@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import socket
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from tgi_router.tracing import with_tracing
 _KEEP_ALIVE_SECONDS = 620
 # After the drain, only the last bytes of finished replies are left to send.
 _LAST_WRITES_SECONDS = 1
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
 class _HttpServer(uvicorn.Server):
@@ -36,6 +38,9 @@ class _HttpServer(uvicorn.Server):
 def serve(assignment: Assignment) -> None:
     if assignment.http_socket_fd is None:
         raise StartupError("The router was given no socket: start it with text-generation-launcher.")
+    # A full collection stalls every stream, and a token's objects form no cycles.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     uvloop.run(_serve(assignment, socket.socket(fileno=assignment.http_socket_fd)))
     tracing.flush()
 

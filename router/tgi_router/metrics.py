@@ -1,11 +1,12 @@
 """Prometheus metrics: TGI's under their exact names, and ours for the plan and the cache."""
 
-import collections
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import SummaryMetricFamily
+from prometheus_client.registry import Collector
 
 from tgi_protocol.errors import OverloadedError, RequestError, TemplateError, ValidationError
 from tgi_protocol.messages import EngineInfo, Request, Status, Update
@@ -32,6 +33,21 @@ _TGI_COUNTER = re.compile(
     rb"\b(tgi_(?:request|batch|batch_inference)_(?:count|success|failure|concat))_total\b"
 )
 _CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
+
+
+class _Totals(Collector):
+    """A summary that takes many observations at once: the library's takes two locks for each."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = name, text
+        self._count = self._sum = 0
+
+    def add(self, count: int, total: int) -> None:
+        self._count += count
+        self._sum += total
+
+    def collect(self) -> list[SummaryMetricFamily]:
+        return [SummaryMetricFamily(self._name, self._text, self._count, self._sum)]
 
 
 class Metrics:
@@ -100,9 +116,8 @@ class Metrics:
             self._prefill_size.observe(step.requests)
             if update.status.running > step.requests:
                 self._joins.labels("chunking").inc()
-        tokens = collections.Counter(output.request_id for output in update.outputs if output.token)
-        for count in tokens.values():
-            self._skipped_tokens.observe(count - 1)
+        owners = [output.request_id for output in update.outputs if output.token is not None]
+        self._skipped_tokens.add(count := len(set(owners)), len(owners) - count)
 
     def forget_engine(self) -> None:
         """Its gauges no longer hold, and another engine would count from zero."""
@@ -138,9 +153,8 @@ class Metrics:
         self._joins = self._counter("batch_concat", "Prefills beside other running requests", "reason")
         for reason in _JOIN_REASONS:
             self._joins.labels(reason)
-        self._skipped_tokens = Summary(
-            "tgi_request_skipped_tokens", "A request's tokens in a step, less one", registry=self._registry
-        )
+        self._skipped_tokens = _Totals("tgi_request_skipped_tokens", "A request's tokens in a step, less one")
+        self._registry.register(self._skipped_tokens)
 
     def _add_absent_stages(self) -> None:
         """Dashboards made for TGI ask for these series."""

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 from collections.abc import Callable
 
@@ -36,4 +37,6 @@ def start_engine(config: Config, make: Assembler = assemble) -> tuple[Engine, En
     gc.collect()
     gc.freeze()
     gc.enable()
+    # A step's tokens are sent by another thread, which by default would wait 5 ms for each turn.
+    sys.setswitchinterval(0.0005)
     return engine, info

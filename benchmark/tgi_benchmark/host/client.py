@@ -7,7 +7,6 @@ import tempfile
 import time
 from itertools import islice
 
-import aiohttp
 import msgspec
 import psutil
 import uvloop
@@ -24,6 +23,10 @@ from tgi_protocol.config import Config
 
 _TEXT = re.compile(rb'"text":"([^"]*)"')
 _PROMPT_MS = 50
+_HEAD = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+)
 
 Reads = list[tuple[float, bytes]]
 
@@ -54,24 +57,37 @@ def measure_host(model_id: str, workload: Workload) -> dict[str, dict[str, float
                 batch = list(islice(prompts, workload.streams))
                 before, begun = _processor_seconds(server.process.pid), time.monotonic()
                 with progress(f"Run {number} of {workload.runs}"):
-                    streams = uvloop.run(_stream(Endpoint(f"http://{HOST}:{port}"), workload, batch))
+                    streams = uvloop.run(_stream(port, workload, batch))
                 seconds, used = time.monotonic() - begun, _processor_seconds(server.process.pid) - before
                 rows[f"run {number}"] = _figures(streams, clock, workload, seconds, used)
     return rows
 
 
-async def _stream(endpoint: Endpoint, workload: Workload, prompts: list[str]) -> list[Reads]:
-    async def one(prompt: str) -> Reads:
-        async with session.post(endpoint.address(workload), json=endpoint.body(workload, prompt)) as response:
-            if response.status != 200:
-                raise BenchmarkError(f"HTTP {response.status}: {await response.text()}")
-            return [(time.monotonic(), data) async for data in response.content.iter_any()]
+class _Stream(asyncio.Protocol):
+    """An HTTP library would take as much of the two cores as the server does."""
 
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=60)
+    def __init__(self) -> None:
+        self.reads: Reads = []
+        self.ended = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.reads.append((time.monotonic(), data))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set()
+
+
+async def _stream(port: int, workload: Workload, prompts: list[str]) -> list[Reads]:
+    async def one(prompt: str) -> Reads:
+        transport, stream = await asyncio.get_running_loop().create_connection(_Stream, HOST, port)
+        body = msgspec.json.encode(Endpoint("").body(workload, prompt))
+        transport.write(_HEAD % len(body) + body)
+        await stream.ended.wait()
+        return stream.reads
+
     try:
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-            return await asyncio.gather(*map(one, prompts))
-    except aiohttp.ClientError as error:
+        return await asyncio.gather(*map(one, prompts))
+    except OSError as error:
         raise BenchmarkError(f"A stream failed: {error}") from None
 
 

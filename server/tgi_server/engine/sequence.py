@@ -32,6 +32,7 @@ class Sequence:
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
         self._block_size = block_size
+        self._longest = len(request.prompt_ids) + request.max_new_tokens
         self._table: tuple[int, ...] = ()
         self._keys: list[bytes] = []
         self._needs_history = False
@@ -46,9 +47,8 @@ class Sequence:
     @property
     def outstanding(self) -> int:
         """Tokens that a step could take now. The last token of an answer is never fed back."""
-        if self.pending and self.generated + self.pending >= self.request.max_new_tokens:
-            return 0
-        return len(self.token_ids) + self.pending - self.scheduled
+        known = len(self.token_ids) + self.pending
+        return 0 if self.pending and known >= self._longest else known - self.scheduled
 
     def reusable_keys(self) -> Iterator[bytes]:
         """Keys of the blocks that a prefix hit may supply: those whose logits nobody needs."""

@@ -18,7 +18,7 @@ class History(Struct, frozen=True):
     generated_ids: tuple[int, ...]
 
 
-class Chunk(Struct, frozen=True, kw_only=True):
+class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     """One request's part of a step."""
 
     request_id: int
@@ -49,7 +49,7 @@ class Step(Struct, frozen=True, kw_only=True):
         return self.shape.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
 
 
-class ChunkResult(Struct, frozen=True, kw_only=True):
+class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):
     token: ScoredToken | None = None
     prompt_scores: tuple[ScoredToken, ...] = ()
     error: str | None = None

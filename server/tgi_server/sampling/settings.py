@@ -51,7 +51,8 @@ class RowInputs:
         table[:, :SETTINGS] = self._padding
         samplings = [chunk.sampling or Sampling() for chunk in chunks]
         if chunks:
-            table[: len(chunks), :SETTINGS] = [settings_of(each, self.vocab_size) for each in samplings]
+            packed = b"".join([_packed_settings(each, self.vocab_size) for each in samplings])
+            table[: len(chunks), :SETTINGS] = np.frombuffer(packed, np.float32).reshape(-1, SETTINGS)
             table[: len(chunks), 1] = [chunk.slot for chunk in chunks]
         table[: len(hidden_rows), 0] = hidden_rows
         if drawn := [row for row, sampling in enumerate(samplings) if sampling.temperature > 0]:
@@ -75,6 +76,11 @@ def settings_of(sampling: Sampling, vocab_size: int) -> Settings:
         presence=sampling.presence_penalty,
         is_random=sampling.temperature > 0,
     )
+
+
+@lru_cache(maxsize=1024)
+def _packed_settings(sampling: Sampling, vocab_size: int) -> bytes:
+    return np.array(settings_of(sampling, vocab_size), np.float32).tobytes()
 
 
 def _factor(value: float) -> float:
