@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 # The engine binds its socket once the weights are in. By then gRPC's own backoff could be minutes.
 _RETRY_OPTIONS = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100))
-_PAUSE_SECONDS_A_STREAM = 1e-4
-_LONGEST_PAUSE_SECONDS = 0.018
+_PAUSE_SECONDS_A_STREAM = 2.5e-5
+_LONGEST_PAUSE_SECONDS = 0.006
 
 
 class Listener(Protocol):
@@ -37,7 +37,7 @@ class EngineClient:
         self._to_cancel: list[int] = []
         self._has_commands = asyncio.Event()
         self._undelivered: list[Output] = []
-        self._pause: asyncio.TimerHandle | None = None
+        self._pause: asyncio.Handle | None = None
 
     async def info(self) -> EngineInfo:
         """Waits for as long as the engine takes to start."""
@@ -81,7 +81,7 @@ class EngineClient:
         await self._channel.close()
 
     def _deliver_all(self) -> None:
-        """Then pauses about as long as the writes take, so that in a crowd a write holds several tokens."""
+        """Then pauses, the longer the more streams there are, so that in a crowd tokens share a write."""
         outputs, self._undelivered, self._pause = self._undelivered, [], None
         for output in outputs:
             # A cancelled request's outputs may still be on their way.
@@ -89,7 +89,11 @@ class EngineClient:
                 self._deliver(listener, output)
         if outputs:
             seconds = min(len(self._listeners) * _PAUSE_SECONDS_A_STREAM, _LONGEST_PAUSE_SECONDS)
-            self._pause = asyncio.get_running_loop().call_later(seconds, self._deliver_all)
+            # It starts after the writes, so there is always time to catch up with the engine's messages.
+            self._pause = asyncio.get_running_loop().call_soon(self._start_pause, seconds)
+
+    def _start_pause(self, seconds: float) -> None:
+        self._pause = asyncio.get_running_loop().call_later(seconds, self._deliver_all)
 
     def _deliver(self, listener: Listener, output: Output) -> None:
         if output.finish_reason is not None or output.error is not None:

@@ -75,7 +75,11 @@ class _CompletionReply(Reply):
         return self._envelope(choices, self._usage())
 
     def piece(self, choice: Choice, piece: Piece) -> bytes:
-        return event(self._envelope([self._choice(choice, (piece,), piece.ending)]))
+        if self._echo or self._with_logprobs:
+            part = self._choice(choice, (piece,), piece.ending)
+        else:
+            part = CompletionChoice(choice.index, piece.released, None, FINISH_REASONS[piece.ending])
+        return event(self._envelope([part]))
 
     def _choice(self, choice: Choice, pieces: Sequence[Piece], ending: Ending | None) -> CompletionChoice:
         """The next part of a choice. With `echo`, the first part starts with the prompt."""
