@@ -8,6 +8,8 @@ TORCH ?= torch==2.13.0
 TARGET ?= gaudi
 IMAGE ?= tgi-hpu:$(TARGET)
 DOCKER ?= docker
+# Test files that run at once; 0 runs them in this process.
+WORKERS ?= 2
 
 BIN := $(VENV)/bin
 
@@ -17,7 +19,7 @@ run: $(VENV)/.product
 	$(BIN)/text-generation-launcher --model-id $(MODEL) --port $(PORT) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 release-tests: $(VENV)/.release
 	$(BIN)/pytest --release $(ARGS)

@@ -5,9 +5,22 @@ from hypothesis import settings
 
 # As in the engine, and before torch is imported: references run beside servers, on the same cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(workers), 1)))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def three_threads():
+    """For the kernels' own tests, however few cores there are."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
 
 
 def pytest_addoption(parser):

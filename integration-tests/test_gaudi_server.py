@@ -71,7 +71,7 @@ def check_answers(server, model_id):
     [
         (None, "compile"),
         (None, "graphs"),
-        (GPT2, "limited graphs"),
+        pytest.param(GPT2, "limited graphs", marks=pytest.mark.release),
         pytest.param(None, "lazy", marks=pytest.mark.release),
         pytest.param(GPT2, "compile", marks=pytest.mark.release),
         pytest.param(SMOLLM, "compile", marks=pytest.mark.release),

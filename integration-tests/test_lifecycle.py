@@ -117,6 +117,7 @@ def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
         assert "Execution: eager" in server.log()
 
 
+@pytest.mark.release
 def test_sigterm_during_warmup_exits_and_leaves_nothing(tmp_path):
     # An empty cache keeps it compiling.
     with start(GPT2, *SMALL_LIMITS, "--execution", "compile", "--compile-cache", str(tmp_path)) as server:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import islice
 
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
@@ -64,4 +64,5 @@ def measure_loads(meter: Meter, rates: Sequence[float], sweep: int | None) -> li
 
 
 def poisson_arrivals(rate: float, count: int, chance: random.Random) -> list[float]:
-    return list(accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0.0))
+    """Given their number, they lie at random. So even a short run has the rate that it is labelled with."""
+    return [0.0, *sorted(chance.uniform(0, count / rate) for _ in range(count - 1))]

@@ -11,14 +11,13 @@ from msgspec.structs import replace
 from tgi_protocol import wire
 from tgi_protocol.errors import GenerationError, RequestError
 from tgi_protocol.messages import Command, EngineInfo, Output, Request, Update
+from tgi_router.pacer import Pacer
 from tgi_router.tracing import current_traceparent
 
 logger = logging.getLogger(__name__)
 
 # The engine binds its socket once the weights are in. By then gRPC's own backoff could be minutes.
 _RETRY_OPTIONS = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100))
-_PAUSE_SECONDS_A_STREAM = 2.5e-5
-_LONGEST_PAUSE_SECONDS = 0.006
 
 
 class Listener(Protocol):
@@ -36,8 +35,7 @@ class EngineClient:
         self._to_submit: dict[int, Request] = {}
         self._to_cancel: list[int] = []
         self._has_commands = asyncio.Event()
-        self._undelivered: list[Output] = []
-        self._pause: asyncio.Handle | None = None
+        self._pacer = Pacer(self._deliver)
 
     async def info(self) -> EngineInfo:
         """Waits for as long as the engine takes to start."""
@@ -52,11 +50,9 @@ class EngineClient:
         try:
             async for update in generate(self._commands()):
                 on_update(update)
-                self._undelivered += update.outputs
-                if self._pause is None:
-                    self._deliver_all()
+                self._pacer.add(update.outputs)
         finally:
-            self._deliver_all()
+            self._pacer.flush()
 
     def submit(self, request: Request, listener: Listener) -> None:
         if (traceparent := current_traceparent.get()) is not None:
@@ -80,22 +76,10 @@ class EngineClient:
     async def close(self) -> None:
         await self._channel.close()
 
-    def _deliver_all(self) -> None:
-        """Then pauses, the longer the more streams there are, so that in a crowd tokens share a write."""
-        outputs, self._undelivered, self._pause = self._undelivered, [], None
-        for output in outputs:
-            # A cancelled request's outputs may still be on their way.
-            if (listener := self._listeners.get(output.request_id)) is not None:
-                self._deliver(listener, output)
-        if outputs:
-            seconds = min(len(self._listeners) * _PAUSE_SECONDS_A_STREAM, _LONGEST_PAUSE_SECONDS)
-            # It starts after the writes, so there is always time to catch up with the engine's messages.
-            self._pause = asyncio.get_running_loop().call_soon(self._start_pause, seconds)
-
-    def _start_pause(self, seconds: float) -> None:
-        self._pause = asyncio.get_running_loop().call_later(seconds, self._deliver_all)
-
-    def _deliver(self, listener: Listener, output: Output) -> None:
+    def _deliver(self, output: Output) -> None:
+        # A cancelled request's outputs may still be on their way.
+        if (listener := self._listeners.get(output.request_id)) is None:
+            return
         if output.finish_reason is not None or output.error is not None:
             del self._listeners[output.request_id]
         if output.error is not None:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from small_models import open_engine, random_prompt, run, save_model
+from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.messages import Request, Sampling
 from tgi_server.devices.cpu import native, native_build
@@ -16,6 +17,7 @@ from tgi_server.devices.cpu.graphs.recorder import record
 from tgi_server.devices.cpu.graphs.replay import Replay
 from tgi_server.devices.cpu.graphs.values import TOKENS
 from tgi_server.devices.cpu.linear import NativeLinear
+from tgi_server.devices.folders import compile_cache
 from tgi_server.model.parts import Begun, Layers
 
 WIDTH = 42  # so that no vector divides it
@@ -24,8 +26,8 @@ LINEAR = NativeLinear(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manu
 
 
 @pytest.fixture(scope="module", autouse=True)
-def kernels(tmp_path_factory):
-    native.load(native_build.build(tmp_path_factory.mktemp("cache")))
+def kernels(three_threads):
+    native.load(native_build.build(compile_cache(Config(model_id="m"))))
 
 
 def by_head(x):

@@ -6,17 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from tgi_protocol.config import Config
 from tgi_server.devices.cpu import host, native, native_build
 from tgi_server.devices.cpu.linear import Int8Linear, NativeLinear
+from tgi_server.devices.folders import compile_cache
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
 @pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
-def kernels(request, tmp_path_factory):
+def kernels(request, three_threads):
     """This processor's build, and the portable code that processors without AVX2 get."""
-    native.load(native_build.build(tmp_path_factory.mktemp("cache"), request.param))
+    native.load(native_build.build(compile_cache(Config(model_id="m")), request.param))
 
 
 @pytest.mark.usefixtures("kernels")

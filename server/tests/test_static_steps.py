@@ -125,7 +125,7 @@ def test_two_workloads_give_one_trace_of_operators_that_the_card_has(folders):
     ]
     found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
     assert (found["differing"], found["objections"]) == ([], [])
-    assert found["buckets"] > 4 * 15
+    assert found["buckets"] >= 8 * len(cases)
     traced = {name.split(".")[1] for name in found["operators"]}
     assert traced >= {
         "fused_sdpa",
@@ -173,7 +173,9 @@ def test_the_operator_check_objects(operator, args, cause):
     assert cause in objection(operator, args, {})
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.7, top_p=0.9, frequency_penalty=1)])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(), Sampling(temperature=0.7, typical_p=0.9, frequency_penalty=1)]
+)
 def test_an_ordinary_step_makes_one_transfer_each_way(folders, monkeypatch, sampling):
     engine, transfers = open_engine(folders["llama"], 2, disable_custom_kernels=True), []
     for owner, name in (torch, "from_numpy"), (torch.Tensor, "tolist"):
