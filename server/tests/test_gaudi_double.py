@@ -119,9 +119,9 @@ def answers_with_a_tensor_outside_the_call(folder):
     answers = {"as built": answer(True)}
     forward, begin = ModelStep.forward, ModelStep.begin
 
-    def rebinding_forward(self, shape, description):
-        self.description = description
-        return forward(self, shape, description.clone())
+    def rebinding_forward(self, step):
+        self.description = self._describe(step)
+        return forward(self, step)
 
     ModelStep.forward = rebinding_forward
     ModelStep.begin = lambda self, kind, tokens, blocks, _: begin(
