@@ -51,7 +51,8 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, Rows<Value> rows,
   float sums[ROWS][STRIP];
   for (int panel = 0; panel < STRIP_PANELS; panel += PANELS) {
     Tile<ROWS, PANELS, Value> tile;
-    tile.template add<PREFETCH_BYTES>(input, rows.stride, strip + panel * rows.depth * PANEL, PANEL, rows.depth * PANEL, rows.depth);
+    // One row waits for memory alone, and the hardware then fetches best by itself.
+    tile.template add<ROWS == 1 ? 0 : PREFETCH_BYTES>(input, rows.stride, strip + panel * rows.depth * PANEL, PANEL, rows.depth * PANEL, rows.depth);
     UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, sums[row] + panel * PANEL);
   }
   const int columns = std::min<int64_t>(STRIP, p.outputs - first_column);
