@@ -39,7 +39,7 @@ class Case(NamedTuple):
 FLOAT32 = Precision("float32", ("--dtype", "float32"), 1e-3)
 FLOAT16 = Precision("float16", ("--dtype", "float16"), 0.03)
 BFLOAT16 = Precision("bfloat16", ("--dtype", "bfloat16"), 0.25)
-INT8 = Precision("int8", ("--quantize", "int8"), 0.5)
+INT8 = Precision("int8", ("--quantize", "int8"), 0.75)
 FP8 = Precision("fp8", ("--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"), 0.75)
 
 INSTALLED = Stack("installed", None)

@@ -18,7 +18,7 @@ class Ceiling(NamedTuple):
     flops_per_second: float
 
     def tokens_per_second(self, work: Work, plan: Plan, weight_bytes: int) -> float:
-        """A step takes as long as its reading or its arithmetic. `weight_bytes` is of each weight."""
+        """A step takes as long as its reading or its arithmetic."""
         model = plan.model
         in_layers = sum(linear.inputs * linear.outputs for linear in model.linears if linear.in_layer)
         attention = sum(4 * len(g.layers) * g.heads * g.head_dim for g in model.cache_groups)
@@ -29,7 +29,7 @@ class Ceiling(NamedTuple):
         def decode(context: int) -> float:
             flops = work.streams * (2 * model.linear_parameters + attention * context)
             cached = work.system_tokens + work.streams * (context - work.system_tokens)
-            read = weight_bytes * model.linear_parameters + cached * cache_bytes_per_token(model, plan.device)
+            read = weight_bytes + cached * cache_bytes_per_token(model, plan.device)
             return max(flops / self.flops_per_second, read / self.bytes_per_second)
 
         seconds = prefill(0, work.system_tokens)

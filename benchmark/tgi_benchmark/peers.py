@@ -54,7 +54,11 @@ class Contest:
         self.figures["Machine"] = {f"{self._threads} threads": machine}
         for precision in precisions:
             own = list(self._measure(ours.RECIPE, ours.RECIPE.dtypes[precision][0], None))
-            weights = WEIGHT_BYTES[precision] * plan.model.linear_parameters
+            # Our int8 leaves the head in 16 bits.
+            weights = sum(
+                each.inputs * each.outputs * (WEIGHT_BYTES[precision] if each.in_layer else 2)
+                for each in plan.model.linears
+            )
             if resident := own[-1].resident_bytes:
                 memory = {"Resident": (resident - plan.memory.kv_cache) / _MIB, "Weights": weights / _MIB}
                 self.figures.setdefault("Engine, less its cache, MiB", {})[precision] = memory
@@ -69,7 +73,7 @@ class Contest:
                 rivals = [other for other in others if other.work == measurement.work]
                 self.measurements += [measurement, *rivals]
                 if (comparison := compare_with_best(measurement, rivals)) and measurement.summary:
-                    limit = ceiling.tokens_per_second(work, plan, WEIGHT_BYTES[precision])
+                    limit = ceiling.tokens_per_second(work, plan, weights)
                     share = measurement.summary.output_tokens_per_second / limit
                     self.comparisons.append(replace(comparison, work=str(work), share_of_limit=share))
 

@@ -90,3 +90,9 @@ def test_what_generators_add_and_constrains_nothing_is_accepted():
 def test_whitespace_cannot_run_on(text, allowed):
     assert accepts(schema({"type": "object"}), text) == allowed
     assert accepts(Grammar("lark", f'start: "=" {lark_json({"type": "object"})}'), f"={text}") == allowed
+
+
+def test_a_schema_can_allow_any_whitespace():
+    strict, text = {"type": "object"}, '{\n  "a" :  1,\n  "b": 2\n}'
+    assert not accepts(schema(strict), text)
+    assert accepts(schema(strict | {"x-guidance": {"whitespace_flexible": True}}), text)

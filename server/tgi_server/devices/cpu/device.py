@@ -16,7 +16,7 @@ from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
 from tgi_server.devices.cpu import attention, compiler, host, native
 from tgi_server.devices.cpu.graphs.layers import RecordedLayers
-from tgi_server.devices.cpu.linear import Int8Linear, NativeLinear, OneDnnLinear
+from tgi_server.devices.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear
 from tgi_server.devices.cpu.native_build import BuildError
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.linear import PackedLinear
@@ -60,6 +60,7 @@ class CpuDevice(Device):
             default_cache_bytes=2 * 2**30,
             quantization=_quantization(config, model, self._has_kernels),
         )
+        self.quantizer = Int8Quantizer(self.facts.quantization.linears)
 
     def compilations(self) -> int:
         return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)
@@ -71,8 +72,6 @@ class CpuDevice(Device):
         return host.peak_resident_memory()
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
-        if self.facts.quantization.linears:
-            return Int8Linear(weight, bias)
         if self._has_kernels:
             return NativeLinear(weight, bias)
         if torch.backends.mkldnn.is_available() and self.facts.execution == "eager":
@@ -119,7 +118,8 @@ def _quantization(config: Config, model: ModelFacts, has_kernels: bool) -> Quant
         return Quantization()
     if not has_kernels:
         raise ConfigError(f"--quantize int8 needs the CPU kernels: {_FOR_KERNELS}.")
-    names = frozenset(linear.name for linear in model.linears)
+    # The head alone would add half as much error again.
+    names = frozenset(linear.name for linear in model.linears if linear.in_layer)
     return Quantization(linears=names, format="int8", method="a scale for each output")
 
 

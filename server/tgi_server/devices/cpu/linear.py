@@ -9,6 +9,7 @@ from torch.nn import functional
 from tgi_server.devices.cpu import operators
 from tgi_server.devices.cpu.native import PANEL, STRIP
 from tgi_server.model.linear import PackedLinear, frozen
+from tgi_server.model.quantizer import Packer, Quantizer
 
 
 class NativeLinear(PackedLinear):
@@ -52,6 +53,14 @@ class Int8Linear(PackedLinear):
         assert self.scales is not None
         codes = self.panels.unflatten(2, (PANEL, 2)).transpose(1, 2).reshape(len(self.scales), -1)
         return (codes * self.scales[:, None])[: self._outputs, : self._inputs]
+
+
+class Int8Quantizer(Quantizer):
+    def __init__(self, names: frozenset[str]) -> None:
+        self._names = names
+
+    def packer(self, names: tuple[str, ...]) -> Packer | None:
+        return Int8Linear if self._names.issuperset(names) else None
 
 
 def _peaks(weight: Tensor) -> Tensor:
