@@ -21,7 +21,7 @@ class Ceiling(NamedTuple):
         """A step takes as long as its reading or its arithmetic."""
         model = plan.model
         in_layers = sum(linear.inputs * linear.outputs for linear in model.linears if linear.in_layer)
-        attention = sum(4 * len(g.layers) * g.heads * g.head_dim for g in model.cache_groups)
+        attention = model.attention_flops_per_pair
 
         def prefill(start: int, count: int) -> float:
             return count * (2 * in_layers + attention * (start + count / 2)) / self.flops_per_second

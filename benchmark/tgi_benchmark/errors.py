@@ -9,3 +9,7 @@ def one_line(text: object, limit: int = 300) -> str:
     """Other programs' messages, such as a proxy's error page, can be any length."""
     line = " ".join(str(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def last_line(log: str) -> str:
+    return one_line(log.strip().rpartition("\n")[2])

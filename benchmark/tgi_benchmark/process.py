@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from tgi_benchmark.errors import BenchmarkError, one_line
+from tgi_benchmark.errors import BenchmarkError, last_line
 
 HOST = "127.0.0.1"
 # A first start may download the weights and compile every shape.
@@ -38,7 +38,7 @@ class ServerProcess:
 
     def _last_words(self) -> str:
         self.log.seek(0)
-        return one_line(self.log.read().decode(errors="replace").strip().rpartition("\n")[2])
+        return last_line(self.log.read().decode(errors="replace"))
 
 
 def free_port() -> int:

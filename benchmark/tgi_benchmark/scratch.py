@@ -5,7 +5,7 @@ import subprocess
 import venv
 from pathlib import Path
 
-from tgi_benchmark.errors import BenchmarkError, one_line
+from tgi_benchmark.errors import BenchmarkError, last_line
 
 
 class Scratch:
@@ -23,8 +23,7 @@ class Scratch:
         command = [self.python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
         run = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if run.returncode:
-            last_line = run.stderr.strip().rpartition("\n")[2]
-            raise BenchmarkError(f"pip cannot install {arguments[-1]}: {one_line(last_line)}")
+            raise BenchmarkError(f"pip cannot install {arguments[-1]}: {last_line(run.stderr)}")
 
     def switch_to(self, requirement: str) -> None:
         """A borrowed package that this breaks is replaced too: transformers imports some if they exist."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_benchmark.contenders.recipe import Launch, Recipe, Running
-from tgi_benchmark.errors import BenchmarkError, one_line
+from tgi_benchmark.errors import BenchmarkError, last_line
 from tgi_benchmark.results import Request, Run, Workload
 
 _WORKER = Path(__file__).with_name("openvino_worker.py")
@@ -27,7 +27,7 @@ def _start(launch: Launch) -> Iterator[Running]:
         [*export, "--weight-format", launch.dtype, weights], env=variables, capture_output=True, text=True
     )
     if exported.returncode:
-        raise BenchmarkError(f"optimum-cli cannot export the model: {_last_line(exported.stderr)}")
+        raise BenchmarkError(f"optimum-cli cannot export the model: {last_line(exported.stderr)}")
     # -I keeps the worker's folder off its import path.
     command = [str(launch.program), "-I", str(_WORKER), weights, str(launch.threads)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -41,7 +41,7 @@ def _start(launch: Launch) -> Iterator[Running]:
             if line := worker.stdout.readline():
                 return json.loads(line)
             log.seek(0)
-            raise BenchmarkError(f"OpenVINO stopped: {_last_line(log.read())}")
+            raise BenchmarkError(f"OpenVINO stopped: {last_line(log.read())}")
 
         def send(workload: Workload, prompts: list[str]) -> tuple[Run, list[str]]:
             print(json.dumps([prompts, workload.output_tokens]), file=worker.stdin, flush=True)
@@ -56,10 +56,6 @@ def _start(launch: Launch) -> Iterator[Running]:
             yield Running(send, command, reply(), worker.pid)
         finally:
             worker.kill()
-
-
-def _last_line(log: str) -> str:
-    return one_line(log.strip().rpartition("\n")[2])
 
 
 RECIPE = Recipe(name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",)}, start=_start)

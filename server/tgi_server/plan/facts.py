@@ -37,6 +37,11 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     def cached_values_per_token(self) -> int:
         return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
 
+    @property
+    def attention_flops_per_pair(self) -> int:
+        """Of one token attending to one other."""
+        return sum(4 * len(group.layers) * group.heads * group.head_dim for group in self.cache_groups)
+
 
 class Quantization(Struct, frozen=True, kw_only=True):
     linears: frozenset[str] = frozenset()  # those whose weights take a byte each

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tgi_server.plan.buckets import most_blocks
 from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, DeviceFacts, ModelFacts
 from tgi_server.plan.limits import Limits
 
@@ -90,7 +91,7 @@ def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts
     gathered_token = 3 * group.kv_heads * group.head_dim * value  # keys, values and a transposed copy
     if device.cache_dtype != device.dtype:
         gathered_token += 2 * group.kv_heads * group.head_dim  # as they were before widening
-    listed = min(limits.decode_rows * limits.blocks_per_request, limits.pool_blocks)
+    listed = most_blocks(limits, limits.decode_rows)
     per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT)
     decode = listed * (per_block + 4 * group.heads * group.head_dim * value)
     keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens

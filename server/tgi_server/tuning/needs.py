@@ -37,5 +37,5 @@ def cost(shape: Shape, plan: Plan) -> float:
     model = plan.model
     flops = _FLOPS_PER_CACHED_VALUE * model.cached_values_per_token
     if shape.kind == "prefill":
-        flops += shape.tokens * sum(4 * len(g.layers) * g.heads * g.head_dim for g in model.cache_groups)
+        flops += shape.tokens * model.attention_flops_per_pair
     return shape.tokens + shape.blocks * plan.limits.block_size * flops / (2 * model.linear_parameters)
