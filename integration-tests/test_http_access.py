@@ -75,7 +75,7 @@ def test_vertex_ai_finds_its_routes(guarded):
 
 
 def test_settings_reach_the_info_and_the_headers_that_a_page_may_read(guarded):
-    assert body(guarded.http.get("/info"))["max_best_of"] == 3
+    assert body(guarded.http.get("/info", headers=SIGNED))["max_best_of"] == 3
     request = {"inputs": PROMPT, "parameters": {"max_new_tokens": 1}}
     for route in "/generate", "/generate_stream":
         headers = guarded.http.post(route, json=request, headers=SIGNED | {"origin": "http://page"}).headers

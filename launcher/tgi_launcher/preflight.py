@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import tempfile
 
 from tgi_protocol import tracing
 from tgi_protocol.config import Config
@@ -12,6 +13,16 @@ from tgi_protocol.errors import StartupError
 def check(config: Config) -> None:
     if config.otlp_endpoint is not None:
         tracing.require_extra()
+
+
+def private_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Only this user can enter it, which is what keeps the engine's socket private."""
+    try:
+        return tempfile.TemporaryDirectory(prefix="tgi-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise StartupError(
+            f"No temporary folder can be made ({error.strerror}): free some space, or set TMPDIR."
+        ) from None
 
 
 def listen(config: Config, port: int, port_flag: str) -> socket.socket:

@@ -1,5 +1,6 @@
 """How the launcher's children get their settings, and why none outlives it."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -11,11 +12,17 @@ import msgspec
 
 from tgi_protocol import tracing
 from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
-from tgi_protocol.logs import configure_logging
+from tgi_protocol.errors import StartupError, is_full_disk
+from tgi_protocol.logs import configure_logging, hide_in_logs
+
+logger = logging.getLogger("tgi_launcher")
 
 # The child has logged the cause and the fix, so the launcher adds nothing.
 EXPLAINED_FAILURE = 2
+# To an engine that has stalled: print where each thread is.
+DUMP_SIGNAL = signal.SIGUSR1
+# To the router: no engine will come back.
+ABANDON_SIGNAL = signal.SIGUSR2
 # llguidance recurses deeply, in the router's threads and in the engine's.
 THREAD_STACK_BYTES = 16 * 2**20
 
@@ -25,24 +32,39 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
 
     config: Config
     engine_address: str  # a gRPC target
+    pulse_fd: int
     http_socket_fd: int | None = None  # the router's: bound and listening
     metrics_socket_fd: int | None = None  # likewise, for --prometheus-port
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [fd for fd in (self.pulse_fd, self.http_socket_fd, self.metrics_socket_fd) if fd is not None]
 
 
 def run_child(main: Callable[[Assignment], None]) -> None:
     threading.stack_size(THREAD_STACK_BYTES)
     # A terminal sends Ctrl-C to the whole group, and the launcher decides who stops when.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(DUMP_SIGNAL)
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
     configure_logging(assignment.config.log_level, assignment.config.json_output)
+    hide_in_logs(assignment.config.api_key)
     logging.captureWarnings(True)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
         tracing.configure_tracing(assignment.config)
         main(assignment)
     except StartupError as error:
-        logging.getLogger("tgi_launcher").error("%s", error)
+        logger.error("%s", error)
         os._exit(EXPLAINED_FAILURE)
+    except BaseException as error:
+        if is_full_disk(error):
+            logger.error("A disk is full: free some space in --compile-cache, HF_HOME or TMPDIR.")
+            os._exit(EXPLAINED_FAILURE)
+        logger.exception("The process failed.")
+        # An orderly exit would wait for threads that wait for this one.
+        os._exit(1)
 
 
 def _exit_with_launcher() -> None:

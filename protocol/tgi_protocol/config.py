@@ -61,6 +61,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(ge=0.01, le=1), _doc("share of that memory to use, on any device")
     ] = 1.0
     compile_cache: Annotated[str | None, _doc("folder for compiled code; unset: ~/.cache/tgi-hpu")] = None
+    rebuild_compile_cache: Annotated[bool, _doc("discard the device's compiled code at the start")] = False
     warmup: Annotated[
         WarmupMode, _doc("early: ready once every request has a warm shape; full: once all are warm")
     ] = "early"
@@ -106,6 +107,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     disable_grammar_support: Annotated[bool, _doc("refuse grammars, response formats and tools")] = False
     validation_workers: Annotated[Count, _doc("threads that tokenize")] = 2
     payload_limit: Annotated[Count, _doc("bytes in a request body")] = 2_000_000
+    request_timeout: Annotated[Count, _doc("seconds that a request may take, waiting included")] = 3600
+    client_timeout: Annotated[Count, _doc("seconds for a client to send a request, or to read on")] = 120
+    engine_stall_timeout: Annotated[
+        int, Meta(ge=2), _doc("seconds without progress after which the engine is restarted")
+    ] = 30
+    max_engine_restarts: Annotated[int, Meta(ge=0), _doc("restarts in a row before giving up")] = 10
     graceful_termination_timeout: Annotated[
         int, Meta(ge=0), _doc("seconds that running requests get after SIGTERM")
     ] = 90

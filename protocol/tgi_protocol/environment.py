@@ -7,6 +7,8 @@ from pathlib import Path
 
 # The first that is set counts, as in TGI.
 HUB_TOKEN_NAMES = ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+# The launcher's private folder, which is removed however it ends. It sets this for its children.
+SCRATCH_NAME = "TGI_HPU_SCRATCH"
 
 
 def variables() -> dict[str, str]:

@@ -1,5 +1,8 @@
 """Errors whose message is meant for a user: it names the cause and the fix."""
 
+import errno
+import os
+
 
 class StartupError(Exception):
     """The server cannot start. Commands print the message without a traceback."""
@@ -33,5 +36,17 @@ class UnavailableError(RequestError):
     error_type = "healthcheck"
 
 
+class DeadlineError(RequestError):
+    error_type = "timeout"
+
+
 class GenerationError(RequestError):
     """The engine accepted the request and could not finish it."""
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """By the text, as libraries in Rust and compilers pass on no number."""
+    if error is None:
+        return False
+    phrases = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+    return any(phrase in str(error) for phrase in phrases) or is_full_disk(error.__cause__)

@@ -2,8 +2,13 @@
 
 import json
 import logging
+import re
 import sys
+from collections.abc import Iterable
 from datetime import datetime, timezone
+
+from tgi_protocol import environment
+from tgi_protocol.config import HIDDEN
 
 LEVELS = {
     "trace": logging.DEBUG,
@@ -14,7 +19,24 @@ LEVELS = {
     "error": logging.ERROR,
 }
 _OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_protocol", "tgi_router", "tgi_server", "tgi_text")
+# A Hub token, and the user and password of a URL.
+_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
+# Shorter values, such as `true`, also occur by chance.
+_SHORTEST_SECRET = 6
 _is_shard = False
+_secrets: set[str] = set()
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    return _SECRET_TEXT.sub(HIDDEN, text)
+
+
+def hide_in_logs(*secrets: str | None) -> None:
+    """We log none, but a library's error may quote one."""
+    _secrets.update(filter(None, secrets))
 
 
 class _Formatter(logging.Formatter):
@@ -25,8 +47,9 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         timestamp = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
         target = record.name.partition(".")[0]
-        message = record.getMessage()
+        message = without_secrets(record.getMessage(), _secrets)
         trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        trace = without_secrets(trace, _secrets)
         if self._json_output and not _is_shard:
             fields = {"message": message + trace}
             return json.dumps(
@@ -41,6 +64,7 @@ class _Formatter(logging.Formatter):
 
 def configure_logging(level: str = "info", json_output: bool = False) -> None:
     """Libraries keep to warnings, whatever our own level is."""
+    hide_in_logs(*map(environment.variables().get, environment.HUB_TOKEN_NAMES))
     handler = logging.StreamHandler(sys.stdout if _is_shard else sys.stderr)
     handler.setFormatter(_Formatter(json_output))
     logging.basicConfig(level=max(logging.WARNING, LEVELS[level]), handlers=[handler], force=True)

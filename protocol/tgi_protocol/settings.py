@@ -12,7 +12,7 @@ from msgspec import inspect
 from tgi_protocol.config import Config, flag_name
 from tgi_protocol.environment import HUB_TOKEN_NAMES
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import configure_logging
+from tgi_protocol.logs import configure_logging, hide_in_logs
 from tgi_protocol.parsers import SPECIAL_PARSERS, parse_secret
 from tgi_protocol.tgi_options import OTHER_FLAGS, OTHER_VARIABLES
 
@@ -123,6 +123,7 @@ def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config
     start_logging(flags, variables)
     config, notes = read_settings(flags, variables)
     configure_logging(config.log_level, config.json_output)
+    hide_in_logs(config.api_key)
     for note in notes:
         logger.info("%s", note)
     return config

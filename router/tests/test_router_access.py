@@ -9,10 +9,12 @@ from openapi_spec_validator import validate
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
+from tgi_protocol.pulse import Pulse
 from tgi_router.app import create_app
 from tgi_router.service import Service
 
 KEY = "s3cret-Key"
+SIGNED = {"authorization": f"Bearer {KEY}"}
 APP = "https://app.example.com"
 MODEL = "/v2/models/{model_name}/versions/{model_version}"
 PROBES = {"/", "/health", "/ping", "/ready", "/live", "/v2/health/live", "/v2/health/ready", f"{MODEL}/ready"}
@@ -21,11 +23,11 @@ PROBES = {"/", "/health", "/ping", "/ready", "/live", "/v2/health/live", "/v2/he
 @pytest.fixture
 def starting(tmp_path):
     """Makes an application from settings, and gives the function that calls it."""
-    loop, services = asyncio.new_event_loop(), []
+    loop = asyncio.new_event_loop()
 
     async def build(settings):
-        services.append(Service(Config(model_id="org/model", **settings), f"unix:{tmp_path}/engine"))
-        transport = httpx.ASGITransport(create_app(services[-1]), raise_app_exceptions=False)
+        service = Service(Config(model_id="org/model", **settings), f"unix:{tmp_path}/engine", Pulse())
+        transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
         return httpx.AsyncClient(transport=transport, base_url="http://test")
 
     def make(**settings):
@@ -33,18 +35,16 @@ def starting(tmp_path):
         return lambda *target, **options: loop.run_until_complete(client.request(*target, **options))
 
     yield make
-    for service in services:
-        loop.run_until_complete(service.engine.close())
     loop.close()
 
 
 def operations(call):
-    for path, methods in call("GET", "/api-doc/openapi.json").json()["paths"].items():
+    for path, methods in call("GET", "/api-doc/openapi.json", headers=SIGNED).json()["paths"].items():
         for method, operation in methods.items():
             yield method.upper(), path, operation
 
 
-def test_the_key_guards_what_it_does_in_tgi_and_all_that_generates(starting):
+def test_the_key_guards_all_but_the_probes_and_the_metrics(starting):
     call = starting(api_key=KEY, aip_predict_route="/predict", aip_health_route="/up")
     unguarded = set()
     for method, path, operation in operations(call):
@@ -57,10 +57,19 @@ def test_the_key_guards_what_it_does_in_tgi_and_all_that_generates(starting):
             assert call(method, url, headers={"authorization": f"Bearer {KEY}"}).status_code != 401
         else:
             unguarded.add((method, path))
-    readable = PROBES | {"/metrics", "/up", "/info", "/v1/models", "/v1/models/{model}", "/v2", MODEL}
-    assert unguarded == {("GET", path) for path in readable} | {("POST", "/chat_tokenize")}
-    assets = re.findall(r'(?:src|href)="(.*?)"', call("GET", "/docs").text)
-    assert [call("GET", f"/{asset}").status_code for asset in assets] == [200] * 4
+    assert unguarded == {("GET", path) for path in PROBES | {"/metrics", "/up"}}
+
+
+def test_a_browser_gives_the_key_as_a_password_which_opens_only_the_docs(starting):
+    call = starting(api_key=KEY)
+    assets = re.findall(r'(?:src|href)="(.*?)"', call("GET", "/docs", headers=SIGNED).text)
+    assert len(assets) == 4
+    for path in ("docs", "api-doc/openapi.json", *assets):
+        assert call("GET", f"/{path}").headers["www-authenticate"].startswith("Basic ")
+        statuses = [call("GET", f"/{path}", auth=("anyone", key)).status_code for key in (KEY, KEY[:-1])]
+        assert statuses == [200, 401]
+    assert call("GET", "/docs", headers={"authorization": "Basic ="}).status_code == 401
+    assert call("POST", "/generate", auth=("anyone", KEY)).status_code == 401
 
 
 @pytest.mark.parametrize(
@@ -145,7 +154,7 @@ def test_vertex_variables_leave_an_existing_route_as_it_is(starting):
     call = starting(api_key=KEY, aip_predict_route="/invocations", aip_health_route="/v1/models")
     response = call("POST", "/invocations", json={}, headers={"authorization": f"Bearer {KEY}"})
     assert "`inputs`, `messages`, `prompt`" in response.json()["error"]
-    assert call("GET", "/v1/models").json()["error"]["http_status_code"] == 503
+    assert call("GET", "/v1/models", headers=SIGNED).json()["error"]["http_status_code"] == 503
 
 
 def test_the_document_is_valid_openapi(starting):

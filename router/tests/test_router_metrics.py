@@ -4,7 +4,9 @@ import pytest
 
 from tgi_protocol.errors import GenerationError, OverloadedError, TemplateError, ValidationError
 from tgi_protocol.messages import EngineInfo, Output, ScoredToken, Status, StepReport, TokenizerFiles, Update
-from tgi_router.metrics import Metrics
+from tgi_router.metrics import Metrics, RouterState
+
+IDLE = RouterState(is_ready=False, slots_taken=0, slots=128, held=0)
 
 
 def samples(metrics):
@@ -13,7 +15,7 @@ def samples(metrics):
 
 
 def test_names_are_exact_and_present_from_the_start():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     text = metrics.render().decode()
     assert "_created" not in text
     assert "# TYPE tgi_request_count counter\n" in text
@@ -36,7 +38,7 @@ def test_names_are_exact_and_present_from_the_start():
 
 
 def test_gauges_follow_the_engine_and_counters_outlast_it():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     metrics.record_update(Update(status=Status(waiting=1, preemptions=2, warmup_compilations=4)))
     metrics.record_update(Update(status=Status(waiting=3, running=2, preemptions=5, warmup_compilations=4)))
     assert (samples(metrics)["tgi_queue_size"], samples(metrics)["tgi_batch_current_size"]) == (3, 2)
@@ -49,7 +51,7 @@ def test_gauges_follow_the_engine_and_counters_outlast_it():
 
 
 def test_steps_are_counted_by_kind_and_outcome():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     step = StepReport(kind="decode", requests=2, seconds=0.25)
     metrics.record_update(Update(status=Status(), step=step))
     metrics.record_update(Update(status=Status(), step=step, outputs=(Output(request_id=1, error="NaN"),)))
@@ -60,7 +62,7 @@ def test_steps_are_counted_by_kind_and_outcome():
 
 
 def test_failures_are_labelled_by_kind_and_never_by_message():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     errors = [ValidationError("x"), OverloadedError("x"), TemplateError("x"), GenerationError("x"), None]
     for count, error in enumerate(errors, start=1):
         metrics.count_failures(error, count)
@@ -70,7 +72,7 @@ def test_failures_are_labelled_by_kind_and_never_by_message():
 
 def test_every_metric_of_tgi_has_its_type_and_labels():
     methods = ['method="decode"', 'method="prefill"']
-    failures = ("dropped", "generation", "incomplete", "overloaded", "template", "validation")
+    failures = ("dropped", "generation", "incomplete", "overloaded", "template", "timeout", "validation")
     stages = ("", "validation_", "queue_", "inference_", "mean_time_per_token_")
     expected = {
         "counter": {
@@ -98,7 +100,7 @@ def test_every_metric_of_tgi_has_its_type_and_labels():
         },
         "summary": {"request_skipped_tokens": [""]},
     }
-    text = Metrics().render().decode()
+    text = Metrics(lambda: IDLE).render().decode()
     for kind, names in expected.items():
         suffix = "" if kind in ("counter", "gauge") else "_sum"
         for name, labels in names.items():
@@ -107,7 +109,7 @@ def test_every_metric_of_tgi_has_its_type_and_labels():
 
 
 def test_buckets_are_those_of_tgi():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     limits = {"max_input_tokens": 1000, "max_total_tokens": 2000, "max_batch_total_tokens": 4000}
     engine = {"model_id": "m", "dtype": "float32", "device": "cpu", "execution": "eager", "vocab_size": 9}
     batches = {"max_batch_prefill_tokens": 1000, "max_batch_size": 4}
@@ -125,7 +127,7 @@ def test_buckets_are_those_of_tgi():
 
 
 def test_drafts_and_joins_are_counted():
-    metrics = Metrics()
+    metrics = Metrics(lambda: IDLE)
     outputs = tuple(Output(request_id=number, token=ScoredToken(5, -1.0)) for number in (1, 1, 1, 2))
     for kind, running, step_outputs in ("prefill", 1, ()), ("prefill", 2, ()), ("decode", 2, outputs):
         status = Status(running=running, draft_tokens=4, accepted_draft_tokens=2)

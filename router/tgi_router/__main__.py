@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tgi_protocol.child import Assignment, run_child
+from tgi_protocol.child import ABANDON_SIGNAL, Assignment, run_child
 
 
 def main(assignment: Assignment) -> None:
@@ -14,5 +14,6 @@ def main(assignment: Assignment) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    for number in (signal.SIGTERM, ABANDON_SIGNAL):
+        signal.signal(number, lambda *_: os._exit(0))
     run_child(main)

@@ -1,5 +1,7 @@
 """Who may call: the API key, and the origins of web pages."""
 
+import base64
+import contextlib
 import hashlib
 import hmac
 from collections.abc import Sequence
@@ -13,9 +15,9 @@ from tgi_router.headers import HEADER_NAMES
 
 
 class UnauthorizedError(HTTPException):
-    def __init__(self, problem: str) -> None:
+    def __init__(self, problem: str, challenge: str = "Bearer") -> None:
         message = f"Unauthorized: the API key is {problem}; send the header `Authorization: Bearer <key>`"
-        super().__init__(401, message, {"www-authenticate": "Bearer"})
+        super().__init__(401, message, {"www-authenticate": challenge})
 
 
 class ApiKey:
@@ -25,12 +27,34 @@ class ApiKey:
         self._digest = hashlib.sha256(key.encode()).digest()
 
     def check(self, request: Request) -> None:
-        # Starlette reads a header as Latin-1, so this gives back the bytes that were sent.
-        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer":
+        scheme, key = _credentials(request)
+        if scheme != b"bearer":
             raise UnauthorizedError("missing")
-        if not hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest):
+        if not self._is(key):
             raise UnauthorizedError("wrong")
+
+    def check_page(self, request: Request) -> None:
+        """A browser cannot open a page with a bearer token, so it asks for the key as a password.
+
+        No other route takes that: the browser goes on sending it, whichever site makes the call.
+        """
+        scheme, key = _credentials(request)
+        if scheme == b"basic":
+            with contextlib.suppress(ValueError):
+                key = base64.b64decode(key).partition(b":")[2]
+        if scheme not in (b"basic", b"bearer") or not self._is(key):
+            raise UnauthorizedError(
+                "wrong" if key else "missing", 'Basic realm="The API key is the password"'
+            )
+
+    def _is(self, key: bytes) -> bool:
+        return hmac.compare_digest(hashlib.sha256(key).digest(), self._digest)
+
+
+def _credentials(request: Request) -> tuple[bytes, bytes]:
+    # Starlette reads a header as Latin-1, so this gives back the bytes that were sent.
+    scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    return scheme.lower(), key.strip()
 
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:

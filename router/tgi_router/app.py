@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tgi_router.access import ApiKey, with_cors
 from tgi_router.bodies import json_response
 from tgi_router.docs import openapi, page
-from tgi_router.endpoint import Endpoint
+from tgi_router.endpoint import Endpoint, Handler
 from tgi_router.endpoints import endpoints
 from tgi_router.event_stream import DIRECT_SEND
 from tgi_router.failures import FAILURES, on_failure, use_openai_errors
@@ -41,11 +41,8 @@ def create_app(service: Service) -> Starlette:
         return json_response(document())
 
     routes = [_route(endpoint, key) for group in groups.values() for endpoint in group]
-    routes += [
-        Route("/api-doc/openapi.json", send_document),
-        Route("/docs", page.page),
-        Route("/docs/{name}", page.asset),
-    ]
+    pages = {"/api-doc/openapi.json": send_document, "/docs": page.page, "/docs/{name}": page.asset}
+    routes += [_page(path, handler, key) for path, handler in pages.items()]
     # Exact paths first: Vertex AI's health route can lie under /v1/models/.
     routes.sort(key=lambda route: bool(route.param_convertors))
     app = _App(routes=routes, exception_handlers=dict.fromkeys(FAILURES, on_failure))
@@ -57,8 +54,17 @@ def create_app(service: Service) -> Starlette:
 def _route(endpoint: Endpoint, key: ApiKey | None) -> Route:
     async def handle(request: Request) -> Response:
         use_openai_errors(request, endpoint.error_forms[0] == "openai")
-        if key is not None and endpoint.needs_key:
+        if key is not None and not endpoint.is_open:
             key.check(request)
         return await endpoint.handler(request)
 
     return Route(endpoint.path, handle, methods=[endpoint.method])
+
+
+def _page(path: str, handler: Handler, key: ApiKey | None) -> Route:
+    async def handle(request: Request) -> Response:
+        if key is not None:
+            key.check_page(request)
+        return await handler(request)
+
+    return Route(path, handle)

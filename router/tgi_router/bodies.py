@@ -10,6 +10,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_router.admission import Budget
 from tgi_router.errors import BodyError
 from tgi_router.service import service_of
 
@@ -19,6 +20,8 @@ JSON = "application/json"
 # Twice what a JSON schema may have, and far below what would exhaust the stack of anything that reads it.
 MAX_DEPTH = 128
 
+# These are not counted, so that large uploads which never end cannot shut them out.
+_SMALL_BODY_BYTES = 2**16
 _STEP_OF_BRACKET = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'[{]}"')
 
@@ -31,7 +34,9 @@ async def read_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != JSON and not media_type.endswith("+json"):
         raise BodyError(415, f"The request needs the header `Content-Type: {JSON}`")
-    data = await _read_bytes(request, service_of(request).config.payload_limit)
+    service = service_of(request)
+    data = await _read_bytes(request, service.config.payload_limit, service.uploads)
+    request.state.body_bytes = len(data)
     return data.removeprefix(codecs.BOM_UTF8)  # as in a file saved on Windows, and sent with curl
 
 
@@ -60,14 +65,20 @@ def _is_too_deep(data: bytes) -> bool:
     return MAX_DEPTH + 1 in accumulate(array("b", outside_strings))
 
 
-async def _read_bytes(request: Request, limit: int) -> bytes:
+async def _read_bytes(request: Request, limit: int, uploads: Budget) -> bytes:
     too_large = BodyError(413, f"The request body is larger than the payload limit of {limit} bytes")
     # The HTTP parser has checked that the header is a number. A chunked body comes without one.
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > limit:
-            raise too_large
+    data, taken = bytearray(), 0
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+            if len(data) > _SMALL_BODY_BYTES:
+                uploads.take(len(data) - taken)
+                taken = len(data)
+    finally:
+        uploads.give_back(taken)
     return bytes(data)

@@ -23,9 +23,4 @@ class Endpoint(Struct, frozen=True):
     events: tuple[Any, ...] = ()
     statuses: tuple[int, ...] = ()  # of failures, other than those of any body or key
     error_forms: tuple[Literal["tgi", "openai"], ...] = ("tgi",)  # the first holds until the body is read
-    is_open: bool = False  # a POST that needs no key
-
-    @property
-    def needs_key(self) -> bool:
-        """As in TGI, what only describes the server is open to all."""
-        return self.method == "POST" and not self.is_open
+    is_open: bool = False  # needs no key: for probes and metrics alone

@@ -16,7 +16,7 @@ from tgi_router.openai import chat, completions
 from tgi_router.openai import schema as openai
 
 _UNREADY = (503,)
-_GENERATING = (424, 429, 503)
+_GENERATING = (424, 429, 503, 504)
 _KSERVE_MODEL = "/v2/models/{model_name:path}/versions/{model_version}"
 _PLAIN_PATH = re.compile(r"/[^{}?#%\s]*")
 
@@ -65,7 +65,8 @@ _VERTEX = Endpoint(
     replies=(vertex.VertexResponse,),
     statuses=_GENERATING,
 )
-_HEALTH = Endpoint("GET", "/health", status_routes.ready, "Readiness", statuses=_UNREADY)
+_HEALTH = Endpoint("GET", "/health", status_routes.ready, "Readiness", statuses=_UNREADY, is_open=True)
+_LIVE = replace(_HEALTH, path="/live", handler=status_routes.live, summary="Liveness")
 
 _TGI = (
     Endpoint(
@@ -97,7 +98,7 @@ _TGI = (
         bodies=(tgi.GenerateRequest,),
         examples=examples.TOKENIZE,
         replies=(list[tgi.SimpleToken],),
-        statuses=_UNREADY,
+        statuses=(429, 503),
     ),
     Endpoint(
         "POST",
@@ -107,8 +108,7 @@ _TGI = (
         bodies=(openai.ChatRequest,),
         examples=examples.CHAT,
         replies=(model_routes.ChatTokenizeResponse,),
-        statuses=_UNREADY,
-        is_open=True,
+        statuses=(429, 503),
     ),
     Endpoint(
         "GET",
@@ -170,13 +170,13 @@ _HOSTING = (
 )
 _MONITORING = (
     *(replace(_HEALTH, path=path) for path in ("/health", "/ready", "/ping", "/")),
-    Endpoint("GET", "/live", status_routes.live, "Liveness"),
-    Endpoint("GET", "/metrics", status_routes.metrics, "Prometheus metrics", replies=(str,)),
+    _LIVE,
+    Endpoint("GET", "/metrics", status_routes.metrics, "Prometheus metrics", replies=(str,), is_open=True),
     *(
         replace(_HEALTH, path=path, handler=kserve.ready, replies=(kserve.Readiness,))
         for path in ("/v2/health/ready", f"{_KSERVE_MODEL}/ready")
     ),
-    Endpoint("GET", "/v2/health/live", kserve.live, "Liveness", replies=(kserve.Liveness,)),
+    replace(_LIVE, path="/v2/health/live", handler=kserve.live, replies=(kserve.Liveness,)),
 )
 
 

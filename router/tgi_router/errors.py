@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tgi_protocol.errors import (
+    DeadlineError,
     GenerationError,
     OverloadedError,
     RequestError,
@@ -41,6 +42,7 @@ _STATUS_AND_PREFIX: tuple[tuple[type[RequestError], int, str], ...] = (
     (OverloadedError, 429, ""),
     (GenerationError, 424, "Request failed during generation: "),
     (UnavailableError, 503, "Not ready: "),
+    (DeadlineError, 504, ""),
 )
 
 

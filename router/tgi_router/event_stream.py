@@ -61,7 +61,6 @@ class EventStream(Response):
                 return
             finally:
                 self._timer.cancel()
-        # The slot is free before the client sees the end, so that its next request finds room.
         await send({"type": "http.response.body", "body": last_events})
 
     async def _relay(self, send: Send) -> bytes:

@@ -8,8 +8,9 @@ from types import TracebackType
 
 from starlette.requests import ClientDisconnect, Request
 
-from tgi_protocol.errors import RequestError
+from tgi_protocol.errors import DeadlineError, RequestError
 from tgi_protocol.messages import Output
+from tgi_router.dispatch import Job
 from tgi_router.service import Service, service_of
 from tgi_router.timings import Timings
 from tgi_text.answer import Answer, Piece
@@ -39,6 +40,8 @@ class Generation:
         self.prompt_tokens = 0  # each prompt counts once
         self._validator = model.validator
         self._receive = request.receive
+        self._body_bytes: int = request.state.body_bytes
+        self._jobs: dict[Choice, Job] = {}
         self._prompts = prompts
         self._options = options
         self._dialect = dialect
@@ -61,7 +64,11 @@ class Generation:
         except RequestError as error:
             service.metrics.count_failures(error, count)
             raise
+        service.open_replies += 1
         self._watcher = asyncio.create_task(self._watch_client())
+        seconds = service.config.request_timeout
+        late = DeadlineError(f"The request did not finish within {seconds} s (--request-timeout)")
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, late)
         try:
             await self._submit()
         except BaseException as error:
@@ -111,25 +118,31 @@ class Generation:
         self._unread.append((choice, piece))
         if piece.ending is not None:
             self._unfinished -= 1
+            self.service.dispatcher.cancel(self._jobs[choice])  # after a stop string, it is still at work
+            if not self._unfinished:
+                self._stop_work()
         self._has_news.set()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
-        self._cancel_all()
+        if self.choices:  # until then, its slots stand for its place among the workers
+            self._stop_work()
         self._has_news.set()
 
     async def _submit(self) -> None:
         request_ids = [next(self.service.request_ids) for _ in self._prompts]
-        requests = await self.service.off_loop(
+        requests = await self.service.workers.run(
+            self._body_bytes,
             lambda: [
                 self._validator.validate(request_id, prompt, self._options, self._dialect)
                 for request_id, prompt in zip(request_ids, self._prompts, strict=True)
-            ]
+                if self._error is None
+            ],
         )
         # The client or the engine may have gone meanwhile.
         if self._error is not None:
             raise self._error
-        self.service.running_model()
+        self.service.check_not_ended()
         for valid in requests:
             self.prompt_tokens += len(valid.request.prompt_ids)
             self._start(valid)
@@ -140,21 +153,25 @@ class Generation:
         choice = Choice(self, len(self.choices), valid)
         self.choices.append(choice)
         self.service.metrics.record_submission(valid.request)
-        self.service.engine.submit(valid.request, choice)
+        self._jobs[choice] = self.service.dispatcher.submit(valid.request, choice)
 
     async def _watch_client(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self.fail(ClientDisconnect())
 
-    def _cancel_all(self) -> None:
-        for choice in self.choices:
-            self.service.engine.cancel(choice.request.id)
+    def _stop_work(self) -> None:
+        """The slots are free from here on, however long the client takes to read."""
+        self._deadline.cancel()
+        while self._jobs:
+            self.service.dispatcher.cancel(self._jobs.popitem()[1])
+        self.service.slots.give_back(self._slots)
+        self._slots = 0
 
     def _close(self, error: BaseException | None) -> None:
         self._watcher.cancel()
-        self._cancel_all()
-        self.service.return_slots(self._slots)
+        self._stop_work()
+        self.service.open_replies -= 1
         if self._unfinished:
             self.service.metrics.count_failures(error or self._error, self._unfinished)
 
@@ -186,9 +203,11 @@ class Choice:
     def fail(self, error: RequestError) -> None:
         self._generation.fail(error)
 
+    def generated_ids(self) -> list[int]:
+        return [token.id for token in self.answer.tokens]
+
     def _finish(self, queued_seconds: float) -> None:
         service, generated_tokens = self._generation.service, len(self.answer.pieces)
-        service.engine.cancel(self.request.id)  # after a stop string, the engine is still at work
         inference = max(time.perf_counter() - self._submitted_at - queued_seconds, 0.0)
         self.timings = Timings(
             validation=self._submitted_at - self._generation.arrived_at,

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import gc
+import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -14,10 +16,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tgi_protocol import tracing
-from tgi_protocol.child import Assignment
+from tgi_protocol.child import ABANDON_SIGNAL, Assignment
 from tgi_protocol.errors import StartupError
+from tgi_protocol.pulse import open_page
 from tgi_router import status_routes
 from tgi_router.app import create_app
+from tgi_router.connection import Connection, sweep
 from tgi_router.service import Service
 from tgi_router.tracing import with_tracing
 
@@ -41,33 +45,47 @@ def serve(assignment: Assignment) -> None:
     # A full collection stalls every stream, and a token's objects form no cycles.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    # While a thread works on a large prompt, the loop would wait 5 ms after each of its system calls.
+    sys.setswitchinterval(0.0005)
+    # The usual limit of 1,024 would let a crowd of idle connections shut the probes out.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     uvloop.run(_serve(assignment, socket.socket(fileno=assignment.http_socket_fd)))
     tracing.flush()
 
 
 async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     terminated = asyncio.Event()
+    service = Service(assignment.config, assignment.engine_address, open_page(assignment.pulse_fd))
+
+    def abandon() -> None:
+        service.end("the engine has stopped")
+        terminated.set()
+
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-    service = Service(assignment.config, assignment.engine_address)
+    asyncio.get_running_loop().add_signal_handler(ABANDON_SIGNAL, abandon)
     servers = {listener: _http_server(with_tracing(create_app(service)))}
     if assignment.metrics_socket_fd is not None:
         servers[socket.socket(fileno=assignment.metrics_socket_fd)] = _http_server(_metrics_app(service))
     http = {asyncio.create_task(server.serve([port])) for port, server in servers.items()}
-    link = asyncio.create_task(service.run())
+    connections = [server.server_state.connections for server in servers.values()]
+    chores = {
+        asyncio.create_task(service.run()),
+        asyncio.create_task(sweep(connections, assignment.config.client_timeout)),
+    }
     termination = asyncio.create_task(terminated.wait())
 
-    pending = {*http, link, termination}
-    while termination in pending and http <= pending:
-        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()  # a fault in one of them ends the process
+    done, _ = await asyncio.wait({*http, *chores, termination}, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()  # a fault in one of them ends the process
 
     await service.drain()
     for server in servers.values():
         server.should_exit = True
     await asyncio.gather(*http)
-    link.cancel()
-    await asyncio.wait([link])
+    for task in chores:
+        task.cancel()
+    await asyncio.wait(chores)
 
 
 def _metrics_app(service: Service) -> ASGIApp:
@@ -79,7 +97,7 @@ def _metrics_app(service: Service) -> ASGIApp:
 def _http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from tgi_protocol.errors import OverloadedError, RequestError, TemplateError, ValidationError
+from tgi_protocol.errors import DeadlineError, OverloadedError, RequestError, TemplateError, ValidationError
 from tgi_protocol.messages import EngineInfo, Request, Status, Update
 from tgi_router.timings import Timings
 
@@ -22,6 +23,7 @@ _FAILURES: tuple[tuple[type[BaseException], str], ...] = (
     (ValidationError, "validation"),
     (OverloadedError, "overloaded"),
     (TemplateError, "template"),
+    (DeadlineError, "timeout"),
     (RequestError, "generation"),
 )
 _CLIENT_LEFT = "dropped"
@@ -33,6 +35,13 @@ _TGI_COUNTER = re.compile(
     rb"\b(tgi_(?:request|batch|batch_inference)_(?:count|success|failure|concat))_total\b"
 )
 _CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
+
+
+class RouterState(NamedTuple):
+    is_ready: bool
+    slots_taken: int
+    slots: int
+    held: int  # admitted, and waiting for an engine
 
 
 class _Totals(Collector):
@@ -51,8 +60,10 @@ class _Totals(Collector):
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, router_state: Callable[[], RouterState]) -> None:
         self._registry = CollectorRegistry()
+        self._router_state = router_state
+        self._batch_size = 1
         self._status = Status()
         self._add_request_metrics()
         self._add_step_metrics()
@@ -65,6 +76,7 @@ class Metrics:
 
     def set_limits(self, info: EngineInfo) -> None:
         """The buckets of the token counts follow from limits that only the engine knows."""
+        self._batch_size = info.max_batch_size
         self._pool_tokens.set(info.max_batch_total_tokens)
         for histogram in (self._input_length, self._generated_tokens, self._max_new_tokens):
             self._registry.unregister(histogram)
@@ -119,9 +131,18 @@ class Metrics:
         owners = [output.request_id for output in update.outputs if output.token is not None]
         self._skipped_tokens.add(count := len(set(owners)), len(owners) - count)
 
+    def count_engine_loss(self) -> None:
+        self._engine_losses.inc()
+
     def forget_engine(self) -> None:
         """Its gauges no longer hold, and another engine would count from zero."""
         self._status = Status()
+
+    def _load(self) -> float:
+        """The demand on whatever runs out first. Past 1, requests wait."""
+        state, status = self._router_state(), self._status
+        cache = status.kv_cache_usage * (status.running + status.waiting) / max(status.running, 1)
+        return max(state.slots_taken / min(state.slots, self._batch_size), cache)
 
     def _add_request_metrics(self) -> None:
         self._requests = self._counter("request_count", "Prompts received")
@@ -167,7 +188,13 @@ class Metrics:
 
     def _add_status_metrics(self) -> None:
         self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
-        self._status_gauge("queue_size", "Requests waiting", "waiting")
+        state = self._router_state
+        self._gauge("ready", "1 when /ready answers 200").set_function(lambda: state().is_ready)
+        self._gauge("load", "Demand as a share of capacity").set_function(self._load)
+        self._gauge("queue_size", "Requests waiting").set_function(
+            lambda: self._status.waiting + state().held
+        )
+        self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
         self._status_gauge("batch_current_size", "Requests running", "running")
         self._status_gauge("batch_current_max_tokens", "Tokens that they may grow to", "running_max_tokens")
         self._status_gauge("kv_cache_usage", "Share of the KV cache that requests hold", "kv_cache_usage")
@@ -179,7 +206,7 @@ class Metrics:
             "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
             "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
             "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
-            "preemptions": self._counter("preemptions_total", "Requests paused for lack of cache blocks"),
+            "preemptions": self._counter("preemptions_total", "Requests paused for lack of memory"),
             "draft_tokens": self._counter("draft_tokens_total", "Tokens that speculation proposed"),
             "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Those that were right"),
         }

@@ -50,7 +50,7 @@ async def chat_tokenize(request: Request) -> Response:
         text = chat.prompt_text(request, body)
         return json_response(ChatTokenizeResponse(template_tokens(tokenizer, text), text))
 
-    return await service.off_loop(reply)
+    return await service.tokenize(request, reply)
 
 
 def template_tokens(tokenizer: TextTokenizer, text: str) -> list[SimpleToken]:

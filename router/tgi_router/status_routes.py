@@ -38,6 +38,7 @@ class Info(Struct, kw_only=True):
 
 
 async def live(request: Request) -> Response:
+    service_of(request).check_live()
     return Response()
 
 

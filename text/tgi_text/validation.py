@@ -28,6 +28,9 @@ NEW_TOKENS_WITHOUT_EOS = 100
 # The sampler computes in float32. Past these bounds a value chooses the same tokens, but could overflow.
 _SMALLEST_FACTOR = 1e-12
 _LARGEST_FACTOR = 1e12
+_ALWAYS_COUNTED_CHARACTERS = 2**17
+_AMPLE_CHARACTERS_A_TOKEN = 8
+_TOKENS_THAT_A_CUT_MAY_ADD = 256
 
 Prompt = str | Sequence[int] | Chat
 
@@ -140,7 +143,7 @@ class Validator:
         if not isinstance(prompt, Chat) and len(prompt) == 0:
             raise ValidationError(f"`{field}` cannot be empty")
         _check_range("truncate", truncate, 1, self.limits.max_input_tokens)
-        text, ids = self._tokenize(prompt, dialect)
+        text, ids = self._tokenize(prompt, dialect, is_cut=truncate is not None)
         if not ids:
             raise ValidationError(f"`{field}` cannot be empty, and this text has no tokens")
         if truncate is not None:
@@ -151,15 +154,24 @@ class Validator:
                 raise _broken(field, f"tokens with ids from 0 to {self.limits.vocab_size - 1}", token_id)
         return text, ids
 
-    def _tokenize(self, prompt: Prompt, dialect: Dialect) -> tuple[str | None, Sequence[int]]:
-        if isinstance(prompt, Chat):
-            text = self.chat_writer.render(prompt)
-            return text, self.tokenizer.encode(text, add_special_tokens=False)
+    def _tokenize(self, prompt: Prompt, dialect: Dialect, is_cut: bool) -> tuple[str | None, Sequence[int]]:
+        if not isinstance(prompt, str | Chat):
+            return None, prompt
         if isinstance(prompt, str) and dialect.text_is_ids:
             return prompt, parse_ids(prompt, dialect.prompt_field)
-        if isinstance(prompt, str):
-            return prompt, self.tokenizer.encode(prompt)
-        return None, prompt
+        text = prompt if isinstance(prompt, str) else self.chat_writer.render(prompt)
+        if not is_cut:
+            self._refuse_by_its_start(text, dialect.prompt_field)
+        return text, self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+
+    def _refuse_by_its_start(self, text: str, field: str) -> None:
+        """Counting all of a huge text would take seconds, and hundreds of megabytes."""
+        limit = self.limits.max_input_tokens
+        length = max(_ALWAYS_COUNTED_CHARACTERS // 2, _AMPLE_CHARACTERS_A_TOKEN * limit)
+        if len(text) > 2 * length:
+            count = len(self.tokenizer.encode(text[:length])) - _TOKENS_THAT_A_CUT_MAY_ADD
+            if count > limit:
+                raise ValidationError(f"`{field}` must have at most {limit} tokens. Given: more than {count}")
 
     def _allowance(self, prompt_tokens: int, max_new_tokens: int | None, dialect: Dialect) -> int:
         prompt, length = f"`{dialect.prompt_field}`", f"`{dialect.length_field}`"

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from tgi_maintenance.tgi.checkout import Checkout
 from tgi_maintenance.tgi.item import Item
-from tgi_router.metrics import Metrics
+from tgi_router.metrics import Metrics, RouterState
 
 _RECORDING = re.compile(r'\b(counter|gauge|histogram)!\(\s*"(\w+)"([^)]*)')
 _LABEL = re.compile(r'"(\w+)"\s*=>\s*"([^"]*)"')
 
 
 def read_metrics(checkout: Checkout) -> Iterator[Item]:
-    ours = Metrics().render().decode()
+    ours = Metrics(lambda: RouterState(False, 0, 1, 0)).render().decode()
     kinds = dict(re.findall(r"^# TYPE (\w+) (\w+)$", ours, re.MULTILINE))
     for kind, name, labels in _RECORDING.findall(checkout.rust("router/src") + checkout.rust("backends/v3")):
         gap = (

@@ -29,7 +29,8 @@ _MEANINGS = {
     422: "A value is missing, malformed or over a limit",
     424: "The engine could not finish the request",
     429: "Too many requests are in progress",
-    503: "The server is starting, is draining or has lost its engine",
+    503: "The server is starting, is draining, or its engine has stalled or is restarting",
+    504: "The request ran past its deadline",
 }
 
 
@@ -85,7 +86,7 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
         examples = {title: {"value": body} for title, body in endpoint.examples.items()}
         content = {JSON: schemas.any_of(endpoint.bodies) | {"examples": examples}}
         operation["requestBody"] = {"required": True, "content": content}
-    if endpoint.needs_key:
+    if not endpoint.is_open:
         statuses.add(401)
         operation["security"] = [{"key": []}] if config.api_key else [{}, {"key": []}]
     errors = [_ERROR_TYPES[form] for form in endpoint.error_forms]

@@ -65,6 +65,7 @@ class _LengthMismatchError(ValidationError):
 
 
 async def live(request: Request) -> Response:
+    service_of(request).check_live()
     return json_response(Liveness())
 
 

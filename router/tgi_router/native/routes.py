@@ -45,8 +45,8 @@ async def tokenize(request: Request) -> Response:
     if service.config.skip_tokenizer_in_tgi:
         raise ValidationError("/tokenize is off, as SKIP_TOKENIZER_IN_TGI is set: `inputs` is already ids")
     tokenizer = service.ready_model().validator.tokenizer
-    return await service.off_loop(
-        lambda: json_response([SimpleToken(*span) for span in tokenizer.spans(body.inputs)])
+    return await service.tokenize(
+        request, lambda: json_response([SimpleToken(*span) for span in tokenizer.spans(body.inputs)])
     )
 
 

@@ -13,7 +13,7 @@ from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_server.devices.cpu import native_build
 from tgi_server.devices.cuda.facts import cuda_facts
-from tgi_server.devices.folders import compile_cache
+from tgi_server.devices.folders import compile_cache, compiled_folder
 from tgi_server.devices.hpu import bridge
 from tgi_server.devices.hpu.facts import GAUDI_SETTINGS, hpu_facts
 from tgi_server.devices.hpu.fp8 import selection as fp8
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 Opener = Callable[[ModelFacts], "Device"]
 
 _ASKED = "as --device asks"
+_INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def prepare_device(config: Config, plan_only: bool = False) -> Opener:
@@ -39,9 +40,8 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     # once another process wants a core, it starves the very thread that it waits for.
     environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
     cache = compile_cache(config)
-    environment.export(
-        {"TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}, override=bool(config.compile_cache)
-    )
+    if config.compile_cache or config.rebuild_compile_cache or _INDUCTOR_CACHE not in environment.variables():
+        environment.export({_INDUCTOR_CACHE: str(compiled_folder(config, cache / "inductor"))})
 
     if config.device in ("auto", "hpu"):
         obstacle = bridge.load(config, cache)

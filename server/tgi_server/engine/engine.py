@@ -1,6 +1,6 @@
 """Schedule, run, record. The engine has no thread of its own: whoever holds it steps it."""
 
-import logging
+import contextlib
 import time
 from collections import deque
 from typing import Any, NamedTuple
@@ -10,13 +10,12 @@ from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import MAX_BIASED_TOKENS, Request, Status, StepReport, Update
 from tgi_server.engine.drafts import DraftingScheduler
 from tgi_server.engine.guide import Guide, Guides
+from tgi_server.engine.recovery import Recovery
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Runner, Step
 from tgi_server.engine.warmup import Warmup
 from tgi_server.plan.planner import Plan
 from tgi_server.plan.warm_set import WarmSet
-
-logger = logging.getLogger(__name__)
 
 
 class _Flight(NamedTuple):
@@ -43,6 +42,7 @@ class Engine:
         self.scheduler = scheduler_type(plan, shapes, eos_ids, config.prefix_caching)
         self._shapes = shapes
         self._runner = runner
+        self._recovery = Recovery(self.scheduler, runner, shapes)
         self._depth = steps_in_flight
         self._flights: deque[_Flight] = deque()
         self._padding_tokens = 0
@@ -83,12 +83,21 @@ class Engine:
     def step(self) -> Update:
         """Fills the pipeline, and returns the results of its oldest step."""
         started = time.perf_counter()
-        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
+        # A device that runs ahead may report one step's failure at another's.
+        depth = 1 if self._recovery.is_wary else self._depth
+        while len(self._flights) < depth and (step := self.scheduler.schedule()):
             self._flights.append(self._submit(step))
         if not self._flights:
             return Update(status=self.status())
         flight = self._flights.popleft()
-        outputs = self.scheduler.record(flight.step, self._collect(flight))
+        try:
+            results = self._collect(flight)
+        except Exception as error:
+            self._discard_flights()
+            outputs = self._recovery.after_failure(flight.step, error)
+        else:
+            outputs = self.scheduler.record(flight.step, results)
+            self._recovery.after_success()
         self._padding_tokens += flight.step.padding_tokens
         report = StepReport(
             kind="prefill" if flight.step.shape.kind == "prefill" else "decode",
@@ -127,12 +136,12 @@ class Engine:
             return _Flight(step, None, error)
 
     def _collect(self, flight: _Flight) -> list[ChunkResult]:
-        """A step that fails takes its own requests with it, and no others."""
-        try:
-            if flight.failure is not None:
-                raise flight.failure
-            return self._runner.collect(flight.ticket)
-        except Exception as error:
-            logger.exception("A step failed on %s.", flight.step.shape)
-            message = f"The model step failed with {type(error).__name__}; the server's log has the cause."
-            return [ChunkResult(error=message)] * len(flight.step.chunks)
+        if flight.failure is not None:
+            raise flight.failure
+        return self._runner.collect(flight.ticket)
+
+    def _discard_flights(self) -> None:
+        """They built on the step that failed."""
+        while self._flights:
+            with contextlib.suppress(Exception):
+                self._collect(self._flights.popleft())

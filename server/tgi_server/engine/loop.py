@@ -1,5 +1,6 @@
 """Drives an engine from a queue of commands, and gives warmup the time that is left."""
 
+import logging
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,13 +8,17 @@ from typing import NamedTuple
 
 from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import FIRST_GUEST_ID, Command, Output, Request, Update
+from tgi_protocol.pulse import Phase, Pulse
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.guide import Guide
+
+logger = logging.getLogger(__name__)
 
 Listener = Callable[[Update], None]
 
 # A client that sends one request after another leaves gaps too short to be worth a warmup.
 _IDLE_SECONDS = 0.05
+_BEAT_SECONDS = 0.25
 _GRAMMAR_THREADS = 2
 
 
@@ -37,8 +42,9 @@ _Item = Command | _Attach | _Detach | _Compiled
 class EngineLoop:
     """`run` takes its thread; the other methods are for other threads."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, pulse: Pulse | None = None) -> None:
         self._engine = engine
+        self._pulse = Pulse() if pulse is None else pulse
         self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._listener: Listener | None = None
         self._guests: list[Listener] = []
@@ -60,31 +66,38 @@ class EngineLoop:
         self._inbox.put(command)
 
     def run(self) -> None:
-        engine, warmup = self._engine, self._engine.warmup
+        engine, warmup, pulse = self._engine, self._engine.warmup, self._pulse
         while True:
             self._read_inbox()
             serving = warmup.ready and engine.has_work
             if serving:
-                self._emit(engine.step())
+                pulse.phase = Phase.COMPILING if warmup.is_off else Phase.SERVING
+                self._emit(update := engine.step())
+                if update.step is not None:  # a queue that never moves is a stall too
+                    pulse.beat(Phase.SERVING)
             if warmup.is_due_under_load if serving else not warmup.done:
+                pulse.beat(Phase.COMPILING)
                 warmup.warm_next()
+                pulse.beat(Phase.SERVING if warmup.ready else Phase.COMPILING)
                 self._emit(Update(status=engine.status()))
             self._was_serving = serving
 
     def _read_inbox(self) -> None:
         while True:
+            if self._engine.warmup.ready and not self._engine.has_work:
+                self._pulse.beat(Phase.SERVING)
             try:
                 item = self._inbox.get(timeout=self._patience())
             except queue.Empty:
                 return
             self._handle(item)
 
-    def _patience(self) -> float | None:
+    def _patience(self) -> float:
         """How long to wait for a command before doing something else."""
         if self._engine.has_work:
             return 0
         if self._engine.warmup.done:
-            return None
+            return _BEAT_SECONDS
         return _IDLE_SECONDS if self._was_serving else 0
 
     def _handle(self, item: _Item) -> None:
@@ -120,6 +133,9 @@ class EngineLoop:
             self._engine.add(request, guide.result() if guide else None)
         except RequestError as error:
             return [Output(request_id=request.id, error=str(error))]
+        except Exception:
+            logger.exception("Request %d could not be started.", request.id)
+            return [Output(request_id=request.id, error="It could not be started; the log has the cause.")]
         return []
 
     def _compile(self, request: Request) -> None:
@@ -133,5 +149,6 @@ class EngineLoop:
             self._engine.cancel(request_id)
 
     def _emit(self, update: Update) -> None:
+        self._pulse.was_ready |= update.status.ready
         for listener in filter(None, (self._listener, *self._guests)):
             listener(update)

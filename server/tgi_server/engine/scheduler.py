@@ -23,6 +23,9 @@ class Scheduler:
         self.prefix_hit_tokens = 0
         self.preemptions = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
+        # Of one step. They are lowered after a step has failed.
+        self.most_requests = plan.limits.max_batch_size
+        self.most_prefill_tokens = plan.buckets.prefill[-1].tokens
         self._shapes = shapes
         self._largest_prefill = plan.buckets.prefill[-1]
         self._largest_decode = plan.buckets.decode[-1]
@@ -69,11 +72,24 @@ class Scheduler:
                 outputs.append(output)
         return outputs
 
+    def take_back(self) -> None:
+        """Preempts the requests of every step in flight, whose results are lost."""
+        lost = {sequence for sequences in self._in_flight for sequence in sequences}
+        self._in_flight.clear()
+        for sequence in sorted(lost, key=lambda each: each.arrived_at, reverse=True):
+            sequence.forget_flights()
+            if sequence.finished:
+                self._release_when_idle(sequence)
+            else:
+                self._preempt(sequence)
+
     def _schedule_prefill(self) -> Step | None:
-        tokens_left, context_left = self._largest_prefill.tokens, self._largest_prefill.blocks
+        tokens_left, context_left = self.most_prefill_tokens, self._largest_prefill.blocks
         unfinished = deque(sequence for sequence in self.running.values() if sequence.outstanding > 1)
-        work = []
-        while tokens_left and (sequence := unfinished.popleft() if unfinished else self._admit()):
+        work: list[tuple[Sequence, int]] = []
+        while tokens_left and len(work) < self.most_requests:
+            if (sequence := unfinished.popleft() if unfinished else self._admit()) is None:
+                break
             if sequence.outstanding == 1:
                 continue  # one token is a decode row, whatever its origin
             context = ceil_div(sequence.scheduled, self._limits.block_size)
@@ -89,9 +105,9 @@ class Scheduler:
         chunks = self._launch(work)
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
-        largest = self._largest_prefill
+        tokens, blocks = self.most_prefill_tokens - tokens_left, self._largest_prefill.blocks - context_left
         return Step(
-            shape=self._shapes.fit("prefill", largest.tokens - tokens_left, largest.blocks - context_left),
+            shape=self._shapes.fit("prefill", tokens, blocks),
             chunks=chunks,
             sample_rows=sampled and self._shapes.fit_prompt_rows(sampled).tokens,
             score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
@@ -103,7 +119,7 @@ class Scheduler:
         # left out then go first the next time.
         ready.sort(key=lambda sequence: sequence.last_turn)
         work, listed = [], 0
-        for sequence in ready:
+        for sequence in ready[: self.most_requests]:
             if listed + len(sequence.blocks) > self._largest_decode.blocks:
                 break
             work.append((sequence, 1))
@@ -155,14 +171,14 @@ class Scheduler:
                 elif self._in_flight:
                     return False
                 else:
-                    self._preempt_youngest()
+                    self._preempt(next(reversed(self.running.values())))
         return True
 
     def _needs_block(self, sequence: Sequence) -> bool:
         return sequence.scheduled + sequence.outstanding > len(sequence.blocks) * self._limits.block_size
 
-    def _preempt_youngest(self) -> None:
-        _, sequence = self.running.popitem()
+    def _preempt(self, sequence: Sequence) -> None:
+        del self.running[sequence.request.id]
         self._release_when_idle(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1

@@ -36,9 +36,7 @@ class Sequence:
         self._table: tuple[int, ...] = ()
         self._keys: list[bytes] = []
         self._needs_history = False
-        wants_scores = request.score_prompt and not request.generated_ids
-        # The first prompt position that has no score yet; the very first token never gets one.
-        self._next_to_score = 1 if wants_scores else len(request.prompt_ids)
+        self._next_to_score = self._first_unscored()
 
     @property
     def generated(self) -> int:
@@ -101,6 +99,16 @@ class Sequence:
         self.pending += samples
         self.steps_in_flight += 1
         return chunk
+
+    def forget_flights(self) -> None:
+        """Its steps in flight will bring nothing."""
+        self.pending = self.steps_in_flight = 0
+        self._next_to_score = self._first_unscored()
+
+    def _first_unscored(self) -> int:
+        """A position in the prompt. The very first token never gets a score."""
+        wants_scores = self.request.score_prompt and not self.request.generated_ids
+        return 1 + len(self.prompt_scores) if wants_scores else len(self.request.prompt_ids)
 
     def _table_of(self, count: int) -> tuple[int, ...]:
         """Steps share it until it gains a block, so that scheduling does not slow down with the length."""

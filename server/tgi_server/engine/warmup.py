@@ -1,8 +1,10 @@
 """Warms the shapes: a few before serving, and the rest in the time that serving leaves."""
 
 import logging
+import re
 import time
 
+from tgi_protocol.errors import StartupError
 from tgi_server.engine.step import Runner
 from tgi_server.plan.warm_set import WarmSet
 
@@ -10,6 +12,10 @@ logger = logging.getLogger(__name__)
 
 # Under load, serving gets this many seconds for each one that warming takes.
 _SERVING_SHARE = 9
+# Only CUDA has a class for it. torch's CPU allocator and Gaudi's bridge raise a RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|can't allocate memory|Allocation failed", re.IGNORECASE
+)
 
 
 class Warmup:
@@ -19,7 +25,8 @@ class Warmup:
         self._runner = runner
         self._required = set(shapes.cold if mode == "full" else shapes.essential)
         self._next_turn_at = 0.0
-        if mode == "off":
+        self.is_off = mode == "off"
+        if self.is_off:
             logger.warning("Warmup is off: the first request on each shape waits while it compiles.")
             for shape in list(shapes.cold):
                 shapes.mark_warm(shape)
@@ -40,7 +47,15 @@ class Warmup:
     def warm_next(self) -> None:
         shapes, shape = self._shapes, self._shapes.cold[0]
         started, compiled_before = time.monotonic(), self._runner.compilations()
-        self._runner.warm(shape)
+        try:
+            self._runner.warm(shape)
+        except Exception as error:
+            if not _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"):
+                raise
+            raise StartupError(
+                f"Memory ran out on the shape {shape}: lower --cuda-memory-fraction, "
+                "--max-batch-total-tokens or --max-batch-prefill-tokens."
+            ) from None
         seconds = time.monotonic() - started
         self.compilations += self._runner.compilations() - compiled_before
         self._next_turn_at = time.monotonic() + _SERVING_SHARE * seconds

@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
+from tgi_protocol.errors import StartupError, is_full_disk
 from tgi_server.model.download_progress import show_progress, without_progress_bars
 from tgi_server.model.hub_cache import find_hub_cache
 
@@ -102,7 +102,9 @@ class Repository:
                 )
             )
         except Exception as error:
-            raise StartupError(f"Cannot get {settings.model_id}: {_explain(error)}") from None
+            full = f"the disk of {self._cache.folder} is full. Free some space, or set HF_HOME."
+            cause = full if is_full_disk(error) else _explain(error)
+            raise StartupError(f"Cannot get {settings.model_id}: {cause}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

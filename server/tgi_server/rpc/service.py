@@ -14,6 +14,9 @@ from tgi_protocol.messages import Command, EngineInfo, Update
 from tgi_server.engine.loop import EngineLoop
 from tgi_server.rpc.tracing import RequestSpans
 
+# A guest hears of every step, and is dropped if it stops reading. The router's requests bound its own.
+_MOST_UNREAD = 10_000
+
 
 def engine_service(info: EngineInfo, loop: EngineLoop) -> grpc.GenericRpcHandler:
     def generate(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
@@ -35,7 +38,12 @@ def engine_service(info: EngineInfo, loop: EngineLoop) -> grpc.GenericRpcHandler
 
 def _follow(loop: EngineLoop, commands: Iterator[Command], *, is_guest: bool) -> Iterator[Update]:
     updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
-    listener = updates.put
+
+    def listener(update: Update) -> None:
+        updates.put(update)
+        if is_guest and updates.qsize() == _MOST_UNREAD:
+            loop.detach(listener)
+            updates.put(None)
 
     def read_commands() -> None:
         with contextlib.suppress(grpc.RpcError):

@@ -11,6 +11,7 @@ from pathlib import Path
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
+from tgi_server.devices.folders import compiled_folder
 from tgi_server.devices.hpu import driver
 from tgi_server.devices.hpu.facts import hpu_dtype
 from tgi_server.devices.hpu.fp8 import selection as fp8
@@ -96,6 +97,6 @@ def _recipe_folder(config: Config, mode: Mode, cache: Path) -> Path:
         hpu_dtype(config),
         *fp8.cache_key(config),
     ]
-    folder = cache / "recipes" / re.sub(r"[^\w.+-]", "_", "-".join(parts))
+    folder = compiled_folder(config, cache / "recipes" / re.sub(r"[^\w.+-]", "_", "-".join(parts)))
     folder.mkdir(parents=True, exist_ok=True)
     return folder

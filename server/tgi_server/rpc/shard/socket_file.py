@@ -42,6 +42,8 @@ class SocketFile:
             server.add_insecure_port(f"unix://{quote(os.fsencode(self.path))}")
         except RuntimeError:
             raise self._refusal("binding failed") from None
+        # Whatever the umask is: the protocol has no key.
+        self.path.chmod(0o600)
 
     def remove(self) -> None:
         if self._is_ours:

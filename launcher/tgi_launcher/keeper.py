@@ -1,0 +1,89 @@
+"""Keeps an engine running: ends one that stalls, and replaces one that has died."""
+
+import logging
+import math
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tgi_launcher.child import Child, describe_exit
+from tgi_launcher.watchdog import Watchdog
+from tgi_protocol.child import DUMP_SIGNAL, EXPLAINED_FAILURE
+from tgi_protocol.config import Config
+from tgi_protocol.pulse import Phase, Pulse
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF_SECONDS = 30
+# An engine that has served for this long starts the count of restarts anew.
+_HEALTHY_SECONDS = 60
+_DUMP_SECONDS = 1
+
+
+class Keeper:
+    """Nothing here waits: the launcher calls `tend` several times a second."""
+
+    def __init__(self, config: Config, pulse: Pulse, start: Callable[[Config], Child]) -> None:
+        self.child: Child | None = None
+        self.failure: int | None = None  # an exit status, once it has given up
+        self._config = config
+        self._pulse = pulse
+        self._start = start
+        self._restarts = 0
+        self._start_at = self._kill_at = 0.0
+        self._serving_since = math.inf
+        self._will_rebuild = self._has_rebuilt = config.rebuild_compile_cache
+
+    def tend(self, now: float) -> None:
+        if self.child is None:
+            if self.failure is None and now >= self._start_at:
+                self._launch()
+        elif (code := self.child.process.poll()) is not None:
+            self.close()
+            self._mourn(code, now)
+        elif self._pulse.is_stalled:
+            if now >= self._kill_at:
+                self.child.kill()
+        elif (seconds := self._watchdog.check(now)) is not None:
+            logger.error("The engine has stalled: it has achieved nothing for %d s.", seconds)
+            self._pulse.is_stalled, self._kill_at = True, now + _DUMP_SECONDS
+            self.child.process.send_signal(DUMP_SIGNAL)
+        elif self._pulse.phase == Phase.SERVING:
+            self._serving_since = min(self._serving_since, now)
+
+    def close(self) -> None:
+        if self.child is not None:
+            self.child.close()
+            self.child = None
+
+    def _launch(self) -> None:
+        # Half-done answers must go on with the same weights, though the Hub's branch may have moved.
+        revision = self._pulse.model_sha.decode() or self._config.revision
+        config = replace(self._config, revision=revision, rebuild_compile_cache=self._will_rebuild)
+        self._pulse.beat(Phase.LOADING)
+        self._will_rebuild, self._serving_since = False, math.inf
+        self.child = self._start(config)
+        self._watchdog = Watchdog(self._pulse, self.child.process.pid, config.engine_stall_timeout)
+
+    def _mourn(self, code: int, now: float) -> None:
+        pulse, limit = self._pulse, self._config.max_engine_restarts
+        if code != EXPLAINED_FAILURE and not pulse.is_stalled:
+            logger.error("The engine %s.", describe_exit(code))
+        pulse.is_stalled = False
+        if now - self._serving_since >= _HEALTHY_SECONDS:
+            self._restarts = 0
+        is_own_fault = code not in (EXPLAINED_FAILURE, -signal.SIGKILL, -signal.SIGTERM)
+        if is_own_fault and pulse.phase == Phase.COMPILING and not self._has_rebuilt:
+            logger.warning("Its compiled code may be damaged, so it starts again and rebuilds that.")
+            self._will_rebuild = self._has_rebuilt = True
+        elif not pulse.was_ready:  # the same start would fail in the same way
+            self.failure = EXPLAINED_FAILURE if code == EXPLAINED_FAILURE else 1
+        elif self._restarts >= limit:
+            logger.error("Giving up after %d restarts in a row, which is --max-engine-restarts.", limit)
+            self.failure = 1
+        else:
+            seconds = min(2**self._restarts // 2, _LONGEST_BACKOFF_SECONDS)
+            self._restarts += 1
+            self._start_at = now + seconds
+            logger.warning("Restarting the engine in %d s (%d of %d).", seconds, self._restarts, limit)

@@ -1,0 +1,52 @@
+"""Tells a stalled engine from a busy one."""
+
+import contextlib
+
+import psutil
+
+from tgi_protocol.pulse import Phase, Pulse
+
+# How long an engine may go without a beat, in stall timeouts: using no processor, and using one.
+# Loading and compiling may wait for the Hub, or for another server's lock on the cache.
+_ALLOWANCES = {Phase.SERVING: (1, 10), Phase.COMPILING: (10, 120), Phase.LOADING: (10, 120)}
+_BUSY_SHARE = 0.05
+_SAMPLE_SECONDS = 0.5
+
+
+class Watchdog:
+    def __init__(self, pulse: Pulse, pid: int, timeout: float) -> None:
+        self._pulse = pulse
+        self._pid = pid
+        self._timeout = timeout
+        self._beats = -1
+        self._sampled_at = 0.0
+        self._used: float | None = None
+        self._silent = self._idle = 0.0
+
+    def check(self, now: float) -> float | None:
+        """The seconds without a beat, if they are too many."""
+        if (elapsed := now - self._sampled_at) < _SAMPLE_SECONDS:
+            return None
+        self._sampled_at, pulse = now, self._pulse
+        # A first start may download for hours.
+        if pulse.beats != self._beats or (pulse.phase == Phase.LOADING and not pulse.was_ready):
+            self._beats, self._used, self._silent, self._idle = pulse.beats, None, 0.0, 0.0
+            return None
+        # If the whole container was paused, that time is not the engine's fault.
+        elapsed = min(elapsed, 2 * _SAMPLE_SECONDS)
+        before, self._used = self._used, _processor_seconds(self._pid)
+        is_busy = before is not None and abs(self._used - before) > _BUSY_SHARE * elapsed
+        self._silent += elapsed
+        self._idle = 0.0 if is_busy else self._idle + elapsed
+        most_idle, most_silent = (self._timeout * factor for factor in _ALLOWANCES[Phase(pulse.phase)])
+        return self._silent if self._idle > most_idle or self._silent > most_silent else None
+
+
+def _processor_seconds(pid: int) -> float:
+    """With those of its compilers."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            total += sum(process.cpu_times()[:4])
+    return total

@@ -1,0 +1,43 @@
+"""An engine's signs of life, on a page of memory that the launcher and the router share with it.
+
+It needs no thread and no system call, so it tells of the engine's main thread and of nothing else.
+"""
+
+import ctypes
+import enum
+import mmap
+import os
+
+
+class Phase(enum.IntEnum):
+    LOADING = 0
+    COMPILING = 1  # any work that may compile
+    SERVING = 2
+
+
+class Pulse(ctypes.Structure):
+    _fields_ = (
+        # The engine writes these. The last two outlast it.
+        ("beats", ctypes.c_uint64),
+        ("phase", ctypes.c_uint8),
+        ("was_ready", ctypes.c_bool),
+        ("model_sha", ctypes.c_char * 65),
+        # The launcher writes this.
+        ("is_stalled", ctypes.c_bool),
+    )
+
+    def beat(self, phase: Phase) -> None:
+        """Says that something was achieved, and what comes next."""
+        self.phase = phase
+        self.beats += 1
+
+
+def create_page() -> int:
+    """Its descriptor. The page has no name, so it ends with the last process that holds it."""
+    descriptor = os.memfd_create("tgi-pulse")
+    os.ftruncate(descriptor, ctypes.sizeof(Pulse))
+    return descriptor
+
+
+def open_page(descriptor: int) -> Pulse:
+    return Pulse.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Pulse)))
