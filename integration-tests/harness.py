@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import containers
@@ -63,6 +64,13 @@ class Server:
                 return float(match[3])
         raise KeyError(f"{name} {labels}")
 
+    def child(self, module):
+        [found] = [each for each in psutil.Process(self.process.pid).children() if _runs(each, module)]
+        return found
+
+    def engine(self):
+        return self.child("tgi_server|faulty_engine")
+
     def is_ready(self):
         return self.http.get("/ready").status_code == 200
 
@@ -96,6 +104,15 @@ class Server:
             for line in reply.iter_lines():
                 if line.startswith("data:"):
                     yield json.loads(line.removeprefix("data:"))
+
+
+def _runs(process, module):
+    return re.search(rf"run_module\('({module})'", " ".join(process.cmdline()))
+
+
+def assert_all_end(processes):
+    _, left = psutil.wait_procs(processes, timeout=3)
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def free_port():

@@ -1,7 +1,6 @@
 """Starting, planning and stopping."""
 
 import json
-import signal
 import socket
 
 import httpx
@@ -12,6 +11,7 @@ from harness import (
     GPT2,
     SMALL_LIMITS,
     SMOLLM,
+    assert_all_end,
     free_port,
     launch,
     local_only,
@@ -117,6 +117,19 @@ def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
         assert "Execution: eager" in server.log()
 
 
+@local_only
+def test_sigterm_during_a_download_exits(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        silent_hub.settimeout(120)
+        address = f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        variables = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path)}
+        with start("acme/small", env=variables) as server, silent_hub.accept()[0]:
+            children = psutil.Process(server.process.pid).children(recursive=True)
+            server.process.terminate()
+            assert server.process.wait(5) == 0
+    assert_all_end(children)
+
+
 @pytest.mark.release
 def test_sigterm_during_warmup_exits_and_leaves_nothing(tmp_path):
     # An empty cache keeps it compiling.
@@ -142,19 +155,3 @@ def test_sigterm_during_a_stream_finishes_it_and_turns_new_work_away():
         assert httpx.post(f"{server.url}/generate", json={"inputs": "Hi"}).status_code == 503
         assert [event["index"] for event in events] == list(range(2, 251))
         assert server.process.wait(30) == 0
-
-
-@pytest.mark.parametrize("victim", ["launcher", "engine"])
-def test_when_one_process_is_killed_the_others_end(victim):
-    with launch(GPT2, *EAGER) as server:
-        children = psutil.Process(server.process.pid).children()
-        [engine] = [child for child in children if "tgi_server" in " ".join(child.cmdline())]
-        (engine if victim == "engine" else server.process).send_signal(signal.SIGKILL)
-        assert server.process.wait(30) != 0
-        assert victim == "launcher" or "The engine was killed" in server.log()
-    assert_all_end(children)
-
-
-def assert_all_end(processes):
-    _, left = psutil.wait_procs(processes, timeout=3)
-    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []

@@ -15,6 +15,12 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, name = self.server, self.path.partition("?")[0].rpartition("/")[2]
         hub.requests.append((self.path, self.headers))
+        if "/resolve/" in self.path and hub.is_gated:
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return None, b""
         if "/resolve/" in self.path:
             body = hub.files[name]
         elif "/tree/" in self.path:
@@ -46,6 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
 def loopback_hub(model, commit, files):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.model, hub.commit, hub.files, hub.downloads, hub.requests = model, commit, files, [], []
+        hub.is_gated = False
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:

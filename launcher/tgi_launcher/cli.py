@@ -27,7 +27,7 @@ def main() -> None:
     variables = environment.variables()
     start_logging(argparse.Namespace(json_output="--json-output" in sys.argv), variables)
     try:
-        config = configure(_read_flags(), variables)
+        config = configure(read_flags(sys.argv[1:]), variables)
         if config.env:
             log_surroundings(config)
         preflight.check(config)
@@ -40,13 +40,13 @@ def main() -> None:
         sys.exit(1)
 
 
-def _read_flags() -> argparse.Namespace:
+def read_flags(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="text-generation-launcher", description="Serve a language model over TGI's and OpenAI's APIs."
     )
     parser.add_argument("--version", "-V", action="version", version=f"%(prog)s {VERSION}")
     add_flags(parser)
-    flags, strays = parser.parse_known_args()
+    flags, strays = parser.parse_known_args(arguments)
     if strays:
         # Names alone: what follows a misspelt --api-key is the key.
         names = [match[0] for stray in strays if (match := re.match(r"--[\w-]+|-[a-zA-Z]$", stray))]

@@ -1,12 +1,13 @@
 import argparse
 import json
 import logging
+import sys
 
 import pytest
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
-from tgi_protocol.logs import _Formatter
+from tgi_protocol.logs import _Formatter, hide_in_logs
 from tgi_protocol.settings import add_flags, read_settings
 
 
@@ -131,3 +132,20 @@ def test_the_key_shows_in_no_message():
     with pytest.raises(ConfigError) as refusal:
         read(API_KEY="s3cret\x07")
     assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["MODEL_ID", "AIP_HEALTH_ROUTE", "COMPILE_CACHE"])
+def test_bytes_that_are_not_utf8_are_refused(name):
+    with pytest.raises(ConfigError, match=f"{name} cannot be .*UTF-8"):
+        read(**{name: "a\udcc0"})
+
+
+def test_a_secret_that_a_library_quotes_is_hidden():
+    hide_in_logs("k3y-of-the-server")
+    try:
+        raise ValueError("k3y-of-the-server")
+    except ValueError:
+        message = f"https://me:pass@hub.example refused hf_{'a' * 30}"
+        record = logging.LogRecord("httpx", logging.ERROR, "", 0, message, None, sys.exc_info())
+    text = _Formatter(False).format(record)
+    assert ("https://[hidden]@hub.example refused [hidden]" in text, "k3y" in text) == (True, False)

@@ -178,6 +178,8 @@ def _fields() -> list[_Field]:
 
 def _parse(field: _Field, given: _Given) -> Any:
     try:
+        if any("\ud800" <= character <= "\udfff" for character in given.text):
+            raise ValueError("expected text in UTF-8")
         if field.name in SPECIAL_PARSERS:
             return SPECIAL_PARSERS[field.name](given.text)
         return _parse_by_type(field.kind, given.text.strip())

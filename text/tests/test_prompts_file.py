@@ -44,6 +44,8 @@ def test_prompts_come_as_lines_json_or_csv(tmp_path, name, content, prompts):
         ("p.txt", b"caf\xe9", "not text in UTF-8"),
         ("p.jsonl", b'"a"\n{"query": "b"}', "line 2 must be a string"),
         ("p.jsonl", b'"a"\nb', "line 2 is not valid JSON"),
+        ("p.jsonl", b'{"text": "\\ud800a"}', "line 1 has a lone surrogate"),
+        ("p.json", b'[{"messages": [{"from": "human", "value": NaN}]}]', "entry 1 has .* NaN"),
         ("p.json", b"{}", "must hold a list"),
         ("p.csv", b"a,b\n1,2", "needs a header row"),
         ("p.csv", b"id,prompt\n1,a,b", "line 2 is not valid CSV"),

@@ -96,6 +96,16 @@ def _decode(text: str, where: str) -> Any:
 
 
 def _prompt(entry: Any, where: str) -> Prompt:
+    prompt = _find_prompt(entry, where)
+    # Python reads both, and no server does.
+    try:
+        json.dumps(prompt, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise ValueError(f"{where} has a lone surrogate, NaN or infinity in its prompt") from None
+    return prompt
+
+
+def _find_prompt(entry: Any, where: str) -> Prompt:
     if isinstance(entry, str):
         return entry
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}

@@ -36,6 +36,8 @@ def build_model(model_config: Any, trust_remote_code: bool) -> Any:
     config = copy.deepcopy(model_config)
     # A config file can ask for outputs that a step has no use for.
     config.output_attentions = config.output_hidden_states = False
+    # It can also name kernels, which transformers would fetch from the Hub and run.
+    config._experts_implementation = None
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=IMPLEMENTATION, trust_remote_code=trust_remote_code
     )

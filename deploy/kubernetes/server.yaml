@@ -1,0 +1,109 @@
+# One Gaudi card for each pod. docs/operations.md explains the figures.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: tgi-hpu-data
+spec:
+  # Weights and compiled recipes, shared so that a new pod neither downloads nor compiles.
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 100Gi
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tgi-hpu
+spec:
+  selector:
+    matchLabels: {app: tgi-hpu}
+  template:
+    metadata:
+      labels: {app: tgi-hpu}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
+    spec:
+      # The pause before SIGTERM, the drain, and the launcher's own five seconds.
+      terminationGracePeriodSeconds: 110
+      # Kubernetes' variables for services could be taken for the launcher's.
+      enableServiceLinks: false
+      hostIPC: true
+      containers:
+        - name: server
+          image: tgi-hpu:gaudi # as `make image` builds it: push it, and name your registry here
+          args:
+            - --model-id=meta-llama/Llama-3.1-8B-Instruct
+            - --max-total-tokens=4096
+            - --port=8080
+            - --graceful-termination-timeout=90
+            - --json-output
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tgi-hpu, key: hf-token}
+            - name: API_KEY
+              valueFrom:
+                secretKeyRef: {name: tgi-hpu, key: api-key}
+          ports:
+            - {name: http, containerPort: 8080}
+          resources:
+            limits:
+              habana.ai/gaudi: 1
+              memory: 64Gi
+              hugepages-2Mi: 12000Mi
+          securityContext:
+            capabilities:
+              add: [SYS_NICE]
+          # /live answers from the first seconds on, and through any download or compilation.
+          startupProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 1
+          lifecycle:
+            preStop:
+              # Until the service has stopped sending new requests, which a draining server would refuse.
+              exec:
+                command: [sleep, "10"]
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: tgi-hpu-data}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: tgi-hpu
+spec:
+  selector: {app: tgi-hpu}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: tgi-hpu
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: tgi-hpu}
+  minReplicas: 1
+  maxReplicas: 8
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: tgi_load}
+        target: {type: AverageValue, averageValue: 700m}
+  behavior:
+    # A pod takes minutes to load and warm up, so it is not given up lightly.
+    scaleDown:
+      stabilizationWindowSeconds: 900

@@ -1,0 +1,89 @@
+"""The real engine process over a stand-in for a card that crashes, hangs or dawdles when a prompt says so.
+
+It imports no torch, and so restarts in a moment. Tokens are given and returned as ids.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from byte_tokenizer import byte_tokenizer_json
+from paper_device import EOS, PaperDevice
+from sample_facts import IN_PLACE, LLAMA_7B
+from tgi_protocol.messages import EngineInfo, TokenizerFiles
+
+CRASH, HANG, SPIN, SLOW = range(250, 254)
+# While the file that this variable names exists, the engine does what it says as it warms up.
+AT_START = "FAULT_AT_START"
+
+_LAUNCHER = f"""#!{sys.executable}
+import functools
+from tgi_launcher import cli
+cli.supervise = functools.partial(cli.supervise, engine_module="faulty_engine")
+cli.main()
+"""
+
+
+class FaultyDevice(PaperDevice):
+    def warm(self, shape):
+        if (path := Path(os.environ.get(AT_START, "/none"))).exists() and not self.warm_shapes:
+            suffer(int(path.read_text()), seconds=5)
+        super().warm(shape)
+
+    def collect(self, ticket):
+        for chunk in self.steps.pop(0).chunks:
+            first_token = self.cache.get((chunk.block_ids[0], 0)) if chunk.start else chunk.token_ids[0]
+            suffer(first_token, seconds=600)
+        return super().collect(ticket)
+
+
+def suffer(fault, seconds):
+    if fault == CRASH:
+        os.kill(os.getpid(), 11)
+    elif fault == HANG:
+        ctypes.PyDLL(None).sleep(seconds)  # holding the interpreter's lock, as a driver may
+    elif fault == SLOW:
+        time.sleep(0.01)
+    elif fault == SPIN:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            pass
+
+
+def assemble(config):
+    from tgi_server.engine.engine import Engine
+    from tgi_server.plan.planner import make_plan
+
+    plan = make_plan(config, LLAMA_7B, IN_PLACE)
+    limits = {name: getattr(plan.limits, name) for name in EngineInfo.__struct_fields__ if "max_" in name}
+    files = TokenizerFiles(tokenizer_json=byte_tokenizer_json())
+    names = dict.fromkeys(("dtype", "device", "execution"), "paper")
+    info = EngineInfo(model_id=config.model_id, vocab_size=256, tokenizer=files, **names, **limits)
+    return Engine(config, plan, FaultyDevice(plan), frozenset([EOS])), info
+
+
+@contextlib.contextmanager
+def launch_faulty(*flags, name="paper", env=None):
+    from harness import launch
+
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "text-generation-launcher")
+        script.write_text(_LAUNCHER)
+        script.chmod(0o700)
+        paths = [
+            Path(__file__).parents[1] / name for name in ("integration-tests", "server/tests", "testing")
+        ]
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "SKIP_TOKENIZER_IN_TGI": "true"}
+        with launch(name, *flags, env=variables | (env or {}), scripts=Path(folder)) as server:
+            yield server
+
+
+if __name__ == "__main__":
+    from tgi_protocol.child import run_child
+    from tgi_server.__main__ import main
+
+    run_child(lambda assignment: main(assignment, assemble))

@@ -1,0 +1,116 @@
+"""Engines that die, hang or keep failing, under the real launcher and router."""
+
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import psutil
+import pytest
+
+from faulty_engine import AT_START, CRASH, HANG, SLOW, SPIN, launch_faulty
+from harness import assert_all_end, local_only
+from paper_device import expected_answer
+from tgi_protocol.messages import Request
+
+pytestmark = local_only
+
+QUICK_WATCHDOG = ("--engine-stall-timeout", "2")
+LENGTH = 300
+
+
+def begin_stream(server, *prompt):
+    """The function that reads it to its end, and says whether it was right."""
+    events = server.stream(",".join(map(str, prompt)), max_new_tokens=LENGTH, ignore_eos=True)
+    first = list(islice(events, 3))
+    wanted = expected_answer(Request(id=0, prompt_ids=prompt, max_new_tokens=LENGTH, ignore_eos=True))
+    return lambda: [event["token"]["id"] for event in (*first, *events)] == wanted
+
+
+def status(server, route):
+    return server.http.get(route).status_code
+
+
+def post(server, token):
+    return server.http.post("/generate", json={"inputs": f"{token},1", "parameters": {"max_new_tokens": 9}})
+
+
+def test_streams_outlast_a_killed_engine_even_during_a_drain():
+    with launch_faulty() as server:
+        streams = [begin_stream(server, SLOW, 1), begin_stream(server, SLOW, 2)]
+        server.engine().kill()
+        server.wait_until(lambda: status(server, "/ready") == 503)
+        assert (status(server, "/live"), server.metric("tgi_queue_size")) == (200, 2)
+        assert "restarting" in post(server, 1).json()["error"]
+        server.wait_until(server.is_ready)
+        assert server.metric("tgi_engine_restarts_total") == 1
+        server.process.terminate()
+        server.engine().kill()
+        assert [is_right() for is_right in streams] == [True, True]
+        assert server.process.wait(30) == 0
+        assert server.log().count("Connected") == 1
+
+
+@pytest.mark.parametrize("is_idle", [False, True], ids=["busy", "idle"])
+def test_a_frozen_engine_fails_the_liveness_probe_and_is_replaced(is_idle):
+    with launch_faulty(*QUICK_WATCHDOG) as server:
+        stream = None if is_idle else begin_stream(server, SLOW, 1)
+        (frozen := server.engine()).suspend()
+        server.wait_until(lambda: status(server, "/live") == 503)
+        assert status(server, "/v2/health/live") == status(server, "/ready") == 503
+        server.wait_until(server.is_ready)
+        assert (status(server, "/live"), frozen.is_running()) == (200, False)
+        assert (stream or begin_stream(server, 1))()
+
+
+@pytest.mark.parametrize("fault", [CRASH, pytest.param(HANG, marks=pytest.mark.release)])
+def test_a_request_that_keeps_killing_the_engine_fails_alone(fault):
+    with launch_faulty(*QUICK_WATCHDOG) as server:
+        streams = [begin_stream(server, SLOW, 1), begin_stream(server, SLOW, 2)]
+        for _ in range(2):  # the second try reaches no engine
+            reply = post(server, fault)
+            assert (reply.status_code, "keeps crashing" in reply.text) == (424, True)
+            server.wait_until(server.is_ready)
+            assert server.metric("tgi_engine_restarts_total") == 4
+        assert [is_right() for is_right in streams] == [True, True]
+        assert re.findall(r"Restarting the engine in (\d+) s", server.log()) == ["0", "1", "2", "4"]
+        assert "in suffer" in server.log()  # where it was
+
+
+@pytest.mark.release
+def test_a_step_that_spins_for_ever_is_a_stall_too():
+    with launch_faulty(*QUICK_WATCHDOG, "--max-engine-restarts", "0") as server:
+        assert "the engine has stopped" in post(server, SPIN).text
+        assert int(re.search(r"achieved nothing for (\d+) s", server.log())[1]) >= 20
+
+
+def test_a_long_reload_is_no_stall_and_restarts_have_a_limit(tmp_path):
+    fault, flags = tmp_path / "fault", (*QUICK_WATCHDOG, "--max-engine-restarts", "2")
+    with launch_faulty(*flags, env={AT_START: str(fault)}) as server, ThreadPoolExecutor() as pool:
+        fault.write_text(str(HANG))
+        server.engine().kill()
+        server.wait_until(lambda: not server.is_ready())
+        liveness = set()
+        server.wait_until(lambda: liveness.add(status(server, "/live")) or server.is_ready())
+        assert liveness == {200}
+
+        fault.write_text(str(CRASH))
+        reply = pool.submit(post, server, CRASH)
+        assert server.process.wait(60) == 1
+        assert (reply.result().status_code, "engine has stopped" in reply.result().text) == (424, True)
+        assert "Giving up after 2 restarts" in server.log()
+
+
+@pytest.mark.parametrize("victim", ["launcher", "router"])
+def test_nothing_outlives_a_killed_launcher_or_router(victim):
+    with launch_faulty() as server:
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        folder = server.engine_socket.resolve().parent
+        assert folder.stat().st_mode & 0o777 == 0o700
+        assert server.engine().net_connections("inet") == []
+        server.engine().suspend()  # so that it cannot leave by itself
+        (server.process if victim == "launcher" else server.child("tgi_router")).send_signal(signal.SIGKILL)
+        assert server.process.wait(30) != 0
+        assert_all_end(processes)
+        assert not folder.exists()
+        assert not server.engine_socket.is_symlink()

@@ -1,0 +1,83 @@
+"""Twice the clients that the server has room for, while its engine is killed again and again."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import psutil
+import pytest
+
+from harness import GPT2, SMOLLM, launch, local_only
+from soak import Crowd, make_bodies
+
+pytestmark = local_only
+
+SLOTS, POOL, KEY = 16, 640, "a-key-that-no-log-holds"
+# Fewer rows than slots, and too few blocks for the rows: requests queue, are preempted and evict each other.
+FLAGS = (
+    *("--execution", "graphs", "--max-input-tokens", "128", "--max-total-tokens", str(POOL)),
+    *("--max-batch-total-tokens", str(POOL), "--max-batch-prefill-tokens", "64", "--max-batch-size", "12"),
+    *("--max-concurrent-requests", str(SLOTS), "--log-level", "debug"),
+)
+GAUGES = ("queue_size", "batch_current_size", "batch_current_max_tokens", "kv_cache_usage", "load")
+
+
+class Soak(NamedTuple):
+    model: str
+    bodies: int
+    seconds: int
+    kills: int
+    # The last engine lives long, or its restarts would hide a leak.
+    seconds_between_kills: int
+
+
+@pytest.mark.parametrize(
+    "soak",
+    [Soak(GPT2, 16, 15, 1, 4), pytest.param(Soak(SMOLLM, 96, 1200, 10, 60), marks=pytest.mark.release)],
+    ids=["quick", "twenty minutes"],
+)
+def test_every_accepted_request_is_answered_as_it_is_alone(soak):
+    bodies, memory, interrupted = make_bodies(soak.bodies, random.Random(0)), defaultdict(list), []
+
+    def direct():
+        started = since = time.monotonic()
+        while (now := time.monotonic()) - started < soak.seconds or now - since < 3:
+            time.sleep(0.5)
+            if len(interrupted) < soak.kills and now - since > soak.seconds_between_kills:
+                interrupted.append(server.metric("tgi_batch_current_size"))
+                server.engine().kill()
+                server.wait_until(lambda: server.metric("tgi_engine_restarts_total") == len(interrupted))
+                server.wait_until(server.is_ready)
+                since = time.monotonic()
+            elif now - started > 180 and now - since > 20:
+                processes = psutil.Process(server.process.pid), server.child("tgi_router"), server.engine()
+                for name, process in zip(("launcher", "router", "engine"), processes, strict=True):
+                    memory[name].append(process.memory_info().rss)
+
+    with launch(soak.model, *FLAGS, env={"HF_TOKEN": KEY, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}) as server:
+        answers = [server.http.post("/generate", json=body).raise_for_status().json() for body in bodies]
+        crowd = Crowd(server.url, bodies, answers)
+        asyncio.run(crowd.run(2 * SLOTS, direct))
+
+        server.wait_until(lambda: not any(server.metric(f"tgi_{gauge}") for gauge in GAUGES), 10)
+        counted = ("preemptions_total", "prefix_cache_hit_tokens_total", "engine_restarts_total")
+        totals = {name: server.metric(f"tgi_{name}") for name in counted}
+        # Only a whole pool holds this request.
+        whole = server.generate(" a" * 128, max_new_tokens=POOL - 128, ignore_eos=True)
+        log = server.log()
+
+    slowest = statistics.quantiles(crowd.live_seconds, n=100)[-1]
+    spreads = {name: max(sizes) / min(sizes) - 1 for name, sizes in memory.items()}
+    print(dict(crowd.counts), totals, f"/live at the 99th percentile: {slowest:.3f} s; memory: {spreads}")
+    assert set(crowd.counts) == {"answered", "left", "refused", 429, 503}
+    assert whole["generated_tokens"] == POOL - 128
+    assert totals["engine_restarts_total"] == soak.kills
+    assert min(interrupted) > 0
+    assert [word for word in ("Traceback", KEY, "Fishermen", "lighthouse") if word in log] == []
+    if soak.kills > 1:
+        assert all(totals.values())
+        assert slowest < 0.25
+        assert max(spreads.values()) < 0.05

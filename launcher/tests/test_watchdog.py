@@ -1,0 +1,62 @@
+"""On a clock of the test's own, and with real processes that idle or spin."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tgi_launcher.watchdog import Watchdog
+from tgi_protocol.pulse import Phase, Pulse
+
+TIMEOUT = 2
+COMPILER = """import sys, time
+for _ in sys.stdin:
+    end = time.process_time() + 0.1
+    while time.process_time() < end: pass
+    print(flush=True)"""
+
+
+@pytest.fixture
+def idler():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process.pid
+
+
+def seconds_to_stall(watchdog, each_tick=lambda: None, most=400):
+    for tick in range(1, most):
+        each_tick()
+        if watchdog.check(tick) is not None:
+            return tick - 1
+    return None
+
+
+@pytest.mark.parametrize(
+    ("phase", "was_ready", "seconds"),
+    [
+        (Phase.SERVING, True, 3),
+        (Phase.COMPILING, False, 21),
+        (Phase.LOADING, True, 21),
+        (Phase.LOADING, False, None),
+    ],
+)
+def test_an_idle_engine_stalls_after_its_phases_allowance(idler, phase, was_ready, seconds):
+    assert seconds_to_stall(Watchdog(Pulse(phase=phase, was_ready=was_ready), idler, TIMEOUT)) == seconds
+
+
+def test_beats_and_a_paused_container_are_no_stall(idler):
+    watchdog = Watchdog(pulse := Pulse(), idler, TIMEOUT)
+    assert seconds_to_stall(watchdog, lambda: pulse.beat(Phase.SERVING)) is None
+    assert watchdog.check(10_000) is None
+
+
+def test_a_compiler_at_work_keeps_its_parent_from_stalling():
+    spin = f"{sys.executable} -c '{COMPILER}'; true"
+    with subprocess.Popen(
+        spin, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as shell:
+
+        def work():
+            shell.stdin.write(b"\n")
+            shell.stdout.readline()
+
+        assert seconds_to_stall(Watchdog(Pulse(phase=Phase.SERVING), shell.pid, TIMEOUT), work, 7) is None

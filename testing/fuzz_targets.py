@@ -1,0 +1,258 @@
+"""What must hold for any input to the parsers that we wrote. Each target takes text, in parts split by `~`.
+
+Run one under atheris with `python testing/fuzz_targets.py TARGET -max_total_time=60`.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import sys
+import tempfile
+from collections.abc import Callable
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+if __name__ == "__main__":
+    import atheris
+
+    instrumented = atheris.instrument_imports(["tgi_launcher", "tgi_protocol", "tgi_router", "tgi_text"])
+else:
+    instrumented = contextlib.nullcontext()
+
+with instrumented:
+    import msgspec
+
+    from byte_tokenizer import byte_tokenizer_json
+    from tgi_launcher.cli import read_flags
+    from tgi_protocol.config import Config, flag_name
+    from tgi_protocol.errors import ConfigError, RequestError
+    from tgi_protocol.messages import EngineInfo, TokenizerFiles
+    from tgi_protocol.settings import read_settings
+    from tgi_protocol.tgi_options import OTHER_FLAGS
+    from tgi_router.bodies import parse_json
+    from tgi_router.openai.conversation import read_chat
+    from tgi_router.openai.schema import ChatRequest
+    from tgi_text.options import Dialect, Options
+    from tgi_text.prompts_file import read_prompts
+    from tgi_text.stops import StopMatcher
+    from tgi_text.tools.call_format import PLAIN_FORMAT, CallFormat
+    from tgi_text.tools.call_syntax import CallSyntax
+    from tgi_text.tools.marks import Marks
+    from tgi_text.tools.offer import offer_tools
+    from tgi_text.tools.reader import CallReader
+    from tgi_text.validation import Validator
+
+FORMATS = (
+    PLAIN_FORMAT,
+    CallFormat('{"name": "', '", "parameters": ', None, "}"),
+    CallFormat("<call=", ">", "</call><call=", "</call>"),
+)
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv")
+
+
+class Target(NamedTuple):
+    check: Callable[[str], None]
+    words: tuple[str, ...]  # that its inputs are likely to be made of
+    examples: tuple[str, ...]
+
+
+def parts(text, count):
+    return [*text.split("~", count - 1), *[""] * count][:count]
+
+
+def pieces(text, rhythm):
+    lengths = cycle([1 + ord(letter) % 7 for letter in rhythm] or [1])
+    while text:
+        yield text[: (length := next(lengths))]
+        text = text[length:]
+
+
+def stop_strings(text):
+    rhythm, answer, *stops = parts(text, 5)
+    matcher, released = StopMatcher(stops := list(filter(None, stops))), ""
+    for piece in pieces(answer, rhythm):
+        released += matcher.push(piece)
+        if matcher.matched:
+            break
+    ends = (answer[:end] for end in range(len(answer) + 1))
+    first = next((start for start in ends if start.endswith(tuple(stops))), None)
+    wanted = answer if first is None else first[: -max(map(len, filter(first.endswith, stops)))]
+    assert (released + matcher.flush(), matcher.matched) == (wanted, first is not None)
+
+
+def tool_calls(text):
+    """Calls come back as they were written, after any prose, and nonsense raises nothing."""
+    rhythm, prose, name, value, nonsense = parts(text, 5)
+    form = FORMATS[len(rhythm) % len(FORMATS)]
+    try:
+        offer = offer_tools([{"function": {"name": each}} for each in (name, f"{name}_")])
+    except RequestError:
+        return
+    syntax = CallSyntax(offer, form, Marks("{}", ()))
+
+    def read(answer):
+        reader, cut = CallReader(syntax), list(pieces(answer, rhythm))
+        news = [reader.push(0, piece, is_last=at == len(cut)) for at, piece in enumerate(cut, 1)]
+        streamed = "".join(delta.arguments for _, deltas in news for delta in deltas)
+        assert streamed == "".join(call.arguments for call in reader.calls)
+        return reader, "".join(released for released, _ in news)
+
+    read(prose + nonsense)
+    reader, released = read(prose)
+    if not reader.calling:
+        assert released == prose
+        calls = [(each, json.dumps({value: [{}, value]}, ensure_ascii=False)) for each in offer.schemas]
+        calls = calls if form.separator else calls[:1]
+        reader, released = read(f"{prose}\n{form.write(calls)}")
+        assert [(call.name, call.arguments) for call in reader.calls] == calls
+        assert released.strip() == prose.strip()
+
+
+@functools.cache
+def validator():
+    files = TokenizerFiles(tokenizer_json=byte_tokenizer_json(), chat_template=TEMPLATE, eos_ids=(0,))
+    limits = {name: 9999 for name in EngineInfo.__struct_fields__ if name.startswith("max_")}
+    names = dict.fromkeys(("model_id", "dtype", "device", "execution"), "")
+    info = EngineInfo(vocab_size=256, tokenizer=files, **names, **limits)
+    return Validator.for_engine(info, Config(model_id="m"))
+
+
+def tool_offers(text):
+    """A chat with tools becomes a request, or is refused."""
+    function, choice, call = parts(text, 3)
+    turn = (
+        f'{{"role": "assistant", "tool_calls": [{{"function": {{"name": "f", "arguments": {call or 0}}}}}]}}'
+    )
+    body = (
+        f'{{"messages": [{{"role": "user", "content": "Hi"}}{f", {turn}" * bool(call)}], '
+        f'"tools": [{{"function": {{{function}}}}}], "tool_choice": {choice or "null"}}}'
+    )
+    with contextlib.suppress(RequestError):
+        chat = read_chat(parse_json(body.encode(errors="surrogateescape"), ChatRequest))
+        validator().validate(1, chat, Options(), Dialect())
+
+
+def flags(text):
+    """They give settings that reach the children whole, or are refused."""
+    arguments = [each for each in text.split("~") if not each.startswith(("-h", "--help", "-V", "--version"))]
+    variables = dict(each.split("=", 1) for each in arguments if each[:1].isupper() and "=" in each)
+    variables = {name: value.strip() for name, value in variables.items() if value.strip()}
+    try:
+        given = read_flags([each for each in arguments if not each[:1].isupper()])
+        config = read_settings(given, {"MODEL_ID": "m"} | variables).config
+    except ConfigError as error:
+        assert not variables.get("API_KEY", "").startswith("s3cret") or "s3cret" not in str(error)  # noqa: PT017
+    except SystemExit as error:  # `-eh` asks for help too
+        assert error.code == 0  # noqa: PT017
+    else:
+        assert msgspec.json.decode(msgspec.json.encode(config), type=Config) == config
+
+
+def prompt_files(text):
+    """They give prompts that a request can carry, or are refused."""
+    kind, content = parts(text, 2)
+    with tempfile.NamedTemporaryFile(suffix=SUFFIXES[len(kind) % len(SUFFIXES)]) as file:
+        Path(file.name).write_bytes(content.encode(errors="surrogateescape"))
+        try:
+            prompts = read_prompts(Path(file.name))
+        except ConfigError:
+            return
+    assert all(prompts)
+    json.dumps(prompts, ensure_ascii=False, allow_nan=False).encode()
+
+
+_JSON = (*'{}[]:,"\\', "null", "true", "1", "-1", "1e999", "NaN", '""', "\\ud800", "\\u0000", "é", "\udcff")
+_KEYWORDS = "name parameters arguments type object array properties required items enum $ref $defs anyOf"
+_NAMES = (*Config.__struct_fields__, *OTHER_FLAGS)
+TARGETS = {
+    "stop_strings": Target(stop_strings, ("a", "ab", "aab", "\n", "🦉"), ("1~aaab~aab~ab",)),
+    "tool_calls": Target(
+        tool_calls,
+        (*_JSON, "f", " ", "\ufffd", *(part for form in FORMATS for part in (form.opening, form.middle))),
+        ('1~Well.~f~}"{~<tool_call>[{',),
+    ),
+    "tool_offers": Target(
+        tool_offers,
+        (*_JSON, *(f'"{word}"' for word in _KEYWORDS.split()), '"name":"f",', '"parameters":{', '"#"'),
+        ('"name":"f","parameters":{"properties":{"a":{"$ref":"#"}},"required":["a"]}~"required"~"{}"',),
+    ),
+    "flags": Target(
+        flags,
+        (
+            *(f"~{flag_name(name)}=" for name in _NAMES),
+            *(f"~{name.upper()}=" for name in _NAMES),
+            *(
+                "0",
+                "16",
+                "-1",
+                "1e9",
+                "nan",
+                "true",
+                "٣",
+                "²",
+                "GiB",
+                "http://",
+                "[::1]",
+                ",",
+                "\udcff",
+                "--",
+            ),
+        ),
+        ("--port=80~-e~API_KEY=s3cret~--device-memory=9GiB~LOG_LEVEL=tgi=debug",),
+    ),
+    "prompt_files": Target(
+        prompt_files,
+        (
+            *_JSON,
+            "\n",
+            "\r",
+            ";",
+            "\t",
+            "\0",
+            "\ufeff",
+            "prompt",
+            '"messages"',
+            '"from"',
+            '"value"',
+            '"text"',
+        ),
+        (
+            '1~[{"messages": [{"from": "human", "value": "a"}]}, "b"]',
+            '12~{"text": "a"}',
+            '123~id,prompt\n1,"a"',
+        ),
+    ),
+}
+
+
+def main():
+    logging.disable()
+    target = TARGETS[sys.argv[1]]
+    with tempfile.TemporaryDirectory() as corpus, tempfile.NamedTemporaryFile("w") as words:
+        for number, example in enumerate(target.examples):
+            Path(corpus, str(number)).write_text(example)
+        for word in (*target.words, "~"):
+            print(
+                '"' + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogateescape")) + '"',
+                file=words,
+            )
+        words.flush()
+        arguments = [
+            sys.argv[0],
+            corpus,
+            f"-dict={words.name}",
+            "-timeout=10",
+            "-len_control=0",
+            "-max_len=400",
+            *sys.argv[2:],
+        ]
+        # As Python reads a command line, so that bytes which are not UTF-8 get through.
+        atheris.Setup(arguments, lambda data: target.check(data.decode(errors="surrogateescape")))
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
