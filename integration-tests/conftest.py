@@ -2,6 +2,8 @@ import pytest
 
 from harness import GPT2, SMALL_LIMITS, SMOLLM, launch
 
+pytest.register_assert_rewrite("mesh_checks", "soak")
+
 
 @pytest.fixture(scope="session")
 def smollm():

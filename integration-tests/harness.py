@@ -64,12 +64,18 @@ class Server:
                 return float(match[3])
         raise KeyError(f"{name} {labels}")
 
+    def children(self, module="tgi_server|faulty_engine"):
+        """In the order of their start."""
+        found = [each for each in psutil.Process(self.process.pid).children() if _runs(each, module)]
+        return sorted(found, key=lambda each: (each.create_time(), each.pid))
+
     def child(self, module):
-        [found] = [each for each in psutil.Process(self.process.pid).children() if _runs(each, module)]
+        [found] = self.children(module)
         return found
 
     def engine(self):
-        return self.child("tgi_server|faulty_engine")
+        [found] = self.children()
+        return found
 
     def is_ready(self):
         return self.http.get("/ready").status_code == 200
@@ -110,8 +116,8 @@ def _runs(process, module):
     return re.search(rf"run_module\('({module})'", " ".join(process.cmdline()))
 
 
-def assert_all_end(processes):
-    _, left = psutil.wait_procs(processes, timeout=3)
+def assert_all_end(processes, seconds=3):
+    _, left = psutil.wait_procs(processes, timeout=seconds)
     assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
 
 

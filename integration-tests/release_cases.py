@@ -31,9 +31,11 @@ class Case(NamedTuple):
     device: str
     execution: str
     precision: Precision
+    shards: int = 1
 
     def __str__(self):
-        return "-".join([self.stack.name, self.model.name, self.device, self.execution, self.precision.name])
+        columns = self.stack.name, self.model.name, self.device, self.execution, self.precision.name
+        return "-".join(columns) + f"-{self.shards}shards" * (self.shards > 1)
 
 
 FLOAT32 = Precision("float32", ("--dtype", "float32"), 1e-3)
@@ -62,6 +64,9 @@ CASES = [
         *product([INSTALLED, *OLDER], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32, BFLOAT16, FLOAT16]),
         *product([INSTALLED], CPU_MODELS, ["cpu"], CPU_MODES, [INT8]),
         *product([INSTALLED], CARD_MODELS, ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
+        *product([INSTALLED], CPU_MODELS[1:], ["cpu"], CPU_MODES, [BFLOAT16, INT8], [2]),
+        *product([INSTALLED], CARD_MODELS[:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8], [2]),
+        *product([*OLDER, IMAGE_TORCH], CPU_MODELS[1:], ["cpu"], ["graphs"], [FLOAT32], [2]),
         *product([IMAGE_TORCH], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32]),
         *product([IMAGE_TORCH], CARD_MODELS[1:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
     )

@@ -45,9 +45,12 @@ def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path,
     # Intel's bridge loads with its own torch alone.
     if case.model.small and not (HAS_CARD and case.stack.requirement is None):
         model_id, name = save_model(tmp_path, vocab_size=50257, **case.model.small), f"small-{name}"
-        env = gaudi.environment()
+        env = gaudi.environment(count=case.shards)
     flags = "--device", case.device, "--execution", case.execution, *case.precision.flags, "--warmup", "full"
+    flags += "--num-shard", str(case.shards)
     tolerance = case.precision.tolerance
+    if case.shards > 1 and "--quantize" in flags:  # each shard has scales of its own
+        name += f"-{case.shards}shards"
     with launch(model_id, *LIMITS, *flags, env=env, scripts=scripts_of(case.stack)) as server:
 
         def ask(_=None):

@@ -19,6 +19,7 @@ def environment(**card):
         "PYTHONPATH": os.pathsep.join(path),
         "PATH": os.pathsep.join([str(DOUBLE / "bin"), os.environ["PATH"]]),
         "GAUDI_DOUBLE": json.dumps(card),
+        "GAUDI_DOUBLE_COUNT": str(card.get("count", 1)),
         "GAUDI_DOUBLE_DRIVER": card.get("driver", "1.24.1-0a1b2c3"),
     }
 

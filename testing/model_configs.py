@@ -26,6 +26,12 @@ LLAMA_3_1_8B = _LLAMA | {
         "original_max_position_embeddings": 8192,
     },
 }
+LLAMA_3_1_70B = LLAMA_3_1_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 
 def config_folder(folder, config):

@@ -25,6 +25,7 @@ _MODES = {
     "quality": "compare each precision's perplexity and likeliest tokens with float32's",
     "host": "measure all but the model, which a 10 ms wait replaces",
     "padding": "work out how much of a Gaudi card's work would be padding, on a chat-like trace",
+    "replicas": "measure replicas of one processor each against one",
     "report": "show stored results again",
 }
 _SIZES = ("streams", "input_tokens", "output_tokens")
@@ -45,7 +46,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in ("quality", "host", "padding"):
+    for name in ("quality", "host", "padding", "replicas"):
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts (default: Python's docs)"
@@ -53,6 +54,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["quality"], "--tokens", 8192, "the most tokens to score")
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
+    _add_workload(modes["replicas"], runs=3)
+    _add_count(modes["replicas"], "--replicas", 2, "each gets --streams streams")
     modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
     for mode in modes.values():
         mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")
@@ -83,6 +86,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "one file is named twice, and would be overwritten: give each its own name"
     if "work" in given and given_sizes(arguments):
         return "--work has sizes of its own: leave it out, or the sizes"
+    if getattr(arguments, "replicas", None) == 1:
+        return "--replicas must be at least 2"
     if arguments.mode not in ("serving", "compare"):
         return None
     if {"prompts", "input_tokens"} <= given:

@@ -23,6 +23,7 @@ from tgi_benchmark.peers import WEIGHT_BYTES, Contest
 from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_questions
 from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
+from tgi_benchmark.replicas import measure_replicas
 from tgi_benchmark.results import Report, Server, Workload, read_report
 from tgi_benchmark.works import WORKS
 from tgi_protocol import environment
@@ -73,6 +74,12 @@ def _quality(arguments: Namespace) -> Report:
 def _host(arguments: Namespace) -> Report:
     workload = _workload(arguments)
     return _report(arguments, workload, figures={"A 10 ms step": measure_host(arguments.model, workload)})
+
+
+def _replicas(arguments: Namespace) -> Report:
+    workload = _workload(arguments)
+    figures = measure_replicas(arguments.model, arguments.replicas, workload)
+    return _report(arguments, workload, figures={"Output tokens/s": figures})
 
 
 def _padding(arguments: Namespace) -> Report:
@@ -176,5 +183,6 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "quality": _quality,
     "host": _host,
     "padding": _padding,
+    "replicas": _replicas,
     "report": lambda arguments: read_report(arguments.results),
 }

@@ -138,7 +138,7 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    mode: Literal["serving", "peers", "compare", "static", "quality", "host", "padding"]
+    mode: Literal["serving", "peers", "compare", "static", "quality", "host", "padding", "replicas"]
     created: datetime
     cpu: str
     model: str

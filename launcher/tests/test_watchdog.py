@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
+from tgi_launcher.child import processor_seconds
 from tgi_launcher.watchdog import Watchdog
 from tgi_protocol.pulse import Phase, Pulse
 
@@ -19,7 +21,7 @@ for _ in sys.stdin:
 @pytest.fixture
 def idler():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        yield process.pid
+        yield partial(processor_seconds, process.pid)
 
 
 def seconds_to_stall(watchdog, each_tick=lambda: None, most=400):
@@ -59,4 +61,9 @@ def test_a_compiler_at_work_keeps_its_parent_from_stalling():
             shell.stdin.write(b"\n")
             shell.stdout.readline()
 
-        assert seconds_to_stall(Watchdog(Pulse(phase=Phase.SERVING), shell.pid, TIMEOUT), work, 7) is None
+        assert (
+            seconds_to_stall(
+                Watchdog(Pulse(phase=Phase.SERVING), partial(processor_seconds, shell.pid), TIMEOUT), work, 7
+            )
+            is None
+        )

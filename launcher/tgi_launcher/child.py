@@ -5,11 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
+import psutil
 
+from tgi_launcher import relay
 from tgi_launcher.janitor import Janitor
-from tgi_launcher.relay import relay
 from tgi_protocol.child import Assignment
 
 # A process that a driver holds cannot be killed, and must not hold the launcher too.
@@ -17,18 +20,25 @@ _DEATH_SECONDS = 5
 
 
 class Child:
-    def __init__(self, module: str, assignment: Assignment, janitor: Janitor) -> None:
+    def __init__(
+        self,
+        module: str,
+        assignment: Assignment,
+        janitor: Janitor,
+        on_line: Callable[[str], None] | None = None,
+    ) -> None:
+        if on_line is None and assignment.config.json_output:
+            on_line = partial(relay.pass_on, module, True)
         # The working folder leaves the import path, so that a stray file there cannot shadow a library.
         program = (
             "import runpy, sys; sys.path[:] = filter(None, sys.path); "
             f"runpy.run_module({module!r}, run_name='__main__')"
         )
-        is_relayed = assignment.config.json_output
         self.process = subprocess.Popen(
             [sys.executable, "-c", program],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if is_relayed else None,
-            stderr=subprocess.STDOUT if is_relayed else None,
+            stdout=subprocess.PIPE if on_line else None,
+            stderr=subprocess.STDOUT if on_line else None,
             pass_fds=assignment.descriptors,
             # A group of its own: the compilers that it starts end with it, and no terminal signals it.
             start_new_session=True,
@@ -36,12 +46,16 @@ class Child:
         self._janitor = janitor
         janitor.watch(self.process.pid)
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(relay(self.process.stdout, module))
+        if on_line and self.process.stdout:
+            self._stack.enter_context(relay.reading(self.process.stdout, on_line))
         assert self.process.stdin is not None
         self._input = self.process.stdin
         with contextlib.suppress(BrokenPipeError):
             self._input.write(msgspec.json.encode(assignment) + b"\n")
             self._input.flush()
+
+    def processor_seconds(self) -> float:
+        return processor_seconds(self.process.pid)
 
     def wait(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -62,6 +76,16 @@ class Child:
         self._janitor.forget(self.process.pid)
         self.dismiss()
         self._stack.close()
+
+
+def processor_seconds(pid: int) -> float:
+    """With those of its compilers."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def describe_exit(code: int) -> str:

@@ -1,4 +1,4 @@
-"""Keeps an engine running: ends one that stalls, and replaces one that has died."""
+"""Keeps a replica running: ends one that stalls, and replaces one that has died."""
 
 import logging
 import math
@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from tgi_launcher.child import Child, describe_exit
+from tgi_launcher.child import describe_exit
+from tgi_launcher.group import Group
 from tgi_launcher.watchdog import Watchdog
-from tgi_protocol.child import DUMP_SIGNAL, EXPLAINED_FAILURE
+from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.config import Config
 from tgi_protocol.pulse import Phase, Pulse
 
@@ -24,9 +25,10 @@ _DUMP_SECONDS = 1
 class Keeper:
     """Nothing here waits: the launcher calls `tend` several times a second."""
 
-    def __init__(self, config: Config, pulse: Pulse, start: Callable[[Config], Child]) -> None:
-        self.child: Child | None = None
+    def __init__(self, name: str, config: Config, pulse: Pulse, start: Callable[[Config], Group]) -> None:
+        self._group: Group | None = None
         self.failure: int | None = None  # an exit status, once it has given up
+        self._name = name
         self._config = config
         self._pulse = pulse
         self._start = start
@@ -35,27 +37,32 @@ class Keeper:
         self._serving_since = math.inf
         self._will_rebuild = self._has_rebuilt = config.rebuild_compile_cache
 
+    @property
+    def was_ready(self) -> bool:
+        return self._pulse.was_ready
+
     def tend(self, now: float) -> None:
-        if self.child is None:
+        if self._group is None:
             if self.failure is None and now >= self._start_at:
                 self._launch()
-        elif (code := self.child.process.poll()) is not None:
+        elif (code := self._group.poll()) is not None:
             self.close()
             self._mourn(code, now)
         elif self._pulse.is_stalled:
             if now >= self._kill_at:
-                self.child.kill()
+                self._group.kill()
         elif (seconds := self._watchdog.check(now)) is not None:
-            logger.error("The engine has stalled: it has achieved nothing for %d s.", seconds)
+            logger.error("%s has stalled: it has achieved nothing for %d s.", self._name, seconds)
             self._pulse.is_stalled, self._kill_at = True, now + _DUMP_SECONDS
-            self.child.process.send_signal(DUMP_SIGNAL)
+            self._group.dump()
         elif self._pulse.phase == Phase.SERVING:
             self._serving_since = min(self._serving_since, now)
 
-    def close(self) -> None:
-        if self.child is not None:
-            self.child.close()
-            self.child = None
+    def close(self, flush_seconds: float = 0) -> None:
+        if self._group is not None:
+            self._group.close(flush_seconds)
+            self._pulse.deaths += 1
+            self._group = None
 
     def _launch(self) -> None:
         # Half-done answers must go on with the same weights, though the Hub's branch may have moved.
@@ -63,13 +70,13 @@ class Keeper:
         config = replace(self._config, revision=revision, rebuild_compile_cache=self._will_rebuild)
         self._pulse.beat(Phase.LOADING)
         self._will_rebuild, self._serving_since = False, math.inf
-        self.child = self._start(config)
-        self._watchdog = Watchdog(self._pulse, self.child.process.pid, config.engine_stall_timeout)
+        self._group = self._start(config)
+        self._watchdog = Watchdog(self._pulse, self._group.processor_seconds, config.engine_stall_timeout)
 
     def _mourn(self, code: int, now: float) -> None:
         pulse, limit = self._pulse, self._config.max_engine_restarts
         if code != EXPLAINED_FAILURE and not pulse.is_stalled:
-            logger.error("The engine %s.", describe_exit(code))
+            logger.error("%s %s.", self._name, describe_exit(code))
         pulse.is_stalled = False
         if now - self._serving_since >= _HEALTHY_SECONDS:
             self._restarts = 0
@@ -86,4 +93,6 @@ class Keeper:
             seconds = min(2**self._restarts // 2, _LONGEST_BACKOFF_SECONDS)
             self._restarts += 1
             self._start_at = now + seconds
-            logger.warning("Restarting the engine in %d s (%d of %d).", seconds, self._restarts, limit)
+            logger.warning(
+                "Restarting %s in %d s (%d of %d).", self._name.lower(), seconds, self._restarts, limit
+            )

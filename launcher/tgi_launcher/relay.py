@@ -1,23 +1,27 @@
-"""Keeps a JSON log all JSON: libraries and compilers write to a child's streams as they please."""
+"""Passes a child's lines on. It keeps a JSON log all JSON: libraries and compilers write as they please."""
 
 import contextlib
 import io
 import json
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 _LAST_LINES_SECONDS = 1
 
 
 @contextlib.contextmanager
-def relay(stream: IO[bytes] | None, name: str) -> Iterator[None]:
-    """Passes a child's own records on, and makes a record of each other line. Leave it after the child."""
-    if stream is None:
-        yield
-        return
-    thread = threading.Thread(target=_copy, args=(stream, name), daemon=True)
+def reading(stream: IO[bytes], on_line: Callable[[str], None]) -> Iterator[None]:
+    """Leave it after the child has ended."""
+
+    def read() -> None:
+        # As text, a progress bar's carriage return ends a line too.
+        with io.TextIOWrapper(stream, encoding="utf-8", errors="replace") as lines:
+            for line in filter(None, map(str.rstrip, lines)):
+                on_line(line)
+
+    thread = threading.Thread(target=read, daemon=True)
     thread.start()
     try:
         yield
@@ -25,20 +29,17 @@ def relay(stream: IO[bytes] | None, name: str) -> Iterator[None]:
         thread.join(_LAST_LINES_SECONDS)
 
 
-def _copy(stream: IO[bytes], name: str) -> None:
+def pass_on(name: str, json_output: bool, line: str) -> None:
     [handler] = logging.getLogger().handlers
     assert isinstance(handler, logging.StreamHandler)
-    # As text, a progress bar's carriage return ends a line too.
-    with io.TextIOWrapper(stream, encoding="utf-8", errors="replace") as lines:
-        for line in filter(None, map(str.rstrip, lines)):
-            if not _is_record(line):
-                # Past the level, since this may be all that a crash leaves.
-                handler.handle(logging.LogRecord(name, logging.WARNING, "", 0, line, None, None))
-                continue
-            # Reading must go on even if the log is closed, or the child would block.
-            with handler.lock or contextlib.nullcontext(), contextlib.suppress(OSError):
-                handler.stream.write(line + "\n")
-                handler.flush()
+    if json_output and not _is_record(line):
+        # Past the level, since this may be all that a crash leaves.
+        handler.handle(logging.LogRecord(name, logging.WARNING, "", 0, line, None, None))
+        return
+    # Reading must go on even if the log is closed, or the child would block.
+    with handler.lock or contextlib.nullcontext(), contextlib.suppress(OSError):
+        handler.stream.write(line + "\n")
+        handler.flush()
 
 
 def _is_record(line: str) -> bool:

@@ -1,26 +1,17 @@
-"""Runs the router and the engine until a signal comes, or one of them is lost for good."""
+"""Runs the router and the engines until a signal comes, or the one or the others are lost for good."""
 
 import contextlib
 import logging
 import math
-import os
 import signal
 import threading
 import time
-from pathlib import Path
-
-from msgspec.structs import replace
 
 from tgi_launcher import preflight
 from tgi_launcher.child import Child, describe_exit
-from tgi_launcher.engine_link import engine_link
-from tgi_launcher.janitor import Janitor
-from tgi_launcher.keeper import Keeper
-from tgi_protocol import environment, tracing
+from tgi_launcher.replicas import Replicas, open_replicas
 from tgi_protocol.child import ABANDON_SIGNAL, EXPLAINED_FAILURE, Assignment
 from tgi_protocol.config import Config
-from tgi_protocol.pulse import create_page, open_page
-from tgi_protocol.socket_paths import socket_path
 
 logger = logging.getLogger(__name__)
 
@@ -42,30 +33,18 @@ def supervise(config: Config, engine_module: str = "tgi_server") -> int:
             if config.prometheus_port is not None and config.prometheus_port != config.port:
                 metrics_socket = preflight.listen(config, config.prometheus_port, "--prometheus-port")
                 metrics_fd = sockets.enter_context(metrics_socket).fileno()
-            folder = stack.enter_context(preflight.private_folder())
-            environment.export({environment.SCRATCH_NAME: folder})
-            janitor = Janitor(folder, str(socket_path(config.shard_uds_path)))
-            stack.callback(janitor.close)
-            stack.enter_context(engine_link(config.shard_uds_path, Path(folder, "engine")))
-            stack.callback(os.close, page := create_page())
-            task = Assignment(config=config, engine_address=f"unix:{folder}/engine", pulse_fd=page)
-            keeper = Keeper(
-                config, open_page(page), lambda own: Child(engine_module, replace(task, config=own), janitor)
+            replicas = stack.enter_context(open_replicas(config, engine_module))
+            replicas.tend(time.monotonic())
+            routing = Assignment(
+                config=config, pulse_fds=replicas.pages, http_socket_fd=http_fd, metrics_socket_fd=metrics_fd
             )
-            stack.callback(keeper.close)
-            keeper.tend(time.monotonic())
-            routing = replace(task, http_socket_fd=http_fd, metrics_socket_fd=metrics_fd)
-            router = Child("tgi_router", routing, janitor)
+            router = Child("tgi_router", routing, replicas.janitor)
             stack.callback(router.close)
-        status = _watch(config, keeper, router, stop)
-        if config.otlp_endpoint is not None and keeper.child is not None:
-            keeper.child.dismiss()
-            keeper.child.wait(2 * tracing.FLUSH_SECONDS)
-        return status
+        return _watch(config, replicas, router, stop)
 
 
-def _watch(config: Config, keeper: Keeper, router: Child, stop: threading.Event) -> int:
-    """The engine is kept during the drain too, since the last requests still need it."""
+def _watch(config: Config, replicas: Replicas, router: Child, stop: threading.Event) -> int:
+    """The engines are kept during the drain too, since the last requests still need them."""
     deadline = math.inf
     while (now := time.monotonic()) < deadline:
         if stop.is_set() and deadline == math.inf:
@@ -79,10 +58,9 @@ def _watch(config: Config, keeper: Keeper, router: Child, stop: threading.Event)
                 return code
             logger.error("The router %s.", describe_exit(code))
             return 1
-        keeper.tend(now)
-        if keeper.failure is not None:
+        if (failure := replicas.tend(now)) is not None:
             router.process.send_signal(ABANDON_SIGNAL)
             router.wait(_EXIT_SECONDS)
-            return 0 if stop.is_set() else keeper.failure
+            return 0 if stop.is_set() else failure
         time.sleep(_POLL_SECONDS)
     return 0

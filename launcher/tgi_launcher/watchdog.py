@@ -1,8 +1,6 @@
 """Tells a stalled engine from a busy one."""
 
-import contextlib
-
-import psutil
+from collections.abc import Callable
 
 from tgi_protocol.pulse import Phase, Pulse
 
@@ -14,9 +12,9 @@ _SAMPLE_SECONDS = 0.5
 
 
 class Watchdog:
-    def __init__(self, pulse: Pulse, pid: int, timeout: float) -> None:
+    def __init__(self, pulse: Pulse, processor_seconds: Callable[[], float], timeout: float) -> None:
         self._pulse = pulse
-        self._pid = pid
+        self._processor_seconds = processor_seconds
         self._timeout = timeout
         self._beats = -1
         self._sampled_at = 0.0
@@ -34,19 +32,9 @@ class Watchdog:
             return None
         # If the whole container was paused, that time is not the engine's fault.
         elapsed = min(elapsed, 2 * _SAMPLE_SECONDS)
-        before, self._used = self._used, _processor_seconds(self._pid)
+        before, self._used = self._used, self._processor_seconds()
         is_busy = before is not None and abs(self._used - before) > _BUSY_SHARE * elapsed
         self._silent += elapsed
         self._idle = 0.0 if is_busy else self._idle + elapsed
         most_idle, most_silent = (self._timeout * factor for factor in _ALLOWANCES[Phase(pulse.phase)])
         return self._silent if self._idle > most_idle or self._silent > most_silent else None
-
-
-def _processor_seconds(pid: int) -> float:
-    """With those of its compilers."""
-    total = 0.0
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            total += sum(process.cpu_times()[:4])
-    return total

@@ -73,7 +73,11 @@ def test_spellings(flags, variables, field, value):
         ("--cors-allow-origin app.example.com", {}, "--cors-allow-origin cannot be"),
         ("--cors-allow-origin https://*.example.com", {}, "no path or wildcard"),
         ("--api-key=", {}, "--api-key cannot be used"),
-        ("--num-shard 2", {}, "--num-shard cannot be honoured"),
+        ("--num-shard 2 --sharded false", {}, "at odds"),
+        ("--num-shard 1 --sharded true", {}, "at odds"),
+        ("--sharded true --device cpu", {}, "Give --num-shard"),
+        ("--prefill-replicas 2 --data-parallel-size 2", {}, "must be below --data-parallel-size"),
+        ("--device-ids 0 --ray-address auto", {}, "Ray chooses"),
         ("--ngrok", {}, "--ngrok cannot be honoured"),
     ],
 )
@@ -117,7 +121,11 @@ def test_each_of_tgis_flags_and_its_variable_is_honoured_refused_by_name_or_note
         try:
             config, notes = read(*flags, **variables)
         except ConfigError as error:
-            return "refused" if str(error).startswith(f"{source} cannot be") else str(error)
+            return (
+                "refused"
+                if str(error).startswith((f"{source} cannot be", "--sharded cannot be"))
+                else str(error)
+            )
         if config != read().config:
             return config
         return "noted" if [note.split()[0] for note in notes] == [source] else "dropped"

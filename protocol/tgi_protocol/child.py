@@ -14,6 +14,7 @@ from tgi_protocol import tracing
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError, is_full_disk
 from tgi_protocol.logs import configure_logging, hide_in_logs
+from tgi_protocol.mesh import ALONE, Seat
 
 logger = logging.getLogger("tgi_launcher")
 
@@ -27,18 +28,28 @@ ABANDON_SIGNAL = signal.SIGUSR2
 THREAD_STACK_BYTES = 16 * 2**20
 
 
+class Meeting(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a replica's ranks find each other: in a private file, or across hosts at the first one's port."""
+
+    path: str = ""
+    host: str = ""
+    port: int = 0
+    own_host: str | None = None
+
+
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """One JSON line on a child's standard input, which, unlike its arguments, other users cannot read."""
 
     config: Config
-    engine_address: str  # a gRPC target
-    pulse_fd: int
+    seat: Seat = ALONE
+    meeting: Meeting = Meeting()
+    pulse_fds: tuple[int, ...] = ()  # an engine's own; for the router, each replica's
     http_socket_fd: int | None = None  # the router's: bound and listening
     metrics_socket_fd: int | None = None  # likewise, for --prometheus-port
 
     @property
     def descriptors(self) -> list[int]:
-        return [fd for fd in (self.pulse_fd, self.http_socket_fd, self.metrics_socket_fd) if fd is not None]
+        return [fd for fd in (*self.pulse_fds, self.http_socket_fd, self.metrics_socket_fd) if fd is not None]
 
 
 def run_child(main: Callable[[Assignment], None]) -> None:

@@ -10,6 +10,7 @@ from tgi_protocol.errors import ConfigError
 from tgi_protocol.socket_paths import DEFAULT_PREFIX
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Size = Annotated[int, Meta(ge=1, le=1024)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -65,6 +66,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     warmup: Annotated[
         WarmupMode, _doc("early: ready once every request has a warm shape; full: once all are warm")
     ] = "early"
+
+    sharded: Annotated[bool | None, _doc("true without --num-shard: shard over all the cards")] = None
+    num_shard: Annotated[Size | None, _doc("ranks that share each layer's tensors")] = None
+    pipeline_parallel_size: Annotated[Size, _doc("stages that share out the layers")] = 1
+    data_parallel_size: Annotated[Size, _doc("replicas of the model")] = 1
+    prefill_replicas: Annotated[int, Meta(ge=0), _doc("those of them that only read prompts")] = 0
+    device_ids: Annotated[tuple[int, ...], _doc("the cards to use, as 4,5,6,7; on the CPU, processors")] = ()
+    ray_address: Annotated[str | None, _doc("Ray cluster to place the ranks on: HOST:PORT, or auto")] = None
 
     max_input_tokens: Annotated[Count | None, _doc("longest prompt")] = None
     max_total_tokens: Annotated[Count | None, _doc("longest prompt plus answer")] = None
@@ -153,6 +162,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
                 "--max-total-tokens and --max-batch-total-tokens must be at least 2: "
                 "one token in and one out."
             )
+        if self.num_shard is not None and self.sharded == (self.num_shard == 1):
+            raise ConfigError(
+                f"--sharded {str(self.sharded).lower()} and --num-shard {self.num_shard} are at odds: "
+                "give only the second."
+            )
+        if self.ray_address is not None and self.device_ids:
+            raise ConfigError("--device-ids cannot be honoured: with --ray-address, Ray chooses. Remove it.")
+        self._require_order("prefill_replicas", "data_parallel_size", strict=True)
         self._require_order("max_input_tokens", "max_total_tokens", strict=True)
         self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
         self._require_order("max_total_tokens", "max_batch_total_tokens", strict=False)

@@ -31,6 +31,13 @@ class Sampling(Struct, frozen=True, kw_only=True, cache_hash=True):
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
 
+class Source(Struct, frozen=True, kw_only=True):
+    """Another engine's request, which has kept its cache blocks."""
+
+    address: str
+    request_id: int
+
+
 class Request(Struct, frozen=True, kw_only=True):
     id: int  # unique among the engine's live requests
     prompt_ids: tuple[int, ...]
@@ -43,6 +50,8 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share cache blocks only under the same salt
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
+    keeps_blocks: bool = False  # after its one new token, and until it is cancelled
+    source: Source | None = None  # has the blocks of all its known tokens but the last
 
 
 class ScoredToken(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -87,6 +96,9 @@ class Status(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    prefill_tokens: int = 0
+    imported_blocks: int = 0
+    recomputed_blocks: int = 0  # of requests that came with a source
 
 
 class Update(Struct, frozen=True, kw_only=True):
@@ -100,6 +112,17 @@ class Update(Struct, frozen=True, kw_only=True):
 class Command(Struct, frozen=True, kw_only=True):
     submit: tuple[Request, ...] = ()
     cancel: tuple[int, ...] = ()  # ids that have already finished are ignored
+
+
+class ExportRequest(Struct, frozen=True, kw_only=True):
+    request_id: int
+    first_block: int
+    end_block: int
+    layout: str
+
+
+class BlockPiece(Struct, frozen=True, kw_only=True):
+    parts: tuple[bytes, ...]  # by rank
 
 
 class TokenizerFiles(Struct, frozen=True, kw_only=True):

@@ -96,10 +96,10 @@ def _parse_quantize(text: str) -> str:
     return name
 
 
-def _parse_ranks(text: str) -> tuple[int, ...]:
-    if not all(rank.strip().isdecimal() for rank in text.split(",")):
-        raise ValueError("expected ranks such as 0,1")
-    return tuple(map(int, text.split(",")))
+def _parse_numbers(text: str) -> tuple[int, ...]:
+    if not all(re.fullmatch(r"\s*[0-9]{1,9}\s*", number) for number in text.split(",")):
+        raise ValueError("expected numbers such as 0,1")
+    return tuple(dict.fromkeys(map(int, text.split(","))))
 
 
 def _parse_rope_scaling(text: str) -> str:
@@ -114,11 +114,12 @@ def _parse_rope_scaling(text: str) -> str:
 SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
     "api_key": parse_secret,
     "cors_allow_origin": _parse_origins,
+    "device_ids": _parse_numbers,
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
     "log_level": parse_log_level,
     "otlp_endpoint": _parse_collector,
-    "prof_ranks": _parse_ranks,
+    "prof_ranks": _parse_numbers,
     "quantize": _parse_quantize,
     "rope_scaling": _parse_rope_scaling,
 }

@@ -22,8 +22,10 @@ class Pulse(ctypes.Structure):
         ("phase", ctypes.c_uint8),
         ("was_ready", ctypes.c_bool),
         ("model_sha", ctypes.c_char * 65),
-        # The launcher writes this.
+        # The launcher writes these.
         ("is_stalled", ctypes.c_bool),
+        ("deaths", ctypes.c_uint32),  # a host that vanishes closes no connection
+        ("address", ctypes.c_char * 4096),  # a gRPC target; empty while the engine has no place
     )
 
     def beat(self, phase: Phase) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
+from tgi_protocol.cards import visible_cards
 from tgi_protocol.config import Config, flag_name
 from tgi_protocol.environment import HUB_TOKEN_NAMES
 from tgi_protocol.errors import ConfigError
@@ -115,7 +116,19 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
     if "otlp_service_name" in values and "otlp_endpoint" not in values:
         notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
     check_hub_tokens(variables)
-    return Settings(Config(**values), notes + _check_other_options(lookup))
+    return Settings(with_shard_count(Config(**values)), notes + _check_other_options(lookup))
+
+
+def with_shard_count(config: Config) -> Config:
+    if not config.sharded or config.num_shard is not None:
+        return config
+    cards = 0 if config.ray_address else len(visible_cards(config, config.device))
+    count = cards // (config.pipeline_parallel_size * config.data_parallel_size)
+    if count < 2:
+        raise ConfigError(
+            f"--sharded cannot be honoured: {cards} cards are too few to share out. Give --num-shard."
+        )
+    return msgspec.structs.replace(config, num_shard=count)
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:

@@ -24,22 +24,20 @@ def _ignored(reason: str, *, is_switch: bool = False) -> OtherOption:
 
 _ALWAYS_SCORED = "prompt log-probabilities are always on offer"
 _INTERLEAVED = "prompts are chunked and take turns with decoding"
-_ONE_PROCESS = "one engine process needs no rendezvous"
+_OWN_RENDEZVOUS = "the launcher tells the ranks where to meet"
 _PLANNED_MEMORY = "the plan counts the memory, and --cuda-memory-fraction lowers it"
 
 OTHER_FLAGS = {
     "cuda_graphs": _ignored("the plan chooses the shapes"),
     "enable_prefill_logprobs": _ignored(_ALWAYS_SCORED, is_switch=True),
     "lora_adapters": _refused("serving adapters"),
-    "master_addr": _ignored(_ONE_PROCESS),
-    "master_port": _ignored(_ONE_PROCESS),
+    "master_addr": _ignored(_OWN_RENDEZVOUS),
+    "master_port": _ignored(_OWN_RENDEZVOUS),
     "max_waiting_tokens": _ignored(_INTERLEAVED),
     "messages_api_enabled": _ignored("/invocations takes chats as well as prompts", is_switch=True),
     "ngrok": _refused_switch("a tunnel"),
     "ngrok_authtoken": _refused("a tunnel"),
     "ngrok_edge": _refused("a tunnel"),
-    "num_shard": _refused("sharding", "1"),
-    "sharded": _refused("sharding", "false"),
     "usage_stats": _ignored("no usage statistics are ever sent"),
     "waiting_served_ratio": _ignored(_INTERLEAVED),
 }

@@ -19,8 +19,13 @@ SERVICE = f"{PACKAGE}.Engine"
 INFO_METHOD = f"/{SERVICE}/Info"
 GENERATE_METHOD = f"/{SERVICE}/Generate"
 JOIN_METHOD = f"/{SERVICE}/Join"
-# A tokenizer is tens of megabytes, far above gRPC's default limit.
-CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1))
+EXPORT_METHOD = f"/{SERVICE}/Export"
+CHANNEL_OPTIONS = (
+    # A tokenizer is tens of megabytes, far above gRPC's default limit.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.enable_http_proxy", 0),  # one that is set for the Hub must not come between our hosts
+)
 
 MessageT = TypeVar("MessageT", bound=msgspec.Struct)
 
@@ -42,7 +47,7 @@ def encode(message: msgspec.Struct) -> bytes:
     if isinstance(message, Update):
         fields = msgspec.to_builtins(replace(message, outputs=())) | {"outputs": _pack(message.outputs)}
     else:
-        fields = msgspec.to_builtins(message)
+        fields = msgspec.to_builtins(message, builtin_types=(bytes,))
     return _proto_class(type(message))(**fields).SerializeToString()
 
 

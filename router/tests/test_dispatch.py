@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tgi_protocol.errors import GenerationError
 from tgi_protocol.messages import Output, Request, Sampling, ScoredToken
+from tgi_router.balance import Replica
 from tgi_router.dispatch import Dispatcher
 
 LENGTH = 100
@@ -56,13 +57,13 @@ def ask(number, seed=0):
 def serve(dispatcher, is_fatal):
     """The number of deaths."""
     deaths = steps = 0
-    dispatcher.attach(engine := CountingEngine())
+    dispatcher.attach(replica := Replica(engine := CountingEngine()))
     while engine.running:
         if is_fatal(steps := steps + 1, engine.running.values()):
             deaths += 1
             assert deaths < 10
-            dispatcher.detach()
-            dispatcher.attach(engine := CountingEngine())
+            dispatcher.detach(replica)
+            dispatcher.attach(replica := Replica(engine := CountingEngine()))
         else:
             for output in engine.step():
                 dispatcher.deliver(output)
@@ -112,9 +113,9 @@ def test_a_client_that_leaves_during_its_trial_holds_nobody_up():
     dispatcher, stays = Dispatcher(), Reader()
     leaves = dispatcher.submit(ask(0), Reader())
     for _ in range(2):
-        dispatcher.attach(CountingEngine())
-        dispatcher.detach()
-    dispatcher.attach(engine := CountingEngine())
+        dispatcher.attach(replica := Replica(CountingEngine()))
+        dispatcher.detach(replica)
+    dispatcher.attach(replica := Replica(engine := CountingEngine()))
     dispatcher.submit(ask(1), stays)
     assert (len(engine.running), dispatcher.held) == (1, 1)
     dispatcher.cancel(leaves)

@@ -21,12 +21,12 @@ PROBES = {"/", "/health", "/ping", "/ready", "/live", "/v2/health/live", "/v2/he
 
 
 @pytest.fixture
-def starting(tmp_path):
+def starting():
     """Makes an application from settings, and gives the function that calls it."""
     loop = asyncio.new_event_loop()
 
     async def build(settings):
-        service = Service(Config(model_id="org/model", **settings), f"unix:{tmp_path}/engine", Pulse())
+        service = Service(Config(model_id="org/model", **settings), [Pulse()])
         transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
         return httpx.AsyncClient(transport=transport, base_url="http://test")
 

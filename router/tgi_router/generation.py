@@ -174,6 +174,11 @@ class Generation:
         self.service.open_replies -= 1
         if self._unfinished:
             self.service.metrics.count_failures(error or self._error, self._unfinished)
+        # Cycles would keep the prompt and the answer until the next collection.
+        self._error = None
+        self._unread.clear()
+        for choice in self.choices:
+            choice.detach()
 
 
 class Choice:
@@ -202,6 +207,9 @@ class Choice:
 
     def fail(self, error: RequestError) -> None:
         self._generation.fail(error)
+
+    def detach(self) -> None:
+        del self._generation
 
     def generated_ids(self) -> list[int]:
         return [token.id for token in self.answer.tokens]

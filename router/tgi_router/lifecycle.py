@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from tgi_protocol import tracing
 from tgi_protocol.child import ABANDON_SIGNAL, Assignment
 from tgi_protocol.errors import StartupError
+from tgi_protocol.heap import return_free_memory
 from tgi_protocol.pulse import open_page
 from tgi_router import status_routes
 from tgi_router.app import create_app
@@ -30,6 +31,7 @@ _KEEP_ALIVE_SECONDS = 620
 # After the drain, only the last bytes of finished replies are left to send.
 _LAST_WRITES_SECONDS = 1
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+_TIDY_SECONDS = 10
 
 
 class _HttpServer(uvicorn.Server):
@@ -56,7 +58,7 @@ def serve(assignment: Assignment) -> None:
 
 async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     terminated = asyncio.Event()
-    service = Service(assignment.config, assignment.engine_address, open_page(assignment.pulse_fd))
+    service = Service(assignment.config, list(map(open_page, assignment.pulse_fds)))
 
     def abandon() -> None:
         service.end("the engine has stopped")
@@ -71,6 +73,7 @@ async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     connections = [server.server_state.connections for server in servers.values()]
     chores = {
         asyncio.create_task(service.run()),
+        asyncio.create_task(_keep_tidy()),
         asyncio.create_task(sweep(connections, assignment.config.client_timeout)),
     }
     termination = asyncio.create_task(terminated.wait())
@@ -86,6 +89,14 @@ async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     for task in chores:
         task.cancel()
     await asyncio.wait(chores)
+
+
+async def _keep_tidy() -> None:
+    """Errors leave cycles, which would pile up for hours between the full collections."""
+    while True:
+        await asyncio.sleep(_TIDY_SECONDS)
+        gc.collect()
+        return_free_memory()
 
 
 def _metrics_app(service: Service) -> ASGIApp:

@@ -42,6 +42,7 @@ class RouterState(NamedTuple):
     slots_taken: int
     slots: int
     held: int  # admitted, and waiting for an engine
+    writers: int = 1  # replicas that are ready to decode
 
 
 class _Totals(Collector):
@@ -60,11 +61,11 @@ class _Totals(Collector):
 
 
 class Metrics:
-    def __init__(self, router_state: Callable[[], RouterState]) -> None:
+    def __init__(self, router_state: Callable[[], RouterState], replicas: int = 1) -> None:
         self._registry = CollectorRegistry()
         self._router_state = router_state
         self._batch_size = 1
-        self._status = Status()
+        self._statuses = [Status()] * replicas
         self._add_request_metrics()
         self._add_step_metrics()
         self._add_absent_stages()
@@ -112,11 +113,11 @@ class Metrics:
         for field, histogram in self._durations.items():
             histogram.observe(getattr(timings, field))
 
-    def record_update(self, update: Update) -> None:
-        for field, counter in self._engine_counters.items():
-            if (increase := getattr(update.status, field) - getattr(self._status, field)) > 0:
+    def record_update(self, update: Update, replica: int = 0) -> None:
+        before, self._statuses[replica] = self._statuses[replica], update.status
+        for field, counter in self._engine_counters[replica].items():
+            if (increase := getattr(update.status, field) - getattr(before, field)) > 0:
                 counter.inc(increase)
-        self._status = update.status
         if (step := update.step) is None:
             return
         failed = any(output.error is not None for output in update.outputs)
@@ -130,19 +131,26 @@ class Metrics:
                 self._joins.labels("chunking").inc()
         owners = [output.request_id for output in update.outputs if output.token is not None]
         self._skipped_tokens.add(count := len(set(owners)), len(owners) - count)
+        self._generated_by[replica].inc(len(owners))
 
     def count_engine_loss(self) -> None:
         self._engine_losses.inc()
 
-    def forget_engine(self) -> None:
+    def forget_engine(self, replica: int = 0) -> None:
         """Its gauges no longer hold, and another engine would count from zero."""
-        self._status = Status()
+        self._statuses[replica] = Status()
 
     def _load(self) -> float:
         """The demand on whatever runs out first. Past 1, requests wait."""
-        state, status = self._router_state(), self._status
-        cache = status.kv_cache_usage * (status.running + status.waiting) / max(status.running, 1)
-        return max(state.slots_taken / min(state.slots, self._batch_size), cache)
+        state, running = self._router_state(), self._total("running")
+        cache = self._mean("kv_cache_usage") * (running + self._total("waiting")) / max(running, 1)
+        return max(state.slots_taken / min(state.slots, self._batch_size * max(state.writers, 1)), cache)
+
+    def _total(self, field: str) -> float:
+        return sum(getattr(status, field) for status in self._statuses)
+
+    def _mean(self, field: str) -> float:
+        return self._total(field) / len(self._statuses)
 
     def _add_request_metrics(self) -> None:
         self._requests = self._counter("request_count", "Prompts received")
@@ -192,7 +200,7 @@ class Metrics:
         self._gauge("ready", "1 when /ready answers 200").set_function(lambda: state().is_ready)
         self._gauge("load", "Demand as a share of capacity").set_function(self._load)
         self._gauge("queue_size", "Requests waiting").set_function(
-            lambda: self._status.waiting + state().held
+            lambda: self._total("waiting") + state().held
         )
         self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
         self._status_gauge("batch_current_size", "Requests running", "running")
@@ -200,7 +208,7 @@ class Metrics:
         self._status_gauge("kv_cache_usage", "Share of the KV cache that requests hold", "kv_cache_usage")
         self._status_gauge("warmup_progress", "Share of the planned shapes that is warm", "warmup_progress")
         compilations = self._counter("compilations_total", "Programs compiled", "phase")
-        self._engine_counters = {
+        counters = {
             "warmup_compilations": compilations.labels("warmup"),
             "serving_compilations": compilations.labels("serving"),
             "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
@@ -209,7 +217,20 @@ class Metrics:
             "preemptions": self._counter("preemptions_total", "Requests paused for lack of memory"),
             "draft_tokens": self._counter("draft_tokens_total", "Tokens that speculation proposed"),
             "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Those that were right"),
+            "imported_blocks": self._counter(
+                "handover_blocks_total", "Cache blocks that a replica took over"
+            ),
+            "recomputed_blocks": self._counter(
+                "handover_recomputed_blocks_total", "Those that it computed again"
+            ),
         }
+        replicas = range(len(self._statuses))
+        prefill = self._counter("replica_prefill_tokens_total", "Tokens computed in prefill steps", "replica")
+        generated = self._counter("replica_generated_tokens_total", "Tokens generated", "replica")
+        self._generated_by = [generated.labels(replica) for replica in replicas]
+        self._engine_counters = [
+            counters | {"prefill_tokens": prefill.labels(replica)} for replica in replicas
+        ]
 
     def _add_length_metrics(self, max_input_tokens: int, max_total_tokens: int) -> None:
         inputs, totals = _equal_steps(max_input_tokens), _equal_steps(max_total_tokens)
@@ -224,7 +245,10 @@ class Metrics:
         return Gauge(f"tgi_{name}", text, registry=self._registry)
 
     def _status_gauge(self, name: str, text: str, field: str) -> None:
-        self._gauge(name, text).set_function(lambda: getattr(self._status, field))
+        combine = (
+            self._mean if isinstance(getattr(Status(), field), float) else self._total
+        )  # shares, or counts
+        self._gauge(name, text).set_function(lambda: combine(field))
 
     def _histogram(self, name: str, text: str, *labels: str, buckets: Sequence[float] = ()) -> Histogram:
         return Histogram(f"tgi_{name}", text, labels, registry=self._registry, buckets=buckets or _SECONDS)

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from sample_facts import IN_PLACE, LLAMA_7B
 from tgi_protocol.config import Config
 from tgi_protocol.errors import GenerationError
+from tgi_protocol.mesh import Mesh
 from tgi_protocol.messages import Request, Sampling, ScoredToken
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.step import PENDING, ChunkResult, Step
@@ -66,6 +68,8 @@ def rules():
 class PaperDevice:
     """Caches token ids, and runs a step as late as it may: a wrong or early-freed block changes an answer."""
 
+    piece, layout = 2, "paper"
+
     def __init__(self, plan):
         self.plan, self.cache, self.last_tokens = plan, {}, {}
         self.warm_shapes, self.steps, self.writers = set(), [], []
@@ -79,6 +83,13 @@ class PaperDevice:
     def compilations(self):
         return len(self.warm_shapes)
 
+    def read(self, blocks):
+        return [bytes(self.cache.get((block, place), 0) for block in blocks for place in range(16))]
+
+    def write(self, blocks, parts):
+        places = ((block, place) for block in blocks for place in range(16))
+        self.cache.update(zip(places, parts[0], strict=True))
+
     def cpu_fallbacks(self):
         return 0
 
@@ -87,6 +98,7 @@ class PaperDevice:
         size = self.plan.limits.block_size
         assert step.shape in self.warm_shapes
         assert step.padding_tokens >= 0
+        assert self.plan.mesh.pipeline == 1 or all(PENDING not in chunk.token_ids for chunk in step.chunks)
         ends = [chunk.end if step.shape.kind == "decode" else chunk.start for chunk in step.chunks]
         assert sum(-(-end // size) for end in ends) <= step.shape.blocks
         assert sum(chunk.sampling is not None for chunk in step.chunks) <= step.sample_rows
@@ -134,7 +146,7 @@ class PaperDevice:
 
 def make_engine(device=IN_PLACE, depth=1, **limits):
     config = Config(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | limits)
-    plan = make_plan(config, LLAMA_7B, device)
+    plan = replace(make_plan(config, LLAMA_7B, device), mesh=Mesh.of(config))
     paper = PaperDevice(plan)
     engine = Engine(config, plan, paper, frozenset([EOS]), depth, SimpleNamespace(guide=EchoGuide))
     while not engine.warmup.ready:

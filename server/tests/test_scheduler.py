@@ -116,6 +116,17 @@ def test_the_next_step_is_scheduled_on_placeholders():
     assert [step.chunks[0].token_ids for step in paper.steps] == [(1, 1, 2, 3), (PENDING,), (PENDING,)]
 
 
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_pipeline_has_a_step_for_each_stage_with_an_even_share_of_the_rows(stages):
+    engine, paper = make_engine(depth=stages, pipeline_parallel_size=stages)
+    for number in range(6):
+        engine.add(request(number, 4, 50, first=number + 1))
+    for _ in range(30):
+        engine.step()
+    assert len(paper.writers) == stages - 1  # besides the one that has just ended
+    assert {len(step.chunks) for step in paper.steps[-10:]} == {6 // stages}
+
+
 @pytest.mark.parametrize("rows", [1, 4])
 def test_right_guesses_save_steps_and_wrong_ones_change_nothing(rows):
     engine, paper = make_engine(speculate=3, max_batch_size=rows)

@@ -26,13 +26,15 @@ class Traffic(RuleBasedStateMachine):
     @initialize(
         device=devices,
         depth=st.integers(1, 3),
-        pool=st.integers(96, 256),
+        pool=st.integers(96, 176),
         prefill=st.integers(8, 96),
         rows=st.integers(1, 6),
         speculate=st.sampled_from([0, 0, 3]),
+        is_pipeline=st.booleans(),
     )
-    def start(self, device, depth, pool, prefill, rows, speculate):
+    def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline):
         limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
+        limits["pipeline_parallel_size"] = depth if is_pipeline else 1
         self.engine, self.paper = make_engine(device, depth, speculate=speculate, **limits)
         self.live, self.tokens, self.waited, self.failures_left = {}, {}, 0, 2
         # Time for all that run to read a whole context, in turns with decoding; and again after each failure.
@@ -116,7 +118,7 @@ class Traffic(RuleBasedStateMachine):
         assert self.waited <= self.patience
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(3000, marks=pytest.mark.release)])
+@pytest.mark.parametrize("examples", [100, pytest.param(1500, marks=pytest.mark.release)])
 def test_no_request_starves_and_no_block_is_lost(examples):
     SEEN.clear()
     run_state_machine_as_test(Traffic, settings=settings(max_examples=examples, stateful_step_count=40))

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tgi_protocol import environment
+from tgi_protocol.cards import visible_cards
 from tgi_protocol.config import Config
+from tgi_protocol.errors import ConfigError
+from tgi_protocol.mesh import ALONE, Mesh, Seat
 from tgi_protocol.messages import EngineInfo
 from tgi_server.blueprint import Blueprint
 from tgi_server.devices.choice import prepare_device
@@ -18,10 +21,16 @@ from tgi_server.tuning.store import with_tuned_shapes
 logger = logging.getLogger(__name__)
 
 
-def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
+def draw_up(config: Config, *, plan_only: bool = False, seat: Seat = ALONE) -> Blueprint:
     """With `plan_only`, --device-memory stands for a card that need not be here."""
+    if (mesh := Mesh.of(config)) != seat.mesh:
+        raise ConfigError(
+            "--sharded, --num-shard and the parallel sizes cannot be honoured: this command runs one rank. "
+            "Remove them, or use text-generation-launcher."
+        )
     environment.prepare_hub_client()
-    open_device = prepare_device(config, plan_only)
+    cards = visible_cards(config, config.device) if seat.local_count > 1 else []
+    open_device = prepare_device(config, plan_only, seat)
     # These import torch, which must follow the device's preparation.
     from tgi_server.model.anatomy import study
     from tgi_server.model.checkpoint import Checkpoint
@@ -34,8 +43,16 @@ def draw_up(config: Config, *, plan_only: bool = False) -> Blueprint:
         device.facts = replace(device.facts, available_bytes=int(device.facts.available_bytes * share))
     if config.env:
         logger.info("Hardware: %s", device.facts.name if plan_only else device.hardware())
-    plan = with_tuned_shapes(make_plan(config, anatomy.facts, device.facts), config)
-    return Blueprint(config, checkpoint, anatomy, device, plan)
+    if mesh.size == 1:
+        plan = make_plan(config, anatomy.facts, device.facts)
+    else:
+        from tgi_server.parallel.planning import plan_mesh, try_shard
+
+        cards = [] if device.facts.name == "cpu" else cards
+        plan = plan_mesh(config, anatomy, replace(device.facts, cards=tuple(cards)), seat)
+        if mesh.tensor > 1:
+            try_shard(checkpoint.model_config, config, anatomy, mesh.tensor)
+    return Blueprint(config, checkpoint, anatomy, device, with_tuned_shapes(plan, config))
 
 
 def load_runner(blueprint: Blueprint) -> Runner:
@@ -74,4 +91,5 @@ def build_engine(
     )
     runner = make_runner(blueprint)
     grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
-    return Engine(config, plan, runner, eos_ids, device.steps_in_flight, grammars), info
+    depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
+    return Engine(config, plan, runner, eos_ids, depth, grammars), info

@@ -12,6 +12,7 @@ from tgi_protocol import environment
 from tgi_protocol.child import EXPLAINED_FAILURE
 from tgi_protocol.errors import StartupError
 from tgi_protocol.logs import configure_logging
+from tgi_protocol.mesh import Mesh, Seat
 from tgi_protocol.settings import add_flags, configure
 from tgi_server import download, measure
 from tgi_server.assembly import draw_up
@@ -52,10 +53,13 @@ def main() -> None:
 
 def _print_plan(flags: argparse.Namespace) -> None:
     config = configure(flags, environment.variables())
+    mesh = Mesh.of(config)
+    seat = Seat(mesh) if config.ray_address else mesh.seats(0)[0]
     if flags.tune is None:
-        plan = draw_up(config, plan_only=True).plan
+        plan = draw_up(config, plan_only=True, seat=seat).plan
     else:
-        plan = tune(draw_up(replace(config, tuned_shapes=False), plan_only=True).plan, config, flags.tune)
+        untuned = draw_up(replace(config, tuned_shapes=False), plan_only=True, seat=seat).plan
+        plan = tune(untuned, config, flags.tune)
     if flags.json:
         print(json.dumps(report.as_json(plan)))
     else:

@@ -58,7 +58,8 @@ def measure_host(model_id: str, workload: Workload) -> dict[str, dict[str, float
                 before, begun = _processor_seconds(server.process.pid), time.monotonic()
                 with progress(f"Run {number} of {workload.runs}"):
                     streams = uvloop.run(_stream(port, workload, batch))
-                seconds, used = time.monotonic() - begun, _processor_seconds(server.process.pid) - before
+                seconds, after = time.monotonic() - begun, _processor_seconds(server.process.pid)
+                used = {name: after[name] - before[name] for name in after}
                 rows[f"run {number}"] = _figures(streams, clock, workload, seconds, used)
     return rows
 
@@ -92,7 +93,7 @@ async def _stream(port: int, workload: Workload, prompts: list[str]) -> list[Rea
 
 
 def _figures(
-    streams: list[Reads], clock: dict[bytes, int], workload: Workload, seconds: float, used: float
+    streams: list[Reads], clock: dict[bytes, int], workload: Workload, seconds: float, used: dict[str, float]
 ) -> dict[str, float]:
     delays = []
     for reads in streams:
@@ -108,9 +109,13 @@ def _figures(
         "Possible": round(workload.streams / STEP_SECONDS),
         f"Within {_PROMPT_MS} ms, %": 100 * sum(delay <= _PROMPT_MS for delay in delays) / len(delays),
         "p99, ms": spread.p99,
-        "Server's CPU, µs a token": 1e6 * used / len(delays),
+        **{f"{name}'s CPU, µs a token": 1e6 * spent / len(delays) for name, spent in used.items()},
     }
 
 
-def _processor_seconds(pid: int) -> float:
-    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process(pid).children())
+def _processor_seconds(pid: int) -> dict[str, float]:
+    used = dict.fromkeys(("Server", "Router"), 0.0)
+    for child in psutil.Process(pid).children():
+        used["Server"] += (seconds := sum(child.cpu_times()[:2]))
+        used["Router"] += seconds * ("tgi_router" in " ".join(child.cmdline()))
+    return used

@@ -18,8 +18,7 @@ from tgi_server.engine.step import ChunkResult, Runner, Step
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.transfers import Transfers
 from tgi_server.plan.buckets import Shape
-from tgi_server.tuning.counting import CountingRunner
-from tgi_server.tuning.store import Store
+from tgi_server.tuning.counting import with_counting
 
 
 class _WaitingRunner:
@@ -52,8 +51,7 @@ class _WaitingRunner:
 
 
 def _make_runner(blueprint: Blueprint) -> Runner:
-    store = Store(blueprint.config, blueprint.plan)
-    return CountingRunner(_WaitingRunner(blueprint), store, blueprint.plan.limits.block_size)
+    return with_counting(_WaitingRunner(blueprint), blueprint.config, blueprint.plan)
 
 
 def _assemble(config: Config) -> tuple[Engine, EngineInfo]:

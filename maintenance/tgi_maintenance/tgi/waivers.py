@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 _NO_IMAGES = "only text models are served; an image part is refused by name"
 _LISTED = "TGI's document shows one model, but its route answers with a list of them, as ours does"
 _NO_KERNELS = "it has no kernels here; the value is refused by name"
-_ONE_CARD = "one card serves a model; sharding is refused by name"
 _RENAMED = "an older name for the same number and meaning"
 _OTHER_QUANTIZERS = ("awq", "bitsandbytes*", "compressed-tensors", "eetq", "exl2", "gptq", "marlin")
 
@@ -23,8 +22,6 @@ WAIVERS = {
     "flag --lora-adapters": "adapters are refused by name",
     "flag --model-id": "it is required, so that a mistake does not download BLOOM",
     "flag --ngrok*": "we open no tunnels; the flags are refused by name",
-    "flag --num-shard": _ONE_CARD,
-    "flag --sharded": _ONE_CARD,
     "flag --prometheus-port": "a second port opens only if it is given; /metrics is always on the first",
     **dict.fromkeys((f"flag --quantize {name}" for name in _OTHER_QUANTIZERS), _NO_KERNELS),
     "flag --rope-scaling dynamic": "past the trained length, a token's angles depend on its whole request",

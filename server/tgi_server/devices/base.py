@@ -1,7 +1,8 @@
 """What the rest of the server asks of a device. The defaults are plain, eager torch."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.profiler import ProfilerActivity
 
 from tgi_patches.patch import FusedOperators
 from tgi_protocol.errors import ConfigError
+from tgi_server.devices.collectives import Collectives
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
@@ -30,6 +32,9 @@ class Device(ABC):
     # A device that computes while the host goes on gains from having the next step ready.
     steps_in_flight = 1
     quantizer = Quantizer()
+    collectives: Collectives
+    # To a cache on disk, so that ranks gain from sharing out the shapes.
+    compiles_each_shape = False
 
     @abstractmethod
     def compilations(self) -> int:
@@ -44,9 +49,10 @@ class Device(ABC):
         return self.facts.name
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        """`weight` may be a view of the checkpoint's file, and must not be kept."""
         dtype = getattr(torch, self.facts.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
-        return PlainLinear(weight.to(self.torch_device, dtype), placed_bias)
+        return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
 
     def make_measurer(self, quant_config: str, model: ModelFacts) -> Measurer:
         raise ConfigError(f"The {self.facts.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
@@ -71,6 +77,11 @@ class Device(ABC):
     def capture(self, region: Function, kind: ShapeKind) -> Function:
         """For a whole region of a step. Its tensor arguments are all that may change between calls."""
         return region
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """What runs meanwhile is compiled, and not captured."""
+        yield
 
     def keep(self, output: Tensor) -> Tensor:
         """A region's output, safe from the region's next call."""

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
+from tgi_protocol.mesh import ALONE, Seat
+from tgi_server.devices import seating
 from tgi_server.devices.cpu import native_build
 from tgi_server.devices.cuda.facts import cuda_facts
 from tgi_server.devices.folders import compile_cache, compiled_folder
@@ -30,7 +32,7 @@ _ASKED = "as --device asks"
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def prepare_device(config: Config, plan_only: bool = False) -> Opener:
+def prepare_device(config: Config, plan_only: bool = False, seat: Seat = ALONE) -> Opener:
     """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
     if plan_only and config.device_memory is not None and config.device != "cpu":
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
@@ -39,11 +41,14 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     # By default an idle OpenMP thread spins for milliseconds. That outlasts any gap within a step, and
     # once another process wants a core, it starves the very thread that it waits for.
     environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
+    seating.share_threads(seat, config)
     cache = compile_cache(config)
     if config.compile_cache or config.rebuild_compile_cache or _INDUCTOR_CACHE not in environment.variables():
         environment.export({_INDUCTOR_CACHE: str(compiled_folder(config, cache / "inductor"))})
 
     if config.device in ("auto", "hpu"):
+        if bridge.is_installed():
+            seating.choose_gaudi(seat, config)
         obstacle = bridge.load(config, cache)
         if obstacle is None:
             _refuse_int8(config)
@@ -59,10 +64,10 @@ def prepare_device(config: Config, plan_only: bool = False) -> Opener:
     for name in GAUDI_SETTINGS:
         if getattr(config, name) is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
-    return _prepare_without_gaudi(config, cache)
+    return _prepare_without_gaudi(config, cache, seat)
 
 
-def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
+def _prepare_without_gaudi(config: Config, cache: Path, seat: Seat) -> Opener:
     # Weights stream through the cores on every step; huge pages spare the TLB.
     environment.export({"THP_MEM_ALLOC_ENABLE": "1"}, override=False)
     # The kernels build while torch and transformers are imported.
@@ -70,6 +75,9 @@ def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
     build = native_build.start(cache) if wants_kernels else None
     import torch
 
+    # It counts until the first call that asks for a GPU.
+    if config.device != "cpu" and torch.version.cuda:
+        seating.choose_gpu(seat, config)
     if config.device != "cpu" and torch.cuda.is_available():
         from tgi_server.devices.cuda.device import CudaDevice
 
@@ -82,8 +90,9 @@ def _prepare_without_gaudi(config: Config, cache: Path) -> Opener:
         raise StartupError(f"--device cuda cannot work with this torch: {cause}. Or give --device cpu.")
     from tgi_server.devices.cpu.device import CpuDevice
 
+    seating.pin_cores(seat, config)
     reason = _ASKED if config.device == "cpu" else "no card was found"
-    return _explained(lambda model: CpuDevice(config, model, build), reason)
+    return _explained(lambda model: CpuDevice(config, model, build, seat.local_count), reason)
 
 
 def _refuse_int8(config: Config) -> None:

@@ -10,6 +10,8 @@ from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import MAX_BIASED_TOKENS, Request, Status, StepReport, Update
 from tgi_server.engine.drafts import DraftingScheduler
 from tgi_server.engine.guide import Guide, Guides
+from tgi_server.engine.pipeline import PipelineScheduler
+from tgi_server.engine.plugin import Plugin
 from tgi_server.engine.recovery import Recovery
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Runner, Step
@@ -38,14 +40,16 @@ class Engine:
         self.plan = plan
         self.warmup = Warmup(shapes, runner, config.warmup)
         self.guides = guides
-        scheduler_type = DraftingScheduler if plan.limits.draft_tokens else Scheduler
+        self.plugins: list[Plugin] = []
+        plain_type = PipelineScheduler if plan.mesh.pipeline > 1 else Scheduler
+        scheduler_type = DraftingScheduler if plan.limits.draft_tokens else plain_type
         self.scheduler = scheduler_type(plan, shapes, eos_ids, config.prefix_caching)
         self._shapes = shapes
         self._runner = runner
         self._recovery = Recovery(self.scheduler, runner, shapes)
         self._depth = steps_in_flight
         self._flights: deque[_Flight] = deque()
-        self._padding_tokens = 0
+        self._padding_tokens = self._prefill_tokens = 0
         self._compilations_at_start = runner.compilations()
 
     @property
@@ -79,6 +83,12 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
+        for plugin in self.plugins:
+            plugin.cancel(request_id)
+
+    def request_ids(self) -> list[int]:
+        waiting = (sequence.request.id for sequence in self.scheduler.waiting)
+        return [*self.scheduler.running, *waiting, *(each for one in self.plugins for each in one.held_ids())]
 
     def step(self) -> Update:
         """Fills the pipeline, and returns the results of its oldest step."""
@@ -98,7 +108,9 @@ class Engine:
         else:
             outputs = self.scheduler.record(flight.step, results)
             self._recovery.after_success()
-        self._padding_tokens += flight.step.padding_tokens
+        self._padding_tokens += (padding := flight.step.padding_tokens)
+        if flight.step.shape.kind == "prefill":
+            self._prefill_tokens += flight.step.shape.tokens - padding
         report = StepReport(
             kind="prefill" if flight.step.shape.kind == "prefill" else "decode",
             requests=len({chunk.request_id for chunk in flight.step.chunks}),
@@ -109,7 +121,7 @@ class Engine:
     def status(self) -> Status:
         scheduler, pool = self.scheduler, self.scheduler.pool
         compilations = self._runner.compilations() - self._compilations_at_start
-        return Status(
+        status = Status(
             ready=self.warmup.ready,
             warmup_progress=self._shapes.progress,
             waiting=len(scheduler.waiting),
@@ -127,7 +139,11 @@ class Engine:
             preemptions=scheduler.preemptions,
             draft_tokens=scheduler.draft_tokens,
             accepted_draft_tokens=scheduler.accepted_draft_tokens,
+            prefill_tokens=self._prefill_tokens,
         )
+        for plugin in self.plugins:
+            status = plugin.report(status)
+        return status
 
     def _submit(self, step: Step) -> _Flight:
         try:

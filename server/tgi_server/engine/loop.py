@@ -4,7 +4,7 @@ import logging
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import FIRST_GUEST_ID, Command, Output, Request, Update
@@ -15,6 +15,7 @@ from tgi_server.engine.guide import Guide
 logger = logging.getLogger(__name__)
 
 Listener = Callable[[Update], None]
+ResultT = TypeVar("ResultT")
 
 # A client that sends one request after another leaves gaps too short to be worth a warmup.
 _IDLE_SECONDS = 0.05
@@ -36,19 +37,24 @@ class _Compiled(NamedTuple):
     guide: "Future[Guide | None]"
 
 
-_Item = Command | _Attach | _Detach | _Compiled
+class _Call(NamedTuple):
+    function: Callable[[], Any]
+    result: "Future[Any]"
+
+
+_Item = Command | _Attach | _Detach | _Compiled | _Call
 
 
 class EngineLoop:
     """`run` takes its thread; the other methods are for other threads."""
 
     def __init__(self, engine: Engine, pulse: Pulse | None = None) -> None:
-        self._engine = engine
+        self.engine = engine
         self._pulse = Pulse() if pulse is None else pulse
         self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._listener: Listener | None = None
         self._guests: list[Listener] = []
-        self._was_serving = False
+        self._was_serving = self._is_blocked = False
         self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
         self._compiling: dict[int, Future[Guide | None]] = {}
         if engine.guides is not None:
@@ -65,15 +71,22 @@ class EngineLoop:
     def send(self, command: Command) -> None:
         self._inbox.put(command)
 
+    def call(self, function: Callable[[], ResultT]) -> "Future[ResultT]":
+        """Between two steps."""
+        self._inbox.put(call := _Call(function, Future()))
+        return call.result
+
     def run(self) -> None:
-        engine, warmup, pulse = self._engine, self._engine.warmup, self._pulse
+        engine, warmup, pulse = self.engine, self.engine.warmup, self._pulse
         while True:
             self._read_inbox()
             serving = warmup.ready and engine.has_work
             if serving:
                 pulse.phase = Phase.COMPILING if warmup.is_off else Phase.SERVING
                 self._emit(update := engine.step())
-                if update.step is not None:  # a queue that never moves is a stall too
+                self._is_blocked = update.step is None
+                # A queue that never moves is a stall too.
+                if not self._is_blocked or any(plugin.waits_for_others() for plugin in engine.plugins):
                     pulse.beat(Phase.SERVING)
             if warmup.is_due_under_load if serving else not warmup.done:
                 pulse.beat(Phase.COMPILING)
@@ -84,24 +97,28 @@ class EngineLoop:
 
     def _read_inbox(self) -> None:
         while True:
-            if self._engine.warmup.ready and not self._engine.has_work:
+            if self.engine.warmup.ready and not self.engine.has_work:
                 self._pulse.beat(Phase.SERVING)
             try:
                 item = self._inbox.get(timeout=self._patience())
             except queue.Empty:
                 return
-            self._handle(item)
+            self._is_blocked = False
+            if isinstance(item, _Call):
+                _run_call(item)
+            else:
+                self._handle(item)
 
     def _patience(self) -> float:
         """How long to wait for a command before doing something else."""
-        if self._engine.has_work:
-            return 0
-        if self._engine.warmup.done:
+        if self.engine.has_work:
+            return _IDLE_SECONDS if self._is_blocked else 0
+        if self.engine.warmup.done:
             return _BEAT_SECONDS
         return _IDLE_SECONDS if self._was_serving else 0
 
-    def _handle(self, item: _Item) -> None:
-        engine, refusals = self._engine, []
+    def _handle(self, item: Command | _Attach | _Detach | _Compiled) -> None:
+        engine, refusals = self.engine, []
         if isinstance(item, Command):
             for request in item.submit:
                 if request.grammar is None:
@@ -118,8 +135,7 @@ class EngineLoop:
         elif item.listener in self._guests:
             self._guests.remove(item.listener)
         elif isinstance(item, _Attach) or item.listener is self._listener:
-            waiting = [sequence.request.id for sequence in engine.scheduler.waiting]
-            for request_id in [*engine.scheduler.running, *waiting, *self._compiling]:
+            for request_id in [*engine.request_ids(), *self._compiling]:
                 if request_id < FIRST_GUEST_ID:
                     self._cancel(request_id)
             self._listener = item.listener if isinstance(item, _Attach) else None
@@ -130,7 +146,7 @@ class EngineLoop:
     def _add(self, request: Request, guide: "Future[Guide | None] | None" = None) -> list[Output]:
         """The refusal, if there is one."""
         try:
-            self._engine.add(request, guide.result() if guide else None)
+            self.engine.add(request, guide.result() if guide else None)
         except RequestError as error:
             return [Output(request_id=request.id, error=str(error))]
         except Exception:
@@ -139,16 +155,23 @@ class EngineLoop:
         return []
 
     def _compile(self, request: Request) -> None:
-        future = self._compiling[request.id] = self._compiler.submit(self._engine.make_guide, request)
+        future = self._compiling[request.id] = self._compiler.submit(self.engine.make_guide, request)
         future.add_done_callback(lambda _: self._inbox.put(_Compiled(request, future)))
 
     def _cancel(self, request_id: int) -> None:
         if future := self._compiling.pop(request_id, None):
             future.cancel()
         else:
-            self._engine.cancel(request_id)
+            self.engine.cancel(request_id)
 
     def _emit(self, update: Update) -> None:
         self._pulse.was_ready |= update.status.ready
         for listener in filter(None, (self._listener, *self._guests)):
             listener(update)
+
+
+def _run_call(call: _Call) -> None:
+    try:
+        call.result.set_result(call.function())
+    except RequestError as error:
+        call.result.set_exception(error)

@@ -1,6 +1,7 @@
 """Chooses each step's work, and records its results."""
 
 from collections import deque
+from collections.abc import Callable
 
 from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import FinishReason, Output, Request
@@ -26,6 +27,8 @@ class Scheduler:
         # Of one step. They are lowered after a step has failed.
         self.most_requests = plan.limits.max_batch_size
         self.most_prefill_tokens = plan.buckets.prefill[-1].tokens
+        self.make_sequence: Callable[[Request, int, Guide | None], Sequence] = Sequence
+        self._plan = plan
         self._shapes = shapes
         self._largest_prefill = plan.buckets.prefill[-1]
         self._largest_decode = plan.buckets.decode[-1]
@@ -38,7 +41,7 @@ class Scheduler:
         self._decode_is_due = False
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
-        self.waiting.append(Sequence(request, self._limits.block_size, guide))
+        self.waiting.append(self.make_sequence(request, self._limits.block_size, guide))
 
     def cancel(self, request_id: int) -> None:
         if sequence := self.running.get(request_id):
@@ -48,8 +51,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """None when nothing can run until a step in flight is recorded, or a request arrives."""
-        # Going on without such a row would halve its pace, where waiting costs the others a little overlap.
-        if self._in_flight and any(sequence.needs_last_token for sequence in self._in_flight[-1]):
+        if self._must_wait():
             return None
         if self._decode_is_due:
             if not self._make_room_to_decode():
@@ -83,6 +85,10 @@ class Scheduler:
             else:
                 self._preempt(sequence)
 
+    def _must_wait(self) -> bool:
+        """Going on without such a row would halve its pace, where waiting costs the others a little."""
+        return bool(self._in_flight) and any(sequence.needs_last_token for sequence in self._in_flight[-1])
+
     def _schedule_prefill(self) -> Step | None:
         tokens_left, context_left = self.most_prefill_tokens, self._largest_prefill.blocks
         unfinished = deque(sequence for sequence in self.running.values() if sequence.outstanding > 1)
@@ -90,7 +96,7 @@ class Scheduler:
         while tokens_left and len(work) < self.most_requests:
             if (sequence := unfinished.popleft() if unfinished else self._admit()) is None:
                 break
-            if sequence.outstanding == 1:
+            if sequence.outstanding <= 1:
                 continue  # one token is a decode row, whatever its origin
             context = ceil_div(sequence.scheduled, self._limits.block_size)
             if context > context_left:
@@ -113,13 +119,15 @@ class Scheduler:
             score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
         )
 
-    def _schedule_decode(self) -> Step | None:
+    def _ready_to_decode(self) -> list[Sequence]:
         ready = [sequence for sequence in self.running.values() if sequence.outstanding == 1]
         # A shared block is listed once for each owner, so the list can outgrow the pool. Those
         # left out then go first the next time.
-        ready.sort(key=lambda sequence: sequence.last_turn)
+        return sorted(ready, key=lambda sequence: sequence.last_turn)
+
+    def _schedule_decode(self) -> Step | None:
         work, listed = [], 0
-        for sequence in ready[: self.most_requests]:
+        for sequence in self._ready_to_decode()[: self.most_requests]:
             if listed + len(sequence.blocks) > self._largest_decode.blocks:
                 break
             work.append((sequence, 1))

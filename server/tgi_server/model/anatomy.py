@@ -26,6 +26,16 @@ class Anatomy(NamedTuple):
     layers_return_tuples: bool
     # Every linear layer's name. Those of one group read the same input, in this order.
     linear_groups: tuple[tuple[str, ...], ...]
+    family: str
+    table_name: str  # of the token embedding
+    head_name: str
+    parameters: dict[str, tuple[int, ...]]  # a tied one is there under each of its names
+    attentions: dict[str, int]  # each module that attends, with its layer
+    tensor_plan: dict[str, str]  # transformers' own
+
+    def attention_of(self, module_name: str) -> CacheGroup | None:
+        layer = self.attentions.get(module_name)
+        return next((group for group in self.facts.cache_groups if layer in group.layers), None)
 
 
 class _UnsupportedError(Exception):
@@ -44,12 +54,17 @@ def build_model(model_config: Any, trust_remote_code: bool) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def weightless_model(model_config: Any, trust_remote_code: bool) -> Any:
+    with torch.device("meta"):
+        model = build_model(model_config, trust_remote_code)
+    # The context is not known yet, and changes no shape. Loading patches again, and logs it.
+    apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
+    return model
+
+
 def study(model_config: Any, trust_remote_code: bool) -> Anatomy:
     try:
-        with torch.device("meta"):
-            model = build_model(model_config, trust_remote_code)
-        # The context is not known yet, and changes no shape. Loading patches again, and logs it.
-        apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
+        model = weightless_model(model_config, trust_remote_code)
         with torch.device("meta"), torch.no_grad():
             return _study(model, _checkpoint_dtype(model_config))
     except PatchError as error:
@@ -103,7 +118,19 @@ def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
             for name, (outputs, inputs) in linears.items()
         ),
     )
-    return Anatomy(facts, layers_name, probe.layers_return_tuples, groups)
+    names = {module: name for name, module in model.named_modules()}
+    return Anatomy(
+        facts=facts,
+        layers_name=layers_name,
+        layers_return_tuples=probe.layers_return_tuples,
+        linear_groups=groups,
+        family=config.model_type,
+        table_name=names[model.get_input_embeddings()],
+        head_name=names[model.get_output_embeddings()],
+        parameters={name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)},
+        attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
+        tensor_plan=dict(getattr(config, "base_model_tp_plan", None) or {}),
+    )
 
 
 def _find_layers(model: Any) -> str:
@@ -125,6 +152,7 @@ class _Probe:
     def __init__(self, model: Any, layers_name: str) -> None:
         self.hidden_size = 0
         self.layers_return_tuples = False
+        self.attentions: list[nn.Module] = []
         self._layer_count = len(model.get_submodule(layers_name))
         self._attention: list[tuple[int, int, int, int | None]] = []
         self._window: int | None = None
@@ -178,7 +206,8 @@ class _Probe:
         self.layers_return_tuples = isinstance(output, tuple)
         self._last_output = output[0] if self.layers_return_tuples else output
 
-    def _inspect_options(self, options: dict[str, Any]) -> None:
+    def _inspect_options(self, module: nn.Module, options: dict[str, Any]) -> None:
+        self.attentions.append(module)
         for name, feature in _UNSUPPORTED_OPTIONS.items():
             if options.get(name) is not None:
                 raise _UnsupportedError(f"it uses {feature}")

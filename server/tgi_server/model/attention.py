@@ -77,12 +77,12 @@ def _attention(
     *,
     attend: Attend,
     scaling: float | None = None,
-    inspect_options: Callable[[dict[str, Any]], None] | None = None,
+    inspect_options: Callable[[torch.nn.Module, dict[str, Any]], None] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers passes a layer's extra keywords on to here. A step is one row of packed tokens."""
     if inspect_options is not None:
-        inspect_options(options)
+        inspect_options(module, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return attend(query, key, value, scale).unsqueeze(0), None

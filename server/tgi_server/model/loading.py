@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -18,30 +18,29 @@ from tgi_server.model.anatomy import build_model
 from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantizer import Packer, Quantizer
+from tgi_server.model.share import WHOLE, Share
 from tgi_server.model.weight_reader import WeightReader
 
-# (name, tensor) -> tensor, before joining and packing. Linear weights come as [outputs, inputs].
-WeightPass = Callable[[str, Tensor], Tensor]
 
-
-def load_model(
-    blueprint: Blueprint, passes: Sequence[WeightPass] = (), quantizer: Quantizer | None = None
-) -> ModelParts:
+def load_model(blueprint: Blueprint, share: Share = WHOLE, quantizer: Quantizer | None = None) -> ModelParts:
     config, checkpoint, anatomy, device, plan = blueprint
     quantizer = quantizer or device.quantizer
     with _parameters_on_meta():
         model = build_model(checkpoint.model_config, config.trust_remote_code)
     apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
-    source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), passes)
-    # The head is the largest, and goes first: its temporary copies then add nothing to the peak.
-    for group in reversed(anatomy.linear_groups):
+    source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), share)
+    share.strip(model)
+    # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
+    for group in reversed([group for group in anatomy.linear_groups if share.holds(group[0])]):
+        if group[0].startswith(anatomy.layers_name):
+            _load_parameters(model.get_submodule(anatomy.table_name), anatomy.table_name, source, device)
         for name in filter(quantizer.wants_stock, group):
             _load_stock_linear(model, name, source)
         if names := tuple(name for name in group if not quantizer.wants_stock(name)):
             _load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
     _load_the_rest(model, source, device)
     quantizer.finish(model)
-    return ModelParts(model, anatomy.layers_name, anatomy.layers_return_tuples)
+    return share.take_apart(model, anatomy)
 
 
 @contextlib.contextmanager
@@ -58,12 +57,10 @@ def _parameters_on_meta() -> Iterator[None]:
 class _Source:
     """The checkpoint's tensors, under the model's names."""
 
-    def __init__(
-        self, model: Any, reader: WeightReader, dtype: torch.dtype, passes: Sequence[WeightPass]
-    ) -> None:
+    def __init__(self, model: Any, reader: WeightReader, dtype: torch.dtype, share: Share) -> None:
         self._reader = reader
         self._dtype = dtype
-        self._passes = passes
+        self._share = share
         self._prefix = f"{model.base_model_prefix}."
         # A patch may know that checkpoints spell part of a name otherwise.
         self._spelling = getattr(model, "stored_spelling", ("", ""))
@@ -85,16 +82,22 @@ class _Source:
         stored = next((other for other in names if other in self._reader), None)
         if stored is None:
             raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
-        tensor = self._reader.read(stored)
-        if tensor.shape != parameter.shape:
+        if (shape := self._reader.shape(stored)) != tuple(parameter.shape):
             raise StartupError(
-                f"{stored} is {tuple(tensor.shape)} in the weights, but config.json makes it "
+                f"{stored} is {shape} in the weights, but config.json makes it "
                 f"{tuple(parameter.shape)}: they do not belong together."
             )
-        tensor = tensor.T if transpose else tensor
-        for weight_pass in self._passes:
-            tensor = weight_pass(name, tensor)
-        return tensor.to(self._dtype)
+        if (cut := self._share.cut(name)) is None:
+            tensor = self._reader.read(stored)
+        else:
+            axis = cut.axis ^ transpose
+            indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in cut.spans)
+            tensor = _joined([self._reader.read(stored, index) for index in indices], axis)
+        return (tensor.T if transpose else tensor).to(self._dtype)
+
+
+def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
 
 
 def _load_stock_linear(model: Any, name: str, source: _Source) -> None:
@@ -119,22 +122,29 @@ def _load_linears(model: Any, names: tuple[str, ...], source: _Source, pack: Pac
                 for name, weight in zip(names, weights, strict=True)
             ]
         )
-    layer = pack(torch.cat(weights), bias)
+    joined = _joined(weights).contiguous()
+    del weights
+    layer = pack(joined, bias)
     layer.parts = tuple(map(Part, names, accumulate(sizes, initial=0), sizes))
     for name, module in stand_ins(layer).items():
         model.set_submodule(name, module)
 
 
+def _load_parameters(module: nn.Module, module_name: str, source: _Source, device: Device) -> None:
+    """Those of its own that are yet to load."""
+    activation_dtype = getattr(torch, device.facts.activation_dtype)
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        if source.holds(parameter):
+            tensor = source.read(f"{module_name}.{name}".lstrip("."))
+            dtype = tensor.dtype if isinstance(module, nn.Embedding) else activation_dtype
+            setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
+
+
 def _load_the_rest(model: Any, source: _Source, device: Device) -> None:
     activation_dtype = getattr(torch, device.facts.activation_dtype)
     for module_name, module in model.named_modules():
-        is_table = isinstance(module, nn.Embedding)
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if source.holds(parameter):
-                tensor = source.read(f"{module_name}.{name}".lstrip("."))
-                dtype = tensor.dtype if is_table else activation_dtype
-                setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
+        _load_parameters(module, module_name, source, device)
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device.torch_device))
-        if is_table and module.weight.dtype != activation_dtype:
+        if isinstance(module, nn.Embedding) and module.weight.dtype != activation_dtype:
             module.register_forward_hook(lambda _module, _args, rows: rows.to(activation_dtype))

@@ -10,21 +10,19 @@ from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices.base import Device
 from tgi_server.devices.folders import make_writable
-from tgi_server.engine.step import ChunkResult, Runner, RunnerWrapper, Step
+from tgi_server.engine.step import Runner, RunnerWrapper, Step
 
 logger = logging.getLogger(__name__)
 
-_RANK = 0
 
-
-def with_profiler(runner: Runner, config: Config, device: Device) -> Runner:
-    if config.prof_step and _RANK in config.prof_ranks:
-        return _ProfiledRunner(runner, config, device)
+def with_profiler(runner: Runner, config: Config, device: Device, rank: int = 0) -> Runner:
+    if config.prof_step and rank in config.prof_ranks:
+        return _ProfiledRunner(runner, config, device, rank)
     return runner
 
 
 class _ProfiledRunner(RunnerWrapper):
-    def __init__(self, runner: Runner, config: Config, device: Device) -> None:
+    def __init__(self, runner: Runner, config: Config, device: Device, rank: int) -> None:
         folder = Path(config.prof_path)
         if not make_writable(folder):
             raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.")
@@ -34,6 +32,7 @@ class _ProfiledRunner(RunnerWrapper):
             logger.warning("This torch cannot trace the device, so the profile will show the host alone.")
         super().__init__(runner)
         self._folder = folder
+        self._device = device
         self._steps_left = config.prof_waitstep + config.prof_warmupstep + config.prof_step
         self._started = False
         self._profile = profiler.profile(
@@ -41,7 +40,7 @@ class _ProfiledRunner(RunnerWrapper):
             schedule=profiler.schedule(
                 wait=config.prof_waitstep, warmup=config.prof_warmupstep, active=config.prof_step, repeat=1
             ),
-            on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{_RANK}"),
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{rank}"),
             record_shapes=config.prof_record_shapes,
         )
 
@@ -50,14 +49,14 @@ class _ProfiledRunner(RunnerWrapper):
             self._started = True
             self._profile.start()
         with profiler.record_function(str(step.shape)):
-            return self._runner.submit(step)
-
-    def collect(self, ticket: Any) -> list[ChunkResult]:
-        results = self._runner.collect(ticket)
+            ticket = self._runner.submit(step)
+        # Not when it is collected, which most ranks never do.
         if self._steps_left:
             self._steps_left -= 1
+            if not self._steps_left:
+                self._device.synchronize()
             self._profile.step()
             if not self._steps_left:
                 self._profile.stop()
                 logger.info("The profile is in %s.", self._folder)
-        return results
+        return ticket

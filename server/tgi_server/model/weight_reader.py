@@ -25,13 +25,21 @@ class WeightReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
-    def read(self, name: str) -> torch.Tensor:
+    def shape(self, name: str) -> tuple[int, ...]:
         path = self._files[name]
         if _is_pickle(path):
-            return self._unpickled(path)[name].detach().clone(memory_format=torch.contiguous_format)
+            return tuple(self._unpickled(path)[name].shape)
+        with safe_open(path, "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+        """Only the pages that `index` touches are read."""
+        path, index = self._files[name], index[: len(self.shape(name))]
+        if _is_pickle(path):
+            return self._unpickled(path)[name][index].detach().clone(memory_format=torch.contiguous_format)
         # Opened anew each time: a mapping that stayed open would keep every page read so far resident.
         with safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+            return file.get_slice(name)[index] if index else file.get_tensor(name)
 
     def _names(self, path: Path) -> list[str]:
         if _is_pickle(path):

@@ -34,6 +34,10 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     linears: tuple[LinearFacts, ...] = ()
 
     @property
+    def layers(self) -> int:
+        return sum(len(group.layers) for group in self.cache_groups)
+
+    @property
     def cached_values_per_token(self) -> int:
         return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
 
@@ -67,6 +71,7 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     default_prefill_tokens: int
     default_cache_bytes: int | None  # None: all that is free
     choice_reason: str = ""
+    cards: tuple[str, ...] = ()  # that the ranks of a mesh take, in order, where that is known
     graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
     quantization: Quantization = Quantization()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tgi_protocol.config import Config, flag_name
 from tgi_protocol.errors import ConfigError
+from tgi_protocol.mesh import Mesh
 from tgi_protocol.sizes import format_bytes
 from tgi_server.plan.buckets import Buckets, plan_buckets
 from tgi_server.plan.facts import DeviceFacts, ModelFacts
@@ -32,12 +33,20 @@ _LIMIT_FIELDS = (
 _RESERVE_DIVISOR = 20
 
 
+class RankPlan(Struct, frozen=True):
+    first_layer: int
+    last_layer: int
+    memory: Memory
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     model: ModelFacts
     device: DeviceFacts
     limits: Limits
     buckets: Buckets
-    memory: Memory
+    memory: Memory  # like `model`, one rank's
+    mesh: Mesh = Mesh()
+    ranks: tuple[RankPlan, ...] = ()  # of one replica, in a mesh of more than one rank
 
 
 class DoesNotFitError(ConfigError):
@@ -104,7 +113,11 @@ def _refusal(
     could_halve = (
         device.dtype == "float32" and weight_bytes(model, halved) + memory.runtime < memory.available
     )
-    fix = "try --dtype bfloat16" if could_halve else "free some memory, or choose a smaller model"
+    fix = (
+        "try --dtype bfloat16"
+        if could_halve
+        else "free some memory, raise --num-shard, or choose a smaller model"
+    )
     return DoesNotFitError(f"{problem}. No limits make it fit: {fix}.", {})
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tgi_protocol.sizes import format_bytes
 from tgi_server.plan.buckets import Shape
-from tgi_server.plan.planner import Plan
+from tgi_server.plan.planner import Plan, RankPlan
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -37,7 +37,42 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
         "sample_rows": [shape.tokens for shape in buckets.sample],
         "memory_bytes": asdict(plan.memory),
+        "mesh": asdict(plan.mesh),
+        "ranks": _ranks(plan),
     }
+
+
+def _ranks(plan: Plan) -> list[dict[str, Any]]:
+    mesh, ranks = plan.mesh, plan.ranks or (RankPlan(0, plan.model.layers - 1, plan.memory),)
+    return [
+        {
+            "card": plan.device.cards[seat.index] if seat.index < len(plan.device.cards) else None,
+            "replica": replica,
+            "role": mesh.role(replica),
+            "stage": seat.stage,
+            "shard": seat.shard,
+            "layers": [rank.first_layer, rank.last_layer],
+            "memory_bytes": asdict(rank.memory),
+        }
+        for replica in range(mesh.data)
+        for seat, rank in zip(mesh.seats(replica), ranks, strict=True)
+    ]
+
+
+def _mesh_rows(plan: Plan) -> list[tuple[str, str]]:
+    if (mesh := plan.mesh).size == 1:
+        return []
+    rows = [
+        ("Mesh", f"{mesh.size} ranks: data {mesh.data} x pipeline {mesh.pipeline} x tensor {mesh.tensor}")
+    ]
+    for index, rank in enumerate(_ranks(plan)):
+        role = "" if rank["role"] == "both" else f" ({rank['role']})"
+        card = "" if rank["card"] is None else f"card {rank['card']}, "
+        memory = {name: format_bytes(size) for name, size in rank["memory_bytes"].items()}
+        place = "replica {replica}{0}, layers {layers[0]}-{layers[1]}, shard {shard}".format(role, **rank)
+        sizes = "{total} of {available} (weights {weights}, KV cache {kv_cache})".format_map(memory)
+        rows.append((f"Rank {index}", f"{card}{place}: {sizes}"))
+    return rows
 
 
 def describe(plan: Plan) -> list[tuple[str, str]]:
@@ -63,12 +98,14 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
             "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
         ),
+        *_mesh_rows(plan),
     ]
 
 
 def _describe_weights(plan: Plan) -> str:
     quantization = plan.device.quantization
-    return f"{len(quantization.linears)} of {len(plan.model.linears)} linear layers, {quantization.method}"
+    count = sum(linear.name in quantization.linears for linear in plan.model.linears)
+    return f"{count} of {len(plan.model.linears)} linear layers, {quantization.method}"
 
 
 def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:

@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from tgi_protocol import tracing, wire
+from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_protocol.messages import Command, EngineInfo, Update
+from tgi_server.engine.handover import Handover
 from tgi_server.engine.loop import EngineLoop
+from tgi_server.rpc.handover import handover_service
 from tgi_server.rpc.tracing import RequestSpans
 
 # A guest hears of every step, and is dropped if it stops reading. The router's requests bound its own.
@@ -67,9 +70,13 @@ def _then_cancel(commands: Iterator[Command]) -> Iterator[Command]:
     yield Command(cancel=tuple(submitted))
 
 
-def start_service(address: str, info: EngineInfo, loop: EngineLoop) -> grpc.Server:
+def start_service(address: str, info: EngineInfo, loop: EngineLoop, config: Config) -> grpc.Server:
+    handovers = [plugin for plugin in loop.engine.plugins if isinstance(plugin, Handover)]
+    handlers = [handover_service(each, loop, config.engine_stall_timeout) for each in handovers]
     server = grpc.server(
-        ThreadPoolExecutor(max_workers=8), handlers=[engine_service(info, loop)], options=wire.CHANNEL_OPTIONS
+        ThreadPoolExecutor(max_workers=32),
+        [engine_service(info, loop), *handlers],
+        options=wire.CHANNEL_OPTIONS,
     )
     try:
         server.add_insecure_port(address)

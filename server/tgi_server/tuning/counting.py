@@ -8,8 +8,10 @@ from typing import Any
 
 import msgspec
 
+from tgi_protocol.config import Config
 from tgi_server.engine.step import Runner, RunnerWrapper, Step
 from tgi_server.plan.buckets import Shape
+from tgi_server.plan.planner import Plan
 from tgi_server.tuning.needs import Needs, binned, exact_need
 from tgi_server.tuning.store import Store
 
@@ -18,7 +20,11 @@ logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 3
 
 
-class CountingRunner(RunnerWrapper):
+def with_counting(runner: Runner, config: Config, plan: Plan) -> Runner:
+    return _CountingRunner(runner, Store(config, plan), plan.limits.block_size)
+
+
+class _CountingRunner(RunnerWrapper):
     def __init__(self, runner: Runner, store: Store, block_size: int) -> None:
         super().__init__(runner)
         self._store = store

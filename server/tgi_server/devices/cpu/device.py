@@ -14,6 +14,7 @@ from tgi_protocol.config import Config, Execution
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
+from tgi_server.devices.collectives import OrderedCollectives
 from tgi_server.devices.cpu import attention, compiler, host, native
 from tgi_server.devices.cpu.graphs.layers import RecordedLayers
 from tgi_server.devices.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear
@@ -33,8 +34,11 @@ _FOR_KERNELS = "install g++, and leave out --disable-custom-kernels"
 
 class CpuDevice(Device):
     torch_device = torch.device("cpu")
+    collectives = OrderedCollectives("gloo")
 
-    def __init__(self, config: Config, model: ModelFacts, build: "Future[Path] | None") -> None:
+    def __init__(
+        self, config: Config, model: ModelFacts, build: "Future[Path] | None", ranks_here: int = 1
+    ) -> None:
         if quota := host.core_quota():
             torch.set_num_threads(min(quota, torch.get_num_threads()))
         self._has_kernels = build is not None and _load_kernels(build)
@@ -52,7 +56,7 @@ class CpuDevice(Device):
             activation_dtype="float32",
             attends_in_place=attends_in_place,
             # What this process has taken so far is part of the plan's runtime.
-            available_bytes=config.device_memory or host.free_memory() + _own_memory(),
+            available_bytes=config.device_memory or host.free_memory() // ranks_here + _own_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             default_block_size=16,
             # More would be no faster, and running streams wait for each chunk.

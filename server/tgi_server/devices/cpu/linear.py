@@ -78,10 +78,14 @@ def _converted(weight: Tensor, scales: Tensor, dtype: torch.dtype, fit: Callable
 
 
 def _panels(weight: Tensor) -> Tensor:
-    if padding := -len(weight) % STRIP:
-        weight = functional.pad(weight, (0, 0, 0, padding))
-    panels = weight.unflatten(0, (-1, PANEL)).transpose(1, 2)
-    return frozen(panels.clone(memory_format=torch.contiguous_format))
+    """In whole strips, and with no copy but the result."""
+    outputs, inputs = weight.shape
+    panels = weight.new_zeros((outputs + -outputs % STRIP) // PANEL, inputs, PANEL)
+    rows, (whole, rest) = panels.transpose(1, 2), divmod(outputs, PANEL)
+    rows[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL))
+    if rest:
+        rows[whole, :rest] = weight[whole * PANEL :]
+    return frozen(panels)
 
 
 def _by_output(vector: Tensor | None) -> Tensor | None:

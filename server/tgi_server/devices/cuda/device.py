@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity
 from tgi_protocol.config import Config
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
+from tgi_server.devices.collectives import Collectives
 from tgi_server.devices.cuda.facts import cuda_facts
 from tgi_server.devices.cuda.graphs import GraphPool
 from tgi_server.plan.buckets import ShapeKind
@@ -17,6 +18,7 @@ from tgi_server.plan.facts import ModelFacts
 class CudaDevice(Device):
     torch_device = torch.device("cuda")
     steps_in_flight = 2
+    collectives = Collectives("nccl")
 
     def __init__(self, config: Config, model: ModelFacts) -> None:
         free, _ = torch.cuda.mem_get_info()

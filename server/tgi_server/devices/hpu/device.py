@@ -1,7 +1,8 @@
 """A Gaudi card as a device. Import this only after bridge.load has found one."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from tgi_protocol.errors import StartupError
 from tgi_protocol.sizes import format_bytes
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
+from tgi_server.devices.collectives import Collectives
 from tgi_server.devices.hpu import bridge, fused
 from tgi_server.devices.hpu.facts import hpu_facts, recomputes_attention, uses_fused_attention
 from tgi_server.devices.hpu.fp8 import card as fp8
@@ -30,14 +32,22 @@ from tgi_server.plan.limits import Limits
 logger = logging.getLogger(__name__)
 
 
+class _Hccl(Collectives):
+    def _prepare(self) -> None:
+        core.mark_step()  # without it, lazy collectives can give wrong results
+
+
 class HpuDevice(Device):
     # One process drives one card, which has no index.
     torch_device = torch.device("hpu")
     steps_in_flight = 2
+    collectives = _Hccl("hccl")
+    compiles_each_shape = True
 
     def __init__(self, config: Config, model: ModelFacts) -> None:
         self._config = config
         self._captures = 0
+        self._is_rehearsing = False
         self.card_name, free = _take_card()
         self.facts = hpu_facts(config, model, min(config.device_memory or free, free))
         self.facts, self.quantizer = fp8.set_up(config, model, self.facts, self.card_name)
@@ -98,7 +108,17 @@ class HpuDevice(Device):
             return region(*arguments)
 
         # Without the tensor cache, a graph's intermediates are freed between replays.
-        return cast(Function, hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True))
+        graph = hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True)
+        plain = _between_mark_steps(region)
+        return cast(Function, lambda *arguments: (plain if self._is_rehearsing else graph)(*arguments))
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        self._is_rehearsing = True
+        try:
+            yield
+        finally:
+            self._is_rehearsing = False
 
     def keep(self, output: Tensor) -> Tensor:
         # Every replay of a graph returns the same tensors, and the next step starts before this one is read.

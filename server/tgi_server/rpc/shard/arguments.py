@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 # The launcher does not pass its own limit on. This is what the router's warmup asks for.
 DEFAULT_MAX_TOP_N_TOKENS = 20
 
+_ONE_RANK = "a shard is one rank. Remove it, or use text-generation-launcher."
 _SWITCHES = ("json_output", "sharded", "trust_remote_code")
 _SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
 _ROUTER_FLAGS = (
@@ -54,10 +55,12 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
     flags.model_id = flags.model or flags.model_id
     variables.setdefault("MAX_TOP_N_TOKENS", str(DEFAULT_MAX_TOP_N_TOKENS))
+    if (flags.sharded or "").lower() in _SWITCH_VALUES[::2]:
+        raise ConfigError(f"--sharded cannot be honoured: {_ONE_RANK}")
     config = configure(flags, variables)
     for name, only_value in (("WORLD_SIZE", "1"), ("RANK", "0")):
         if variables.get(name, only_value) != only_value:
-            raise ConfigError(f"{name} cannot be {variables[name]!r}: sharding is not supported. Remove it.")
+            raise ConfigError(f"{name} cannot be {variables[name]!r}: {_ONE_RANK}")
     # As variables these pass in silence, since the router inherits the same environment.
     if flags.api_key is not None:
         raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")

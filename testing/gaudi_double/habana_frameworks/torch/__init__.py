@@ -25,3 +25,4 @@ def hpu_backend(graph, example_inputs, **options):
 
 
 register_backend(hpu_backend)
+torch.distributed.Backend.register_backend("hccl", torch.distributed.ProcessGroupGloo, devices=["cpu"])

@@ -45,6 +45,23 @@ def launch():
     totals["graph_compilation"] += 1
 
 
+def _exchange(operator, args, kwargs):
+    """A graph records it like any other operator, but only in the mode that the bridge needs for that."""
+
+    def run(*args, **kwargs):
+        result = operator(*args, **kwargs)
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        return result
+
+    assert not _recorded, "a collective must follow mark_step"
+    assert not is_lazy() or autoload().get("PT_HPU_ENABLE_LAZY_COLLECTIVES") == "true"
+    assert "HLS_MODULE_ID" in autoload(), "ranks must not share a card"
+    result = run(*args, **kwargs)
+    for observer in observers:
+        observer(run, args, kwargs, result)
+    return result
+
+
 class Card(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls):
@@ -55,6 +72,11 @@ class Card(TorchDispatchMode):
         if is_composite(operator):
             with self:
                 return operator.decompose(*args, **kwargs)
+        if operator.namespace == "tgi_ranks":  # the card runs what it is made of
+            with self:
+                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if operator.namespace == "c10d":
+            return _exchange(operator, args, kwargs)
         result = operator(*args, **kwargs)
         for observer in observers:
             observer(operator, args, kwargs, result)

@@ -66,9 +66,15 @@ class IncQuantizer(Quantizer):
 
     def _check_weights(self, model: nn.Module, measured: Statistics) -> None:
         """Models of one depth share their names, and INC's usual folder is the same for all."""
-        peaks = {name: peak for name, peak in measured.weight_peaks.items() if name in self._linears}
+        weights = {name.removesuffix(".weight"): weight for name, weight in model.named_parameters()}
+        peaks = {
+            name: measured.weight_peaks[name]
+            for name in self._linears & {*measured.weight_peaks} & {*weights}
+        }
+        # A shard's slice may well lack the largest value.
+        least = 0 if (self._config.num_shard or 1) > 1 else 1 - _WEIGHT_TOLERANCE
         strays = sum(
-            abs(model.get_parameter(f"{name}.weight").abs().max().item() - peak) > _WEIGHT_TOLERANCE * peak
+            not least * peak <= weights[name].abs().max().item() <= (1 + _WEIGHT_TOLERANCE) * peak
             for name, peak in peaks.items()
         )
         if 2 * strays > len(peaks):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.devices.hpu.fp8 import statistics
@@ -58,7 +59,7 @@ def cache_key(config: Config) -> list[str]:
         quant_config = _serving_config(config)
         digest = hashlib.sha256(quant_config.options.encode())
         with contextlib.suppress(UnfitError, OSError):  # `select` explains these
-            digest.update(statistics.find(quant_config.stats_path).read_bytes())
+            digest.update(_find_statistics(config, quant_config).read_bytes())
         weights = f"inc_{digest.hexdigest()[:12]}"
     return list(filter(None, [weights, config.kv_cache_dtype and f"kv_{config.kv_cache_dtype}"]))
 
@@ -85,7 +86,7 @@ def select(config: Config, model: ModelFacts, *, on_paper: bool = False) -> Sele
     quant_config = _serving_config(config)
     selection = Selection(chosen_linears(quant_config, model), quant_config, None, unchecked)
     try:
-        return _with_statistics(selection, quant_config, model)
+        return _with_statistics(selection, config, quant_config, model)
     except UnfitError as error:
         if on_paper:
             return selection._replace(unchecked=(*unchecked, f"the statistics ({error})"))
@@ -144,10 +145,18 @@ def _serving_config(config: Config) -> QuantConfig:
     return quant_config
 
 
-def _with_statistics(selection: Selection, quant_config: QuantConfig, model: ModelFacts) -> Selection:
+def _find_statistics(config: Config, quant_config: QuantConfig) -> Path:
+    shards = config.num_shard or 1
+    rank = int(environment.variables().get("RANK", 0)) if shards > 1 else 0  # as devices/seating.py set it
+    return statistics.find(quant_config.stats_path, rank % shards, shards)
+
+
+def _with_statistics(
+    selection: Selection, config: Config, quant_config: QuantConfig, model: ModelFacts
+) -> Selection:
     if not quant_config.needs_statistics:
         return selection
-    found, names = statistics.read(statistics.find(quant_config.stats_path)), list(selection.linears)
+    found, names = statistics.read(_find_statistics(config, quant_config)), list(selection.linears)
     if quant_config.skips_unmeasured:
         names = [name for name in names if name in found.input_peaks] or names
     statistics.check_covers(found, names, [linear.name for linear in model.linears])

@@ -34,17 +34,21 @@ def file_for_one_card(stats_path: str, ending: str = ".npz") -> Path:
     return Path(stats_path + SUFFIX + ending).expanduser()
 
 
-def find(stats_path: str) -> Path:
-    """A name ends in _RANK_WORLDSIZE if the measuring process had a rank, even as the only one."""
+def find(stats_path: str, shard: int = 0, shards: int = 1) -> Path:
+    """A name ends in _RANK_WORLDSIZE if the measuring process had a rank, even as the only one.
+
+    What one card measured bounds the values of every shard, so it serves any number of them.
+    """
     plain = file_for_one_card(stats_path)
-    for path in (plain, file_for_one_card(stats_path, "_0_1.npz")):
+    endings = [f"_{shard}_{shards}.npz"] * (shards > 1) + [".npz", "_0_1.npz"]
+    for path in (file_for_one_card(stats_path, ending) for ending in endings):
         if path.is_file():
             return path
     names = [path.name for path in plain.parent.glob(f"{glob.escape(plain.stem)}_*.npz")]
     if sizes := {match[1] for name in names if (match := re.search(rf"{SUFFIX}_\d+_(\d+)\.npz$", name))}:
         raise UnfitError(
             f"the statistics in {plain.parent} were measured on {' and '.join(sorted(sizes))} cards, "
-            "and this server runs on one"
+            f"and this server runs on {shards if shards > 1 else 'one'}"
         )
     raise UnfitError(f"there are no statistics at {plain.absolute()}")
 

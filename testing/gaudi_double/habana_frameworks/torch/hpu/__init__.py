@@ -1,6 +1,9 @@
+import fcntl
 import functools
+import os
+from pathlib import Path
 
-from habana_frameworks import CARD
+from habana_frameworks import CARD, autoload
 from habana_frameworks.torch import _placement, _runtime
 from habana_frameworks.torch.hpu import graphs, metrics
 
@@ -26,8 +29,16 @@ def init():
 
 @functools.cache
 def _lazy_init():
+    if (card := autoload().get("HLS_MODULE_ID")) and "TGI_HPU_SCRATCH" in os.environ:
+        _hold(card)
     _placement.install()
     _runtime.Card().__enter__()
+
+
+def _hold(card):
+    """As the driver does, it refuses a card that another rank of this launcher holds."""
+    lock = os.open(Path(os.environ["TGI_HPU_SCRATCH"], f"card{card}"), os.O_CREAT)
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def get_device_name(device=None):

@@ -1,0 +1,77 @@
+"""Ranks on a Ray cluster of two nodes."""
+
+import json
+
+import psutil
+import pytest
+
+import gaudi
+from harness import SMALL_LIMITS, SMOLLM, assert_all_end, launch, local_only, reference
+from mesh_checks import DATA, PIPELINE, TENSOR, assert_right_answers, survives
+from ray_cluster import ray_cluster, rerun_in_own_network
+from small_models import save_model
+
+pytestmark = [pytest.mark.release, local_only]
+
+
+@pytest.fixture
+def cluster(request):
+    """None where the test has been handed on."""
+    reference(SMOLLM)
+    if rerun_in_own_network(request):
+        yield None
+    else:
+        with ray_cluster() as cluster:
+            yield cluster
+
+
+def ranks():
+    ours = psutil.Process().children(recursive=True)
+    return [each for each in ours if each.status() != "zombie" and "'tgi_server'" in " ".join(each.cmdline())]
+
+
+def test_one_replica_spans_both_nodes(cluster):
+    if cluster is None:
+        return
+    cluster.add_node("--num-cpus=1"), cluster.add_node("--num-cpus=1")
+    flags = PIPELINE, "2", "--ray-address", cluster.address, "--json-output"
+    with launch(SMOLLM, *SMALL_LIMITS, *flags) as server:
+        assert_right_answers(server, SMOLLM)
+        assert survives(server, SMOLLM, ranks()[1].kill)
+        messages = [json.loads(line)["fields"]["message"] for line in server.log().splitlines()]
+        assert "Replica 0 has its ranks on 127.0.0.2, 127.0.0.3." in messages
+        processes = ranks()
+        assert len(processes) == 2
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    assert_all_end(processes)
+
+
+def test_a_lost_node_loses_no_request_and_a_new_one_is_used(cluster):
+    if cluster is None:
+        return
+    cluster.add_node("--num-cpus=1")
+    kill = cluster.add_node("--num-cpus=1")
+    with launch(SMOLLM, *SMALL_LIMITS, DATA, "2", "--ray-address", cluster.address) as server:
+        assert_right_answers(server, SMOLLM)
+        assert survives(server, SMOLLM, kill)
+        cluster.add_node("--num-cpus=1")
+        server.wait_until(lambda: "is back" in server.log())
+        assert_right_answers(server, SMOLLM)
+        processes = ranks()
+        server.process.kill()
+    assert_all_end(processes, 30)
+
+
+def test_gaudi_ranks_ask_for_rays_hpu_resource(cluster, tmp_path):
+    if cluster is None:
+        return
+    cluster.add_node("--num-cpus=4")
+    cluster.add_node("--num-cpus=2", '--resources={"HPU": 2}', env=gaudi.environment(count=2))
+    model_id = save_model(tmp_path, vocab_size=50257)
+    flags = TENSOR, "2", "--ray-address", cluster.address, "--execution", "graphs"
+    with launch(model_id, *SMALL_LIMITS, *flags) as server:
+        assert_right_answers(server, model_id)
+        assert "ranks on 127.0.0.3, 127.0.0.3" in server.log()
+        assert server.http.get("/info").json()["model_device_type"] == "hpu"
+        assert sorted(rank.environ()["HABANA_VISIBLE_MODULES"] for rank in ranks()) == ["0", "1"]

@@ -1,0 +1,74 @@
+"""One life of a replica: its ranks' processes, which start together and end together."""
+
+import contextlib
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from tgi_launcher.child import Child
+from tgi_launcher.janitor import Janitor
+from tgi_protocol.child import DUMP_SIGNAL, EXPLAINED_FAILURE, Assignment, Meeting
+from tgi_protocol.config import Config
+from tgi_protocol.mesh import Mesh
+from tgi_protocol.pulse import open_page
+
+
+class Group(Protocol):
+    def poll(self) -> int | None:
+        """An exit status, once any rank has ended."""
+
+    def processor_seconds(self) -> float: ...
+
+    def dump(self) -> None:
+        """Has each rank print where its threads are."""
+
+    def kill(self) -> None: ...
+
+    def close(self, flush_seconds: float = 0) -> None: ...
+
+
+class LocalGroup:
+    def __init__(
+        self, module: str, folder: str, janitor: Janitor, replica: int, page: int, config: Config
+    ) -> None:
+        self._path = Path(folder, f"ranks{replica}")
+        open_page(page).address = f"unix:{folder}/engine{replica or ''}".encode()
+        meeting = Meeting(path=str(self._path))
+        self._children = [
+            Child(module, Assignment(config=config, seat=seat, meeting=meeting, pulse_fds=(page,)), janitor)
+            for seat in Mesh.of(config).seats(replica)
+        ]
+
+    def poll(self) -> int | None:
+        return most_telling(child.process.poll() for child in self._children)
+
+    def processor_seconds(self) -> float:
+        return sum(child.processor_seconds() for child in self._children)
+
+    def dump(self) -> None:
+        for child in self._children:
+            child.process.send_signal(DUMP_SIGNAL)
+
+    def kill(self) -> None:
+        for child in self._children:
+            child.kill()
+
+    def close(self, flush_seconds: float = 0) -> None:
+        if flush_seconds:
+            self._children[0].dismiss()
+            self._children[0].wait(flush_seconds)
+        self.kill()
+        for child in self._children:
+            child.close()
+        for path in (self._path, Path(f"{self._path}-line")):
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+
+
+def most_telling(codes: Iterable[int | None]) -> int | None:
+    """When several ranks have ended, most have only followed the first."""
+    ended = [code for code in codes if code is not None]
+    return max(
+        ended, key=lambda code: (code == EXPLAINED_FAILURE, code == -signal.SIGKILL, code < 0), default=None
+    )

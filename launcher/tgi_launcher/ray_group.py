@@ -1,0 +1,181 @@
+"""A replica whose ranks Ray places, each with a card of its own, on as few hosts as will hold them."""
+
+import contextlib
+import importlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tgi_launcher import relay
+from tgi_launcher.group import most_telling
+from tgi_launcher.ray_agent import Agent, Place, Report
+from tgi_protocol import environment
+from tgi_protocol.child import EXPLAINED_FAILURE, Assignment, Meeting
+from tgi_protocol.config import Config, DeviceName
+from tgi_protocol.errors import StartupError
+from tgi_protocol.mesh import Mesh, Seat
+from tgi_protocol.pulse import Phase, Pulse, open_page
+
+logger = logging.getLogger(__name__)
+
+_RESOURCES: dict[DeviceName, str] = {"hpu": "HPU", "cuda": "GPU"}
+_REPORT_SECONDS = 0.2
+_PLACING_SECONDS = 10
+# A node's own value wins. Folders are not passed on, as they differ from host to host.
+_PASSED_ON = (*environment.HUB_TOKEN_NAMES, "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+@contextlib.contextmanager
+def connect(config: Config) -> Iterator[Config]:
+    """Gives the config with its device settled."""
+    environment.export({"RAY_USAGE_STATS_ENABLED": "0"})
+    try:
+        ray = importlib.import_module("ray")
+    except ImportError:
+        raise StartupError('--ray-address needs Ray: run `pip install ".[ray]"` in the checkout.') from None
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(config.ray_address, configure_logging=False, log_to_driver=False)
+    except Exception as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise StartupError(
+            f"Ray does not answer at {config.ray_address} ({cause}): check --ray-address."
+        ) from None
+    signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a drain
+    try:
+        found = (device for device, resource in _RESOURCES.items() if resource in ray.cluster_resources())
+        yield replace(config, device=next(found, "cpu")) if config.device == "auto" else config
+    finally:
+        ray.shutdown()
+
+
+class RayGroup:
+    """A thread talks to Ray, and mirrors the first rank's pulse on this host's page."""
+
+    def __init__(self, module: str, replica: int, page: int, config: Config) -> None:
+        self._module = module
+        self._replica = replica
+        self._pulse = open_page(page)
+        self._config = config
+        self._code: int | None = None
+        self._seconds = 0.0
+        self._wants_dump = False
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._live, name="ray", daemon=True)
+        self._thread.start()
+
+    def poll(self) -> int | None:
+        return self._code
+
+    def processor_seconds(self) -> float:
+        return self._seconds
+
+    def dump(self) -> None:
+        self._wants_dump = True
+
+    def kill(self) -> None:
+        self._is_over.set()
+
+    def close(self, flush_seconds: float = 0) -> None:
+        self.kill()
+        self._thread.join(_PLACING_SECONDS)
+        self._pulse.address = b""
+
+    def _live(self) -> None:
+        import ray
+
+        resource, code = _RESOURCES.get(self._config.device), -signal.SIGKILL.value
+        bundle = {"CPU": 1.0} | ({resource: 1.0} if resource else {})
+        try:
+            group = ray.util.placement_group([bundle] * Mesh.of(self._config).replica_size, strategy="PACK")
+            try:
+                self._wait_for_room(group, bundle)
+                code = self._follow(self._start(group, bundle))
+            finally:
+                ray.util.remove_placement_group(group)  # with its agents, whose janitors end the ranks
+        except _OverError:
+            pass
+        except Exception as error:
+            if "tgi_launcher" in str(error) and "ModuleNotFoundError" in str(error):
+                logger.error("A Ray node lacks tgi-hpu: run the same image on every node.")
+                code = EXPLAINED_FAILURE
+            else:
+                logger.error("Ray has lost a rank of replica %d (%s).", self._replica, type(error).__name__)
+                logger.debug("Ray's reason: %s", error)
+        self._code = code
+
+    def _wait_for_room(self, group: Any, bundle: dict[str, float]) -> None:
+        import ray
+
+        ready, complain_at = group.ready(), time.monotonic() + _PLACING_SECONDS
+        while not ray.wait([ready], timeout=_REPORT_SECONDS)[0]:
+            self._check()
+            self._pulse.beat(Phase.LOADING)  # a node may take any time to come
+            if time.monotonic() > complain_at:
+                count, complain_at = group.bundle_count, float("inf")
+                logger.warning("Replica %d waits until Ray has %d x %s free.", self._replica, count, bundle)
+
+    def _start(self, group: Any, bundle: dict[str, float]) -> list[Any]:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        cards = {name: count for name, count in bundle.items() if name not in ("CPU", "GPU")}
+        actor: Any = ray.remote(num_cpus=1, num_gpus=bundle.get("GPU", 0), resources=cards)(Agent)
+        agents = [
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
+            for index in range(group.bundle_count)
+        ]
+        places: list[Place] = self._get([agent.place.remote() for agent in agents])
+        # Neighbours in rank share their tensors, and so should share a host.
+        seated = sorted(zip(places, agents, strict=True), key=lambda pair: pair[0].host)
+        host, (meeting_port, engine_port) = seated[0][0]
+        address = (f"[{host}]:{engine_port}" if ":" in host else f"{host}:{engine_port}").encode()
+        config, given = replace(self._config, api_key=None), environment.variables()
+        variables = {name: text for name, text in given.items() if name.startswith((*_PASSED_ON, "PT_HPU_"))}
+        starts = []
+        for rank, (place, agent) in enumerate(seated):
+            meeting = Meeting(host=host, port=meeting_port, own_host=place.host)
+            task = Assignment(config=config, seat=Seat(Mesh.of(config), self._replica, rank), meeting=meeting)
+            starts.append(agent.start.remote(self._module, msgspec.json.encode(task), address, variables))
+        self._get(starts)
+        self._pulse.address = address
+        logger.info("Replica %d has its ranks on %s.", self._replica, ", ".join(p.host for p, _ in seated))
+        return [agent for _, agent in seated]
+
+    def _follow(self, agents: list[Any]) -> int:
+        beats, own = 0, self._pulse
+        while True:
+            wants_dump, self._wants_dump = self._wants_dump, False
+            reports: list[Report] = self._get([agent.report.remote(wants_dump) for agent in agents])
+            for line in (line for report in reports for line in report.lines):
+                relay.pass_on(self._module, self._config.json_output, line)
+            self._seconds = sum(report.processor_seconds for report in reports)
+            if (pulse := Pulse.from_buffer_copy(reports[0].pulse)).beats != beats:
+                beats, own.model_sha = pulse.beats, pulse.model_sha
+                own.was_ready |= pulse.was_ready
+                own.beat(Phase(pulse.phase))
+            if (code := most_telling(report.code for report in reports)) is not None:
+                return code
+            self._is_over.wait(_REPORT_SECONDS)
+
+    def _get(self, calls: list[Any]) -> list[Any]:
+        import ray
+
+        while True:
+            self._check()
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                return ray.get(calls, timeout=_REPORT_SECONDS)
+
+    def _check(self) -> None:
+        if self._is_over.is_set():
+            raise _OverError
+
+
+class _OverError(Exception):
+    pass

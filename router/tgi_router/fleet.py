@@ -1,0 +1,122 @@
+"""Follows each replica through all its lives, and knows the model that they serve."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import grpc
+from msgspec.structs import replace
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import GenerationError
+from tgi_protocol.mesh import Mesh
+from tgi_protocol.messages import EngineInfo, Update
+from tgi_protocol.pulse import Pulse
+from tgi_router.balance import Replica
+from tgi_router.dispatch import Dispatcher
+from tgi_router.engine_client import EngineClient
+from tgi_router.metrics import Metrics
+from tgi_text.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_LIMITS = tuple(name for name in EngineInfo.__struct_fields__ if name.startswith("max_"))
+
+
+class Model(NamedTuple):
+    info: EngineInfo
+    validator: Validator
+
+
+class Fleet:
+    def __init__(
+        self, config: Config, pulses: Sequence[Pulse], dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
+        self.model: Model | None = None
+        self.started = asyncio.Event()  # once all have been ready. From then on, one is enough
+        self._config = config
+        self._pulses = pulses
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._infos: dict[int, EngineInfo] = {}
+        self._ready: dict[int, Replica] = {}
+        self._awaited = set(range(len(pulses)))
+        self._adopting = asyncio.Lock()
+
+    @property
+    def is_stalled(self) -> bool:
+        return not self.serving and any(pulse.is_stalled for pulse in self._pulses)
+
+    @property
+    def serving(self) -> list[Replica]:
+        return [replica for index, replica in self._ready.items() if not self._pulses[index].is_stalled]
+
+    async def run(self) -> None:
+        await asyncio.gather(*map(self._follow, range(len(self._pulses))))
+
+    async def _follow(self, index: int) -> None:
+        pulse = self._pulses[index]
+        while True:
+            if address := pulse.address.decode():
+                deaths, life = pulse.deaths, asyncio.create_task(self._live(index, address))
+                try:
+                    while pulse.deaths == deaths and not life.done():
+                        await asyncio.wait([life], timeout=_POLL_SECONDS)
+                finally:
+                    life.cancel()
+                    await asyncio.wait([life])
+                if not life.cancelled():
+                    life.result()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _live(self, index: int, address: str) -> None:
+        def on_update(update: Update) -> None:
+            self._metrics.record_update(update, index)
+            if update.status.ready and index not in self._ready:
+                cache_tokens = info.max_batch_total_tokens * self._config.prefix_caching
+                self._attach(index, Replica(engine, Mesh.of(self._config).role(index), address, cache_tokens))
+
+        engine = EngineClient(address)
+        try:
+            info = await engine.info()
+            async with self._adopting:
+                is_fit = await self._adopt(index, info)
+            if not is_fit:
+                logger.error("Replica %d has another model than the others, and gets no request.", index)
+                await asyncio.Event().wait()
+            await engine.stream(on_update, self._dispatcher.deliver)
+        except grpc.RpcError as error:
+            logger.debug("Lost replica %d: %s", index, error.details())
+        finally:
+            self._infos.pop(index, None)
+            self._metrics.forget_engine(index)
+            if (replica := self._ready.pop(index, None)) is not None:
+                self._metrics.count_engine_loss()
+                self._dispatcher.detach(replica)
+            await engine.close()
+
+    async def _adopt(self, index: int, info: EngineInfo) -> bool:
+        """A new engine plans with the memory that is free then, and a folder's files may have changed."""
+        known = self.model and self.model.info
+        if known and (known.model_sha, known.tokenizer) != (info.model_sha, info.tokenizer):
+            if self._infos:
+                return False
+            self._dispatcher.fail_all(GenerationError("the model changed while the engine restarted"))
+        self._infos[index] = info
+        least = {name: min(getattr(each, name) for each in self._infos.values()) for name in _LIMITS}
+        if (common := replace(info, **least)) != known:
+            self.model = Model(common, await asyncio.to_thread(Validator.for_engine, common, self._config))
+            self._metrics.set_limits(common)
+        return True
+
+    def _attach(self, index: int, replica: Replica) -> None:
+        if index not in self._awaited:
+            name = "The engine" if len(self._pulses) == 1 else f"Replica {index}"
+            logger.info("%s is back; %d requests were waiting.", name, self._dispatcher.held)
+        self._ready[index] = replica
+        self._dispatcher.attach(replica)
+        self._awaited.discard(index)
+        if not self._awaited:
+            self.started.set()

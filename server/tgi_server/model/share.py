@@ -1,0 +1,39 @@
+"""The seam through which a rank loads only its part of a model."""
+
+from typing import Any, NamedTuple
+
+from tgi_server.model.anatomy import Anatomy
+from tgi_server.model.parts import ModelParts
+
+
+class Cut(NamedTuple):
+    """These stretches of one axis, side by side. A linear weight's axes are [outputs, inputs]."""
+
+    axis: int
+    spans: tuple[range, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.spans))
+
+
+class Share:
+    """The defaults are the whole."""
+
+    def holds(self, name: str) -> bool:
+        """Of a module or a parameter."""
+        return True
+
+    def cut(self, name: str) -> Cut | None:
+        """Of a parameter."""
+        return None
+
+    def strip(self, model: Any) -> None:
+        """Removes what it does not hold, before the weights load."""
+
+    def take_apart(self, model: Any, anatomy: Anatomy) -> ModelParts:
+        """Once they have loaded."""
+        return ModelParts(model, anatomy.layers_name, anatomy.layers_return_tuples)
+
+
+WHOLE = Share()
