@@ -40,7 +40,11 @@ class Soak(NamedTuple):
     ids=["quick", "twenty minutes"],
 )
 def test_every_accepted_request_is_answered_as_it_is_alone(soak):
-    bodies, memory, interrupted = make_bodies(soak.bodies, random.Random(0)), defaultdict(list), []
+    bodies, memory, interrupted = (
+        make_bodies(soak.bodies, random.Random(0)),
+        defaultdict(lambda: defaultdict(list)),
+        [],
+    )
 
     def direct():
         started = since = time.monotonic()
@@ -55,7 +59,7 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
             elif now - started > 180 and now - since > 20:
                 processes = psutil.Process(server.process.pid), server.child("tgi_router"), server.engine()
                 for name, process in zip(("launcher", "router", "engine"), processes, strict=True):
-                    memory[name].append(process.memory_info().rss)
+                    memory[name][(now - started) // 60].append(process.memory_info().rss)
 
     with launch(soak.model, *FLAGS, env={"HF_TOKEN": KEY, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}) as server:
         answers = [server.http.post("/generate", json=body).raise_for_status().json() for body in bodies]
@@ -70,7 +74,10 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
         log = server.log()
 
     slowest = statistics.quantiles(crowd.live_seconds, n=100)[-1]
-    spreads = {name: max(sizes) / min(sizes) - 1 for name, sizes in memory.items()}
+    # A single sample has the temporaries of whatever step is running.
+    by_minute = {name: list(map(statistics.median, sizes.values())) for name, sizes in memory.items()}
+    spreads = {name: max(sizes) / min(sizes) - 1 for name, sizes in by_minute.items()}
+    print({name: [round(size / 2**20, 1) for size in sizes] for name, sizes in by_minute.items()})
     print(dict(crowd.counts), totals, f"/live at the 99th percentile: {slowest:.3f} s; memory: {spreads}")
     assert set(crowd.counts) == {"answered", "left", "refused", 429, 503}
     assert whole["generated_tokens"] == POOL - 128

@@ -75,15 +75,12 @@ class Fleet:
         def on_update(update: Update) -> None:
             self._metrics.record_update(update, index)
             if update.status.ready and index not in self._ready:
-                cache_tokens = info.max_batch_total_tokens * self._config.prefix_caching
+                cache_tokens = self._infos[index].max_batch_total_tokens * self._config.prefix_caching
                 self._attach(index, Replica(engine, Mesh.of(self._config).role(index), address, cache_tokens))
 
         engine = EngineClient(address)
         try:
-            info = await engine.info()
-            async with self._adopting:
-                is_fit = await self._adopt(index, info)
-            if not is_fit:
+            if not await self._adopt(index, await engine.info()):
                 logger.error("Replica %d has another model than the others, and gets no request.", index)
                 await asyncio.Event().wait()
             await engine.stream(on_update, self._dispatcher.deliver)
@@ -98,12 +95,18 @@ class Fleet:
             await engine.close()
 
     async def _adopt(self, index: int, info: EngineInfo) -> bool:
+        async with self._adopting:
+            return await self._settle_model(index, info)
+
+    async def _settle_model(self, index: int, info: EngineInfo) -> bool:
         """A new engine plans with the memory that is free then, and a folder's files may have changed."""
         known = self.model and self.model.info
         if known and (known.model_sha, known.tokenizer) != (info.model_sha, info.tokenizer):
             if self._infos:
                 return False
             self._dispatcher.fail_all(GenerationError("the model changed while the engine restarted"))
+        elif known:
+            info = replace(info, tokenizer=known.tokenizer)  # one copy of its megabytes
         self._infos[index] = info
         least = {name: min(getattr(each, name) for each in self._infos.values()) for name in _LIMITS}
         if (common := replace(info, **least)) != known:
