@@ -22,8 +22,9 @@ ARG CPU_TORCH=2.13.0+cpu
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --no-deps --index-url "${CPU_TORCH_INDEX}" "torch==${CPU_TORCH}"
 
+ARG EXTRAS=otel
 COPY . /tmp/source
-RUN python3 /tmp/source/deploy/image/install.py "/tmp/source[otel]" \
+RUN python3 /tmp/source/deploy/image/install.py "/tmp/source[${EXTRAS}]" \
     && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
     && rm -rf /tmp/source
 
@@ -42,8 +43,9 @@ CMD ["--json-output"]
 FROM vault.habana.ai/gaudi-docker/${HABANA_VERSION}/${GAUDI_OS}/habanalabs/pytorch-installer-${PYTORCH_VERSION}:latest AS gaudi
 
 # Into the system's Python, as that is where Intel's torch is.
+ARG EXTRAS=otel
 COPY . /tmp/source
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[otel]" \
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[${EXTRAS}]" \
     && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
     && rm -rf /tmp/source
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
 import socket
 import struct
@@ -31,6 +32,7 @@ def rerun_in_own_network(request):
         pytest.skip("needs a network of its own, from unshare")
     command = [*_UNSHARE, sys.executable, "-m", "pytest", "--release", "--tb=short", request.node.nodeid]
     variables = os.environ | {_MARK: "1", "HF_HUB_OFFLINE": "1"}
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     run = subprocess.run(command, env=variables, cwd=request.config.rootpath, capture_output=True, text=True)
     assert (run.returncode, "1 passed" in run.stdout) == (0, True), run.stdout[-8000:]
     return True

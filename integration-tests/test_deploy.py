@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from tgi_launcher.cli import read_flags
+from tgi_protocol.mesh import Mesh
 from tgi_protocol.settings import read_settings
 from tgi_router.endpoints import endpoints
 from tgi_router.metrics import Metrics, RouterState
@@ -45,6 +46,19 @@ def test_the_pod_fits_the_launcher():
     open_paths = {each.path for group in endpoints(config).values() for each in group if each.is_open}
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert set(probes) <= open_paths
+
+
+def test_the_ray_example_fits_the_schema_and_the_launcher():
+    """KubeRay's own fields are in no schema that comes with Kubernetes."""
+    cluster, *others = yaml.safe_load_all((DEPLOY / "kubernetes/ray-cluster.yaml").read_text())
+    head, [workers] = cluster["spec"]["headGroupSpec"], cluster["spec"]["workerGroupSpecs"]
+    pods = [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in (head, workers)]
+    for each in (*pods, *others):
+        kubernetes_validate.validate(each, "1.32", strict=True)
+    config = read_settings(read_flags(pods[0]["spec"]["containers"][0]["args"]), {}).config
+    cards = pods[1]["spec"]["containers"][0]["resources"]["limits"]["habana.ai/gaudi"]
+    assert json.loads(json.loads(workers["rayStartParams"]["resources"])) == {"HPU": cards}
+    assert Mesh.of(config).size == workers["replicas"] * cards
 
 
 def test_only_metrics_and_labels_that_exist_are_named():

@@ -110,6 +110,10 @@ def test_a_browser_sends_a_request_from_the_docs_and_calls_no_other_host(guarded
     def find(selector):
         return browser.find_element(By.CSS_SELECTOR, selector)
 
+    # In place of typing the password, which the browser then remembers.
+    browser.get(f"http://anyone:{KEY}@127.0.0.1:{guarded.port}/docs/start.js")
+    browser.get(f"http://anyone:{KEY}@127.0.0.1:{guarded.port}/api-doc/openapi.json")
+    browser.get_log("browser")
     browser.get(f"{guarded.url}/docs/")
     find("button.authorize").click()
     find(".auth-container input").send_keys(KEY)

@@ -83,4 +83,5 @@ def test_a_damaged_compile_cache_is_rebuilt(tmp_path, pattern, kept):
     with launch(GPT2, *flags) as server:
         assert server.token_ids("Monday,", max_new_tokens=8) == wanted
         messages = [json.loads(line)["fields"]["message"] for line in server.log().splitlines()]
-    assert any("may be damaged" in message for message in messages)
+    # torch finds damaged entries of its own index, and passes them over.
+    assert pattern == "*" or any("may be damaged" in message for message in messages)
