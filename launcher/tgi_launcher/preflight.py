@@ -13,6 +13,12 @@ from tgi_protocol.errors import StartupError
 def check(config: Config) -> None:
     if config.otlp_endpoint is not None:
         tracing.require_extra()
+    if (
+        config.adapter_dir
+        and not config.fine_tuning
+        and not os.path.isdir(os.path.expanduser(config.adapter_dir))
+    ):
+        raise StartupError(f"--adapter-dir {config.adapter_dir} is not a folder: name one.")
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":

@@ -98,6 +98,23 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     ] = 0.5
     watermark_delta: Annotated[float, Meta(ge=-100, le=100), _doc("what it adds to their logits")] = 2.0
 
+    lora_adapters: Annotated[tuple[str, ...], _doc("adapters to serve, each as ID[=PATH][@REVISION]")] = ()
+    max_loras: Annotated[Size, _doc("adapters in one step; more wait in host memory")] = 8
+    max_lora_rank: Annotated[Size | None, _doc("largest rank; unset: 16, or that of those given")] = None
+    adapter_dir: Annotated[str | None, _doc("turns live loading on: the one folder that it can reach")] = None
+    fine_tuning: Annotated[bool, _doc("take fine-tuning jobs, and keep them in --adapter-dir")] = False
+    max_training_tokens: Annotated[
+        int, Meta(ge=16, le=2**17), _doc("longest example, and tokens in one pass of training")
+    ] = 512
+    training_defer_seconds: Annotated[
+        float, Meta(ge=0, le=3600), _doc("how long a request may wait for training; 0: train only when idle")
+    ] = 1.0
+    training_pause_seconds: Annotated[
+        Annotated[float, Meta(ge=0, le=3600)] | None,
+        _doc("longest wait between a stream's tokens while training; unset: a tenth of that"),
+    ] = None
+    training_shares_passes: Annotated[bool, _doc("prompts join a forward pass of training")] = False
+
     hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
     port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000
     prometheus_port: Annotated[Port | None, _doc("a second port, which serves /metrics alone")] = None
@@ -169,6 +186,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             )
         if self.ray_address is not None and self.device_ids:
             raise ConfigError("--device-ids cannot be honoured: with --ray-address, Ray chooses. Remove it.")
+        if self.fine_tuning:
+            self._check_fine_tuning()
         self._require_order("prefill_replicas", "data_parallel_size", strict=True)
         self._require_order("max_input_tokens", "max_total_tokens", strict=True)
         self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
@@ -178,11 +197,30 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
 
+    @property
+    def training_pause(self) -> float:
+        given = self.training_pause_seconds
+        return self.training_defer_seconds / 10 if given is None else given
+
     def shown(self) -> dict[str, Any]:
         """What differs from the defaults, fit for a log or a report."""
         values = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
         changed = {name: value for name, (value, default) in values.items() if value != default}
         return changed if self.api_key is None else changed | {"api_key": HIDDEN}
+
+    def _check_fine_tuning(self) -> None:
+        if self.adapter_dir is None:
+            raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
+        if self.sharded or (self.num_shard or 1) * self.pipeline_parallel_size > 1:
+            raise ConfigError(
+                "--fine-tuning cannot be honoured with --num-shard or --pipeline-parallel-size: "
+                "a job runs on a replica of one rank. Remove it, or those."
+            )
+        if self.quant_config is not None:
+            raise ConfigError(
+                "--fine-tuning cannot be honoured with QUANT_CONFIG, whose layers pass no gradient: "
+                "give --quantize fp8 in its place."
+            )
 
     def _require_order(self, lesser: str, greater: str, *, strict: bool) -> None:
         low, high = getattr(self, lesser), getattr(self, greater)

@@ -50,6 +50,7 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share cache blocks only under the same salt
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
+    adapter: str = ""  # its version, which must be the salt too
     keeps_blocks: bool = False  # after its one new token, and until it is cancelled
     source: Source | None = None  # has the blocks of all its known tokens but the last
 
@@ -148,3 +149,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_batch_total_tokens: int
     max_batch_size: int
     tokenizer: TokenizerFiles
+    adapters: dict[str, str] = {}  # the versions of those that the launch names
+    training_tokens: int = 0  # of the longest example
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """To a plugin. The reply is another, with no name."""
+
+    name: str = ""
+    data: bytes = b""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tgi_protocol.adapters import AdapterSource
 from tgi_protocol.logs import LEVELS
 from tgi_protocol.sizes import parse_bytes
 
@@ -111,6 +112,14 @@ def _parse_rope_scaling(text: str) -> str:
     return kind
 
 
+def _parse_adapters(text: str) -> tuple[str, ...]:
+    entries = tuple(filter(None, map(str.strip, text.split(","))))
+    names = [AdapterSource.parse(entry).name for entry in entries]
+    if len(set(names)) < len(names):
+        raise ValueError("each adapter needs an id of its own")
+    return entries
+
+
 SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
     "api_key": parse_secret,
     "cors_allow_origin": _parse_origins,
@@ -118,6 +127,7 @@ SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
     "log_level": parse_log_level,
+    "lora_adapters": _parse_adapters,
     "otlp_endpoint": _parse_collector,
     "prof_ranks": _parse_numbers,
     "quantize": _parse_quantize,

@@ -30,7 +30,6 @@ _PLANNED_MEMORY = "the plan counts the memory, and --cuda-memory-fraction lowers
 OTHER_FLAGS = {
     "cuda_graphs": _ignored("the plan chooses the shapes"),
     "enable_prefill_logprobs": _ignored(_ALWAYS_SCORED, is_switch=True),
-    "lora_adapters": _refused("serving adapters"),
     "master_addr": _ignored(_OWN_RENDEZVOUS),
     "master_port": _ignored(_OWN_RENDEZVOUS),
     "max_waiting_tokens": _ignored(_INTERLEAVED),

@@ -19,6 +19,7 @@ SERVICE = f"{PACKAGE}.Engine"
 INFO_METHOD = f"/{SERVICE}/Info"
 GENERATE_METHOD = f"/{SERVICE}/Generate"
 JOIN_METHOD = f"/{SERVICE}/Join"
+ASK_METHOD = f"/{SERVICE}/Ask"
 EXPORT_METHOD = f"/{SERVICE}/Export"
 CHANNEL_OPTIONS = (
     # A tokenizer is tens of megabytes, far above gRPC's default limit.

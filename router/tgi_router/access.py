@@ -60,5 +60,5 @@ def _credentials(request: Request) -> tuple[bytes, bytes]:
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     # Any header, as the clients for browsers add their own.
     return CORSMiddleware(
-        app, origins or ("*",), ("GET", "POST"), allow_headers=("*",), expose_headers=HEADER_NAMES
+        app, origins or ("*",), ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=HEADER_NAMES
     )

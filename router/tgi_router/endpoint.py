@@ -13,7 +13,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 class Endpoint(Struct, frozen=True):
     """Where types are listed, a value fits at least one of them."""
 
-    method: Literal["GET", "POST"]
+    method: Literal["GET", "POST", "DELETE"]
     path: str
     handler: Handler
     summary: str

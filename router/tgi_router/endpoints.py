@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
-from tgi_router import model_routes, status_routes
+from tgi_router import adapter_routes, model_routes, status_routes
 from tgi_router.docs import examples
 from tgi_router.endpoint import Endpoint
+from tgi_router.fine_tuning import routes as fine_tuning
 from tgi_router.hosting import kserve, sagemaker, vertex
 from tgi_router.native import routes as native
 from tgi_router.native import schema as tgi
@@ -16,7 +17,7 @@ from tgi_router.openai import chat, completions
 from tgi_router.openai import schema as openai
 
 _UNREADY = (503,)
-_GENERATING = (424, 429, 503, 504)
+_GENERATING = (404, 424, 429, 503, 504)
 _KSERVE_MODEL = "/v2/models/{model_name:path}/versions/{model_version}"
 _PLAIN_PATH = re.compile(r"/[^{}?#%\s]*")
 
@@ -126,7 +127,7 @@ _OPENAI = (
         "GET",
         "/v1/models",
         model_routes.models,
-        "List the model",
+        "List the model and its adapters",
         replies=(model_routes.ModelList,),
         statuses=_UNREADY,
         error_forms=("openai",),
@@ -140,6 +141,22 @@ _OPENAI = (
         statuses=_UNREADY,
         error_forms=("openai",),
     ),
+)
+_ADAPTERS = tuple(
+    Endpoint(
+        "POST",
+        f"/v1/{verb}_lora_adapter",
+        handler,
+        summary,
+        bodies=(body,),
+        replies=(model_routes.ModelInfo,),
+        statuses=(403, 404, 503),
+        error_forms=("openai",),
+    )
+    for verb, handler, body, summary in (
+        ("load", adapter_routes.load, adapter_routes.LoadRequest, "Load or replace an adapter"),
+        ("unload", adapter_routes.unload, adapter_routes.UnloadRequest, "Unload an adapter"),
+    )
 )
 _HOSTING = (
     Endpoint(
@@ -185,6 +202,7 @@ def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
     return {
         "TGI": _TGI,
         "OpenAI": _OPENAI,
+        "Adapters": _ADAPTERS + fine_tuning.ENDPOINTS,
         "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.aip_predict_route),
         "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.aip_health_route),
     }
@@ -196,5 +214,5 @@ def _alias(endpoint: Endpoint, variable: str, path: str | None) -> tuple[Endpoin
     if not _PLAIN_PATH.fullmatch(path):
         raise ConfigError(f"{variable} cannot be {path!r}: expected a plain path, as in /predict.")
     # Vertex AI also sets the variable when a deployment names a route that exists, such as /generate.
-    taken = {(other.method, other.path) for other in _TGI + _OPENAI + _HOSTING + _MONITORING}
+    taken = {(other.method, other.path) for other in _TGI + _OPENAI + _ADAPTERS + _HOSTING + _MONITORING}
     return () if (endpoint.method, path) in taken else (replace(endpoint, path=path),)

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from tgi_protocol import wire
-from tgi_protocol.messages import Command, EngineInfo, Output, Request, Update
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.messages import Call, Command, EngineInfo, Output, Request, Update
 from tgi_router.pacer import Pacer
 
 # The engine binds its socket once the weights are in. By then gRPC's own backoff could be minutes.
@@ -19,11 +20,25 @@ class EngineClient:
         self._to_submit: dict[int, Request] = {}
         self._to_cancel: list[int] = []
         self._has_commands = asyncio.Event()
+        self._is_closed = False
 
     async def info(self) -> EngineInfo:
         """Waits for as long as the engine takes to start."""
         call = self._channel.unary_unary(wire.INFO_METHOD, response_deserializer=wire.decoder(EngineInfo))
         return await call(b"", wait_for_ready=True)
+
+    async def ask(self, name: str, data: bytes) -> bytes:
+        call = self._channel.unary_unary(wire.ASK_METHOD, wire.encode, wire.decoder(Call))
+        try:
+            return (await call(Call(name=name, data=data))).data
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise ValidationError(error.details()) from None
+            raise
+        except (grpc.aio.UsageError, asyncio.CancelledError):
+            if self._is_closed:  # closing a channel cancels its calls, which is not to cancel their callers
+                raise grpc.RpcError from None
+            raise
 
     async def stream(self, on_update: Callable[[Update], None], deliver: Callable[[Output], None]) -> None:
         """Until the engine ends the stream. By then, every output that came has been delivered."""
@@ -48,6 +63,7 @@ class EngineClient:
             self._has_commands.set()
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
     async def _commands(self) -> AsyncIterator[Command]:

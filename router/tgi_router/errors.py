@@ -36,7 +36,12 @@ class SuffixError(ValidationError):
     error_type = "suffix not supported"
 
 
+class UnknownModelError(ValidationError):
+    pass
+
+
 _STATUS_AND_PREFIX: tuple[tuple[type[RequestError], int, str], ...] = (
+    (UnknownModelError, 404, "No such model: "),
     (ValidationError, 422, "Input validation error: "),
     (TemplateError, 422, "Template error: "),
     (OverloadedError, 429, ""),

@@ -13,6 +13,7 @@ from tgi_protocol.errors import GenerationError
 from tgi_protocol.mesh import Mesh
 from tgi_protocol.messages import EngineInfo, Update
 from tgi_protocol.pulse import Pulse
+from tgi_router.adapters import Adapters
 from tgi_router.balance import Replica
 from tgi_router.dispatch import Dispatcher
 from tgi_router.engine_client import EngineClient
@@ -32,7 +33,12 @@ class Model(NamedTuple):
 
 class Fleet:
     def __init__(
-        self, config: Config, pulses: Sequence[Pulse], dispatcher: Dispatcher, metrics: Metrics
+        self,
+        config: Config,
+        pulses: Sequence[Pulse],
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        adapters: Adapters,
     ) -> None:
         self.model: Model | None = None
         self.started = asyncio.Event()  # once all have been ready. From then on, one is enough
@@ -40,6 +46,7 @@ class Fleet:
         self._pulses = pulses
         self._dispatcher = dispatcher
         self._metrics = metrics
+        self._adapters = adapters
         self._infos: dict[int, EngineInfo] = {}
         self._ready: dict[int, Replica] = {}
         self._awaited = set(range(len(pulses)))
@@ -52,6 +59,10 @@ class Fleet:
     @property
     def serving(self) -> list[Replica]:
         return [replica for index, replica in self._ready.items() if not self._pulses[index].is_stalled]
+
+    def first_engine(self) -> EngineClient | None:
+        link = self._ready[0].link if 0 in self._ready else None
+        return link if isinstance(link, EngineClient) else None
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._follow, range(len(self._pulses))))
@@ -83,11 +94,13 @@ class Fleet:
             if not await self._adopt(index, await engine.info()):
                 logger.error("Replica %d has another model than the others, and gets no request.", index)
                 await asyncio.Event().wait()
+            await self._adapters.welcome(engine, self._infos[index].adapters)
             await engine.stream(on_update, self._dispatcher.deliver)
         except grpc.RpcError as error:
-            logger.debug("Lost replica %d: %s", index, error.details())
+            logger.debug("Lost replica %d: %s", index, error)
         finally:
             self._infos.pop(index, None)
+            self._adapters.forget(engine)
             self._metrics.forget_engine(index)
             if (replica := self._ready.pop(index, None)) is not None:
                 self._metrics.count_engine_loss()

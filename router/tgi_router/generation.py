@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from types import TracebackType
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
 from tgi_protocol.errors import DeadlineError, RequestError
@@ -35,6 +36,10 @@ class Generation:
         self.arrived_at = time.perf_counter()
         model = self.service.ready_model()
         self.info = model.info
+        with self.service.metrics.counting_refusal():
+            chosen = self.service.adapters.choose(options.adapter_id, options.model)
+        self.model_name = chosen[0] if chosen else model.info.model_id
+        self._adapter = chosen[1] if chosen else None
         self.tokenizer: TextTokenizer = model.validator.tokenizer
         self.choices: list[Choice] = []
         self.prompt_tokens = 0  # each prompt counts once
@@ -150,6 +155,9 @@ class Generation:
                 self._start(copy_request(valid, next(self.service.request_ids), number))
 
     def _start(self, valid: ValidRequest) -> None:
+        if self._adapter is not None:
+            digest = self._adapter.digest
+            valid = replace(valid, request=replace(valid.request, adapter=digest, cache_salt=digest))
         choice = Choice(self, len(self.choices), valid)
         self.choices.append(choice)
         self.service.metrics.record_submission(valid.request)

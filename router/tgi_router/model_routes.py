@@ -31,14 +31,15 @@ class ChatTokenizeResponse(Struct):
 
 
 async def models(request: Request) -> Response:
-    return json_response(ModelList([_served(request)]))
+    return json_response(ModelList([describe_model(request, name) for name in _names(request)]))
 
 
 async def model(request: Request) -> Response:
-    served = _served(request)
-    if request.path_params["model"] != served.id:
-        raise HTTPException(404, f"No such model: this server has only `{served.id}`")
-    return json_response(served)
+    if (name := request.path_params["model"]) not in (names := _names(request)):
+        raise HTTPException(
+            404, f"No such model: this server has `{names[0]}`, and the adapters of /v1/models"
+        )
+    return json_response(describe_model(request, name))
 
 
 async def chat_tokenize(request: Request) -> Response:
@@ -59,6 +60,10 @@ def template_tokens(tokenizer: TextTokenizer, text: str) -> list[SimpleToken]:
     return [SimpleToken(*span) for span in spans if span.text or span.id not in tokenizer.special_tokens]
 
 
-def _served(request: Request) -> ModelInfo:
-    model_id = service_of(request).ready_model().info.model_id
-    return ModelInfo(model_id, owned_by=model_id)
+def describe_model(request: Request, name: str) -> ModelInfo:
+    return ModelInfo(name, owned_by=service_of(request).config.model_id)
+
+
+def _names(request: Request) -> list[str]:
+    service = service_of(request)
+    return [service.ready_model().info.model_id, *service.adapters.names]

@@ -11,8 +11,11 @@ from starlette.requests import Request
 from tgi_protocol.config import Config
 from tgi_protocol.errors import GenerationError, UnavailableError, ValidationError
 from tgi_protocol.pulse import Pulse
+from tgi_router.adapters import Adapters
 from tgi_router.admission import Budget, Workers
 from tgi_router.dispatch import Dispatcher
+from tgi_router.fine_tuning.jobs import Jobs
+from tgi_router.fine_tuning.store import Store
 from tgi_router.fleet import Fleet, Model
 from tgi_router.metrics import Metrics, RouterState
 from tgi_text.validation import NEW_TOKENS_WITHOUT_EOS
@@ -26,6 +29,7 @@ _RESTARTING = "the engine is restarting; try again when /ready answers 200"
 _STALLED = "the engine has stalled"
 _DRAINING = "the server is shutting down"
 _POLL_SECONDS = 0.05
+_TIDY_SECONDS = 1
 
 
 class Service:
@@ -39,7 +43,15 @@ class Service:
         self.open_replies = 0  # a slow client's lasts longer than its slots
         self.metrics = Metrics(self._state, len(pulses))
         self._tokenizations = Budget(config.max_concurrent_requests, "texts to tokenize")
-        self._fleet = Fleet(config, pulses, self.dispatcher, self.metrics)
+        self.adapters = Adapters(config)
+        self.loading = asyncio.Lock()  # of an adapter, or of a job's data
+        self._fleet = Fleet(config, pulses, self.dispatcher, self.metrics, self.adapters)
+        self.jobs: Jobs | None = None
+        if config.fine_tuning and config.adapter_dir is not None:
+            self.jobs = Jobs(
+                Store(config.adapter_dir, config.model_id), self.adapters, self._fleet.first_engine
+            )
+        self._has_started = False
         self._draining = False
         self._ending: str | None = None
 
@@ -82,7 +94,7 @@ class Service:
                 "tokens unless a request gives a length. It is for benchmarks: unset it to serve users.",
                 NEW_TOKENS_WITHOUT_EOS,
             )
-        await asyncio.gather(self._fleet.run(), self._announce())
+        await asyncio.gather(self._fleet.run(), self._open(), self._tidy_adapters())
 
     async def drain(self) -> None:
         self._draining = True
@@ -100,16 +112,26 @@ class Service:
         self._ending = reason
         self.dispatcher.fail_all(GenerationError(reason))
 
-    async def _announce(self) -> None:
+    async def _tidy_adapters(self) -> None:
+        while self.config.adapter_dir is not None:
+            await asyncio.sleep(_TIDY_SECONDS)
+            await self.adapters.tidy()
+
+    async def _open(self) -> None:
         await self._fleet.started.wait()
+        if self.jobs is not None:
+            await self.jobs.serve_results()
+        self._has_started = True
         if not self._draining:
             # Scripts wait for this word, so nothing else may log it.
             logger.info("Connected: serving %s on port %d.", self.config.model_id, self.config.port)
+        if self.jobs is not None:
+            await self.jobs.run()
 
     def _obstacle(self) -> str | None:
         if self._draining:
             return _DRAINING
-        if not self._fleet.started.is_set():
+        if not self._has_started:
             return _STARTING
         return None if self._fleet.serving else _RESTARTING
 

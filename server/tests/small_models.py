@@ -8,6 +8,7 @@ import transformers
 from references import GPT2, reference
 from tgi_protocol.config import Config
 from tgi_server.assembly import build_engine, draw_up
+from tgi_server.startup import assemble
 
 VOCABULARY = 301
 _SIZES = {
@@ -22,6 +23,13 @@ _SIZES = {
     "eos_token_id": 2,
 }
 _GPT2_SIZES = {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+_ENGINE_DEFAULTS = {
+    "execution": "eager",
+    "warmup": "off",
+    "max_total_tokens": 128,
+    "max_batch_prefill_tokens": 40,
+    "max_batch_total_tokens": 512,
+}
 
 
 def save_model(folder, family="llama", shard_size="1GB", **overrides):
@@ -43,16 +51,15 @@ def save_model(folder, family="llama", shard_size="1GB", **overrides):
 
 
 def open_engine(model_id, steps_in_flight=1, **settings):
-    defaults = {
-        "execution": "eager",
-        "warmup": "off",
-        "max_total_tokens": 128,
-        "max_batch_prefill_tokens": 40,
-        "max_batch_total_tokens": 512,
-    }
-    blueprint = draw_up(Config(model_id=model_id, **defaults | settings))
+    blueprint = draw_up(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
     blueprint.device.steps_in_flight = steps_in_flight
     return build_engine(blueprint)[0]
+
+
+def open_equipped(model_id, **settings):
+    """With its adapters and its trainer. Returns their versions too."""
+    engine, info = assemble(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
+    return engine, info.adapters
 
 
 def run(engine, *requests):

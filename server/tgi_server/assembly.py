@@ -32,11 +32,14 @@ def draw_up(config: Config, *, plan_only: bool = False, seat: Seat = ALONE) -> B
     cards = visible_cards(config, config.device) if seat.local_count > 1 else []
     open_device = prepare_device(config, plan_only, seat)
     # These import torch, which must follow the device's preparation.
+    from tgi_server.adapters.sources import plan_adapters
     from tgi_server.model.anatomy import study
     from tgi_server.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(config)
     anatomy = study(checkpoint.model_config, config.trust_remote_code)
+    room = plan_adapters(config, anatomy.facts, checkpoint.adapters)
+    anatomy = anatomy._replace(facts=replace(anatomy.facts, adapters=room))
     device = open_device(anatomy.facts)
     if (share := config.cuda_memory_fraction) < 1:
         logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
@@ -56,26 +59,31 @@ def draw_up(config: Config, *, plan_only: bool = False, seat: Seat = ALONE) -> B
 
 
 def load_runner(blueprint: Blueprint) -> Runner:
-    from tgi_server.model.loading import load_model
-    from tgi_server.model.profiling import with_profiler
-    from tgi_server.model.runner import ModelRunner
+    from tgi_server.equipment import load_rank
 
-    config, _, _, device, plan = blueprint
-    logger.info("Loading the weights.")
-    return with_profiler(ModelRunner(load_model(blueprint), plan, device, config), config, device)
+    return load_rank(blueprint).runner
 
 
 def build_engine(
     blueprint: Blueprint, make_runner: Callable[[Blueprint], Runner] = load_runner
 ) -> tuple[Engine, EngineInfo]:
     """The engine is not yet warm."""
-    from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
     from tgi_server.sampling.grammar import Grammars
 
-    config, checkpoint, _, device, plan = blueprint
+    (config, _, _, device, plan), info = blueprint, describe_engine(blueprint)
+    runner = make_runner(blueprint)
+    grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
+    depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
+    return Engine(config, plan, runner, frozenset(info.tokenizer.eos_ids), depth, grammars), info
+
+
+def describe_engine(blueprint: Blueprint) -> EngineInfo:
+    from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
+
+    config, checkpoint, _, _, plan = blueprint
     tokenizer = checkpoint.tokenizer()
     eos_ids = checkpoint.eos_ids(tokenizer)
-    info = EngineInfo(
+    return EngineInfo(
         model_id=config.model_id,
         model_sha=checkpoint.sha,
         dtype=plan.device.dtype,
@@ -89,7 +97,3 @@ def build_engine(
         max_batch_size=plan.limits.max_batch_size,
         tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
     )
-    runner = make_runner(blueprint)
-    grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
-    depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
-    return Engine(config, plan, runner, eos_ids, depth, grammars), info

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from tgi_protocol import environment
-from tgi_protocol.errors import ConfigError
 from tgi_protocol.logs import log_as_shard
 from tgi_protocol.settings import configure
 from tgi_protocol.sizes import format_bytes
@@ -37,7 +36,7 @@ def add_command(commands: Any) -> None:
         ("--json-output", "log JSON lines, in the form that TGI's launcher reads"),
         ("--trust-remote-code", "fetch the model's Python files too; they are not run"),
         ("--auto-convert", "no effect: pickled weights are served as they are"),
-        ("--merge-lora", "no effect on a whole model; an adapter is refused"),
+        ("--merge-lora", "no effect: an adapter is merged into its base as it loads"),
     ):
         parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
     parser.set_defaults(run=_run)
@@ -55,9 +54,7 @@ def _run(flags: argparse.Namespace) -> None:
 
     repository = Repository(config)
     if flags.merge_lora:
-        if (repository.folder / "adapter_config.json").is_file():
-            raise ConfigError("--merge-lora cannot be honoured: merging is not supported. Use peft for it.")
-        logger.info("--merge-lora has no effect: the model is not an adapter.")
+        logger.info("--merge-lora has no effect: an adapter is merged into its base as it loads.")
     files = repository.weight_files(
         (PICKLE, SAFETENSORS) if flags.extension == ".bin" else (SAFETENSORS, PICKLE)
     )

@@ -1,6 +1,7 @@
 """How a process that serves gets its engine."""
 
 import contextlib
+import functools
 import gc
 import logging
 import sys
@@ -10,8 +11,9 @@ from collections.abc import Callable, Iterator
 from tgi_protocol.child import THREAD_STACK_BYTES
 from tgi_protocol.config import Config
 from tgi_protocol.messages import EngineInfo
-from tgi_server.assembly import build_engine, draw_up, load_runner
+from tgi_server.assembly import build_engine, draw_up
 from tgi_server.engine.engine import Engine
+from tgi_server.parallel.ranks import Ranks
 from tgi_server.plan.planner import Plan
 from tgi_server.plan.report import describe
 from tgi_server.tuning.counting import with_counting
@@ -24,7 +26,11 @@ Assembler = Callable[[Config], tuple[Engine, EngineInfo]]
 def assemble(config: Config) -> tuple[Engine, EngineInfo]:
     blueprint = draw_up(config)
     log_plan(blueprint.plan)
-    return build_engine(blueprint, lambda given: with_counting(load_runner(given), config, given.plan))
+    from tgi_server.equipment import equip, load_rank  # torch must follow the device's preparation
+
+    loaded = functools.cache(lambda: load_rank(blueprint))  # after the tokenizer, whose faults show sooner
+    engine, info = build_engine(blueprint, lambda given: with_counting(loaded().runner, config, given.plan))
+    return engine, equip(engine, info, blueprint, loaded(), Ranks(loaded().handlers))
 
 
 def log_plan(plan: Plan) -> None:

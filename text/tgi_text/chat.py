@@ -40,13 +40,14 @@ class ChatWriter:
     """What the template can show, it shows. The rest becomes text in ordinary turns."""
 
     def __init__(self, files: TokenizerFiles) -> None:
+        self.has_template = files.chat_template is not None
         self._marks = Marks(files.tokenizer_json, files.eos_ids)
         self._plain = self._learn(ChatTemplate(files.chat_template, files.special_tokens))
         self._with_tools = self._plain
         if files.tool_template is not None:
             self._with_tools = self._learn(ChatTemplate(files.tool_template, files.special_tokens))
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, *, add_generation_prompt: bool = True) -> str:
         """The result has its special tokens: tokenize it without adding any."""
         if not chat.messages:
             raise ValidationError("`messages` cannot be empty")
@@ -58,7 +59,8 @@ class ChatWriter:
         if offer and not habits.shows_tools:
             messages = _with_description(messages, _describe(offer, habits.format), habits)
         variables: dict[str, Any] = {} if chat.guideline is None else {"guideline": chat.guideline}
-        return template.render(messages, tools=offer.tools if offer else None, **variables)
+        variables |= {"tools": offer.tools if offer else None, "add_generation_prompt": add_generation_prompt}
+        return template.render(messages, **variables)
 
     def call_syntax(self, offer: ToolOffer) -> CallSyntax:
         return CallSyntax(offer, self._with_tools.habits.format, self._marks)

@@ -32,6 +32,8 @@ class Options(Struct, frozen=True, kw_only=True):
     logit_bias: Mapping[int, float] | None = None
     watermark: bool = False
     grammar: Grammar | None = None
+    adapter_id: str | None = None
+    model: str | None = None  # OpenAI's way to name an adapter
 
 
 class Dialect(Struct, frozen=True, kw_only=True):

@@ -19,7 +19,6 @@ WAIVERS = {
     **dict.fromkeys((f"field ModelInfo.{name}" for name in ("created", "id", "owned_by")), _LISTED),
     "field TextMessage.tool_call_id": "an assistant's reply never has one; in a request it is honoured",
     "field ToolCall.type": "in the history it can only be `function`, so it is not read",
-    "flag --lora-adapters": "adapters are refused by name",
     "flag --model-id": "it is required, so that a mistake does not download BLOOM",
     "flag --ngrok*": "we open no tunnels; the flags are refused by name",
     "flag --prometheus-port": "a second port opens only if it is given; /metrics is always on the first",

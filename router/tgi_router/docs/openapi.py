@@ -23,7 +23,8 @@ _BODY_STATUSES = (400, 413, 415, 422)
 _MEANINGS = {
     400: f"The body is not JSON, or nests more than {MAX_DEPTH} levels",
     401: "The API key is missing or wrong",
-    404: "No such model",
+    403: "The operator has not turned this on",
+    404: "No such model, file or job",
     413: "The body is over the payload limit",
     415: "The body is not declared as JSON",
     422: "A value is missing, malformed or over a limit",
@@ -31,6 +32,7 @@ _MEANINGS = {
     429: "Too many requests are in progress",
     503: "The server is starting, is draining, or its engine has stalled or is restarting",
     504: "The request ran past its deadline",
+    507: "The disk is full, or cannot be written",
 }
 
 

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from tgi_protocol.errors import ValidationError
-from tgi_router.errors import refuse_unsupported
 from tgi_router.grammars import read_grammar
 from tgi_router.native.schema import Parameters
 from tgi_text.options import Dialect, Options
@@ -22,7 +21,6 @@ ID_DIALECT = replace(DIALECT, text_is_ids=True)
 def read_options(parameters: Parameters, *, stream: bool) -> Options:
     if stream and parameters.decoder_input_details:
         raise ValidationError("`decoder_input_details` is not supported when streaming")
-    refuse_unsupported(adapter_id=parameters.adapter_id)
     return Options(
         max_new_tokens=parameters.max_new_tokens,
         temperature=_temperature(parameters),
@@ -40,6 +38,7 @@ def read_options(parameters: Parameters, *, stream: bool) -> Options:
         ignore_eos=bool(parameters.ignore_eos),
         watermark=bool(parameters.watermark),
         grammar=read_grammar(parameters.grammar, "grammar"),
+        adapter_id=parameters.adapter_id,
     )
 
 

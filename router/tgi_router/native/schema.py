@@ -27,7 +27,7 @@ class Parameters(Struct, frozen=True, kw_only=True):
     best_of: int | None = None
     watermark: bool | None = None
     grammar: OutputFormat | None = None
-    adapter_id: str | None = None  # read only to be refused
+    adapter_id: str | None = None
 
 
 class GenerateRequest(Struct, kw_only=True):

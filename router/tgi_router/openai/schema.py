@@ -35,7 +35,7 @@ class SharedRequest(Struct, kw_only=True):
     ignore_eos: bool | None = None
     grammar: OutputFormat | None = None
     watermark: bool | None = None
-    adapter_id: str | None = None  # read only to be refused
+    adapter_id: str | None = None
 
 
 class ContentPart(Struct):

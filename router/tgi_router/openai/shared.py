@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from tgi_protocol import VERSION
 from tgi_protocol.errors import RequestError, ValidationError
-from tgi_router.errors import describe, refuse_unsupported
+from tgi_router.errors import describe
 from tgi_router.event_stream import event
 from tgi_router.generation import Choice, Generation
 from tgi_router.grammars import read_grammar
@@ -38,7 +38,6 @@ _FINGERPRINT = f"{VERSION}-native"
 def read_options(
     body: SharedRequest, *, max_tokens: int | None, top_n_tokens: int | None, score_prompt: bool = False
 ) -> Options:
-    refuse_unsupported(adapter_id=body.adapter_id)
     return Options(
         max_new_tokens=max_tokens,
         temperature=1.0 if body.temperature is None else body.temperature,
@@ -56,6 +55,8 @@ def read_options(
         logit_bias=_logit_bias(body.logit_bias),
         watermark=bool(body.watermark),
         grammar=_grammar(body),
+        adapter_id=body.adapter_id,
+        model=body.model,
     )
 
 
@@ -110,7 +111,7 @@ class Reply:
         self._id = f"{id_prefix}-{uuid.uuid4().hex}"
         self._kind = kind
         self._created = int(time.time())
-        self._model = generation.info.model_id
+        self._model = generation.model_name
         self._passed_over: list[Choice] = []
 
     async def complete(self, n: int) -> None:

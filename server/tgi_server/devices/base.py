@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity
 
 from tgi_patches.patch import FusedOperators
 from tgi_protocol.errors import ConfigError
+from tgi_server.adapters.slots import Slots, SlotSizes
 from tgi_server.devices.collectives import Collectives
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.flat_attention import FlatAttention
@@ -59,6 +60,9 @@ class Device(ABC):
 
     def make_attention(self, limits: Limits) -> PagedAttention:
         return FlatAttention(limits, getattr(torch, self.facts.activation_dtype))
+
+    def make_slots(self, sizes: SlotSizes) -> Slots:
+        return Slots(sizes, getattr(torch, self.facts.activation_dtype), self.torch_device)
 
     def fused_operators(self) -> FusedOperators | None:
         """For the patches to put in the model."""

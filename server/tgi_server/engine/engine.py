@@ -64,7 +64,7 @@ class Engine:
             raise ValidationError("This engine takes no grammars: it runs with --disable-grammar-support.")
         return self.guides.guide(request)
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
+    def add(self, request: Request, guide: Guide | None = None, arrived_at: float | None = None) -> None:
         """Refuses only what would harm other requests: the text layer has made the user's checks."""
         known = request.prompt_ids + request.generated_ids
         if not request.prompt_ids or min(known) < 0 or max(known) >= self.plan.model.vocab_size:
@@ -79,7 +79,9 @@ class Engine:
             0 <= each < self.plan.model.vocab_size for each in biased
         ):
             raise ValidationError(f"At most {MAX_BIASED_TOKENS} of the model's tokens may have a bias.")
-        self.scheduler.add(request, guide or self.make_guide(request))
+        for plugin in self.plugins:
+            plugin.check(request)
+        self.scheduler.add(request, guide or self.make_guide(request), arrived_at)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -32,8 +33,14 @@ class _Detach(NamedTuple):
     listener: Listener
 
 
+class _Sent(NamedTuple):
+    command: Command
+    at: float  # it is read only between steps
+
+
 class _Compiled(NamedTuple):
     request: Request
+    sent_at: float
     guide: "Future[Guide | None]"
 
 
@@ -42,7 +49,7 @@ class _Call(NamedTuple):
     result: "Future[Any]"
 
 
-_Item = Command | _Attach | _Detach | _Compiled | _Call
+_Item = _Sent | _Attach | _Detach | _Compiled | _Call
 
 
 class EngineLoop:
@@ -59,6 +66,8 @@ class EngineLoop:
         self._compiling: dict[int, Future[Guide | None]] = {}
         if engine.guides is not None:
             engine.guides.load()
+        for plugin in engine.plugins:
+            plugin.between_steps = lambda function: self.call(function).result()
 
     def attach(self, listener: Listener, *, is_guest: bool = False) -> None:
         """Sends it the status and all later updates. Unless it is a guest, it replaces the earlier listener,
@@ -69,7 +78,7 @@ class EngineLoop:
         self._inbox.put(_Detach(listener))
 
     def send(self, command: Command) -> None:
-        self._inbox.put(command)
+        self._inbox.put(_Sent(command, time.monotonic()))
 
     def call(self, function: Callable[[], ResultT]) -> "Future[ResultT]":
         """Between two steps."""
@@ -80,10 +89,14 @@ class EngineLoop:
         engine, warmup, pulse = self.engine, self.engine.warmup, self._pulse
         while True:
             self._read_inbox()
+            if warmup.done and self._lend_turn():
+                continue
             serving = warmup.ready and engine.has_work
             if serving:
                 pulse.phase = Phase.COMPILING if warmup.is_off else Phase.SERVING
                 self._emit(update := engine.step())
+                for plugin in engine.plugins:
+                    plugin.after_step(update)
                 self._is_blocked = update.step is None
                 # A queue that never moves is a stall too.
                 if not self._is_blocked or any(plugin.waits_for_others() for plugin in engine.plugins):
@@ -94,6 +107,15 @@ class EngineLoop:
                 pulse.beat(Phase.SERVING if warmup.ready else Phase.COMPILING)
                 self._emit(Update(status=engine.status()))
             self._was_serving = serving
+
+    def _lend_turn(self) -> bool:
+        for plugin in self.engine.plugins:
+            if plugin.is_busy:
+                self._pulse.phase = Phase.COMPILING  # for all that the loop knows
+                if plugin.take_turn():
+                    self._pulse.beat(Phase.SERVING)
+                    return True
+        return False
 
     def _read_inbox(self) -> None:
         while True:
@@ -114,22 +136,22 @@ class EngineLoop:
         if self.engine.has_work:
             return _IDLE_SECONDS if self._is_blocked else 0
         if self.engine.warmup.done:
-            return _BEAT_SECONDS
+            return 0 if any(plugin.is_busy for plugin in self.engine.plugins) else _BEAT_SECONDS
         return _IDLE_SECONDS if self._was_serving else 0
 
-    def _handle(self, item: Command | _Attach | _Detach | _Compiled) -> None:
+    def _handle(self, item: _Sent | _Attach | _Detach | _Compiled) -> None:
         engine, refusals = self.engine, []
-        if isinstance(item, Command):
-            for request in item.submit:
+        if isinstance(item, _Sent):
+            for request in item.command.submit:
                 if request.grammar is None:
-                    refusals += self._add(request)
+                    refusals += self._add(request, item.at)
                 else:
-                    self._compile(request)
-            for request_id in item.cancel:
+                    self._compile(request, item.at)
+            for request_id in item.command.cancel:
                 self._cancel(request_id)
         elif isinstance(item, _Compiled):
             if self._compiling.get(item.request.id) is item.guide:
-                refusals += self._add(item.request, self._compiling.pop(item.request.id))
+                refusals += self._add(item.request, item.sent_at, self._compiling.pop(item.request.id))
         elif isinstance(item, _Attach) and item.is_guest:
             self._guests.append(item.listener)
         elif item.listener in self._guests:
@@ -143,10 +165,12 @@ class EngineLoop:
         if refusals or isinstance(item, _Attach) or not engine.has_work:
             self._emit(Update(status=engine.status(), outputs=tuple(refusals)))
 
-    def _add(self, request: Request, guide: "Future[Guide | None] | None" = None) -> list[Output]:
+    def _add(
+        self, request: Request, sent_at: float, guide: "Future[Guide | None] | None" = None
+    ) -> list[Output]:
         """The refusal, if there is one."""
         try:
-            self.engine.add(request, guide.result() if guide else None)
+            self.engine.add(request, guide.result() if guide else None, sent_at)
         except RequestError as error:
             return [Output(request_id=request.id, error=str(error))]
         except Exception:
@@ -154,9 +178,9 @@ class EngineLoop:
             return [Output(request_id=request.id, error="It could not be started; the log has the cause.")]
         return []
 
-    def _compile(self, request: Request) -> None:
+    def _compile(self, request: Request, sent_at: float) -> None:
         future = self._compiling[request.id] = self._compiler.submit(self.engine.make_guide, request)
-        future.add_done_callback(lambda _: self._inbox.put(_Compiled(request, future)))
+        future.add_done_callback(lambda _: self._inbox.put(_Compiled(request, sent_at, future)))
 
     def _cancel(self, request_id: int) -> None:
         if future := self._compiling.pop(request_id, None):

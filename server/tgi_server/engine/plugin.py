@@ -1,12 +1,35 @@
 """How a feature joins an engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from tgi_protocol.messages import Status
+from tgi_protocol.messages import Request, Status, Update
+
+RemoteCalls = Mapping[str, Callable[[bytes], bytes]]
 
 
 class Plugin:
-    """The defaults do nothing. All is called on the engine's thread."""
+    """The defaults do nothing. All but the remote calls run on the engine's thread."""
+
+    # How a remote call gets there, and waits for it. The loop replaces this.
+    between_steps: Callable[[Callable[[], None]], None] = staticmethod(lambda function: function())
+
+    def remote_calls(self) -> RemoteCalls:
+        return {}
+
+    def check(self, request: Request) -> None:
+        """May refuse it."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work of its own."""
+        return False
+
+    def take_turn(self) -> bool:
+        """Does a little of that, if the requests can wait. Says whether it did."""
+        return False
+
+    def after_step(self, update: Update) -> None:
+        """For each."""
 
     def held_ids(self) -> Iterable[int]:
         """Of requests that have ended, for which it keeps something until they are cancelled."""

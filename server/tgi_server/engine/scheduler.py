@@ -28,6 +28,8 @@ class Scheduler:
         self.most_requests = plan.limits.max_batch_size
         self.most_prefill_tokens = plan.buckets.prefill[-1].tokens
         self.make_sequence: Callable[[Request, int, Guide | None], Sequence] = Sequence
+        # Readies what a request needs besides blocks, or says that it must wait.
+        self.prepare: Callable[[Request], bool] = lambda _: True
         self._plan = plan
         self._shapes = shapes
         self._largest_prefill = plan.buckets.prefill[-1]
@@ -40,8 +42,9 @@ class Scheduler:
         self._turn = 0
         self._decode_is_due = False
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
-        self.waiting.append(self.make_sequence(request, self._limits.block_size, guide))
+    def add(self, request: Request, guide: Guide | None = None, arrived_at: float | None = None) -> None:
+        self.waiting.append(sequence := self.make_sequence(request, self._limits.block_size, guide))
+        sequence.arrived_at = arrived_at or sequence.arrived_at
 
     def cancel(self, request_id: int) -> None:
         if sequence := self.running.get(request_id):
@@ -160,6 +163,8 @@ class Scheduler:
         fresh = ceil_div(len(sequence.token_ids), self._limits.block_size) - len(reused)
         # Each running request keeps a block in reserve, or the newcomer would be preempted at once.
         if fresh + self.pool.count_unowned(reused) + len(self.running) > self.pool.available:
+            return None
+        if not self.prepare(sequence.request):
             return None
         self.waiting.popleft()
         self.pool.share(reused)

@@ -91,6 +91,7 @@ class Sequence:
             score_ids=score_ids,
             score_start=self._next_to_score,
             history=history,
+            adapter=request.adapter,
             allowed=self._guide.allowed if samples and self._guide else None,
         )
         self._needs_history = False

@@ -31,6 +31,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     score_ids: tuple[int, ...] = ()  # prompt tokens to score, from position `score_start` on
     score_start: int = 0
     history: History | None = None
+    adapter: str = ""
     allowed: bytes | None = None  # one bit for each token that may be sampled; None allows all
 
     @property

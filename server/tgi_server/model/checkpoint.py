@@ -11,6 +11,7 @@ import transformers
 
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
+from tgi_server.adapters.sources import fetch_adapters
 from tgi_server.model.repository import Repository, first_line, read_json
 from tgi_server.model.rope import scale_rope
 from tgi_server.model.weight_reader import WeightReader
@@ -19,13 +20,14 @@ from tgi_server.model.weight_reader import WeightReader
 class Checkpoint(Repository):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.model_config = self._load(transformers.AutoConfig, "config.json")
+        self.model_config = self._load(transformers.AutoConfig, "config.json", self.folder)
         if getattr(self.model_config, "quantization_config", None):
             raise StartupError(f"{config.model_id} is quantized, which is not supported: use the original.")
         scale_rope(self.model_config, config)
+        self.adapters = fetch_adapters(config)
 
     def tokenizer(self) -> Any:
-        return self._load(transformers.AutoTokenizer, "tokenizer")
+        return self._load(transformers.AutoTokenizer, "tokenizer", self.tokenizer_folder)
 
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
         """Chat models name their end-of-turn token in any one of three files."""
@@ -42,9 +44,9 @@ class Checkpoint(Repository):
     def weights(self) -> WeightReader:
         return WeightReader(self.weight_files().paths)
 
-    def _load(self, auto_class: Any, what: str) -> Any:
+    def _load(self, auto_class: Any, what: str, source: Path) -> Any:
         try:
-            with _readable_copy(self.folder) as folder:
+            with _readable_copy(source) as folder:
                 return auto_class.from_pretrained(folder, trust_remote_code=self._settings.trust_remote_code)
         except Exception as error:
             hint = " Give --trust-remote-code to run it." if "trust_remote_code" in str(error) else ""

@@ -1,6 +1,6 @@
 """The model's part of a step: tensors in, tensors out, with no host read and no shape but the plan's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, get_args
 
@@ -16,6 +16,9 @@ from tgi_server.model.state import State, overwrite
 from tgi_server.model.transfers import Transfers
 from tgi_server.plan.buckets import Shape, ShapeKind
 from tgi_server.plan.facts import CacheGroup
+
+# Takes the attention, whose first argument is a layer's index, and gives the last layer's output.
+OwnLayers = Callable[[Callable[..., Tensor]], Tensor]
 
 
 class ModelStep:
@@ -47,6 +50,16 @@ class ModelStep:
         """Leaves the hidden states and the rows' inputs in the state; returns which tokens are finite."""
         shape = step.shape
         return self._forward[shape.kind](shape.kind, shape.tokens, shape.blocks, self._describe(step))
+
+    def forward_through(self, step: Step, run_layers: OwnLayers) -> Tensor:
+        """The same, with nothing compiled or captured, and the layers left to the caller."""
+        shape, description = step.shape, self._describe(step)
+        prepared = self.begin(shape.kind, shape.tokens, shape.blocks, description).prepared
+
+        def attend(layer: int, *arguments: Any) -> Tensor:
+            return self._attention.attend(self._state.caches[layer], prepared[layer], *arguments)
+
+        return self.end(run_layers(attend), description)
 
     def begin(self, kind: ShapeKind, tokens: int, blocks: int, description: Tensor) -> Begun:
         description = description[: -self._row_floats(tokens)].int()

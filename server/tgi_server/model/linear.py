@@ -1,11 +1,26 @@
 """Linear layers in the form that a device multiplies fastest, behind their original names."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
+
+_frozen_rows = ContextVar("frozen_rows", default=0)
+
+
+@contextlib.contextmanager
+def leading_rows_frozen(count: int) -> Iterator[None]:
+    """So many rows of each input are a request's, and the backward pass spends nothing on them."""
+    token = _frozen_rows.set(count)
+    try:
+        yield
+    finally:
+        _frozen_rows.reset(token)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -43,6 +58,9 @@ class PackedLinear(nn.Module):
         """The weight as [outputs, inputs]."""
         raise NotImplementedError
 
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        return gradient @ self.unpack().to(gradient.dtype)
+
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
             return _InputGradient.apply(inputs, self)
@@ -52,12 +70,13 @@ class PackedLinear(nn.Module):
 class _InputGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: PackedLinear) -> Tensor:
-        context.layer = layer
+        context.layer, context.front = layer, _frozen_rows.get()
         return layer.multiply(inputs)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.layer.unpack().to(gradient.dtype), None
+        own = context.layer.multiply_back(gradient[..., context.front :, :])
+        return functional.pad(own, (0, 0, context.front, 0)) if context.front else own, None
 
 
 class PlainLinear(PackedLinear):

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from tgi_patches.patch import Setting
 from tgi_patches.series import apply_series
 from tgi_protocol.errors import StartupError
+from tgi_server.adapters.merging import merged
+from tgi_server.adapters.peft_format import Lora
+from tgi_server.adapters.sources import read_at_start
 from tgi_server.blueprint import Blueprint
 from tgi_server.devices.base import Device
 from tgi_server.model.anatomy import build_model
@@ -28,7 +31,9 @@ def load_model(blueprint: Blueprint, share: Share = WHOLE, quantizer: Quantizer 
     with _parameters_on_meta():
         model = build_model(checkpoint.model_config, config.trust_remote_code)
     apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
-    source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), share)
+    files = checkpoint.merged_adapter
+    merge = None if files is None else read_at_start(config.model_id, files, anatomy.facts)
+    source = _Source(model, checkpoint.weights(), getattr(torch, device.facts.dtype), share, merge)
     share.strip(model)
     # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
     for group in reversed([group for group in anatomy.linear_groups if share.holds(group[0])]):
@@ -57,10 +62,13 @@ def _parameters_on_meta() -> Iterator[None]:
 class _Source:
     """The checkpoint's tensors, under the model's names."""
 
-    def __init__(self, model: Any, reader: WeightReader, dtype: torch.dtype, share: Share) -> None:
+    def __init__(
+        self, model: Any, reader: WeightReader, dtype: torch.dtype, share: Share, merge: Lora | None
+    ) -> None:
         self._reader = reader
         self._dtype = dtype
         self._share = share
+        self._merge = merge
         self._prefix = f"{model.base_model_prefix}."
         # A patch may know that checkpoints spell part of a name otherwise.
         self._spelling = getattr(model, "stored_spelling", ("", ""))
@@ -93,7 +101,8 @@ class _Source:
             axis = cut.axis ^ transpose
             indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in cut.spans)
             tensor = _joined([self._reader.read(stored, index) for index in indices], axis)
-        return (tensor.T if transpose else tensor).to(self._dtype)
+        tensor = tensor.T if transpose else tensor
+        return (tensor if self._merge is None else merged(self._merge, name, tensor, cut)).to(self._dtype)
 
 
 def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from msgspec.structs import replace
 
+from tgi_protocol.adapters import CONFIG_NAME, WEIGHTS_NAMES, AdapterFiles
 from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError, is_full_disk
+from tgi_protocol.errors import StartupError, ValidationError, is_full_disk
 from tgi_server.model.download_progress import show_progress, without_progress_bars
 from tgi_server.model.hub_cache import find_hub_cache
 
@@ -37,24 +39,45 @@ class Repository:
     """Opening one fetches no weights, so that a plan can be refused before they download."""
 
     def __init__(self, config: Config) -> None:
+        self._open(config)
+        self.sha = self._commit  # of what the user named
+        self.merged_adapter: AdapterFiles | None = None
+        self.tokenizer_folder = self.folder
+        if not (self.folder / "config.json").is_file() and (self.folder / CONFIG_NAME).is_file():
+            self._open_base(config)
+        if not (self.folder / "config.json").is_file():
+            raise StartupError(f"{self._settings.model_id} has no config.json: name a transformers model.")
+        self.weights_folder = Path(config.weights_cache_override or self.folder).expanduser()
+        if not self.weights_folder.is_dir():
+            raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
+
+    def _open(self, config: Config) -> None:
         self._settings = config
-        self.sha: str | None = None
+        self._commit: str | None = None
         if Path(config.model_id).expanduser().is_dir():
             self.folder = Path(config.model_id).expanduser()
             if config.revision is not None:
                 logger.info("--revision has no effect: %s is a folder.", config.model_id)
         else:
-            self._cache = find_hub_cache(config)
             with without_progress_bars():
-                self.folder = self._download(_SMALL_FILES + ["*.py"] * config.trust_remote_code)
-            self.sha = self.folder.name
-        if not (self.folder / "config.json").is_file():
-            if (self.folder / "adapter_config.json").is_file():
-                raise StartupError(f"{config.model_id} is an adapter: merge it into its base model first.")
-            raise StartupError(f"{config.model_id} has no config.json: name a transformers model.")
-        self.weights_folder = Path(config.weights_cache_override or self.folder).expanduser()
-        if not self.weights_folder.is_dir():
-            raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
+                self.folder = _download(config, _SMALL_FILES + ["*.py"] * config.trust_remote_code)
+            self._commit = self.folder.name
+
+    def _open_base(self, config: Config) -> None:
+        described = read_json(self.folder / CONFIG_NAME)
+        if not isinstance(base := described.get("base_model_name_or_path"), str) or not base.strip():
+            raise StartupError(
+                f"{config.model_id} is an adapter that names no base: give it in --lora-adapters."
+            )
+        try:
+            folder = adapter_folder(config, config.model_id, self._commit)
+            self.merged_adapter = AdapterFiles.read(folder)
+        except ValidationError as error:
+            raise StartupError(f"The adapter {config.model_id} cannot be used: {error}.") from None
+        logger.info("%s is an adapter, and is merged into %s.", config.model_id, base)
+        self._open(replace(config, model_id=base, revision=described.get("revision")))
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model")):
+            self.tokenizer_folder = self.folder
 
     def weight_files(self, formats: tuple[str, ...] = (SAFETENSORS, PICKLE)) -> WeightFiles:
         """In the first format that is all here, or else in the first that the Hub has."""
@@ -63,11 +86,11 @@ class Repository:
             if not files.missing:
                 return files
         override = self._settings.weights_cache_override
-        if self.sha is not None and override is None:
+        if self._commit is not None and override is None:
             logger.info("Downloading the weights of %s.", self._settings.model_id)
             for files in choices:
                 with show_progress(files.paths, self.folder.parents[1], bars=not self._settings.json_output):
-                    self._download(files.names)
+                    _download(self._settings, files.names, self._commit)
                 if not files.missing:
                     return files
         owner = self._settings.model_id if override is None else f"--weights-cache-override {override}"
@@ -88,23 +111,38 @@ class Repository:
                 break
         return WeightFiles(self.weights_folder, [single_name])
 
-    def _download(self, patterns: list[str]) -> Path:
-        settings = self._settings
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    settings.model_id,
-                    revision=self.sha or settings.revision,
-                    cache_dir=self._cache.folder,
-                    local_files_only=self._cache.is_frozen,
-                    allow_patterns=patterns,
-                    ignore_patterns=["*/*"],
-                )
+
+def adapter_folder(config: Config, path: str, revision: str | None) -> Path:
+    if Path(path).expanduser().is_dir():
+        return Path(path).expanduser()
+    settings = replace(config, model_id=path, revision=revision)
+    with without_progress_bars():
+        folder = _download(settings, [CONFIG_NAME, WEIGHTS_NAMES[0]], flag="--lora-adapters")
+        return (
+            folder
+            if (folder / WEIGHTS_NAMES[0]).is_file()
+            else _download(settings, [WEIGHTS_NAMES[1]], folder.name)
+        )
+
+
+def _download(settings: Config, patterns: list[str], commit: str | None = None, flag: str = "") -> Path:
+    cache = find_hub_cache(settings)
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                settings.model_id,
+                revision=commit or settings.revision,
+                cache_dir=cache.folder,
+                local_files_only=cache.is_frozen,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
             )
-        except Exception as error:
-            full = f"the disk of {self._cache.folder} is full. Free some space, or set HF_HOME."
-            cause = full if is_full_disk(error) else _explain(error)
-            raise StartupError(f"Cannot get {settings.model_id}: {cause}") from None
+        )
+    except Exception as error:
+        full = f"the disk of {cache.folder} is full. Free some space, or set HF_HOME."
+        cause = full if is_full_disk(error) else _explain(error)
+        cause = cause.replace("--model-id", flag).replace("--revision", flag) if flag else cause
+        raise StartupError(f"Cannot get {settings.model_id}: {cause}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tgi_protocol.config import Config
 from tgi_server.devices.base import Device
 from tgi_server.engine.step import Chunk, ChunkResult, Step
-from tgi_server.model.forward import ModelStep
+from tgi_server.model.forward import ModelStep, OwnLayers
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.state import allocate_state
 from tgi_server.model.transfers import Transfers
@@ -40,8 +40,8 @@ class ModelRunner:
         self._sampler = Sampler(self.state, device, config.max_top_n_tokens, watermark)
 
     @torch.inference_mode()
-    def submit(self, step: Step) -> _Ticket:
-        report = self._model.forward(step)
+    def submit(self, step: Step, own_layers: OwnLayers | None = None) -> _Ticket:
+        report = self._model.forward_through(step, own_layers) if own_layers else self._model.forward(step)
         for chunk in step.chunks:
             if chunk.history is not None:
                 self._sampler.start_slot(chunk.slot, chunk.history)

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from tgi_server.model.anatomy import Anatomy
 from tgi_server.model.parts import ModelParts
 
@@ -15,6 +18,9 @@ class Cut(NamedTuple):
     @property
     def size(self) -> int:
         return sum(map(len, self.spans))
+
+    def take(self, tensor: Tensor, axis: int) -> Tensor:
+        return torch.cat([tensor.narrow(axis, span.start, len(span)) for span in self.spans], axis)
 
 
 class Share:

@@ -22,9 +22,7 @@ from tgi_server.devices.collectives import PATIENCE
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.handover import Handover
 from tgi_server.engine.step import Runner
-from tgi_server.model.loading import load_model
-from tgi_server.model.profiling import with_profiler
-from tgi_server.model.runner import ModelRunner
+from tgi_server.equipment import equip, load_rank
 from tgi_server.parallel.block_copies import BlockCopier, ReplicaBlocks
 from tgi_server.parallel.lockstep import LockstepRunner, step_handlers
 from tgi_server.parallel.planning import tightness
@@ -64,7 +62,7 @@ class Rank:
             plan = blueprint.plan
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
             engine.plugins.append(Handover(engine.scheduler, ReplicaBlocks(ranks, plan.limits, layout)))
-        return engine, info
+        return engine, equip(engine, info, blueprint, self._loaded, ranks)
 
     def follow(self) -> None:
         follow(self._store, self._seat.rank, self._handlers, self._runner)
@@ -83,14 +81,13 @@ class Rank:
         return replace(blueprint.plan, limits=tightest.limits, buckets=tightest.buckets)
 
     def _load(self) -> tuple[Runner, Handlers]:
-        (config, _, anatomy, device, plan), seat = self._blueprint, self._seat
+        (_, _, anatomy, device, plan), seat = self._blueprint, self._seat
         before = device.peak_memory()
-        parts = load_model(self._blueprint, RankShare(anatomy, seat))
+        self._loaded = load_rank(self._blueprint, RankShare(anatomy, seat), seat.index)
+        parts, model, runner, peak, handlers, *_ = self._loaded
         assert isinstance(parts, StageParts)
-        sizes = map(format_bytes, (plan.memory.weights, before, device.peak_memory()))
+        sizes = map(format_bytes, (plan.memory.weights, before, peak))
         logger.info("Rank %d has loaded its %s of weights; its peak went from %s to %s.", seat.index, *sizes)
-        model = ModelRunner(parts, plan, device, config)
-        runner = with_profiler(model, config, device, seat.index)
         if device.compiles_each_shape and seat.mesh.tensor * seat.mesh.data > 1:
             runner = RehearsingRunner(runner, plan.buckets, device, seat)
         if seat.mesh.pipeline > 1:
@@ -99,7 +96,7 @@ class Rank:
         copies = (
             BlockCopier(model.state, plan.limits, device).handlers() if seat.mesh.prefill_replicas else {}
         )
-        return runner, {**step_handlers(runner, seat), **copies}
+        return runner, {**step_handlers(runner, seat), **copies, **handlers}
 
 
 def _open_store(meeting: Meeting, seat: Seat) -> Any:

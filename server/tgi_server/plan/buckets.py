@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tgi_protocol.config import Config
+from tgi_server.plan.facts import DeviceFacts, ModelFacts
 from tgi_server.plan.limits import Limits, ceil_div
 
 MAX_MODEL_SHAPES = 64
@@ -59,6 +60,14 @@ def ladder(limit: int, multiple: int, thinning: int) -> list[int]:
     leads = range(1, 2 << (1 - thinning)) if thinning < 1 else [1]
     factors = sorted({lead * power for lead in leads for power in powers})
     return [factor * multiple for factor in factors if factor * multiple < limit] + [limit]
+
+
+def training_lengths(model: ModelFacts, device: DeviceFacts) -> list[int]:
+    """Of a micro-batch. Where each costs a compilation, they are few."""
+    multiple, thinning = (16, -1) if device.attends_in_place else (128, 1)
+    return (
+        ladder(model.adapters.training_tokens, multiple, thinning) if model.adapters.training_tokens else []
+    )
 
 
 def multiples(config: Config, limits: Limits) -> tuple[int, int]:

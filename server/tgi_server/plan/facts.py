@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1}
+TRAINING_HEAD_ROWS = 64  # in one piece
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
@@ -22,6 +23,14 @@ class LinearFacts(Struct, frozen=True, kw_only=True):
     in_layer: bool  # not the head, or a projection beside it
 
 
+class AdapterFacts(Struct, frozen=True):
+    slots: int = 0
+    rank: int = 0
+    linears: frozenset[str] = frozenset()  # those that have slots
+    training_tokens: int = 0
+    shares_passes: bool = False
+
+
 class ModelFacts(Struct, frozen=True, kw_only=True):
     checkpoint_dtype: str
     max_positions: int | None
@@ -32,6 +41,15 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     other_parameters: int
     cache_groups: tuple[CacheGroup, ...]
     linears: tuple[LinearFacts, ...] = ()
+    adapters: AdapterFacts = AdapterFacts()
+
+    @property
+    def linears_by_name(self) -> dict[str, LinearFacts]:
+        return {linear.name: linear for linear in self.linears}
+
+    @property
+    def adapted_linears(self) -> list[LinearFacts]:
+        return [linear for linear in self.linears if linear.name in self.adapters.linears]
 
     @property
     def layers(self) -> int:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tgi_server.plan.buckets import most_blocks
-from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, DeviceFacts, ModelFacts
+from tgi_server.plan.facts import DTYPE_BYTES, TRAINING_HEAD_ROWS, CacheGroup, DeviceFacts, ModelFacts
 from tgi_server.plan.limits import Limits
 
 _FLOAT = 4
@@ -11,6 +11,9 @@ _FLOAT = 4
 _LIVE_HIDDEN = 6
 _LIVE_WIDEST = 2
 _LIVE_LOGITS = 8
+_LIVE_TRAINING_LOGITS = 4
+# The factors, their gradient, two moments, and an update's temporaries.
+_OPTIMIZER_COPIES = 8
 # What a model graph holds cannot be worked out from outside. vllm-gaudi and TGI set aside a tenth of
 # what the weights leave, and TGI gives prefill three parts of it.
 _GRAPH_PERCENT = {"prefill": 3, "decode": 7}
@@ -23,6 +26,8 @@ class Memory(Struct, frozen=True, kw_only=True):
     kv_cache: int
     workspace: int  # the largest step's temporaries, and the fixed buffers
     graphs: int
+    adapters: int
+    training: int
     runtime: int
     total: int
     available: int
@@ -53,14 +58,40 @@ def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memor
     kv_cache = limits.pool_blocks * block
     workspace = _workspace_bytes(limits, model, device) + block  # the spare one, that padding writes to
     graphs = _graph_bytes(limits, model, device)
+    adapters = model.adapters.slots * _adapter_values(model) * DTYPE_BYTES[device.activation_dtype]
+    training = _training_bytes(limits, model, device)
     return Memory(
         weights=weights,
         kv_cache=kv_cache,
         workspace=workspace,
         graphs=graphs,
+        adapters=adapters,
+        training=training,
         runtime=device.runtime_bytes,
-        total=weights + kv_cache + workspace + graphs + device.runtime_bytes,
+        total=weights + kv_cache + workspace + graphs + adapters + training + device.runtime_bytes,
         available=device.available_bytes,
+    )
+
+
+def _adapter_values(model: ModelFacts) -> int:
+    return model.adapters.rank * sum(linear.inputs + linear.outputs for linear in model.adapted_linears)
+
+
+def _training_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> int:
+    """For a job of the largest rank, on every layer."""
+    if not (tokens := model.adapters.training_tokens):
+        return 0
+    value = DTYPE_BYTES[device.activation_dtype]
+    # Kept for the backward pass: each linear layer's input in float32 and its output, and the norms' values.
+    widths = sum(each.inputs * _FLOAT + each.outputs * value for each in model.linears if each.in_layer)
+    kept = widths + _LIVE_HIDDEN * model.layers * model.hidden_size * _FLOAT
+    heads = sum(len(group.layers) * group.heads for group in model.cache_groups)
+    scores = heads * tokens * (value + _FLOAT) * (not device.attends_in_place)
+    unpacked = max(linear.inputs * linear.outputs for linear in model.linears) * _FLOAT
+    head = _LIVE_TRAINING_LOGITS * TRAINING_HEAD_ROWS * model.vocab_size * _FLOAT
+    rows = tokens + limits.max_batch_prefill_tokens * model.adapters.shares_passes
+    return (
+        rows * kept + tokens * scores + unpacked + head + _OPTIMIZER_COPIES * _adapter_values(model) * _FLOAT
     )
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tgi_protocol.sizes import format_bytes
-from tgi_server.plan.buckets import Shape
+from tgi_server.plan.buckets import Shape, training_lengths
 from tgi_server.plan.planner import Plan, RankPlan
 
 
@@ -36,6 +36,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
         "sample_rows": [shape.tokens for shape in buckets.sample],
+        "adapter_slots": plan.model.adapters.slots,
+        "adapter_rank": plan.model.adapters.rank,
+        "training_lengths": training_lengths(plan.model, plan.device),
         "memory_bytes": asdict(plan.memory),
         "mesh": asdict(plan.mesh),
         "ranks": _ranks(plan),
@@ -57,6 +60,17 @@ def _ranks(plan: Plan) -> list[dict[str, Any]]:
         for replica in range(mesh.data)
         for seat, rank in zip(mesh.seats(replica), ranks, strict=True)
     ]
+
+
+def _adapter_rows(plan: Plan) -> list[tuple[str, str]]:
+    room, lengths, memory = plan.model.adapters, training_lengths(plan.model, plan.device), plan.memory
+    rows = {
+        "Adapters": room.slots
+        and f"{format_bytes(memory.adapters)} of that: {room.slots} slots of rank {room.rank}",
+        "Training": lengths
+        and f"{format_bytes(memory.training)} of that: {', '.join(map(str, lengths))} tokens",
+    }
+    return [(name, str(text)) for name, text in rows.items() if text]
 
 
 def _mesh_rows(plan: Plan) -> list[tuple[str, str]]:
@@ -98,6 +112,7 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
             "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
         ),
+        *_adapter_rows(plan),
         *_mesh_rows(plan),
     ]
 

@@ -10,8 +10,8 @@ import grpc
 
 from tgi_protocol import tracing, wire
 from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
-from tgi_protocol.messages import Command, EngineInfo, Update
+from tgi_protocol.errors import RequestError, StartupError
+from tgi_protocol.messages import Call, Command, EngineInfo, Update
 from tgi_server.engine.handover import Handover
 from tgi_server.engine.loop import EngineLoop
 from tgi_server.rpc.handover import handover_service
@@ -31,7 +31,16 @@ def engine_service(info: EngineInfo, loop: EngineLoop) -> grpc.GenericRpcHandler
     def join(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
         return _follow(loop, _then_cancel(commands), is_guest=True)
 
+    calls = {name: call for plugin in loop.engine.plugins for name, call in plugin.remote_calls().items()}
+
+    def ask(call: Call, context: grpc.ServicerContext) -> Call:
+        try:
+            return Call(data=calls[call.name](call.data))
+        except RequestError as error:
+            return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
     methods = {
+        "Ask": grpc.unary_unary_rpc_method_handler(ask, wire.decoder(Call), wire.encode),
         "Info": grpc.unary_unary_rpc_method_handler(lambda *_: info, response_serializer=wire.encode),
         "Generate": grpc.stream_stream_rpc_method_handler(generate, wire.decoder(Command), wire.encode),
         "Join": grpc.stream_stream_rpc_method_handler(join, wire.decoder(Command), wire.encode),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tgi_protocol.config import Config, Execution
 from tgi_protocol.errors import ConfigError
+from tgi_server.adapters.slots import Slots, SlotSizes
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
 from tgi_server.devices.collectives import OrderedCollectives
@@ -19,6 +20,7 @@ from tgi_server.devices.cpu import attention, compiler, host, native
 from tgi_server.devices.cpu.graphs.layers import RecordedLayers
 from tgi_server.devices.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear
 from tgi_server.devices.cpu.native_build import BuildError
+from tgi_server.devices.cpu.slots import NativeSlots
 from tgi_server.model.attention import PagedAttention
 from tgi_server.model.linear import PackedLinear
 from tgi_server.model.parts import Begun, Layers
@@ -88,6 +90,9 @@ class CpuDevice(Device):
             if self.facts.attends_in_place
             else super().make_attention(limits)
         )
+
+    def make_slots(self, sizes: SlotSizes) -> Slots:
+        return (NativeSlots if self._has_kernels else Slots)(sizes, torch.float32, self.torch_device)
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         return compiler.compile_layer(run_layer) if self.facts.execution == "compile" else run_layer

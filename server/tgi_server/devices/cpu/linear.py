@@ -11,6 +11,8 @@ from tgi_server.devices.cpu.native import PANEL, STRIP
 from tgi_server.model.linear import PackedLinear, frozen
 from tgi_server.model.quantizer import Packer, Quantizer
 
+_PANELS_AT_ONCE = 32
+
 
 class NativeLinear(PackedLinear):
     """Keeps the weight at its own size, in the order in which our kernel reads it.
@@ -33,6 +35,19 @@ class NativeLinear(PackedLinear):
     def unpack(self) -> Tensor:
         weight = self.panels.transpose(1, 2).flatten(0, 1)
         return (weight if self.scales is None else weight * self.scales[:, None])[: self._outputs]
+
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        """A few panels at a time, which are widened within the cache."""
+        rows = gradient.reshape(-1, self._outputs)
+        rows = rows if self.scales is None else rows * self.scales[: self._outputs]
+        total = rows.new_zeros(len(rows), self.panels.shape[1])
+        widened = rows.new_empty(self.panels.shape[1], _PANELS_AT_ONCE, PANEL)
+        for panels, part in zip(
+            self.panels.split(_PANELS_AT_ONCE), rows.split(_PANELS_AT_ONCE * PANEL, 1), strict=True
+        ):
+            widened[:, : len(panels)] = panels.transpose(0, 1)
+            total.addmm_(part, widened.flatten(1)[:, : part.shape[1]].T)
+        return total.view(*gradient.shape[:-1], -1)
 
 
 class Int8Linear(PackedLinear):

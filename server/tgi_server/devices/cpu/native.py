@@ -28,6 +28,13 @@ class _Linear(Structure):
     )
 
 
+class _Lora(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "base input output down up ranks slots"),
+        *_fields(c_int64, "base_stride input_stride output_stride inputs outputs most_rank"),
+    )
+
+
 class _Heads(Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "token_stride head_stride"))
 
@@ -54,6 +61,7 @@ def load(library: Path) -> None:
     kernels.tgi_attention.argtypes = [POINTER(_Attention), c_int64, c_int64]
     kernels.tgi_replay.argtypes = [c_void_p, c_int64] * 2 + [c_int64, c_void_p, c_int64, c_int64]
     kernels.tgi_linear.restype = kernels.tgi_attention.restype = kernels.tgi_replay.restype = None
+    kernels.tgi_lora.argtypes, kernels.tgi_lora.restype = [POINTER(_Lora), c_int64, c_int64], None
     _kernels = kernels
 
 
@@ -87,6 +95,20 @@ def attention_arguments(
         *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(places)),
         *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale),
     )
+
+
+def lora_arguments(matrices: Sequence[Tensor], slots: Sequence[Tensor]) -> Structure:
+    """The base, the input and the output; and the two factors, the ranks and the tokens' slots."""
+    down, up, _, _ = slots
+    return _Lora(
+        *(tensor.data_ptr() for tensor in (*matrices, *slots)),
+        *(matrix.stride(0) for matrix in matrices),
+        *(down.shape[2], up.shape[2], down.shape[1]),
+    )
+
+
+def lora(arguments: Structure, tokens: int) -> None:
+    _kernels.tgi_lora(arguments, tokens, torch.get_num_threads())
 
 
 def linear(arguments: Structure, tokens: int) -> None:

@@ -13,6 +13,9 @@ _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
     "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window) -> Tensor"
 )
+_OPERATORS.define(
+    "lora(Tensor base, Tensor input, Tensor down, Tensor up, Tensor ranks, Tensor slots) -> Tensor"
+)
 
 
 def _linear_output(inputs: Tensor, *others: Any) -> Tensor:
@@ -34,8 +37,17 @@ def _linear(
     return output
 
 
-def _attention_output(query: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape)
+def _like_the_first(first: Tensor, *_: Any) -> Tensor:
+    return first.new_empty(first.shape)
+
+
+def _lora(base: Tensor, inputs: Tensor, *slots: Tensor) -> Tensor:
+    output = _like_the_first(base)
+    matrices = [tensor.contiguous().view(-1, tensor.shape[-1]) for tensor in (base, inputs, output)]
+    if not base.dtype == inputs.dtype == torch.float32 or len(matrices[0]) > len(slots[-1]):
+        raise TypeError(f"Expected float32, and a slot for each row; got {base.dtype} {tuple(base.shape)}")
+    native.lora(native.lora_arguments(matrices, slots), len(matrices[0]))
+    return output
 
 
 def _attention(
@@ -45,7 +57,7 @@ def _attention(
         raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
     *lists, scale, window = others
     heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
-    output, places = _attention_output(query), native.Places(*(tensor.data_ptr() for tensor in lists))
+    output, places = _like_the_first(query), native.Places(*(tensor.data_ptr() for tensor in lists))
     native.attention(
         native.attention_arguments([*heads, output], keys, values, places, scale, window), len(query)
     )
@@ -55,7 +67,10 @@ def _attention(
 _OPERATORS.impl("linear", _linear, "CPU")
 _OPERATORS.impl("attention", _attention, "CPU")
 torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
-torch.library.register_fake("tgi_cpu::attention", _attention_output, lib=_OPERATORS)
+torch.library.register_fake("tgi_cpu::attention", _like_the_first, lib=_OPERATORS)
+_OPERATORS.impl("lora", _lora, "CPU")
+torch.library.register_fake("tgi_cpu::lora", _like_the_first, lib=_OPERATORS)
 
 linear = torch.ops.tgi_cpu.linear.default
+lora = torch.ops.tgi_cpu.lora.default
 attention = torch.ops.tgi_cpu.attention.default

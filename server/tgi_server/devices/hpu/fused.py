@@ -1,5 +1,6 @@
 """Gaudi's fused operators, in the layouts that they are known to take. Arguments must be positional."""
 
+import torch
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor
@@ -21,6 +22,9 @@ def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if heads.requires_grad:  # the fused form has no backward
+        first, second = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-second, first], -1) * sin
     return apply_rotary_pos_emb(heads, cos, sin, None, 0, RotaryPosEmbeddingMode.BLOCKWISE)
 
 

@@ -64,6 +64,8 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     # As variables these pass in silence, since the router inherits the same environment.
     if flags.api_key is not None:
         raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
+    if config.adapter_dir is not None:
+        raise ConfigError("--adapter-dir cannot be honoured: TGI's router has no routes for it. Remove it.")
     for name in _ROUTER_FLAGS:
         if getattr(flags, name) is not None:
             logger.info("%s has no effect: it is the router's to set.", flag_name(name))

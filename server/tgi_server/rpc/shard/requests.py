@@ -42,9 +42,11 @@ class RequestReader:
     def read(self, request: Any, version: Version, traceparent: str | None) -> ValidRequest:
         is_chat = version == "v3" and not request.add_special_tokens
         # The router passes OpenAI's `model` as the adapter, and chat clients put any name there.
-        if request.adapter_id not in ("", self._info.model_id) and not is_chat:
+        adapter = self._info.adapters.get(request.adapter_id, "")
+        is_base = request.adapter_id in ("", self._info.model_id) or (is_chat and not self._info.adapters)
+        if not (adapter or is_base):
             raise ValidationError(
-                "`adapter_id` is not supported: leave it out, "
+                "`adapter_id` names none of the shard's LORA_ADAPTERS: leave it out, "
                 f"and set `model` to tgi or {self._info.model_id}"
             )
         if request.top_n_tokens > self._config.max_top_n_tokens:
@@ -60,7 +62,11 @@ class RequestReader:
         valid = self._validator.validate(
             next(self._ids), prompt, options, replace(_DIALECT, text_is_ids=text_is_ids)
         )
-        return replace(valid, request=replace(valid.request, traceparent=traceparent), prompt_text=None)
+        return replace(
+            valid,
+            request=replace(valid.request, traceparent=traceparent, adapter=adapter, cache_salt=adapter),
+            prompt_text=None,
+        )
 
 
 def _text(request: Any) -> str:

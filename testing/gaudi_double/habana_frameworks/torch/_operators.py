@@ -34,5 +34,19 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, 
     ).contiguous()
 
 
+def _keep_inputs(ctx, inputs, output):
+    ctx.inputs = inputs
+
+
+def _rms_norm_backward(ctx, gradient):
+    data, gamma, eps = ctx.inputs
+    factor = (data.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    normed, scaled = data * factor, (gradient * gamma).float()
+    return (factor * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(data.dtype), None, None
+
+
+# Of the three, the bridge's wrapper of this one alone is used with a gradient.
+rms_norm.register_autograd(_rms_norm_backward, setup_context=_keep_inputs)
+
 for _operator in (rms_norm, rope, sdpa):
     _operator.register_fake(lambda first, *_: first.new_empty(first.shape))

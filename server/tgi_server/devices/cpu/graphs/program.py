@@ -45,6 +45,12 @@ class Linear(NamedTuple):
     writes: tuple[Span]
 
 
+class Lora(NamedTuple):
+    slots: tuple[Tensor, ...]  # they are updated in place
+    reads: tuple[Span, ...]  # base, input
+    writes: tuple[Span]
+
+
 class Attention(NamedTuple):
     keys: Tensor
     values: Tensor
@@ -64,7 +70,7 @@ class Call(NamedTuple):
     writes: tuple[Span, ...]
 
 
-Node = Arithmetic | Linear | Attention | Call
+Node = Arithmetic | Linear | Lora | Attention | Call
 
 
 class Feed(NamedTuple):

@@ -17,6 +17,7 @@ from tgi_server.devices.cpu.graphs.program import (
     Code,
     Feed,
     Linear,
+    Lora,
     Node,
     NotRecordableError,
     Program,
@@ -84,6 +85,8 @@ class _Recorder(TorchDispatchMode):
         elif operator is operators.linear:
             inputs, panels, scales, bias, _ = args
             self.nodes.append(Linear(panels, scales, bias, (self.row_of(inputs),), (self._new_row(result),)))
+        elif operator is operators.lora:
+            self.nodes.append(Lora(args[2:], tuple(map(self.row_of, args[:2])), (self._new_row(result),)))
         elif operator in _ELEMENTWISE and are_floats and result.dtype == torch.float32 and not kwargs:
             self._elementwise(_ELEMENTWISE[operator], args, result)
         elif operator is aten.sum.dim_IntList and are_floats and is_last_axis(*args[:2]):

@@ -1,7 +1,7 @@
 """A program in the form that kernels/replay.cpp runs."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tgi_server.devices.cpu import native
 from tgi_server.devices.cpu.graphs.placement import Space, place
-from tgi_server.devices.cpu.graphs.program import Arithmetic, Attention, Call, Linear, Program, Span
+from tgi_server.devices.cpu.graphs.program import Arithmetic, Attention, Call, Linear, Lora, Program, Span
 
-_ARITHMETIC, _LINEAR, _ATTENTION = range(3)
+_ARITHMETIC, _LINEAR, _ATTENTION, _LORA = range(4)
 
 
 class Replay:
@@ -59,16 +59,21 @@ class Replay:
 
     def _stages(self, nodes: Iterable[Any]) -> list[tuple[int, int, int]]:
         """Each is a kind, the address of its arguments, and their count."""
+        kernels: dict[type, tuple[int, Callable[[Any], ctypes.Structure]]] = {
+            Linear: (_LINEAR, self._linear),
+            Attention: (_ATTENTION, self._attention),
+            Lora: (_LORA, self._lora),
+        }
         stages = []
         for kind, group in groupby(nodes, type):
             if kind is Arithmetic:
                 self._arguments.append(table := np.array(list(map(self._instruction, group)), np.int32))
                 stages.append((_ARITHMETIC, table.ctypes.data, len(table)))
                 continue
+            code, describe = kernels[kind]
             for node in group:
-                self._arguments.append(self._linear(node) if kind is Linear else self._attention(node))
-                address = ctypes.addressof(self._arguments[-1])
-                stages.append((_LINEAR if kind is Linear else _ATTENTION, address, 1))
+                self._arguments.append(describe(node))
+                stages.append((code, ctypes.addressof(self._arguments[-1]), 1))
         return stages
 
     def _instruction(self, node: Arithmetic) -> list[int]:
@@ -78,6 +83,10 @@ class Replay:
     def _linear(self, node: Linear) -> ctypes.Structure:
         inputs, output = (self._columns(self._frames, span) for span in (*node.reads, *node.writes))
         return native.linear_arguments(inputs, node.panels, node.scales, node.bias, output, self._workspace)
+
+    def _lora(self, node: Lora) -> ctypes.Structure:
+        matrices = [self._columns(self._frames, span) for span in (*node.reads, *node.writes)]
+        return native.lora_arguments(matrices, node.slots)
 
     def _attention(self, node: Attention) -> ctypes.Structure:
         spans, head_dim = (*node.reads, *node.writes), node.values.shape[-1]

@@ -33,5 +33,15 @@ struct Attention {
   float scale;
 };
 
+struct Lora {
+  const float *base, *input;
+  float* output;
+  const float *down, *up;  // [slot][most_rank][inputs], and [slot][most_rank][outputs]
+  const int32_t* ranks;    // per slot
+  const int32_t* slots;    // per token; negative for none
+  int64_t base_stride, input_stride, output_stride, inputs, outputs, most_rank;
+};
+
+void lora(const Lora& arguments, int64_t tokens);
 void linear(const Linear& arguments, int64_t tokens);
 void attention(const Attention& arguments, int64_t tokens);

@@ -7,7 +7,7 @@
 namespace {
 
 enum Code { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM };
-enum Kind { ARITHMETIC, LINEAR, ATTENTION };
+enum Kind { ARITHMETIC, LINEAR, ATTENTION, LORA };
 
 struct Operand {
   int32_t space, offset, step;
@@ -79,6 +79,7 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
     for (const Stage* stage = stages; stage < stages + count; stage++) {
       if (stage->kind == LINEAR) linear(*static_cast<const Linear*>(stage->arguments), tokens);
       else if (stage->kind == ATTENTION) attention(*static_cast<const Attention*>(stage->arguments), tokens);
+      else if (stage->kind == LORA) lora(*static_cast<const Lora*>(stage->arguments), tokens);
       else {
         // A token passes through all the arithmetic between two kernels while it is in the cache.
 #pragma omp for schedule(guided)
@@ -95,6 +96,11 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
 extern "C" void tgi_linear(const Linear* arguments, int64_t tokens, int64_t threads) {
 #pragma omp parallel num_threads(threads)
   linear(*arguments, tokens);
+}
+
+extern "C" void tgi_lora(const Lora* arguments, int64_t tokens, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  lora(*arguments, tokens);
 }
 
 extern "C" void tgi_attention(const Attention* arguments, int64_t tokens, int64_t threads) {

@@ -21,6 +21,10 @@ def device_count():
     return CARD.get("count", 1)
 
 
+def is_initialized():
+    return bool(_lazy_init.cache_info().currsize)
+
+
 def init():
     if "init_error" in CARD:
         raise RuntimeError(CARD["init_error"])

@@ -1,0 +1,51 @@
+"""A LoRA adapter's two files, and TGI's way of listing adapters."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tgi_protocol.errors import ValidationError
+
+CONFIG_NAME = "adapter_config.json"
+WEIGHTS_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class AdapterFiles(Struct, frozen=True):
+    config: bytes
+    weights: bytes
+
+    def version(self) -> str:
+        """By content, so that it means the same to every engine, and after any restart."""
+        digest = hashlib.sha256(self.config)
+        digest.update(self.weights)
+        return digest.hexdigest()[:24]
+
+    @classmethod
+    def read(cls, folder: Path, within: Path | None = None) -> "AdapterFiles":
+        try:
+            weights = next((folder / name for name in WEIGHTS_NAMES if (folder / name).is_file()), None)
+            paths = [(folder / CONFIG_NAME).resolve(), (weights or folder).resolve()]
+            if within is not None and not all(path.is_relative_to(within.resolve()) for path in paths):
+                raise ValidationError("it lies outside --adapter-dir")
+            if weights is None or not paths[0].is_file():
+                raise ValidationError(f"it is not a folder with {CONFIG_NAME} and {WEIGHTS_NAMES[0]}")
+            return cls(*(path.read_bytes() for path in paths))
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or "no such path can exist"
+            raise ValidationError(f"it cannot be read ({cause})") from None
+
+
+class AdapterSource(NamedTuple):
+    name: str
+    path: str  # a folder, or a Hub id
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "AdapterSource":
+        named, _, revision = (part.strip() for part in text.partition("@"))
+        name, is_placed, path = (part.strip() for part in named.partition("="))
+        if not name or (is_placed and not path) or text.count("=") > 1 or text.count("@") > 1:
+            raise ValueError("expected a list of ID, ID=PATH or either with @REVISION")
+        return cls(name, path or name, revision or None)

@@ -1,0 +1,119 @@
+"""What the router and a training engine say to each other, and how a job's folder is laid out."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+FORMAT_VERSION = 1
+
+_Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+class TrainingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None: as in the adapter that the job starts from, or else PEFT's default."""
+
+    lora_rank: _Count | None = None
+    lora_alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    target_modules: tuple[str, ...] | str | None = None
+    lora_dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 3e-4
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0)] | None = None
+    n_epochs: _Count = 3
+    max_steps: _Count | None = None
+    batch_size: _Count = 4
+    gradient_accumulation_steps: _Count = 1
+    checkpoint_steps: _Count = 50
+    shuffle: bool = True
+    truncate: bool = False
+
+    @property
+    def examples_a_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def steps_an_epoch(self, examples: int) -> int:
+        return -(-examples // self.examples_a_step)
+
+    def total_steps(self, examples: int) -> int:
+        return self.max_steps or self.n_epochs * self.steps_an_epoch(examples)
+
+
+class Example(Struct, frozen=True, array_like=True, gc=False):
+    token_ids: tuple[int, ...]
+    learned: tuple[tuple[int, int], ...]  # the stretches of it that count in the loss
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """All that training needs of a job. It is written once."""
+
+    format_version: int = FORMAT_VERSION
+    settings: TrainingSettings
+    seed: int
+    examples: tuple[Example, ...]
+    validation: tuple[Example, ...] = ()
+
+
+class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    kind: Literal["started", "step", "checkpoint", "succeeded", "failed"]
+    step: int = 0
+    trained_tokens: int = 0
+    train_loss: float | None = None
+    valid_loss: float | None = None
+    learning_rate: float | None = None
+    error: str | None = None
+
+
+class Order(Struct, frozen=True):
+    """The job that the engine should be at, if any. The reply is its progress since the last order."""
+
+    folder: str | None
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.task = path / "task.msgpack"
+        self.start = path / "start"  # the adapter to go on from, if there is one
+        self.result = path / "adapter"
+        self.checkpoints = path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(map(int, filter(str.isdecimal, names)))
+
+    def progress_at(self, step: int) -> Progress:
+        return msgspec.json.decode((self.checkpoint(step) / "progress.json").read_bytes(), type=Progress)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A crash leaves the old file or the new one."""
+    draft = path.with_name(f".{path.name}.draft")
+    _write_through(draft, content)
+    draft.replace(path)
+
+
+def write_folder(path: Path, files: dict[str, bytes]) -> None:
+    """A crash leaves all of it or none."""
+    draft = path.with_name(f".{path.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for name, content in files.items():
+        _write_through(draft / name, content)
+    shutil.rmtree(path, ignore_errors=True)
+    draft.rename(path)
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

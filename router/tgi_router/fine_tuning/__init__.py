@@ -1,0 +1,1 @@
+"""OpenAI's files and fine-tuning jobs, kept in --adapter-dir."""

@@ -1,0 +1,87 @@
+"""From a request to a queued job. All that can be found wrong is found here."""
+
+import asyncio
+import secrets
+import time
+from typing import Any
+
+import msgspec
+
+from tgi_protocol.adapters import CONFIG_NAME, WEIGHTS_NAMES
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.training import Example, Task, TrainingSettings, write_folder, write_whole
+from tgi_router.errors import refuse_unsupported
+from tgi_router.fine_tuning.jobs import Jobs
+from tgi_router.fine_tuning.schema import Job, JobRequest, Method, Supervised
+from tgi_router.fine_tuning.store import JobRecord, new_id
+from tgi_router.service import Service
+from tgi_text.training_data import ExampleReader
+
+
+async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
+    refuse_unsupported(integrations=body.integrations)
+    (info, validator), store = service.ready_model(), jobs.store
+    start, (settings, shown) = service.adapters.choose(None, body.model), _settings(body)
+    reader = ExampleReader(validator, info.tokenizer.eos_ids, info.training_tokens, settings.truncate)
+
+    def read(field: str) -> tuple[Example, ...]:
+        if (file_id := getattr(body, field)) is None:
+            return ()
+        if file_id not in store.files:
+            raise ValidationError(f"`{field}` must be the id of a file that /v1/files lists")
+        return reader.read(store.content_path(file_id).read_bytes(), field)
+
+    job = Job(
+        id=new_id("ftjob"),
+        created_at=int(time.time()),
+        model=start[0] if start else info.model_id,
+        training_file=body.training_file,
+        validation_file=body.validation_file,
+        hyperparameters=shown,
+        method=Method("supervised", Supervised(shown)),
+        seed=secrets.randbits(31) if body.seed is None else body.seed,
+        metadata=body.metadata,
+    )
+    folder = store.folder(job.id)
+
+    def write_task() -> int:
+        task = Task(
+            settings=settings,
+            seed=job.seed,
+            examples=read("training_file"),
+            validation=read("validation_file"),
+        )
+        write_whole(folder.task, msgspec.msgpack.encode(task))
+        return settings.total_steps(len(task.examples))
+
+    with store.making(folder.path):
+        total_steps = await asyncio.to_thread(write_task)
+        if start is not None:
+            files = await service.adapters.files(start[1])
+            await asyncio.to_thread(
+                write_folder, folder.start, {CONFIG_NAME: files.config, WEIGHTS_NAMES[0]: files.weights}
+            )
+        await jobs.check(job.id)
+        name = f"ft:{info.model_id.rstrip('/').rpartition('/')[2]}:{body.suffix or ''}:{job.id[-8:]}"
+        store.save(record := JobRecord(job=job, base_model=info.model_id, name=name, total_steps=total_steps))
+    store.jobs[job.id] = record
+    store.add_event(job.id, f"Created a job of {total_steps} steps")
+    return job
+
+
+def _settings(body: JobRequest) -> tuple[TrainingSettings, dict[str, Any]]:
+    """With the form in which the job shows them."""
+    supervised = body.method.supervised if body.method else None
+    if body.hyperparameters and supervised and supervised.hyperparameters:
+        raise ValidationError("`hyperparameters` and `method` cannot both hold the settings: give one")
+    given = body.hyperparameters or (supervised and supervised.hyperparameters) or {}
+    given = {name: value for name, value in given.items() if value not in (None, "auto")}
+    multiplier = given.pop("learning_rate_multiplier", 1)
+    try:
+        settings = msgspec.convert(given, TrainingSettings)
+        rate = settings.learning_rate * msgspec.convert(multiplier, float)
+        settings = msgspec.convert(given | {"learning_rate": rate}, TrainingSettings)
+    except msgspec.ValidationError as error:
+        known = ", ".join(("learning_rate_multiplier", *TrainingSettings.__struct_fields__))
+        raise ValidationError(f"`hyperparameters` cannot be used: {error}. They are {known}") from None
+    return settings, msgspec.to_builtins(settings) | {"learning_rate_multiplier": multiplier}

@@ -1,0 +1,194 @@
+"""/v1/files and /v1/fine_tuning/jobs."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.types import Message
+
+from tgi_protocol.errors import OverloadedError, ValidationError
+from tgi_router.bodies import json_response, read_json
+from tgi_router.endpoint import Endpoint
+from tgi_router.errors import BodyError
+from tgi_router.fine_tuning.creation import create_job
+from tgi_router.fine_tuning.jobs import Jobs, metrics_of
+from tgi_router.fine_tuning.schema import Checkpoint, Deleted, Event, FileObject, Job, JobRequest, Page
+from tgi_router.service import service_of
+
+ItemT = TypeVar("ItemT")
+
+MAX_FILE_BYTES = 2**27
+_MOST_QUEUED = 64
+
+
+async def upload(request: Request) -> Response:
+    store, received = _jobs(request).store, 0
+    too_large = BodyError(413, f"An upload must have at most {MAX_FILE_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_FILE_BYTES:
+        raise too_large
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        if (received := received + len(message.get("body", b""))) > MAX_FILE_BYTES:
+            raise too_large
+        return message
+
+    with _writing():
+        async with Request(request.scope, receive).form(max_files=1, max_fields=8) as form:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise ValidationError("`file` is needed, in a body of multipart/form-data")
+            if form.get("purpose") != "fine-tune":
+                raise ValidationError("`purpose` must be fine-tune")
+            if any(name.startswith("expires_after") for name in form):
+                raise ValidationError("`expires_after` is not supported by this server; leave it out")
+            stored = await asyncio.to_thread(store.add_file, (file.filename or "")[:256], file.file)
+    store.files[stored.id] = stored
+    return json_response(stored)
+
+
+async def list_files(request: Request) -> Response:
+    purpose = request.query_params.get("purpose")
+    files = [file for file in _jobs(request).store.files.values() if purpose in (None, file.purpose)]
+    return _page(request, files[::-1] if request.query_params.get("order") == "asc" else files, 10_000)
+
+
+async def get_file(request: Request) -> Response:
+    return json_response(_find(request, _jobs(request).store.files))
+
+
+async def file_content(request: Request) -> Response:
+    store = _jobs(request).store
+    return FileResponse(
+        store.content_path(_find(request, store.files).id), media_type="application/octet-stream"
+    )
+
+
+async def delete_file(request: Request) -> Response:
+    """A job has its own copy of the examples."""
+    store = _jobs(request).store
+    store.delete_file(file_id := _find(request, store.files).id)
+    return json_response(Deleted(file_id))
+
+
+async def create(request: Request) -> Response:
+    service, jobs = service_of(request), _jobs(request)
+    body = await read_json(request, JobRequest)
+    async with service.loading:
+        if sum(record.job.finished_at is None for record in jobs.store.jobs.values()) >= _MOST_QUEUED:
+            raise OverloadedError(f"At most {_MOST_QUEUED} jobs can wait; try again later")
+        with _writing():
+            return json_response(await create_job(service, jobs, body))
+
+
+async def list_jobs(request: Request) -> Response:
+    wanted = {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
+    jobs = (record.job for record in _jobs(request).store.jobs.values())
+    return _page(request, [job for job in jobs if wanted.items() <= (job.metadata or {}).items()], 20)
+
+
+async def get_job(request: Request) -> Response:
+    return json_response(_find(request, _jobs(request).store.jobs).job)
+
+
+async def cancel(request: Request) -> Response:
+    jobs = _jobs(request)
+    record = _find(request, jobs.store.jobs)
+    if record.job.finished_at is not None:
+        raise BodyError(400, f"The job has already ended, as {record.job.status}")
+    jobs.end(record, "cancelled", "The job was cancelled")
+    return json_response(record.job)
+
+
+async def events(request: Request) -> Response:
+    store = _jobs(request).store
+    return _page(request, await asyncio.to_thread(store.events, _find(request, store.jobs).job.id), 20)
+
+
+async def checkpoints(request: Request) -> Response:
+    store = _jobs(request).store
+    folder, found = store.folder(job_id := _find(request, store.jobs).job.id), []
+    for step in folder.checkpoint_steps():
+        with contextlib.suppress(OSError, msgspec.DecodeError):  # an old one may be going
+            checkpoint = Checkpoint(
+                id=f"ftckpt-{job_id.partition('-')[2]}-{step}",
+                created_at=int(folder.checkpoint(step).stat().st_mtime),
+                fine_tuned_model_checkpoint=str(folder.checkpoint(step).relative_to(store.root)),
+                fine_tuning_job_id=job_id,
+                metrics=metrics_of(folder.progress_at(step)),
+                step_number=step,
+            )
+            found.append(checkpoint)
+    return _page(request, found, 10)
+
+
+def _jobs(request: Request) -> Jobs:
+    if (jobs := service_of(request).jobs) is None:
+        raise HTTPException(403, "Fine-tuning is off: start the server with --fine-tuning and --adapter-dir")
+    return jobs
+
+
+def _find(request: Request, items: Mapping[str, ItemT]) -> ItemT:
+    if (item := items.get(request.path_params["id"])) is None:
+        raise HTTPException(404, "There is nothing with this id")
+    return item
+
+
+def _page(request: Request, oldest_first: Sequence[Any], default_limit: int) -> Response:
+    items, after = list(reversed(oldest_first)), request.query_params.get("after")
+    limit, ids = request.query_params.get("limit", str(default_limit)), [item.id for item in items]
+    if not (limit.isascii() and limit.isdecimal() and len(limit) < 10 and int(limit)):
+        raise ValidationError("`limit` must be a whole number from 1")
+    if after is not None and after not in ids:
+        raise ValidationError("`after` must be an id from this list")
+    items = items[ids.index(after) + 1 :] if after else items
+    return json_response(Page(items[: int(limit)], len(items) > int(limit)))
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HTTPException(507, f"It cannot be stored ({error.strerror}): check --adapter-dir") from None
+
+
+def _endpoint(method: Any, path: str, handler: Any, summary: str, reply: Any, **others: Any) -> Endpoint:
+    statuses = (400, 403, 422, *others.pop("statuses", ()))
+    return Endpoint(
+        method, path, handler, summary, replies=(reply,), statuses=statuses, error_forms=("openai",), **others
+    )
+
+
+_JOBS = "/v1/fine_tuning/jobs"
+_EXAMPLE = {"A job": {"model": "tgi", "training_file": "file-…", "hyperparameters": {"n_epochs": 1}}}
+ENDPOINTS = (
+    _endpoint(
+        "POST", "/v1/files", upload, "Upload `file` and `purpose`, as a form", FileObject, statuses=(413, 507)
+    ),
+    _endpoint("GET", "/v1/files", list_files, "List the files", Page[FileObject]),
+    _endpoint("GET", "/v1/files/{id}", get_file, "Describe a file", FileObject),
+    _endpoint("DELETE", "/v1/files/{id}", delete_file, "Delete a file", Deleted),
+    _endpoint("GET", "/v1/files/{id}/content", file_content, "Download a file", str),
+    _endpoint(
+        "POST",
+        _JOBS,
+        create,
+        "Start a job",
+        Job,
+        bodies=(JobRequest,),
+        examples=_EXAMPLE,
+        statuses=(404, 429, 503, 507),
+    ),
+    _endpoint("GET", _JOBS, list_jobs, "List the jobs", Page[Job]),
+    _endpoint("GET", _JOBS + "/{id}", get_job, "Describe a job", Job),
+    _endpoint("POST", _JOBS + "/{id}/cancel", cancel, "Cancel a job", Job),
+    _endpoint("GET", _JOBS + "/{id}/events", events, "A job's losses and progress", Page[Event]),
+    _endpoint("GET", _JOBS + "/{id}/checkpoints", checkpoints, "A job's checkpoints", Page[Checkpoint]),
+)

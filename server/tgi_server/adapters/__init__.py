@@ -1,0 +1,1 @@
+"""LoRA adapters, in slots beside the linear layers of one base model."""

@@ -1,0 +1,98 @@
+"""Fine-tuning from Python, with no server."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.training import JobFolder, Progress, Task, TrainingSettings, write_whole
+from tgi_server.assembly import describe_engine, draw_up
+from tgi_text.training_data import ExampleReader
+from tgi_text.validation import Validator
+
+_LAUNCH_SETTINGS = (
+    "revision",
+    "trust_remote_code",
+    "device",
+    "dtype",
+    "quantize",
+    "compile_cache",
+    "max_training_tokens",
+)
+
+
+def fine_tune(
+    model: str,
+    training_file: str | Path,
+    output: str | Path,
+    *,
+    validation_file: str | Path | None = None,
+    seed: int = 0,
+    on_step: Callable[[Progress], None] | None = None,
+    **settings: Any,
+) -> Path:
+    """Trains a LoRA adapter, and returns its PEFT folder, which is `output`/adapter.
+
+    `settings` are a job's hyperparameters, and the launcher's that bear on training. The same call, after a
+    crash, goes on from the last checkpoint in `output`.
+    """
+    launch = {name: settings.pop(name) for name in _LAUNCH_SETTINGS if name in settings}
+    folder = JobFolder(Path(output).expanduser())
+    try:
+        training = msgspec.convert(settings, TrainingSettings)
+        sizes = {
+            "max_loras": 1,
+            "max_lora_rank": training.lora_rank,
+            "max_batch_size": 1,
+            "max_batch_total_tokens": 16,
+        }
+        fixed = {"model_id": str(model), "adapter_dir": str(folder.path), "fine_tuning": True}
+        config = msgspec.convert(launch | sizes | fixed, Config)
+    except msgspec.ValidationError as error:
+        raise ValidationError(f"The settings cannot be used: {error}") from None
+    contents = [
+        None if path is None else Path(path).expanduser().read_bytes()
+        for path in (training_file, validation_file)
+    ]
+
+    blueprint = draw_up(config)
+    from tgi_server.equipment import load_rank  # torch must follow the device's preparation
+    from tgi_server.training.job import DISK_SECONDS, WAITING, Job
+
+    info = describe_engine(blueprint)
+    limit = blueprint.plan.model.adapters.training_tokens
+    reader = ExampleReader(
+        Validator.for_engine(info, config), info.tokenizer.eos_ids, limit, training.truncate
+    )
+    examples, validation = (
+        () if content is None else reader.read(content, field)
+        for content, field in zip(contents, ("training_file", "validation_file"), strict=True)
+    )
+    _write_task(
+        folder, Task(settings=training, seed=seed, examples=examples, validation=validation), config.model_id
+    )
+
+    def tell(progress: Progress) -> None:
+        if on_step is not None and progress.kind == "step":
+            on_step(progress)
+
+    rig = load_rank(blueprint).rig
+    assert rig is not None
+    for piece in Job(folder, rig, config.model_id, tell).pieces():
+        rig.device.synchronize()
+        if piece == WAITING:
+            time.sleep(DISK_SECONDS)
+    return folder.result
+
+
+def _write_task(folder: JobFolder, task: Task, model: str) -> None:
+    content, model_file = msgspec.msgpack.encode(task), folder.path / "model.txt"
+    if folder.checkpoint_steps() and (folder.task.read_bytes(), model_file.read_text()) != (content, model):
+        raise ValidationError(f"{folder.path} holds a job with other data or settings: name another `output`")
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_whole(model_file, model.encode())
+    write_whole(folder.task, content)

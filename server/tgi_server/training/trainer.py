@@ -1,0 +1,122 @@
+"""The engine's side of fine-tuning: it runs the job that the router orders, a piece at a time."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Generator
+from pathlib import Path
+
+from msgspec import msgpack
+
+from tgi_protocol.config import Config
+from tgi_protocol.errors import RequestError, is_full_disk
+from tgi_protocol.messages import Update
+from tgi_protocol.training import JobFolder, Order, Progress, Task
+from tgi_server.engine.engine import Engine
+from tgi_server.engine.plugin import Plugin, RemoteCalls
+from tgi_server.training.deferral import Deferral
+from tgi_server.training.job import DISK_SECONDS, WAITING, Job, first_adapter
+from tgi_server.training.passes import Pass, Piece, Rig
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer(Plugin):
+    def __init__(self, engine: Engine, rig: Rig, config: Config) -> None:
+        self._engine = engine
+        self._rig = rig
+        self._base = config.model_id
+        self._shares_passes = config.training_shares_passes
+        self._deferral = Deferral(engine.scheduler, config.training_defer_seconds, config.training_pause)
+        self._ordered: str | None = None
+        self._ordering = threading.Lock()
+        self._news: deque[Progress] = deque()
+        self._job: Job | None = None
+        self._pieces: Generator[Piece, None, None] | None = None
+        self._next: Piece = WAITING
+
+    def remote_calls(self) -> RemoteCalls:
+        return {"check job": self._check, "train": self._take_order}
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None
+
+    def start(self, job: Job | None) -> None:
+        self._job, self._pieces = job, job.pieces() if job else None
+        self._next = next(self._pieces) if self._pieces else WAITING
+
+    def offered_pass(self) -> Pass | None:
+        """One that the next prefill can share, if that keeps the requests' promises."""
+        scheduler, current = self._engine.scheduler, self._job.current if self._job else None
+        if not (self._shares_passes and current and current.takes_riders) or scheduler.waiting:
+            return None
+        # All its layers run at once, which no stream could wait for.
+        return None if any(sequence.has_output for sequence in scheduler.running.values()) else current
+
+    def take_turn(self) -> bool:
+        if self._job is None or self._pieces is None:
+            return False
+        started, timings, scheduler = time.monotonic(), self._deferral.timings, self._engine.scheduler
+        slack, current = self._deferral.slack(started), self._job.current
+        is_boarding = (
+            self._shares_passes and current is not None and current.takes_riders and scheduler.waiting
+        )
+        if is_boarding or (slack < math.inf and (self._next == WAITING or timings.of(self._next) > slack)):
+            return False
+        piece, compiled = self._next, self._rig.device.compilations()
+        try:
+            self._next = next(self._pieces)
+            self._rig.device.synchronize()
+        except StopIteration:
+            self.start(None)
+        except Exception as error:
+            self.fail(error)
+        # A job's rank and targets are known only as it starts, so its first steps are its warmup.
+        self._engine.warmup.compilations += (compilations := self._rig.device.compilations() - compiled)
+        if piece == WAITING:
+            time.sleep(DISK_SECONDS)
+        elif not compilations:
+            timings.note(piece, time.monotonic() - started)
+        return True
+
+    def after_step(self, update: Update) -> None:
+        if update.step is not None:
+            self._deferral.note_step(update.step, update.status.prefill_tokens, time.monotonic())
+
+    def fail(self, error: Exception) -> None:
+        self._news.append(Progress(kind="failed", error=_explain(error)))
+        self.start(None)
+
+    def _check(self, path: bytes) -> bytes:
+        folder = JobFolder(Path(path.decode()))
+        first_adapter(
+            folder, msgpack.decode(folder.task.read_bytes(), type=Task), self._rig.model, self._base
+        )
+        return b""
+
+    def _take_order(self, argument: bytes) -> bytes:
+        with self._ordering:
+            if (path := msgpack.decode(argument, type=Order).folder) != self._ordered:
+                self.between_steps(lambda: self.start(None))
+                self._ordered, self._news = path, deque()
+                try:
+                    job = (
+                        Job(JobFolder(Path(path)), self._rig, self._base, self._news.append) if path else None
+                    )
+                except Exception as error:
+                    self._news.append(Progress(kind="failed", error=_explain(error)))
+                else:
+                    self.between_steps(lambda: self.start(job))
+            return msgpack.encode([self._news.popleft() for _ in range(len(self._news))])
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RequestError):
+        return str(error)
+    if is_full_disk(error):
+        return "the disk of --adapter-dir is full"
+    logger.error("A fine-tuning job failed.", exc_info=error)
+    return f"training failed with {type(error).__name__}; the server's log has the cause"
