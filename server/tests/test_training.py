@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import time
 from functools import partial
 from pathlib import Path
@@ -91,7 +92,8 @@ def test_traffic_changes_neither_the_training_nor_its_own_answers(
     forward_with = passes.Pass.forward_with
     monkeypatch.setattr(passes.Pass, "forward_with", lambda *given: shared.append(1) or forward_with(*given))
     engine.step = lambda: (update := step(), tokens.extend(output.token for output in update.outputs))[0]
-    news = work(engine, folder, lambda: engine.has_work or engine.add(next(turns)))
+    chance = random.Random(0)
+    news = work(engine, folder, lambda: engine.has_work or chance.random() > 0.2 or engine.add(next(turns)))
     assert_as_peft(llama, folder, task, losses(news))
     wanted = list(itertools.islice(itertools.cycle([*alone[0], *alone[1]]), len(tokens)))
     assert (len(tokens) > 6, bool(shared)) == (True, shares)

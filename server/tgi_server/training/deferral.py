@@ -25,10 +25,14 @@ class Timings:
     def of(self, key: Hashable) -> float:
         return _MARGIN * self._seconds.get(key, math.inf)
 
+    def of_piece(self, key: Hashable) -> float:
+        """One that is yet to be measured must get its chance, even if the engine is never idle."""
+        return self.of(key) if key in self._seconds else 2 * _MARGIN * max(self._seconds.values(), default=0)
+
 
 class Deferral:
     def __init__(self, scheduler: Scheduler, bound: float, pause: float) -> None:
-        self.timings = Timings()
+        self._timings = Timings()
         self._scheduler = scheduler
         self._bound = bound
         self._pause = pause
@@ -39,9 +43,9 @@ class Deferral:
         """`prefill_tokens` is the engine's count so far."""
         tokens, self._prefilled, self._stepped_at = prefill_tokens - self._prefilled, prefill_tokens, now
         if report.kind == "decode":
-            self.timings.note("decode", report.seconds)
+            self._timings.note("decode", report.seconds)
         elif tokens:
-            self.timings.note(("prefill", tokens.bit_length()), report.seconds / tokens)
+            self._timings.note(("prefill", tokens.bit_length()), report.seconds / tokens)
 
     def slack(self, now: float) -> float:
         """Seconds until the engine must take its next step."""
@@ -51,7 +55,7 @@ class Deferral:
         # A queue beside running streams is at its limit, or is about to join them.
         if scheduler.waiting or any(sequence.outstanding > 1 for sequence in scheduler.running.values()):
             return -math.inf
-        return self._stepped_at + _USABLE_SHARE * self._pause - self.timings.of("decode") - now
+        return self._stepped_at + _USABLE_SHARE * self._pause - self._timings.of("decode") - now
 
     def _latest_starts(self) -> list[float]:
         """For each waiting request, when serving must begin for it to start in time behind the others."""
@@ -70,6 +74,6 @@ class Deferral:
         """Of the whole steps that they fill, each with a decode step after it."""
         if not (steps := tokens // most):
             return 0
-        rates = (self.timings.of(("prefill", bits)) for bits in range(most.bit_length(), 0, -1))
+        rates = (self._timings.of(("prefill", bits)) for bits in range(most.bit_length(), 0, -1))
         rate = next((each for each in rates if each < math.inf), math.inf)
-        return steps * (most * rate + self.timings.of("decode"))
+        return steps * (most * rate + self._timings.of("decode"))

@@ -16,7 +16,7 @@ from tgi_protocol.messages import Update
 from tgi_protocol.training import JobFolder, Order, Progress, Task
 from tgi_server.engine.engine import Engine
 from tgi_server.engine.plugin import Plugin, RemoteCalls
-from tgi_server.training.deferral import Deferral
+from tgi_server.training.deferral import Deferral, Timings
 from tgi_server.training.job import DISK_SECONDS, WAITING, Job, first_adapter
 from tgi_server.training.passes import Pass, Piece, Rig
 
@@ -30,6 +30,7 @@ class Trainer(Plugin):
         self._base = config.model_id
         self._shares_passes = config.training_shares_passes
         self._deferral = Deferral(engine.scheduler, config.training_defer_seconds, config.training_pause)
+        self._timings = Timings()
         self._ordered: str | None = None
         self._ordering = threading.Lock()
         self._news: deque[Progress] = deque()
@@ -59,12 +60,14 @@ class Trainer(Plugin):
     def take_turn(self) -> bool:
         if self._job is None or self._pieces is None:
             return False
-        started, timings, scheduler = time.monotonic(), self._deferral.timings, self._engine.scheduler
+        started, timings, scheduler = time.monotonic(), self._timings, self._engine.scheduler
         slack, current = self._deferral.slack(started), self._job.current
         is_boarding = (
             self._shares_passes and current is not None and current.takes_riders and scheduler.waiting
         )
-        if is_boarding or (slack < math.inf and (self._next == WAITING or timings.of(self._next) > slack)):
+        if is_boarding or (
+            slack < math.inf and (self._next == WAITING or timings.of_piece(self._next) > slack)
+        ):
             return False
         piece, compiled = self._next, self._rig.device.compilations()
         try:

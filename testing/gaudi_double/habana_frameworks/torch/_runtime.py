@@ -72,7 +72,7 @@ class Card(TorchDispatchMode):
         if is_composite(operator):
             with self:
                 return operator.decompose(*args, **kwargs)
-        if operator.namespace == "tgi_ranks":  # the card runs what it is made of
+        if operator.namespace == "tgi_ranks" and not args[0].is_meta:  # the card runs what it is made of
             with self:
                 return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if operator.namespace == "c10d":
