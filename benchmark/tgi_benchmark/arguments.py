@@ -26,6 +26,8 @@ _MODES = {
     "host": "measure all but the model, which a 10 ms wait replaces",
     "padding": "work out how much of a Gaudi card's work would be padding, on a chat-like trace",
     "replicas": "measure replicas of one processor each against one",
+    "adapters": "measure streams that use several LoRA adapters against the base model alone",
+    "training": "measure fine-tuning's throughput against the latency of requests beside it",
     "report": "show stored results again",
 }
 _SIZES = ("streams", "input_tokens", "output_tokens")
@@ -46,7 +48,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in ("quality", "host", "padding", "replicas"):
+    for name in ("quality", "host", "padding", "replicas", "adapters", "training"):
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts (default: Python's docs)"
@@ -56,6 +58,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     _add_workload(modes["replicas"], runs=3)
     _add_count(modes["replicas"], "--replicas", 2, "each gets --streams streams")
+    _add_workload(modes["adapters"], runs=3)
+    _add_count(modes["adapters"], "--adapters", 8, "adapters in use at once")
+    _add_count(modes["adapters"], "--rank", 16, "their rank")
+    _add_training(modes["training"])
     modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
     for mode in modes.values():
         mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")
@@ -158,6 +164,15 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
             f"--{name.replace('_', '-')}", type=_count, metavar="N", help="for a work of your own"
         )
     _add_count(parser, "--runs", 1, "measured runs of each work")
+
+
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    text = "a bound on waiting, in mean gaps between requests; repeatable (default: 0.5, 1 and 2)"
+    parser.add_argument("--bound", type=_positive, action="append", metavar="X", help=text)
+    text = "leave out the shared passes, or the separate process; repeatable"
+    parser.add_argument("--skip", action="append", choices=("shared", "peft"), help=text)
+    _add_count(parser, "--requests", 54, "requests in a run")
+    _add_count(parser, "--runs", 2, "runs of each setting, in turns")
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:

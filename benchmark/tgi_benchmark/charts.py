@@ -1,5 +1,6 @@
 """What the page plots."""
 
+import re
 import statistics
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -10,6 +11,7 @@ import numpy as np
 from tgi_benchmark.results import Measurement, Report, Request, Summary
 from tgi_benchmark.sheets import batch_figures
 from tgi_benchmark.summary import between_tokens_ms, first_token_ms, latencies, summarize
+from tgi_benchmark.training.experiment import LATENCY, TRAINING
 
 Points = list[tuple[float, float]]
 _PERCENTILES = [*range(0, 100, 5), 99, 100]
@@ -22,8 +24,18 @@ class Chart(NamedTuple):
 
 
 def charts(report: Report) -> list[Chart]:
+    if report.mode == "training":
+        return list(map(_by_latency, report.figures.values()))
     drawn = _by_batch(report) if report.batches else (*_by_rate(report), *_by_request(report))
     return [chart for chart in drawn if any(points for _, points in chart.lines)]
+
+
+def _by_latency(rows: dict[str, dict[str, float]]) -> Chart:
+    lines: dict[str, Points] = {}
+    for name, row in rows.items():
+        line = "deferred, by bound" if re.fullmatch(r"bound [^,]+", name) else name
+        lines.setdefault(line, []).append((row[LATENCY], row[TRAINING]))
+    return Chart(TRAINING, "mean latency of a request, s", list(lines.items()))
 
 
 def _by_batch(report: Report) -> Iterator[Chart]:

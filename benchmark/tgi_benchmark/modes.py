@@ -1,5 +1,6 @@
 """Each mode, from its arguments to its report."""
 
+import importlib.util
 import random
 import secrets
 from argparse import Namespace
@@ -25,6 +26,7 @@ from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
 from tgi_benchmark.replicas import measure_replicas
 from tgi_benchmark.results import Report, Server, Workload, read_report
+from tgi_benchmark.training.experiment import measure_training, settings_for
 from tgi_benchmark.works import WORKS
 from tgi_protocol import environment
 from tgi_protocol.settings import read_settings
@@ -80,6 +82,26 @@ def _replicas(arguments: Namespace) -> Report:
     workload = _workload(arguments)
     figures = measure_replicas(arguments.model, arguments.replicas, workload)
     return _report(arguments, workload, figures={"Output tokens/s": figures})
+
+
+def _adapters(arguments: Namespace) -> Report:
+    from tgi_benchmark.adapters import measure_adapters  # it needs torch
+
+    workload = _workload(arguments)
+    figures = measure_adapters(arguments.model, arguments.adapters, arguments.rank, workload)
+    return _report(arguments, workload, figures={"Output tokens/s": figures})
+
+
+def _training(arguments: Namespace) -> Report:
+    skipped = arguments.skip or ()
+    if "peft" not in skipped and importlib.util.find_spec("peft") is None:
+        raise BenchmarkError('This needs peft: run `pip install ".[benchmark]"`, or give --skip peft.')
+    sizes = {"input_tokens": 512, "output_tokens": 32, "requests": arguments.requests, "runs": arguments.runs}
+    workload = Workload(streams=1, seed=_seed(arguments), **sizes)
+    figures = measure_training(
+        arguments.model, settings_for(arguments.bound or (0.5, 1, 2), skipped), workload
+    )
+    return _report(arguments, workload, figures={"Training beside serving": figures})
 
 
 def _padding(arguments: Namespace) -> Report:
@@ -184,5 +206,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "host": _host,
     "padding": _padding,
     "replicas": _replicas,
+    "adapters": _adapters,
+    "training": _training,
     "report": lambda arguments: read_report(arguments.results),
 }

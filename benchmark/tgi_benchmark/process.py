@@ -31,12 +31,12 @@ class ServerProcess:
         deadline = time.monotonic() + START_LIMIT_SECONDS
         while not _answers_ok(port, path):
             if (status := self.process.poll()) is not None:
-                raise BenchmarkError(f"Exited with status {status} before it was ready: {self._last_words()}")
+                raise BenchmarkError(f"Exited with status {status} before it was ready: {self.last_words()}")
             if time.monotonic() > deadline:
-                raise BenchmarkError(f"Not ready after {START_LIMIT_SECONDS} seconds: {self._last_words()}")
+                raise BenchmarkError(f"Not ready after {START_LIMIT_SECONDS} seconds: {self.last_words()}")
             time.sleep(0.25)
 
-    def _last_words(self) -> str:
+    def last_words(self) -> str:
         self.log.seek(0)
         return last_line(self.log.read().decode(errors="replace"))
 

@@ -138,7 +138,18 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-    mode: Literal["serving", "peers", "compare", "static", "quality", "host", "padding", "replicas"]
+    mode: Literal[
+        "serving",
+        "peers",
+        "compare",
+        "static",
+        "quality",
+        "host",
+        "padding",
+        "replicas",
+        "adapters",
+        "training",
+    ]
     created: datetime
     cpu: str
     model: str

@@ -1,14 +1,25 @@
 """tgi-hpu, with its defaults."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from tgi_benchmark.contenders.recipe import Launch, Recipe, Running, over_http
-from tgi_benchmark.process import HOST
+from tgi_benchmark.machine import server_threads
+from tgi_benchmark.process import HOST, free_port, started
 from tgi_protocol import VERSION
 
 
 def launcher_command(model_id: str, *flags: str, launcher: str = "text-generation-launcher") -> list[str]:
     return [launcher, "--model-id", model_id, *flags, "--warmup", "full", "--hostname", HOST, "--port"]
+
+
+@contextmanager
+def serving(model_id: str, *flags: str) -> Iterator[str]:
+    """Its URL."""
+    port = free_port()
+    with started([*launcher_command(model_id, *flags), str(port)], server_threads()) as server:
+        server.wait_until_ready(port, "/ready")
+        yield f"http://{HOST}:{port}"
 
 
 def _start(launch: Launch) -> AbstractContextManager[Running]:
