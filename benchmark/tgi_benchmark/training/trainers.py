@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from tgi_benchmark.errors import BenchmarkError
@@ -26,8 +27,10 @@ def call(url: str, body: Any = None, content_type: str = "application/json") -> 
     try:
         with build_opener(ProxyHandler({})).open(Request(url, data, {"content-type": content_type})) as reply:
             return json.load(reply)
+    except HTTPError as error:
+        raise BenchmarkError(f"{url} refuses: {error.read().decode(errors='replace')}") from None
     except OSError as error:
-        raise BenchmarkError(f"{url} failed: {getattr(error, 'read', lambda: error)()}") from None
+        raise BenchmarkError(f"{url} does not answer: {error}") from None
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def launch():
 def _exchange(operator, args, kwargs):
     """A graph records it like any other operator, but only in the mode that the bridge needs for that."""
 
-    def run(*args, **kwargs):
+    def replay(*args, **kwargs):
         result = operator(*args, **kwargs)
         torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
         return result
@@ -56,9 +56,9 @@ def _exchange(operator, args, kwargs):
     assert not _recorded, "a collective must follow mark_step"
     assert not is_lazy() or autoload().get("PT_HPU_ENABLE_LAZY_COLLECTIVES") == "true"
     assert "HLS_MODULE_ID" in autoload(), "ranks must not share a card"
-    result = run(*args, **kwargs)
+    result = operator(*args, **kwargs)  # this time, its caller waits
     for observer in observers:
-        observer(run, args, kwargs, result)
+        observer(replay, args, kwargs, result)
     return result
 
 
