@@ -66,4 +66,4 @@ def describe_model(request: Request, name: str) -> ModelInfo:
 
 def _names(request: Request) -> list[str]:
     service = service_of(request)
-    return [service.ready_model().info.model_id, *service.adapters.names]
+    return [service.ready_model().info.model_id, *sorted(service.adapters.names)]

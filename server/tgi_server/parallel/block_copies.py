@@ -33,18 +33,19 @@ class BlockCopier:
     def handlers(self) -> Handlers:
         return {"read blocks": self._read, "write blocks": self._write}
 
-    @torch.inference_mode()
     def _read(self, argument: bytes) -> bytes:
         blocks = msgpack.decode(argument)
-        return self._gather(self._padded(blocks)).cpu().view(torch.uint8).numpy()[: len(blocks)].tobytes()
+        with torch.inference_mode():
+            rows = self._gather(self._padded(blocks))
+        return rows.cpu().view(torch.uint8).numpy()[: len(blocks)].tobytes()
 
-    @torch.inference_mode()
     def _write(self, argument: bytes) -> bytes:
-        blocks, data = msgpack.decode(argument)
-        dtype = self._stores[0].dtype
-        rows = np.zeros((self._piece, sum(self._widths) * dtype.itemsize), np.uint8)
-        rows[: len(blocks)] = np.frombuffer(data, np.uint8).reshape(len(blocks), rows.shape[1])
-        self._scatter(self._padded(blocks), torch.from_numpy(rows).view(dtype).to(self._device.torch_device))
+        (blocks, data), dtype = msgpack.decode(argument), self._stores[0].dtype
+        padded = np.zeros((self._piece, sum(self._widths) * dtype.itemsize), np.uint8)
+        padded[: len(blocks)] = np.frombuffer(data, np.uint8).reshape(len(blocks), padded.shape[1])
+        rows = torch.from_numpy(padded).view(dtype)
+        with torch.inference_mode():
+            self._scatter(self._padded(blocks), rows.to(self._device.torch_device))
         return b""
 
     def _padded(self, blocks: list[int]) -> Tensor:
