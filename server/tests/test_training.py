@@ -58,7 +58,7 @@ def test_twenty_steps_are_pefts(tmp_path, family, sizes, settings):
     assert_as_peft(model, folder, task, losses(work(open_equipped(model, **TUNING | settings)[0], folder)))
 
 
-@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+@pytest.mark.parametrize("schedule", ["cosine", pytest.param("linear", marks=pytest.mark.release)])
 def test_so_are_schedules_decay_clipping_accumulation_and_the_validation_loss(
     llama, start, tmp_path, schedule
 ):
