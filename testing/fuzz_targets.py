@@ -42,6 +42,7 @@ with instrumented:
     from tgi_text.tools.marks import Marks
     from tgi_text.tools.offer import offer_tools
     from tgi_text.tools.reader import CallReader
+    from tgi_text.training_data import ExampleReader
     from tgi_text.validation import Validator
 
 FORMATS = (
@@ -135,6 +136,16 @@ def tool_offers(text):
         validator().validate(1, chat, Options(), Dialect())
 
 
+def training_records(text):
+    """They give examples with something to learn, or are refused."""
+    with contextlib.suppress(RequestError):
+        for example in ExampleReader(validator(), [0], 64, truncate=True).read(
+            text.encode(errors="surrogateescape"), "f"
+        ):
+            assert example.learned
+            assert all(0 < start < end <= len(example.token_ids) <= 64 for start, end in example.learned)
+
+
 def flags(text):
     """They give settings that reach the children whole, or are refused."""
     arguments = [each for each in text.split("~") if not each.startswith(("-h", "--help", "-V", "--version"))]
@@ -178,6 +189,21 @@ TARGETS = {
         tool_offers,
         (*_JSON, *(f'"{word}"' for word in _KEYWORDS.split()), '"name":"f",', '"parameters":{', '"#"'),
         ('"name":"f","parameters":{"properties":{"a":{"$ref":"#"}},"required":["a"]}~"required"~"{}"',),
+    ),
+    "training_records": Target(
+        training_records,
+        (
+            *_JSON,
+            "\n",
+            *(
+                f'"{word}":'
+                for word in ("role", "content", "weight", "tools", "tool_calls", "function", "input")
+            ),
+        ),
+        (
+            '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}',
+            '[{"prompt": "a", "completion": "b"}, {"instruction": "a", "output": "b"}]',
+        ),
     ),
     "flags": Target(
         flags,
