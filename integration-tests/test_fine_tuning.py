@@ -47,7 +47,8 @@ def flags_for(folder):
     return *SMALL_LIMITS, "--adapter-dir", str(folder), "--fine-tuning", "--max-training-tokens", "64"
 
 
-@pytest.mark.parametrize("model", [GPT2, pytest.param(SMOLLM, marks=pytest.mark.release)])
+@pytest.mark.release
+@pytest.mark.parametrize("model", [GPT2, SMOLLM])
 def test_twenty_steps_are_pefts_through_traffic_and_kills_and_the_base_never_changes(tmp_path, model):
     start, stock = save_adapter(model, tmp_path / "start", size=0.02), reference(model)
 

@@ -76,6 +76,7 @@ def test_a_mixed_batch_is_pefts_also_with_more_adapters_than_slots(server, folde
     assert_mixed_batch(server, stocks | {"d": adapted(SMOLLM, folder / "d")})
 
 
+@pytest.mark.release
 def test_a_stream_keeps_its_version_through_a_replacement_an_unload_and_a_restart(server, folder, stocks):
     shutil.copytree(folder / "c", folder / "changing")
     load(server, "x", "changing")

@@ -81,10 +81,10 @@ def test_replicas_share_the_load_keep_to_their_prefixes_and_stand_in_for_each_ot
         assert survives(server, SMOLLM, server.children()[1].kill)
 
 
-@pytest.mark.parametrize("model_id", [GPT2, slow(SMOLLM)])
-def test_the_decode_replica_reads_no_prompt_until_it_is_alone(model_id):
-    with launch(model_id, *SMALL_LIMITS, *ROLES) as server:
-        assert_right_answers(server, model_id)
+@pytest.mark.release
+def test_the_decode_replica_reads_no_prompt_until_it_is_alone():
+    with launch(SMOLLM, *SMALL_LIMITS, *ROLES) as server:
+        assert_right_answers(server, SMOLLM)
         read = [server.metric("tgi_replica_prefill_tokens_total", replica=index) for index in "01"]
         assert (read[0] > sum(LENGTHS), read[1]) == (True, 0)
         assert server.metric("tgi_handover_blocks_total") == 1 + sum(-(-length // 16) for length in LENGTHS)
@@ -92,11 +92,11 @@ def test_the_decode_replica_reads_no_prompt_until_it_is_alone(model_id):
 
         # The router keeps its connection, and the other replica can make none.
         server.engine_socket.resolve().unlink()
-        stock = reference(model_id)
+        stock = reference(SMOLLM)
         wanted = stock.greedy(stock.tokenizer.encode("The port town woke"), 8)
         assert server.token_ids("The port town woke", max_new_tokens=8) == wanted
         assert server.metric("tgi_handover_recomputed_blocks_total") == 1
-        assert survives(server, model_id, server.children()[1].kill)
+        assert survives(server, SMOLLM, server.children()[1].kill)
 
 
 @pytest.mark.release

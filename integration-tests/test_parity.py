@@ -116,6 +116,9 @@ def test_prompt_logprobs_even_when_the_prompt_is_cached_and_chunked(server):
         assert [token["logprob"] for token in rest] == pytest.approx(server.stock.logprobs(ids), abs=1e-3)
 
 
+TWO_HUNDRED = (1, 8), (3, 22), (7, 50), (20, 120)
+
+
 def random_parameters(chance):
     choices = {
         "temperature": [0, 0.7, 1.3],
@@ -131,8 +134,15 @@ def random_parameters(chance):
     return chosen | {"seed": chance.getrandbits(64)}
 
 
-@pytest.mark.parametrize("name", [pytest.param("smollm", marks=pytest.mark.release), "gpt2"])
-def test_two_hundred_mixed_requests_compile_nothing(request, name):
+@pytest.mark.parametrize(
+    ("name", "crowds"),
+    [
+        pytest.param("smollm", TWO_HUNDRED, marks=pytest.mark.release),
+        pytest.param("gpt2", TWO_HUNDRED, marks=pytest.mark.release),
+        ("gpt2", ((1, 4), (3, 8), (7, 14), (20, 24))),
+    ],
+)
+def test_mixed_requests_compile_nothing(request, name, crowds):
     server, chance = request.getfixturevalue(name), random.Random(0)
     stock = reference(server.http.get("/info").json()["model_id"])
     server.wait_until_warm()
@@ -144,7 +154,7 @@ def test_two_hundred_mixed_requests_compile_nothing(request, name):
         return server.generate(text, **parameters)["generated_tokens"]
 
     # In crowds of changing size, so that every number of rows occurs.
-    for crowd, count in ((1, 8), (3, 22), (7, 50), (20, 120)):
+    for crowd, count in crowds:
         jobs = [
             (
                 stock.tokenizer.decode(stock.prompt_ids(chance.randint(1, 120), chance.randrange(170))),

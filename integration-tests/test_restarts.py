@@ -51,7 +51,9 @@ def test_streams_outlast_a_killed_engine_even_during_a_drain():
         assert server.log().count("Connected") == 1
 
 
-@pytest.mark.parametrize("is_idle", [False, True], ids=["busy", "idle"])
+@pytest.mark.parametrize(
+    "is_idle", [False, pytest.param(True, marks=pytest.mark.release)], ids=["busy", "idle"]
+)
 def test_a_frozen_engine_fails_the_liveness_probe_and_is_replaced(is_idle):
     with launch_faulty(*QUICK_WATCHDOG) as server:
         stream = None if is_idle else begin_stream(server, SLOW, 1)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import resource
 import signal
 import socket
@@ -32,6 +33,7 @@ _KEEP_ALIVE_SECONDS = 620
 _LAST_WRITES_SECONDS = 1
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 _TIDY_SECONDS = 10
+_CROWD, _TURNS_IN_A_CROWD = 64, 30
 
 
 class _HttpServer(uvicorn.Server):
@@ -73,7 +75,7 @@ async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     connections = [server.server_state.connections for server in servers.values()]
     chores = {
         asyncio.create_task(service.run()),
-        asyncio.create_task(_keep_tidy()),
+        asyncio.create_task(_keep_tidy(service)),
         asyncio.create_task(sweep(connections, assignment.config.client_timeout)),
     }
     termination = asyncio.create_task(terminated.wait())
@@ -91,12 +93,14 @@ async def _serve(assignment: Assignment, listener: socket.socket) -> None:
     await asyncio.wait(chores)
 
 
-async def _keep_tidy() -> None:
+async def _keep_tidy(service: Service) -> None:
     """Errors leave cycles, which would pile up for hours between the full collections."""
-    while True:
+    for turn in itertools.count(1):
         await asyncio.sleep(_TIDY_SECONDS)
-        gc.collect()
-        return_free_memory()
+        # It looks at every token of every open answer, which a crowd would notice.
+        if service.slots.taken < _CROWD or not turn % _TURNS_IN_A_CROWD:
+            gc.collect()
+            return_free_memory()
 
 
 def _metrics_app(service: Service) -> ASGIApp:

@@ -3,7 +3,7 @@ import functools
 import os
 from pathlib import Path
 
-from habana_frameworks import CARD, autoload
+from habana_frameworks import CARD
 from habana_frameworks.torch import _placement, _runtime
 from habana_frameworks.torch.hpu import graphs, metrics
 
@@ -33,7 +33,7 @@ def init():
 
 @functools.cache
 def _lazy_init():
-    if (card := autoload().get("HLS_MODULE_ID")) and "TGI_HPU_SCRATCH" in os.environ:
+    if (card := _runtime.autoload().get("HLS_MODULE_ID")) and "TGI_HPU_SCRATCH" in os.environ:
         _hold(card)
     _placement.install()
     _runtime.Card().__enter__()
