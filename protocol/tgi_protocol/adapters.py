@@ -16,6 +16,9 @@ class AdapterFiles(Struct, frozen=True):
     config: bytes
     weights: bytes
 
+    def by_name(self) -> dict[str, bytes]:
+        return {CONFIG_NAME: self.config, WEIGHTS_NAMES[0]: self.weights}
+
     def version(self) -> str:
         """By content, so that it means the same to every engine, and after any restart."""
         digest = hashlib.sha256(self.config)

@@ -15,7 +15,7 @@ from tgi_protocol.adapters import AdapterFiles
 from tgi_protocol.config import Config
 from tgi_protocol.errors import RequestError, UnavailableError, ValidationError
 from tgi_router.engine_client import EngineClient
-from tgi_router.errors import UnknownModelError
+from tgi_router.errors import RESTARTING, UnknownModelError
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Adapters:
         async with self._changing:
             version = self._loaded.get(digest) or Version(digest, await self._keep_copy(digest, payload))
             if not sum([await self._give(engine, digest, payload) for engine in list(self._given)]):
-                raise UnavailableError("the engine is restarting; try again when /ready answers 200")
+                raise UnavailableError(RESTARTING)
             self.names[name] = self._loaded[digest] = version
 
     async def files(self, version: Version) -> AdapterFiles:
@@ -73,7 +73,7 @@ class Adapters:
                 return msgpack.decode(
                     await engine.ask("get adapter", version.digest.encode()), type=AdapterFiles
                 )
-        raise UnavailableError("the engine is restarting; try again when /ready answers 200")
+        raise UnavailableError(RESTARTING)
 
     async def welcome(self, engine: EngineClient, at_launch: Mapping[str, str]) -> None:
         """Before it gets a request."""

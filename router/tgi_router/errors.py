@@ -12,6 +12,8 @@ from tgi_protocol.errors import (
     ValidationError,
 )
 
+RESTARTING = "the engine is restarting; try again when /ready answers 200"
+
 
 class ErrorBody(Struct):
     error: str

@@ -14,6 +14,7 @@ from tgi_protocol.pulse import Pulse
 from tgi_router.adapters import Adapters
 from tgi_router.admission import Budget, Workers
 from tgi_router.dispatch import Dispatcher
+from tgi_router.errors import RESTARTING
 from tgi_router.fine_tuning.jobs import Jobs
 from tgi_router.fine_tuning.store import Store
 from tgi_router.fleet import Fleet, Model
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 ResultT = TypeVar("ResultT")
 
 _STARTING = "the model is loading or warming up; try again when /ready answers 200"
-_RESTARTING = "the engine is restarting; try again when /ready answers 200"
 _STALLED = "the engine has stalled"
 _DRAINING = "the server is shutting down"
 _POLL_SECONDS = 0.05
@@ -133,7 +133,7 @@ class Service:
             return _DRAINING
         if not self._has_started:
             return _STARTING
-        return None if self._fleet.serving else _RESTARTING
+        return None if self._fleet.serving else RESTARTING
 
     def _state(self) -> RouterState:
         writers = sum(replica.role != "prefill" for replica in self._fleet.serving)

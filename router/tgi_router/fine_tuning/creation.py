@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from tgi_protocol.adapters import CONFIG_NAME, WEIGHTS_NAMES
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.training import Example, Task, TrainingSettings, write_folder, write_whole
 from tgi_router.errors import refuse_unsupported
@@ -58,9 +57,7 @@ async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
         total_steps = await asyncio.to_thread(write_task)
         if start is not None:
             files = await service.adapters.files(start[1])
-            await asyncio.to_thread(
-                write_folder, folder.start, {CONFIG_NAME: files.config, WEIGHTS_NAMES[0]: files.weights}
-            )
+            await asyncio.to_thread(write_folder, folder.start, files.by_name())
         await jobs.check(job.id)
         name = f"ft:{info.model_id.rstrip('/').rpartition('/')[2]}:{body.suffix or ''}:{job.id[-8:]}"
         store.save(record := JobRecord(job=job, base_model=info.model_id, name=name, total_steps=total_steps))

@@ -9,7 +9,7 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from tgi_protocol.adapters import CONFIG_NAME, WEIGHTS_NAMES, AdapterFiles
+from tgi_protocol.adapters import AdapterFiles
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.training import FORMAT_VERSION, JobFolder, Progress, write_folder
 from tgi_server.adapters.peft_format import Factors, Lora, read_lora
@@ -39,8 +39,7 @@ class Checkpoint(NamedTuple):
 
 
 def write_adapter(path: Path, lora: Lora, others: dict[str, bytes] | None = None) -> None:
-    files = lora.to_files()
-    write_folder(path, {CONFIG_NAME: files.config, WEIGHTS_NAMES[0]: files.weights} | (others or {}))
+    write_folder(path, lora.to_files().by_name() | (others or {}))
 
 
 def save(folder: JobFolder, checkpoint: Checkpoint) -> None:

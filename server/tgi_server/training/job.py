@@ -16,7 +16,7 @@ from tgi_server.plan.facts import ModelFacts
 from tgi_server.training import checkpoints
 from tgi_server.training.batches import learned_tokens, pack, step_examples
 from tgi_server.training.checkpoints import Checkpoint
-from tgi_server.training.learner import Learner, first_lora, learning_rate
+from tgi_server.training.learner import PEFT_DEFAULT, Learner, first_lora, learning_rate
 from tgi_server.training.passes import Pass, Piece, Rig
 
 WAITING: Piece = ("waiting", 0)  # for the disk
@@ -38,7 +38,10 @@ def first_adapter(folder: JobFolder, task: Task, model: ModelFacts, base: str) -
         )
     if not folder.start.is_dir():
         return first_lora(
-            replace(settings, lora_rank=settings.lora_rank or min(8, room.rank)), task.seed, linears, base
+            replace(settings, lora_rank=settings.lora_rank or min(PEFT_DEFAULT, room.rank)),
+            task.seed,
+            linears,
+            base,
         )
     for name in ("lora_rank", "lora_alpha", "target_modules"):
         if getattr(settings, name) is not None:

@@ -16,12 +16,12 @@ from tgi_server.plan.facts import LinearFacts
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _ALL = "all-linear"
-_PEFT_DEFAULT = 8  # of the rank and of alpha
+PEFT_DEFAULT = 8  # of the rank and of alpha
 
 
 def first_lora(settings: TrainingSettings, seed: int, linears: Mapping[str, LinearFacts], base: str) -> Lora:
     """As PEFT starts one: it adds nothing until it has been trained."""
-    rank, alpha = settings.lora_rank or _PEFT_DEFAULT, settings.lora_alpha or _PEFT_DEFAULT
+    rank, alpha = settings.lora_rank or PEFT_DEFAULT, settings.lora_alpha or PEFT_DEFAULT
     generator, layers = torch.Generator().manual_seed(seed % 2**63), {}
     for linear in _targets(settings.target_modules or _ALL, linears):
         down = (2 * torch.rand(rank, linear.inputs, generator=generator) - 1) / math.sqrt(linear.inputs)
