@@ -169,6 +169,8 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
 def _add_training(parser: argparse.ArgumentParser) -> None:
     text = "a bound on waiting, in mean gaps between requests; repeatable (default: 0.5, 1 and 2)"
     parser.add_argument("--bound", type=_positive, action="append", metavar="X", help=text)
+    text = "also try bound 1 with this pause between a stream's tokens, in mean gaps; repeatable"
+    parser.add_argument("--pause", type=_positive, action="append", metavar="X", help=text)
     text = "leave out the shared passes, or the separate process; repeatable"
     parser.add_argument("--skip", action="append", choices=("shared", "peft"), help=text)
     _add_count(parser, "--requests", 54, "requests in a run")

@@ -99,7 +99,9 @@ def _training(arguments: Namespace) -> Report:
     sizes = {"input_tokens": 512, "output_tokens": 32, "requests": arguments.requests, "runs": arguments.runs}
     workload = Workload(streams=1, seed=_seed(arguments), **sizes)
     figures = measure_training(
-        arguments.model, settings_for(arguments.bound or (0.5, 1, 2), skipped), workload
+        arguments.model,
+        settings_for(arguments.bound or (0.5, 1, 2), arguments.pause or (), skipped),
+        workload,
     )
     return _report(arguments, workload, figures={"Training beside serving": figures})
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import aiohttp
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
 from tgi_benchmark.contenders.ours import serving
 from tgi_benchmark.display import progress
@@ -24,23 +25,32 @@ from tgi_benchmark.training.trainers import LENGTH, RANK, Counter, own_job, peft
 TRAINING, LATENCY = "Training, tokens/s", "Mean latency, s"
 # Training is counted from a later arrival to the last, so that the backlog is alike at both ends.
 _ARRIVALS_TO_SETTLE = 4
+_STEP_SECONDS = "tgi_batch_inference_duration_sum"
 
 
 class Setting(NamedTuple):
     name: str
     bound: float | None  # in mean gaps; None trains with PEFT, in a process of its own
     shares_passes: bool = False
+    pause: float | None = None  # in mean gaps; None leaves it to the server
+
+
+class _Counts(NamedTuple):
+    steps: int
+    prefill_seconds: float
+    decode_seconds: float
 
 
 class _Tally(NamedTuple):
-    steps: int
+    before: _Counts
+    after: _Counts
     seconds: float
     latencies: list[float]
     waits: list[float]
     pause: float
 
 
-def settings_for(bounds: Sequence[float], skipped: Sequence[str]) -> list[Setting]:
+def settings_for(bounds: Sequence[float], pauses: Sequence[float], skipped: Sequence[str]) -> list[Setting]:
     others = {
         "shared": Setting("bound 1, shared passes", 1, True),
         "peft": Setting("separate PEFT process", None),
@@ -49,6 +59,7 @@ def settings_for(bounds: Sequence[float], skipped: Sequence[str]) -> list[Settin
     return [
         Setting("only when idle", 0),
         *deferred,
+        *(Setting(f"bound 1, pause {pause:g}", 1, pause=pause) for pause in sorted({*pauses})),
         *(each for key, each in others.items() if key not in skipped),
     ]
 
@@ -103,6 +114,7 @@ def _tuning(model_id: str, workload: Workload, setting: Setting, gap: float) -> 
                 str((setting.bound or 0) * gap),
             ),
             *("--training-shares-passes", str(setting.shares_passes)),
+            *(("--training-pause-seconds", str(setting.pause * gap)) if setting.pause else ()),
         )
         with serving(model_id, *_limits(workload), *flags) as url:
             yield url
@@ -126,9 +138,9 @@ async def _run(
         await asyncio.sleep(start + due - time.monotonic())
         return await _ask(url, workload, prompt)
 
-    async def count_at(due: float) -> int:
+    async def count_at(due: float) -> _Counts:
         await asyncio.sleep(start + due - time.monotonic())
-        return await asyncio.to_thread(count)
+        return _Counts(await asyncio.to_thread(count), *await _serving_seconds(url))
 
     edges = arrivals[_ARRIVALS_TO_SETTLE - 1], arrivals[-1]
     counting = asyncio.gather(*map(count_at, edges))
@@ -136,8 +148,17 @@ async def _run(
     before, after = await counting
     [streamed] = (await send_run(Endpoint(url), workload, [last], None, lambda _: None))[0].requests
     return _Tally(
-        after - before, edges[1] - edges[0], list(latencies), list(waits), streamed.longest_pause_seconds or 0
+        before, after, edges[1] - edges[0], list(latencies), list(waits), streamed.longest_pause_seconds or 0
     )
+
+
+async def _serving_seconds(url: str) -> tuple[float, float]:
+    async with aiohttp.ClientSession() as session, session.get(f"{url}/metrics") as reply:
+        samples = (
+            each for family in text_string_to_metric_families(await reply.text()) for each in family.samples
+        )
+    sums = {each.labels["method"]: each.value for each in samples if each.name == _STEP_SECONDS}
+    return sums.get("prefill", 0), sums.get("decode", 0)
 
 
 async def _ask(url: str, workload: Workload, prompt: str) -> tuple[float, float]:
@@ -152,9 +173,15 @@ async def _ask(url: str, workload: Workload, prompt: str) -> tuple[float, float]
 
 def _figures(setting: Setting, tallies: list[_Tally], gap: float) -> dict[str, float]:
     waits, bound = [wait for tally in tallies for wait in tally.waits], (setting.bound or 0) * gap
+    seconds = sum(tally.seconds for tally in tallies)
+    steps, prefill, decode = (
+        sum(tally.after[at] - tally.before[at] for tally in tallies) / seconds for at in range(3)
+    )
     return {
         "Bound, s": bound,
-        TRAINING: LENGTH * sum(tally.steps for tally in tallies) / sum(tally.seconds for tally in tallies),
+        TRAINING: LENGTH * steps,
+        "Prefill, %": 100 * prefill,
+        "Decode, %": 100 * decode,
         LATENCY: statistics.fmean(each for tally in tallies for each in tally.latencies),
         "Longest wait, s": max(waits),
         "Start in time, %": 100 * sum(wait <= bound for wait in waits) / len(waits),
