@@ -20,11 +20,11 @@ TEXT = (
 
 
 class Reference:
-    def __init__(self, model_id):
+    def __init__(self, model_id, **options):
         import transformers
 
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model_id).float().eval()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model_id, **options).float().eval()
         self._answers = {}
 
     def prompt_ids(self, length, skip=0):

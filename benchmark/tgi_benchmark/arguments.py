@@ -169,7 +169,9 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
 def _add_training(parser: argparse.ArgumentParser) -> None:
     text = "a bound on waiting, in mean gaps between requests; repeatable (default: 0.5, 1 and 2)"
     parser.add_argument("--bound", type=_positive, action="append", metavar="X", help=text)
-    text = "also try bound 1 with this pause between a stream's tokens, in mean gaps; repeatable"
+    text = (
+        "also try bound 1 with this pause between a stream's tokens, in mean gaps; repeatable (default: 0.25)"
+    )
     parser.add_argument("--pause", type=_positive, action="append", metavar="X", help=text)
     text = "leave out the shared passes, or the separate process; repeatable"
     parser.add_argument("--skip", action="append", choices=("shared", "peft"), help=text)

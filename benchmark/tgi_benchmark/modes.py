@@ -100,7 +100,7 @@ def _training(arguments: Namespace) -> Report:
     workload = Workload(streams=1, seed=_seed(arguments), **sizes)
     figures = measure_training(
         arguments.model,
-        settings_for(arguments.bound or (0.5, 1, 2), arguments.pause or (), skipped),
+        settings_for(arguments.bound or (0.5, 1, 2), arguments.pause or (0.25,), skipped),
         workload,
     )
     return _report(arguments, workload, figures={"Training beside serving": figures})

@@ -19,6 +19,8 @@ def check(config: Config) -> None:
         and not os.path.isdir(os.path.expanduser(config.adapter_dir))
     ):
         raise StartupError(f"--adapter-dir {config.adapter_dir} is not a folder: name one.")
+    if config.image_dir and not os.path.isdir(os.path.expanduser(config.image_dir)):
+        raise StartupError(f"--image-dir {config.image_dir} is not a folder: name one.")
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":

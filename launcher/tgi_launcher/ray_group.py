@@ -18,7 +18,7 @@ from tgi_launcher.ray_agent import Agent, Place, Report
 from tgi_protocol import environment
 from tgi_protocol.child import EXPLAINED_FAILURE, Assignment, Meeting
 from tgi_protocol.config import Config, DeviceName
-from tgi_protocol.errors import StartupError
+from tgi_protocol.errors import StartupError, missing_extra
 from tgi_protocol.mesh import Mesh, Seat
 from tgi_protocol.pulse import Phase, Pulse, open_page
 
@@ -38,7 +38,7 @@ def connect(config: Config) -> Iterator[Config]:
     try:
         ray = importlib.import_module("ray")
     except ImportError:
-        raise StartupError('--ray-address needs Ray: run `pip install ".[ray]"` in the checkout.') from None
+        raise missing_extra("--ray-address", "Ray", "ray") from None
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(config.ray_address, configure_logging=False, log_to_driver=False)

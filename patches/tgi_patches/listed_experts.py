@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, mix
+from tgi_patches.experts import EXAMPLES, FAMILIES, Mixer
 from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
 from tgi_patches.probe import functions_called
 
@@ -23,12 +23,13 @@ class _StaticBlock(nn.Module):
         weights, chosen = router_logits.softmax(-1, dtype=torch.float32).topk(self.top_k)
         if getattr(self, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
-        output = mix(self.experts, rows, chosen, weights.to(rows.dtype))
+        output = self.mix(self.experts, rows, chosen, weights.to(rows.dtype))
         return output.view(hidden_states.shape), router_logits
 
 
 def _apply(model: Any, block: Any, setting: Setting, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
+    edits.set(block, "mix", Mixer(model, setting))
 
 
 PATCH = Patch(

@@ -15,6 +15,9 @@ class FusedOperators(NamedTuple):
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     # (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]); it rotates halves, as Llama does
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
+    # (each expert's gate and down layers, hidden, chosen, weights, the activation's name in a config).
+    # None, if it does not take such layers.
+    experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str], Tensor | None] | None = None
 
 
 class Setting(NamedTuple):

@@ -4,13 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, mix
+from tgi_patches.experts import EXAMPLES, FAMILIES, Mixer
 from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
 
 _TARGETS = tuple(Target.of(family, f"{prefix}Experts") for family, prefix in FAMILIES.items())
 # Checkpoints store each expert apart, as transformers 4 held them.
-_STORED_LAYERS = {"mixtral": ("w1", "w3", "w2")}
-_USUAL_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _STORED_BLOCKS = {"mixtral": (".mlp.", ".block_sparse_moe.")}
 
 
@@ -29,19 +27,21 @@ class _Expert(nn.Module):
 
 
 class _Experts(nn.ModuleList):
+    mix: Mixer
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return mix(self, hidden_states, top_k_index, top_k_weights)
+        return self.mix(self, hidden_states, top_k_index, top_k_weights)
 
 
 def _apply(model: Any, stack: Any, setting: Setting, edits: Edits) -> None:
-    family = model.config.model_type
-    names = _STORED_LAYERS.get(family, _USUAL_LAYERS)
-    experts = (
-        _Expert(names, (*gate_and_up.chunk(2), down), stack.act_fn)
+    family, mix = model.config.model_type, Mixer(model, setting)
+    experts = _Experts(
+        _Expert(mix.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
         for gate_and_up, down in zip(stack.gate_up_proj, stack.down_proj, strict=True)
     )
     block = next(part for part in model.modules() if getattr(part, "experts", None) is stack)
-    edits.set(block, "experts", _Experts(experts))
+    experts.mix = mix
+    edits.set(block, "experts", experts)
     if family in _STORED_BLOCKS:
         edits.set(model, "stored_spelling", _STORED_BLOCKS[family])
 

@@ -12,14 +12,17 @@ from tgi_protocol.socket_paths import DEFAULT_PREFIX
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Size = Annotated[int, Meta(ge=1, le=1024)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
+DeviceName = Literal["auto", "cpu", "cuda", "hpu", "xla"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Execution = Literal["eager", "compile", "graphs"]
-KvCacheDtype = Literal["fp8_e4m3fn", "fp8_e5m2"]
+KvCacheDtype = Literal["fp8_e4m3fn", "fp8_e5m2", "int8"]
+Quantize = Literal["fp8", "int8", "awq", "compressed-tensors", "gptq"]
 WarmupMode = Literal["early", "full", "off"]
 
 BLOCK_SIZE_MULTIPLE = 16
 HIDDEN = "[hidden]"
+# As values of --quantize these only say what the checkpoint is.
+STORED_QUANTIZATIONS = ("awq", "compressed-tensors", "gptq")
 
 
 def _doc(text: str) -> Meta:
@@ -42,6 +45,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_config_path: Annotated[
         str | None, _doc("a tokenizer_config.json to take the chat template from")
     ] = None
+    tokenizer_override: Annotated[str | None, _doc("Hub id or folder to take the tokenizer from")] = None
+    config_override: Annotated[str | None, _doc("a JSON object of values to change in config.json")] = None
+    random_weights: Annotated[bool, _doc("load no weights, for sizing and benchmarks")] = False
     rope_scaling: Annotated[Literal["linear"] | None, _doc("replace the model's RoPE scaling")] = None
     rope_factor: Annotated[
         Annotated[float, Meta(ge=1, le=1024)] | None, _doc("how far RoPE and the context are stretched")
@@ -49,10 +55,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     device: Annotated[DeviceName, _doc("where the model runs; auto: a card if there is one")] = "auto"
     dtype: Annotated[Dtype | None, _doc("precision of the weights and the KV cache")] = None
-    quantize: Annotated[
-        Literal["fp8", "int8"] | None, _doc("8-bit weights: fp8 on Gaudi, int8 on the CPU")
-    ] = None
-    kv_cache_dtype: Annotated[KvCacheDtype | None, _doc("an FP8 KV cache, of half the size")] = None
+    quantize: Annotated[Quantize | None, _doc("8-bit weights: fp8 on Gaudi, int8 on the CPU")] = None
+    kv_cache_dtype: Annotated[KvCacheDtype | None, _doc("an 8-bit KV cache, of half the size")] = None
     execution: Annotated[Execution | None, _doc("how a step runs; unset: the fastest that works")] = None
     disable_custom_kernels: Annotated[bool, _doc("use only torch's own operators")] = False
     device_memory: Annotated[
@@ -88,6 +92,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     pad_sequence_to_multiple_of: Annotated[
         Count | None, _doc("prompt tokens in one step are rounded up to a multiple")
     ] = None
+    prefill_buckets: Annotated[tuple[str, ...], _doc("shapes by hand, each as TOKENS[xBLOCKS]")] = ()
+    decode_buckets: Annotated[tuple[str, ...], _doc("shapes by hand, each as ROWS[xBLOCKS]")] = ()
+    minimal_buckets: Annotated[bool, _doc("of the planned shapes, keep only those that are needed")] = False
     tuned_shapes: Annotated[bool, _doc("use the shapes that `plan --tune` stored, if it has")] = True
     prefix_caching: Annotated[bool, _doc("reuse the cache blocks of earlier requests")] = True
     speculate: Annotated[
@@ -114,6 +121,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         _doc("longest wait between a stream's tokens while training; unset: a tenth of that"),
     ] = None
     training_shares_passes: Annotated[bool, _doc("prompts join a forward pass of training")] = False
+
+    max_images: Annotated[int, Meta(ge=0, le=1024), _doc("images in a prompt")] = 8
+    max_image_bytes: Annotated[Count, _doc("bytes in an image's file")] = 20_000_000
+    max_image_pixels: Annotated[Count, _doc("pixels in an image")] = 25_000_000
+    allow_private_image_urls: Annotated[bool, _doc("fetch images from private addresses too")] = False
+    image_dir: Annotated[str | None, _doc("the one folder that an image's file: URL can reach")] = None
 
     hostname: Annotated[str, _doc("address to listen on")] = "0.0.0.0"
     port: Annotated[int, Meta(ge=1, le=65535), _doc("HTTP port")] = 3000

@@ -44,6 +44,10 @@ class GenerationError(RequestError):
     """The engine accepted the request and could not finish it."""
 
 
+def missing_extra(feature: str, library: str, extra: str) -> ConfigError:
+    return ConfigError(f'{feature} needs {library}: run pip install ".[{extra}]" in a clone of tgi-hpu.')
+
+
 def is_full_disk(error: BaseException | None) -> bool:
     """By the text, as libraries in Rust and compilers pass on no number."""
     if error is None:

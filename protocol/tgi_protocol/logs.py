@@ -18,7 +18,15 @@ LEVELS = {
     "warning": logging.WARNING,
     "error": logging.ERROR,
 }
-_OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_protocol", "tgi_router", "tgi_server", "tgi_text")
+_OUR_LOGGERS = (
+    "tgi_launcher",
+    "tgi_library",
+    "tgi_patches",
+    "tgi_protocol",
+    "tgi_router",
+    "tgi_server",
+    "tgi_text",
+)
 # A Hub token, and the user and password of a URL.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
 # Shorter values, such as `true`, also occur by chance.

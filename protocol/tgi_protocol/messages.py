@@ -8,6 +8,7 @@ FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
 MAX_BIASED_TOKENS = 1024
+READ_IMAGE = "read image"  # a call that takes its file, and returns the token ids that stand for it
 FIRST_GUEST_ID = 2**62  # a router's requests count up from 1, and never get this far
 
 
@@ -38,6 +39,17 @@ class Source(Struct, frozen=True, kw_only=True):
     request_id: int
 
 
+class Image(Struct, frozen=True, kw_only=True):
+    data: bytes  # its file
+    places: tuple[int, ...]  # the positions in the prompt that it fills, in order
+
+
+class Beams(Struct, frozen=True, kw_only=True):
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: str = "false"  # "true", "false" or "never", as in transformers
+
+
 class Request(Struct, frozen=True, kw_only=True):
     id: int  # unique among the engine's live requests
     prompt_ids: tuple[int, ...]
@@ -53,6 +65,8 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str = ""  # its version, which must be the salt too
     keeps_blocks: bool = False  # after its one new token, and until it is cancelled
     source: Source | None = None  # has the blocks of all its known tokens but the last
+    images: tuple[Image, ...] = ()  # their content must be in the salt
+    beams: Beams | None = None  # it then has one output, with the hypotheses
 
 
 class ScoredToken(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -60,6 +74,12 @@ class ScoredToken(Struct, frozen=True, omit_defaults=True, gc=False):
     logprob: float
     top_ids: tuple[int, ...] = ()  # likeliest first; tokens that a filter removed are left out
     top_logprobs: tuple[float, ...] = ()
+
+
+class Hypothesis(Struct, frozen=True):
+    tokens: tuple[ScoredToken, ...]
+    score: float
+    finish_reason: FinishReason
 
 
 class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -72,6 +92,7 @@ class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     # On the first output only: the wait for its first step, and the prompt from its second token on.
     queued_seconds: float = 0.0
     prompt_scores: tuple[ScoredToken, ...] = ()
+    hypotheses: tuple[Hypothesis, ...] = ()  # the best first
 
 
 class StepReport(Struct, frozen=True, kw_only=True):
@@ -151,6 +172,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerFiles
     adapters: dict[str, str] = {}  # the versions of those that the launch names
     training_tokens: int = 0  # of the longest example
+    image_token: str = ""  # marks an image in a prompt's text; empty if the model takes none
 
 
 class Call(Struct, frozen=True, kw_only=True):

@@ -1,11 +1,13 @@
 """The settings whose text has a form of its own. A parser's ValueError says what was expected."""
 
 import ipaddress
+import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from tgi_protocol.adapters import AdapterSource
+from tgi_protocol.config import Quantize
 from tgi_protocol.logs import LEVELS
 from tgi_protocol.sizes import parse_bytes
 
@@ -89,12 +91,29 @@ def _parse_memory(text: str) -> int:
 
 
 def _parse_quantize(text: str) -> str:
-    if (name := text.strip().lower()) not in ("fp8", "int8"):
+    if (name := text.strip().lower()) not in get_args(Quantize):
         raise ValueError(
-            "only fp8 and int8 have kernels here. Serve the unquantized model, with --quantize fp8 on Gaudi, "
-            "int8 on the CPU, or without the flag"
+            "only fp8 and int8 have kernels here. Give --quantize fp8 on Gaudi, int8 on the CPU, or no flag; "
+            "a checkpoint in awq, compressed-tensors or gptq needs none"
         )
     return name
+
+
+def _parse_buckets(text: str) -> tuple[str, ...]:
+    entries = tuple("".join(entry.split()).lower() for entry in text.split(","))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}(x[0-9]{1,9})?", entry) for entry in entries):
+        raise ValueError("expected sizes such as 32,128, each perhaps with its blocks, as in 128x16")
+    return entries
+
+
+def _parse_object(text: str) -> str:
+    try:
+        is_object = isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        is_object = False
+    if not is_object:
+        raise ValueError('expected a JSON object, such as {"num_hidden_layers": 2}')
+    return text
 
 
 def _parse_numbers(text: str) -> tuple[int, ...]:
@@ -122,13 +141,16 @@ def _parse_adapters(text: str) -> tuple[str, ...]:
 
 SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
     "api_key": parse_secret,
+    "config_override": _parse_object,
     "cors_allow_origin": _parse_origins,
+    "decode_buckets": _parse_buckets,
     "device_ids": _parse_numbers,
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
     "log_level": parse_log_level,
     "lora_adapters": _parse_adapters,
     "otlp_endpoint": _parse_collector,
+    "prefill_buckets": _parse_buckets,
     "prof_ranks": _parse_numbers,
     "quantize": _parse_quantize,
     "rope_scaling": _parse_rope_scaling,

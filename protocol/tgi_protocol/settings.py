@@ -119,6 +119,11 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
     return Settings(with_shard_count(Config(**values)), notes + _check_other_options(lookup))
 
 
+def variable_names() -> list[str]:
+    """Of the settings that have no flag."""
+    return [field.name.upper() for field in _fields() if not field.has_flag]
+
+
 def with_shard_count(config: Config) -> Config:
     if not config.sharded or config.num_shard is not None:
         return config

@@ -44,7 +44,7 @@ OTHER_FLAGS = {
 # These have no flag.
 OTHER_VARIABLES = {
     "attention": _ignored("the device chooses its attention"),
-    "base_image_tokens": _ignored("it sizes LLaVA's inputs, and only text models are served"),
+    "base_image_tokens": _ignored("an image's tokens count as prompt tokens, on the same shapes"),
     "hf_hub_enable_hf_transfer": _ignored("the Hub client's own transfer is used", is_switch=True),
     "log_colorize": _ignored("the log has no colours", is_switch=True),
     "prefill_chunking": _ignored(_INTERLEAVED),

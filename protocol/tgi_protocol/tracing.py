@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tgi_protocol import VERSION
 from tgi_protocol.config import Config
-from tgi_protocol.errors import ConfigError
+from tgi_protocol.errors import missing_extra
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -24,9 +24,7 @@ def require_extra() -> None:
         import opentelemetry.exporter.otlp.proto.grpc.trace_exporter
         import opentelemetry.sdk.trace  # noqa: F401
     except ImportError:
-        raise ConfigError(
-            '--otlp-endpoint needs OpenTelemetry: run pip install ".[otel]" in a clone of tgi-hpu.'
-        ) from None
+        raise missing_extra("--otlp-endpoint", "OpenTelemetry", "otel") from None
 
 
 def configure_tracing(config: Config) -> None:

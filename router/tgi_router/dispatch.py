@@ -71,6 +71,10 @@ class Dispatcher:
     def held(self) -> int:
         return len(self._jobs) - len(self._submitted)
 
+    @property
+    def holds_trial(self) -> bool:
+        return self._on_trial is not None
+
     def submit(self, request: Request, listener: Listener) -> Job:
         if request in self._culprits:
             raise GenerationError(_CULPRIT)

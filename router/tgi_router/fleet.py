@@ -1,6 +1,7 @@
 """Follows each replica through all its lives, and knows the model that they serve."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import grpc
 from msgspec.structs import replace
 
 from tgi_protocol.config import Config
-from tgi_protocol.errors import GenerationError
+from tgi_protocol.errors import GenerationError, UnavailableError
 from tgi_protocol.mesh import Mesh
 from tgi_protocol.messages import EngineInfo, Update
 from tgi_protocol.pulse import Pulse
@@ -17,6 +18,7 @@ from tgi_router.adapters import Adapters
 from tgi_router.balance import Replica
 from tgi_router.dispatch import Dispatcher
 from tgi_router.engine_client import EngineClient
+from tgi_router.errors import RESTARTING
 from tgi_router.metrics import Metrics
 from tgi_text.validation import Validator
 
@@ -50,6 +52,7 @@ class Fleet:
         self._infos: dict[int, EngineInfo] = {}
         self._ready: dict[int, Replica] = {}
         self._awaited = set(range(len(pulses)))
+        self._warm: set[int] = set()  # those that have once been so
         self._adopting = asyncio.Lock()
 
     @property
@@ -63,6 +66,18 @@ class Fleet:
     def first_engine(self) -> EngineClient | None:
         link = self._ready[0].link if 0 in self._ready else None
         return link if isinstance(link, EngineClient) else None
+
+    @property
+    def is_warm(self) -> bool:
+        return len(self._warm) == len(self._pulses)
+
+    async def ask(self, name: str, data: bytes) -> bytes:
+        """Of the least busy replica that answers."""
+        for replica in sorted(self.serving, key=lambda each: each.requests):
+            assert isinstance(replica.link, EngineClient)
+            with contextlib.suppress(grpc.RpcError):
+                return await replica.link.ask(name, data)
+        raise UnavailableError(RESTARTING)
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._follow, range(len(self._pulses))))
@@ -85,6 +100,8 @@ class Fleet:
     async def _live(self, index: int, address: str) -> None:
         def on_update(update: Update) -> None:
             self._metrics.record_update(update, index)
+            if update.status.warmup_progress == 1:
+                self._warm.add(index)
             if update.status.ready and index not in self._ready:
                 cache_tokens = self._infos[index].max_batch_total_tokens * self._config.prefix_caching
                 self._attach(index, Replica(engine, Mesh.of(self._config).role(index), address, cache_tokens))

@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from types import TracebackType
 
-from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
 from tgi_protocol.errors import DeadlineError, RequestError
 from tgi_protocol.messages import Output
 from tgi_router.dispatch import Job
+from tgi_router.images import ImageFetcher
 from tgi_router.service import Service, service_of
 from tgi_router.timings import Timings
 from tgi_text.answer import Answer, Piece
@@ -46,6 +46,7 @@ class Generation:
         self._validator = model.validator
         self._receive = request.receive
         self._body_bytes: int = request.state.body_bytes
+        self._image_bytes = 0
         self._jobs: dict[Choice, Job] = {}
         self._prompts = prompts
         self._options = options
@@ -136,11 +137,13 @@ class Generation:
 
     async def _submit(self) -> None:
         request_ids = [next(self.service.request_ids) for _ in self._prompts]
+        fetcher = ImageFetcher(self.service.config, self.service.ask_engine, self._charge_images)
+        prompts = [await fetcher.read(prompt, self.info.image_token) for prompt in self._prompts]
         requests = await self.service.workers.run(
             self._body_bytes,
             lambda: [
-                self._validator.validate(request_id, prompt, self._options, self._dialect)
-                for request_id, prompt in zip(request_ids, self._prompts, strict=True)
+                self._validator.validate(request_id, prompt, self._options, self._dialect, images)
+                for request_id, (prompt, images) in zip(request_ids, prompts, strict=True)
                 if self._error is None
             ],
         )
@@ -154,10 +157,13 @@ class Generation:
             for number in range(1, self._copies):
                 self._start(copy_request(valid, next(self.service.request_ids), number))
 
+    def _charge_images(self, count: int) -> None:
+        self.service.image_bytes.take(count)
+        self._image_bytes += count
+
     def _start(self, valid: ValidRequest) -> None:
         if self._adapter is not None:
-            digest = self._adapter.digest
-            valid = replace(valid, request=replace(valid.request, adapter=digest, cache_salt=digest))
+            valid = valid.with_adapter(self._adapter.digest)
         choice = Choice(self, len(self.choices), valid)
         self.choices.append(choice)
         self.service.metrics.record_submission(valid.request)
@@ -180,6 +186,7 @@ class Generation:
         self._watcher.cancel()
         self._stop_work()
         self.service.open_replies -= 1
+        self.service.image_bytes.give_back(self._image_bytes)
         if self._unfinished:
             self.service.metrics.count_failures(error or self._error, self._unfinished)
         # Cycles would keep the prompt and the answer until the next collection.

@@ -14,6 +14,7 @@ from tgi_protocol.pulse import Pulse
 from tgi_router.adapters import Adapters
 from tgi_router.admission import Budget, Workers
 from tgi_router.dispatch import Dispatcher
+from tgi_router.engine_client import EngineClient
 from tgi_router.errors import RESTARTING
 from tgi_router.fine_tuning.jobs import Jobs
 from tgi_router.fine_tuning.store import Store
@@ -40,17 +41,18 @@ class Service:
         self.workers = Workers(config.validation_workers)
         self.slots = Budget(config.max_concurrent_requests, "requests")
         self.uploads = Budget(config.max_concurrent_requests * config.payload_limit, "bytes of bodies")
+        largest = config.max_client_batch_size * config.max_images * config.max_image_bytes
+        self.image_bytes = Budget(max(self.uploads.limit, largest), "bytes of images")
         self.open_replies = 0  # a slow client's lasts longer than its slots
         self.metrics = Metrics(self._state, len(pulses))
         self._tokenizations = Budget(config.max_concurrent_requests, "texts to tokenize")
         self.adapters = Adapters(config)
         self.loading = asyncio.Lock()  # of an adapter, or of a job's data
         self._fleet = Fleet(config, pulses, self.dispatcher, self.metrics, self.adapters)
+        self.ask_engine = self._fleet.ask
         self.jobs: Jobs | None = None
         if config.fine_tuning and config.adapter_dir is not None:
-            self.jobs = Jobs(
-                Store(config.adapter_dir, config.model_id), self.adapters, self._fleet.first_engine
-            )
+            self.jobs = Jobs(Store(config.adapter_dir, config.model_id), self.adapters, self._training_engine)
         self._has_started = False
         self._draining = False
         self._ending: str | None = None
@@ -127,6 +129,10 @@ class Service:
             logger.info("Connected: serving %s on port %d.", self.config.model_id, self.config.port)
         if self.jobs is not None:
             await self.jobs.run()
+
+    def _training_engine(self) -> EngineClient | None:
+        """No job starts beside a suspect's trial, or a crash of its own would convict that request."""
+        return None if self.dispatcher.holds_trial else self._fleet.first_engine()
 
     def _obstacle(self) -> str | None:
         if self._draining:

@@ -1,17 +1,20 @@
 """Small seeded checkpoints of real architectures, and engines over them."""
 
+import copy
 from zlib import crc32
 
+import pytest
 import torch
 import transformers
 
-from references import GPT2, reference
+from references import GPT2, Reference, reference
 from tgi_protocol.config import Config
+from tgi_protocol.messages import Request
 from tgi_server.assembly import build_engine, draw_up
 from tgi_server.startup import assemble
 
 VOCABULARY = 301
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 104,
@@ -34,20 +37,34 @@ _ENGINE_DEFAULTS = {
 
 def save_model(folder, family="llama", shard_size="1GB", **overrides):
     config = transformers.AutoConfig.for_model(
-        family, **(_GPT2_SIZES if family == "gpt2" else _SIZES) | overrides
+        family, **(_GPT2_SIZES if family == "gpt2" else SIZES) | copy.deepcopy(overrides)
     )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = seeded(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    reference(GPT2).tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_family(folder, family):
+    if family.needs_transformers_5 and transformers.__version__.startswith("4."):
+        pytest.skip(f"{family.name} needs transformers 5")
+    return save_model(folder, family.model_type, **family.config)
+
+
+def seeded(model):
     with torch.no_grad():
+        done = []  # a tied one is listed twice
         # The stock start, with zero biases and unit norms, would hide a weight that went astray.
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict(keep_vars=True).items():
+            if any(parameter is other for other in done):
+                continue
+            done.append(parameter)
             # By name, so that a snapshot outlives a change in how transformers draws or orders them.
             noise = torch.randn(
                 parameter.shape, generator=torch.Generator().manual_seed(crc32(name.encode()))
             )
             parameter.copy_(bool((parameter == 1).all()) + 0.15 * noise)
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    reference(GPT2).tokenizer.save_pretrained(folder)
-    return str(folder)
+    return model
 
 
 def open_engine(model_id, steps_in_flight=1, **settings):
@@ -73,6 +90,11 @@ def run(engine, *requests):
     return list(outputs.values())
 
 
+def greedy(number, length, new_tokens=30, **fields):
+    fields.setdefault("prompt_ids", random_prompt(length, number))
+    return Request(id=number, max_new_tokens=new_tokens, ignore_eos=True, **fields)
+
+
 def token_ids(outputs):
     return [output.token.id for output in outputs]
 
@@ -81,3 +103,14 @@ def random_prompt(length, seed):
     return tuple(
         torch.randint(3, VOCABULARY - 1, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
     )
+
+
+def check_a_crowd(engine, folder, tolerance=1e-3):
+    requests = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
+    stock = Reference(folder, attn_implementation="eager")
+    for request, outputs in zip(requests, run(engine, *requests), strict=True):
+        answer = token_ids(outputs)
+        assert answer == stock.greedy_choices(request.prompt_ids, answer)
+        scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
+        wanted = stock.logprobs([*request.prompt_ids, *answer])
+        assert [score.logprob for score in scores] == pytest.approx(wanted, abs=tolerance)

@@ -9,7 +9,7 @@ import pytest
 from small_models import open_engine, save_model
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
-from tgi_server.model.anatomy import build_model
+from tgi_server.model.building import build_model
 from tgi_server.model.checkpoint import Checkpoint
 
 CODE = """

@@ -7,7 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from references import Reference
-from small_models import VOCABULARY, open_engine, random_prompt, run, save_model, token_ids
+from small_models import (
+    VOCABULARY,
+    check_a_crowd,
+    greedy,
+    open_engine,
+    random_prompt,
+    run,
+    save_model,
+    token_ids,
+)
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_protocol.messages import Request, Sampling
@@ -17,19 +26,14 @@ from tgi_server.model.loading import load_model
 
 pytestmark = pytest.mark.parity
 
-FAMILIES = {
-    "llama": ("llama", {}),
-    "llama, tied, with biases, in shards": (
-        "llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "shard_size": "100KB"},
-    ),
-    "llama with heads too small for the kernel": ("llama", {"head_dim": 8}),
-    "mistral with a window": ("mistral", {"sliding_window": 21}),
-    "qwen2 with a window in one layer": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
-    ),
-    "gpt2": ("gpt2", {}),
+VARIANTS = {
+    "tied, with biases, in shards": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "shard_size": "100KB",
+    },
+    "heads too small for the kernel": {"head_dim": 8},
 }
 both_attentions = pytest.mark.parametrize("flat", [False, True], ids=["in place", "flat"])
 
@@ -39,27 +43,14 @@ def llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))
 
 
-def greedy(number, length, new_tokens=30, **fields):
-    prompt = random_prompt(length, number)
-    return Request(id=number, prompt_ids=prompt, max_new_tokens=new_tokens, ignore_eos=True, **fields)
-
-
 @pytest.mark.parametrize(
     "settings", [{"execution": None}, {"disable_custom_kernels": True}], ids=["best", "flat"]
 )
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, settings, caplog):
-    family, overrides = FAMILIES[name]
-    folder = save_model(tmp_path, family, **overrides)
+    folder = save_model(tmp_path, **VARIANTS[name])
     engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
-    requests = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
-    stock = Reference(folder)
-    for request, outputs in zip(requests, run(engine, *requests), strict=True):
-        answer = token_ids(outputs)
-        assert answer == stock.greedy_choices(request.prompt_ids, answer)
-        scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
-        wanted = stock.logprobs([*request.prompt_ids, *answer])
-        assert [score.logprob for score in scores] == pytest.approx(wanted, abs=1e-3)
+    check_a_crowd(engine, folder)
     assert engine.status().preemptions > 0
     assert "cannot be recorded" not in caplog.text
 
@@ -125,21 +116,6 @@ def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides", "cause"),
-    [
-        ("gemma2", {"head_dim": 16}, "soft-capping"),
-        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, "olmoe model cannot be served"),
-        ("bloom", {}, "bloom model cannot be served"),
-    ],
-)
-def test_a_model_that_would_answer_wrongly_is_refused_from_its_config(tmp_path, family, overrides, cause):
-    save_model(tmp_path, family, **overrides)
-    (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(StartupError, match=cause):
-        draw_up(Config(model_id=str(tmp_path)))
-
-
 def edit_config(folder, **values):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
@@ -162,7 +138,10 @@ def cut_short(path):
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "The weights lack model.layers.2"),
         (lambda folder: edit_config(folder, intermediate_size=96), "do not belong together"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "is quantized"),
+        (
+            lambda folder: edit_config(folder, quantization_config={"quant_method": "bitsandbytes"}),
+            "is quantized",
+        ),
     ],
 )
 def test_a_damaged_folder_is_refused_with_the_cause(tmp_path, damage, message):

@@ -1,5 +1,6 @@
 """A step's operators depend on its shape alone, and are all ones that a Gaudi card runs."""
 
+import functools
 import random
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from families import FAMILIES
 from gaudi import run_on_card
 from gaudi_operators import objection
-from small_models import VOCABULARY, open_engine, save_model
+from small_models import VOCABULARY, open_engine, save_family
 from tgi_protocol.config import Config
 from tgi_protocol.messages import Request, Sampling
 from tgi_server.assembly import draw_up
@@ -27,16 +29,8 @@ LIMITS = {
     "max_batch_total_tokens": 200,
     "max_batch_size": 3,
 }
-FAMILIES = {
-    "llama": {},
-    "gpt2": {},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
-    "mixtral": {
-        "num_local_experts": 4,
-        "head_dim": 16,
-        "rope_scaling": {"rope_type": "dynamic", "factor": 2.0},
-    },
-}
+PAGED = {family.name: family for family in FAMILIES if family.runner == "paged"}
+QUICK = ("Llama 3", "GPT-2", "Gemma 2", "Mixtral")
 
 
 def open_runner(folder, plan_only=False, **settings):
@@ -114,14 +108,15 @@ def trace_every_bucket(cases):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: save_model(tmp_path_factory.mktemp(name), name, **FAMILIES[name]) for name in FAMILIES}
+    return functools.cache(lambda name: save_family(tmp_path_factory.mktemp("model"), PAGED[name]))
 
 
 def test_two_workloads_give_one_trace_of_operators_that_the_card_has(folders):
     # The unfused case comes first, as the patches last for the process.
     cases = [
-        (folders["llama"], {"disable_custom_kernels": True}),
-        *((folder, {}) for folder in folders.values()),
+        *((folders(name), {"disable_custom_kernels": True}) for name in ("Llama 3", "Mixtral")),
+        *((folders(name), {}) for name in QUICK),
+        (folders("Llama 3"), {"kv_cache_dtype": "int8"}),
     ]
     found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
     assert (found["differing"], found["objections"]) == ([], [])
@@ -131,12 +126,22 @@ def test_two_workloads_give_one_trace_of_operators_that_the_card_has(folders):
         "fused_sdpa",
         "fused_rms_norm",
         "fused_rope",
+        "mixture_of_experts",
         "index_reduce",
         "sort",
         "topk",
         "scatter_add",
         "bitwise_right_shift",
     }
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("half", [0, 1])
+def test_so_do_all_the_other_paged_families(folders, half):
+    cases = [(folders(name), {}) for name in list(PAGED)[half::2] if name not in QUICK]
+    found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
+    assert (found["differing"], found["objections"]) == ([], [])
+    assert found["buckets"] >= 8 * len(cases)
 
 
 class OneDevice(TorchDispatchMode):
@@ -149,10 +154,12 @@ class OneDevice(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.release] * (name not in QUICK)) for name in PAGED]
+)
 def test_a_step_reads_nothing_back_and_leaves_no_tensor_on_the_host(folders, family):
     """The double's tensors are on the CPU, where neither mistake shows. Tensors without data show both."""
-    runner, plan = open_runner(folders[family], plan_only=True, device_memory=2**35)
+    runner, plan = open_runner(folders(family), plan_only=True, device_memory=2**35)
     step_kinds = {steps[0].shape.kind: steps[0] for steps in step_pairs(plan)}
     with autocast_on_meta(), OneDevice():
         assert all(runner.submit(step).report.is_meta for step in step_kinds.values())
@@ -177,7 +184,7 @@ def test_the_operator_check_objects(operator, args, cause):
     "sampling", [Sampling(), Sampling(temperature=0.7, typical_p=0.9, frequency_penalty=1)]
 )
 def test_an_ordinary_step_makes_one_transfer_each_way(folders, monkeypatch, sampling):
-    engine, transfers = open_engine(folders["llama"], 2, disable_custom_kernels=True), []
+    engine, transfers = open_engine(folders("Llama 3"), 2, disable_custom_kernels=True), []
     for owner, name in (torch, "from_numpy"), (torch.Tensor, "tolist"):
         stock = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda given, f=stock: transfers.append(f.__name__) or f(given))

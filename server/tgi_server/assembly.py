@@ -7,13 +7,18 @@ from msgspec.structs import replace
 
 from tgi_protocol import environment
 from tgi_protocol.cards import visible_cards
-from tgi_protocol.config import Config
+from tgi_protocol.config import STORED_QUANTIZATIONS, Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.mesh import ALONE, Mesh, Seat
 from tgi_protocol.messages import EngineInfo
+from tgi_server.artifacts.opening import with_artifact
 from tgi_server.blueprint import Blueprint
+from tgi_server.conflicts import check_model, refuse_settings
 from tgi_server.devices.choice import prepare_device
+from tgi_server.devices.hpu.optimum import choose_fallback
+from tgi_server.engine.beams import BeamSearch
 from tgi_server.engine.engine import Engine
+from tgi_server.engine.plan_call import PlanCall
 from tgi_server.engine.step import Runner
 from tgi_server.plan.planner import make_plan
 from tgi_server.tuning.store import with_tuned_shapes
@@ -29,6 +34,9 @@ def draw_up(config: Config, *, plan_only: bool = False, seat: Seat = ALONE) -> B
             "Remove them, or use text-generation-launcher."
         )
     environment.prepare_hub_client()
+    config = with_artifact(config)
+    if stored_as := config.quantize if config.quantize in STORED_QUANTIZATIONS else None:
+        config = replace(config, quantize=None)
     cards = visible_cards(config, config.device) if seat.local_count > 1 else []
     open_device = prepare_device(config, plan_only, seat)
     # These import torch, which must follow the device's preparation.
@@ -37,10 +45,24 @@ def draw_up(config: Config, *, plan_only: bool = False, seat: Seat = ALONE) -> B
     from tgi_server.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(config)
-    anatomy = study(checkpoint.model_config, config.trust_remote_code)
-    room = plan_adapters(config, anatomy.facts, checkpoint.adapters)
-    anatomy = anatomy._replace(facts=replace(anatomy.facts, adapters=room))
+    if checkpoint.answers_questions:
+        raise ConfigError(
+            f"{config.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
+        )
+    if stored_as and stored_as != (checkpoint.scheme and checkpoint.scheme.method):
+        refuse_settings({f"--quantize {stored_as}": True}, "the checkpoint is not stored so")
+    anatomy = study(checkpoint.model_config, config.trust_remote_code, choose_fallback)
+    facts = anatomy.facts
+    if checkpoint.vision_config is not None:
+        from tgi_server.vision.loading import vision_facts
+
+        facts = replace(facts, vision=vision_facts(checkpoint.vision_config))
+    check_model(config, facts)
+    anatomy = anatomy._replace(
+        facts=replace(facts, adapters=plan_adapters(config, facts, checkpoint.adapters))
+    )
     device = open_device(anatomy.facts)
+    device.facts = device.facts.with_cache(config.kv_cache_dtype)
     if (share := config.cuda_memory_fraction) < 1:
         logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
         device.facts = replace(device.facts, available_bytes=int(device.facts.available_bytes * share))
@@ -74,7 +96,10 @@ def build_engine(
     runner = make_runner(blueprint)
     grammars = None if config.disable_grammar_support else Grammars(info.tokenizer, info.vocab_size)
     depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
-    return Engine(config, plan, runner, frozenset(info.tokenizer.eos_ids), depth, grammars), info
+    eos_ids = frozenset(info.tokenizer.eos_ids)
+    engine = Engine(config, plan, runner, eos_ids, depth, grammars)
+    engine.plugins += BeamSearch(engine.scheduler, eos_ids, plan.limits.block_size), PlanCall(plan)
+    return engine, info
 
 
 def describe_engine(blueprint: Blueprint) -> EngineInfo:
@@ -83,6 +108,8 @@ def describe_engine(blueprint: Blueprint) -> EngineInfo:
     config, checkpoint, _, _, plan = blueprint
     tokenizer = checkpoint.tokenizer()
     eos_ids = checkpoint.eos_ids(tokenizer)
+    if plan.model.vision and config.tokenizer_override is None:
+        tokenizer.chat_template = checkpoint.processor.chat_template or tokenizer.chat_template
     return EngineInfo(
         model_id=config.model_id,
         model_sha=checkpoint.sha,
@@ -96,4 +123,5 @@ def describe_engine(blueprint: Blueprint) -> EngineInfo:
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
         tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
+        image_token=checkpoint.image_token(tokenizer),
     )

@@ -4,6 +4,8 @@ import argparse
 import json
 import logging
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 from rich.console import Console
@@ -19,13 +21,14 @@ from tgi_server.assembly import draw_up
 from tgi_server.doctor import command as doctor
 from tgi_server.plan import report
 from tgi_server.plan.buckets import MAX_MODEL_SHAPES
+from tgi_server.quantized import command as quantize
 from tgi_server.rpc.shard import command as serve
 from tgi_server.tuning.command import tune
 
 logger = logging.getLogger(__name__)
 
 
-def main() -> None:
+def main(*other_commands: Callable[[Any], None]) -> None:
     parser = argparse.ArgumentParser(prog="text-generation-server", description="The engine's own commands.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands)
@@ -39,7 +42,8 @@ def main() -> None:
     plan.add_argument("--tune", type=int, nargs="?", const=MAX_MODEL_SHAPES, metavar="N", help=text)
     add_flags(plan)
     plan.set_defaults(run=_print_plan)
-    measure.add_command(commands)
+    for add_command in (*other_commands, quantize.add_command, measure.add_command):
+        add_command(commands)
     summary = "check this machine and, given --model-id, a model on it; write a report to attach to a bug"
     doctor.add_arguments(commands.add_parser("doctor", help=summary, description=summary))
     flags = parser.parse_args()

@@ -12,7 +12,9 @@ from tgi_protocol.child import THREAD_STACK_BYTES
 from tgi_protocol.config import Config
 from tgi_protocol.messages import EngineInfo
 from tgi_server.assembly import build_engine, draw_up
+from tgi_server.blueprint import Blueprint
 from tgi_server.engine.engine import Engine
+from tgi_server.engine.step import Runner
 from tgi_server.parallel.ranks import Ranks
 from tgi_server.plan.planner import Plan
 from tgi_server.plan.report import describe
@@ -24,12 +26,17 @@ Assembler = Callable[[Config], tuple[Engine, EngineInfo]]
 
 
 def assemble(config: Config) -> tuple[Engine, EngineInfo]:
-    blueprint = draw_up(config)
+    return assemble_from(draw_up(config), with_counting)
+
+
+def assemble_from(
+    blueprint: Blueprint, wrap: Callable[[Runner, Config, Plan], Runner] = lambda runner, *_: runner
+) -> tuple[Engine, EngineInfo]:
     log_plan(blueprint.plan)
     from tgi_server.equipment import equip, load_rank  # torch must follow the device's preparation
 
     loaded = functools.cache(lambda: load_rank(blueprint))  # after the tokenizer, whose faults show sooner
-    engine, info = build_engine(blueprint, lambda given: with_counting(loaded().runner, config, given.plan))
+    engine, info = build_engine(blueprint, lambda given: wrap(loaded().runner, given.config, given.plan))
     return engine, equip(engine, info, blueprint, loaded(), Ranks(loaded().handlers))
 
 

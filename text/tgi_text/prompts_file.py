@@ -15,19 +15,25 @@ from tgi_protocol.errors import ConfigError
 Prompt = str | list[dict[str, Any]]
 
 _TEXT_KEYS = ("inputs", "prompt", "text", "question", "instruction", "input")
+PROMPT_KEYS = (*_TEXT_KEYS, "messages", "conversations")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
 _ROWS_BEFORE_HEADER = 10
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_text(path: Path, flag: str) -> str:
     try:
         content = path.read_bytes()
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        prompts = _parse(content.decode("utf-16" if is_utf16 else "utf-8-sig"), path.suffix.lower())
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
-        raise ConfigError(f"--prompts {path} cannot be read ({error.strerror}): correct the path.") from None
+        raise ConfigError(f"{flag} {path} cannot be read ({error.strerror}): correct the path.") from None
     except UnicodeError:
-        raise ConfigError(f"--prompts {path} is not text in UTF-8: save it so.") from None
+        raise ConfigError(f"{flag} {path} is not text in UTF-8: save it so.") from None
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    try:
+        prompts = _parse(read_text(path, "--prompts"), path.suffix.lower())
     except ValueError as error:
         raise ConfigError(f"--prompts {path} cannot be used: {error}.") from None
     if not (prompts := [prompt for prompt in prompts if not isinstance(prompt, str) or prompt.strip()]):
@@ -36,7 +42,6 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _parse(text: str, suffix: str) -> list[Prompt]:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if suffix in (".csv", ".tsv"):
         return list(_column(text))
     # JSON Lines is often saved as .json, and a list as .jsonl.
@@ -45,13 +50,13 @@ def _parse(text: str, suffix: str) -> list[Prompt]:
         entries = _decode(text, "it")
         if not isinstance(entries, list):
             raise ValueError("a .json file must hold a list of prompts")
-        return [_prompt(entry, f"entry {number}") for number, entry in enumerate(entries, 1)]
+        return [find_prompt(entry, f"entry {number}") for number, entry in enumerate(entries, 1)]
     # Not `splitlines`, which also breaks at characters that a JSON string may hold.
     lines = text.split("\n")
     if not is_json:
         return list(lines)
     named = ((line, f"line {number}") for number, line in enumerate(lines, 1) if line.strip())
-    return [_prompt(_decode(line, where), where) for line, where in named]
+    return [find_prompt(_decode(line, where), where) for line, where in named]
 
 
 def _column(text: str) -> Iterator[str]:
@@ -95,8 +100,8 @@ def _decode(text: str, where: str) -> Any:
         raise ValueError(f"{where} is not valid JSON ({error})") from None
 
 
-def _prompt(entry: Any, where: str) -> Prompt:
-    prompt = _find_prompt(entry, where)
+def find_prompt(entry: Any, where: str) -> Prompt:
+    prompt = _unchecked_prompt(entry, where)
     # Python reads both, and no server does.
     try:
         json.dumps(prompt, ensure_ascii=False, allow_nan=False).encode()
@@ -105,7 +110,7 @@ def _prompt(entry: Any, where: str) -> Prompt:
     return prompt
 
 
-def _find_prompt(entry: Any, where: str) -> Prompt:
+def _unchecked_prompt(entry: Any, where: str) -> Prompt:
     if isinstance(entry, str):
         return entry
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
@@ -115,9 +120,7 @@ def _find_prompt(entry: Any, where: str) -> Prompt:
     for key in _TEXT_KEYS:
         if isinstance(text := fields.get(key), str):
             return text
-    raise ValueError(
-        f"{where} must be a string, or have {_either((*_TEXT_KEYS, 'messages', 'conversations'))}"
-    )
+    raise ValueError(f"{where} must be a string, or have {_either(PROMPT_KEYS)}")
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:

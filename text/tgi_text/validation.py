@@ -13,6 +13,7 @@ from tgi_protocol.messages import MAX_BIASED_TOKENS, EngineInfo, Request, Sampli
 from tgi_text.chat import Chat, ChatWriter
 from tgi_text.grammar import compile_grammar
 from tgi_text.id_text import parse_ids
+from tgi_text.images import SeenImage, place_images, salt_of, with_images
 from tgi_text.options import Dialect, Grammar, Options
 from tgi_text.tokenizer import TextTokenizer, require_unicode
 from tgi_text.tools.call_syntax import CallSyntax
@@ -43,6 +44,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_top_n_tokens: int
     ignore_eos: bool = False  # for every request
     grammar_obstacle: str | None = None
+    image_token: str = ""
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -54,6 +56,12 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     keep_stop: bool = False
     call_syntax: CallSyntax | None = None  # if tools are on offer
 
+    def with_adapter(self, version: str) -> "ValidRequest":
+        request = self.request
+        return replace(
+            self, request=replace(request, adapter=version, cache_salt=version + request.cache_salt)
+        )
+
 
 class Validator:
     """Safe to share between threads. The checks run in TGI's order."""
@@ -62,6 +70,7 @@ class Validator:
         self.tokenizer = tokenizer
         self.chat_writer = chat_writer
         self.limits = limits
+        self._image_id = (tokenizer.encode(limits.image_token, add_special_tokens=False) or [-1])[-1]
 
     @classmethod
     def for_engine(cls, info: EngineInfo, config: Config) -> "Validator":
@@ -74,16 +83,24 @@ class Validator:
             max_top_n_tokens=config.max_top_n_tokens,
             ignore_eos=config.text_generation_server_ignore_eos_token,
             grammar_obstacle=_grammar_obstacle(info, config),
+            image_token=info.image_token,
         )
         return cls(TextTokenizer(files.tokenizer_json), ChatWriter(files), limits)
 
-    def validate(self, request_id: int, prompt: Prompt, options: Options, dialect: Dialect) -> ValidRequest:
+    def validate(
+        self,
+        request_id: int,
+        prompt: Prompt,
+        options: Options,
+        dialect: Dialect,
+        images: Sequence[SeenImage] = (),
+    ) -> ValidRequest:
         sampling = self._with_biases(_sampling(options, dialect), options.logit_bias or {})
         if options.max_new_tokens is not None and options.max_new_tokens < dialect.min_new_tokens:
             raise _broken(dialect.length_field, f">= {dialect.min_new_tokens}", options.max_new_tokens)
         self._check_stops(options.stop, dialect)
         _check_range(dialect.top_n_field, options.top_n_tokens, 0, self.limits.max_top_n_tokens)
-        text, ids = self._read_prompt(prompt, options.truncate, dialect)
+        text, ids = self._read_prompt(prompt, options.truncate, dialect, images)
         offer = prompt.tools if isinstance(prompt, Chat) else None
         call_syntax = self.chat_writer.call_syntax(offer) if offer else None
         request = Request(
@@ -95,6 +112,8 @@ class Validator:
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
             grammar=self._compile(options.grammar, call_syntax),
+            images=tuple(place_images(ids, images, self._image_id)) if images else (),
+            cache_salt=salt_of(images),
         )
         return ValidRequest(
             request=request,
@@ -137,7 +156,7 @@ class Validator:
             require_unicode(stop, "`stop`")
 
     def _read_prompt(
-        self, prompt: Prompt, truncate: int | None, dialect: Dialect
+        self, prompt: Prompt, truncate: int | None, dialect: Dialect, images: Sequence[SeenImage]
     ) -> tuple[str | None, Sequence[int]]:
         field = dialect.prompt_field
         if not isinstance(prompt, Chat) and len(prompt) == 0:
@@ -146,6 +165,8 @@ class Validator:
         text, ids = self._tokenize(prompt, dialect, is_cut=truncate is not None)
         if not ids:
             raise ValidationError(f"`{field}` cannot be empty, and this text has no tokens")
+        if images:
+            ids = with_images(ids, images, self._image_id, self.limits.image_token)
         if truncate is not None:
             ids = ids[-truncate:]
         # Text is checked too: a tokenizer can have added tokens that the model has no embedding for.

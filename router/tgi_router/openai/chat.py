@@ -15,6 +15,7 @@ from tgi_router.openai.errors import use_older_errors
 from tgi_router.openai.schema import ChatRequest
 from tgi_router.openai.shared import read_counts, read_options
 from tgi_router.service import service_of
+from tgi_text.images import take_images
 from tgi_text.options import Dialect
 from tgi_text.tools.offer import ToolError
 
@@ -49,7 +50,8 @@ async def chat_text(request: Request, body: ChatRequest) -> str:
 
 def prompt_text(request: Request, body: ChatRequest) -> str:
     """What generation would read, tools included. It runs the template, so call it off the loop."""
-    return service_of(request).ready_model().validator.chat_writer.render(read_chat(body))
+    info, validator = service_of(request).ready_model()
+    return validator.chat_writer.render(take_images(read_chat(body), info.image_token)[0])
 
 
 def _prepare(request: Request, body: ChatRequest) -> tuple[Generation, int]:

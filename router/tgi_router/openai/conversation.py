@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tgi_protocol.errors import ValidationError
-from tgi_router.openai.schema import ChatRequest, EarlierCall, Message, NamedTool, ToolChoice
+from tgi_router.openai.schema import ChatRequest, ContentPart, EarlierCall, Message, NamedTool, ToolChoice
 from tgi_text.chat import Chat
 from tgi_text.tools.offer import ToolError, ToolOffer, offer_tools
 
@@ -27,14 +27,18 @@ def _message(message: Message, field: str) -> dict[str, Any]:
         raise ValidationError(f"`{field}` needs `content` or `tool_calls`")
     if isinstance(message.content, list):
         for part in message.content:
-            if part.type != "text":
-                raise ValidationError(
-                    f"`{field}.content` must be text. Given: a part of type `{part.type:.40}`"
-                )
-            if part.text is None:
-                raise ValidationError(f"`{field}.content` has a part of type `text` without `text`")
+            _check_part(part, f"{field}.content")
     calls = [_call(call) for call in message.tool_calls or ()]
     return msgspec.to_builtins(message) | {"tool_calls": calls or None, "function_call": None}
+
+
+def _check_part(part: ContentPart, field: str) -> None:
+    if part.type not in ("text", "image_url"):
+        raise ValidationError(f"`{field}` must be text or images. Given: a part of type `{part.type:.40}`")
+    if getattr(part, part.type) is None:
+        raise ValidationError(f"`{field}` has a part of type `{part.type}` without `{part.type}`")
+    if part.image_url and part.image_url.detail not in (None, "auto", "high"):
+        raise ValidationError("`detail` must be auto or high, as the model's own processor chooses the size")
 
 
 def _call(call: EarlierCall) -> dict[str, Any]:

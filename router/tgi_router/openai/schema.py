@@ -38,9 +38,15 @@ class SharedRequest(Struct, kw_only=True):
     adapter_id: str | None = None
 
 
-class ContentPart(Struct):
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class ContentPart(Struct, omit_defaults=True):
     type: str
     text: str | None = None
+    image_url: ImageUrl | None = None
 
 
 class EarlierFunction(Struct):

@@ -16,6 +16,7 @@ from tgi_protocol.errors import ConfigError
 from tgi_server.adapters.slots import Slots, SlotSizes
 from tgi_server.devices.collectives import Collectives
 from tgi_server.model.attention import PagedAttention
+from tgi_server.model.cache_codecs import cache_codec
 from tgi_server.model.flat_attention import FlatAttention
 from tgi_server.model.linear import PackedLinear, PlainLinear
 from tgi_server.model.parts import Begun, Layers
@@ -36,6 +37,8 @@ class Device(ABC):
     collectives: Collectives
     # To a cache on disk, so that ranks gain from sharing out the shapes.
     compiles_each_shape = False
+    # transformers' name for the attention of a model that has no cache.
+    encoder_attention = "sdpa"
 
     @abstractmethod
     def compilations(self) -> int:
@@ -59,7 +62,9 @@ class Device(ABC):
         raise ConfigError(f"The {self.facts.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
 
     def make_attention(self, limits: Limits) -> PagedAttention:
-        return FlatAttention(limits, getattr(torch, self.facts.activation_dtype))
+        return FlatAttention(
+            limits, getattr(torch, self.facts.activation_dtype), codec=cache_codec(self.facts)
+        )
 
     def make_slots(self, sizes: SlotSizes) -> Slots:
         return Slots(sizes, getattr(torch, self.facts.activation_dtype), self.torch_device)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from tgi_protocol import environment
+from tgi_protocol.cards import visible_cards
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_protocol.mesh import ALONE, Seat
@@ -19,6 +20,7 @@ from tgi_server.devices.folders import compile_cache, compiled_folder
 from tgi_server.devices.hpu import bridge
 from tgi_server.devices.hpu.facts import GAUDI_SETTINGS, hpu_facts
 from tgi_server.devices.hpu.fp8 import selection as fp8
+from tgi_server.devices.xla import setup as xla
 from tgi_server.plan.facts import ModelFacts
 
 if TYPE_CHECKING:
@@ -32,9 +34,20 @@ _ASKED = "as --device asks"
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
+def likely_device(config: Config, preferred: str) -> str:
+    """A guess at what --device auto finds, for when no device's software may load yet."""
+    if config.device != "auto":
+        return config.device
+    if preferred == "xla" and xla.is_installed():
+        return preferred
+    if bridge.is_installed() and visible_cards(config, "hpu"):
+        return "hpu"
+    return "cuda" if preferred == "cuda" and visible_cards(config, "cuda") else "cpu"
+
+
 def prepare_device(config: Config, plan_only: bool = False, seat: Seat = ALONE) -> Opener:
     """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
-    if plan_only and config.device_memory is not None and config.device != "cpu":
+    if plan_only and config.device_memory is not None and config.device not in ("cpu", "xla"):
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
         _refuse_int8(config)
         return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
@@ -64,6 +77,12 @@ def prepare_device(config: Config, plan_only: bool = False, seat: Seat = ALONE) 
     for name in GAUDI_SETTINGS:
         if getattr(config, name) is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
+    if config.device == "xla":
+        _refuse_int8(config)
+        xla.load(config, cache)
+        from tgi_server.devices.xla.device import XlaDevice
+
+        return _explained(partial(XlaDevice, config), _ASKED)
     return _prepare_without_gaudi(config, cache, seat)
 
 

@@ -30,7 +30,7 @@ class BlockPool:
             block = self._free.pop()
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._block_by_key[self._key_by_block.pop(block)]
+            self.withdraw(block)
         self._owners[block] = 1
         return block
 
@@ -55,6 +55,10 @@ class BlockPool:
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
+
+    def withdraw(self, block: int) -> None:
+        """From what is on offer, as its owner is about to change it."""
+        del self._block_by_key[self._key_by_block.pop(block)]
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix loses its tail before its head.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import MAX_BIASED_TOKENS, Request, Status, StepReport, Update
+from tgi_server.engine.dense import DenseScheduler
 from tgi_server.engine.drafts import DraftingScheduler
 from tgi_server.engine.guide import Guide, Guides
 from tgi_server.engine.pipeline import PipelineScheduler
@@ -26,6 +27,14 @@ class _Flight(NamedTuple):
     failure: Exception | None
 
 
+def _scheduler_type(plan: Plan) -> type[Scheduler]:
+    if plan.model.is_dense:
+        return DenseScheduler
+    if plan.limits.draft_tokens:
+        return DraftingScheduler
+    return PipelineScheduler if plan.mesh.pipeline > 1 else Scheduler
+
+
 class Engine:
     def __init__(
         self,
@@ -41,9 +50,7 @@ class Engine:
         self.warmup = Warmup(shapes, runner, config.warmup)
         self.guides = guides
         self.plugins: list[Plugin] = []
-        plain_type = PipelineScheduler if plan.mesh.pipeline > 1 else Scheduler
-        scheduler_type = DraftingScheduler if plan.limits.draft_tokens else plain_type
-        self.scheduler = scheduler_type(plan, shapes, eos_ids, config.prefix_caching)
+        self.scheduler = _scheduler_type(plan)(plan, shapes, eos_ids, config.prefix_caching)
         self._shapes = shapes
         self._runner = runner
         self._recovery = Recovery(self.scheduler, runner, shapes)
@@ -81,7 +88,8 @@ class Engine:
             raise ValidationError(f"At most {MAX_BIASED_TOKENS} of the model's tokens may have a bias.")
         for plugin in self.plugins:
             plugin.check(request)
-        self.scheduler.add(request, guide or self.make_guide(request), arrived_at)
+        if not any(plugin.take(request) for plugin in self.plugins):
+            self.scheduler.add(request, guide or self.make_guide(request), arrived_at)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
@@ -110,6 +118,8 @@ class Engine:
         else:
             outputs = self.scheduler.record(flight.step, results)
             self._recovery.after_success()
+        for plugin in self.plugins:
+            outputs = plugin.translate(outputs)
         self._padding_tokens += (padding := flight.step.padding_tokens)
         if flight.step.shape.kind == "prefill":
             self._prefill_tokens += flight.step.shape.tokens - padding

@@ -61,7 +61,7 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._listener: Listener | None = None
         self._guests: list[Listener] = []
-        self._was_serving = self._is_blocked = False
+        self._was_serving = self._is_blocked = self._is_stopped = False
         self._compiler = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
         self._compiling: dict[int, Future[Guide | None]] = {}
         if engine.guides is not None:
@@ -85,9 +85,13 @@ class EngineLoop:
         self._inbox.put(call := _Call(function, Future()))
         return call.result
 
+    def stop(self) -> None:
+        self._is_stopped = True
+        self.send(Command())
+
     def run(self) -> None:
         engine, warmup, pulse = self.engine, self.engine.warmup, self._pulse
-        while True:
+        while not self._is_stopped:
             self._read_inbox()
             if warmup.done and self._lend_turn():
                 continue
@@ -118,7 +122,7 @@ class EngineLoop:
         return False
 
     def _read_inbox(self) -> None:
-        while True:
+        while not self._is_stopped:
             if self.engine.warmup.ready and not self.engine.has_work:
                 self._pulse.beat(Phase.SERVING)
             try:

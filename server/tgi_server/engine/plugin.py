@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from tgi_protocol.messages import Request, Status, Update
+from tgi_protocol.messages import Output, Request, Status, Update
 
 RemoteCalls = Mapping[str, Callable[[bytes], bytes]]
 
@@ -19,6 +19,14 @@ class Plugin:
     def check(self, request: Request) -> None:
         """May refuse it."""
 
+    def take(self, request: Request) -> bool:
+        """Says whether it sees to the request itself, through requests of its own."""
+        return False
+
+    def translate(self, outputs: list[Output]) -> list[Output]:
+        """A step's outputs, with those of its own requests made into news of the ones that it took."""
+        return outputs
+
     @property
     def is_busy(self) -> bool:
         """Whether it has work of its own."""
@@ -32,7 +40,7 @@ class Plugin:
         """For each."""
 
     def held_ids(self) -> Iterable[int]:
-        """Of requests that have ended, for which it keeps something until they are cancelled."""
+        """Of requests that the scheduler does not have, for which it keeps something until they are cancelled."""
         return ()
 
     def cancel(self, request_id: int) -> None:

@@ -1,7 +1,8 @@
 """Chooses each step's work, and records its results."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from tgi_protocol.errors import RequestError
 from tgi_protocol.messages import FinishReason, Output, Request
@@ -9,6 +10,7 @@ from tgi_server.engine.block_pool import BlockPool
 from tgi_server.engine.guide import Guide
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import Chunk, ChunkResult, Step
+from tgi_server.plan.buckets import Shape
 from tgi_server.plan.limits import ceil_div
 from tgi_server.plan.planner import Plan
 from tgi_server.plan.warm_set import WarmSet
@@ -94,13 +96,9 @@ class Scheduler:
 
     def _schedule_prefill(self) -> Step | None:
         tokens_left, context_left = self.most_prefill_tokens, self._largest_prefill.blocks
-        unfinished = deque(sequence for sequence in self.running.values() if sequence.outstanding > 1)
+        prompts = self._prompts()
         work: list[tuple[Sequence, int]] = []
-        while tokens_left and len(work) < self.most_requests:
-            if (sequence := unfinished.popleft() if unfinished else self._admit()) is None:
-                break
-            if sequence.outstanding <= 1:
-                continue  # one token is a decode row, whatever its origin
+        while tokens_left and len(work) < self.most_requests and (sequence := next(prompts, None)):
             context = ceil_div(sequence.scheduled, self._limits.block_size)
             if context > context_left:
                 break
@@ -110,13 +108,22 @@ class Scheduler:
             context_left -= context
         if not work:
             return None
+        tokens, blocks = self.most_prefill_tokens - tokens_left, self._largest_prefill.blocks - context_left
+        return self._prefill_step(work, self._shapes.fit("prefill", tokens, blocks))
+
+    def _prompts(self) -> Iterator[Sequence]:
+        """Those half read, and then new ones, each admitted as it is asked for."""
+        candidates = chain(list(self.running.values()), iter(self._admit, None))
+        # One token is a decode row, whatever its origin.
+        return (sequence for sequence in candidates if sequence.outstanding > 1)
+
+    def _prefill_step(self, work: list[tuple[Sequence, int]], shape: Shape) -> Step:
         self._decode_is_due = True
         chunks = self._launch(work)
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
-        tokens, blocks = self.most_prefill_tokens - tokens_left, self._largest_prefill.blocks - context_left
         return Step(
-            shape=self._shapes.fit("prefill", tokens, blocks),
+            shape=shape,
             chunks=chunks,
             sample_rows=sampled and self._shapes.fit_prompt_rows(sampled).tokens,
             score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
@@ -159,7 +166,8 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         sequence = self.waiting[0]
-        reused = self.pool.find_prefix(sequence.reusable_keys()) if self._prefix_caching else []
+        shares = self._prefix_caching or sequence.needs_sharing
+        reused = self.pool.find_prefix(sequence.reusable_keys()) if shares else []
         fresh = ceil_div(len(sequence.token_ids), self._limits.block_size) - len(reused)
         # Each running request keeps a block in reserve, or the newcomer would be preempted at once.
         if fresh + self.pool.count_unowned(reused) + len(self.running) > self.pool.available:
@@ -230,7 +238,7 @@ class Scheduler:
         )
 
     def _publish_blocks(self, sequence: Sequence, computed: int) -> None:
-        if self._prefix_caching:
+        if self._prefix_caching or sequence.needs_sharing:
             for index in range(sequence.published_blocks, computed // self._limits.block_size):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
                 sequence.published_blocks = index + 1

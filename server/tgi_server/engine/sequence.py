@@ -3,15 +3,18 @@
 import hashlib
 import time
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from tgi_protocol.messages import Request, ScoredToken
 from tgi_server.engine.guide import Guide
-from tgi_server.engine.step import PENDING, Chunk, History
+from tgi_server.engine.step import PENDING, Chunk, History, ImagePart
 from tgi_server.plan.limits import ceil_div
 
 
 class Sequence:
+    needs_sharing = False  # of its blocks, even where the prefix cache is off
+
     def __init__(self, request: Request, block_size: int, guide: Guide | None = None) -> None:
         self.request = request
         self.stops_at_eos = not request.ignore_eos or guide is not None
@@ -58,10 +61,14 @@ class Sequence:
         """Names a full block by all that its content depends on. A collision would mix up two users."""
         while len(self._keys) <= index:
             start = len(self._keys) * self._block_size
-            parent = self._keys[-1] if self._keys else _digest(self.request.cache_salt.encode())
-            tokens = array("I", self.token_ids[start : start + self._block_size])
-            self._keys.append(_digest(parent + tokens.tobytes()))
+            self._keys.append(
+                self.key_after(len(self._keys), self.token_ids[start : start + self._block_size])
+            )
         return self._keys[index]
+
+    def key_after(self, blocks: int, token_ids: list[int]) -> bytes:
+        parent = self.block_key(blocks - 1) if blocks else _digest(self.request.cache_salt.encode())
+        return _digest(parent + array("I", token_ids).tobytes())
 
     def start(self, slot: int, blocks: list[int], reused_blocks: int) -> None:
         self.slot = slot
@@ -93,6 +100,7 @@ class Sequence:
             history=history,
             adapter=request.adapter,
             allowed=self._guide.allowed if samples and self._guide else None,
+            images=tuple(self._images_within(start, end)) if request.images else (),
         )
         self._needs_history = False
         self._next_to_score += len(score_ids)
@@ -100,6 +108,12 @@ class Sequence:
         self.pending += samples
         self.steps_in_flight += 1
         return chunk
+
+    def _images_within(self, start: int, end: int) -> Iterator[ImagePart]:
+        for image in self.request.images:
+            first, last = bisect_left(image.places, start), bisect_left(image.places, end)
+            if first < last:
+                yield ImagePart(image.data, first, tuple(place - start for place in image.places[first:last]))
 
     def forget_flights(self) -> None:
         """Its steps in flight will bring nothing."""

@@ -18,6 +18,14 @@ class History(Struct, frozen=True):
     generated_ids: tuple[int, ...]
 
 
+class ImagePart(Struct, frozen=True):
+    """Of an image, the tokens from its `first` on, which lie at these offsets in a chunk."""
+
+    data: bytes
+    first: int
+    offsets: tuple[int, ...]
+
+
 class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     """One request's part of a step."""
 
@@ -33,6 +41,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     history: History | None = None
     adapter: str = ""
     allowed: bytes | None = None  # one bit for each token that may be sampled; None allows all
+    images: tuple[ImagePart, ...] = ()
 
     @property
     def end(self) -> int:

@@ -1,23 +1,20 @@
 """Learns a model's structure by running it without weights, so that no family needs code of ours."""
 
-import copy
-import logging
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor, nn
+from msgspec.structs import replace
+from torch import nn
 
-from tgi_patches.patch import Setting
-from tgi_patches.series import PatchError, apply_series
+from tgi_patches.series import PatchError
 from tgi_protocol.errors import StartupError
-from tgi_server.model.attention import IMPLEMENTATION
+from tgi_server.model.building import weightless_model
 from tgi_server.model.linear import is_linear, linear_size
+from tgi_server.model.probes import BYPASSES, DenseProbe, PagedProbe, UnsupportedError
 from tgi_server.model.weightless import autocast_on_meta
-from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, LinearFacts, ModelFacts
-
-_UNSUPPORTED_OPTIONS = {"softcap": "attention soft-capping", "s_aux": "attention sinks"}
+from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, LinearFacts, ModelFacts, RunnerKind
 
 
 class Anatomy(NamedTuple):
@@ -38,69 +35,66 @@ class Anatomy(NamedTuple):
         return next((group for group in self.facts.cache_groups if layer in group.layers), None)
 
 
-class _UnsupportedError(Exception):
-    pass
-
-
-def build_model(model_config: Any, trust_remote_code: bool) -> Any:
-    config = copy.deepcopy(model_config)
-    # A config file can ask for outputs that a step has no use for.
-    config.output_attentions = config.output_hidden_states = False
-    # It can also name kernels, which transformers would fetch from the Hub and run.
-    config._experts_implementation = None
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=IMPLEMENTATION, trust_remote_code=trust_remote_code
-    )
-    return model.eval().requires_grad_(False)
-
-
-def weightless_model(model_config: Any, trust_remote_code: bool) -> Any:
-    with torch.device("meta"):
-        model = build_model(model_config, trust_remote_code)
-    # The context is not known yet, and changes no shape. Loading patches again, and logs it.
-    apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
-    return model
-
-
-def study(model_config: Any, trust_remote_code: bool) -> Anatomy:
+def study(
+    model_config: Any, trust_remote_code: bool, fallback: Callable[[str], RunnerKind] = lambda _: "dense"
+) -> Anatomy:
+    """`fallback` readies the runner for a family that the paged one cannot serve, and says which it is."""
+    refusal = f"This {model_config.model_type} model cannot be served"
     try:
-        model = weightless_model(model_config, trust_remote_code)
-        with torch.device("meta"), torch.no_grad():
-            return _study(model, _checkpoint_dtype(model_config))
+        try:
+            return _study(model_config, trust_remote_code, "paged")
+        except PatchError:
+            raise
+        except Exception as error:
+            reason = _describe(error) if _has_the_interface(model_config) else BYPASSES
+        anatomy = _study(model_config, trust_remote_code, fallback(model_config.model_type))
+        return anatomy._replace(facts=replace(anatomy.facts, runner_reason=f"the fallback, as {reason}"))
     except PatchError as error:
-        raise StartupError(f"This {model_config.model_type} model cannot be served: {error}.") from None
+        raise StartupError(f"{refusal}: {error}.") from None
+    except StartupError:
+        raise
     except Exception as error:
-        cause = str(error) if isinstance(error, _UnsupportedError) else _describe(error)
-        raise StartupError(
-            f"This {model_config.model_type} model cannot be served: {cause}. "
-            "Choose a model of the Llama or GPT-2 family."
-        ) from error
+        raise StartupError(f"{refusal}: {_describe(error)}. docs/models.md lists those that can.") from error
+
+
+def checkpoint_dtype(config: Any) -> str:
+    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    name = str(dtype).removeprefix("torch.")
+    return name if DTYPE_BYTES.get(name, 1) > 1 else "float32"
+
+
+def _has_the_interface(model_config: Any) -> bool:
+    """By its own word, which is only good for explaining a failure."""
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model_config), None)
+    return getattr(model_class, "_supports_attention_backend", True)
 
 
 def _describe(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
     text = next(iter(str(error).splitlines()), "")[:200].rstrip(".")
     if "meta tensor" in text:
         return "its step branches on tensor values (as expert routing does), and no patch covers that"
     return f"it does not run as a causal model on static shapes ({type(error).__name__}: {text})"
 
 
-def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
+def _study(model_config: Any, trust_remote_code: bool, runner: RunnerKind) -> Anatomy:
+    model = weightless_model(model_config, trust_remote_code, runner)
     config = model.config
     if getattr(model, "_is_stateful", False):
-        raise _UnsupportedError("it keeps a recurrent state")
+        raise UnsupportedError("it keeps a recurrent state")
     layers_name = _find_layers(model)
-    probe = _Probe(model, layers_name)
-    token_ids = torch.zeros((1, 3), dtype=torch.long)
-    with autocast_on_meta():
-        logits = model(input_ids=token_ids, position_ids=token_ids, use_cache=False, return_dict=True).logits
+    layers = model.get_submodule(layers_name)
+    with torch.device("meta"), torch.no_grad(), autocast_on_meta():
+        probe = PagedProbe(model, layers) if runner == "paged" else DenseProbe(model, layers, runner)
 
     linears = {name: linear_size(module) for name, module in model.named_modules() if is_linear(module)}
     groups = probe.linear_groups(list(linears))
     facts = ModelFacts(
-        checkpoint_dtype=checkpoint_dtype,
+        checkpoint_dtype=checkpoint_dtype(model_config),
         max_positions=getattr(config, "max_position_embeddings", None)
         or getattr(config, "max_seq_len", None),
-        vocab_size=logits.shape[-1],
+        vocab_size=probe.vocab_size,
         hidden_size=probe.hidden_size,
         widest_activation=max(
             sum(linears[name][0] for name in group) for group in groups if group[0].startswith(layers_name)
@@ -117,6 +111,7 @@ def _study(model: Any, checkpoint_dtype: str) -> Anatomy:
             LinearFacts(name=name, outputs=outputs, inputs=inputs, in_layer=name.startswith(layers_name))
             for name, (outputs, inputs) in linears.items()
         ),
+        runner=runner,
     )
     names = {module: name for name, module in model.named_modules()}
     return Anatomy(
@@ -137,84 +132,4 @@ def _find_layers(model: Any) -> str:
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
             return name
-    raise _UnsupportedError("it has no list of decoder layers")
-
-
-def _checkpoint_dtype(config: Any) -> str:
-    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
-    name = str(dtype).removeprefix("torch.")
-    return name if name in DTYPE_BYTES else "float32"
-
-
-class _Probe:
-    """Hooks that watch one forward pass."""
-
-    def __init__(self, model: Any, layers_name: str) -> None:
-        self.hidden_size = 0
-        self.layers_return_tuples = False
-        self.attentions: list[nn.Module] = []
-        self._layer_count = len(model.get_submodule(layers_name))
-        self._attention: list[tuple[int, int, int, int | None]] = []
-        self._window: int | None = None
-        self._last_output: Tensor | None = None
-        self._linear_inputs: list[tuple[str, Tensor]] = []
-        for layer in model.get_submodule(layers_name):
-            layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
-            layer.register_forward_hook(self._after_layer)
-        for name, module in model.named_modules():
-            if is_linear(module):
-                module.register_forward_pre_hook(
-                    lambda _, args, name=name: self._linear_inputs.append((name, args[0]))
-                )
-        self._config_window = None
-        # Older releases give some families' window to the mask alone, and not to the attention function.
-        if getattr(model.config, "layer_types", None) is None and getattr(
-            model.config, "use_sliding_window", True
-        ):
-            self._config_window = getattr(model.config, "sliding_window", None)
-
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        if len(self._attention) != self._layer_count:
-            raise _UnsupportedError("its layers bypass transformers' attention interface")
-        layers = defaultdict(list)
-        for index, kind in enumerate(self._attention):
-            layers[kind].append(index)
-        return tuple(
-            CacheGroup(
-                layers=tuple(indices), heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window
-            )
-            for (heads, kv_heads, head_dim, window), indices in layers.items()
-        )
-
-    def linear_groups(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
-        calls = [name for name, _ in self._linear_inputs]
-        by_input: dict[object, list[str]] = defaultdict(list)
-        for name, tensor in self._linear_inputs:
-            if calls.count(name) == 1:
-                by_input[id(tensor), name.rpartition(".")[0]].append(name)
-        joined = {name for group in by_input.values() for name in group}
-        return (*map(tuple, by_input.values()), *((name,) for name in names if name not in joined))
-
-    def _before_layer(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hidden = args[0] if args else kwargs["hidden_states"]
-        if self._last_output is not None and hidden is not self._last_output:
-            raise _UnsupportedError("it computes between its layers")
-        self.hidden_size = hidden.shape[-1]
-        return args, kwargs | {"attend": self._attend, "inspect_options": self._inspect_options}
-
-    def _after_layer(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self.layers_return_tuples = isinstance(output, tuple)
-        self._last_output = output[0] if self.layers_return_tuples else output
-
-    def _inspect_options(self, module: nn.Module, options: dict[str, Any]) -> None:
-        self.attentions.append(module)
-        for name, feature in _UNSUPPORTED_OPTIONS.items():
-            if options.get(name) is not None:
-                raise _UnsupportedError(f"it uses {feature}")
-        self._window = options.get("sliding_window", self._config_window)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if key.shape != value.shape:
-            raise _UnsupportedError("its keys and values differ in size")
-        self._attention.append((query.shape[1], key.shape[1], key.shape[2], self._window))
-        return query
+    raise UnsupportedError("it has no list of decoder layers")

@@ -28,6 +28,8 @@ class LayerCache(NamedTuple):
 class CacheCodec:
     """How keys and values are stored. The default is a plain cast."""
 
+    extra_columns = 0  # after each head's values
+
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
@@ -68,6 +70,16 @@ class PagedAttention(Protocol):
         """Stores the new keys and values, and attends. A token's NaN may reach no other request."""
 
 
+class _Binding:
+    """Set only within one call of a layer. Some families' layers would drop a keyword that carried it."""
+
+    attend: Attend | None = None
+    inspect: Callable[[torch.nn.Module, dict[str, Any]], None] | None = None
+
+
+BOUND = _Binding()
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -75,17 +87,20 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attend: Attend,
     scaling: float | None = None,
-    inspect_options: Callable[[torch.nn.Module, dict[str, Any]], None] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers passes a layer's extra keywords on to here. A step is one row of packed tokens."""
-    if inspect_options is not None:
-        inspect_options(module, options)
+    """A step is one row of packed tokens."""
+    assert BOUND.attend is not None
+    if BOUND.inspect is not None:
+        BOUND.inspect(module, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attend(query, key, value, scale).unsqueeze(0), None
+    if (width := value.shape[-1]) >= key.shape[-1]:
+        return BOUND.attend(query, key, value, scale).unsqueeze(0), None
+    # A cache's keys and values are of one width. What fills the values up is cut off again.
+    filled = torch.cat([value, key[..., width:]], -1)
+    return BOUND.attend(query, key, filled, scale)[None, ..., :width], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

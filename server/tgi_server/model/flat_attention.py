@@ -6,6 +6,7 @@ rows: it is replaced by zero, and put back in the output of the token that it ca
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class _Prefill(NamedTuple):
     write_slots: Tensor  # [tokens]
     block_ids: Tensor | None  # [blocks]
     mask: Tensor  # [1, 1, tokens, context + tokens]
+    softcap: float | None
 
 
 class _Decode(NamedTuple):
@@ -43,19 +45,31 @@ class _Decode(NamedTuple):
     owners: Tensor  # [blocks]; padding names row 0, and has no part in `mapping`
     mapping: Tensor  # [rows, blocks]: 1 where the row owns the block
     hidden: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+    softcap: float | None
+
+
+def _capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else (scores / softcap).tanh() * softcap
 
 
 def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 
-def matmul_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def matmul_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None = None
+) -> Tensor:
     """Holds every score at once, but needs no fused operator."""
     tokens, kv_heads = query.shape[2], key.shape[1]
     grouped = (query * scale).reshape(kv_heads, -1, query.shape[3])
-    scores = (grouped @ key.squeeze(0).transpose(1, 2)).unflatten(1, (-1, tokens)) + mask
+    scores = _capped(grouped @ key.squeeze(0).transpose(1, 2), softcap).unflatten(1, (-1, tokens)) + mask
     weights = scores.float().softmax(-1).to(value.dtype).flatten(1, 2)
     return (weights @ value.squeeze(0)).view(query.shape)
+
+
+def with_softcap(attention: MaskedAttention, softcap: float | None) -> MaskedAttention:
+    """No fused operator caps its scores."""
+    return attention if softcap is None else partial(matmul_attention, softcap=softcap)
 
 
 class FlatAttention:
@@ -73,7 +87,8 @@ class FlatAttention:
         self._codec = codec or CacheCodec()
 
     def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache:
-        size = ((self._spare_block + 1) * self._block_size, group.kv_heads, group.head_dim)
+        width = group.head_dim + self._codec.extra_columns
+        size = ((self._spare_block + 1) * self._block_size, group.kv_heads, width)
         dtype = self._codec.stored_dtype(dtype)
         return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
 
@@ -107,7 +122,8 @@ class FlatAttention:
         written, places, token_owners = description[: 3 * tokens].view(3, tokens).unbind()
         write_slots = written * self._block_size + places
         if not blocks:  # kept apart, so that no tensor is empty
-            return _Prefill(write_slots.long(), None, self._mask(token_owners, positions, [], [], group))
+            mask = self._mask(token_owners, positions, [], [], group)
+            return _Prefill(write_slots.long(), None, mask, group.softcap)
         block_ids, owners, firsts, ends = description[3 * tokens :].view(4, blocks).unbind()
         key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
         unwritten = key_positions >= ends[:, None]
@@ -116,12 +132,14 @@ class FlatAttention:
             mask = self._mask(
                 token_owners, positions, [key_owners.flatten()], [key_positions.flatten()], group
             )
-            return _Prefill(write_slots.long(), block_ids, mask)
+            return _Prefill(write_slots.long(), block_ids, mask, group.softcap)
         if group.window is not None:
             unwritten = unwritten | (key_positions < ends[:, None] - group.window)
         mapping = (torch.arange(tokens, device=device)[:, None] == owners).float()
         hidden = unwritten[:, None, None, :]
-        return _Decode(write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden)
+        return _Decode(
+            write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden, group.softcap
+        )
 
     def _mask(
         self,
@@ -171,14 +189,16 @@ class FlatAttention:
             key = torch.cat([self._gather(cache.keys, prepared.block_ids).flatten(0, 1), key])
             value = torch.cat([self._gather(cache.values, prepared.block_ids).flatten(0, 1), value])
         query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-        return self._masked_attention(query, key, value, prepared.mask, scale).squeeze(0).transpose(0, 1)
+        attention = with_softcap(self._masked_attention, prepared.softcap)
+        return attention(query, key, value, prepared.mask, scale).squeeze(0).transpose(0, 1)
 
     def _decode(self, cache: LayerCache, prepared: _Decode, query: Tensor, scale: float) -> Tensor:
         """A softmax within each block, then rescaled to its owner's largest score and summed by owner."""
         rows, heads, head_dim = query.shape
         keys, values = (self._gather(stored, prepared.block_ids).transpose(1, 2) for stored in cache)
         queries = (query * scale).index_select(0, prepared.owners).unflatten(1, (keys.shape[1], -1))
-        scores = (queries @ keys.transpose(2, 3)).float().masked_fill(prepared.hidden, _MASKED)
+        scores = _capped((queries @ keys.transpose(2, 3)).float(), prepared.softcap)
+        scores = scores.masked_fill(prepared.hidden, _MASKED)
         peak = scores.amax(-1, keepdim=True)
         weights = (scores - peak).exp()
         mass = weights.sum(-1).flatten(1)

@@ -62,15 +62,10 @@ class ModelStep:
         return self.end(run_layers(attend), description)
 
     def begin(self, kind: ShapeKind, tokens: int, blocks: int, description: Tensor) -> Begun:
-        description = description[: -self._row_floats(tokens)].int()
-        token_ids, positions, slots = description[: 3 * tokens].view(3, tokens).unbind()
-        sampled = self._state.last_tokens.index_select(0, slots)
-        token_ids = torch.where(token_ids == PENDING, sampled, token_ids)
+        token_ids, positions, contexts = self._read(tokens, description)
         prepared = {}
         for group in self._groups:
-            shared = self._attention.prepare(
-                kind, tokens, blocks, description[3 * tokens :], positions, group
-            )
+            shared = self._attention.prepare(kind, tokens, blocks, contexts, positions, group)
             prepared.update(dict.fromkeys(group.layers, shared))
         hidden, calls = self._parts.embed(token_ids.long(), positions.long())
         return Begun(hidden, calls, prepared)
@@ -91,6 +86,13 @@ class ModelStep:
         overwrite(state.hidden, rows)
         overwrite(state.finite, finite := rows.float().sum(-1).isfinite().float())
         return finite
+
+    def _read(self, tokens: int, description: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The token ids, their positions, and the attention's part."""
+        description = description[: -self._row_floats(tokens)].int()
+        token_ids, positions, slots = description[: 3 * tokens].view(3, tokens).unbind()
+        sampled = self._state.last_tokens.index_select(0, slots)
+        return torch.where(token_ids == PENDING, sampled, token_ids), positions, description[3 * tokens :]
 
     def _row_floats(self, tokens: int) -> int:
         most_rows, width = self._state.row_inputs.shape

@@ -28,16 +28,19 @@ def run_prompt(
     hidden, calls = parts.embed(device.upload(np.array(token_ids)[positions]), device.upload(positions))
 
     distance = positions[:, None] - np.arange(length)
-    masks = {}
+    attends = {}
     for group in groups:
         mask = np.where((distance >= 0) & (distance < (group.window or length)), 0, -np.inf)
-        masks.update(dict.fromkeys(group.layers, device.upload(mask.astype(np.float32)).to(hidden.dtype)))
+        attend = partial(_attend, device.upload(mask.astype(np.float32)).to(hidden.dtype)[None, None], group)
+        attends.update(dict.fromkeys(group.layers, attend))
     for index, layer in enumerate(parts.layers):
-        hidden = call_layer(layer, hidden, calls[index], attend=partial(_attend, masks[index][None, None]))
+        hidden = call_layer(layer, hidden, calls[index], attends[index])
     parts.head(hidden)
     device.synchronize()
 
 
-def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend(
+    mask: Tensor, group: CacheGroup, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    return matmul_attention(query, key, value, mask, scale).squeeze(0).transpose(0, 1)
+    return matmul_attention(query, key, value, mask, scale, group.softcap).squeeze(0).transpose(0, 1)

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tgi_server.model.anatomy import Anatomy
+from tgi_server.model.attention import BOUND, Attend
+
 
 class LayerCall(NamedTuple):
     """What the model passes to a layer, besides the hidden states."""
@@ -60,12 +63,13 @@ class _StandIn(nn.Module):
 class ModelParts:
     """Hidden states are [1, tokens, hidden_size]."""
 
-    def __init__(self, model: Any, layers_name: str, layers_return_tuples: bool) -> None:
+    def __init__(self, model: Any, anatomy: Anatomy) -> None:
         self.model = model
-        self.layers = model.get_submodule(layers_name)
+        self.layers = model.get_submodule(anatomy.layers_name)
+        self._embedding_size = anatomy.parameters[f"{anatomy.table_name}.weight"][1]
         self._exchange = _Exchange()
-        stand_ins = [_StandIn(layer, self._exchange, layers_return_tuples) for layer in self.layers]
-        model.set_submodule(layers_name, nn.ModuleList(stand_ins))
+        stand_ins = [_StandIn(layer, self._exchange, anatomy.layers_return_tuples) for layer in self.layers]
+        model.set_submodule(anatomy.layers_name, nn.ModuleList(stand_ins))
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
         inputs = self._call(
@@ -76,7 +80,12 @@ class ModelParts:
     def head(self, hidden: Tensor) -> Tensor:
         """Logits, [tokens, vocabulary], from what the last layer gave."""
         positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-        return self._call(self.model, hidden, inputs_embeds=hidden, position_ids=positions)[0].logits[0]
+        inputs = self._like_embeddings(hidden)
+        return self._call(self.model, hidden, inputs_embeds=inputs, position_ids=positions)[0].logits[0]
+
+    def _like_embeddings(self, hidden: Tensor) -> Tensor:
+        """For a call whose input plays no part. Some models embed in fewer dimensions than their layers'."""
+        return hidden[..., : self._embedding_size]
 
     def _call(
         self, module: Any, layer_output: Tensor | None, **inputs: Tensor
@@ -88,7 +97,9 @@ class ModelParts:
         return result, seen
 
 
-def call_layer(layer: nn.Module, hidden: Tensor, call: LayerCall, **attention_keywords: Any) -> Tensor:
+def call_layer(layer: nn.Module, hidden: Tensor, call: LayerCall, attend: Attend) -> Tensor:
+    BOUND.attend = attend
     # Straight to `forward`: a layer's `__call__` only adds gradient checkpointing.
-    output = layer.forward(hidden, *call.args, **call.kwargs, **attention_keywords)
+    output = layer.forward(hidden, *call.args, **call.kwargs)
+    BOUND.attend = None
     return output[0] if isinstance(output, tuple) else output

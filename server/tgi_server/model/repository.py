@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tgi_protocol.adapters import CONFIG_NAME, WEIGHTS_NAMES, AdapterFiles
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError, ValidationError, is_full_disk
+from tgi_server.artifacts.manifest import model_folder
 from tgi_server.model.download_progress import show_progress, without_progress_bars
 from tgi_server.model.hub_cache import find_hub_cache
 
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 
 
 class WeightFiles(NamedTuple):
@@ -45,22 +46,29 @@ class Repository:
         self.tokenizer_folder = self.folder
         if not (self.folder / "config.json").is_file() and (self.folder / CONFIG_NAME).is_file():
             self._open_base(config)
+        if config.tokenizer_override is not None:
+            self.tokenizer_folder = _tokenizer_folder(config, config.tokenizer_override)
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self._settings.model_id} has no config.json: name a transformers model.")
         self.weights_folder = Path(config.weights_cache_override or self.folder).expanduser()
         if not self.weights_folder.is_dir():
             raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
 
+    @property
+    def answers_questions(self) -> bool:
+        """Whether it is an encoder that finds spans."""
+        return "ForQuestionAnswering" in str(read_json(self.folder / "config.json").get("architectures"))
+
     def _open(self, config: Config) -> None:
         self._settings = config
         self._commit: str | None = None
         if Path(config.model_id).expanduser().is_dir():
-            self.folder = Path(config.model_id).expanduser()
+            self.folder = model_folder(Path(config.model_id).expanduser())
             if config.revision is not None:
                 logger.info("--revision has no effect: %s is a folder.", config.model_id)
         else:
             with without_progress_bars():
-                self.folder = _download(config, _SMALL_FILES + ["*.py"] * config.trust_remote_code)
+                self.folder = _download(config, SMALL_FILES + ["*.py"] * config.trust_remote_code)
             self._commit = self.folder.name
 
     def _open_base(self, config: Config) -> None:
@@ -110,6 +118,14 @@ class Repository:
             if (self.weights_folder / single_name).is_file():
                 break
         return WeightFiles(self.weights_folder, [single_name])
+
+
+def _tokenizer_folder(config: Config, path: str) -> Path:
+    if Path(path).expanduser().is_dir():
+        return Path(path).expanduser()
+    with without_progress_bars():
+        patterns = SMALL_FILES + ["*.py"] * config.trust_remote_code
+        return _download(replace(config, model_id=path, revision=None), patterns, flag="--tokenizer-override")
 
 
 def adapter_folder(config: Config, path: str, revision: str | None) -> Path:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tgi_protocol.config import Config
 from tgi_server.devices.base import Device
 from tgi_server.engine.step import Chunk, ChunkResult, Step
+from tgi_server.model.attention import PagedAttention
 from tgi_server.model.forward import ModelStep, OwnLayers
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.state import allocate_state
@@ -26,12 +27,14 @@ class _Ticket(NamedTuple):
 
 
 class ModelRunner:
+    _step_type = ModelStep
+
     def __init__(self, parts: ModelParts, plan: Plan, device: Device, config: Config) -> None:
-        attention = device.make_attention(plan.limits)
+        attention = self._make_attention(plan, device)
         self.state = allocate_state(plan, attention, device.torch_device)
         self._device = device
         self._transfers = Transfers(plan, attention)
-        self._model = ModelStep(
+        self._model = self._step_type(
             parts, attention, plan.model.cache_groups, self.state, device, self._transfers
         )
         sizes = (shape.tokens for shape in plan.buckets.sample)
@@ -69,6 +72,9 @@ class ModelRunner:
 
     def cpu_fallbacks(self) -> int:
         return self._device.cpu_fallbacks()
+
+    def _make_attention(self, plan: Plan, device: Device) -> PagedAttention:
+        return device.make_attention(plan.limits)
 
     def _logits(self, rows: int) -> Tensor:
         return self._model.logits(self._first_rows[rows])

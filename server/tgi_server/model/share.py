@@ -39,7 +39,7 @@ class Share:
 
     def take_apart(self, model: Any, anatomy: Anatomy) -> ModelParts:
         """Once they have loaded."""
-        return ModelParts(model, anatomy.layers_name, anatomy.layers_return_tuples)
+        return ModelParts(model, anatomy)
 
 
 WHOLE = Share()

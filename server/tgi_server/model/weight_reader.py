@@ -25,6 +25,10 @@ class WeightReader:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
+    def is_packed(self, name: str) -> bool:
+        """If so, it is [outputs, inputs] even where its layer holds it the other way round."""
+        return False
+
     def shape(self, name: str) -> tuple[int, ...]:
         path = self._files[name]
         if _is_pickle(path):

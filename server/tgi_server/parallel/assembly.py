@@ -85,12 +85,12 @@ class Rank:
         before = device.peak_memory()
         self._loaded = load_rank(self._blueprint, RankShare(anatomy, seat), seat.index)
         parts, model, runner, peak, handlers, *_ = self._loaded
-        assert isinstance(parts, StageParts)
         sizes = map(format_bytes, (plan.memory.weights, before, peak))
         logger.info("Rank %d has loaded its %s of weights; its peak went from %s to %s.", seat.index, *sizes)
         if device.compiles_each_shape and seat.mesh.tensor * seat.mesh.data > 1:
             runner = RehearsingRunner(runner, plan.buckets, device, seat)
         if seat.mesh.pipeline > 1:
+            assert isinstance(parts, StageParts)
             parts.incoming = torch.zeros_like(model.state.hidden) if seat.stage else None
             runner = StageRunner(runner, parts.incoming, model.state.hidden, device, seat)
         copies = (

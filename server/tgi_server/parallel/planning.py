@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.mesh import Mesh, Seat
-from tgi_server.model.anatomy import Anatomy, weightless_model
+from tgi_server.model.anatomy import Anatomy
+from tgi_server.model.building import weightless_model
 from tgi_server.model.linear import frozen, is_transposed
 from tgi_server.model.parts import call_layer
 from tgi_server.model.repository import first_line

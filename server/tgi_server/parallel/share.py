@@ -24,7 +24,7 @@ class StageParts(ModelParts):
     """A later stage starts from `incoming`, a fixed buffer that the stage before it fills."""
 
     def __init__(self, model: Any, anatomy: Anatomy, layers: range) -> None:
-        super().__init__(model, anatomy.layers_name, anatomy.layers_return_tuples)
+        super().__init__(model, anatomy)
         self._own = slice(layers.start, layers.stop)
         self.layers = self.layers[self._own]
         self.incoming: Tensor | None = None
@@ -35,7 +35,7 @@ class StageParts(ModelParts):
         else:
             hidden = self.incoming[None, : len(token_ids)].clone()
             # The model still works out what its layers need of the positions.
-            inputs = {"inputs_embeds": hidden.clone(), "position_ids": positions[None]}
+            inputs = {"inputs_embeds": self._like_embeddings(hidden).clone(), "position_ids": positions[None]}
             calls = [call for _, call in self._call(self.model.base_model, None, **inputs)[1]]
         return hidden, calls[self._own]
 

@@ -1,18 +1,22 @@
 """The shapes: ladders of sizes, thinned until they are few enough to warm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tgi_protocol.config import Config
-from tgi_server.plan.facts import DeviceFacts, ModelFacts
+from tgi_server.plan.facts import DeviceFacts, ModelFacts, RunnerKind
 from tgi_server.plan.limits import Limits, ceil_div
 
 MAX_MODEL_SHAPES = 64
 # Tokens of context, on average over a step: those of a benchmark, and a little more than those of a chat.
 _SHORT, _USUAL = 256, 768
+
+# The fallback runner copies its rows out of the pool, and this keeps the copy to a part of the pool's size.
+_DENSE_DIVISOR = 2
 
 ShapeKind = Literal["prefill", "decode", "sample"]
 
@@ -22,6 +26,8 @@ class Shape(Struct, frozen=True, order=True):
     prefill: `tokens` of any number of prompts, packed, and `blocks` of context cached before them.
     decode: `tokens` rows of one token, and the `blocks` of all their contexts in one list.
     sample: `tokens` rows through the head and the sampler.
+
+    For the fallback runner a prefill is of one prompt, and `blocks` is each row's width, new tokens included.
     """
 
     kind: ShapeKind
@@ -79,6 +85,11 @@ def most_blocks(limits: Limits, rows: int) -> int:
     return min(rows * limits.blocks_per_request, limits.pool_blocks)
 
 
+def dense_blocks(limits: Limits) -> int:
+    """The most that the rows of one of the fallback runner's steps take, padding included."""
+    return max(most_blocks(limits, limits.decode_rows) // _DENSE_DIVISOR, limits.blocks_per_request)
+
+
 def with_shapes(buckets: Buckets, shapes: Sequence[Shape]) -> Buckets:
     """These in place of all but the largest. They may be from a launch with other limits."""
 
@@ -125,8 +136,28 @@ def _flat_shapes(limits: Limits, multiples: tuple[int, int], thinning: int) -> s
     return shapes | {Shape("decode", rows, blocks) for blocks in ladder(most, rows * usual, coarse - 1)}
 
 
-def plan_buckets(config: Config, limits: Limits, attends_in_place: bool) -> Buckets:
+def _dense_shapes(limits: Limits, multiples: tuple[int, int], thinning: int, whole: bool) -> set[Shape]:
+    """With `whole`, a prompt is read from its start, in one step."""
+    size, thinning = limits.block_size, thinning + 2
+    widths = ladder(limits.blocks_per_request, ceil_div(multiples[0], size), thinning)
+    lengths = {blocks: limits.row_width(blocks) for blocks in widths}
+    chunks = ladder(limits.max_batch_prefill_tokens, multiples[0], thinning + 1)
+    prefill = {
+        Shape("prefill", length if whole else min(tokens, length), blocks)
+        for blocks, length in lengths.items()
+        for tokens in chunks
+    }
+    rows = {1, *ladder(limits.decode_rows, multiples[1], thinning)}
+    decode = {Shape("decode", count, blocks) for count in rows for blocks in widths}
+    return prefill | {shape for shape in decode if shape.tokens * shape.blocks <= dense_blocks(limits)}
+
+
+def plan_buckets(
+    config: Config, limits: Limits, attends_in_place: bool, runner: RunnerKind = "paged"
+) -> Buckets:
     draw = _in_place_shapes if attends_in_place else _flat_shapes
+    if runner != "paged":
+        draw = partial(_dense_shapes, whole=runner == "optimum-habana")
     thinning, steps = -1, multiples(config, limits)
     while len(shapes := sorted(draw(limits, steps, thinning))) > MAX_MODEL_SHAPES:
         thinning += 1

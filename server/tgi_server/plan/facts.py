@@ -1,9 +1,13 @@
 """What a plan needs to know of the model and of the device."""
 
-from msgspec import Struct
+from typing import Literal
 
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1}
+from msgspec import Struct
+from msgspec.structs import replace
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
 TRAINING_HEAD_ROWS = 64  # in one piece
+CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
@@ -14,6 +18,7 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     window: int | None = None  # a token sees this many tokens, itself included
+    softcap: float | None = None  # scores are squeezed to within this
 
 
 class LinearFacts(Struct, frozen=True, kw_only=True):
@@ -31,6 +36,18 @@ class AdapterFacts(Struct, frozen=True):
     shares_passes: bool = False
 
 
+class VisionFacts(Struct, frozen=True, kw_only=True):
+    """An image is cut into tiles, which go through the tower one at a time."""
+
+    parameters: int
+    tile_pixels: int  # along a side
+    workspace_values: int
+
+
+# The last two are the fallback runner's, on transformers' model classes and on optimum-habana's.
+RunnerKind = Literal["paged", "dense", "optimum-habana"]
+
+
 class ModelFacts(Struct, frozen=True, kw_only=True):
     checkpoint_dtype: str
     max_positions: int | None
@@ -42,6 +59,13 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     cache_groups: tuple[CacheGroup, ...]
     linears: tuple[LinearFacts, ...] = ()
     adapters: AdapterFacts = AdapterFacts()
+    runner: RunnerKind = "paged"
+    runner_reason: str = "its layers use transformers' attention interface"
+    vision: VisionFacts | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.runner != "paged"
 
     @property
     def linears_by_name(self) -> dict[str, LinearFacts]:
@@ -93,6 +117,10 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
     quantization: Quantization = Quantization()
+
+    def with_cache(self, kv_cache_dtype: str | None) -> "DeviceFacts":
+        stored = CACHE_DTYPES.get(kv_cache_dtype or "")
+        return replace(self, quantization=replace(self.quantization, cache_dtype=stored))
 
     @property
     def cache_dtype(self) -> str:

@@ -32,6 +32,10 @@ class Limits(Struct, frozen=True, kw_only=True):
         # A request's last token is sampled and never fed back, so it takes no place in the cache.
         return ceil_div(self.max_total_tokens - 1, self.block_size)
 
+    def row_width(self, blocks: int) -> int:
+        """In the fallback runner. A model may have no more positions than a request."""
+        return min(blocks * self.block_size, self.max_total_tokens - 1)
+
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
@@ -79,6 +83,13 @@ def derive_limits(config: Config, model: ModelFacts, device: DeviceFacts, budget
     pool_blocks = max(budget // block_size, ceil_div(total - 1, block_size))
     batch_size = min(wanted_batch_size(config), pool_blocks)
     prefill = config.max_batch_prefill_tokens or device.default_prefill_tokens
+    if model.runner == "optimum-habana":
+        if config.max_batch_prefill_tokens is not None and prefill < total - 1:
+            raise ConfigError(
+                "--max-batch-prefill-tokens cannot be honoured: optimum-habana's models read a prompt in one "
+                f"step. Remove it, or lower --max-total-tokens to {prefill + 1}."
+            )
+        prefill = total - 1
     return Limits(
         max_input_tokens=config.max_input_tokens or total - 1,
         max_total_tokens=total,

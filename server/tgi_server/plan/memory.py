@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tgi_server.plan.buckets import most_blocks
+from tgi_server.plan.buckets import dense_blocks, most_blocks
 from tgi_server.plan.facts import DTYPE_BYTES, TRAINING_HEAD_ROWS, CacheGroup, DeviceFacts, ModelFacts
 from tgi_server.plan.limits import Limits
 
@@ -45,11 +45,15 @@ def weight_bytes(model: ModelFacts, device: DeviceFacts) -> int:
         + sum(linear.outputs for linear in quantized) * _FLOAT  # at most a scale for each channel
         + (model.linear_parameters - codes) * DTYPE_BYTES[device.linear_dtype]
         + model.other_parameters * DTYPE_BYTES[device.dtype]
+        + (model.vision.parameters if model.vision else 0) * DTYPE_BYTES[device.linear_dtype]
     )
 
 
 def cache_bytes_per_token(model: ModelFacts, device: DeviceFacts) -> int:
-    return model.cached_values_per_token * DTYPE_BYTES[device.cache_dtype]
+    scales = sum(2 * len(group.layers) * group.kv_heads for group in model.cache_groups)
+    return model.cached_values_per_token * DTYPE_BYTES[device.cache_dtype] + scales * (
+        device.cache_dtype == "int8"
+    )
 
 
 def plan_memory(limits: Limits, model: ModelFacts, device: DeviceFacts) -> Memory:
@@ -111,9 +115,22 @@ def _workspace_bytes(limits: Limits, model: ModelFacts, device: DeviceFacts) -> 
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * value
     if device.quantization.linears:
         layer += tokens * model.widest_activation * (value + 1)  # an input's magnitudes, and its codes
-    if not device.attends_in_place:
+    if model.is_dense:
+        layer += _dense_bytes(limits, model, value)
+    elif not device.attends_in_place:
         layer += max(_flat_attention_bytes(limits, group, device) for group in model.cache_groups)
+    if model.vision:
+        buffers += tokens * model.hidden_size * value
+        layer = max(layer, model.vision.workspace_values * _FLOAT)
     return buffers + max(layer, _LIVE_LOGITS * logits)
+
+
+def _dense_bytes(limits: Limits, model: ModelFacts, value: int) -> int:
+    """Every layer's padded copy of the cache, one of them twice over, and one layer's scores."""
+    copied = dense_blocks(limits) * limits.block_size * model.cached_values_per_token * value
+    pairs = min(limits.max_batch_prefill_tokens, limits.max_total_tokens) * limits.max_total_tokens
+    heads = max(group.heads for group in model.cache_groups)
+    return copied + 2 * copied // model.layers + pairs * heads * 2 * (value + _FLOAT)
 
 
 def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts) -> int:
@@ -127,6 +144,6 @@ def _flat_attention_bytes(limits: Limits, group: CacheGroup, device: DeviceFacts
     decode = listed * (per_block + 4 * group.heads * group.head_dim * value)
     keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
     # For each pair of a query and a key: the mask, what it is made from, and perhaps each head's score.
-    pair = value + 6 + device.prefill_keeps_scores * group.heads * (value + 2 * _FLOAT)
+    pair = value + 6 + bool(device.prefill_keeps_scores or group.softcap) * group.heads * (value + 2 * _FLOAT)
     prefill = keys * (2 * gathered_token + limits.max_batch_prefill_tokens * pair)
     return max(decode, prefill)

@@ -10,6 +10,7 @@ from tgi_protocol.errors import ConfigError
 from tgi_protocol.mesh import Mesh
 from tgi_protocol.sizes import format_bytes
 from tgi_server.plan.buckets import Buckets, plan_buckets
+from tgi_server.plan.by_hand import chosen_by_hand
 from tgi_server.plan.facts import DeviceFacts, ModelFacts
 from tgi_server.plan.limits import (
     Limits,
@@ -61,7 +62,9 @@ def make_plan(config: Config, model: ModelFacts, device: DeviceFacts) -> Plan:
     memory = plan_memory(limits, model, device)
     if not memory.fits:
         raise _refusal(config, limits, memory, model, device)
-    buckets = plan_buckets(config, limits, device.attends_in_place)
+    buckets = chosen_by_hand(
+        plan_buckets(config, limits, device.attends_in_place, model.runner), config, limits
+    )
     return Plan(model=model, device=device, limits=limits, buckets=buckets, memory=memory)
 
 

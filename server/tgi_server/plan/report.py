@@ -24,6 +24,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "unchecked": list(plan.device.quantization.unchecked),
         "execution": plan.device.execution,
         "execution_reason": plan.device.execution_reason,
+        "runner": plan.model.runner,
+        "image_tile_pixels": plan.model.vision and plan.model.vision.tile_pixels,
         "max_input_tokens": limits.max_input_tokens,
         "max_total_tokens": limits.max_total_tokens,
         "max_batch_prefill_tokens": limits.max_batch_prefill_tokens,
@@ -92,9 +94,12 @@ def _mesh_rows(plan: Plan) -> list[tuple[str, str]]:
 def describe(plan: Plan) -> list[tuple[str, str]]:
     device, limits, buckets = plan.device, plan.limits, plan.buckets
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
+    side = plan.model.vision and plan.model.vision.tile_pixels
     return [
         ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
         ("Execution", f"{device.execution} ({device.execution_reason})"),
+        ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
+        *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
         *_quantization_rows(plan),
         ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
         ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.decode_rows} rows"),
@@ -127,7 +132,7 @@ def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:
     quantization = plan.device.quantization
     rows = {
         f"{quantization.format} weights": quantization.linears and _describe_weights(plan),
-        "FP8 cache": quantization.cache_dtype,
+        f"{'int8' if quantization.cache_dtype == 'int8' else 'FP8'} cache": quantization.cache_dtype,
         "Not checked": "; ".join(quantization.unchecked),
     }
     return [(name, str(text)) for name, text in rows.items() if text]

@@ -35,10 +35,15 @@ class WarmSet:
         insort(self._warm[shape.kind], shape)
 
     def fit(self, kind: ShapeKind, tokens: int, blocks: int = 0) -> Shape:
+        if (shape := self.find(kind, tokens, blocks)) is None:
+            raise LookupError(f"No warm shape holds {Shape(kind, tokens, blocks)}")
+        return shape
+
+    def find(self, kind: ShapeKind, tokens: int, blocks: int) -> Shape | None:
         for shape in self._warm[kind]:
             if shape.tokens >= tokens and shape.blocks >= blocks:
                 return shape
-        raise LookupError(f"No warm shape holds {Shape(kind, tokens, blocks)}")
+        return None
 
     def fit_prompt_rows(self, rows: int) -> Shape:
         """For the head, after a prefill. More rows than any shape holds take several turns."""

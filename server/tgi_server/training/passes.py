@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from tgi_server.adapters.layers import Adapted, Routing
 from tgi_server.devices.base import Device
-from tgi_server.model.flat_attention import matmul_attention, torch_attention
+from tgi_server.model.flat_attention import matmul_attention, torch_attention, with_softcap
 from tgi_server.model.linear import leading_rows_frozen
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.plan.facts import TRAINING_HEAD_ROWS, ModelFacts
@@ -103,7 +103,7 @@ class Pass:
             )
             dtype = getattr(torch, device.facts.activation_dtype)
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)[None, None]
-            self._masks.update(dict.fromkeys(group.layers, mask))
+            self._masks.update(dict.fromkeys(group.layers, (mask, group.softcap)))
         if self._riders is not None:
             token_ids = torch.cat([self._riders.token_ids, token_ids])
             positions = torch.cat([self._riders.positions, positions])
@@ -121,9 +121,10 @@ class Pass:
         self._layers.append((entered, self._hidden))
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        own = (heads[self._front :].transpose(0, 1)[None] for heads in (query, key, value))
+        own = [heads[self._front :].transpose(0, 1)[None] for heads in (query, key, value)]
         attention: Any = matmul_attention if self._rig.device.compiles_each_shape else torch_attention
-        output = attention(*own, self._masks[layer], scale)[0].transpose(0, 1)
+        mask, softcap = self._masks[layer]
+        output = with_softcap(attention, softcap)(own[0], own[1], own[2], mask, scale)[0].transpose(0, 1)
         if self._riders is None:
             return output
         with torch.no_grad():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_server.plan.buckets import MAX_MODEL_SHAPES, Buckets, with_shapes
+from tgi_server.plan.by_hand import is_by_hand
 from tgi_server.plan.planner import Plan
 from tgi_server.plan.warm_set import WarmSet
 from tgi_server.tuning.needs import Needs, cost
@@ -21,6 +22,8 @@ def tune(plan: Plan, config: Config, count: int) -> Plan:
     """`plan` has the untuned shapes."""
     if not 2 <= count <= MAX_MODEL_SHAPES:
         raise ConfigError(f"--tune takes a number of shapes from 2 to {MAX_MODEL_SHAPES}; got {count}.")
+    if plan.model.is_dense or is_by_hand(config):
+        raise ConfigError("--tune cannot be honoured for the fallback runner, or with buckets given by hand.")
     store = Store(config, plan)
     try:
         if not (needs := Needs(dict(store.read().needs))):

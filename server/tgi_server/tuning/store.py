@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tgi_protocol.config import Config
 from tgi_server.devices.folders import configured_cache
 from tgi_server.plan.buckets import MAX_MODEL_SHAPES, Shape, multiples, with_shapes
+from tgi_server.plan.by_hand import is_by_hand
 from tgi_server.plan.planner import Plan
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Store:
 
 
 def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
-    if not config.tuned_shapes:
+    if not config.tuned_shapes or plan.model.is_dense or is_by_hand(config):
         return plan
     store = Store(config, plan)
     try:

@@ -23,7 +23,8 @@ class _Prepared(NamedTuple):
     tables: Tensor
     table_starts: Tensor
     positions: Tensor
-    window: int  # 0 for none
+    window: int  # 0 for none, like the next
+    softcap: float
 
 
 def supports(group: CacheGroup) -> bool:
@@ -63,12 +64,12 @@ class NativeAttention:
     ) -> _Prepared:
         # Copies, since the compiler would tie a graph to the offsets of views.
         tables, table_starts = description[tokens:].clone(), description[:tokens].clone()
-        return _Prepared(tables, table_starts, positions.clone(), group.window or 0)
+        return _Prepared(tables, table_starts, positions.clone(), group.window or 0, group.softcap or 0.0)
 
     def attend(
         self, cache: LayerCache, prepared: _Prepared, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        tables, table_starts, positions, window = prepared
+        tables, table_starts, positions, window, softcap = prepared
         return operators.attention(
-            query, key, value, cache.keys, cache.values, tables, table_starts, positions, scale, window
+            query, key, value, *cache, tables, table_starts, positions, scale, window, softcap
         )

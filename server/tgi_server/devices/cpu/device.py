@@ -13,6 +13,7 @@ from torch import Tensor
 from tgi_protocol.config import Config, Execution
 from tgi_protocol.errors import ConfigError
 from tgi_server.adapters.slots import Slots, SlotSizes
+from tgi_server.conflicts import refuse_settings
 from tgi_server.devices import dynamo
 from tgi_server.devices.base import Device, Function
 from tgi_server.devices.collectives import OrderedCollectives
@@ -44,7 +45,11 @@ class CpuDevice(Device):
         if quota := host.core_quota():
             torch.set_num_threads(min(quota, torch.get_num_threads()))
         self._has_kernels = build is not None and _load_kernels(build)
-        attends_in_place = self._has_kernels and all(map(attention.supports, model.cache_groups))
+        if config.execution == "graphs":
+            given = {"--execution graphs": config.kv_cache_dtype or model.is_dense}
+            refuse_settings(given, "the CPU's graphs need the paged runner, and a cache of 16 bits or more")
+        suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.is_dense
+        attends_in_place = self._has_kernels and suits_kernel and config.kv_cache_dtype is None
         execution, reason = _choose_execution(config.execution, attends_in_place)
         self._execution_was_asked = config.execution is not None
         self._recorded: list[RecordedLayers] = []
@@ -145,5 +150,5 @@ def _choose_execution(asked: Execution | None, has_kernels: bool) -> tuple[Execu
     return (
         ("graphs", "the fastest here")
         if has_kernels
-        else ("eager", "graphs need the CPU kernels, which are off or do not suit the model")
+        else ("eager", "graphs need the CPU kernels, which are off or do not suit the model or its cache")
     )

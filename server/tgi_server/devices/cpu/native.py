@@ -49,7 +49,7 @@ class _Attention(Structure):
         *_fields(c_void_p, "keys values"),
         ("places", POINTER(Places)),
         *_fields(c_int64, "heads kv_heads head_dim block_size window dtype"),
-        ("scale", c_float),
+        *_fields(c_float, "scale softcap"),
     )
 
 
@@ -86,14 +86,20 @@ def linear_arguments(
 
 
 def attention_arguments(
-    heads: Sequence[Tensor], keys: Tensor, values: Tensor, places: Places, scale: float, window: int
+    heads: Sequence[Tensor],
+    keys: Tensor,
+    values: Tensor,
+    places: Places,
+    scale: float,
+    window: int,
+    softcap: float = 0,
 ) -> Structure:
     """`heads` are the query, key, value and output, each [tokens, heads, head_dim]."""
     _, kv_heads, block_size, head_dim = values.shape
     return _Attention(
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
         *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(places)),
-        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale),
+        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale, softcap),
     )
 
 

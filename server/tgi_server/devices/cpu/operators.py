@@ -11,7 +11,7 @@ _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
 _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
 _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
-    "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window) -> Tensor"
+    "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window, float softcap=0) -> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor down, Tensor up, Tensor ranks, Tensor slots) -> Tensor"
@@ -55,11 +55,11 @@ def _attention(
 ) -> Tensor:
     if not query.dtype == key.dtype == value.dtype == torch.float32:
         raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
-    *lists, scale, window = others
+    lists, settings = others[:3], others[3:]
     heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
     output, places = _like_the_first(query), native.Places(*(tensor.data_ptr() for tensor in lists))
     native.attention(
-        native.attention_arguments([*heads, output], keys, values, places, scale, window), len(query)
+        native.attention_arguments([*heads, output], keys, values, places, *settings), len(query)
     )
     return output
 

@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 
 _RECIPE_CACHE_MEGABYTES = 8192
 _CARD_TYPES = "class/accel/accel*/device/device_type"
+_is_in_use = False
+
+
+def is_in_use() -> bool:
+    return _is_in_use
 
 
 def is_installed() -> bool:
@@ -36,6 +41,7 @@ def software_version() -> str | None:
 
 def load(config: Config, cache: Path) -> str | None:
     """Returns why no card can be used, or None. It does not yet take the card."""
+    global _is_in_use
     if not is_installed():
         return "Intel's Gaudi software (habana_frameworks) is not installed; the image has it"
     # Before the bridge loads: on an unfit driver it may hang, or fail without naming the cause.
@@ -62,6 +68,7 @@ def load(config: Config, cache: Path) -> str | None:
             f"Execution {mode.execution} needs PT_HPU_LAZY_MODE={mode.is_lazy:d}, but torch was imported "
             "in the other mode: set the variable before the process starts."
         )
+    _is_in_use = True
     return None
 
 

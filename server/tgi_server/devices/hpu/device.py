@@ -43,6 +43,7 @@ class HpuDevice(Device):
     steps_in_flight = 2
     collectives = _Hccl("hccl")
     compiles_each_shape = True
+    encoder_attention = "eager"
 
     def __init__(self, config: Config, model: ModelFacts) -> None:
         self._config = config

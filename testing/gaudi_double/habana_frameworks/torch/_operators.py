@@ -34,6 +34,29 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, 
     ).contiguous()
 
 
+@torch.library.custom_op("hpu::mixture_of_experts", mutates_args=())
+def experts(
+    hidden_states: Tensor,
+    expert_routing_table: Tensor,
+    router_weights: Tensor,
+    w12: list[Tensor],
+    w3: list[Tensor],
+    permuted_weights: bool,
+    activation: str,
+    experts_min: int,
+    experts_max: int,
+) -> Tensor:
+    assert (expert_routing_table.dtype, router_weights.dtype) == (torch.int64, hidden_states.dtype)
+    assert (permuted_weights, activation, hidden_states.dim()) == (True, "silu", 2)
+    calls["mixture_of_experts"] += 1
+    total = torch.zeros_like(hidden_states)
+    for number, first, last in zip(range(experts_min, experts_max + 1), w12, w3, strict=True):
+        rows, places = (expert_routing_table == number).nonzero().T
+        gate, up = (hidden_states[rows] @ first.T).chunk(2, -1)
+        total[rows] += (functional.silu(gate) * up) @ last.T * router_weights[rows, places, None]
+    return total
+
+
 def _keep_inputs(ctx, inputs, output):
     ctx.inputs = inputs
 
@@ -45,8 +68,8 @@ def _rms_norm_backward(ctx, gradient):
     return (factor * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(data.dtype), None, None
 
 
-# Of the three, the bridge's wrapper of this one alone is used with a gradient.
+# Of these, the bridge's wrapper of this one alone is used with a gradient.
 rms_norm.register_autograd(_rms_norm_backward, setup_context=_keep_inputs)
 
-for _operator in (rms_norm, rope, sdpa):
+for _operator in (rms_norm, rope, sdpa, experts):
     _operator.register_fake(lambda first, *_: first.new_empty(first.shape))

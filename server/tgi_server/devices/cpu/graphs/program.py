@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -55,8 +55,7 @@ class Attention(NamedTuple):
     keys: Tensor
     values: Tensor
     places: tuple[int, ...]  # the inputs that are the block tables, their starts and the positions
-    scale: float
-    window: int
+    settings: tuple[Any, ...]  # the scale, the window and the soft cap
     reads: tuple[Span, ...]  # query, key, value
     writes: tuple[Span]
 

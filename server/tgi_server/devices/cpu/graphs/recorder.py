@@ -140,10 +140,11 @@ class _Recorder(TorchDispatchMode):
             self.nodes.append(Arithmetic(Code.SUM, (read,), (target._replace(start=index, size=1),)))
 
     def _attention(self, result: Tensor, *args: Any) -> None:
-        query, key, value, keys, values, *places, scale, window = args
+        query, key, value, keys, values, *others = args
+        places, settings = others[:3], tuple(others[3:])
         reads = tuple(self.row_of(heads) for heads in (query, key, value))
         inputs = tuple(self._inputs[id(tensor)] for tensor in places)
-        self.nodes.append(Attention(keys, values, inputs, scale, window, reads, (self._new_row(result),)))
+        self.nodes.append(Attention(keys, values, inputs, settings, reads, (self._new_row(result),)))
 
     def _call(self, operator: Any, arguments: Any, result: Any) -> None:
         leaves, structure = tree_flatten(arguments)

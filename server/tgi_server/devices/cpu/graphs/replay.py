@@ -92,4 +92,4 @@ class Replay:
         spans, head_dim = (*node.reads, *node.writes), node.values.shape[-1]
         heads = [self._columns(self._frames, span).unflatten(1, (-1, head_dim)) for span in spans]
         places = self._places.setdefault(node.places, native.Places())
-        return native.attention_arguments(heads, node.keys, node.values, places, node.scale, node.window)
+        return native.attention_arguments(heads, node.keys, node.values, places, *node.settings)

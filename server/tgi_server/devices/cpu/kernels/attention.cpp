@@ -37,6 +37,15 @@ struct Rows {
   int count;
 };
 
+// To limit * tanh(score / limit).
+void cap(float* scores, int64_t length, float limit) {
+  for (int64_t at = 0; at < length; at += LANES) {
+    const Floats given = load(scores + at), decay = exponential((given < 0 ? given : -given) * (2 / limit));
+    const Floats size = limit * (1 - decay) / (1 + decay);
+    store(scores + at, given < 0 ? -size : size);
+  }
+}
+
 // Turns scores into unnormalised weights, and returns their sum.
 float weigh(float* scores, int64_t length) {
   Floats peaks = splat(-INFINITY), sums = {};
@@ -95,6 +104,7 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
   for (int row = 0; row < ROWS; row++) {
     const int64_t token = (first_row + row) / group;
     float* own = scores + row * length;
+    if (p.softcap) cap(own, length, p.softcap);
     std::fill(own, own + p.first_visible(token) - begin, -INFINITY);
     std::fill(own + p.positions[token] + 1 - begin, own + length, -INFINITY);
     totals[row] = weigh(own, length);

@@ -30,7 +30,7 @@ struct Attention {
   void *keys, *values;
   const Places* places;
   int64_t heads, kv_heads, head_dim, block_size, window, dtype;
-  float scale;
+  float scale, softcap;  // the second is 0 for none, like the window
 };
 
 struct Lora {

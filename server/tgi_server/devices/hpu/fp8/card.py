@@ -11,6 +11,7 @@ from tgi_server.devices.hpu.fp8.inc import IncMeasurer, IncQuantizer
 from tgi_server.devices.hpu.fp8.linear import DynamicQuantizer
 from tgi_server.devices.hpu.fp8.quant_config import read_quant_config
 from tgi_server.devices.hpu.fp8.selection import chosen_linears, refuse, select, with_fp8
+from tgi_server.model import cache_codecs
 from tgi_server.model.attention import CacheCodec
 from tgi_server.model.quantizer import Measurer, Quantizer
 from tgi_server.plan.facts import DeviceFacts, ModelFacts
@@ -42,8 +43,8 @@ def make_measurer(path: str, model: ModelFacts, facts: DeviceFacts, card_name: s
 
 
 def cache_codec(facts: DeviceFacts, card_name: str) -> CacheCodec:
-    if facts.cache_dtype == facts.dtype:
-        return CacheCodec()
+    if not facts.cache_dtype.startswith("float8"):
+        return cache_codecs.cache_codec(facts)
     dtype = getattr(torch, facts.cache_dtype)
     return Fp8Codec(dtype, largest_value(card_name, dtype))
 

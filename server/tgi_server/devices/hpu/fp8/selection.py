@@ -19,8 +19,6 @@ from tgi_server.plan.facts import DeviceFacts, ModelFacts, Quantization
 
 logger = logging.getLogger(__name__)
 
-_CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
-
 
 class Selection(NamedTuple):
     linears: tuple[str, ...] = ()
@@ -34,7 +32,9 @@ def asked_by(config: Config) -> list[str]:
     settings = {
         "QUANT_CONFIG": config.quant_config,
         "--quantize fp8": config.quantize if config.quantize == "fp8" else None,
-        f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype,
+        f"--kv-cache-dtype {config.kv_cache_dtype}": None
+        if config.kv_cache_dtype == "int8"
+        else config.kv_cache_dtype,
     }
     return [name for name, value in settings.items() if value is not None]
 
@@ -49,7 +49,10 @@ def refuse(config: Config, cause: str, fix: str) -> None:
 
 
 def refuse_without_gaudi(config: Config) -> None:
-    refuse(config, "FP8 needs a Gaudi 2 or 3", "use such a card (`plan` needs only --device-memory 96GiB)")
+    weights_only = replace(config, kv_cache_dtype=None)
+    refuse(
+        weights_only, "FP8 needs a Gaudi 2 or 3", "use such a card (`plan` needs only --device-memory 96GiB)"
+    )
 
 
 def cache_key(config: Config) -> list[str]:
@@ -127,7 +130,6 @@ def with_fp8(facts: DeviceFacts, config: Config, selection: Selection) -> Device
     quantization = Quantization(
         linears=frozenset(selection.linears),
         method=method,
-        cache_dtype=config.kv_cache_dtype and _CACHE_DTYPES[config.kv_cache_dtype],
         unchecked=selection.unchecked,
     )
     return replace(facts, quantization=quantization)

@@ -1,0 +1,91 @@
+import PIL.Image
+import PIL.ImageDraw
+import pytest
+
+from families import VISION_FAMILIES
+from references import model_copy
+from tgi_server import LLM, RequestError, SamplingParams
+from vision_models import SMOLVLM, VisionReference, data_url, picture, png, save_vision_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
+LIMITS = {"dtype": "float32", "max_total_tokens": 400, "max_batch_prefill_tokens": 48, "max_batch_size": 8}
+# The last two are of one size, and so have the same tokens.
+SETS = [[], [picture(90, 30)], [picture(33, 70), picture(200, 3)], [picture(50, 50, 1)], [picture(50, 50, 2)]]
+
+
+@pytest.fixture(scope="module", params=VISION_FAMILIES, ids=lambda family: family.name)
+def folder(request, tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp("vision"), request.param)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, **LIMITS, max_image_pixels=10_000, max_images=2) as opened:
+        yield opened
+
+
+def turn(*images, text="What is it?"):
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def check(result, stock, images, count=8):
+    prompt, answer, logprobs = stock.greedy(result.prompt, images, count, add_special_tokens=False)
+    [output] = result.outputs
+    assert (result.prompt_token_ids, output.token_ids) == (prompt, answer)
+    assert [max(each.values()) for each in output.logprobs] == pytest.approx(logprobs, abs=2e-3)
+
+
+@pytest.mark.parity
+def test_images_of_all_sizes_in_one_batch_equal_transformers_also_from_the_prefix_cache(llm, folder):
+    stock = VisionReference(folder)
+    results = llm.chat([turn(*images) for images in SETS], GREEDY)
+    for result, images in zip(results, SETS, strict=True):
+        check(result, stock, images)
+    assert llm.chat([turn(*map(png, images)) for images in SETS], GREEDY) == results
+    marked = llm.generate(f"Look ![]({data_url(SETS[1][0])}) here", GREEDY)[0]
+    assert marked.prompt == "Look <image> here"
+    check(marked, stock, SETS[1])
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("size", ["num_shard", "pipeline_parallel_size"])
+def test_so_they_do_on_two_ranks(folder, size):
+    with LLM(folder, **LIMITS, **{size: 2}) as llm:
+        check(llm.chat(turn(*SETS[2]), GREEDY)[0], VisionReference(folder), SETS[2])
+
+
+@pytest.mark.parametrize(
+    ("messages", "params", "message"),
+    [
+        (turn(picture(101, 100)), {}, "image 1 cannot be used: .* at most 10000 pixels"),
+        (
+            turn(picture(9, 9), png(picture(40, 40))[:-900]),
+            {},
+            "image 2 cannot be used: it must be a whole file",
+        ),
+        (turn(b"%!PS-Adobe-3.0 EPSF-3.0"), {}, "one of PNG"),
+        (turn(picture(999, 1)), {}, "at most 200 times"),
+        (turn(*[picture(9, 9)] * 3), {}, "at most 2 images"),
+        (turn(picture(9, 9), text="<image>"), {}, "cannot also be in the text"),
+        (turn(picture(9, 9)), {"truncate_prompt_tokens": 10}, "would cut into an image"),
+    ],
+)
+def test_a_bad_image_is_named(llm, messages, params, message):
+    with pytest.raises(RequestError, match=message):
+        llm.chat(messages, SamplingParams(**params))
+
+
+@pytest.mark.release
+def test_smolvlm_on_its_real_weights(tmp_path):
+    folder = model_copy(SMOLVLM, tmp_path, {"preprocessor_config.json": {"size": {"longest_edge": 1024}}})
+    image = PIL.Image.new("RGB", (400, 180), "white")
+    PIL.ImageDraw.Draw(image).ellipse((130, 20, 270, 160), "red")
+    with LLM(folder, dtype="float32", max_total_tokens=512) as llm:
+        [result] = llm.chat(turn(image, text="What colour is the circle?"), GREEDY)
+    stock = VisionReference(folder)
+    assert result.prompt == stock.processor.apply_chat_template(
+        turn(image, text="What colour is the circle?"), add_generation_prompt=True
+    )
+    check(result, stock, [image])
+    assert "red" in result.outputs[0].text.lower()

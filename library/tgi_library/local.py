@@ -1,0 +1,103 @@
+"""One rank, on a thread of this process."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+
+from tgi_library.backend import Backend
+from tgi_protocol.child import THREAD_STACK_BYTES
+from tgi_protocol.config import Config
+from tgi_protocol.messages import Command, Request, Update
+from tgi_router.balance import Replica
+from tgi_router.dispatch import Dispatcher
+from tgi_server.assembly import draw_up
+from tgi_server.engine.loop import EngineLoop
+from tgi_server.startup import assemble_from
+from tgi_text.validation import Validator
+
+_POLL_SECONDS = 0.1
+
+
+class _Link:
+    def __init__(self, loop: EngineLoop) -> None:
+        self._loop = loop
+
+    def submit(self, request: Request) -> None:
+        self._loop.send(Command(submit=(request,)))
+
+    def cancel(self, request_id: int) -> None:
+        self._loop.send(Command(cancel=(request_id,)))
+
+
+@contextlib.asynccontextmanager
+async def open_local(config: Config, dispatcher: Dispatcher) -> AsyncIterator[Backend]:
+    threading.stack_size(THREAD_STACK_BYTES)
+    thread = _EngineThread(config)
+    thread.start()
+    try:
+        loop, backend = await asyncio.wrap_future(thread.opened)
+        tell = asyncio.get_running_loop().call_soon_threadsafe
+
+        def deliver(update: Update) -> None:
+            for output in update.outputs:
+                dispatcher.deliver(output)
+
+        def listen(update: Update) -> None:
+            if update.outputs:
+                tell(deliver, update)
+
+        loop.attach(listen)
+        dispatcher.attach(Replica(_Link(loop)))
+        yield backend
+    finally:
+        thread.stop()
+        await asyncio.to_thread(thread.join)
+
+
+class _EngineThread(threading.Thread):
+    """All that touches the device happens here, as some devices keep their state by thread."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(name="engine", daemon=True)
+        self.opened: Future[tuple[EngineLoop, Backend]] = Future()
+        self._ended: Future[None] = Future()
+        self._config = config
+        self._loop: EngineLoop | None = None
+        self._is_stopping = False
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._loop is not None:
+            self._loop.stop()
+
+    def run(self) -> None:
+        self.opened.set_running_or_notify_cancel()
+        try:
+            self._serve()
+        except BaseException as error:
+            (self._ended if self.opened.done() else self.opened).set_exception(error)
+
+    def _serve(self) -> None:
+        blueprint = draw_up(self._config)
+        engine, info = assemble_from(blueprint)
+        while not engine.warmup.ready and not self._is_stopping:
+            engine.warmup.warm_next()
+        self._loop = loop = EngineLoop(engine)
+        calls = {name: call for plugin in engine.plugins for name, call in plugin.remote_calls().items()}
+
+        async def ask(name: str, data: bytes) -> bytes:
+            return await asyncio.to_thread(calls[name], data)
+
+        async def watch() -> None:
+            await asyncio.shield(asyncio.wrap_future(self._ended))
+
+        async def finish_warmup() -> None:
+            while not engine.warmup.done and not self._ended.done():
+                await asyncio.sleep(_POLL_SECONDS)
+
+        if not self._is_stopping:
+            validator = Validator.for_engine(info, blueprint.config)
+            self.opened.set_result((loop, Backend(info, validator, ask, watch, finish_warmup)))
+            loop.run()

@@ -1,0 +1,56 @@
+"""DeepSeek 2's rotary embedding, without complex numbers."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tgi_patches.experts import DEEPSEEK
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target, parts_named
+from tgi_patches.probe import functions_called
+
+_FUNCTION = "apply_rotary_emb"
+_TARGETS = tuple(Target.of("deepseek_v2", name) for name in ("DeepseekV2RotaryEmbedding.forward", _FUNCTION))
+
+
+class _RealRotary(nn.Module):
+    def forward(self: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        angles = position_ids[:, None, :, None].float() * self.inv_freq.float()
+        return angles.cos() * self.attention_scaling, angles.sin() * self.attention_scaling
+
+
+def _rotate_both(query: Tensor, key: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    """Neighbours are pairs. Their results come apart, alike in both, which no dot product can tell."""
+    cos, sin = angles
+
+    def rotate(heads: Tensor) -> Tensor:
+        real, imaginary = heads.unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1).to(heads.dtype)
+
+    return rotate(query), rotate(key)
+
+
+def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
+    edits.set(rotary, "__class__", _RealRotary)
+    module = sys.modules[type(model).__module__]
+    stock = getattr(vars(module)[_FUNCTION], "stock", vars(module)[_FUNCTION])
+
+    def rotate(query: Tensor, key: Tensor, angles: Any) -> Any:
+        """The process may have a stock model too."""
+        return (stock if isinstance(angles, Tensor) else _rotate_both)(query, key, angles)
+
+    vars(rotate)["stock"] = stock
+    edits.set(module, _FUNCTION, rotate)
+
+
+PATCH = Patch(
+    targets=_TARGETS,
+    reason="the stock rotation multiplies complex numbers, which a card does not have",
+    releases=">=5.0.0.dev0",
+    can_go_when="DeepSeek 2 rotates with a cosine and a sine, as DeepSeek 3 does",
+    find=lambda model, _: parts_named(model, _TARGETS),
+    apply=_apply,
+    examples=(Example("deepseek_v2", DEEPSEEK),),
+    is_needed=lambda model: functions_called(model)["polar"] > 0,
+)

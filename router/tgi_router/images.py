@@ -1,0 +1,126 @@
+"""Gets a prompt's images. A URL is a stranger's word, so it reaches only what the operator has allowed."""
+
+import asyncio
+import base64
+import binascii
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import aiohttp
+from msgspec import msgpack
+
+from tgi_protocol import VERSION
+from tgi_protocol.config import Config
+from tgi_protocol.errors import ValidationError
+from tgi_protocol.messages import READ_IMAGE
+from tgi_text.images import SeenImage, take_images
+
+Ask = Callable[[str, bytes], Awaitable[bytes]]
+
+_FETCH_SECONDS = 10
+_MOST_REDIRECTS = 5
+_GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
+
+
+def is_public(host: str) -> bool:
+    """IPv6 has several ways to carry an IPv4 address, and all of those are refused."""
+    address = ipaddress.ip_address(host.partition("%")[0])
+    if isinstance(address, ipaddress.IPv6Address):
+        return address.is_global and address in _GLOBAL_UNICAST and not (address.sixtofour or address.teredo)
+    return address.is_global and not address.is_multicast
+
+
+class ImageFetcher:
+    """`charge` hears of the bytes as they come, and may refuse them."""
+
+    def __init__(self, config: Config, ask: Ask, charge: Callable[[int], None] = lambda _: None) -> None:
+        self._config = config
+        self._ask = ask
+        self._charge = charge
+
+    async def read(self, prompt: Any, marker: str) -> tuple[Any, list[SeenImage]]:
+        prompt, sources = take_images(prompt, marker)
+        if len(sources) > (most := self._config.max_images):
+            raise ValidationError(
+                f"a prompt must have at most {most} images (--max-images). Given: {len(sources)}"
+            )
+        images = []
+        for number, source in enumerate(sources, 1):
+            try:
+                data = await self._get(source)
+                images.append(SeenImage(data, msgpack.decode(await self._ask(READ_IMAGE, data))))
+            except ValidationError as error:
+                raise ValidationError(f"image {number} cannot be used: {error}") from None
+        return prompt, images
+
+    async def _get(self, source: str | bytes) -> bytes:
+        if isinstance(source, bytes):
+            return self._counted(source)
+        scheme, _, rest = source.strip().partition(":")
+        if scheme.lower() == "data":
+            return self._counted(_decode_data(rest))
+        if scheme.lower() == "file":
+            return self._counted(await asyncio.to_thread(self._read_file, rest))
+        if scheme.lower() not in ("http", "https"):
+            raise ValidationError("its URL must start with data:, https:, http: or file:")
+        try:
+            return await self._download(source.strip())
+        except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
+            raise ValidationError(f"it could not be fetched ({type(error).__name__})") from None
+
+    def _counted(self, data: bytes, before: int = 0) -> bytes:
+        if before + len(data) > (most := self._config.max_image_bytes):
+            raise ValidationError(f"it must have at most {most} bytes (--max-image-bytes)")
+        self._charge(len(data))
+        return data
+
+    def _read_file(self, location: str) -> bytes:
+        if self._config.image_dir is None:
+            raise ValidationError("file: URLs are off, as no --image-dir is given")
+        # One message for all, so that it tells nothing of what lies outside.
+        absent = ValidationError("it is not a file within --image-dir")
+        try:
+            folder = Path(self._config.image_dir).expanduser().resolve()
+            path = (folder / unquote(location.removeprefix("//"))).resolve()
+            if not (path.is_relative_to(folder) and path.is_file()):
+                raise absent
+            with path.open("rb") as file:
+                return file.read(self._config.max_image_bytes + 1)
+        except (OSError, ValueError, RuntimeError):
+            raise absent from None
+
+    async def _download(self, url: str) -> bytes:
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=self._open_socket, happy_eyeballs_delay=None),
+            timeout=aiohttp.ClientTimeout(total=_FETCH_SECONDS),
+            headers={"User-Agent": f"tgi-hpu/{VERSION}", "Accept-Encoding": "identity"},
+            auto_decompress=False,
+        )
+        async with session, session.get(url, max_redirects=_MOST_REDIRECTS) as reply:
+            if reply.status != 200:
+                raise ValidationError(f"its server answers with HTTP {reply.status}")
+            data = bytearray()
+            async for piece in reply.content.iter_any():
+                data += self._counted(piece, len(data))
+            return bytes(data)
+
+    def _open_socket(self, destination: Any) -> socket.socket:
+        """Every connection passes here, with the very address that a name or a redirect has led to."""
+        family, kind, protocol, _, address = destination
+        if not (self._config.allow_private_image_urls or is_public(address[0])):
+            raise ValidationError("its address is private, and --allow-private-image-urls is not given")
+        return socket.socket(family, kind, protocol)
+
+
+def _decode_data(text: str) -> bytes:
+    header, _, content = text.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return base64.b64decode("".join(content.split()).rstrip("=") + "==")
+    except (binascii.Error, ValueError):
+        pass
+    raise ValidationError("a data: URL must be in base64, as in data:image/png;base64,...")

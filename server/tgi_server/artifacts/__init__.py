@@ -1,0 +1,1 @@
+"""A model with its plan and its compiled code, in one folder."""

@@ -1,0 +1,56 @@
+"""A model's files as an artifact has them: safetensors in the served precision, with nothing left to merge."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tgi_protocol.config import Config
+from tgi_server.adapters.sources import read_at_start
+from tgi_server.model.anatomy import study
+from tgi_server.model.building import weightless_model
+from tgi_server.model.checkpoint import DTYPE_KEYS, Checkpoint
+from tgi_server.model.linear import is_transposed
+from tgi_server.model.repository import read_json
+from tgi_server.model.saving import save_description, save_weights
+from tgi_server.model.source import Source
+
+
+def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
+    folder.mkdir()
+    if not config.random_weights:
+        save_weights(folder, _converted(checkpoint, config, getattr(torch, dtype)))
+    described = read_json(checkpoint.folder / "config.json") | json.loads(config.config_override or "{}")
+    described.pop("quantization_config", None)
+    save_description(folder, checkpoint, described | dict.fromkeys(DTYPE_KEYS, dtype))
+
+
+def _converted(checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Under their stored names, which every release of transformers reads."""
+    facts, reader = study(checkpoint.model_config, config.trust_remote_code).facts, checkpoint.weights()
+    assert reader is not None
+    model = weightless_model(checkpoint.model_config, config.trust_remote_code, facts.runner)
+    files = checkpoint.merged_adapter
+    merge = None if files is None else read_at_start(config.model_id, files, facts)
+    source = Source(model, reader, dtype, merge=merge)
+    written: set[str] = set()
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        owner, _, kind = name.rpartition(".")
+        turned, stored = (
+            kind == "weight" and is_transposed(model.get_submodule(owner)),
+            source.stored_name(name),
+        )
+        if stored is not None and stored in written:  # it is tied, and only a merged adapter can set it apart
+            if files is None or torch.equal(source.read(name), reader.read(stored).to(dtype)):
+                continue
+            stored = name
+        tensor = source.read(name, transpose=turned)
+        assert stored is not None
+        written.add(stored)
+        yield stored, tensor.T if turned else tensor
+    for stored in reader:
+        if stored not in written:
+            tensor = reader.read(stored)
+            yield stored, tensor.to(dtype) if tensor.is_floating_point() and tensor.dim() > 1 else tensor

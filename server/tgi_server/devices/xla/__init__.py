@@ -1,0 +1,1 @@
+"""XLA, through JAX and torchax: the way to a TPU."""

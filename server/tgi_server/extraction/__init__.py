@@ -1,0 +1,1 @@
+"""Extractive question answering, with an encoder such as BERT."""

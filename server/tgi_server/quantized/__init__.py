@@ -1,0 +1,1 @@
+"""Checkpoints that are stored quantized: reading them, and writing one."""

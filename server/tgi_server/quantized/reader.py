@@ -1,0 +1,60 @@
+"""A quantized checkpoint, read as if it held the weights that its codes stand for."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from tgi_protocol.errors import StartupError
+from tgi_server.model.repository import first_line
+from tgi_server.model.weight_reader import WeightReader
+from tgi_server.quantized.schemes import Scheme
+
+_SCALES = {"scales", "weight_scale", "weight_scale_inv"}
+
+
+class DequantizingReader(WeightReader):
+    def __init__(self, files: list[Path], scheme: Scheme) -> None:
+        super().__init__(files)
+        self._stored = WeightReader(files)
+        self._scheme = scheme
+        self._last: dict[str, Tensor] = {}
+        parts = defaultdict(list)
+        for name in self._stored:
+            layer, _, part = name.rpartition(".")
+            parts[f"{layer}.weight"].append(part)
+        self._parts = {weight: own for weight, own in parts.items() if _SCALES.intersection(own)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts or name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._parts
+        for name in self._stored:
+            layer, _, part = name.rpartition(".")
+            if part == "bias" or f"{layer}.weight" not in self._parts:
+                yield name
+
+    def is_packed(self, name: str) -> bool:
+        return "qweight" in self._parts.get(name, ())
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._weight(name).shape) if name in self._parts else self._stored.shape(name)
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
+        return self._weight(name)[index] if name in self._parts else self._stored.read(name, index)
+
+    def _weight(self, name: str) -> Tensor:
+        if name not in self._last:
+            self._last.clear()
+            layer = name.removesuffix(".weight")
+            parts = {part: self._stored.read(f"{layer}.{part}") for part in self._parts[name]}
+            try:
+                self._last[name] = self._scheme.dequantize(parts)
+            except (LookupError, RuntimeError, ValueError, AssertionError, ZeroDivisionError) as error:
+                raise StartupError(
+                    f"{layer} is not stored in {self._scheme.method} as config.json describes it "
+                    f"({type(error).__name__}: {first_line(error)}): they do not belong together."
+                ) from None
+        return self._last[name]

@@ -1,0 +1,59 @@
+"""A vision model without its text model: its size for the plan, and then its weights."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from tgi_server.blueprint import Blueprint
+from tgi_server.model.building import parameters_on_meta, safe_copy
+from tgi_server.model.linear import frozen, is_linear
+from tgi_server.model.loading import load_linears, load_the_rest
+from tgi_server.model.source import Source
+from tgi_server.plan.facts import VisionFacts
+from tgi_server.vision.families import TOWERS, Tower
+
+_LIVE_WIDEST = 3
+
+
+def vision_facts(whole_config: Any) -> VisionFacts:
+    vision = whole_config.vision_config
+    patches = (vision.image_size // vision.patch_size) ** 2 + 1
+    widths = (
+        _LIVE_WIDEST * vision.intermediate_size
+        + vision.num_hidden_layers * vision.hidden_size
+        + 2 * vision.num_attention_heads * patches
+    )
+    return VisionFacts(
+        parameters=sum(each.numel() for each in _build(whole_config, "eager").base_model.parameters()),
+        tile_pixels=vision.image_size,
+        workspace_values=patches * widths,
+    )
+
+
+def load_tower(blueprint: Blueprint) -> Tower:
+    _, checkpoint, _, device, _ = blueprint
+    whole = _build(checkpoint.vision_config, device.encoder_attention)
+    tower, reader = TOWERS[whole.config.model_type](whole.base_model), checkpoint.weights()
+    exact, source = (
+        Source(whole, reader, dtype) for dtype in (torch.float32, getattr(torch, device.facts.dtype))
+    )
+    on_host = tuple(f"{whole.base_model_prefix}.{name}" for name in tower.on_host)
+    for name, _ in list(whole.named_parameters()):
+        if name.startswith(on_host):
+            owner, _, own = name.rpartition(".")
+            setattr(whole.get_submodule(owner), own, frozen(exact.read(name).clone()))
+    for name in [name for name, module in whole.named_modules() if is_linear(module)]:
+        load_linears(whole, (name,), source, device.pack_linear)
+    load_the_rest(whole, source, device)
+    return tower
+
+
+def _build(whole_config: Any, attention: str) -> Any:
+    config = safe_copy(whole_config)
+    config.text_config = safe_copy(config.text_config)
+    with parameters_on_meta():
+        whole = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
+    setattr(whole.base_model, TOWERS[config.model_type].text_part, None)
+    whole.lm_head = None
+    return whole.eval().requires_grad_(False)

@@ -1,0 +1,163 @@
+"""The families that are served, each with a small checkpoint in `save_model`'s terms.
+
+docs/models.md has the table that `python testing/families.py` prints.
+"""
+
+from typing import NamedTuple
+
+from model_configs import LLAMA_3_1_8B
+
+
+class Family(NamedTuple):
+    name: str
+    model_type: str
+    covers: str = ""
+    config: dict = {}  # noqa: RUF012
+    runner: str = "paged"
+    needs_transformers_5: bool = False
+
+
+_WINDOW = {"sliding_window": 21}
+_QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "moe_intermediate_size": 16,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA_3_ROPE = LLAMA_3_1_8B["rope_scaling"] | {"original_max_position_embeddings": 32}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1 + at / 4 for at in range(8)], "long_factor": [4.0] * 8}
+_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 8, **_WINDOW}
+
+FAMILIES = (
+    Family(
+        "Llama 2", "llama", "linear RoPE scaling", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    ),
+    Family("Llama 3", "llama", "its RoPE scaling", {"rope_scaling": _LLAMA_3_ROPE}),
+    Family("Mistral", "mistral", "a sliding window", _WINDOW),
+    Family(
+        "Qwen 2",
+        "qwen2",
+        "a window in some layers",
+        {"use_sliding_window": True, "max_window_layers": 1, **_WINDOW},
+    ),
+    Family("Qwen 3", "qwen3", "YaRN", {"head_dim": 16, "rope_scaling": _YARN}),
+    Family("Gemma", "gemma", "", {"head_dim": 16}),
+    Family(
+        "Gemma 2",
+        "gemma2",
+        "windows, soft-capping",
+        _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    ),
+    Family(
+        "Gemma 3",
+        "gemma3_text",
+        "windows, two kinds of RoPE",
+        _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    Family(
+        "Phi-3",
+        "phi3",
+        "LongRoPE",
+        {"pad_token_id": 0, "original_max_position_embeddings": 128, "rope_scaling": _LONG_ROPE},
+    ),
+    Family("GPT-2", "gpt2"),
+    Family("OPT", "opt", "a narrower embedding", {"ffn_dim": 104, "word_embed_proj_dim": 48}),
+    Family("GPT-NeoX", "gpt_neox", "partial RoPE"),
+    Family("Falcon", "falcon", "one key for all heads", needs_transformers_5=True),
+    Family(
+        "Falcon 40B",
+        "falcon",
+        "grouped keys",
+        {"new_decoder_architecture": True, "num_kv_heads": 2},
+        needs_transformers_5=True,
+    ),
+    Family("StarCoder 2", "starcoder2", "a sliding window", _WINDOW),
+    Family(
+        "Mixtral",
+        "mixtral",
+        "dynamic RoPE",
+        {"num_local_experts": 4, "head_dim": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
+    Family(
+        "Qwen 2 MoE",
+        "qwen2_moe",
+        "a shared expert",
+        _QWEN_MOE | {"shared_expert_intermediate_size": 32},
+        needs_transformers_5=True,
+    ),
+    Family("Qwen 3 MoE", "qwen3_moe", "", _QWEN_MOE),
+    Family(
+        "DeepSeek 2",
+        "deepseek_v2",
+        "latent attention, groups of experts",
+        _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "DeepSeek 3",
+        "deepseek_v3",
+        "the same, and a router's bias",
+        _DEEPSEEK | {"q_lora_rank": 24, "rope_scaling": _YARN},
+        needs_transformers_5=True,
+    ),
+    Family("Bloom", "bloom", "ALiBi", runner="dense"),
+    Family("MPT", "mpt", "ALiBi", {"max_seq_len": 128}, runner="dense"),
+    Family(
+        "Falcon RW",
+        "falcon",
+        "ALiBi",
+        {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+        runner="dense",
+    ),
+    Family("GPT-J", "gptj", "", {"rotary_dim": 8}, needs_transformers_5=True),
+    Family("CodeGen", "codegen", "", {"rotary_dim": 8}, needs_transformers_5=True),
+)
+BY_NAME = {family.name: family for family in FAMILIES}
+
+_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+VISION_FAMILIES = (
+    Family(
+        "LLaVA-NeXT",
+        "llava_next",
+        "images",
+        {
+            "vision_config": {"model_type": "clip_vision_model", **_TOWER},
+            "image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [32, 96]],
+        },
+    ),
+    Family("SmolVLM", "idefics3", "images", {"vision_config": _TOWER, "scale_factor": 2}),
+)
+
+
+def table():
+    rows = ["| Family | `model_type` | Runner | Tested with | Needs transformers |", "|---|---|---|---|---|"]
+    for each in (*FAMILIES, *VISION_FAMILIES):
+        runner, release = (
+            "fallback" if each.runner == "dense" else each.runner,
+            "5" * each.needs_transformers_5,
+        )
+        rows.append(
+            f"| {each.name} | `{each.model_type}` | {runner} | {each.covers} | {release} |".replace("  ", " ")
+        )
+    return "\n".join(rows)
+
+
+if __name__ == "__main__":
+    print(table())
