@@ -1,4 +1,4 @@
-# Two targets: `gaudi`, the default, and `cpu`. docs/image.md has the arguments.
+# Three targets: `gaudi`, the default, `gaudi-optimum` and `cpu`. docs/image.md has the arguments.
 
 ARG HABANA_VERSION=1.24.1
 ARG PYTORCH_VERSION=2.11.0
@@ -62,3 +62,12 @@ EXPOSE 80
 HEALTHCHECK --interval=15s --timeout=10s --start-period=2h CMD ["python3", "-m", "tgi_launcher.health"]
 ENTRYPOINT ["text-generation-launcher"]
 CMD ["--json-output"]
+
+# It holds transformers at 4.55, which is why it is not in the default.
+FROM gaudi AS gaudi-optimum
+COPY . /tmp/source
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[optimum-habana]" \
+    && rm -rf /tmp/source
+
+# The last stage is the default.
+FROM gaudi AS default

@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 # Installed first, so that the range in pyproject.toml does not fetch some other build.
 TORCH ?= torch==2.13.0
-# The Dockerfile's target: gaudi or cpu.
+# The Dockerfile's target: gaudi, gaudi-optimum or cpu.
 TARGET ?= gaudi
 IMAGE ?= tgi-hpu:$(TARGET)
 DOCKER ?= docker

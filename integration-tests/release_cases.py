@@ -3,6 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
+from families import VISION_FAMILIES, Family
 from model_configs import LLAMA_3_1_8B
 from references import GPT2, SMOLLM
 
@@ -12,6 +13,7 @@ class Model(NamedTuple):
     hub_id: str
     # For a card's model: the small checkpoint, in `save_model`'s terms, that the double serves in its place.
     small: dict | None = None
+    vision: Family | None = None  # its request then has an image
 
 
 class Precision(NamedTuple):
@@ -55,6 +57,8 @@ CARD_MODELS = (
     Model("llama2", "meta-llama/Llama-2-7b-chat-hf", {"num_key_value_heads": 4}),
     Model("llama3", "meta-llama/Llama-3.1-8B-Instruct", {"num_key_value_heads": 1, **_LLAMA_3}),
     Model("mistral", "mistralai/Mistral-7B-Instruct-v0.3", {"family": "mistral", "sliding_window": None}),
+    Model("mixtral", "mistralai/Mixtral-8x7B-Instruct-v0.1", {"family": "mixtral", "num_local_experts": 4, "head_dim": 16}),
+    Model("llava", "llava-hf/llava-v1.6-mistral-7b-hf", {}, VISION_FAMILIES[0]),
 )
 CARD_MODES = "compile", "graphs"
 

@@ -90,7 +90,9 @@ def test_with_the_gaudi_images_variables_a_missing_card_is_fatal(tmp_path):
 
 def test_the_default_target_is_gaudi_and_ends_as_the_tested_one_does():
     stages = dockerfile.stages()
-    assert list(stages) == ["cpu", "gaudi"]
+    assert list(stages) == ["cpu", "gaudi", "gaudi-optimum", "default"]
+    assert stages.pop("default") == [("FROM", "gaudi AS default")]
+    assert [keyword for keyword, _ in stages.pop("gaudi-optimum")] == ["FROM", "COPY", "RUN"]
     cpu, gaudi = (stage[stage.index(("WORKDIR", "/usr/src")) :] for stage in stages.values())
     assert cpu == gaudi
     assert dockerfile.command("gaudi", "CMD") == ["--json-output"]

@@ -13,11 +13,13 @@ from harness import SCRIPTS, launch, reference, run_command
 from release_cases import CASES
 from small_models import save_model
 from tgi_benchmark.scratch import Scratch
+from vision_models import VisionReference, data_url, picture, save_vision_model
 
 HAS_CARD = shutil.which("hl-smi") is not None
 LIMITS = "--max-total-tokens", "128", "--max-batch-size", "4", "--max-batch-prefill-tokens", "128"
 PARAMETERS = {"max_new_tokens": 10, "ignore_eos": True, "details": True, "decoder_input_details": True}
 REQUEST = {"inputs": "The ferry runs on Monday, Tuesday, Wednesday,", "parameters": PARAMETERS}
+IMAGE = picture(60, 25)
 LOAD = "--streams", "8", "--requests", "24", "--input-tokens", "70", "--output-tokens", "12", "--runs", "1"
 
 
@@ -42,23 +44,28 @@ def scripts_of(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path, request):
     model_id, name, env = case.model.hub_id, f"{case.model.name}-{case.precision.name}", {}
+    vision = case.model.vision
     # Intel's bridge loads with its own torch alone.
-    if case.model.small and not (HAS_CARD and case.stack.requirement is None):
-        model_id, name = save_model(tmp_path, vocab_size=50257, **case.model.small), f"small-{name}"
-        env = gaudi.environment(count=case.shards)
+    if case.model.small is not None and not (HAS_CARD and case.stack.requirement is None):
+        name, env = f"small-{name}", gaudi.environment(count=case.shards)
+        model_id = save_vision_model(tmp_path, vision) if vision else save_model(tmp_path, vocab_size=50257, **case.model.small)
+    # A real LLaVA's image is up to 2,928 tokens.
+    limits = LIMITS + ("--max-total-tokens", "4096") * bool(vision and not env)
+    body = REQUEST | {"inputs": f"![]({data_url(IMAGE)})" * bool(vision) + REQUEST["inputs"]}
     flags = "--device", case.device, "--execution", case.execution, *case.precision.flags, "--warmup", "full"
     flags += "--num-shard", str(case.shards)
     tolerance = case.precision.tolerance
     if case.shards > 1 and "--quantize" in flags:  # each shard has scales of its own
         name += f"-{case.shards}shards"
-    with launch(model_id, *LIMITS, *flags, env=env, scripts=scripts_of(case.stack)) as server:
+    with launch(model_id, *limits, *flags, env=env, scripts=scripts_of(case.stack)) as server:
 
         def ask(_=None):
-            return server.http.post("/generate", json=REQUEST).raise_for_status().json()
+            return server.http.post("/generate", json=body).raise_for_status().json()
 
         alone = ask()
         tokens = alone["details"]["prefill"] + alone["details"]["tokens"]
-        wanted = reference(model_id).logprobs([token["id"] for token in tokens])
+        ids = [token["id"] for token in tokens]
+        wanted = VisionReference(model_id).logprobs(ids, IMAGE) if vision else reference(model_id).logprobs(ids)
         assert [token["logprob"] for token in tokens[1:]] == pytest.approx(wanted, abs=tolerance)
         if request.config.getoption("--update-snapshots"):
             snapshot.record(name, alone)

@@ -105,3 +105,10 @@ class VisionReference:
             found.sequences[0, len(prompt) :].tolist(),
             [row.log_softmax(-1).max().item() for row in found.logits],
         )
+
+    def logprobs(self, ids, image):
+        """Of each token but the first."""
+        pixels = self.processor.image_processor([image], return_tensors="pt")
+        with torch.no_grad():
+            table = self.model(input_ids=torch.tensor([ids]), **pixels).logits[0].log_softmax(-1)
+        return [table[index, token].item() for index, token in enumerate(ids[1:])]

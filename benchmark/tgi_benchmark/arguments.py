@@ -28,6 +28,8 @@ _MODES = {
     "replicas": "measure replicas of one processor each against one",
     "adapters": "measure streams that use several LoRA adapters against the base model alone",
     "training": "measure fine-tuning's throughput against the latency of requests beside it",
+    "library": "measure LLM.generate against transformers' batched generate",
+    "start": "measure the time from a launch to the first token, from an artifact and without",
     "report": "show stored results again",
 }
 _SIZES = ("streams", "input_tokens", "output_tokens")
@@ -48,7 +50,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in ("quality", "host", "padding", "replicas", "adapters", "training"):
+    for name in ("quality", "host", "padding", "replicas", "adapters", "training", "library", "start"):
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts (default: Python's docs)"
@@ -62,6 +64,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["adapters"], "--adapters", 8, "adapters in use at once")
     _add_count(modes["adapters"], "--rank", 16, "their rank")
     _add_training(modes["training"])
+    _add_count(modes["library"], "--requests", 200, "prompts, of 16 to 256 tokens, that get 16 to 64")
+    _add_count(modes["library"], "--batch-size", 32, "of transformers")
+    for name in ("library", "start"):
+        _add_count(modes[name], "--runs", 2, "runs of each side, in turns")
     modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
     for mode in modes.values():
         mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")

@@ -26,6 +26,7 @@ from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
 from tgi_benchmark.replicas import measure_replicas
 from tgi_benchmark.results import Report, Server, Workload, read_report
+from tgi_benchmark.start import measure_start
 from tgi_benchmark.training.experiment import measure_training, settings_for
 from tgi_benchmark.works import WORKS
 from tgi_protocol import environment
@@ -104,6 +105,19 @@ def _training(arguments: Namespace) -> Report:
         workload,
     )
     return _report(arguments, workload, figures={"Training beside serving": figures})
+
+
+def _library(arguments: Namespace) -> Report:
+    from tgi_benchmark.library import measure_library  # it needs torch
+
+    workload = _own_workload(_seed(arguments), arguments.runs, requests=arguments.requests)
+    figures = measure_library(arguments.model, arguments.batch_size, workload)
+    return _report(arguments, workload, figures={"Seconds for all prompts": figures})
+
+
+def _start(arguments: Namespace) -> Report:
+    figures = {"Seconds to the first token": measure_start(arguments.model, arguments.runs)}
+    return _report(arguments, _own_workload(_seed(arguments), arguments.runs), figures=figures)
 
 
 def _padding(arguments: Namespace) -> Report:
@@ -210,5 +224,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "replicas": _replicas,
     "adapters": _adapters,
     "training": _training,
+    "library": _library,
+    "start": _start,
     "report": lambda arguments: read_report(arguments.results),
 }

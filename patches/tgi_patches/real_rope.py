@@ -15,14 +15,14 @@ _TARGETS = tuple(Target.of("deepseek_v2", name) for name in ("DeepseekV2RotaryEm
 
 
 class _RealRotary(nn.Module):
-    def forward(self: Any, hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self: Any, hidden: Tensor, position_ids: Tensor) -> Tensor:
         angles = position_ids[:, None, :, None].float() * self.inv_freq.float()
-        return angles.cos() * self.attention_scaling, angles.sin() * self.attention_scaling
+        return torch.cat([angles.cos(), angles.sin()], -1) * self.attention_scaling
 
 
-def _rotate_both(query: Tensor, key: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+def _rotate_both(query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, ...]:
     """Neighbours are pairs. Their results come apart, alike in both, which no dot product can tell."""
-    cos, sin = angles
+    cos, sin = angles.chunk(2, -1)
 
     def rotate(heads: Tensor) -> Tensor:
         real, imaginary = heads.unflatten(-1, (-1, 2)).unbind(-1)
@@ -36,9 +36,9 @@ def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
     module = sys.modules[type(model).__module__]
     stock = getattr(vars(module)[_FUNCTION], "stock", vars(module)[_FUNCTION])
 
-    def rotate(query: Tensor, key: Tensor, angles: Any) -> Any:
+    def rotate(query: Tensor, key: Tensor, angles: Tensor) -> Any:
         """The process may have a stock model too."""
-        return (stock if isinstance(angles, Tensor) else _rotate_both)(query, key, angles)
+        return (stock if angles.is_complex() else _rotate_both)(query, key, angles)
 
     vars(rotate)["stock"] = stock
     edits.set(module, _FUNCTION, rotate)

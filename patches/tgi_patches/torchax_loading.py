@@ -30,7 +30,14 @@ def load_torchax() -> Any:
     own = torchax.tensor.Tensor
     own.type_as = lambda tensor, other: tensor.to(other.dtype)
     own.flatten = _flatten
+    torchax.default_env().override_op_definition(torch.ops.aten.index_reduce, _index_reduce)
     return torchax
+
+
+def _index_reduce(start: Any, dim: int, index: Any, source: Any, reduce: str) -> Any:
+    """It has none. This is the one form that a step uses."""
+    assert (dim, reduce) == (0, "amax")
+    return start.apply_jax(lambda array: array.at[index.jax()].max(source.jax()))
 
 
 def _flatten(tensor: torch.Tensor, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:

@@ -7,7 +7,7 @@ import pytest
 
 import families
 from references import Reference
-from small_models import check_a_crowd, greedy, open_engine, save_family, save_model, token_ids
+from small_models import check_a_crowd, greedy, open_engine, run, save_family, save_model, token_ids
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
 from tgi_server.assembly import draw_up

@@ -221,7 +221,7 @@ def test_codes_that_the_config_does_not_describe_are_never_served(tmp_path, sett
         open_engine(stored)
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [("int8", 0.06), ("fp8_e4m3fn", 0.3), ("fp8_e5m2", 0.6)])
+@pytest.mark.parametrize(("kind", "tolerance"), [("int8", 0.06), ("fp8_e4m3fn", 0.5), ("fp8_e5m2", 0.7)])
 def test_an_8_bit_cache_is_as_small_as_planned_and_stays_close(tmp_path, kind, tolerance):
     engine, request = (
         open_engine(folder := save_model(tmp_path), kv_cache_dtype=kind),

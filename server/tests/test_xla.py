@@ -4,6 +4,7 @@ import importlib.util
 import multiprocessing
 import subprocess
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -36,9 +37,17 @@ DRAWN = Sampling(
 )
 
 
+def with_plain_errors(function, *arguments):
+    """To unpickle one of torchax's would import it."""
+    try:
+        return function(*arguments)
+    except Exception:
+        raise AssertionError(traceback.format_exc()) from None
+
+
 def apart(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result(timeout=900)
+        return pool.submit(with_plain_errors, function, *arguments).result(timeout=900)
 
 
 def open_warm(model_id, cache):

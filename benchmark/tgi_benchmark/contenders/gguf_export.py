@@ -46,6 +46,7 @@ def export(model_id: str, path: Path, kind: str) -> None:
         checkpoint.weights(),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
     )
+    assert weights is not None
     for name in weights:
         tensor = weights.read(name)
         # llama.cpp rotates neighbouring pairs, where transformers rotates the two halves of a head.

@@ -9,15 +9,15 @@ from tgi_benchmark.process import HOST, free_port, started
 from tgi_protocol import VERSION
 
 
-def launcher_command(model_id: str, *flags: str, launcher: str = "text-generation-launcher") -> list[str]:
-    return [launcher, "--model-id", model_id, *flags, "--warmup", "full", "--hostname", HOST, "--port"]
+def launcher_command(model_id: str, *flags: str, launcher: str = "text-generation-launcher", warmup: str = "full") -> list[str]:
+    return [launcher, "--model-id", model_id, *flags, "--warmup", warmup, "--hostname", HOST, "--port"]
 
 
 @contextmanager
-def serving(model_id: str, *flags: str) -> Iterator[str]:
+def serving(model_id: str, *flags: str, warmup: str = "full") -> Iterator[str]:
     """Its URL."""
     port = free_port()
-    with started([*launcher_command(model_id, *flags), str(port)], server_threads()) as server:
+    with started([*launcher_command(model_id, *flags, warmup=warmup), str(port)], server_threads()) as server:
         server.wait_until_ready(port, "/ready")
         yield f"http://{HOST}:{port}"
 

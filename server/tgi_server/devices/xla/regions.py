@@ -88,7 +88,8 @@ class JittedRegion:
 
     def _trace(self, swap: "_Swap", arguments: tuple[Any, ...], read: Any, written: Any, given: Any) -> Any:
         env = torchax.default_env()
-        swap.begin([*read, *written])
+        with torch.inference_mode(False):
+            swap.begin([*read, *written])
         with torch.inference_mode(False), torch.no_grad(), env, swap:
             result = self._region(
                 *(env.j2t_iso(given[at]) if at in given else each for at, each in enumerate(arguments))
