@@ -57,7 +57,11 @@ CARD_MODELS = (
     Model("llama2", "meta-llama/Llama-2-7b-chat-hf", {"num_key_value_heads": 4}),
     Model("llama3", "meta-llama/Llama-3.1-8B-Instruct", {"num_key_value_heads": 1, **_LLAMA_3}),
     Model("mistral", "mistralai/Mistral-7B-Instruct-v0.3", {"family": "mistral", "sliding_window": None}),
-    Model("mixtral", "mistralai/Mixtral-8x7B-Instruct-v0.1", {"family": "mixtral", "num_local_experts": 4, "head_dim": 16}),
+    Model(
+        "mixtral",
+        "mistralai/Mixtral-8x7B-Instruct-v0.1",
+        {"family": "mixtral", "num_local_experts": 4, "head_dim": 16},
+    ),
     Model("llava", "llava-hf/llava-v1.6-mistral-7b-hf", {}, VISION_FAMILIES[0]),
 )
 CARD_MODES = "compile", "graphs"

@@ -26,7 +26,11 @@ def export(folder, model_id, *flags, env=None):
 
 
 def files_of(folder):
-    return {path.relative_to(folder): path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.stat().st_mtime_ns
+        for path in Path(folder).rglob("*")
+        if path.is_file()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +43,17 @@ def exported(tmp_path_factory):
     for name, targets in ("merged", ["q_proj", "lm_head"]), ("beside", ["down_proj"]):
         torch.manual_seed(0)
         stock.model.lm_head.weight = torch.nn.Parameter(stock.model.lm_head.weight.clone())
-        tuned = peft.get_peft_model(stock.model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+        tuned = peft.get_peft_model(
+            stock.model, peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        )
         tuned.save_pretrained(folder / "source" / name, save_embedding_layers=False)
         stock.model = tuned.merge_and_unload()
         answers[name] = stock.greedy(PROMPT, 10, top_k=len(answers) + 1)
-    settings = {"lora_adapters": {"beside": folder / "source/beside"}, "max_total_tokens": 64, "decode_buckets": [3]}
+    settings = {
+        "lora_adapters": {"beside": folder / "source/beside"},
+        "max_total_tokens": 64,
+        "decode_buckets": [3],
+    }
     with LLM(folder / "source/merged", max_batch_size=4, **settings) as llm:
         llm.export(folder / "artifact")
         plan = llm.plan
@@ -52,7 +62,9 @@ def exported(tmp_path_factory):
 
 
 def answer(llm, **params):
-    return llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=10, **params))[0].outputs[0].token_ids
+    return (
+        llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=10, **params))[0].outputs[0].token_ids
+    )
 
 
 def test_it_starts_anywhere_with_its_plan_and_adapters_and_builds_nothing(exported, tmp_path):
@@ -93,7 +105,10 @@ def edit_manifest(folder, old, new):
         (lambda folder: (folder / "manifest.json").unlink(), "half-written"),
         (lambda folder: os.truncate(folder / "manifest.json", 99), "manifest.json cannot be read"),
         (lambda folder: edit_manifest(folder, ": 64", ": 65"), "manifest.json has been changed"),
-        (lambda folder: edit_manifest(folder, '"format_version": 1', '"format_version": 2'), "upgrade tgi-hpu"),
+        (
+            lambda folder: edit_manifest(folder, '"format_version": 1', '"format_version": 2'),
+            "upgrade tgi-hpu",
+        ),
         (lambda folder: flip_a_bit(folder / "model/model-00001.safetensors"), "safetensors has been changed"),
         (lambda folder: flip_a_bit(next(folder.glob("compiled/kernels/*.so"))), ".so has been changed"),
         (lambda folder: (folder / "model/tokenizer.json").unlink(), "tokenizer.json cannot be read"),
@@ -110,7 +125,9 @@ def test_format_1_opens_from_another_release_and_with_windows_line_ends(tmp_path
     for name, text in json.loads(VERSION_1.read_text()).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
-    (path := tmp_path / "manifest.json").write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    (path := tmp_path / "manifest.json").write_bytes(
+        b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n")
+    )
     with LLM.from_artifacts(tmp_path, tokenizer=SMOLLM) as llm:
         assert (len(answer(llm, ignore_eos=True)), llm.plan["max_total_tokens"]) == (10, 64)
 
@@ -118,7 +135,10 @@ def test_format_1_opens_from_another_release_and_with_windows_line_ends(tmp_path
 def test_an_export_overwrites_nothing(exported, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for folder in (tmp_path, exported[0]):
-        before, result = files_of(folder), run_command("text-generation-server", "export", folder, "--model-id", SMOLLM)
+        before, result = (
+            files_of(folder),
+            run_command("text-generation-server", "export", folder, "--model-id", SMOLLM),
+        )
         assert (result.returncode, "is not empty" in result.stderr, files_of(folder)) == (2, True, before)
 
 
@@ -126,10 +146,16 @@ def test_an_export_overwrites_nothing(exported, tmp_path):
 def test_the_launcher_serves_one_offline(tmp_path):
     (tmp_path / "artifact/compiled").mkdir(parents=True)  # as a stopped export leaves it
     folder = export(tmp_path / "artifact", SMOLLM, "--dtype", "float32", *LIMITS)
-    offline = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "COMPILE_CACHE": str(tmp_path / "cache")}
+    offline = {
+        "HF_HOME": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": "1",
+        "COMPILE_CACHE": str(tmp_path / "cache"),
+    }
     with launch(folder, env=offline) as server:
         stock, info = reference(SMOLLM), server.http.get("/info").json()
-        assert server.token_ids("Monday,", max_new_tokens=8) == stock.greedy(stock.tokenizer.encode("Monday,"), 8)
+        assert server.token_ids("Monday,", max_new_tokens=8) == stock.greedy(
+            stock.tokenizer.encode("Monday,"), 8
+        )
         assert info["max_total_tokens"] == 64
 
 

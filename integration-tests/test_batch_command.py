@@ -19,10 +19,17 @@ def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     entries = [{"Prompt": f"Day {number}:", "id": number} for number in range(24)]
     drawn = {"prompt_token_ids": [7, 8], "temperature": 1, "max_tokens": 5, "ignore_eos": True}
-    lines = ["{not json", "", json.dumps({"prompt": "a", "top_p": 7}), *map(json.dumps, [*entries, drawn, "Plain"])]
+    lines = [
+        "{not json",
+        "",
+        json.dumps({"prompt": "a", "top_p": 7}),
+        *map(json.dumps, [*entries, drawn, "Plain"]),
+    ]
     given.write_text("\ufeff" + "\r\n".join(lines))
     arguments = "batch", "--input", given, "--output", output, "--max-tokens", "12", *FLAGS
-    with subprocess.Popen([SCRIPTS / "text-generation-server", *arguments], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [SCRIPTS / "text-generation-server", *arguments], stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None and not (output.exists() and output.read_text().count("outputs") > 3):
             time.sleep(0.01)
         process.kill()

@@ -16,12 +16,24 @@ from vision_models import VisionReference, data_url, picture, save_vision_model
 
 pytestmark = local_only
 
-LIMITS = "--dtype", "float32", "--max-total-tokens", "256", "--max-batch-size", "4", "--max-batch-prefill-tokens", "64"
+LIMITS = (
+    "--dtype",
+    "float32",
+    "--max-total-tokens",
+    "256",
+    "--max-batch-size",
+    "4",
+    "--max-batch-prefill-tokens",
+    "64",
+)
 IMAGES = picture(90, 30), picture(33, 70), picture(64, 64)
 
 
 def chat(server, url):
-    parts = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}, {"type": "text", "text": "What?"}]
+    parts = [
+        {"type": "image_url", "image_url": {"url": url, "detail": "auto"}},
+        {"type": "text", "text": "What?"},
+    ]
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     messages = [{"role": "user", "content": parts}]
     return client.chat.completions.create(model="tgi", messages=messages, temperature=0, max_tokens=6)
@@ -35,22 +47,32 @@ def check_both_forms(server, folder, images):
         return [token.id for token in reply.details.tokens]
 
     with ThreadPoolExecutor(len(images)) as pool:
-        assert list(pool.map(generate, images)) == [stock.greedy("<image>What?", [each], 6)[1] for each in images]
+        assert list(pool.map(generate, images)) == [
+            stock.greedy("<image>What?", [each], 6)[1] for each in images
+        ]
     prompt, answer, _ = stock.greedy("user: <image>What?assistant:", [images[0]], 6)
     reply = chat(server, data_url(images[0]))
-    assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (len(prompt), stock.processor.decode(answer))
+    assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (
+        len(prompt),
+        stock.processor.decode(answer),
+    )
     assert server.metric("tgi_compilations_total", phase="serving") == 0
 
 
 def test_tgis_and_openais_forms_equal_transformers_and_a_private_url_is_refused(tmp_path):
     folder = save_vision_model(tmp_path, VISION_FAMILIES[0])
     IMAGES[0].save(tmp_path / "a.png")
-    mock = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path))
+    mock = http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    )
     threading.Thread(target=mock.serve_forever, daemon=True).start()
     with mock, launch(folder, *LIMITS, "--image-dir", folder) as server:
         check_both_forms(server, folder, IMAGES)
         assert chat(server, "file:a.png").choices == chat(server, data_url(IMAGES[0])).choices
-        for url, cause in (f"http://127.0.0.1:{mock.server_port}/a.png", "is private"), ("file:config.json", "one of PNG"):
+        for url, cause in (
+            (f"http://127.0.0.1:{mock.server_port}/a.png", "is private"),
+            ("file:config.json", "one of PNG"),
+        ):
             with pytest.raises(openai.APIStatusError, match=cause) as refusal:
                 chat(server, url)
             assert refusal.value.status_code < 500

@@ -48,7 +48,11 @@ def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path,
     # Intel's bridge loads with its own torch alone.
     if case.model.small is not None and not (HAS_CARD and case.stack.requirement is None):
         name, env = f"small-{name}", gaudi.environment(count=case.shards)
-        model_id = save_vision_model(tmp_path, vision) if vision else save_model(tmp_path, vocab_size=50257, **case.model.small)
+        model_id = (
+            save_vision_model(tmp_path, vision)
+            if vision
+            else save_model(tmp_path, vocab_size=50257, **case.model.small)
+        )
     # A real LLaVA's image is up to 2,928 tokens.
     limits = LIMITS + ("--max-total-tokens", "4096") * bool(vision and not env)
     body = REQUEST | {"inputs": f"![]({data_url(IMAGE)})" * bool(vision) + REQUEST["inputs"]}
@@ -65,7 +69,9 @@ def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path,
         alone = ask()
         tokens = alone["details"]["prefill"] + alone["details"]["tokens"]
         ids = [token["id"] for token in tokens]
-        wanted = VisionReference(model_id).logprobs(ids, IMAGE) if vision else reference(model_id).logprobs(ids)
+        wanted = (
+            VisionReference(model_id).logprobs(ids, IMAGE) if vision else reference(model_id).logprobs(ids)
+        )
         assert [token["logprob"] for token in tokens[1:]] == pytest.approx(wanted, abs=tolerance)
         if request.config.getoption("--update-snapshots"):
             snapshot.record(name, alone)

@@ -15,8 +15,13 @@ from tgi_benchmark.training.trainers import call
 def measure_start(model_id: str, runs: int) -> dict[str, dict[str, float]]:
     rows = {}
     with tempfile.TemporaryDirectory() as scratch, progress("Measuring", runs) as advance:
-        artifact, server = f"{scratch}/artifact", Path(sysconfig.get_path("scripts"), "text-generation-server")
-        export = subprocess.run([server, "export", artifact, "--model-id", model_id], capture_output=True, text=True)
+        artifact, server = (
+            f"{scratch}/artifact",
+            Path(sysconfig.get_path("scripts"), "text-generation-server"),
+        )
+        export = subprocess.run(
+            [server, "export", artifact, "--model-id", model_id], capture_output=True, text=True
+        )
         if export.returncode:
             raise BenchmarkError(f"The export failed: {last_line(export.stderr)}")
         for number in range(1, runs + 1):
@@ -28,6 +33,9 @@ def measure_start(model_id: str, runs: int) -> dict[str, dict[str, float]]:
 
 def _seconds_to_a_token(model_id: str) -> float:
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as cache, serving(model_id, "--compile-cache", cache, warmup="early") as url:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        serving(model_id, "--compile-cache", cache, warmup="early") as url,
+    ):
         call(f"{url}/generate", {"inputs": "Hello", "parameters": {"max_new_tokens": 1}})
         return time.perf_counter() - started

@@ -17,7 +17,14 @@ from test_gaudi_fp8 import mode_variables
 PACKAGES = (
     *("optimum-habana==1.21.*", "optimum==2.0.*", "transformers==4.55.*", "tokenizers==0.21.*"),
     *("huggingface-hub<1", "accelerate==1.10.1", "sentence-transformers==3.3.1", "peft==0.17.*"),
-    "kernels==0.9.*",
+    *(
+        "kernels==0.9.*",
+        "datasets==3.6.*",
+        "diffusers==0.35.1",
+        "importlib-metadata",
+        "zipp",
+        "sentencepiece",
+    ),
 )
 REQUESTS = greedy(0, 37, 40), greedy(1, 9, 12)
 
@@ -46,7 +53,13 @@ def serve(folder, execution, with_optimum):
 
     if with_optimum:
         extend_the_double()
-    settings = {"device": "hpu", "dtype": "float32", "execution": execution, "block_size": 16, "max_batch_size": 2}
+    settings = {
+        "device": "hpu",
+        "dtype": "float32",
+        "execution": execution,
+        "block_size": 16,
+        "max_batch_size": 2,
+    }
     engine = open_engine(folder, 2, **settings, warmup="full", max_batch_prefill_tokens=None)
     while not engine.warmup.done:
         engine.warmup.warm_next()
@@ -65,7 +78,9 @@ def serve(folder, execution, with_optimum):
 
 
 def expected(folder, classes):
-    answers = [Reference(folder).greedy(each.prompt_ids, each.max_new_tokens, eos_token_id=None) for each in REQUESTS]
+    answers = [
+        Reference(folder).greedy(each.prompt_ids, each.max_new_tokens, eos_token_id=None) for each in REQUESTS
+    ]
     return {"answers": answers, "most_rows": 2, "compilations": 0, "classes": classes}
 
 
@@ -80,14 +95,23 @@ def test_transformers_classes_run_in_graphs(tmp_path, name):
 @pytest.fixture(scope="module")
 def with_optimum(tmp_path_factory):
     folder = os.environ.get("OH") or tmp_path_factory.mktemp("optimum")
-    if "OH" not in os.environ: subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *PACKAGES], check=True)
+    if "OH" not in os.environ:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *PACKAGES],
+            check=True,
+        )
     scripts = f"{os.path.dirname(sys.executable)}{os.pathsep}{environment()['PATH']}"  # it runs `pip list`
     return {"PYTHONPATH": f"{folder}{os.pathsep}{environment()['PYTHONPATH']}", "PATH": scripts}
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("name", "execution"), [("MPT", "graphs"), *((name, "eager") for name in ("Bloom", "Falcon", "GPT-J", "CodeGen"))])
-def test_optimum_habanas_classes_give_transformers_tokens_with_a_request_joining(with_optimum, tmp_path, name, execution):
+@pytest.mark.parametrize(
+    ("name", "execution"),
+    [("MPT", "graphs"), *((name, "eager") for name in ("Bloom", "Falcon", "GPT-J", "CodeGen"))],
+)
+def test_optimum_habanas_classes_give_transformers_tokens_with_a_request_joining(
+    with_optimum, tmp_path, name, execution
+):
     folder = save_family(tmp_path, BY_NAME[name])
     for path in tmp_path.glob("tokenizer*"):  # as transformers 5 saves them, 4.55 cannot read them
         if path.name != "tokenizer.json":

@@ -9,7 +9,9 @@ from tgi_benchmark.process import HOST, free_port, started
 from tgi_protocol import VERSION
 
 
-def launcher_command(model_id: str, *flags: str, launcher: str = "text-generation-launcher", warmup: str = "full") -> list[str]:
+def launcher_command(
+    model_id: str, *flags: str, launcher: str = "text-generation-launcher", warmup: str = "full"
+) -> list[str]:
     return [launcher, "--model-id", model_id, *flags, "--warmup", warmup, "--hostname", HOST, "--port"]
 
 

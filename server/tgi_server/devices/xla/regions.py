@@ -83,8 +83,10 @@ class JittedRegion:
                 return traced.lower().compile(), read, written
             for tensor in swap.met.values():
                 self._twins.add(tensor)
-            self._written = sorted({*written, *swap.changed})
-            self._read = sorted({*read, *swap.met} - swap.changed)
+            # In the order of their first use, which is the same in every process, as the cache needs.
+            known, changed = [*read, *written, *swap.met], swap.changed.union(written)
+            self._written = [each for each in known if each in changed]
+            self._read = [each for each in known if each not in changed]
 
     def _trace(self, swap: "_Swap", arguments: tuple[Any, ...], read: Any, written: Any, given: Any) -> Any:
         env = torchax.default_env()
