@@ -18,7 +18,13 @@ def records(path):
 def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     entries = [{"Prompt": f"Day {number}:", "id": number} for number in range(24)]
-    drawn = {"prompt_token_ids": [7, 8], "temperature": 1, "max_tokens": 5, "ignore_eos": True}
+    drawn = {
+        "prompt_token_ids": [7, 8],
+        "temperature": 1,
+        "max_tokens": 5.0,
+        "top_p": None,
+        "ignore_eos": True,
+    }
     lines = [
         "{not json",
         "",

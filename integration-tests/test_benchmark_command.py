@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness import GPT2, SMOLLM, local_only
+from small_models import save_model
 
 COMMAND = Path(sysconfig.get_path("scripts"), "text-generation-benchmark")
 WORKLOAD = ["--streams", "2", "--input-tokens", "20", "--output-tokens", "8", "--runs", "2"]
@@ -103,6 +104,34 @@ def test_int8_stays_within_a_percent_of_float32s_perplexity(tmp_path):
     int8 = json.loads((tmp_path / "results.json").read_text())["figures"]["Precision"]["int8"]
     assert abs(int8["Above float32, %"]) < 1
     assert 90 < int8["Top-1 agreement, %"] < 100
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("mode", "flags", "above", "below"),
+    [
+        ("replicas", WORKLOAD, "2 replicas", "1 replica"),
+        ("adapters", [*WORKLOAD, "--adapters", "2"], "2 adapters", "Base"),
+        ("library", ["--requests", "3", "--runs", "1"], "transformers", "LLM"),
+        ("start", ["--runs", "1"], "Checkpoint", "Artifact"),
+    ],
+)
+def test_a_ratio_is_of_two_figures_from_the_same_run(tmp_path, mode, flags, above, below):
+    model = save_model(tmp_path / "model", vocab_size=50257, max_position_embeddings=1024)
+    result = benchmark(mode, "--model-id", model, *flags, "--output", tmp_path / "results.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    [table] = json.loads((tmp_path / "results.json").read_text())["figures"].values()
+    assert 0 < table["run 1"]["Ratio"] == pytest.approx(table["run 1"][above] / table["run 1"][below])
+
+
+@pytest.mark.release
+def test_training_is_measured_and_plotted_for_each_setting(tmp_path):
+    model = save_model(tmp_path / "model", vocab_size=50257, max_position_embeddings=1024)
+    flags = "--bound", "2", "--requests", "16", "--runs", "1", "--skip", "shared"
+    [table] = results(tmp_path, "training", "--model-id", model, *flags)["figures"].values()
+    assert list(table) == ["only when idle", "bound 2", "bound 1, pause 0.25", "separate PEFT process"]
+    assert all(row["Prefill, %"] > 0 and row["Mean latency, s"] > 0 for row in table.values())
+    assert table["bound 2"]["Training, tokens/s"] > 0
 
 
 @pytest.mark.release

@@ -107,6 +107,10 @@ def _run(flags: argparse.Namespace) -> None:
         sys.exit(1)
 
 
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class _Batch:
     def __init__(self, journal: Journal, defaults: dict[str, Any], left: dict[int, tuple[str, str]]) -> None:
         self.left = left  # by line: its text, and its key
@@ -130,7 +134,9 @@ class _Batch:
         except (ValueError, RecursionError) as error:
             return {"error": f"it is not valid JSON ({error})"}
         given = entry if isinstance(entry, dict) else {}
-        fields, record = {name.lower(): value for name, value in given.items()}, self._other_fields(given)
+        # A table's export has null in each empty cell, and may write whole numbers with a point.
+        fields = {name.lower(): _whole(value) for name, value in given.items() if value is not None}
+        record = self._other_fields(given)
         try:
             found = fields[_IDS] if _IDS in fields else find_prompt(entry, "it")
             prompt = read_prompt(found) if _IDS in fields or isinstance(found, str) else read_chat(found)

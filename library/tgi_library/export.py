@@ -1,4 +1,4 @@
-"""Writes an artifact. Its workers are replicas, which share out the shapes through the cache that they fill."""
+"""Writes an artifact. Its workers are replicas, which share out the shapes through their compile cache."""
 
 import asyncio
 import importlib.metadata

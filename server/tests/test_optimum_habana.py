@@ -1,4 +1,4 @@
-"""The fallback runner on the stand-in for a card: with transformers' classes, and the real optimum-habana's."""
+"""The fallback runner on the stand-in for a card, with transformers' classes and with optimum-habana's."""
 
 import os
 import subprocess
@@ -94,12 +94,9 @@ def test_transformers_classes_run_in_graphs(tmp_path, name):
 
 @pytest.fixture(scope="module")
 def with_optimum(tmp_path_factory):
-    folder = os.environ.get("OH") or tmp_path_factory.mktemp("optimum")
-    if "OH" not in os.environ:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *PACKAGES],
-            check=True,
-        )
+    folder = tmp_path_factory.mktemp("optimum")
+    install = sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder
+    subprocess.run([*install, *PACKAGES], check=True)
     scripts = f"{os.path.dirname(sys.executable)}{os.pathsep}{environment()['PATH']}"  # it runs `pip list`
     return {"PYTHONPATH": f"{folder}{os.pathsep}{environment()['PYTHONPATH']}", "PATH": scripts}
 
@@ -107,7 +104,7 @@ def with_optimum(tmp_path_factory):
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "execution"),
-    [("MPT", "graphs"), *((name, "eager") for name in ("Bloom", "Falcon", "GPT-J", "CodeGen"))],
+    [("MPT", "graphs"), *((name, "eager") for name in ("Bloom", "Falcon"))],
 )
 def test_optimum_habanas_classes_give_transformers_tokens_with_a_request_joining(
     with_optimum, tmp_path, name, execution
@@ -117,4 +114,4 @@ def test_optimum_habanas_classes_give_transformers_tokens_with_a_request_joining
         if path.name != "tokenizer.json":
             path.write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     found = run_on_card(serve, folder, execution, True, variables=with_optimum | mode_variables(execution))
-    assert found == expected(folder, "optimum")
+    assert found == expected(folder, "transformers" if name == "Bloom" else "optimum")

@@ -1,4 +1,4 @@
-"""Each checkpoint is written from known codes, and must answer as transformers does on what they stand for."""
+"""Each is written from known codes, and must answer as transformers does on what they stand for."""
 
 import json
 import shutil

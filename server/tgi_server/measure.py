@@ -42,6 +42,8 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
         )
     blueprint = draw_up(_exact_and_eager(config))
     _, checkpoint, anatomy, device, plan = blueprint
+    if plan.model.is_dense:
+        raise ConfigError("QUANT_CONFIG does not work with the fallback runner: serve with --quantize fp8.")
     from tgi_server.model.loading import load_model
     from tgi_server.model.measuring import run_prompt
 

@@ -1,4 +1,4 @@
-"""A model's files as an artifact has them: safetensors in the served precision, with nothing left to merge."""
+"""An artifact's model: safetensors in the served precision, with nothing left to merge."""
 
 import json
 from collections.abc import Iterator

@@ -14,6 +14,7 @@ from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import ConfigError
 from tgi_protocol.settings import add_flags, configure
+from tgi_server.conflicts import refuse_settings
 from tgi_server.devices import checkup
 from tgi_server.devices.finding import Finding
 from tgi_server.doctor import reference, trial, verdicts
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     variables = environment.variables()
     config = configure(flags, {"MODEL_ID": _NO_MODEL} | variables)
+    refuse_settings({"--random-weights": config.random_weights}, "there would be no answer to check")
     environment.prepare_hub_client()
     path = flags.report.expanduser()
     _require_writable(path)

@@ -2,12 +2,15 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tgi_protocol import environment
 from tgi_protocol.config import Config
 from tgi_protocol.errors import StartupError
+from tgi_server.artifacts.opening import with_artifact
 from tgi_server.devices.cpu.host import free_memory
 from tgi_server.doctor.workload import Transcript
 
@@ -30,14 +33,21 @@ def compare(
     environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     logger.info("Running transformers on the CPU, as the reference.")
     is_tight = _BYTES_TO_WIDEN_A_PARAMETER * parameters > free_memory()
-    options = {}
-    if config.rope_scaling or config.rope_factor or config.weights_cache_override:
-        from tgi_server.model.checkpoint import Checkpoint
+    from tgi_server.artifacts.weights import write_model  # these import torch
+    from tgi_server.model.checkpoint import Checkpoint
 
-        options["config"] = Checkpoint(config).model_config
-    model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight, **options)
-    for transcript in transcripts:
-        yield compare_one(model, transcript)
+    checkpoint = Checkpoint(config := with_artifact(config))
+    whole, text = checkpoint.whole_config, checkpoint.model_config
+    if whole is not text:
+        whole.text_config = text
+    with tempfile.TemporaryDirectory() as scratch:
+        if (
+            checkpoint.scheme or checkpoint.merged_adapter
+        ):  # transformers would need other libraries for these
+            write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32")
+        model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight, config=whole)
+        for transcript in transcripts:
+            yield compare_one(model, transcript)
 
 
 def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, **options: Any) -> Any:
@@ -46,6 +56,8 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, *
     import transformers
     from torch.nn.utils import parametrize
 
+    from tgi_server.vision.families import TOWERS
+
     class Widen(torch.nn.Module):
         def forward(self, weight: torch.Tensor) -> torch.Tensor:
             return weight.float()
@@ -53,9 +65,9 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, *
     transformers.logging.disable_progress_bar()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     options[keyword] = "auto" if keep_narrow else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=trust_remote_code, **options
-    )
+    has_tower = getattr(options.get("config"), "model_type", None) in TOWERS
+    auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model = auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     for module in list(model.modules()):
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:

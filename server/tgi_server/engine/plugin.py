@@ -40,7 +40,7 @@ class Plugin:
         """For each."""
 
     def held_ids(self) -> Iterable[int]:
-        """Of requests that the scheduler does not have, for which it keeps something until they are cancelled."""
+        """Of requests outside the scheduler, for which it keeps something until they are cancelled."""
         return ()
 
     def cancel(self, request_id: int) -> None:

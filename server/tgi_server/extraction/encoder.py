@@ -65,9 +65,10 @@ class Encoder:
                 for index, logits in zip(batch, self._logits(inputs), strict=True):
                     yield index, logits[:, : len(windows[index].ids)]
 
-    @torch.inference_mode()
     def _logits(self, inputs: NDArray[np.int32]) -> NDArray[np.float32]:
-        return self._run(self.device.upload(inputs)).cpu().numpy().copy()
+        with torch.inference_mode():
+            logits = self._run(self.device.upload(inputs))
+        return logits.cpu().numpy().copy()
 
     def _forward(self, inputs: Tensor) -> Tensor:
         token_ids, mask, types = inputs.long().unbind()

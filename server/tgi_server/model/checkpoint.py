@@ -101,7 +101,8 @@ class Checkpoint(Repository):
             scheme = read_scheme(settings)
         except (ValueError, TypeError, AttributeError) as error:
             raise StartupError(
-                f"{self._settings.model_id} is quantized in a way that cannot be read: {error}. Use the original."
+                f"{self._settings.model_id} is quantized in a way that cannot be read: {error}. "
+                "Use the original."
             ) from None
         logger.info("The checkpoint is in %s, and its weights are widened as they load.", scheme.method)
         return scheme

@@ -1,4 +1,4 @@
-"""From each format's tensors to a float32 weight, [outputs, inputs]. `parts` are named without their layer."""
+"""From each format's tensors to a float32 weight, [outputs, inputs]. Parts are those of one layer."""
 
 from collections.abc import Mapping, Sequence
 

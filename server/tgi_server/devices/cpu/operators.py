@@ -11,7 +11,8 @@ _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
 _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
 _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
-    "Tensor tables, Tensor table_starts, Tensor positions, float scale, int window, float softcap=0) -> Tensor"
+    "Tensor tables, Tensor table_starts, Tensor positions, "
+    "float scale, int window, float softcap=0) -> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor down, Tensor up, Tensor ranks, Tensor slots) -> Tensor"

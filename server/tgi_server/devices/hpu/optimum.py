@@ -10,8 +10,9 @@ from tgi_server.plan.facts import RunnerKind
 
 logger = logging.getLogger(__name__)
 
-# Its classes differ in how they are called and how they lay out their cache. These are tested.
-FAMILIES = ("bloom", "codegen", "falcon", "gptj", "mpt")
+# Its classes differ in how they are called and how they lay out their cache. These two are tested;
+# its Bloom, CodeGen and GPT-J have other ways, and so transformers' own serve those.
+FAMILIES = ("falcon", "mpt")
 
 
 def choose_fallback(family: str) -> RunnerKind:
