@@ -1,17 +1,23 @@
 import asyncio
 import json
+import re
 import shutil
+import subprocess
+import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from references import GPT2, SMOLLM, Reference, reference
 from small_models import random_prompt, save_model
 from tgi_server import LLM, RequestError, SamplingParams, StartupError
+from tgi_server.engine.engine import Engine
 
 SMALL = {"dtype": "float32", "max_total_tokens": 128, "max_batch_size": 8}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -196,3 +202,37 @@ def test_an_adapter_is_chosen_for_each_prompt(small, tmp_path):
             for each in llm.generate([prompt] * 2, [greedy(), greedy(adapter_id="own")])
         )
     assert plain == base != adapted == stock.greedy_choices(prompt, adapted)
+
+
+def test_a_failed_answer_or_a_lost_engine_loses_no_other_answer(tmp_path, monkeypatch):
+    folder, poison = save_model(tmp_path), 300
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.embed_tokens.weight"][poison], weights["lm_head.weight"][poison] = torch.nan, 0
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with LLM(folder, **SMALL | {"max_batch_size": 1}) as llm:
+        bad, good = (each.outputs[0] for each in llm.generate([[5, poison], [5, 6]], greedy(3)))
+        assert (bad.finish_reason, "NaN" in bad.error, good.finish_reason) == ("error", True, "length")
+        step, steps = Engine.step, iter(range(4))
+        monkeypatch.setattr(Engine, "step", lambda engine: [next(steps), step(engine)][1])
+        results = llm.generate([[5, 6]] * 4, greedy(3))
+        assert [each.outputs[0].finish_reason for each in results] == ["length", *["error"] * 3]
+        with pytest.raises(RequestError, match="open a new LLM"):
+            llm.generate([5, 6])
+
+
+@pytest.mark.release
+def test_the_docs_examples_run_and_a_program_that_closes_nothing_exits_cleanly():
+    page = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+    interrupt = f"""
+import signal
+left_open = LLM({GPT2!r})
+signal.signal(signal.SIGALRM, signal.default_int_handler), signal.alarm(1)
+try:
+    left_open.generate(["a"] * 500, SamplingParams(max_tokens=900, ignore_eos=True))
+except KeyboardInterrupt:
+    print("then", left_open.generate("a", SamplingParams(max_tokens=1))[0].outputs[0].finish_reason)
+"""
+    program = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)) + interrupt
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (run.returncode, "Traceback" in run.stderr) == (0, False), run.stderr
+    assert all(each in run.stdout for each in ("Paris", "1871 28 32", "then length")), run.stdout

@@ -144,6 +144,8 @@ class _Batch:
                 **self._defaults | {name: fields[name] for name in _PARAMS & fields.keys()}
             )
             prepared = await session.prepare(prompt, params, int(key, 16))
+        except GenerationError:  # the engine is gone, and would fail every line
+            raise
         except (RequestError, ValueError) as error:
             return record | {"error": str(error)}
         result = await session.complete(prepared)

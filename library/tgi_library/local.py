@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 
 from tgi_library.backend import Backend
@@ -53,7 +54,19 @@ async def open_local(config: Config, dispatcher: Dispatcher) -> AsyncIterator[Ba
         yield backend
     finally:
         thread.stop()
-        await asyncio.to_thread(thread.join)
+        thread.join()  # at exit, no other thread could start to wait for it
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A start makes a million lasting objects, and would search them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _EngineThread(threading.Thread):
@@ -80,10 +93,11 @@ class _EngineThread(threading.Thread):
             (self._ended if self.opened.done() else self.opened).set_exception(error)
 
     def _serve(self) -> None:
-        blueprint = draw_up(self._config)
-        engine, info = assemble_from(blueprint)
-        while not engine.warmup.ready and not self._is_stopping:
-            engine.warmup.warm_next()
+        with _without_collecting():
+            blueprint = draw_up(self._config)
+            engine, info = assemble_from(blueprint)
+            while not engine.warmup.ready and not self._is_stopping:
+                engine.warmup.warm_next()
         self._loop = loop = EngineLoop(engine)
         calls = {name: call for plugin in engine.plugins for name, call in plugin.remote_calls().items()}
 

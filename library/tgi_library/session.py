@@ -50,6 +50,8 @@ class Session:
         return json.loads(await self.backend.ask(GET_PLAN, b""))
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, spare_seed: int | None) -> Prepared:
+        if self._loss is not None:
+            raise self._loss
         info, validator = self.backend.info, self.backend.validator
         if params.adapter_id is not None and params.adapter_id not in info.adapters:
             raise ValidationError(
@@ -69,8 +71,6 @@ class Session:
         self, prepared: Prepared, on_text: Callable[[str], None] | None = None
     ) -> RequestOutput:
         """An answer that the engine cannot finish has its error, and the tokens that it had."""
-        if self._loss is not None:
-            raise self._loss
         (valid, params), tokenizer = prepared, self.backend.validator.tokenizer
         copies = (
             copy_request(valid, 0, number)
@@ -80,6 +80,8 @@ class Session:
         with contextlib.ExitStack() as stack:
             for reply in replies:
                 try:
+                    if self._loss is not None:
+                        raise self._loss
                     stack.callback(self._dispatcher.cancel, self._dispatcher.submit(reply.request, reply))
                 except RequestError as error:
                     reply.fail(error)
