@@ -1,5 +1,7 @@
 import platform
+import threading
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tgi_protocol.config import Config
-from tgi_server.devices.cpu import host, native, native_build
+from tgi_server.devices.cpu import host, native, native_build, pages
 from tgi_server.devices.cpu.linear import Int8Linear, NativeLinear
 from tgi_server.devices.folders import compile_cache
 
@@ -120,3 +122,14 @@ def test_a_containers_limits_count(tmp_path):
     (tmp_path / "cpu.max").write_text("max 100000\n")
     assert host.free_memory(tmp_path) > 2**20
     assert host.core_quota(tmp_path) is None
+
+
+def test_a_large_buffers_pages_are_taken_later_and_keep_what_was_written(monkeypatch):
+    monkeypatch.setattr(pages, "_DELAY_SECONDS", 0.3)
+    process, threads = psutil.Process(), set(threading.enumerate())
+    buffer = pages.zeros((64, 2**20), torch.float16)
+    buffer[7, 5], before = 3, process.memory_info().rss
+    for timer in set(threading.enumerate()) - threads:
+        timer.join()
+    assert process.memory_info().rss - before > 0.9 * buffer.nbytes
+    assert (buffer[7, 5], buffer.count_nonzero()) == (3, 1)

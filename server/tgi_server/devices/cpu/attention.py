@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_server.devices.cpu import operators
+from tgi_server.devices.cpu import operators, pages
 from tgi_server.devices.cpu.native import PANEL
 from tgi_server.engine.step import Step
 from tgi_server.model.attention import LayerCache
@@ -42,7 +42,7 @@ class NativeAttention:
     def allocate(self, group: CacheGroup, dtype: torch.dtype, device: torch.device) -> LayerCache:
         # Within a block, the kernel lays keys out in an order of its own.
         size = (self._limits.pool_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
-        return LayerCache(torch.zeros(size, dtype=dtype), torch.zeros(size, dtype=dtype))
+        return LayerCache(pages.zeros(size, dtype), pages.zeros(size, dtype))
 
     def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """Per token, where its request's block ids start; then the block ids."""
