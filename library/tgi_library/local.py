@@ -90,6 +90,8 @@ class _EngineThread(threading.Thread):
         try:
             self._serve()
         except BaseException as error:
+            if not isinstance(error, Exception) or isinstance(error, StopIteration):  # no task can take these
+                error = RuntimeError(repr(error)).with_traceback(error.__traceback__)
             (self._ended if self.opened.done() else self.opened).set_exception(error)
 
     def _serve(self) -> None:

@@ -61,8 +61,9 @@ def test_each_edit_gets_its_verdict(tmp_path):
         "fixed_rope": ("clean", True),
         "fused_rope": ("drifted", True),
         "fused_rms_norm": ("obsolete", True),
+        "plain_linears": ("clean", True),
         EXPERTS: ("gone", False),
-    }
+    } | ({"real_rope": ("clean", True)} if EXPERTS == "stacked_experts" else {})
     report = "\n".join(describe(result, lambda release: STOCK.parent))
     assert re.search(
         r"drifted +probe: still needed, and equal.*\n.*modeling_llama.apply_rotary_pos_emb", report

@@ -44,8 +44,9 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
     finally:
         edits.undo()
     assert (torch.equal(model(batch).logits, stock), repr(model)) == (True, layout)
-    assert all(patch.is_needed(model) for patch in SERIES.values())
-    assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == list(SERIES)
+    own = [name for name in SERIES if name not in ("plain_linears", "real_rope")]  # those are other families'
+    assert all(SERIES[name].is_needed(model) for name in own)
+    assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == own
 
 
 @pytest.mark.parity

@@ -10,6 +10,7 @@ import transformers
 from references import GPT2, Reference, reference
 from tgi_protocol.config import Config
 from tgi_protocol.messages import Request
+from tgi_server.adapters.shelf import Shelf
 from tgi_server.assembly import build_engine, draw_up
 from tgi_server.startup import assemble
 
@@ -77,6 +78,10 @@ def open_equipped(model_id, **settings):
     """With its adapters and its trainer. Returns their versions too."""
     engine, info = assemble(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
     return engine, info.adapters
+
+
+def shelf_of(engine):
+    return next(plugin for plugin in engine.plugins if isinstance(plugin, Shelf))
 
 
 def run(engine, *requests):

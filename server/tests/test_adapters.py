@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from peft_reference import adapted, save_adapter
 from references import Reference
-from small_models import open_engine, open_equipped, random_prompt, run, save_model, token_ids
+from small_models import open_engine, open_equipped, random_prompt, run, save_model, shelf_of, token_ids
 from tgi_protocol.adapters import AdapterFiles
 from tgi_protocol.errors import StartupError, ValidationError
 from tgi_protocol.messages import Request
@@ -117,7 +117,7 @@ def edit_tensors(change):
 
 @pytest.fixture(scope="module")
 def shelf(llama):
-    return open_equipped(llama, adapter_dir=".", max_lora_rank=8)[0].plugins[0]
+    return shelf_of(open_equipped(llama, adapter_dir=".", max_lora_rank=8)[0])
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,11 @@ def test_a_plan_on_paper_tells_of_missing_statistics_and_goes_on(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--quantize awq", "--quantize cannot be 'awq': only fp8"),
-        ("--kv-cache-dtype int8", "--kv-cache-dtype cannot be 'int8'"),
+        ("--quantize eetq", "--quantize cannot be 'eetq': only fp8"),
+        ("--quantize awq", "--quantize awq cannot be honoured: the checkpoint is not stored so"),
+        ("--kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4'"),
         ("--device cpu --quantize fp8", "--quantize fp8 cannot be honoured: FP8 needs a Gaudi"),
         ("--device cpu QUANT_CONFIG=q.json", "QUANT_CONFIG cannot be honoured: FP8 needs a Gaudi"),
-        ("--device cuda --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2 cannot be honoured"),
     ],
 )
 def test_other_methods_and_devices_are_refused_by_name(tmp_path, line, message):

@@ -49,6 +49,12 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(steps):
             self.step()
 
+    @rule(first=st.integers(1, 200))
+    def crowd(self, first):
+        """Short prompts with long answers, which outgrow the pool."""
+        for number in range(4):
+            self.add(request(len(self.tokens), 3, 60, first=first + number))
+
     @precondition(lambda self: self.live)
     @rule(first=st.integers(1, 200), length=st.integers(1, 80))
     def flood(self, first, length):

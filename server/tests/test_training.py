@@ -15,7 +15,7 @@ import tgi_server
 from gaudi import run_on_card
 from peft_reference import adapted, error_of_change, factors, save_adapter, train
 from references import GPT2, reference
-from small_models import open_equipped, random_prompt, run, save_model, token_ids
+from small_models import open_equipped, random_prompt, run, save_model, shelf_of, token_ids
 from tgi_protocol.adapters import AdapterFiles
 from tgi_protocol.errors import ValidationError
 from tgi_protocol.messages import Request
@@ -144,7 +144,7 @@ def train_and_serve_on_the_card(model, job, execution):
     news = work(engine, folder, until=8)
     compiled = engine.warmup.compilations
     news += work(engine, folder)
-    version = engine.plugins[0].add(AdapterFiles.read(folder.result))
+    version = shelf_of(engine).add(AdapterFiles.read(folder.result))
     requests = [
         Request(id=len(each), prompt_ids=(5, 6, 7), max_new_tokens=8, adapter=each) for each in ("", version)
     ]

@@ -1,5 +1,6 @@
 """The seam between the stock model's attention interface and a paged cache."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -70,7 +71,7 @@ class PagedAttention(Protocol):
         """Stores the new keys and values, and attends. A token's NaN may reach no other request."""
 
 
-class _Binding:
+class _Binding(threading.local):
     """Set only within one call of a layer. Some families' layers would drop a keyword that carried it."""
 
     attend: Attend | None = None
