@@ -26,6 +26,11 @@ def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, family, 
     assert "cannot be recorded" not in caplog.text or family.name.startswith("DeepSeek")
 
 
+@pytest.mark.release
+def test_gpt2_on_its_real_weights():
+    check_a_crowd(open_engine("openai-community/gpt2", execution=None), "openai-community/gpt2")
+
+
 def test_the_docs_list_these_families():
     assert families.table() in (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 

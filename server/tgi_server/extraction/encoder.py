@@ -24,6 +24,8 @@ from tgi_server.plan.buckets import ladder
 from tgi_server.plan.facts import LinearFacts, ModelFacts
 
 _USUAL_LENGTH, _USUAL_ROWS, _SHORTEST = 384, 8, 32
+# Given a plain one, transformers 5 reads it on the host, and a captured graph would keep what it found.
+_TAKES_READY_MASKS = not transformers.__version__.startswith("4.")
 
 
 class Encoder:
@@ -72,6 +74,9 @@ class Encoder:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         token_ids, mask, types = inputs.long().unbind()
+        if _TAKES_READY_MASKS:
+            dtype = getattr(torch, self.device.facts.activation_dtype)
+            mask = (1 - mask[:, None, None]).to(dtype) * torch.finfo(dtype).min
         takes_types = getattr(self._model.config, "type_vocab_size", 0) > 1
         output = self._model(
             token_ids, attention_mask=mask, **({"token_type_ids": types} if takes_types else {})
