@@ -78,7 +78,7 @@ def test_it_passes_on_the_card(tmp_path, tiny, flags):
 @pytest.mark.parametrize(
     ("fault", "check"),
     [
-        ("recompilation", "compilations"),
+        pytest.param("recompilation", "compilations", marks=release),
         pytest.param("cpu_fallback", "CPU fallbacks", marks=release),
         ("wrong_token", "tokens batched"),
     ],
@@ -147,3 +147,19 @@ def test_a_crash_keeps_what_came_before_it(number, cause):
     assert next(items) == "first"
     with pytest.raises(Stopped, match=cause):
         next(items)
+
+
+@release
+@pytest.mark.parametrize("kind", ["quantized", "vision", "fallback"])
+def test_it_passes_on_the_other_kinds_of_model(tmp_path, kind):
+    from families import BY_NAME, VISION_FAMILIES
+    from small_models import save_family
+    from test_quantized_checkpoints import quantize
+    from vision_models import save_vision_model
+
+    folder = {
+        "quantized": lambda: quantize(tmp_path, "awq")[0],
+        "vision": lambda: save_vision_model(tmp_path / "model", VISION_FAMILIES[0]),
+        "fallback": lambda: save_family(tmp_path / "model", BY_NAME["Bloom"]),
+    }[kind]()
+    assert Doctor(tmp_path, "--model-id", folder, *LIMITS).named("pass") >= MODEL_CHECKS - {"memory"}

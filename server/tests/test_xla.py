@@ -2,6 +2,7 @@
 
 import importlib.util
 import multiprocessing
+import shutil
 import subprocess
 import sys
 import traceback
@@ -87,7 +88,8 @@ def test_the_same_tokens_with_no_compilation_after_warmup_and_the_cache_in_place
     assert (stays_in_place, serving) == (True, 0)
     assert warming > 4
     if name == "Llama 3":
-        assert apart(serve_small, folder, cache) == (drawn, True, 0, 0)
+        moved = shutil.move(cache, str(tmp_path / "moved"))  # as in an artifact
+        assert apart(serve_small, folder, moved) == (drawn, True, 0, 0)
 
 
 @pytest.mark.release

@@ -17,6 +17,7 @@ from tgi_server.model.weight_reader import WeightReader
 _OTHER_STARTS = (
     ("lm_head.", "embed_out."),
     ("lm_head.", "language_model.lm_head."),
+    ("model.", ""),
     ("model.", "language_model.model."),
     ("model.", "language_model."),
     ("model.", "model.language_model."),

@@ -25,7 +25,7 @@ def vision_facts(whole_config: Any) -> VisionFacts:
         + 2 * vision.num_attention_heads * patches
     )
     return VisionFacts(
-        parameters=sum(each.numel() for each in _build(whole_config, "eager").base_model.parameters()),
+        parameters=sum(each.numel() for each in _build(whole_config, "eager").model.parameters()),
         tile_pixels=vision.image_size,
         workspace_values=patches * widths,
     )
@@ -34,11 +34,11 @@ def vision_facts(whole_config: Any) -> VisionFacts:
 def load_tower(blueprint: Blueprint) -> Tower:
     _, checkpoint, _, device, _ = blueprint
     whole = _build(checkpoint.vision_config, device.encoder_attention)
-    tower, reader = TOWERS[whole.config.model_type](whole.base_model), checkpoint.weights()
+    tower, reader = TOWERS[whole.config.model_type](whole.model), checkpoint.weights()
     exact, source = (
         Source(whole, reader, dtype) for dtype in (torch.float32, getattr(torch, device.facts.dtype))
     )
-    on_host = tuple(f"{whole.base_model_prefix}.{name}" for name in tower.on_host)
+    on_host = tuple(f"model.{name}" for name in tower.on_host)
     for name, _ in list(whole.named_parameters()):
         if name.startswith(on_host):
             owner, _, own = name.rpartition(".")
@@ -54,6 +54,6 @@ def _build(whole_config: Any, attention: str) -> Any:
     config.text_config = safe_copy(config.text_config)
     with parameters_on_meta():
         whole = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
-    setattr(whole.base_model, TOWERS[config.model_type].text_part, None)
+    setattr(whole.model, TOWERS[config.model_type].text_part, None)
     whole.lm_head = None
     return whole.eval().requires_grad_(False)

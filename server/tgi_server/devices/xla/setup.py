@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import warnings
 from pathlib import Path
 
 from tgi_protocol.config import Config
@@ -28,6 +29,9 @@ def load(config: Config, cache: Path) -> None:
         importlib.import_module("tgi_patches.torchax_loading").load_torchax()
         jax.config.update("jax_compilation_cache_dir", str(compiled_folder(config, cache / "xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # These are for GPUs, and would put the folder's path in every key, so that no cache could move.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+        warnings.filterwarnings("ignore", message="Explicitly requested dtype .*int64")  # 32 bits hold any id
         jax.devices()
     except Exception as error:
         raise StartupError(f"JAX or torchax does not load ({type(error).__name__}: {error}).") from None
