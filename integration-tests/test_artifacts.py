@@ -133,7 +133,8 @@ def test_format_1_opens_from_another_release_and_with_windows_line_ends(tmp_path
 
 
 def test_an_export_overwrites_nothing(exported, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "compiled").mkdir()
+    (tmp_path / "compiled/notes.txt").write_text("mine")
     for folder in (tmp_path, exported[0]):
         before, result = (
             files_of(folder),
@@ -144,7 +145,8 @@ def test_an_export_overwrites_nothing(exported, tmp_path):
 
 @pytest.mark.release
 def test_the_launcher_serves_one_offline(tmp_path):
-    (tmp_path / "artifact/compiled").mkdir(parents=True)  # as a stopped export leaves it
+    failed = run_command("text-generation-server", "export", tmp_path / "artifact", "--model-id", tmp_path)
+    assert (failed.returncode, (tmp_path / "artifact/compiled").is_dir()) == (2, True)
     folder = export(tmp_path / "artifact", SMOLLM, "--dtype", "float32", *LIMITS)
     offline = {
         "HF_HOME": str(tmp_path / "hub"),

@@ -26,7 +26,8 @@ from tgi_server.devices.folders import compile_cache
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_PARTS = {PLAN, MODEL, COMPILED, ADAPTERS, _TOKENIZER_CONFIG, ".manifest.json.draft"}
+_UNFINISHED = ".unfinished-export"  # a user's own folder may well have a `model` or a `compiled`
+_PARTS = {PLAN, MODEL, COMPILED, ADAPTERS, _TOKENIZER_CONFIG, _UNFINISHED}
 
 
 def add_command(commands: Any) -> None:
@@ -46,6 +47,7 @@ def add_command(commands: Any) -> None:
 async def export(config: Config, folder: Path, workers: int | None, running: Session | None = None) -> Path:
     folder = folder.expanduser().absolute()
     refuse_settings({"--ray-address": config.ray_address}, "an artifact is compiled on this machine")
+    refuse_settings({"--adapter-dir": config.adapter_dir}, "it is for the launcher, which compiles its slots")
     if is_artifact(Path(config.model_id).expanduser()):
         raise ConfigError(f"{config.model_id} is an artifact already: copy it, or export from the original.")
     if workers is not None and workers < 1:
@@ -68,11 +70,12 @@ async def export(config: Config, folder: Path, workers: int | None, running: Ses
 def _clear(folder: Path) -> None:
     """Only of what an export has left unfinished."""
     found = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if found and not (COMPILED in found and found <= _PARTS):
+    if found and not (_UNFINISHED in found and found <= _PARTS):
         raise ConfigError(f"{folder} is not empty: name a new folder, or remove that one.")
-    for path in (folder / name for name in sorted(found, key=lambda name: name == COMPILED)):
+    for path in (folder / name for name in found - {_UNFINISHED}):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     (folder / COMPILED).mkdir(parents=True)
+    (folder / _UNFINISHED).touch()
 
 
 async def _compile(config: Config, cache: Path, workers: int | None) -> dict[str, Any]:
@@ -86,7 +89,7 @@ async def _compile(config: Config, cache: Path, workers: int | None) -> dict[str
     own = replace(
         config, compile_cache=str(cache), warmup="full", data_parallel_size=count, prefill_replicas=0
     )
-    async with open_session(replace(own, adapter_dir=None, fine_tuning=False), apart=True) as session:
+    async with open_session(own, apart=True) as session:
         return await session.plan()
 
 
@@ -129,4 +132,5 @@ def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
         device_settings=device_settings,
         limits=limits,
     )
+    (folder / _UNFINISHED).unlink()
     seal(folder, manifest)

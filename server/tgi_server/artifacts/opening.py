@@ -55,7 +55,8 @@ def with_artifact(config: Config) -> Config:
         logger.info("The artifact was compiled for %s, so its plan and code are made anew.", manifest.device)
     else:
         stored |= _only(manifest.device_settings, DEVICE_SETTINGS) | {"device": manifest.device}
-        differs = any(given[name] != manifest.limits.get(name) for name in LIMITS if name in given)
+        as_stored = msgspec.json.decode(msgspec.json.encode(_only(given, LIMITS)))
+        differs = any(value != manifest.limits.get(name) for name, value in as_stored.items())
         if differs or (mesh.tensor, mesh.pipeline) != manifest.replica:
             logger.info("The limits or the ranks are not the artifact's, so its plan is made anew.")
         else:
