@@ -101,7 +101,7 @@ class _EngineThread(threading.Thread):
             while not engine.warmup.ready and not self._is_stopping:
                 engine.warmup.warm_next()
         self._loop = loop = EngineLoop(engine)
-        calls = {name: call for plugin in engine.plugins for name, call in plugin.remote_calls().items()}
+        calls = engine.remote_calls()
 
         async def ask(name: str, data: bytes) -> bytes:
             return await asyncio.to_thread(calls[name], data)

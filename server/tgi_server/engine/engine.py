@@ -12,7 +12,7 @@ from tgi_server.engine.dense import DenseScheduler
 from tgi_server.engine.drafts import DraftingScheduler
 from tgi_server.engine.guide import Guide, Guides
 from tgi_server.engine.pipeline import PipelineScheduler
-from tgi_server.engine.plugin import Plugin
+from tgi_server.engine.plugin import Plugin, RemoteCalls
 from tgi_server.engine.recovery import Recovery
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Runner, Step
@@ -62,6 +62,9 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
+
+    def remote_calls(self) -> RemoteCalls:
+        return {name: call for plugin in self.plugins for name, call in plugin.remote_calls().items()}
 
     def make_guide(self, request: Request) -> Guide | None:
         """Slow for a grammar, so a server calls it on another thread and passes the result to `add`."""

@@ -16,7 +16,7 @@ from tgi_server.devices.choice import Opener
 from tgi_server.model.anatomy import checkpoint_dtype
 from tgi_server.model.building import parameters_on_meta, safe_copy
 from tgi_server.model.checkpoint import Checkpoint
-from tgi_server.model.linear import is_linear, linear_size
+from tgi_server.model.linear import linear_sizes
 from tgi_server.model.loading import load_linears, load_the_rest
 from tgi_server.model.repository import first_line
 from tgi_server.model.source import Source
@@ -100,7 +100,7 @@ def _build(model_config: Any, config: Config) -> Any:
 
 
 def _facts(model: Any) -> ModelFacts:
-    sizes = {name: linear_size(module) for name, module in model.named_modules() if is_linear(module)}
+    sizes = linear_sizes(model)
     in_linears = sum(outputs * inputs for outputs, inputs in sizes.values())
     return ModelFacts(
         checkpoint_dtype=checkpoint_dtype(model.config),

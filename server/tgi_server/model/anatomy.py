@@ -11,7 +11,7 @@ from torch import nn
 from tgi_patches.series import PatchError
 from tgi_protocol.errors import StartupError
 from tgi_server.model.building import weightless_model
-from tgi_server.model.linear import is_linear, linear_size
+from tgi_server.model.linear import is_linear, linear_sizes
 from tgi_server.model.probes import BYPASSES, DenseProbe, PagedProbe, UnsupportedError
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.plan.facts import DTYPE_BYTES, CacheGroup, LinearFacts, ModelFacts, RunnerKind
@@ -88,7 +88,7 @@ def _study(model_config: Any, trust_remote_code: bool, runner: RunnerKind) -> An
     with torch.device("meta"), torch.no_grad(), autocast_on_meta():
         probe = PagedProbe(model, layers) if runner == "paged" else DenseProbe(model, layers, runner)
 
-    linears = {name: linear_size(module) for name, module in model.named_modules() if is_linear(module)}
+    linears = linear_sizes(model)
     groups = probe.linear_groups(list(linears))
     facts = ModelFacts(
         checkpoint_dtype=checkpoint_dtype(model_config),

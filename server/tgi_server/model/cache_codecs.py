@@ -12,16 +12,19 @@ _LARGEST_CODE = 127
 _STEPS_AN_OCTAVE = 8
 
 
-class Int8Codec(CacheCodec):
+class SaturatingCodec(CacheCodec):
+    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
+        # Saturating comes later: here it would pass an infinity off as a sound value.
+        return tensor
+
+
+class Int8Codec(SaturatingCodec):
     """Each head of each token has its own scale, whose logarithm is its last byte."""
 
     extra_columns = 1
 
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.int8
-
-    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        return tensor
 
     def encode(self, tensor: Tensor) -> Tensor:
         peaks = tensor.abs().amax(-1, keepdim=True).float()
@@ -37,7 +40,7 @@ def _scales(steps: Tensor) -> Tensor:
     return (steps * (math.log(2) / _STEPS_AN_OCTAVE)).exp() / _LARGEST_CODE
 
 
-class Fp8Codec(CacheCodec):
+class Fp8Codec(SaturatingCodec):
     """Unscaled, and stored as bytes: few operators take an FP8 tensor."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -45,9 +48,6 @@ class Fp8Codec(CacheCodec):
 
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.uint8
-
-    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        return tensor
 
     def encode(self, tensor: Tensor) -> Tensor:
         largest = torch.finfo(self._dtype).max

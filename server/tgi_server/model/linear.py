@@ -32,8 +32,12 @@ def is_transposed(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def linear_size(module: Any) -> tuple[int, int]:
-    """(outputs, inputs)"""
+def linear_sizes(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """(outputs, inputs), by name."""
+    return {name: _size(module) for name, module in model.named_modules() if is_linear(module)}
+
+
+def _size(module: Any) -> tuple[int, int]:
     rows, columns = module.weight.shape
     return (columns, rows) if is_transposed(module) else (rows, columns)
 

@@ -16,7 +16,7 @@ _SCALES = {"scales", "weight_scale", "weight_scale_inv"}
 
 class DequantizingReader(WeightReader):
     def __init__(self, files: list[Path], scheme: Scheme) -> None:
-        super().__init__(files)
+        super().__init__([])  # every name is looked up in the next
         self._stored = WeightReader(files)
         self._scheme = scheme
         self._last: dict[str, Tensor] = {}

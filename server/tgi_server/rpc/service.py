@@ -31,7 +31,7 @@ def engine_service(info: EngineInfo, loop: EngineLoop) -> grpc.GenericRpcHandler
     def join(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
         return _follow(loop, _then_cancel(commands), is_guest=True)
 
-    calls = {name: call for plugin in loop.engine.plugins for name, call in plugin.remote_calls().items()}
+    calls = loop.engine.remote_calls()
 
     def ask(call: Call, context: grpc.ServicerContext) -> Call:
         try:

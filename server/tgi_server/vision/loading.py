@@ -7,7 +7,7 @@ import transformers
 
 from tgi_server.blueprint import Blueprint
 from tgi_server.model.building import parameters_on_meta, safe_copy
-from tgi_server.model.linear import frozen, is_linear
+from tgi_server.model.linear import frozen, linear_sizes
 from tgi_server.model.loading import load_linears, load_the_rest
 from tgi_server.model.source import Source
 from tgi_server.plan.facts import VisionFacts
@@ -43,7 +43,7 @@ def load_tower(blueprint: Blueprint) -> Tower:
         if name.startswith(on_host):
             owner, _, own = name.rpartition(".")
             setattr(whole.get_submodule(owner), own, frozen(exact.read(name).clone()))
-    for name in [name for name, module in whole.named_modules() if is_linear(module)]:
+    for name in linear_sizes(whole):
         load_linears(whole, (name,), source, device.pack_linear)
     load_the_rest(whole, source, device)
     return tower

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tgi_server.model.attention import CacheCodec
+from tgi_server.model.cache_codecs import SaturatingCodec
 
 
-class Fp8Codec(CacheCodec):
+class Fp8Codec(SaturatingCodec):
     """Values are stored unscaled: a scale fitted to some tokens would make others depend on them."""
 
     def __init__(self, dtype: torch.dtype, largest: float) -> None:
@@ -15,10 +15,6 @@ class Fp8Codec(CacheCodec):
 
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self._dtype
-
-    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        # Saturating comes later: here it would pass an infinity off as a sound value.
-        return tensor
 
     def encode(self, tensor: Tensor) -> Tensor:
         bounded = tensor.clamp(-self._largest, self._largest)
