@@ -29,7 +29,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PYTHONPATH=maintenance $(BIN)/lint-imports
+	PYTHONPATH=patches $(BIN)/lint-imports
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format
@@ -37,7 +37,7 @@ format: $(VENV)/.dev
 
 # With TRANSFORMERS=RELEASE or TGI=PATH, and ACCEPT=1 to record the result.
 rebase: $(VENV)/.dev
-	@PYTHONPATH=maintenance $(BIN)/python -m tgi_maintenance
+	@PYTHONPATH=patches $(BIN)/python -m tgi_rebase
 
 benchmark: MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
 benchmark: $(VENV)/.benchmark
@@ -47,7 +47,7 @@ image:
 	$(DOCKER) build --target $(TARGET) --tag $(IMAGE) $(ARGS) .
 
 protos: $(VENV)/.dev
-	cd protocol/tgi_protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto \
+	cd server/tgi_server/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto \
 		&& $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto
 
 $(VENV)/.product: pyproject.toml

@@ -15,10 +15,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from byte_tokenizer import byte_tokenizer_json
-from paper_device import EOS, PaperDevice
+from paper_device import EOS, PlanningDevice
 from sample_facts import IN_PLACE, LLAMA_7B
-from tgi_protocol.messages import EngineInfo, TokenizerFiles
 from tgi_server.engine.plugin import Plugin
+from tgi_server.protocol.messages import EngineInfo, TokenizerFiles
 
 CRASH, HANG, SPIN, SLOW = range(250, 254)
 # While the file that this variable names exists, the engine does what it says as it warms up.
@@ -34,7 +34,7 @@ cli.main()
 """
 
 
-class FaultyDevice(PaperDevice):
+class FaultyDevice(PlanningDevice):
     def warm(self, shape):
         if (path := Path(os.environ.get(AT_START, "/none"))).exists() and not self.warm_shapes:
             suffer(int(path.read_text()), seconds=5)
@@ -69,8 +69,8 @@ def suffer(fault, seconds):
 
 
 def assemble(config):
-    from tgi_server.engine.engine import Engine
-    from tgi_server.plan.planner import make_plan
+    from tgi_server.engine.core import EngineCore
+    from tgi_server.planner.planner import make_plan
 
     plan = make_plan(config, LLAMA_7B, IN_PLACE)
     if ON_HOST in os.environ:
@@ -79,7 +79,7 @@ def assemble(config):
     files = TokenizerFiles(tokenizer_json=byte_tokenizer_json())
     names = dict.fromkeys(("dtype", "device", "execution"), "paper")
     info = EngineInfo(model_id=config.model_id, vocab_size=256, tokenizer=files, **names, **limits)
-    engine = Engine(config, plan, FaultyDevice(plan), frozenset([EOS]))
+    engine = EngineCore(config, plan, FaultyDevice(plan), frozenset([EOS]))
     engine.plugins.append(PaperIdentity())
     return engine, info
 
@@ -105,7 +105,7 @@ def launch_faulty(*flags, name="paper", env=None):
 
 
 if __name__ == "__main__":
-    from tgi_protocol.child import run_child
-    from tgi_server.__main__ import main
+    from tgi_server.executor.engine_process import main
+    from tgi_server.executor.supervision.child_main import run_child
 
-    run_child(lambda assignment: main(assignment, assemble))
+    run_child(lambda child_arguments: main(child_arguments, assemble))

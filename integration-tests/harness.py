@@ -64,13 +64,13 @@ class Server:
                 return float(match[3])
         raise KeyError(f"{name} {labels}")
 
-    def children(self, module="tgi_server|faulty_engine"):
+    def children(self, module="tgi_server.executor.engine_process|faulty_engine"):
         """In the order of their start."""
         found = [each for each in psutil.Process(self.process.pid).children() if _runs(each, module)]
         return sorted(found, key=lambda each: (each.create_time(), each.pid))
 
-    def child(self, module):
-        [found] = self.children(module)
+    def router(self):
+        [found] = self.children("tgi_server.entrypoints.http")
         return found
 
     def engine(self):

@@ -28,17 +28,17 @@ Field = descriptor_pb2.FieldDescriptorProto
 
 @functools.cache
 def recorded_file(release):
-    facts = FACTS[release]
-    file = descriptor_pb2.FileDescriptorProto(name="facts.proto", package=facts["package"], syntax="proto3")
-    for name, values in facts["enums"].items():
+    spec = FACTS[release]
+    file = descriptor_pb2.FileDescriptorProto(name="facts.proto", package=spec["package"], syntax="proto3")
+    for name, values in spec["enums"].items():
         file.enum_type.add(name=name, value=[{"name": key, "number": values[key]} for key in values])
-    for name, lines in facts["messages"].items():
+    for name, lines in spec["messages"].items():
         message = file.message_type.add(name=name)
         for line in lines:
             *label, kind, field_name, _, number = line.split()
             entry = message.field.add(name=field_name, number=int(number), label=Field.LABEL_OPTIONAL)
             if kind[0].isupper():
-                entry.type_name = f".{facts['package']}.{kind}"
+                entry.type_name = f".{spec['package']}.{kind}"
             else:
                 entry.type = Field.Type.Value(f"TYPE_{kind.upper()}")
             if label == ["repeated"]:

@@ -15,10 +15,10 @@ from harness import SMOLLM, launch, local_only, reference, run_command
 from references import Reference
 from small_models import random_prompt, save_model
 from stored_data import FLAGS
-from tgi_protocol.config import Config
 from tgi_server import LLM, SamplingParams, StartupError
-from tgi_server.artifacts.manifest import read_manifest, seal, verify
-from tgi_server.artifacts.opening import with_artifact
+from tgi_server.config.config import Config
+from tgi_server.model.artifacts.manifest import read_manifest, seal, verify
+from tgi_server.model.artifacts.opening import with_artifact
 
 pytestmark = local_only
 
@@ -164,7 +164,7 @@ def test_an_export_overwrites_nothing(exported, tmp_path):
 
 KILLED_EXPORT = """
 import os, signal, sys
-from tgi_library.cli import main
+from tgi_server.entrypoints.cli import main
 
 wanted, name = sys.argv.pop(1).split()
 

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from tgi_launcher.cli import read_flags
-from tgi_protocol.mesh import Mesh
-from tgi_protocol.settings import read_settings
-from tgi_router.endpoints import endpoints
-from tgi_router.metrics import Metrics, RouterState
+from tgi_server.config.arguments import read_settings
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.entrypoints.http.endpoints import endpoints
+from tgi_server.frontend.metrics import Metrics, RouterState
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 ALERTS, DASHBOARD = DEPLOY / "monitoring/alerts.yaml", DEPLOY / "monitoring/dashboard.json"
@@ -58,7 +58,7 @@ def test_the_ray_example_fits_the_schema_and_the_launcher():
     config = read_settings(read_flags(pods[0]["spec"]["containers"][0]["args"]), {}).config
     cards = pods[1]["spec"]["containers"][0]["resources"]["limits"]["habana.ai/gaudi"]
     assert json.loads(json.loads(workers["rayStartParams"]["resources"])) == {"HPU": cards}
-    assert Mesh.of(config).size == workers["replicas"] * cards
+    assert ParallelLayout.of(config).size == workers["replicas"] * cards
 
 
 def test_the_ray_extra_has_the_agent_that_kuberay_probes():

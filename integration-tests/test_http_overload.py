@@ -57,7 +57,7 @@ def test_a_client_that_never_reads_frees_its_slots_and_is_dropped(server):
     with sending(server, head("/v1/completions", len(body)) + body) as connection:
         server.wait_until(lambda: server.metric("tgi_request_success") == done + 2)
         assert plain(server).status_code == 200
-        router, address = server.child("tgi_router"), connection.getsockname()
+        router, address = server.router(), connection.getsockname()
         assert address in [each.raddr for each in router.net_connections()]
         server.wait_until(lambda: address not in [each.raddr for each in router.net_connections()], 30)
         assert b"[DONE]" not in read_all(connection)

@@ -70,7 +70,7 @@ CASES = {
 def server():
     with launch(SMOLLM, "--max-batch-total-tokens", "4096", "--warmup", "off") as server:
         assert server.http.get("/info").json()["max_total_tokens"] == 4096
-        router = server.child("tgi_router")
+        router = server.router()
         router.rlimit(resource.RLIMIT_DATA, (router.memory_info().data + SPARE_BYTES,) * 2)
         yield server
         assert server.token_ids("Hi", max_new_tokens=2)

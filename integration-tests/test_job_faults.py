@@ -16,8 +16,8 @@ import safetensors.torch
 from harness import launch, local_only
 from loopback_hub import loopback_hub
 from stored_data import FLAGS, JOBS, answer, listed, steps_of, wait_for_end
-from tgi_protocol.errors import ValidationError
 from tgi_server import fine_tune
+from tgi_server.protocol.errors import ValidationError
 
 pytestmark = local_only
 
@@ -129,7 +129,7 @@ def test_uploads_have_a_total_limit_also_when_they_come_at_once(server):
 def test_a_cancellation_that_cannot_be_stored_is_refused(server, folder):
     job_id = create_job(server, **ENDLESS)
     server.wait_until(lambda: steps_of(server, job_id))
-    with full_disk(server.child("tgi_router")):
+    with full_disk(server.router()):
         assert server.http.post(f"{JOBS}/{job_id}/cancel").status_code == 507
         assert (job_of(server, job_id)["status"], upload(server).status_code) == ("running", 507)
     assert server.http.post(f"{JOBS}/{job_id}/cancel").json()["status"] == "cancelled"
@@ -140,7 +140,7 @@ def test_the_end_of_a_job_and_its_steps_are_stored_once_the_disk_has_room(server
     first, job_id = create_job(server, **ENDLESS), create_job(server, max_steps=20)
     server.engine().suspend()
     server.http.post(f"{JOBS}/{first}/cancel")
-    with full_disk(server.child("tgi_router")):
+    with full_disk(server.router()):
         server.engine().resume()
         assert wait_for_end(server, job_id)["status"] == "succeeded"
     server.wait_until(lambda: stored_status(folder, job_id) == "succeeded", 20)
@@ -149,7 +149,7 @@ def test_the_end_of_a_job_and_its_steps_are_stored_once_the_disk_has_room(server
 
 def test_a_job_that_ends_while_tmpdir_is_full_is_served(server):
     """The job's records fit into the room that is left, and a copy of its adapter does not."""
-    with full_disk(server.child("tgi_router"), room=4000):
+    with full_disk(server.router(), room=4000):
         job = wait_for_end(server, create_job(server, max_steps=3, learning_rate=0.1))
     assert job["status"] == "succeeded"
     assert answer(server, job["fine_tuned_model"]) != answer(server)
@@ -187,7 +187,7 @@ def test_a_restart_serves_the_adapters_in_force_and_loses_no_steps_event(server,
         shutil.rmtree(folder / name)
 
     # The engine trains past a checkpoint that the router does not hear of, and is then killed.
-    job_id, router, engine = create_job(server, **ENDLESS), server.child("tgi_router"), server.engine()
+    job_id, router, engine = create_job(server, **ENDLESS), server.router(), server.engine()
     server.wait_until(lambda: steps_of(server, job_id))
 
     def last_checkpoint():

@@ -14,13 +14,13 @@ import pytest
 from faulty_engine import launch_faulty
 from harness import free_port, local_only, run_command
 from tgi_launcher import preflight
-from tgi_launcher.child import Child
-from tgi_launcher.janitor import Janitor
-from tgi_protocol import wire
-from tgi_protocol.child import Assignment
-from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
-from tgi_protocol.pulse import create_page, open_page
+from tgi_server.config.config import Config
+from tgi_server.executor.supervision.child_main import ChildArguments
+from tgi_server.executor.supervision.child_process import Child
+from tgi_server.executor.supervision.janitor import Janitor
+from tgi_server.protocol import wire
+from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.heartbeat import create_page, open_page
 
 pytestmark = local_only
 
@@ -39,7 +39,7 @@ def test_both_ports_bind_a_bracketed_address_and_each_key_works():
     metrics_port, keys = free_port(), ("first,key", "second-key")
     flags = "--hostname", "[127.0.0.1]", "--prometheus-port", str(metrics_port)
     with launch_faulty(*flags, *(f"--api-key={key}" for key in keys)) as server:
-        sockets = server.child("tgi_router").net_connections("inet")
+        sockets = server.router().net_connections("inet")
         bound = {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
         statuses = [
             server.http.get("/info", headers={"authorization": f"Bearer {key}"}).status_code
@@ -83,11 +83,15 @@ def test_an_engine_on_a_tcp_port_answers_only_calls_with_the_secret(tmp_path, mo
     address, secret, lines = f"127.0.0.1:{free_port()}", b"0123456789abcdef", []
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, page := create_page())
-        pulse = open_page(page)
-        pulse.address, pulse.secret = address.encode(), secret
+        heartbeat = open_page(page)
+        heartbeat.address, heartbeat.secret = address.encode(), secret
         janitor = stack.enter_context(contextlib.closing(Janitor(str(tmp_path), "")))
-        assignment = Assignment(config=Config(model_id="paper", log_level="debug"), pulse_fds=(page,))
-        stack.enter_context(contextlib.closing(Child("faulty_engine", assignment, janitor, lines.append)))
+        child_arguments = ChildArguments(
+            config=Config(model_id="paper", log_level="debug"), heartbeat_fds=(page,)
+        )
+        stack.enter_context(
+            contextlib.closing(Child("faulty_engine", child_arguments, janitor, lines.append))
+        )
         channel = stack.enter_context(grpc.insecure_channel(address, wire.CHANNEL_OPTIONS))
         grpc.channel_ready_future(channel).result(120)
 

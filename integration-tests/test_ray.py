@@ -12,7 +12,7 @@ from harness import SMALL_LIMITS, SMOLLM, assert_all_end, launch, local_only, re
 from mesh_checks import DATA, PIPELINE, TENSOR, assert_right_answers, survives
 from ray_cluster import ray_cluster, rerun_in_own_network
 from small_models import save_model
-from tgi_protocol import wire
+from tgi_server.protocol import wire
 
 pytestmark = [pytest.mark.release, local_only]
 
@@ -30,7 +30,9 @@ def cluster(request):
 
 def ranks():
     ours = psutil.Process().children(recursive=True)
-    return [each for each in ours if each.status() != "zombie" and "'tgi_server'" in " ".join(each.cmdline())]
+    return [
+        each for each in ours if each.status() != "zombie" and "engine_process" in " ".join(each.cmdline())
+    ]
 
 
 def listening(process):

@@ -50,10 +50,10 @@ def test_a_reply_fits_both_releases_but_for_the_listed_differences(roomy, route,
     response = roomy.http.post(route, json=request_body) if request_body else roomy.http.get(route)
     media_type = response.headers["content-type"]
     replies = events(response) if media_type == "text/event-stream" else [body(response)]
-    for release, facts in RELEASES.items():
-        if route not in facts["routes"]:
+    for release, spec in RELEASES.items():
+        if route not in spec["routes"]:
             continue
-        validator = Draft202012Validator({"$defs": facts["$defs"], **facts["routes"][route][media_type]})
+        validator = Draft202012Validator({"$defs": spec["$defs"], **spec["routes"][route][media_type]})
         errors = [error for reply in replies if reply != DONE for error in validator.iter_errors(reply)]
         places = {re.sub(r"\d+", "", error.json_path) for error in errors}
         assert places == {place for place, releases in differences.items() if release in releases}, release

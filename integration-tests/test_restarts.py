@@ -11,7 +11,7 @@ import pytest
 from faulty_engine import AT_START, CRASH, HANG, ON_HOST, SLOW, SPIN, launch_faulty
 from harness import SMALL_LIMITS, assert_all_end, launch, local_only
 from paper_device import expected_answer
-from tgi_protocol.messages import Request
+from tgi_server.protocol.messages import Request
 
 pytestmark = local_only
 
@@ -160,7 +160,7 @@ def test_nothing_outlives_a_killed_launcher_or_router(victim):
         assert folder.stat().st_mode & 0o777 == 0o700
         assert server.engine().net_connections("inet") == []
         server.engine().suspend()  # so that it cannot leave by itself
-        (server.process if victim == "launcher" else server.child("tgi_router")).send_signal(signal.SIGKILL)
+        (server.process if victim == "launcher" else server.router()).send_signal(signal.SIGKILL)
         assert server.process.wait(30) != 0
         assert_all_end(processes)
         assert not folder.exists()

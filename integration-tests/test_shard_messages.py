@@ -3,7 +3,7 @@
 import pytest
 
 from shard_driver import FACTS, recorded_file
-from tgi_protocol import shard_wire
+from tgi_server.protocol import shard_wire
 
 
 def wire_form(message):

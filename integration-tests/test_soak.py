@@ -57,7 +57,7 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
                 server.wait_until(server.is_ready)
                 since = time.monotonic()
             elif now - started > 180 and now - since > 20:
-                processes = psutil.Process(server.process.pid), server.child("tgi_router"), server.engine()
+                processes = psutil.Process(server.process.pid), server.router(), server.engine()
                 for name, process in zip(("launcher", "router", "engine"), processes, strict=True):
                     memory[name][(now - started) // 60].append(process.memory_info().rss)
 

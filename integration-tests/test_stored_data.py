@@ -21,7 +21,7 @@ from stored_data import (
 )
 from tgi_benchmark.cli import main as benchmark
 from tgi_server import LLM, SamplingParams
-from tgi_server.artifacts.manifest import read_manifest, seal
+from tgi_server.model.artifacts.manifest import read_manifest, seal
 
 pytestmark = local_only
 

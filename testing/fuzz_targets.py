@@ -17,7 +17,7 @@ from typing import NamedTuple
 if __name__ == "__main__":
     import atheris
 
-    instrumented = atheris.instrument_imports(["tgi_launcher", "tgi_protocol", "tgi_router", "tgi_text"])
+    instrumented = atheris.instrument_imports(["tgi_launcher", "tgi_server"])
 else:
     instrumented = contextlib.nullcontext()
 
@@ -26,24 +26,24 @@ with instrumented:
 
     from byte_tokenizer import byte_tokenizer_json
     from tgi_launcher.cli import read_flags
-    from tgi_protocol.config import Config, flag_name
-    from tgi_protocol.errors import ConfigError, RequestError
-    from tgi_protocol.messages import EngineInfo, TokenizerFiles
-    from tgi_protocol.settings import read_settings
-    from tgi_protocol.tgi_options import OTHER_FLAGS
-    from tgi_router.bodies import parse_json
-    from tgi_router.openai.conversation import read_chat
-    from tgi_router.openai.schema import ChatRequest
-    from tgi_text.options import Dialect, Options
-    from tgi_text.prompts_file import read_prompts
-    from tgi_text.stops import StopMatcher
-    from tgi_text.tools.call_format import PLAIN_FORMAT, CallFormat
-    from tgi_text.tools.call_syntax import CallSyntax
-    from tgi_text.tools.marks import Marks
-    from tgi_text.tools.offer import offer_tools
-    from tgi_text.tools.reader import CallReader
-    from tgi_text.training_data import ExampleReader
-    from tgi_text.validation import Validator
+    from tgi_server.config.arguments import read_settings
+    from tgi_server.config.config import Config, flag_name
+    from tgi_server.config.tgi_options import OTHER_FLAGS
+    from tgi_server.entrypoints.http.bodies import parse_json
+    from tgi_server.entrypoints.http.openai.conversation import read_chat
+    from tgi_server.entrypoints.http.openai.schema import ChatRequest
+    from tgi_server.frontend.data_files.prompts_file import read_prompts
+    from tgi_server.frontend.data_files.training_data import ExampleReader
+    from tgi_server.frontend.options import Dialect, Options
+    from tgi_server.frontend.stops import StopMatcher
+    from tgi_server.frontend.tool_calls.call_format import PLAIN_FORMAT, CallFormat
+    from tgi_server.frontend.tool_calls.call_syntax import CallSyntax
+    from tgi_server.frontend.tool_calls.marks import Marks
+    from tgi_server.frontend.tool_calls.offer import offer_tools
+    from tgi_server.frontend.tool_calls.reader import CallReader
+    from tgi_server.frontend.validation import Validator
+    from tgi_server.protocol.errors import ConfigError, RequestError
+    from tgi_server.protocol.messages import EngineInfo, TokenizerFiles
 
 FORMATS = (
     PLAIN_FORMAT,

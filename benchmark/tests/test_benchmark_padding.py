@@ -2,8 +2,8 @@
 
 from sample_facts import FLAT, LLAMA_7B
 from tgi_benchmark.padding import measure_padding
-from tgi_protocol.config import Config
-from tgi_server.plan.planner import make_plan
+from tgi_server.config.config import Config
+from tgi_server.planner.planner import make_plan
 
 
 def test_under_a_tenth_of_the_computed_tokens_are_padding_and_tuning_reads_less():

@@ -15,10 +15,10 @@ from tgi_benchmark.load import Endpoint, send_run
 from tgi_benchmark.prompts import load_tokenizer, make_prompts
 from tgi_benchmark.results import Run, Workload
 from tgi_benchmark.summary import summarize
-from tgi_protocol.config import Config
-from tgi_protocol.training import TrainingSettings
-from tgi_server.adapters.peft_format import Factors
-from tgi_server.assembly import draw_up
+from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.model.lora.peft_format import Factors
+from tgi_server.protocol.training import TrainingSettings
 from tgi_server.training.checkpoints import write_adapter
 from tgi_server.training.learner import first_lora
 
@@ -52,7 +52,7 @@ def measure_adapters(model_id: str, count: int, rank: int, workload: Workload) -
 
 def _write_adapters(model_id: str, count: int, rank: int, folder: Path) -> list[str]:
     """Random ones, on every linear layer but the head."""
-    linears = draw_up(Config(model_id=model_id), plan_only=True).plan.model.linears_by_name
+    linears = create_engine_config(Config(model_id=model_id), plan_only=True).plan.model.linears_by_name
     for seed in range(count):
         lora = first_lora(TrainingSettings(lora_rank=rank), seed, linears, model_id)
         layers = {

@@ -13,8 +13,8 @@ from tgi_benchmark.compare import ROLES, is_server
 from tgi_benchmark.peers import PEERS, WEIGHT_BYTES
 from tgi_benchmark.results import Api
 from tgi_benchmark.works import WORKS
-from tgi_protocol.parsers import parse_secret
-from tgi_protocol.socket_paths import DEFAULT_PREFIX
+from tgi_server.config.parsers import parse_secret
+from tgi_server.config.socket_paths import DEFAULT_PREFIX
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _MODES = {

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tgi_benchmark.works import Work
-from tgi_server.plan.memory import cache_bytes_per_token
-from tgi_server.plan.planner import Plan
+from tgi_server.planner.memory import cache_bytes_per_token
+from tgi_server.planner.planner import Plan
 
 _TRIES = 12
 _READ_FLOATS = 2**28  # far beyond any cache

@@ -10,7 +10,7 @@ from tgi_benchmark.display import show_report
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.modes import MODES
 from tgi_benchmark.page import render_page
-from tgi_protocol.errors import StartupError
+from tgi_server.protocol.errors import StartupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

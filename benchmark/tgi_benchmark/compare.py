@@ -16,7 +16,7 @@ from tgi_benchmark.measure import Meter
 from tgi_benchmark.process import HOST, free_port, started
 from tgi_benchmark.results import Measurement, Run, Server, Workload
 from tgi_benchmark.scratch import Scratch
-from tgi_text.prompts_file import Prompt
+from tgi_server.frontend.data_files.prompts_file import Prompt
 
 ROLES = ("baseline", "candidate")
 _LAUNCHER = "text-generation-launcher"

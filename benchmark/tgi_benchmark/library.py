@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.results import Workload
-from tgi_library.llm import LLM
-from tgi_library.params import SamplingParams
+from tgi_server.entrypoints.llm.llm import LLM
+from tgi_server.entrypoints.llm.params import SamplingParams
 
 _PROMPT_TOKENS, _NEW_TOKENS = (16, 256), (16, 64)
 _FIRST_ID = 100  # those below are often special

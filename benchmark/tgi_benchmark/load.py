@@ -10,7 +10,7 @@ import aiohttp
 
 from tgi_benchmark.events import CompletionReader
 from tgi_benchmark.results import Request, Run, Workload
-from tgi_text.prompts_file import Prompt, plain_text
+from tgi_server.frontend.data_files.prompts_file import Prompt, plain_text
 
 # A peer at a precision that the CPU lacks can take many minutes to reach its last prompt.
 SILENCE_LIMIT_SECONDS = 1800

@@ -10,7 +10,7 @@ from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.load import Endpoint, send_run
 from tgi_benchmark.results import Measurement, Run, Server, Workload
 from tgi_benchmark.summary import summarize
-from tgi_text.prompts_file import Prompt
+from tgi_server.frontend.data_files.prompts_file import Prompt
 
 # A sweep goes this far beyond what the fixed streams reached, to show the queue building up.
 _SWEEP_REACH = 1.2

@@ -29,12 +29,12 @@ from tgi_benchmark.results import Report, Server, Workload, read_report
 from tgi_benchmark.start import measure_start
 from tgi_benchmark.training.experiment import measure_training, settings_for
 from tgi_benchmark.works import WORKS
-from tgi_protocol import environment
-from tgi_protocol.settings import read_settings
-from tgi_protocol.socket_paths import DEFAULT_PREFIX, socket_path
-from tgi_server.assembly import draw_up
-from tgi_text.options import Options
-from tgi_text.prompts_file import Prompt, plain_text
+from tgi_server.config import environment
+from tgi_server.config.arguments import read_settings
+from tgi_server.config.socket_paths import DEFAULT_PREFIX, socket_path
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.frontend.data_files.prompts_file import Prompt, plain_text
+from tgi_server.frontend.options import Options
 
 _INPUT_TOKENS = 128
 _PACED_REQUESTS_A_STREAM = 4
@@ -124,12 +124,14 @@ def _start(arguments: Namespace) -> Report:
 def _padding(arguments: Namespace) -> Report:
     flags = Namespace(model_id=arguments.model, device="hpu", device_memory="96GiB", tuned_shapes="false")
     config, seed = read_settings(flags, environment.variables())[0], _seed(arguments)
-    figures = measure_padding(draw_up(config, plan_only=True).plan, config, arguments.requests, seed)
+    figures = measure_padding(
+        create_engine_config(config, plan_only=True).plan, config, arguments.requests, seed
+    )
     return _report(arguments, _own_workload(seed, requests=arguments.requests), figures={"Padding": figures})
 
 
-def _own_workload(seed: int, runs: int = 1, **facts: Any) -> Workload:
-    return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **facts)
+def _own_workload(seed: int, runs: int = 1, **spec: Any) -> Workload:
+    return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **spec)
 
 
 def _compare(arguments: Namespace) -> Report:
@@ -169,8 +171,8 @@ def _static(arguments: Namespace) -> Report:
     workload = Workload(
         streams=max(sizes), input_tokens=length, output_tokens=new_tokens, runs=arguments.runs, seed=seed
     )
-    facts = {"device": info.device, "dtype": info.dtype, "execution": info.execution, **given}
-    described = {name: str(value) for name, value in facts.items()}
+    spec = {"device": info.device, "dtype": info.dtype, "execution": info.execution, **given}
+    described = {name: str(value) for name, value in spec.items()}
     return _report(arguments, workload, model=info.model_id, batches=batches, engine=described)
 
 

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tgi_protocol.config import Config
-from tgi_protocol.messages import Request, ScoredToken
+from tgi_server.config.config import Config
+from tgi_server.engine.bucket_stats import exact_need
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
-from tgi_server.plan.buckets import MAX_MODEL_SHAPES, with_shapes
-from tgi_server.plan.limits import ceil_div
-from tgi_server.plan.planner import Plan
-from tgi_server.plan.warm_set import WarmSet
-from tgi_server.tuning.needs import Needs, binned, exact_need
-from tgi_server.tuning.search import best_shapes
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, with_shapes
+from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.planner import Plan
+from tgi_server.planner.tuning.needs import Needs, binned
+from tgi_server.protocol.messages import Request, ScoredToken
+from tgi_server.tools.tune.search import best_shapes
 
 # Log-normal lengths, as a median and a sigma, and arrivals a second that rise and fall.
 _PROMPT, _ANSWER, _LONGEST = (200, 1.0), (200, 0.8), 1024
@@ -37,7 +38,7 @@ def measure_padding(plan: Plan, config: Config, requests: int, seed: int) -> dic
     seen, trace = (_trace(plan, requests, random.Random(f"{seed} {part}")) for part in ("seen", "new"))
     needs = Needs(binned(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen))
     tuned = replace(
-        plan, buckets=with_shapes(plan.buckets, best_shapes(needs, plan, config, MAX_MODEL_SHAPES))
+        plan, buckets=with_shapes(plan.buckets, best_shapes(needs, plan, config, MAX_MODEL_BUCKETS))
     )
     steps = list(_steps(plan, trace))
     return {
@@ -62,7 +63,7 @@ def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
 
 
 def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
-    scheduler = Scheduler(plan, WarmSet.all_warm(plan.buckets), frozenset(), prefix_caching=False)
+    scheduler = Scheduler(plan, BucketManager.all_warm(plan.buckets), frozenset(), prefix_caching=False)
     coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))
     while coming or scheduler.running or scheduler.waiting:
         while coming and coming[0].seconds <= now:

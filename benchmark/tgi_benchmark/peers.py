@@ -18,8 +18,8 @@ from tgi_benchmark.prompts import load_tokenizer
 from tgi_benchmark.results import Comparison, Figures, Measurement, Server
 from tgi_benchmark.summary import compare_with_best, summarize
 from tgi_benchmark.works import WARM_UP, Work, send_work
-from tgi_protocol.config import Config
-from tgi_server.assembly import draw_up
+from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import create_engine_config
 
 WEIGHT_BYTES = {"16-bit": 2, "int8": 1}
 PEERS = {
@@ -47,7 +47,7 @@ class Contest:
         self._tokenizer, self._threads = load_tokenizer(self.model_id), server_threads()
         for name in peers:
             PEERS[name].require_installed()
-        plan = draw_up(Config(model_id=self.model_id, device="cpu", dtype="bfloat16")).plan
+        plan = create_engine_config(Config(model_id=self.model_id, device="cpu", dtype="bfloat16")).plan
         with progress("Measuring the machine"):
             ceiling = measure_ceiling(self._threads)
         machine = {"GB/s": ceiling.bytes_per_second / 1e9, "GFLOP/s": ceiling.flops_per_second / 1e9}

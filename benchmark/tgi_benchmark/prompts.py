@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from tgi_benchmark.display import warn
 from tgi_benchmark.errors import BenchmarkError, one_line
 from tgi_benchmark.results import Workload
-from tgi_protocol import environment
-from tgi_protocol.errors import ConfigError
-from tgi_text.prompts_file import Prompt, read_prompts
+from tgi_server.config import environment
+from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
+from tgi_server.protocol.errors import ConfigError
 
 
 def read_questions(path: Path) -> list[Prompt]:

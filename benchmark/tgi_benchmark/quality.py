@@ -8,9 +8,9 @@ from pydoc_data.topics import topics
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.prompts import load_tokenizer
-from tgi_protocol.config import Config, Dtype
-from tgi_protocol.messages import Request, ScoredToken
-from tgi_server.assembly import build_engine, draw_up
+from tgi_server.config.config import Config, Dtype
+from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.protocol.messages import Request, ScoredToken
 
 _WINDOW = 512
 _PRECISIONS: tuple[Dtype, ...] = ("float32", "bfloat16", "float16")
@@ -48,7 +48,7 @@ def measure_quality(model_id: str, texts: Iterable[str], tokens: int) -> dict[st
 def _score(name: str, config: Config, windows: Sequence[tuple[int, ...]]) -> list[ScoredToken]:
     scores: list[ScoredToken] = []
     with progress(name, len(windows)) as advance:
-        engine = build_engine(draw_up(config))[0]
+        engine = build_engine(create_engine_config(config))[0]
         while not engine.warmup.ready:
             engine.warmup.warm_next()
         for window in windows:

@@ -25,7 +25,7 @@ class Sheet(NamedTuple):
 
 def heading(report: Report) -> list[str]:
     work = report.workload
-    facts = {
+    spec = {
         "streams": None if report.batches else work.streams,
         "requests a run": work.requests,
         "tokens in": work.input_tokens,
@@ -37,7 +37,7 @@ def heading(report: Report) -> list[str]:
         "target between tokens": work.max_between_tokens_ms and f"{work.max_between_tokens_ms:g} ms",
         **report.engine,
     }
-    settings = ", ".join(f"{name}: {value}" for name, value in facts.items() if value or name == "seed")
+    settings = ", ".join(f"{name}: {value}" for name, value in spec.items() if value or name == "seed")
     return [f"{report.model} on {report.cpu}", settings]
 
 

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from tgi_benchmark.display import progress, warn
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.results import Batch, BatchRun
-from tgi_protocol import wire
-from tgi_protocol.config import Config
-from tgi_protocol.errors import RequestError
-from tgi_protocol.messages import FIRST_GUEST_ID, Command, EngineInfo, Request, Update
-from tgi_text.options import Dialect, Options
-from tgi_text.validation import Validator
+from tgi_server.config.config import Config
+from tgi_server.frontend.options import Dialect, Options
+from tgi_server.frontend.validation import Validator
+from tgi_server.protocol import wire
+from tgi_server.protocol.errors import RequestError
+from tgi_server.protocol.messages import FIRST_GUEST_ID, Command, EngineInfo, Request, Update
 
 _DIALECT = Dialect(
     prompt_field="--sequence-length", length_field="--decode-length", top_n_field="--top-n-tokens"
@@ -28,7 +28,7 @@ _DIALECT = Dialect(
 _INFO_SECONDS = 60
 
 
-class Engine:
+class EngineCore:
     def __init__(self, channel: grpc.Channel) -> None:
         ask = channel.unary_unary(wire.INFO_METHOD, response_deserializer=wire.decoder(EngineInfo))
         self.info: EngineInfo = ask(b"", timeout=_INFO_SECONDS)
@@ -66,11 +66,11 @@ class Engine:
 
 
 @contextlib.contextmanager
-def attach(path: Path) -> Iterator[Engine]:
+def attach(path: Path) -> Iterator[EngineCore]:
     try:
         with (
             grpc.insecure_channel(f"unix://{quote(str(path.absolute()))}", wire.CHANNEL_OPTIONS) as channel,
-            contextlib.closing(Engine(channel)) as engine,
+            contextlib.closing(EngineCore(channel)) as engine,
         ):
             yield engine
     except grpc.RpcError as error:
@@ -81,7 +81,14 @@ def attach(path: Path) -> Iterator[Engine]:
 
 
 def measure_batches(
-    engine: Engine, sizes: Sequence[int], length: int, options: Options, *, warmups: int, runs: int, seed: int
+    engine: EngineCore,
+    sizes: Sequence[int],
+    length: int,
+    options: Options,
+    *,
+    warmups: int,
+    runs: int,
+    seed: int,
 ) -> list[Batch]:
     info, chance = engine.info, random.Random(seed)
     try:

@@ -9,10 +9,11 @@ from typing import NoReturn
 from tgi_launcher import preflight
 from tgi_launcher.supervisor import supervise
 from tgi_launcher.surroundings import log_surroundings
-from tgi_protocol import VERSION, environment
-from tgi_protocol.child import EXPLAINED_FAILURE
-from tgi_protocol.errors import ConfigError, StartupError
-from tgi_protocol.settings import add_flags, configure, start_logging
+from tgi_server.config import environment
+from tgi_server.config.arguments import add_flags, configure, start_logging
+from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
+from tgi_server.protocol.errors import ConfigError, StartupError
+from tgi_server.utils.version import VERSION
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import contextlib
 import http.client
 import sys
 
-from tgi_protocol import environment
-from tgi_protocol.parsers import parse_hostname_variable
+from tgi_server.config import environment
+from tgi_server.config.parsers import parse_hostname_variable
 
 _DEFAULT_PORT = "3000"
 _SECONDS = 8

@@ -4,12 +4,11 @@ import contextlib
 import errno
 import os
 import socket
-import tempfile
 from collections.abc import Iterator
 
-from tgi_protocol import tracing
-from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
+from tgi_server.config import tracing
+from tgi_server.config.config import Config
+from tgi_server.protocol.errors import StartupError
 
 _ADDRESS_ERRORS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL)
 
@@ -25,16 +24,6 @@ def check(config: Config) -> None:
         raise StartupError(f"--adapter-dir {config.adapter_dir} is not a folder: name one.")
     if config.image_dir and not os.path.isdir(os.path.expanduser(config.image_dir)):
         raise StartupError(f"--image-dir {config.image_dir} is not a folder: name one.")
-
-
-def private_folder() -> "tempfile.TemporaryDirectory[str]":
-    """Only this user can enter it, which is what keeps the engine's socket private."""
-    try:
-        return tempfile.TemporaryDirectory(prefix="tgi-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise StartupError(
-            f"No temporary folder can be made ({error.strerror}): free some space, or set TMPDIR."
-        ) from None
 
 
 @contextlib.contextmanager

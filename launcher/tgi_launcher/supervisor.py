@@ -8,10 +8,10 @@ import threading
 import time
 
 from tgi_launcher import preflight
-from tgi_launcher.child import Child, describe_exit
-from tgi_launcher.replicas import Replicas, open_replicas
-from tgi_protocol.child import ABANDON_SIGNAL, EXPLAINED_FAILURE, Assignment
-from tgi_protocol.config import Config
+from tgi_server.config.config import Config
+from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, EXPLAINED_FAILURE, ChildArguments
+from tgi_server.executor.supervision.child_process import Child, describe_exit
+from tgi_server.executor.supervision.replicas import ENGINE_MODULE, Replicas, open_replicas
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5  # for a router that has drained, or has nothing left to drain to
 
 
-def supervise(config: Config, engine_module: str = "tgi_server") -> int:
+def supervise(config: Config, engine_module: str = ENGINE_MODULE) -> int:
     """Returns the exit code: 0 after a requested stop."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -36,13 +36,13 @@ def supervise(config: Config, engine_module: str = "tgi_server") -> int:
                 metrics_fds = sockets.enter_context(preflight.listen(config, port, "--prometheus-port"))
             replicas = stack.enter_context(open_replicas(config, engine_module))
             replicas.tend(time.monotonic())
-            routing = Assignment(
+            routing = ChildArguments(
                 config=config,
-                pulse_fds=replicas.pages,
+                heartbeat_fds=replicas.pages,
                 http_socket_fds=http_fds,
                 metrics_socket_fds=metrics_fds,
             )
-            router = Child("tgi_router", routing, replicas.janitor)
+            router = Child("tgi_server.entrypoints.http", routing, replicas.janitor)
             stack.callback(router.close)
         return _watch(config, replicas, router, stop)
 

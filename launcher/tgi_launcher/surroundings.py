@@ -6,9 +6,9 @@ import platform
 
 import psutil
 
-from tgi_protocol import VERSION
-from tgi_protocol.config import Config
-from tgi_protocol.sizes import format_bytes
+from tgi_server.config.config import Config
+from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.version import VERSION
 
 logger = logging.getLogger(__name__)
 

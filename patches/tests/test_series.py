@@ -9,7 +9,7 @@ from tgi_patches.fingerprint import fingerprint, installed_release, is_recorded,
 from tgi_patches.patch import Setting
 from tgi_patches.probe import _PLAIN_OPERATORS, Outcome, probe
 from tgi_patches.series import apply_series, read_series
-from tgi_protocol.messages import Request
+from tgi_server.protocol.messages import Request
 
 SERIES = {name: patch for name, patch in read_series().items() if patch.covers(installed_release())}
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}

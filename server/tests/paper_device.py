@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from sample_facts import IN_PLACE, LLAMA_7B
-from tgi_protocol.config import Config
-from tgi_protocol.errors import GenerationError
-from tgi_protocol.mesh import Mesh
-from tgi_protocol.messages import Request, Sampling, ScoredToken
-from tgi_server.engine.engine import Engine
+from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.engine.core import EngineCore
 from tgi_server.engine.step import PENDING, ChunkResult, Step
-from tgi_server.plan.planner import make_plan
+from tgi_server.planner.planner import make_plan
+from tgi_server.protocol.errors import GenerationError
+from tgi_server.protocol.messages import Request, Sampling, ScoredToken
 
 EOS = 0
 
@@ -74,7 +74,7 @@ def rules():
         raise BrokenRule from error
 
 
-class PaperDevice:
+class PlanningDevice:
     """Caches token ids, and runs a step as late as it may: a wrong or early-freed block changes an answer."""
 
     piece, layout = 2, "paper"
@@ -155,9 +155,9 @@ class PaperDevice:
 
 def make_engine(device=IN_PLACE, depth=1, **limits):
     config = Config(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | limits)
-    plan = replace(make_plan(config, LLAMA_7B, device), mesh=Mesh.of(config))
-    paper = PaperDevice(plan)
-    engine = Engine(config, plan, paper, frozenset([EOS]), depth, SimpleNamespace(guide=EchoGuide))
+    plan = replace(make_plan(config, LLAMA_7B, device), mesh=ParallelLayout.of(config))
+    paper = PlanningDevice(plan)
+    engine = EngineCore(config, plan, paper, frozenset([EOS]), depth, SimpleNamespace(guide=EchoGuide))
     while not engine.warmup.ready:
         engine.warmup.warm_next()
     return engine, paper

@@ -4,12 +4,12 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tgi_protocol.config import Config
-from tgi_protocol.errors import ConfigError
-from tgi_server.plan.facts import CacheGroup, DeviceFacts, ModelFacts
+from tgi_server.config.config import Config
+from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, ModelSpec
+from tgi_server.protocol.errors import ConfigError
 
 GIB = 2**30
-LLAMA_7B = ModelFacts(
+LLAMA_7B = ModelSpec(
     checkpoint_dtype="float16",
     max_positions=4096,
     vocab_size=32000,
@@ -17,9 +17,9 @@ LLAMA_7B = ModelFacts(
     widest_activation=22016,
     linear_parameters=6_607_077_376,
     other_parameters=131_338_240,
-    cache_groups=(CacheGroup(layers=tuple(range(32)), heads=32, kv_heads=32, head_dim=128),),
+    cache_groups=(KVCacheSpec(layers=tuple(range(32)), heads=32, kv_heads=32, head_dim=128),),
 )
-FLAT = DeviceFacts(
+FLAT = DeviceSpec(
     name="card",
     execution="eager",
     execution_reason="",

@@ -1,18 +1,19 @@
 """Small seeded checkpoints of real architectures, and engines over them."""
 
 import copy
+import functools
 from zlib import crc32
 
 import pytest
 import torch
 import transformers
 
-from references import GPT2, Reference, reference
-from tgi_protocol.config import Config
-from tgi_protocol.messages import Request
-from tgi_server.adapters.shelf import Shelf
-from tgi_server.assembly import build_engine, draw_up
-from tgi_server.startup import assemble
+from references import GPT2, Reference
+from tgi_server.config.config import Config
+from tgi_server.engine.lora_manager import LoRAManager
+from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.startup import assemble
+from tgi_server.protocol.messages import Request
 
 VOCABULARY = 301
 SIZES = {
@@ -42,8 +43,13 @@ def save_model(folder, family="llama", shard_size="1GB", **overrides):
     )
     model = seeded(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
-    reference(GPT2).tokenizer.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@functools.cache
+def _tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(GPT2)
 
 
 def save_family(folder, family):
@@ -69,9 +75,9 @@ def seeded(model):
 
 
 def open_engine(model_id, steps_in_flight=1, **settings):
-    blueprint = draw_up(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
-    blueprint.device.steps_in_flight = steps_in_flight
-    return build_engine(blueprint)[0]
+    engine_config = create_engine_config(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
+    engine_config.device.steps_in_flight = steps_in_flight
+    return build_engine(engine_config)[0]
 
 
 def open_equipped(model_id, **settings):
@@ -80,8 +86,8 @@ def open_equipped(model_id, **settings):
     return engine, info.adapters
 
 
-def shelf_of(engine):
-    return next(plugin for plugin in engine.plugins if isinstance(plugin, Shelf))
+def lora_manager_of(engine):
+    return next(plugin for plugin in engine.plugins if isinstance(plugin, LoRAManager))
 
 
 def run(engine, *requests):

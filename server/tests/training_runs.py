@@ -6,7 +6,7 @@ import shutil
 from msgspec import msgpack
 
 from small_models import random_prompt
-from tgi_protocol.training import Example, JobFolder, Order, Progress, Task, TrainingSettings
+from tgi_server.protocol.training import Example, JobFolder, Order, Progress, Task, TrainingSettings
 from tgi_server.training.batches import step_examples
 
 _CHANCE = random.Random(0)

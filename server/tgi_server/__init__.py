@@ -4,23 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tgi_library.llm import LLM
-    from tgi_library.params import SamplingParams
-    from tgi_library.results import CompletionOutput, RequestOutput
-    from tgi_protocol.errors import RequestError, StartupError
-    from tgi_server.extraction.spans import Span
-    from tgi_server.training.library import fine_tune
+    from tgi_server.entrypoints.fine_tune import fine_tune
+    from tgi_server.entrypoints.llm.llm import LLM
+    from tgi_server.entrypoints.llm.params import SamplingParams
+    from tgi_server.entrypoints.llm.results import CompletionOutput, RequestOutput
+    from tgi_server.protocol.errors import RequestError, StartupError
+    from tgi_server.protocol.question_answering import Span
 
 # Imported on first use, as every process of the server imports this package.
 _PUBLIC = {
-    "LLM": "tgi_library.llm",
-    "SamplingParams": "tgi_library.params",
-    "CompletionOutput": "tgi_library.results",
-    "RequestOutput": "tgi_library.results",
-    "RequestError": "tgi_protocol.errors",
-    "StartupError": "tgi_protocol.errors",
-    "Span": "tgi_server.extraction.spans",
-    "fine_tune": "tgi_server.training.library",
+    "LLM": "tgi_server.entrypoints.llm.llm",
+    "SamplingParams": "tgi_server.entrypoints.llm.params",
+    "CompletionOutput": "tgi_server.entrypoints.llm.results",
+    "RequestOutput": "tgi_server.entrypoints.llm.results",
+    "RequestError": "tgi_server.protocol.errors",
+    "StartupError": "tgi_server.protocol.errors",
+    "Span": "tgi_server.protocol.question_answering",
+    "fine_tune": "tgi_server.entrypoints.fine_tune",
 }
 __all__ = [
     "LLM",

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 
 from tgi_benchmark.errors import BenchmarkError
-from tgi_protocol.config import Config
+from tgi_server.config.config import Config
 from tgi_server.model.checkpoint import Checkpoint
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from tgi_benchmark.contenders.recipe import Launch, Recipe, Running, over_http
 from tgi_benchmark.machine import server_threads
 from tgi_benchmark.process import HOST, free_port, started
-from tgi_protocol import VERSION
+from tgi_server.utils.version import VERSION
 
 
 def launcher_command(

@@ -19,7 +19,7 @@ from tgi_benchmark.process import HOST, free_port, started
 from tgi_benchmark.prompts import load_tokenizer, make_prompts
 from tgi_benchmark.results import Workload
 from tgi_benchmark.summary import distribution
-from tgi_protocol.config import Config
+from tgi_server.config.config import Config
 
 _TEXT = re.compile(rb'"text":"([^"]*)"')
 _PROMPT_MS = 50
@@ -55,10 +55,10 @@ def measure_host(model_id: str, workload: Workload) -> dict[str, dict[str, float
                 server.wait_until_ready(port, "/ready")
             for number in range(1, workload.runs + 1):
                 batch = list(islice(prompts, workload.streams))
-                before, begun = _processor_seconds(server.process.pid), time.monotonic()
+                before, layer_inputs = _processor_seconds(server.process.pid), time.monotonic()
                 with progress(f"Run {number} of {workload.runs}"):
                     streams = uvloop.run(_stream(port, workload, batch))
-                seconds, after = time.monotonic() - begun, _processor_seconds(server.process.pid)
+                seconds, after = time.monotonic() - layer_inputs, _processor_seconds(server.process.pid)
                 used = {name: after[name] - before[name] for name in after}
                 rows[f"run {number}"] = _figures(streams, clock, workload, seconds, used)
     return rows
@@ -117,5 +117,5 @@ def _processor_seconds(pid: int) -> dict[str, float]:
     used = dict.fromkeys(("Server", "Router"), 0.0)
     for child in psutil.Process(pid).children():
         used["Server"] += (seconds := sum(child.cpu_times()[:2]))
-        used["Router"] += seconds * ("tgi_router" in " ".join(child.cmdline()))
+        used["Router"] += seconds * ("tgi_server.entrypoints.http" in " ".join(child.cmdline()))
     return used

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tgi_protocol.messages import Beams, Hypothesis, Output, Request, ScoredToken
-from tgi_server.engine.block_pool import BlockPool
+from tgi_server.engine.kv_cache.block_pool import BlockPool
 from tgi_server.engine.plugin import Plugin
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.sequence import Sequence
-from tgi_server.plan.limits import ceil_div
+from tgi_server.planner.limits import ceil_div
+from tgi_server.protocol.messages import Beams, Hypothesis, Output, Request, ScoredToken
 
 
 class _Beam(NamedTuple):

@@ -3,7 +3,7 @@
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import Step
-from tgi_server.plan.limits import ceil_div
+from tgi_server.planner.limits import ceil_div
 
 
 class DenseScheduler(Scheduler):

@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from tgi_protocol.messages import Output
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import Chunk, ChunkResult, Step
-from tgi_server.plan.limits import DRAFT_ROWS, ceil_div
+from tgi_server.planner.limits import DRAFT_ROWS, ceil_div
+from tgi_server.protocol.messages import Output
 
 _MATCH_LENGTHS = (4, 3, 2)
 

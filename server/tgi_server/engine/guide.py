@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from tgi_protocol.messages import Request
+from tgi_server.protocol.messages import Request
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     allowed: bytes  # one bit for each token, lowest first
 
     def advance(self, token_id: int) -> None:
@@ -15,9 +15,9 @@ class Guide(Protocol):
         """Says whether `allowed` has caught up with the last `advance`, and never waits for that."""
 
 
-class Guides(Protocol):
+class GrammarCompiler(Protocol):
     def load(self) -> None:
         """Does ahead of time what the first `guide` would otherwise do."""
 
-    def guide(self, request: Request) -> Guide:
+    def guide(self, request: Request) -> GrammarMatcher:
         """Slow, and safe to call from any thread."""

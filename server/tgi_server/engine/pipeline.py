@@ -2,7 +2,7 @@
 
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.sequence import Sequence
-from tgi_server.plan.limits import ceil_div
+from tgi_server.planner.limits import ceil_div
 
 
 class PipelineScheduler(Scheduler):

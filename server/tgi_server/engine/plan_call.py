@@ -3,8 +3,8 @@
 import json
 
 from tgi_server.engine.plugin import Plugin, RemoteCalls
-from tgi_server.plan.planner import Plan
-from tgi_server.plan.report import as_json
+from tgi_server.planner.planner import Plan
+from tgi_server.planner.report import as_json
 
 GET_PLAN = "plan"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from tgi_protocol.messages import Output, Request, Status, Update
+from tgi_server.protocol.messages import Output, Request, Status, Update
 
 RemoteCalls = Mapping[str, Callable[[bytes], bytes]]
 

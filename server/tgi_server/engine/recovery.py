@@ -7,11 +7,11 @@ import logging
 import traceback
 from collections import Counter
 
-from tgi_protocol.messages import Output
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import Runner, Step
-from tgi_server.plan.limits import ceil_div
-from tgi_server.plan.warm_set import WarmSet
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.limits import ceil_div
+from tgi_server.protocol.messages import Output
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _FIRST_PATIENCE, _MOST_PATIENCE = 16, 4096
 
 
 class Recovery:
-    def __init__(self, scheduler: Scheduler, runner: Runner, shapes: WarmSet) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, shapes: BucketManager) -> None:
         self.is_wary = False
         self._scheduler = scheduler
         self._runner = runner
@@ -49,8 +49,8 @@ class Recovery:
         scheduler.take_back()
         tokens, smallest = step.shape.tokens - step.padding_tokens, self._shapes.fit("prefill", 1).tokens
         can_shrink = step.shape.kind == "prefill" and tokens > smallest
-        most_tokens = max(tokens // 2, smallest) if can_shrink else scheduler.most_prefill_tokens
-        self._resize(ceil_div(len(request_ids), 2), most_tokens)
+        max_tokens = max(tokens // 2, smallest) if can_shrink else scheduler.most_prefill_tokens
+        self._resize(ceil_div(len(request_ids), 2), max_tokens)
         self.is_wary = True
         return [] if can_shrink or len(request_ids) > 1 else self._blame(request_ids.pop(), error)
 

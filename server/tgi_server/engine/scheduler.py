@@ -4,23 +4,25 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-from tgi_protocol.errors import RequestError
-from tgi_protocol.messages import FinishReason, Output, Request
-from tgi_server.engine.block_pool import BlockPool
-from tgi_server.engine.guide import Guide
+from tgi_server.engine.guide import GrammarMatcher
 from tgi_server.engine.image_pacing import ImagePacing
+from tgi_server.engine.kv_cache.block_pool import BlockPool
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import Chunk, ChunkResult, Step
-from tgi_server.plan.buckets import Shape
-from tgi_server.plan.limits import ceil_div
-from tgi_server.plan.planner import Plan
-from tgi_server.plan.warm_set import WarmSet
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.planner import Plan
+from tgi_server.protocol.errors import RequestError
+from tgi_server.protocol.messages import FinishReason, Output, Request
 
 
 class Scheduler:
     """First come, first served. Prefill and decode take turns, so that neither stalls the other."""
 
-    def __init__(self, plan: Plan, shapes: WarmSet, eos_ids: frozenset[int], prefix_caching: bool) -> None:
+    def __init__(
+        self, plan: Plan, shapes: BucketManager, eos_ids: frozenset[int], prefix_caching: bool
+    ) -> None:
         self.pool = BlockPool(plan.limits.pool_blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # the oldest first
@@ -30,7 +32,7 @@ class Scheduler:
         # Of one step. They are lowered after a step has failed.
         self.most_requests = plan.limits.max_batch_size
         self.most_prefill_tokens = plan.buckets.prefill[-1].tokens
-        self.make_sequence: Callable[[Request, int, Guide | None], Sequence] = Sequence
+        self.make_sequence: Callable[[Request, int, GrammarMatcher | None], Sequence] = Sequence
         # Readies what a request needs besides blocks, or says that it must wait.
         self.prepare: Callable[[Request], bool] = lambda _: True
         self.image_pacing: ImagePacing | None = None
@@ -46,7 +48,9 @@ class Scheduler:
         self._turn = 0
         self._decode_is_due = False
 
-    def add(self, request: Request, guide: Guide | None = None, arrived_at: float | None = None) -> None:
+    def add(
+        self, request: Request, guide: GrammarMatcher | None = None, arrived_at: float | None = None
+    ) -> None:
         self.waiting.append(sequence := self.make_sequence(request, self._limits.block_size, guide))
         sequence.arrived_at = arrived_at or sequence.arrived_at
 
@@ -135,7 +139,7 @@ class Scheduler:
                     return part.offsets[taken]
         return count
 
-    def _prefill_step(self, work: list[tuple[Sequence, int]], shape: Shape) -> Step:
+    def _prefill_step(self, work: list[tuple[Sequence, int]], shape: Bucket) -> Step:
         self._decode_is_due = True
         chunks = self._launch(work)
         sampled = sum(chunk.sampling is not None for chunk in chunks)

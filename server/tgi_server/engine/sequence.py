@@ -6,16 +6,16 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from tgi_protocol.messages import Request, ScoredToken
-from tgi_server.engine.guide import Guide
+from tgi_server.engine.guide import GrammarMatcher
 from tgi_server.engine.step import PENDING, Chunk, History, ImagePart
-from tgi_server.plan.limits import ceil_div
+from tgi_server.planner.limits import ceil_div
+from tgi_server.protocol.messages import Request, ScoredToken
 
 
 class Sequence:
     needs_sharing = False  # of its blocks, even where the prefix cache is off
 
-    def __init__(self, request: Request, block_size: int, guide: Guide | None = None) -> None:
+    def __init__(self, request: Request, block_size: int, guide: GrammarMatcher | None = None) -> None:
         self.request = request
         self.stops_at_eos = not request.ignore_eos or guide is not None
         # Its next step cannot be described until the host has seen the token before.

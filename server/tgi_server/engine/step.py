@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from tgi_protocol.messages import Sampling, ScoredToken
-from tgi_server.plan.buckets import Shape
+from tgi_server.planner.buckets import Bucket
+from tgi_server.protocol.messages import Sampling, ScoredToken
 
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
 PENDING = -1
@@ -49,7 +49,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Step(Struct, frozen=True, kw_only=True):
-    shape: Shape
+    shape: Bucket
     chunks: tuple[Chunk, ...]
     sample_rows: int  # padded; 0 when no chunk samples
     score_rows: int = 0  # padded; prompt tokens are scored this many at a time
@@ -74,7 +74,7 @@ class Runner(Protocol):
     def collect(self, ticket: Any) -> list[ChunkResult]:
         """Waits for a step: one result for each of its chunks."""
 
-    def warm(self, shape: Shape) -> None:
+    def warm(self, shape: Bucket) -> None:
         """Runs a shape on padding alone, which touches no request's state."""
 
     def compilations(self) -> int:
@@ -96,7 +96,7 @@ class RunnerWrapper:
     def collect(self, ticket: Any) -> list[ChunkResult]:
         return self._runner.collect(ticket)
 
-    def warm(self, shape: Shape) -> None:
+    def warm(self, shape: Bucket) -> None:
         self._runner.warm(shape)
 
     def compilations(self) -> int:

@@ -4,9 +4,9 @@ import logging
 import re
 import time
 
-from tgi_protocol.errors import StartupError
 from tgi_server.engine.step import Runner
-from tgi_server.plan.warm_set import WarmSet
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Warmup:
-    def __init__(self, shapes: WarmSet, runner: Runner, mode: str) -> None:
+    def __init__(self, shapes: BucketManager, runner: Runner, mode: str) -> None:
         self.compilations = 0
         self._shapes = shapes
         self._runner = runner

@@ -14,11 +14,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.masking_utils import eager_mask
 
-from tgi_server.dense.calling import cache_argument, call_model
 from tgi_server.model.constants import ConstantRecorder
+from tgi_server.model.hf_fallback import cache_argument, call_model
 from tgi_server.model.probes import UnsupportedError
 from tgi_server.model.weightless import skipping_repeats
-from tgi_server.plan.facts import CacheGroup
+from tgi_server.planner.specs import KVCacheSpec
 
 _IMPLEMENTATION = "tgi_hpu_check"
 _TOKENS = 3
@@ -63,7 +63,7 @@ def check_paged(model: Any, positions: int | None, served: Lengths) -> list[int 
     return windows
 
 
-def check_dense(model: Any, layers: Sequence[CacheGroup], served: Lengths) -> None:
+def check_dense(model: Any, layers: Sequence[KVCacheSpec], served: Lengths) -> None:
     _fill_position_buffers(model)
     width = max(served.sequence, 2 * _TOKENS)
     padding = (width // 2 - 2) | 1  # odd, so that it is no multiple of a chunk
@@ -167,7 +167,7 @@ def _window(model: Any, mask: Tensor) -> int | None:
     return window if window < keys else None
 
 
-def _call_padded(model: Any, layers: Sequence[CacheGroup], past: int, padding: int) -> list[Tensor]:
+def _call_padded(model: Any, layers: Sequence[KVCacheSpec], past: int, padding: int) -> list[Tensor]:
     """Without padding, the model works its positions out by itself."""
     cached = [torch.empty(1, each.kv_heads, padding + past, each.head_dim, device="meta") for each in layers]
     pairs = [(each.to(model.dtype), each.to(model.dtype)) for each in cached]

@@ -13,9 +13,9 @@ from torch import nn
 
 from tgi_patches.patch import Setting
 from tgi_patches.series import apply_series
-from tgi_server.model.attention import IMPLEMENTATION
-from tgi_server.model.linear import frozen
-from tgi_server.plan.facts import RunnerKind
+from tgi_server.layers.attention.backend import IMPLEMENTATION
+from tgi_server.layers.linear import frozen
+from tgi_server.planner.specs import RunnerKind
 
 
 def safe_copy(model_config: Any) -> Any:

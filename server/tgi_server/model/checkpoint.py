@@ -8,18 +8,18 @@ from typing import Any
 
 import transformers
 
-from tgi_protocol.config import Config
-from tgi_protocol.errors import ConfigError, StartupError
-from tgi_server.adapters.sources import fetch_adapters
-from tgi_server.model.load_errors import explaining_failure
-from tgi_server.model.repository import TOKENIZER_FILES, Repository, read_json
+from tgi_server.config.config import Config
+from tgi_server.model.files.load_errors import explaining_failure
+from tgi_server.model.files.repository import TOKENIZER_FILES, Repository, read_json
+from tgi_server.model.files.weight_files import WeightFiles
+from tgi_server.model.files.weight_reader import WeightReader
+from tgi_server.model.lora.sources import fetch_adapters
+from tgi_server.model.quantized.reader import DequantizingReader
+from tgi_server.model.quantized.schemes import Scheme, read_scheme
 from tgi_server.model.rope import scale_rope
 from tgi_server.model.tokenizer import load_tokenizer
-from tgi_server.model.weight_files import WeightFiles
-from tgi_server.model.weight_reader import WeightReader
-from tgi_server.quantized.reader import DequantizingReader
-from tgi_server.quantized.schemes import Scheme, read_scheme
-from tgi_server.vision.families import TEXT_ONLY, TOWERS
+from tgi_server.model.vision.families import TEXT_ONLY, TOWERS
+from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from tgi_protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
-from tgi_server.artifacts.manifest import file_record
-from tgi_server.blueprint import Blueprint
 from tgi_server.engine.plugin import Plugin, RemoteCalls
-from tgi_server.model.repository import read_json
+from tgi_server.model.artifacts.manifest import file_record
+from tgi_server.model.engine_config import EngineConfig
+from tgi_server.model.files.repository import read_json
+from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
 
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
@@ -29,56 +29,56 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 class IdentityCall(Plugin):
     """Answers `GET_MODEL_IDENTITY`. The files are read at the first use, as most engines never need it."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, engine_config: EngineConfig) -> None:
+        self._engine_config = engine_config
 
     @functools.cached_property
     def identity(self) -> ModelIdentity:
-        return identify_model(self._blueprint)
+        return identify_model(self._engine_config)
 
     def remote_calls(self) -> RemoteCalls:
         return {GET_MODEL_IDENTITY: lambda _: msgspec.json.encode(self.identity)}
 
 
-def identify_model(blueprint: Blueprint) -> ModelIdentity:
+def identify_model(engine_config: EngineConfig) -> ModelIdentity:
     """Reads every weight file once: sizes and dates miss a change, and differ between copies."""
-    config, checkpoint = blueprint.config, blueprint.checkpoint
+    config, checkpoint = engine_config.config, engine_config.checkpoint
     tokenizer = {path for pattern in _TOKENIZER_FILES for path in checkpoint.tokenizer_folder.glob(pattern)}
     others = [checkpoint.folder / "generation_config.json"]
     if config.tokenizer_config_path is not None:
         others.append(Path(config.tokenizer_config_path).expanduser())
     return ModelIdentity(
         commit=checkpoint.sha,
-        weights=_digest(_checksums(_weight_paths(blueprint)), _merged_version(blueprint)),
-        config=_config_digest(blueprint),
+        weights=_digest(_checksums(_weight_paths(engine_config)), _merged_version(engine_config)),
+        config=_config_digest(engine_config),
         tokenizer=_digest(_checksums([*sorted(tokenizer), *others])),
-        dtype=blueprint.plan.device.dtype,
+        dtype=engine_config.plan.device.dtype,
         quantize=config.quantize if config.quant_config is None else _describe_fp8(config.quant_config),
         kv_cache_dtype=config.kv_cache_dtype,
         adapters={name: files.version() for name, files in checkpoint.adapters.items()},
     )
 
 
-def fingerprint_model(blueprint: Blueprint) -> str:
+def fingerprint_model(engine_config: EngineConfig) -> str:
     """Tells whether two engines of one launch have the same model, at a cost that every start can bear.
 
     It reads only samples of large files, so it notices retrained weights, but may miss a few edited values.
     """
-    samples = list(map(_sample_checksum, _weight_paths(blueprint)))
-    return _digest(samples, _merged_version(blueprint), _config_digest(blueprint))
+    samples = list(map(_sample_checksum, _weight_paths(engine_config)))
+    return _digest(samples, _merged_version(engine_config), _config_digest(engine_config))
 
 
-def _weight_paths(blueprint: Blueprint) -> list[Path]:
-    return [] if blueprint.config.random_weights else blueprint.checkpoint.weight_files().paths
+def _weight_paths(engine_config: EngineConfig) -> list[Path]:
+    return [] if engine_config.config.random_weights else engine_config.checkpoint.weight_files().paths
 
 
-def _merged_version(blueprint: Blueprint) -> str | None:
-    merged = blueprint.checkpoint.merged_adapter
+def _merged_version(engine_config: EngineConfig) -> str | None:
+    merged = engine_config.checkpoint.merged_adapter
     return None if merged is None else merged.version()
 
 
-def _config_digest(blueprint: Blueprint) -> str:
-    config, folder = blueprint.config, blueprint.checkpoint.folder
+def _config_digest(engine_config: EngineConfig) -> str:
+    config, folder = engine_config.config, engine_config.checkpoint.folder
     described = read_json(folder / "config.json") | json.loads(config.config_override or "{}")
     return _digest(
         {key: value for key, value in described.items() if key not in _IGNORED_KEYS},

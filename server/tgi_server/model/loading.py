@@ -8,45 +8,47 @@ from torch import nn
 
 from tgi_patches.patch import Setting
 from tgi_patches.series import apply_series
-from tgi_server.adapters.base_weights import read_merged
-from tgi_server.blueprint import Blueprint
-from tgi_server.devices.base import Device
+from tgi_server.layers.linear import Part, frozen, is_transposed, stand_ins
+from tgi_server.layers.quantizer import Packer, Quantizer
 from tgi_server.model.building import build_model, in_float32, parameters_on_meta
-from tgi_server.model.linear import Part, frozen, is_transposed, stand_ins
+from tgi_server.model.engine_config import EngineConfig
+from tgi_server.model.lora.base_weights import read_merged
+from tgi_server.model.partition import WHOLE, ModelPartition
 from tgi_server.model.parts import ModelParts
-from tgi_server.model.quantizer import Packer, Quantizer
-from tgi_server.model.share import WHOLE, Share
+from tgi_server.model.quantized.activation_scales import add_activation_scales
 from tgi_server.model.source import Source, joined
 from tgi_server.model.unused_tensors import parts_not_served, refuse_unused_tensors
-from tgi_server.quantized.activation_scales import add_activation_scales
+from tgi_server.platforms.interface import Device
 
 
-def load_model(blueprint: Blueprint, share: Share = WHOLE, quantizer: Quantizer | None = None) -> ModelParts:
-    config, checkpoint, anatomy, device, plan = blueprint
+def load_model(
+    engine_config: EngineConfig, share: ModelPartition = WHOLE, quantizer: Quantizer | None = None
+) -> ModelParts:
+    config, checkpoint, structure, device, plan = engine_config
     quantizer = quantizer or device.quantizer
     model_config = checkpoint.model_config
-    if device.facts.dtype == "float32":
+    if device.spec.dtype == "float32":
         model_config = in_float32(model_config)
     with parameters_on_meta():
-        model = build_model(model_config, config.trust_remote_code, anatomy.facts.runner)
+        model = build_model(model_config, config.trust_remote_code, structure.spec.runner)
     apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
-    merge, reader = read_merged(config, checkpoint, anatomy), checkpoint.weights()
-    source = Source(model, reader, getattr(torch, device.facts.dtype), share, merge)
-    add_activation_scales(model, source, reader, share, getattr(torch, device.facts.activation_dtype))
-    not_served = parts_not_served(model, source, checkpoint.whole_config, anatomy.layers_name, config)
+    merge, reader = read_merged(config, checkpoint, structure), checkpoint.weights()
+    source = Source(model, reader, getattr(torch, device.spec.dtype), share, merge)
+    add_activation_scales(model, source, reader, share, getattr(torch, device.spec.activation_dtype))
+    not_served = parts_not_served(model, source, checkpoint.whole_config, structure.layers_name, config)
     refuse_unused_tensors(model, source, reader, config, not_served)
     share.strip(model)
     # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
-    for group in reversed([group for group in anatomy.linear_groups if share.holds(group[0])]):
-        if group[0].startswith(anatomy.layers_name):
-            _load_parameters(model.get_submodule(anatomy.table_name), anatomy.table_name, source, device)
+    for group in reversed([group for group in structure.linear_groups if share.holds(group[0])]):
+        if group[0].startswith(structure.layers_name):
+            _load_parameters(model.get_submodule(structure.table_name), structure.table_name, source, device)
         for name in filter(quantizer.wants_stock, group):
             _load_stock_linear(model, name, source)
         if names := tuple(name for name in group if not quantizer.wants_stock(name)):
             load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
     load_the_rest(model, source, device)
     quantizer.finish(model)
-    return share.take_apart(model, anatomy)
+    return share.take_apart(model, structure)
 
 
 def _load_stock_linear(model: Any, name: str, source: Source) -> None:
@@ -81,7 +83,7 @@ def load_linears(model: Any, names: tuple[str, ...], source: Source, pack: Packe
 
 def _load_parameters(module: nn.Module, module_name: str, source: Source, device: Device) -> None:
     """Those of its own that are yet to load."""
-    activation_dtype = getattr(torch, device.facts.activation_dtype)
+    activation_dtype = getattr(torch, device.spec.activation_dtype)
     for name, parameter in list(module.named_parameters(recurse=False)):
         if source.holds(parameter):
             tensor = source.read(f"{module_name}.{name}".lstrip("."))
@@ -90,7 +92,7 @@ def _load_parameters(module: nn.Module, module_name: str, source: Source, device
 
 
 def load_the_rest(model: Any, source: Source, device: Device) -> None:
-    activation_dtype = getattr(torch, device.facts.activation_dtype)
+    activation_dtype = getattr(torch, device.spec.activation_dtype)
     for module_name, module in model.named_modules():
         _load_parameters(module, module_name, source, device)
         for name, buffer in list(module.named_buffers(recurse=False)):

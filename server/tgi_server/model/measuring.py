@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_server.devices.base import Device
-from tgi_server.model.flat_attention import matmul_attention
+from tgi_server.layers.attention.flat import matmul_attention
 from tgi_server.model.parts import ModelParts, call_layer
-from tgi_server.plan.facts import CacheGroup
+from tgi_server.planner.specs import KVCacheSpec
+from tgi_server.platforms.interface import Device
 
 _SHORTEST = 128
 
 
 @torch.no_grad()
 def run_prompt(
-    parts: ModelParts, groups: tuple[CacheGroup, ...], device: Device, token_ids: Sequence[int]
+    parts: ModelParts, groups: tuple[KVCacheSpec, ...], device: Device, token_ids: Sequence[int]
 ) -> None:
     """Lengths are padded, as each one compiles. The padding repeats the first token, at its position and
     with its view, so it brings no value that the prompt does not have.
@@ -40,7 +40,7 @@ def run_prompt(
 
 
 def _attend(
-    mask: Tensor, group: CacheGroup, query: Tensor, key: Tensor, value: Tensor, scale: float
+    mask: Tensor, group: KVCacheSpec, query: Tensor, key: Tensor, value: Tensor, scale: float
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
     return matmul_attention(query, key, value, mask, scale, group.softcap).squeeze(0).transpose(0, 1)

@@ -4,37 +4,14 @@ The model's own `forward` does the first and the last, so its position embedding
 scaling all apply. Only its list of layers is replaced, by stand-ins that note how each would be called.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tgi_server.model.anatomy import Anatomy
-from tgi_server.model.attention import BOUND, Attend
-
-
-class LayerCall(NamedTuple):
-    """What the model passes to a layer, besides the hidden states."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Begun(NamedTuple):
-    """All that the layers read of a step."""
-
-    hidden: Tensor
-    calls: list[LayerCall]  # by layer
-    prepared: dict[int, Any]  # by layer: the attention's tensors
-
-
-class Layers(NamedTuple):
-    """All of a step's layers, for a device that runs them as one."""
-
-    run: Callable[[Begun], Tensor]
-    example: Callable[[int], Begun]  # that many tokens of padding
-    most_tokens: int
+from tgi_server.layers.attention.backend import BOUND, Attend
+from tgi_server.layers.decoder import LayerCall
+from tgi_server.model.structure import ModelStructure
 
 
 class _Exchange:
@@ -63,13 +40,13 @@ class _StandIn(nn.Module):
 class ModelParts:
     """Hidden states are [1, tokens, hidden_size]."""
 
-    def __init__(self, model: Any, anatomy: Anatomy) -> None:
+    def __init__(self, model: Any, structure: ModelStructure) -> None:
         self.model = model
-        self.layers = model.get_submodule(anatomy.layers_name)
-        self._embedding_size = anatomy.parameters[f"{anatomy.table_name}.weight"][1]
+        self.layers = model.get_submodule(structure.layers_name)
+        self._embedding_size = structure.parameters[f"{structure.table_name}.weight"][1]
         self._exchange = _Exchange()
-        stand_ins = [_StandIn(layer, self._exchange, anatomy.layers_return_tuples) for layer in self.layers]
-        model.set_submodule(anatomy.layers_name, nn.ModuleList(stand_ins))
+        stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in self.layers]
+        model.set_submodule(structure.layers_name, nn.ModuleList(stand_ins))
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
         inputs = self._call(

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tgi_server.dense.calling import call_model
-from tgi_server.model.attention import BOUND
-from tgi_server.model.linear import is_linear
-from tgi_server.plan.facts import CacheGroup, RunnerKind
+from tgi_server.layers.attention.backend import BOUND
+from tgi_server.layers.linear import is_linear
+from tgi_server.model.hf_fallback import call_model
+from tgi_server.planner.specs import KVCacheSpec, RunnerKind
 
 BYPASSES = "its layers bypass transformers' attention interface"
 _TOKENS = 3
@@ -41,7 +41,7 @@ class Probe:
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = 0
         self.attentions: list[nn.Module] = []
-        self.kinds: list[CacheGroup] = []  # by layer, and without their layers
+        self.kinds: list[KVCacheSpec] = []  # by layer, and without their layers
         self._hooks: list[RemovableHandle] = []
         self._linear_inputs: list[tuple[str, Tensor]] = []
         for name, module in model.named_modules():
@@ -58,7 +58,7 @@ class Probe:
     def set_windows(self, windows: list[int | None]) -> None:
         self.kinds = [replace(kind, window=each) for kind, each in zip(self.kinds, windows, strict=True)]
 
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
+    def cache_groups(self) -> tuple[KVCacheSpec, ...]:
         layers = defaultdict(list)
         for index, kind in enumerate(self.kinds):
             layers[kind].append(index)
@@ -115,7 +115,7 @@ class PagedProbe(Probe):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if key.shape != value.shape:
             raise UnsupportedError("its values are wider than its keys")
-        kind = CacheGroup(
+        kind = KVCacheSpec(
             layers=(),
             heads=query.shape[1],
             kv_heads=key.shape[1],
@@ -156,7 +156,7 @@ def _scales_otherwise(attention: Any) -> bool:
     return by_layer or not getattr(attention, "scale_attn_weights", True)
 
 
-class DenseProbe(Probe):
+class FallbackProbe(Probe):
     def __init__(self, model: Any, layers: nn.ModuleList, runner: RunnerKind) -> None:
         super().__init__(model)
         seen: list[Tensor] = []
@@ -173,7 +173,7 @@ class DenseProbe(Probe):
         for keys, _ in cached:
             _, kv_heads, _, head_dim = keys.shape
             heads = model.config.num_attention_heads
-            self.kinds.append(CacheGroup(layers=(), heads=heads, kv_heads=kv_heads, head_dim=head_dim))
+            self.kinds.append(KVCacheSpec(layers=(), heads=heads, kv_heads=kv_heads, head_dim=head_dim))
         first_pass = len(self._linear_inputs)
         call_model(model, runner, last, last, token_ids, cached)
         del self._linear_inputs[first_pass:]

@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tgi_protocol.errors import StartupError
-from tgi_server.vision.families import TEXT_ONLY, TOWERS
+from tgi_server.model.vision.families import TEXT_ONLY, TOWERS
+from tgi_server.protocol.errors import StartupError
 
 _NAME_A_GENERATOR = "Name a decoder-only language model; docs/models.md lists the families that are served."
 _USE_TEI = f"{_NAME_A_GENERATOR} For embeddings and scores, use text-embeddings-inference."

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from tgi_protocol.config import Config
-from tgi_protocol.errors import ConfigError
+from tgi_server.config.config import Config
+from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

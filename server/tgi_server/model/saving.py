@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tgi_protocol.adapters import CONFIG_NAME
-from tgi_server.model.repository import QUANTIZATION_FILES, SMALL_FILES, TOKENIZER_FILES, Repository
-from tgi_server.model.weight_files import INDEX_SUFFIX, SAFETENSORS
+from tgi_server.model.files.repository import QUANTIZATION_FILES, SMALL_FILES, TOKENIZER_FILES, Repository
+from tgi_server.model.files.weight_files import INDEX_SUFFIX, SAFETENSORS
+from tgi_server.protocol.adapters import CONFIG_NAME
 
 _SHARD_BYTES = 2**31
 # These describe the weights as the source stored them.

@@ -7,11 +7,11 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from tgi_protocol.errors import StartupError
-from tgi_server.adapters.merging import merged
-from tgi_server.adapters.peft_format import Lora
-from tgi_server.model.share import WHOLE, Share
-from tgi_server.model.weight_reader import WeightReader
+from tgi_server.model.files.weight_reader import WeightReader
+from tgi_server.model.lora.merging import merged
+from tgi_server.model.lora.peft_format import Lora
+from tgi_server.model.partition import WHOLE, ModelPartition
+from tgi_server.protocol.errors import StartupError
 
 # How a name starts in the model, and may start in a checkpoint: most are those of a vision model's parts.
 _OTHER_STARTS = (
@@ -38,7 +38,7 @@ class Source:
         model: Any,
         reader: WeightReader | None,
         dtype: torch.dtype,
-        share: Share = WHOLE,
+        share: ModelPartition = WHOLE,
         merge: Lora | None = None,
     ) -> None:
         self._reader = reader

@@ -7,11 +7,11 @@ from typing import Any
 import transformers
 from msgspec.structs import replace
 
-from tgi_protocol.errors import ConfigError, StartupError
-from tgi_protocol.messages import TokenizerFiles
-from tgi_server.model.load_errors import explaining_failure
-from tgi_server.model.repository import TOKENIZER_FILES, VOCABULARY_FILES, read_json
-from tgi_server.model.snapshot import matching, names_in
+from tgi_server.model.files.load_errors import explaining_failure
+from tgi_server.model.files.repository import TOKENIZER_FILES, VOCABULARY_FILES, read_json
+from tgi_server.model.files.snapshot import matching, names_in
+from tgi_server.protocol.errors import ConfigError, StartupError
+from tgi_server.protocol.messages import TokenizerFiles
 
 logger = logging.getLogger(__name__)
 

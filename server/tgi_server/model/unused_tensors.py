@@ -11,11 +11,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from tgi_protocol.config import Config
-from tgi_protocol.errors import StartupError
-from tgi_server.artifacts.manifest import is_artifact
+from tgi_server.config.config import Config
+from tgi_server.model.artifacts.manifest import is_artifact
+from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.source import Source
-from tgi_server.model.weight_reader import WeightReader
+from tgi_server.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

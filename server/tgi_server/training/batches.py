@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_protocol.training import Example, Task
+from tgi_server.protocol.training import Example, Task
 
 
 class MicroBatch(NamedTuple):

@@ -9,12 +9,12 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from tgi_protocol.adapters import AdapterFiles
-from tgi_protocol.atomic_files import write_folder
-from tgi_protocol.errors import ValidationError
-from tgi_protocol.training import FORMAT_VERSION, JobFolder, Progress
-from tgi_server.adapters.peft_format import Factors, Lora, read_lora
-from tgi_server.plan.facts import LinearFacts
+from tgi_server.model.lora.peft_format import Factors, Lora, read_lora
+from tgi_server.planner.specs import LinearSpec
+from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.training import FORMAT_VERSION, JobFolder, Progress
+from tgi_server.utils.atomic_files import write_folder
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def save(folder: JobFolder, checkpoint: Checkpoint) -> None:
         shutil.rmtree(folder.checkpoint(step), ignore_errors=True)
 
 
-def load_latest(folder: JobFolder, linears: dict[str, LinearFacts]) -> Checkpoint | None:
+def load_latest(folder: JobFolder, linears: dict[str, LinearSpec]) -> Checkpoint | None:
     for step in reversed(folder.checkpoint_steps()):
         path = folder.checkpoint(step)
         try:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Hashable
 
-from tgi_protocol.messages import StepReport
 from tgi_server.engine.scheduler import Scheduler
+from tgi_server.protocol.messages import StepReport
 
 # Times vary, and a request has a way to go before it gets here.
 _MARGIN = 1.3

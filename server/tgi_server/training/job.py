@@ -6,20 +6,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from tgi_protocol.adapters import AdapterFiles
-from tgi_protocol.errors import GenerationError, ValidationError
-from tgi_protocol.model_identity import ModelIdentity
-from tgi_protocol.training import FORMAT_VERSION, Example, JobFolder, Progress, Task
-from tgi_server.adapters.peft_format import Lora, read_lora
-from tgi_server.plan.buckets import training_lengths
-from tgi_server.plan.facts import ModelFacts
+from tgi_server.model.lora.peft_format import Lora, read_lora
+from tgi_server.planner.buckets import training_lengths
+from tgi_server.planner.specs import ModelSpec
+from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.errors import GenerationError, ValidationError
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.protocol.training import FORMAT_VERSION, Example, JobFolder, Progress, Task
 from tgi_server.training import checkpoints
 from tgi_server.training.batches import learned_tokens, pack, step_examples
 from tgi_server.training.checkpoints import Checkpoint
 from tgi_server.training.learner import PEFT_DEFAULT, Learner, first_lora, learning_rate
-from tgi_server.training.passes import Pass, Piece, Rig
+from tgi_server.training.passes import Pass, Rig, TokenDelta
 
-WAITING: Piece = ("waiting", 0)  # for the disk
+WAITING: TokenDelta = ("waiting", 0)  # for the disk
 DISK_SECONDS = 0.002  # between two looks at it
 
 
@@ -35,7 +35,7 @@ def pin_base_model(folder: JobFolder, identity: ModelIdentity) -> None:
         raise OtherBaseModelError(f"the base model is not the one that the job began on: {changes}")
 
 
-def first_adapter(folder: JobFolder, task: Task, model: ModelFacts, base: str) -> Lora:
+def first_adapter(folder: JobFolder, task: Task, model: ModelSpec, base: str) -> Lora:
     """It also checks the job against the plan, and needs no device."""
     linears, settings, room = model.linears_by_name, task.settings, model.adapters
     if task.format_version > FORMAT_VERSION:
@@ -69,14 +69,14 @@ class Job:
         self._task = folder.read_task()
         self._rig = rig
         self._tell = tell
-        self._lengths = training_lengths(rig.model, rig.device.facts)
+        self._lengths = training_lengths(rig.model, rig.device.spec)
         self._first = first_adapter(folder, self._task, rig.model, base)
         self._resumed = checkpoints.load_latest(folder, rig.model.linears_by_name)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._unsaved_steps: list[Progress] = []
 
-    def pieces(self) -> Generator[Piece, None, None]:
+    def pieces(self) -> Generator[TokenDelta, None, None]:
         task, settings, resumed = self._task, self._task.settings, self._resumed
         yield "start", 0
         config, layers, _ = resumed.lora if resumed else self._first
@@ -106,7 +106,9 @@ class Job:
         yield from self._written()
         self._tell(replace(progress, kind="succeeded"))
 
-    def _step(self, learner: Learner, step: int, total: int, tokens: int) -> Generator[Piece, None, Progress]:
+    def _step(
+        self, learner: Learner, step: int, total: int, tokens: int
+    ) -> Generator[TokenDelta, None, Progress]:
         examples, rate = (
             step_examples(self._task, step - 1),
             learning_rate(self._task.settings, step - 1, total),
@@ -121,7 +123,7 @@ class Job:
 
     def _passes(
         self, learner: Learner, examples: Sequence[Example], step: int | None
-    ) -> Generator[Piece, None, float]:
+    ) -> Generator[TokenDelta, None, float]:
         """The mean loss of all their learned tokens, however they are split."""
         loss, weight = 0.0, 1 / learned_tokens(examples)
         for number, batch in enumerate(pack(examples, self._lengths)):
@@ -131,7 +133,7 @@ class Job:
             loss, self.current = loss + self.current.loss, None
         return loss
 
-    def _save(self, checkpoint: Checkpoint) -> Generator[Piece, None, None]:
+    def _save(self, checkpoint: Checkpoint) -> Generator[TokenDelta, None, None]:
         steps, self._unsaved_steps = self._unsaved_steps, []
 
         def write(copy: Checkpoint) -> None:
@@ -144,7 +146,7 @@ class Job:
         yield "save", 0
         self._writing = self._writer.submit(write, checkpoint.on_host())
 
-    def _written(self) -> Generator[Piece, None, None]:
+    def _written(self) -> Generator[TokenDelta, None, None]:
         while self._writing is not None and not self._writing.done():
             yield WAITING
         if self._writing is not None:

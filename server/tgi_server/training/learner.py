@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_protocol.errors import ValidationError
-from tgi_protocol.training import TrainingSettings
-from tgi_server.adapters.peft_format import Factors, Lora
-from tgi_server.plan.facts import LinearFacts
+from tgi_server.model.lora.peft_format import Factors, Lora
+from tgi_server.planner.specs import LinearSpec
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.training import TrainingSettings
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _ALL = "all-linear"
 PEFT_DEFAULT = 8  # of the rank and of alpha
 
 
-def first_lora(settings: TrainingSettings, seed: int, linears: Mapping[str, LinearFacts], base: str) -> Lora:
+def first_lora(settings: TrainingSettings, seed: int, linears: Mapping[str, LinearSpec], base: str) -> Lora:
     """As PEFT starts one: it adds nothing until it has been trained."""
     rank, alpha = settings.lora_rank or PEFT_DEFAULT, settings.lora_alpha or PEFT_DEFAULT
     generator, layers = torch.Generator().manual_seed(seed % 2**63), {}
@@ -33,7 +33,7 @@ def first_lora(settings: TrainingSettings, seed: int, linears: Mapping[str, Line
     return Lora(config | {"inference_mode": True, "bias": "none"}, layers)
 
 
-def _targets(given: tuple[str, ...] | str, linears: Mapping[str, LinearFacts]) -> list[LinearFacts]:
+def _targets(given: tuple[str, ...] | str, linears: Mapping[str, LinearSpec]) -> list[LinearSpec]:
     if given in (_ALL, (_ALL,)):
         return [linear for linear in linears.values() if linear.in_layer]
     ends = (given,) if isinstance(given, str) else given

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.adapters.layers import Adapted, Routing
-from tgi_server.devices.base import Device
-from tgi_server.model.flat_attention import matmul_attention, torch_attention, with_softcap
-from tgi_server.model.linear import leading_rows_frozen
+from tgi_server.layers.attention.flat import matmul_attention, torch_attention, with_softcap
+from tgi_server.layers.linear import leading_rows_frozen
+from tgi_server.model.lora.partition import LoRALinear, LoRAMapping
 from tgi_server.model.parts import ModelParts, call_layer
-from tgi_server.plan.facts import TRAINING_HEAD_ROWS, ModelFacts
+from tgi_server.planner.specs import TRAINING_HEAD_ROWS, ModelSpec
+from tgi_server.platforms.interface import Device
 from tgi_server.training.batches import MicroBatch
 from tgi_server.training.learner import Learner
 
-Piece = tuple[str, int]  # its kind, and its tokens
+TokenDelta = tuple[str, int]  # its kind, and its tokens
 
 
 class Riders(NamedTuple):
@@ -35,8 +35,8 @@ class Riders(NamedTuple):
 
 class Rig(NamedTuple):
     parts: ModelParts
-    routing: Routing
-    model: ModelFacts
+    routing: LoRAMapping
+    model: ModelSpec
     device: Device
 
 
@@ -66,7 +66,7 @@ class Pass:
         """Its length, and whether it takes gradients: each pair compiles by itself."""
         return self._length, self._seed is not None
 
-    def pieces(self) -> Generator[Piece, None, None]:
+    def pieces(self) -> Generator[TokenDelta, None, None]:
         yield "forward", self._length
         if self._hidden is None:
             self._embed()
@@ -106,7 +106,7 @@ class Pass:
             hidden = (
                 (owners[:, None] != owners) | (distance < 0) | (distance >= (group.window or self._length))
             )
-            dtype = getattr(torch, device.facts.activation_dtype)
+            dtype = getattr(torch, device.spec.activation_dtype)
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)[None, None]
             self._masks.update(dict.fromkeys(group.layers, (mask, group.softcap)))
         if self._riders is not None:
@@ -153,7 +153,7 @@ class Pass:
 
     @contextlib.contextmanager
     def _training(self, front: int) -> Iterator[None]:
-        def add_terms(layer: Adapted, base: Tensor, inputs: Tensor) -> Tensor:
+        def add_terms(layer: LoRALinear, base: Tensor, inputs: Tensor) -> Tensor:
             if not front:
                 return self._learner.add_term(layer.name, base, inputs)
             with torch.no_grad():

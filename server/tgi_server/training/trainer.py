@@ -10,13 +10,13 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from tgi_protocol.config import Config
-from tgi_protocol.errors import RequestError, is_full_disk
-from tgi_protocol.messages import Update
-from tgi_protocol.model_identity import ModelIdentity
-from tgi_protocol.training import JobFolder, Order, Progress
-from tgi_server.engine.engine import Engine
+from tgi_server.config.config import Config
+from tgi_server.engine.core import EngineCore
 from tgi_server.engine.plugin import Plugin, RemoteCalls
+from tgi_server.protocol.errors import RequestError, is_full_disk
+from tgi_server.protocol.messages import Update
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.protocol.training import JobFolder, Order, Progress
 from tgi_server.training.deferral import Deferral, Timings
 from tgi_server.training.job import (
     DISK_SECONDS,
@@ -26,13 +26,13 @@ from tgi_server.training.job import (
     first_adapter,
     pin_base_model,
 )
-from tgi_server.training.passes import Pass, Piece, Rig
+from tgi_server.training.passes import Pass, Rig, TokenDelta
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer(Plugin):
-    def __init__(self, engine: Engine, rig: Rig, config: Config, identity: ModelIdentity) -> None:
+    def __init__(self, engine: EngineCore, rig: Rig, config: Config, identity: ModelIdentity) -> None:
         self._identity = identity
         self._engine = engine
         self._rig = rig
@@ -44,8 +44,8 @@ class Trainer(Plugin):
         self._ordering = threading.Lock()
         self._news: deque[Progress] = deque()
         self._job: Job | None = None
-        self._pieces: Generator[Piece, None, None] | None = None
-        self._next: Piece = WAITING
+        self._pieces: Generator[TokenDelta, None, None] | None = None
+        self._next: TokenDelta = WAITING
         self._repeats = 0  # of the next piece's name, in a row: it tells the layers of a pass apart
         self._compiled: set[Hashable] = set()  # the job's turns that have once run without compiling
 

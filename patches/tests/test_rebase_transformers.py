@@ -1,0 +1,124 @@
+"""The four verdicts, and what a launch does with each, on edited copies of the installed transformers."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tgi_patches.fingerprint import installed_release, read_records
+from tgi_rebase.errors import RebaseError
+from tgi_rebase.patch_queue.rebase import describe, refreshed, requirement, run_audit
+
+STOCK = Path(transformers.__file__).parent
+FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
+EXPERTS = "listed_experts" if installed_release().startswith("4.") else "stacked_experts"
+
+pytestmark = pytest.mark.skipif(installed_release() not in read_records(), reason="needs a release on record")
+
+
+def modeling(family):
+    return f"models/{family}/modeling_{family}.py"
+
+
+def edited_copy(folder, *edits):
+    shutil.copytree(STOCK, folder / "transformers", copy_function=os.symlink)
+    for name, pattern, replacement in edits:
+        path = folder / "transformers" / name
+        text, count = re.subn(pattern, replacement, path.read_text())
+        assert count, (name, pattern)
+        path.unlink()
+        path.write_text(text)
+    return folder
+
+
+def audit_of(folder):
+    result = run_audit(Path(sys.executable), (folder,))
+    return result, {finding.patch: finding for finding in result.findings}
+
+
+def test_each_edit_gets_its_verdict(tmp_path):
+    fused = "return torch.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)"
+    folder = edited_copy(
+        tmp_path,
+        (
+            "modeling_rope_utils.py",
+            r"torch\.max\(position_ids\) \+ 1",
+            "(torch.max(\nposition_ids,  # why\n)+1)",
+        ),
+        (modeling("llama"), r"\(q \* cos\) \+", "(cos * q) +"),
+        *((modeling(name), r"input_dtype = hidden_states\.dtype(?=\n.*float32)", fused) for name in FAMILIES),
+        (modeling("qwen3_moe"), r"Qwen3Moe(Experts|SparseMoeBlock)", r"Renamed\1"),
+    )
+    result, findings = audit_of(folder)
+    assert {
+        name: (each.verdict, each.passes) for name, each in findings.items() if each.verdict != "not covered"
+    } == {
+        "fixed_rope": ("clean", True),
+        "fused_rope": ("drifted", True),
+        "fused_rms_norm": ("obsolete", True),
+        "plain_linears": ("clean", True),
+        EXPERTS: ("gone", False),
+    } | ({"real_rope": ("clean", True)} if EXPERTS == "stacked_experts" else {})
+    report = "\n".join(describe(result, lambda release: STOCK.parent))
+    assert re.search(
+        r"drifted +probe: still needed, and equal.*\n.*modeling_llama.apply_rotary_pos_emb", report
+    )
+    assert re.search(r"\n +- +q_embed = \(q \* cos\).*\n +\+ +q_embed = \(cos \* q\)", report)
+
+    before, after = (
+        records[installed_release()] for records in (read_records(), refreshed(read_records(), result))
+    )
+    assert [target for target in after if after[target] != before[target]] == [
+        "modeling_llama.apply_rotary_pos_emb"
+    ]
+
+
+LAUNCH = """
+import logging, transformers
+from tgi_patches import probe, series
+from tgi_patches.patch import Example, Setting
+logging.basicConfig(level="INFO")
+for family in "llama", "mistral", "mixtral":
+    print("Family", family, flush=True)
+    series.apply_series(probe._build(Example(family)), Setting(8, probe._PLAIN_OPERATORS))
+"""
+
+
+def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_path):
+    folder = edited_copy(
+        tmp_path,
+        (modeling("llama"), r"\(q \* cos\) \+", "(cos * q) +"),
+        (modeling("mistral"), r"variance \+ self\.variance_epsilon", "variance + 2 * self.variance_epsilon"),
+        (modeling("mixtral"), r"index_add_\(0, (\w+), ", r"index_add_(0, \1, 2 * "),
+        *(
+            [("integrations/moe.py", r"return experts_forward\(", "return original_forward(")]
+            * (EXPERTS[0] == "s")
+        ),
+    )
+    env = os.environ | {"PYTHONPATH": str(folder)}
+    run = subprocess.run(
+        [sys.executable, "-c", LAUNCH], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    _, llama, mistral, mixtral = run.stdout.decode().split("Family ")[:4]
+    assert "patch fused_rope was probed: still needed, and equal to the original. It is applied." in llama
+    assert "Patch fused_rope is applied" in llama
+    assert re.search("patch fused_rms_norm was probed: it moves mistral's logits .* It is left out", mistral)
+    assert "Patch fused_rms_norm is applied" not in mistral
+    assert re.search(f"PatchError: .* patch {EXPERTS} was probed: it moves .*Install transformers", mixtral)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "text"), [("4.57", "==4.57.*"), ("v5.1.0", "==5.1.0"), ("5", "==5.*"), ("Latest", "")]
+)
+def test_a_release_may_be_named_in_part(wanted, text):
+    assert requirement(wanted) == f"transformers{text}"
+
+
+def test_anything_else_is_refused():
+    with pytest.raises(RebaseError, match="give a release"):
+        requirement("5; --pre")

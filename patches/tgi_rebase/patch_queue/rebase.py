@@ -1,0 +1,114 @@
+"""`make rebase TRANSFORMERS=X`."""
+
+import difflib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from packaging.version import Version
+
+from tgi_benchmark.scratch import Scratch
+from tgi_patches.fingerprint import Records, read_records, source_of
+from tgi_patches.series import read_series
+from tgi_rebase.errors import RebaseError
+from tgi_rebase.patch_queue.audit import Audit, Finding
+
+ROOT = Path(__file__).parents[3]
+RECORDS = ROOT / "patches" / "tgi_patches" / "records.json"
+
+# From a release to the folder that holds its `transformers`.
+Fetch = Callable[[str], Path]
+
+
+def rebase_transformers(wanted: str, *, accept: bool) -> bool:
+    with tempfile.TemporaryDirectory(prefix="tgi-rebase-") as folder:
+        print(f"Installing {requirement(wanted)} in a scratch environment.", flush=True)
+        scratch = Scratch(Path(folder, "environment"))
+        scratch.install("--no-deps", "--editable", ROOT)
+        scratch.switch_to(requirement(wanted))
+
+        @cache
+        def fetch(release: str) -> Path:
+            scratch.install("--no-deps", "--target", Path(folder, release), f"transformers=={release}")
+            return Path(folder, release)
+
+        result = run_audit(scratch.python)
+        print(*describe(result, fetch), sep="\n", flush=True)
+        if not all(finding.passes for finding in result.findings):
+            print("Mend the patches above, and run this again.")
+            return False
+        print("Running the parity tests.", flush=True)
+        # A hidden package's plugins are still listed, and cannot be loaded.
+        options = "--disable-plugin-autoload", "-q", "--tb=short", "-m", "parity"
+        if subprocess.run([scratch.python, "-m", "pytest", *options], cwd=ROOT).returncode:
+            return False
+    records = refreshed(read_records(), result)
+    if records == read_records():
+        print(f"transformers {result.release} passes, and is on record.")
+    elif accept:
+        RECORDS.write_text(json.dumps(records, indent=1) + "\n")
+        print(f"transformers {result.release} passes. Commit {RECORDS.relative_to(ROOT)}.")
+    else:
+        print(f"transformers {result.release} passes. Add ACCEPT=1 to put it on record.")
+    return True
+
+
+def requirement(wanted: str) -> str:
+    if wanted.lower() == "latest":
+        return "transformers"
+    if not (match := re.fullmatch(r"v?(\d+(\.\d+)?(\.\d+[\w.]*)?)", wanted)):
+        raise RebaseError(
+            f"TRANSFORMERS cannot be {wanted!r}: give a release, such as 4.57 or 5.1.0, or latest."
+        )
+    return f"transformers=={match[1]}" + ("" if match[3] else ".*")
+
+
+def run_audit(python: Path, paths: tuple[Path, ...] = ()) -> Audit:
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*paths, ROOT / "maintenance")))}
+    with tempfile.NamedTemporaryFile() as output:
+        if subprocess.run([python, "-m", f"{__package__}.audit", output.name], env=variables).returncode:
+            raise RebaseError("The patches cannot even be imported with this release: mend the error above.")
+        return msgspec.json.decode(output.read(), type=Audit)
+
+
+def describe(result: Audit, fetch: Fetch) -> Iterator[str]:
+    yield f"transformers {result.release}"
+    for finding in result.findings:
+        yield f"  {finding.patch:16} {finding.verdict:12} {finding.detail}"
+        for diff in _diffs(finding, result.release, fetch):
+            yield textwrap.indent(diff, " " * 6)
+
+
+def refreshed(records: Records, result: Audit) -> Records:
+    own = {target: digest for finding in result.findings for target, digest in finding.fingerprints.items()}
+    merged = records | {result.release: dict(sorted(own.items()))}
+    return {release: merged[release] for release in sorted(merged, key=Version)}
+
+
+def _diffs(finding: Finding, release: str, fetch: Fetch) -> Iterator[str]:
+    """We keep no upstream code, so the older side comes from the release that is on record."""
+    shown: dict[str, list[str]] = {}
+    for target in read_series()[finding.patch].targets:
+        if str(target) not in finding.changed:
+            continue
+        if (base := _nearest(read_records(), str(target), release)) is None:
+            yield f"{target} is not on record yet."
+            continue
+        old, new = source_of(target, fetch(base)) or "", finding.changed[str(target)]
+        body = "\n".join(list(difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm=""))[2:])
+        shown.setdefault(body, []).append(f"{target}, since {base}:")
+    # Families copy each other's code, and so share most changes.
+    yield from ("\n".join([*titles, body]) for body, titles in shown.items())
+
+
+def _nearest(records: Mapping[str, Mapping[str, str]], target: str, release: str) -> str | None:
+    known = sorted((each for each in records if target in records[each]), key=Version)
+    older = [each for each in known if Version(each) <= Version(release)]
+    return older[-1] if older else next(iter(known), None)

@@ -1,0 +1,31 @@
+"""A TGI source tree, read as text. Nothing in it is built or run."""
+
+import re
+from pathlib import Path
+
+from tgi_rebase.errors import RebaseError
+
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*"|\'"\')|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_TESTS = re.compile(r"^#\[cfg\(test\)\]\s*mod \w+ \{.*", re.DOTALL | re.MULTILINE)
+
+
+class Checkout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def path(self, name: str) -> Path:
+        if not (self.root / name).exists():
+            raise RebaseError(f"{self.root} has no {name}: give the root of a checkout of TGI 2.3 or later.")
+        return self.root / name
+
+    def text(self, name: str) -> str:
+        return _read(self.path(name))
+
+    def rust(self, folder: str) -> str:
+        """The folder's code, without comments and tests."""
+        texts = (_TESTS.sub("", _read(path)) for path in sorted(self.path(folder).rglob("*.rs")))
+        return "\n".join(_STRING_OR_COMMENT.sub(lambda match: match[1] or "", text) for text in texts)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace")

@@ -1,0 +1,180 @@
+"""The engine over a stand-in for the accelerator."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paper_device import EOS, drain, expected_answer, make_engine, next_token, request, requests, stops_at_eos
+from sample_facts import FLAT, devices
+from tgi_server.engine.drafts import Matcher
+from tgi_server.engine.step import PENDING
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import Request, Sampling, ScoredToken
+
+
+@settings(max_examples=300)
+@given(
+    device=devices,
+    depth=st.integers(1, 3),
+    pool=st.integers(96, 400),
+    prefill=st.integers(1, 96),
+    rows=st.integers(1, 9),
+    prefix_caching=st.booleans(),
+    speculate=st.sampled_from([0, 0, 1, 5]),
+    actions=st.lists(
+        requests() | requests() | st.integers(1, 30) | st.tuples(st.integers(0, 20)), max_size=30
+    ),
+)
+def test_any_traffic_gets_right_answers_on_warm_shapes_and_leaves_the_pool_whole(
+    device, depth, pool, prefill, rows, prefix_caching, speculate, actions
+):
+    limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
+    engine, _ = make_engine(device, depth, prefix_caching=prefix_caching, speculate=speculate, **limits)
+    sent, cancelled, outputs = [], set(), []
+    for action in actions:
+        if isinstance(action, dict):
+            sent.append(Request(id=len(sent), **action))
+            engine.add(sent[-1])
+        elif isinstance(action, int):
+            outputs += [output for _ in range(action) for output in engine.step().outputs]
+            if not engine.warmup.done:
+                engine.warmup.warm_next()
+        elif sent:
+            cancelled.add(action[0] % len(sent))
+            engine.cancel(action[0] % len(sent))
+    outputs += drain(engine)
+
+    for each in sent:
+        own = [output for output in outputs if output.request_id == each.id]
+        assert not any(output.error for output in own)
+        tokens, expected = [output.token.id for output in own if output.token], expected_answer(each)
+        assert tokens == (expected[: len(tokens)] if each.id in cancelled else expected)
+        if each.id not in cancelled:
+            reason = "eos_token" if expected[-1:] == [EOS] and stops_at_eos(each) else "length"
+            assert [output.finish_reason for output in own] == [None] * (len(own) - 1) + [reason]
+            scored = range(1, len(each.prompt_ids)) if each.score_prompt and not each.generated_ids else []
+            wanted = [ScoredToken(each.prompt_ids[at], next_token(each.prompt_ids[:at])) for at in scored]
+            assert list(own[0].prompt_scores) == wanted
+    blocks, status = engine.scheduler.pool, engine.status()
+    assert blocks.free + blocks.cached == blocks.size
+    assert (status.running, status.waiting, status.kv_cache_usage) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_youngest_is_preempted_when_blocks_run_out(depth):
+    engine, _ = make_engine(depth=depth, max_batch_total_tokens=128)
+    both = [request(0, 20, 70), request(1, 20, 70, first=2)]
+    for each in both:
+        engine.add(each)
+    outputs = drain(engine)
+    assert engine.status().preemptions == 1
+    assert [output.request_id for output in outputs if output.finish_reason] == [0, 1]
+    assert [output.token.id for output in outputs if output.request_id == 1] == expected_answer(both[1])
+
+
+def test_a_prefix_is_reused_under_its_own_salt_only():
+    engine, _ = make_engine()
+    hits = []
+    for number, salt in enumerate(["", "", "other", "other"]):
+        engine.add(request(number, 48, cache_salt=salt))
+        drain(engine)
+        hits.append(engine.status().prefix_hit_tokens)
+    # The last block is computed again, for the logits of its last token.
+    assert hits == [0, 32, 32, 64]
+
+
+def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
+    engine, paper = make_engine(FLAT, max_batch_total_tokens=256)
+    engine.add(request(99, 65, 1))
+    drain(engine)
+    for number in range(5):
+        engine.add(request(number, 66, 10))
+    drain(engine)
+    batches = [
+        {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.shape.kind == "decode"
+    ]
+    assert max(map(len, batches)) == 3
+    turns = [[turn for turn, batch in enumerate(batches) if number in batch] for number in range(5)]
+    assert {later - earlier for own in turns for earlier, later in pairwise(own)} == {1, 2}
+
+
+def test_a_long_prompt_takes_turns_with_running_streams():
+    engine, paper = make_engine(max_batch_prefill_tokens=16)
+    engine.add(request(0, 4, 50))
+    engine.step()
+    engine.add(request(1, 64, first=2))
+    drain(engine)
+    assert [step.shape.kind for step in paper.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
+
+
+def test_the_next_step_is_scheduled_on_placeholders():
+    engine, paper = make_engine(depth=2)
+    engine.add(request(0, 4, 3))
+    drain(engine)
+    assert [step.chunks[0].token_ids for step in paper.steps] == [(1, 1, 2, 3), (PENDING,), (PENDING,)]
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_pipeline_has_a_step_for_each_stage_with_an_even_share_of_the_rows(stages):
+    engine, paper = make_engine(depth=stages, pipeline_parallel_size=stages)
+    for number in range(6):
+        engine.add(request(number, 4, 50, first=number + 1))
+    for _ in range(30):
+        engine.step()
+    assert len(paper.writers) == stages - 1  # besides the one that has just ended
+    assert {len(step.chunks) for step in paper.steps[-10:]} == {6 // stages}
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_right_guesses_save_steps_and_wrong_ones_change_nothing(rows):
+    engine, paper = make_engine(speculate=3, max_batch_size=rows)
+    engine.add(sent := request(0, 4, 90))
+    assert [output.token.id for output in drain(engine)] == expected_answer(sent)
+    status = engine.status()
+    assert 0 < status.accepted_draft_tokens < status.draft_tokens
+    assert len(paper.steps) == 90 - status.accepted_draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "guess"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([9, 1, 2, 5, 1, 2, 6, 9, 1, 2], [5, 1, 2]),  # the longer match wins over the later
+    ],
+)
+def test_a_guess_continues_the_last_match(text, guess):
+    growing = Matcher()
+    guesses = [growing.propose(text[:end], 3) for end in range(1, len(text) + 1)]
+    assert guesses[-1] == Matcher().propose(text, 3) == guess
+
+
+def test_a_guide_that_fails_takes_only_its_own_request():
+    engine, _ = make_engine(depth=2)
+    engine.add(request(0, 4, grammar="fails"))
+    engine.add(request(1, 4))
+    failure, *rest = drain(engine)
+    assert (failure.request_id, failure.error) == (0, "too complex")
+    assert [output.token.id for output in rest] == expected_answer(request(1, 4))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        Request(id=0, prompt_ids=(), max_new_tokens=1),
+        Request(id=0, prompt_ids=(32000,), max_new_tokens=1),
+        Request(id=0, prompt_ids=(1,), max_new_tokens=96),
+        Request(id=0, prompt_ids=(1,), max_new_tokens=1, generated_ids=(1,)),
+        Request(id=0, prompt_ids=(1,), max_new_tokens=1, sampling=Sampling(bias_ids=(32000,), biases=(1,))),
+    ],
+)
+def test_a_request_that_could_harm_others_is_refused(bad):
+    engine, _ = make_engine()
+    with pytest.raises(ValidationError):
+        engine.add(bad)
+    assert not engine.has_work

@@ -1,0 +1,99 @@
+"""Each family of the docs' table, against transformers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import families
+from references import Reference
+from small_models import check_a_crowd, greedy, open_engine, run, save_family, save_model, token_ids
+from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.protocol.errors import StartupError
+
+pytestmark = pytest.mark.parity
+
+
+@pytest.mark.parametrize("family", families.FAMILIES, ids=lambda family: family.name)
+def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, family, caplog):
+    folder = save_family(tmp_path, family)
+    for settings in ({"execution": None}, {"disable_custom_kernels": True}):
+        engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
+        assert engine.plan.model.runner == family.runner
+        check_a_crowd(engine, folder)
+        assert engine.status().preemptions > 0 or family.runner == "dense"
+    assert "cannot be recorded" not in caplog.text or family.name.startswith("DeepSeek")
+
+
+@pytest.mark.release
+def test_gpt2_on_its_real_weights():
+    check_a_crowd(open_engine("openai-community/gpt2", execution=None), "openai-community/gpt2")
+
+
+def test_the_docs_list_these_families():
+    assert families.table() in (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+
+
+def test_the_fallback_runner_takes_up_preempted_requests(tmp_path):
+    folder = save_family(tmp_path, families.BY_NAME["Bloom"])
+    engine, requests = (
+        open_engine(folder, 2, max_batch_total_tokens=144),
+        [greedy(n, 5 + n, 60) for n in range(4)],
+    )
+    answers, stock = map(token_ids, run(engine, *requests)), Reference(folder)
+    assert all(
+        each == stock.greedy_choices(own.prompt_ids, each)
+        for own, each in zip(requests, answers, strict=True)
+    )
+    assert engine.status().preemptions > 0
+
+
+def test_a_request_joins_the_fallback_runner_in_mid_stream_and_finds_the_cached_prefix(tmp_path):
+    folder = save_family(tmp_path, families.BY_NAME["MPT"])
+    engine, first = open_engine(folder, warmup="early"), greedy(0, 100, 28)
+    while not engine.warmup.ready:  # only the widest shapes, so padding must give way at the model's limit
+        engine.warmup.warm_next()
+    assert "bypass" in engine.plan.model.runner_reason
+    engine.add(first)
+    early = [output for _ in range(12) for output in engine.step().outputs]
+    while not engine.warmup.done:
+        engine.warmup.warm_next()
+    second = greedy(1, 0, 9, prompt_ids=(*first.prompt_ids[:50], 7, 8))
+    engine.add(second)
+    updates = [engine.step() for _ in range(40)]
+    assert max(update.step.requests for update in updates if update.step) == 2
+    assert engine.status().prefix_hit_tokens == 48
+    outputs, stock = early + [output for update in updates for output in update.outputs], Reference(folder)
+    for request in (first, second):
+        answer = token_ids(output for output in outputs if output.request_id == request.id)
+        assert answer == stock.greedy(request.prompt_ids, request.max_new_tokens, eos_token_id=None)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, "olmoe model cannot be served"),
+        ("mamba", {}, "mamba model cannot be served"),
+    ],
+)
+def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path, family, overrides, cause):
+    save_model(tmp_path, family, **overrides)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=cause):
+        create_engine_config(Config(model_id=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ({"speculate": 2}, "--speculate"),
+        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype"),
+        ({"execution": "graphs"}, "--execution graphs"),
+        ({"adapter_dir": "."}, "--adapter-dir"),
+    ],
+)
+def test_what_the_fallback_runner_lacks_is_refused_by_name(tmp_path, setting, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom"}))
+    with pytest.raises(StartupError, match=f"{name} cannot be honoured"):
+        create_engine_config(Config(model_id=str(tmp_path), **setting))

@@ -1,0 +1,149 @@
+"""Each family's shards, on threads that stand in for cards, against transformers."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+from model_configs import LLAMA_3_1_70B, config_folder
+from references import Reference
+from small_models import random_prompt, run, save_model, token_ids
+from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.engine.core import EngineCore
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.layers import collectives
+from tgi_server.model.loading import load_model
+from tgi_server.model.parallel.partition import RankPartition
+from tgi_server.model.parallel.planning import plan_mesh, try_shard
+from tgi_server.planner.report import as_json
+from tgi_server.protocol.errors import ConfigError
+from tgi_server.protocol.messages import Request
+from tgi_server.worker.model_runner import ModelRunner
+
+GIB = 2**30
+IS_4 = transformers.__version__.startswith("4")
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+class Threads(collectives.OrderedCollectives):
+    def __init__(self, count):
+        self.own, self._values, self._barrier = threading.local(), [None] * count, threading.Barrier(count)
+
+    def stack(self, values):
+        self._values[self.own.rank] = values
+        self._barrier.wait(60)
+        stacked = torch.stack(self._values)
+        self._barrier.wait(60)
+        return stacked
+
+
+def serve_in_shards(folder, shards, request, monkeypatch, **settings):
+    """Each shard's outputs."""
+    config = Config(
+        model_id=folder, warmup="off", max_total_tokens=128, max_batch_total_tokens=256, **settings
+    )
+    engine_config, engines = create_engine_config(config), []
+    try_shard(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
+    for rank_info in ParallelLayout(tensor=shards).rank_infos(0):
+        plan = plan_mesh(config, engine_config.structure, engine_config.device.spec, rank_info)
+        parts = load_model(
+            engine_config._replace(plan=plan), RankPartition(engine_config.structure, rank_info)
+        )
+        engines.append(
+            EngineCore(config, plan, ModelRunner(parts, plan, engine_config.device, config), frozenset())
+        )
+    monkeypatch.setattr(collectives, "_joined", threads := Threads(shards), raising=False)
+
+    def serve(rank):
+        threads.own.rank = rank
+        return run(engines[rank], request)[0]
+
+    with ThreadPoolExecutor(shards) as pool:
+        return list(pool.map(serve, range(shards)))
+
+
+@pytest.mark.parametrize(
+    ("family", "shards", "sizes"),
+    [
+        ("llama", 2, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 101}),
+        ("llama", 4, {"tie_word_embeddings": True, "pad_token_id": 300}),
+        ("llama", 4, {"num_key_value_heads": 1}),
+        ("mistral", 2, {"sliding_window": 16}),
+        ("qwen2", 2, {}),
+        ("qwen3", 4, {"head_dim": 32}),
+        ("phi3", 4, {"pad_token_id": 0}),
+        ("gpt2", 4, {}),
+        ("mixtral", 2, {"num_local_experts": 4}),
+        pytest.param(
+            "qwen2_moe",
+            2,
+            QWEN_EXPERTS | {"shared_expert_intermediate_size": 30},
+            marks=pytest.mark.skipif(IS_4, reason="needs transformers 5"),
+        ),
+    ],
+)
+def test_shards_give_the_answer_of_the_whole(tmp_path, monkeypatch, family, shards, sizes):
+    folder = save_model(tmp_path, family, **sizes)
+    # The vocabulary is odd, so the last two shards overlap. These ids lie at their edges.
+    prompt = (*random_prompt(30, 0), 0, 75, 76, 150, 151, 225, 226, 227, 228, 299)
+    request = Request(id=0, prompt_ids=prompt, max_new_tokens=8, score_prompt=True)
+    first, *others = serve_in_shards(folder, shards, request, monkeypatch, execution="eager")
+    scores = [score.logprob for score in (*first[0].prompt_scores, *(output.token for output in first))]
+    stock = Reference(folder)
+    assert token_ids(first) == stock.greedy_choices(prompt, token_ids(first))
+    assert scores == pytest.approx(stock.logprobs([*prompt, *token_ids(first)]), abs=1e-3)
+    assert all([each.token for each in outputs] == [each.token for each in first] for outputs in others)
+
+
+def test_int8_shards_stay_close(tmp_path, monkeypatch):
+    request = Request(id=0, prompt_ids=random_prompt(30, 0), max_new_tokens=1, score_prompt=True)
+    [[output], _] = serve_in_shards(
+        save_model(tmp_path), 2, request, monkeypatch, quantize="int8", execution="eager"
+    )
+    wanted = Reference(str(tmp_path)).logprobs(request.prompt_ids)
+    scores = [score.logprob for score in output.prompt_scores]
+    assert scores == pytest.approx(wanted, abs=0.15)
+    assert scores != pytest.approx(wanted, abs=1e-3)
+
+
+def plan_on_paper(folder, **settings):
+    config = Config(model_id=folder, device_memory=96 * GIB, **settings)
+    return as_json(
+        create_engine_config(
+            config, plan_only=True, rank_info=ParallelLayout.of(config).rank_infos(0)[0]
+        ).plan
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings", "message"),
+    [
+        (
+            "llama",
+            {"num_attention_heads": 12, "hidden_size": 96, "num_key_value_heads": 4},
+            {"num_shard": 6},
+            "one of 1, 2, 4, 12,",
+        ),
+        ("llama", {}, {"pipeline_parallel_size": 3}, "give 1 to 2"),
+        ("olmo2", {}, {"num_shard": 2}, "--num-shard cannot be honoured.* olmo2"),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, {"num_shard": 2}, "Use --pipeline-parallel-size"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_what_can(tmp_path, family, sizes, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_on_paper(save_model(tmp_path, family, **sizes), **settings)
+
+
+def test_llama_70b_is_planned_on_eight_cards_from_its_config(tmp_path):
+    folder = config_folder(tmp_path, LLAMA_3_1_70B)
+    plan = plan_on_paper(folder, num_shard=4, pipeline_parallel_size=2, device_ids=tuple(range(7, -1, -1)))
+    places = [(rank["card"], rank["layers"], rank["shard"]) for rank in plan["ranks"]]
+    assert places == [(str(7 - n), [40 * (n // 4), 40 * (n // 4) + 39], n % 4) for n in range(8)]
+    memories = [rank["memory_bytes"] for rank in plan["ranks"]]
+    # Its published count of parameters; only the norms are held more than once.
+    assert sum(memory["weights"] for memory in memories) == pytest.approx(2 * 70_553_706_496, rel=1e-4)
+    assert {memory["kv_cache"] for memory in memories} == {plan["kv_cache_tokens"] * 40 * 2 * 2 * 128 * 2}
+    assert all(memory["total"] <= 96 * GIB for memory in memories)

@@ -1,0 +1,84 @@
+import random
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from msgspec.structs import replace
+
+from sample_facts import FLAT, GIB, LLAMA_7B, configs, devices
+from tgi_server.config.config import Config
+from tgi_server.planner.buckets import Bucket, multiples, with_shapes
+from tgi_server.planner.planner import make_plan
+from tgi_server.planner.tuning.needs import Needs, binned
+from tgi_server.planner.tuning.store import Store, with_tuned_shapes
+from tgi_server.protocol.errors import ConfigError
+from tgi_server.tools.tune.command import tune, waste
+from tgi_server.tools.tune.search import best_shapes
+
+
+def random_needs(chance, count):
+    kinds = (chance.choice(["prefill", "decode"]) for _ in range(count))
+    shapes = (Bucket(kind, chance.randint(1, 300), chance.randint(1, 300)) for kind in kinds)
+    return Needs({binned(shape): chance.randint(1, 50) for shape in shapes})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_other_choice_of_sizes_has_less_padding(seed):
+    config, chance = Config(model_id="m", max_batch_size=16), random.Random(seed)
+    plan = make_plan(config, LLAMA_7B, replace(FLAT, attends_in_place=True))
+    needs = Needs({Bucket("decode", rows, rows): chance.randint(1, 9) ** 3 for rows in range(1, 17)})
+
+    def padding(shapes):
+        return waste(needs, with_shapes(plan.buckets, shapes), plan)
+
+    least = min(map(padding, combinations(needs, 3)))
+    assert padding(best_shapes(needs, plan, config, 5)) == pytest.approx(least, abs=5e-3)
+
+
+def test_with_a_shape_for_each_need_nothing_is_padded():
+    config = Config(model_id="m")
+    plan = make_plan(config, LLAMA_7B, FLAT)
+    sizes = [
+        ("decode", 7, 9),
+        ("decode", 7, 40),
+        ("decode", 22, 60),
+        ("prefill", 640, 0),
+        ("prefill", 640, 5),
+    ]
+    needs = Needs({Bucket(*each): 100 for each in sizes})
+    assert best_shapes(needs, plan, config, 7) == sorted(needs)
+
+
+@settings(max_examples=40)
+@given(configs(), devices)
+def test_tuned_shapes_are_few_keep_the_multiples_and_hold_every_step(config, device):
+    plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
+    needs = random_needs(random.Random(0), 12)
+    tuned = with_shapes(plan.buckets, best_shapes(needs, plan, config, 10))
+    assert len(tuned.prefill + tuned.decode) <= 10
+    assert (tuned.prefill[-1], tuned.decode[-1]) == (plan.buckets.prefill[-1], plan.buckets.decode[-1])
+    for shapes, multiple in zip((tuned.prefill, tuned.decode), multiples(config, plan.limits), strict=True):
+        assert all(shape.tokens % multiple == 0 or shape.tokens == shapes[-1].tokens for shape in shapes)
+
+
+def test_a_stored_set_suits_smaller_limits_and_a_damaged_file_stops_no_launch(tmp_path, caplog):
+    config = Config(model_id="m", compile_cache=str(tmp_path))
+    plan = make_plan(config, LLAMA_7B, FLAT)
+    with pytest.raises(ConfigError, match="serve some traffic first"):
+        tune(plan, config, 8)
+    store = Store(config, plan)
+    store.path.parent.mkdir()
+    store.path.write_text('{"format_version":1,"needs":[[{"kind":"decode","tokens":26,"blocks":52},9]]}')
+    tuned = tune(plan, config, 3)
+    assert tuned.buckets.decode[0] == Bucket("decode", 26, 52)
+    assert with_tuned_shapes(plan, config) == tuned
+    assert with_tuned_shapes(plan, replace(config, tuned_shapes=False)) == plan
+
+    small = make_plan(replace(config, max_batch_size=8), LLAMA_7B, FLAT)
+    assert with_tuned_shapes(small, config).buckets.decode == (
+        Bucket("decode", 8, 52),
+        small.buckets.decode[-1],
+    )
+    store.path.write_text("{")
+    assert with_tuned_shapes(plan, config) == plan
+    assert "Delete it" in caplog.text

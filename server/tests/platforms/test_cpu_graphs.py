@@ -1,0 +1,138 @@
+"""Recording and replaying on the CPU."""
+
+import logging
+
+import pytest
+import torch
+from torch.nn import functional
+
+from small_models import open_engine, random_prompt, run, save_model
+from tgi_server.config.compile_cache import compile_cache
+from tgi_server.config.config import Config
+from tgi_server.layers.decoder import LayerInputs, Layers
+from tgi_server.platforms.cpu import native, native_build
+from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
+from tgi_server.platforms.cpu.graphs.program import Call, NotRecordableError
+from tgi_server.platforms.cpu.graphs.recorder import record
+from tgi_server.platforms.cpu.graphs.replay import Replay
+from tgi_server.platforms.cpu.graphs.values import TOKENS
+from tgi_server.platforms.cpu.linear import NativeLinear
+from tgi_server.protocol.errors import ConfigError
+from tgi_server.protocol.messages import Request, Sampling
+
+WIDTH = 42  # so that no vector divides it
+WEIGHT = torch.linspace(-2, 2, WIDTH)
+LINEAR = NativeLinear(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) / 6, WEIGHT)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kernels(three_threads):
+    native.load(native_build.build(compile_cache(Config(model_id="m"))))
+
+
+def by_head(x):
+    heads = x.unflatten(-1, (3, -1)).transpose(1, 2)
+    turned = torch.cat([-heads[..., 7:], heads[..., :7]], -1) * x[:, None, :, :14]
+    return (turned / heads.pow(2).mean(-1, keepdim=True).sqrt()).transpose(1, 2).flatten(2)
+
+
+def in_place(x):
+    y = x * 2
+    y[..., 5:9] += x[..., :4]
+    return y.mul_(x)
+
+
+NATIVE = {
+    "rms norm": lambda x: WEIGHT * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+    "layer norm": lambda x: functional.layer_norm(x, [WIDTH], WEIGHT, 1 + WEIGHT),
+    "activations": lambda x: functional.silu(50 * x) + functional.gelu(x, approximate="tanh") - x.tanh(),
+    "interleaved": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2),
+    "linear": lambda x: x + LINEAR(LINEAR(x).sigmoid()),
+    "by head": by_head,
+    "in place": in_place,
+}
+IN_TORCH = {
+    "gelu": lambda x: LINEAR(functional.gelu(x + 1)),
+    "routing": lambda x: x * (x.softmax(-1).topk(2).indices == 3).any(-1, keepdim=True),
+    "narrowing": lambda x: x.bfloat16().float() + x,
+}
+
+
+def recorded(function):
+    example = torch.randn(1, TOKENS, WIDTH)
+    return record(lambda: function(example), [example], [1])
+
+
+@pytest.mark.parametrize("name", NATIVE | IN_TORCH)
+@torch.inference_mode()
+def test_a_replay_equals_torch_on_any_number_of_tokens(name):
+    function = (NATIVE | IN_TORCH)[name]
+    program = recorded(function)
+    assert any(isinstance(node, Call) for node in program.nodes) == (name in IN_TORCH)
+    replay = Replay(program, 50)
+    for tokens in (50, 1, 7):
+        inputs = torch.randn(1, tokens, WIDTH, generator=torch.Generator().manual_seed(tokens))
+        torch.testing.assert_close(replay.run({0: inputs}, tokens), function(inputs)[0], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: x + x[:, :1],
+        lambda x: x + torch.cat([x[:, 1:], x[:, :1]], 1),
+        lambda x: x * torch.arange(x.shape[1])[:, None],
+        lambda x: x * x.max().item(),
+        lambda x: torch.zeros(x.shape).copy_(x),
+    ],
+)
+@torch.inference_mode()
+def test_what_a_replay_would_get_wrong_is_refused(function):
+    with pytest.raises(NotRecordableError):
+        recorded(function)
+
+
+@torch.inference_mode()
+def test_such_a_model_runs_eagerly_unless_graphs_were_asked_for(caplog):
+    def example(tokens):
+        return LayerInputs(torch.ones(1, tokens, 2), [], {})
+
+    layers = Layers(lambda layer_inputs: layer_inputs.hidden * layer_inputs.hidden.sum(), example, 8)
+    assert RecordedLayers(layers, may_fall_back=True)(example(5)).unique().item() == 10
+    assert "Carrying on with eager execution" in caplog.text
+    with pytest.raises(ConfigError, match="use compile or eager"):
+        RecordedLayers(layers, may_fall_back=False)(example(5))
+
+
+def scores(outputs):
+    return [output.token for output in outputs]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "precision"),
+    [
+        ("llama", {}, {"dtype": "float32"}),
+        ("llama", {}, {"dtype": "bfloat16", "quantize": "int8"}),
+        ("mistral", {"sliding_window": 21}, {"dtype": "float16"}),
+        ("gpt2", {}, {"dtype": "float32"}),
+    ],
+)
+def test_logits_are_the_same_to_the_bit_whatever_else_happens(tmp_path, caplog, family, overrides, precision):
+    caplog.set_level(logging.INFO)
+    folder, lengths = save_model(tmp_path, family, **overrides), [98, 1, 15, 17, 41, 66, 33]
+    fields = {"max_new_tokens": 25, "ignore_eos": True, "top_n_tokens": 301}
+    requests = [
+        Request(id=n, prompt_ids=random_prompt(length, n), sampling=Sampling(temperature=n % 2), **fields)
+        for n, length in enumerate(lengths)
+    ]
+    settings = {"execution": "graphs", "max_top_n_tokens": 301, **precision}
+    roomy = open_engine(folder, max_batch_prefill_tokens=128, **settings)
+    alone = [scores(*run(roomy, request)) for request in requests]
+    assert len(alone[0][0].top_logprobs) == 301
+
+    assert list(map(scores, run(roomy, *requests))) == alone
+    assert roomy.status().prefix_hit_tokens > 0
+    tight = open_engine(folder, 2, max_batch_prefill_tokens=13, max_batch_total_tokens=176, **settings)
+    assert list(map(scores, run(tight, *requests))) == alone
+    assert tight.status().preemptions > 0
+    assert "run in torch" not in caplog.text

@@ -1,0 +1,135 @@
+import platform
+import threading
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from tgi_server.config.compile_cache import compile_cache
+from tgi_server.config.config import Config
+from tgi_server.platforms.cpu import host, native, native_build, pages
+from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear
+
+ON_X86 = platform.machine() == "x86_64"
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+@pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
+def kernels(request, three_threads):
+    """This processor's build, and the portable code that processors without AVX2 get."""
+    native.load(native_build.build(compile_cache(Config(model_id="m")), request.param))
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans())
+def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, dtype, with_bias):
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    layer = NativeLinear(weight, bias)
+    product = layer(values)
+    torch.testing.assert_close(product, functional.linear(values, weight.float(), bias), rtol=1e-4, atol=1e-4)
+    assert torch.equal(layer(values[-1:]), product[-1:])
+    assert torch.equal(layer.unpack().float(), weight.float())
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), st.booleans())
+def test_int8_equals_torch_on_the_rounded_weight_and_a_row_is_the_same_alone(
+    rows, inputs, outputs, with_bias
+):
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    layer = Int8Linear(weight, bias)
+    assert ((layer.unpack() - weight).abs() <= weight.abs().amax(1, keepdim=True).float() / 253).all()
+    product = layer(values)
+    torch.testing.assert_close(product, functional.linear(values, layer.unpack(), bias), rtol=0, atol=5e-3)
+    assert torch.equal(layer(values[-1:]), product[-1:])
+
+
+@pytest.mark.usefixtures("kernels")
+def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row():
+    values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
+    values[2, 5], values[3, 5] = torch.nan, torch.inf
+    large, zero, *unsound = Int8Linear(torch.ones(1, 30_000), None)(values)
+    assert (large.item(), zero.item()) == pytest.approx((3e34, 0), rel=2e-3)
+    assert not any(row.isfinite() for row in unsound)
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(
+    length=st.integers(1, 100),
+    cut=st.integers(0, 100),
+    heads=st.sampled_from([(1, 1), (4, 2), (9, 3), (8, 1)]),
+    head_dim=st.sampled_from([16, 64, 80]),
+    block_size=st.sampled_from([16, 48]),
+    window=st.sampled_from([0, 1, 20]),
+    dtype=dtypes,
+)
+def test_attention_equals_torch_however_it_is_chunked(
+    length, cut, heads, head_dim, block_size, window, dtype
+):
+    torch.manual_seed(length)
+    query = 3 * torch.randn(length, heads[0], head_dim)
+    key, value = torch.randn(2, length, heads[1], head_dim)
+    table, positions = torch.randperm(8).int(), torch.arange(length).int()
+
+    def attend(*chunks):
+        # What earlier owners left in a block must not matter.
+        cache = torch.full((2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype)
+        outputs = []
+        for own in chunks:
+            places = (table, torch.zeros_like(positions[own]), positions[own])
+            outputs.append(
+                torch.ops.tgi_cpu.attention(query[own], key[own], value[own], *cache, *places, 0.2, window)
+            )
+        return torch.cat(outputs)
+
+    distance = positions[:, None] - positions
+    visible = (distance >= 0) & (distance < (window or length))
+    dense = [tensor.transpose(0, 1) for tensor in (query, key.to(dtype).float(), value.to(dtype).float())]
+    wanted = functional.scaled_dot_product_attention(*dense, visible, scale=0.2, enable_gqa=True).transpose(
+        0, 1
+    )
+    whole = attend(slice(None))
+    torch.testing.assert_close(whole, wanted, rtol=1e-4, atol=1e-4)
+    assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
+
+
+@pytest.mark.release
+@pytest.mark.skipif(not ON_X86, reason="needs a compiler for x86")
+def test_the_avx512_code_builds_apart_and_a_damaged_build_is_replaced(tmp_path):
+    library = native_build.build(tmp_path, "-march=skylake-avx512")
+    size = library.stat().st_size
+    library.write_bytes(library.read_bytes()[:100])
+    assert native_build.build(tmp_path, "-march=skylake-avx512").stat().st_size == size
+    assert native_build.build(tmp_path, "-march=haswell") != library
+
+
+def test_a_containers_limits_count(tmp_path):
+    files = {"memory.max": "1000", "memory.current": "600", "memory.stat": "anon 5\ninactive_file 50\n"}
+    for name, text in (files | {"cpu.max": "250000 100000\n"}).items():
+        (tmp_path / name).write_text(text)
+    assert (host.free_memory(tmp_path), host.core_quota(tmp_path)) == (450, 2)
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert host.free_memory(tmp_path) > 2**20
+    assert host.core_quota(tmp_path) is None
+
+
+def test_a_large_buffers_pages_are_taken_later_and_keep_what_was_written(monkeypatch):
+    monkeypatch.setattr(pages, "_DELAY_SECONDS", 0.3)
+    process, threads = psutil.Process(), set(threading.enumerate())
+    buffer = pages.zeros((64, 2**20), torch.float16)
+    buffer[7, 5], before = 3, process.memory_info().rss
+    for timer in set(threading.enumerate()) - threads:
+        timer.join()
+    assert process.memory_info().rss - before > 0.9 * buffer.nbytes
+    assert (buffer[7, 5], buffer.count_nonzero()) == (3, 1)

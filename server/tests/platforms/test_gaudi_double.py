@@ -1,0 +1,138 @@
+"""The stand-in for a card must be as strict as the card, or the tests that use it prove nothing."""
+
+import enum
+import importlib
+import inspect
+import json
+import pkgutil
+import re
+
+import pytest
+import torch
+
+from gaudi import TESTING, run_on_card
+
+API = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())["python"]
+LAZY, EAGER = {"PT_HPU_LAZY_MODE": "1"}, {"PT_HPU_LAZY_MODE": "0"}
+
+
+def signature_text(function):
+    return re.sub(r"self(, )?|, /", "", str(inspect.signature(function)))
+
+
+def describe_double():
+    """Everything public that the double defines, in the form of the recorded facts."""
+    bridge = importlib.import_module("habana_frameworks.torch")
+    described = {}
+    for found in pkgutil.walk_packages(bridge.__path__, f"{bridge.__name__}."):
+        if found.name.rpartition(".")[2].startswith("_"):
+            continue
+        for name, value in vars(importlib.import_module(found.name)).items():
+            ours = getattr(value, "__module__", "").startswith("habana_frameworks")
+            if name.startswith("_") or not ours or not callable(value):
+                continue
+            if isinstance(value, enum.EnumMeta):
+                spec = {"members": {member.name: member.value for member in value}}
+            else:
+                spec = {"signature": signature_text(getattr(value, "apply", value))}
+            described[f"{found.name}.{name}"] = spec
+    return described
+
+
+@pytest.mark.parametrize("mode", [LAZY, EAGER], ids=["lazy", "eager"])
+def test_every_signature_is_the_bridges(mode):
+    described = run_on_card(describe_double, variables=mode)
+    # The bridge defines it here too, but the facts name it only where it is exported.
+    del described["habana_frameworks.torch.hpu.graphs.wrap_in_hpu_graph"]
+    for name, spec in described.items():
+        assert spec.items() <= API[name].items(), name
+    assert len(described) > 12
+    assert ("habana_frameworks.torch.hpu.wrap_in_hpu_graph" in described) == (mode is LAZY)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.runs, self.factor, self.total = 0, torch.tensor(2.0), torch.zeros(2)
+
+    def forward(self, values, offset=0):
+        self.runs += 1
+        self.total.add_(values[:2])
+        return values * self.factor + offset + values[0].item()
+
+
+def observe_graphs():
+    from habana_frameworks.torch import hpu
+
+    def total(metric):
+        return dict(hpu.metrics.metric_global(metric).stats())["TotalNumber"]
+
+    hpu.init()
+    module, seen = hpu.wrap_in_hpu_graph(Scale()), {}
+    with torch.inference_mode():
+        first_input = torch.tensor([0.0, 1.0])
+        first = module(first_input)
+        seen["first"] = first.tolist()
+        second = module(torch.tensor([10.0, 20.0]))
+        seen |= {"second": second.tolist(), "same output": second is first, "runs": module.runs}
+        seen |= {"first input": first_input.tolist(), "total": module.total.tolist()}
+        module.factor = torch.tensor(100.0)
+        seen["rebound"] = module(torch.tensor([10.0, 20.0])).tolist()
+        before = total("graph_compilation"), total("cpu_fallback")
+        module(torch.ones(3))
+        module(torch.ones(2), 5)
+        seen |= {"runs on new keys": module.runs, "new recipes": total("graph_compilation") - before[0]}
+        fallbacks = total("cpu_fallback")
+        torch.ones(3).histc()
+        seen["fallbacks"] = total("cpu_fallback") - fallbacks
+    return seen
+
+
+def test_a_hit_replays_without_python_into_the_first_calls_buffers():
+    assert run_on_card(observe_graphs, variables=LAZY) == {
+        "first": [0, 2],
+        "second": [20, 40],  # the host read stays frozen at 0
+        "same output": True,
+        "runs": 1,
+        "first input": [10, 20],
+        "total": [10, 21],
+        "rebound": [20, 40],
+        "runs on new keys": 3,
+        "new recipes": 4,  # two graphs, and the making of their inputs
+        "fallbacks": 1,
+    }
+
+
+def answers_with_a_tensor_outside_the_call(folder):
+    from small_models import open_engine, random_prompt, run, token_ids
+    from tgi_server.protocol.messages import Request
+    from tgi_server.worker.forward import ModelStep
+
+    def answer(execution_captures):
+        engine = open_engine(
+            folder, dtype="float32", block_size=16, enable_hpu_graph=execution_captures, **settings
+        )
+        request = Request(id=0, prompt_ids=random_prompt(9, 0), max_new_tokens=8, ignore_eos=True)
+        return token_ids(run(engine, request)[0])
+
+    settings = {"execution": None, "pt_hpu_lazy_mode": True}
+    answers = {"as built": answer(True)}
+    forward, begin = ModelStep.forward, ModelStep.begin
+
+    def rebinding_forward(self, step):
+        self.description = self._describe(step)
+        return forward(self, step)
+
+    ModelStep.forward = rebinding_forward
+    ModelStep.begin = lambda self, kind, tokens, blocks, _: begin(
+        self, kind, tokens, blocks, self.description
+    )
+    return answers | {"rebound, captured": answer(True), "rebound, not captured": answer(False)}
+
+
+def test_a_per_step_tensor_rebound_outside_the_call_goes_stale(tmp_path):
+    from small_models import save_model
+
+    answers = run_on_card(answers_with_a_tensor_outside_the_call, save_model(tmp_path), variables=LAZY)
+    # Without graphs the mistake is invisible, which is what makes it dangerous.
+    assert answers["rebound, not captured"] == answers["as built"] != answers["rebound, captured"]

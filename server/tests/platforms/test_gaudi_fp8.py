@@ -1,0 +1,186 @@
+"""--quantize fp8 and --kv-cache-dtype, on the stand-in for a card."""
+
+import json
+import os
+import re
+
+import pytest
+import torch
+
+from fp8_reference import dequantized_model, errors
+from gaudi import TESTING, environment, run_on_card
+from small_models import open_engine, random_prompt, run, save_model, token_ids
+from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.messages import Request
+
+FEW_SHAPES = {
+    "block_size": 16,
+    "max_total_tokens": 48,
+    "max_batch_prefill_tokens": 16,
+    "max_batch_total_tokens": 96,
+    "max_batch_size": 2,
+    "batch_bucket_size": 2,
+    "prefill_batch_bucket_size": 2,
+    "pad_sequence_to_multiple_of": 16,
+    "prefix_caching": False,
+}
+PROMPT_LENGTHS = (3, 21, 5, 9, 18, 4, 7)
+
+
+def mode_variables(execution):
+    """The card's process imports torch with this module, before it opens the device."""
+    return {"PT_HPU_LAZY_MODE": "1" if execution == "graphs" else "0"}
+
+
+def serve(folder, settings):
+    """A warm engine's answers to prompts that share its steps, and what the card counted meanwhile."""
+    engine = open_engine(folder, **{"dtype": "float32", "warmup": "full"} | FEW_SHAPES | settings)
+    while not engine.warmup.done:
+        engine.warmup.warm_next()
+    requests = [
+        Request(id=seed, prompt_ids=random_prompt(length, seed), max_new_tokens=4, ignore_eos=True)
+        for seed, length in enumerate(PROMPT_LENGTHS)
+    ]
+    answers = [
+        (request.prompt_ids, token_ids(outputs), [output.token.logprob for output in outputs])
+        for request, outputs in zip(requests, run(engine, *requests), strict=True)
+    ]
+    status = engine.status()
+    return engine, {"answers": answers, "stalls": [status.serving_compilations, status.cpu_fallbacks]}
+
+
+def observe(folder, settings):
+    engine, seen = serve(folder, settings)
+    runner = engine._runner
+    parts, state, memory = runner._model._parts, runner.state, engine.plan.memory
+    weights = {*parts.model.parameters(), *parts.layers.parameters()}
+    codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
+    return seen | {
+        "channel peaks": torch.cat([each.abs().amax(1) for each in codes]).unique().tolist(),
+        "head": str(parts.model.lm_head.weight.dtype),
+        "weight bytes": [sum(weight.nbytes for weight in weights), memory.weights],
+        "cache bytes": [sum(part[:-16].nbytes for cache in state.caches for part in cache), memory.kv_cache],
+        "schemas": operator_schemas(),
+        "cache": observe_cache(runner._device, engine.plan),
+        "linear": observe_linear(runner._device, engine.plan),
+    }
+
+
+def observe_cache(device, plan):
+    """One prefill of two requests, where the first has large keys and the second an infinite one."""
+    from tgi_server.engine.step import Chunk, Step
+    from tgi_server.layers.attention.token_layout import TokenLayout
+    from tgi_server.planner.buckets import Bucket
+
+    attention, group = device.make_attention(plan.limits), plan.model.cache_groups[0]
+    cache = attention.allocate(group, torch.float32, device.torch_device)
+    chunks = tuple(Chunk(request_id=n, slot=n, start=0, token_ids=(5, 6), block_ids=(n,)) for n in (0, 1))
+    step = Step(shape=Bucket("prefill", 4, 0), chunks=chunks, sample_rows=0)
+    description = attention.describe(step, TokenLayout.of(step))
+    prepared = attention.prepare("prefill", 4, 0, device.upload(description), torch.arange(4) % 2, group)
+    key = torch.tensor([1e6, -1e6, 1, torch.inf])[:, None, None].expand(4, group.kv_heads, group.head_dim)
+    output = attention.attend(cache, prepared, torch.ones(4, group.heads, group.head_dim), key, key, 1e-6)
+    return {
+        "stored": cache.keys.float()[[0, 1, 16, 17], 0, 0].tolist(),
+        "finite": output.isfinite().flatten(1).all(1).tolist(),
+    }
+
+
+def observe_linear(device, plan):
+    """In bfloat16, as cards run: a row alone, and among rows that are huge, zero and NaN."""
+    torch.manual_seed(0)
+    weight, row = torch.randn(24, 32).bfloat16(), torch.randn(1, 32).bfloat16()
+    weight[3] = 0
+    layer = device.quantizer.packer((plan.model.linears[0].name,))(weight, torch.ones(24).bfloat16())
+    among = layer(torch.cat([row, row * 1e30, row * 0, row * torch.nan]))
+    return {
+        "same among others": torch.equal(among[:1], layer(row)),
+        "finite": among.isfinite().all(1).tolist(),
+        "zeros give the bias": bool((among[2] == 1).all() and (among[:3, 3] == 1).all()),
+        "unpacks": torch.allclose(layer.unpack(), weight.float(), rtol=2**-4, atol=1e-4),
+    }
+
+
+@pytest.mark.parametrize(
+    ("card", "execution", "family", "largest", "cache"),
+    [
+        ("GAUDI2", "graphs", "llama", 240, ("e4m3fn", 240)),
+        ("GAUDI3", "compile", "llama", 448, ("e4m3fn", 448)),
+        pytest.param("GAUDI2", "eager", "gpt2", 240, ("e5m2", 57344), marks=pytest.mark.release),
+    ],
+)
+def test_fp8_is_the_dequantized_model_in_the_cards_range(tmp_path, card, execution, family, largest, cache):
+    folder, (cache_format, cache_largest) = save_model(tmp_path / "model", family), cache
+    settings = {"quantize": "fp8", "kv_cache_dtype": f"fp8_{cache_format}", "execution": execution}
+    seen = run_on_card(observe, folder, settings, variables=mode_variables(execution), name=card)
+
+    def median_error(*rounding):
+        # Not the largest: a last-bit difference can tip one value over to the next FP8 code.
+        return errors(dequantized_model(folder, *rounding), seen["answers"]).median()
+
+    cache_rounding = (cache_largest, getattr(torch, f"float8_{cache_format}"))
+    assert median_error(largest, cache_rounding) < 1e-4
+    assert median_error(240 + 448 - largest, cache_rounding) > 3e-3
+    assert median_error(largest) > 3e-3
+    assert seen["stalls"] == [0, 0]
+
+    assert seen["channel peaks"] == [largest]
+    assert seen["head"] == "torch.float32"
+    assert seen["cache"] == {"stored": [cache_largest, -cache_largest, 1, 0], "finite": [1, 1, 1, 0]}
+    assert seen["linear"] == {
+        "same among others": True,
+        "finite": [True, True, True, False],
+        "zeros give the bias": True,
+        "unpacks": True,
+    }
+    for held, planned in (seen["weight bytes"], seen["cache bytes"]):
+        assert held == planned
+    assert len(seen["schemas"]) == 6
+    assert seen["schemas"] == {name: recorded_schema(name) for name in seen["schemas"]}
+
+
+def operator_schemas():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if re.match("hpu::.*fp8", name)]
+    return {name: str(torch._C._get_schema(*name.partition(".")[::2])) for name in names}
+
+
+def recorded_schema(name):
+    spec = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())
+    key = f"torch.ops.{name.replace('::', '.')}"
+    [operator] = [section[key] for section in spec.values() if isinstance(section, dict) and key in section]
+    parameters = (
+        f"{each['type']} {each['name']}" + (f"={each['default']}" if "default" in each else "")
+        for each in operator["parameters"]
+    )
+    return f"{name}({', '.join(parameters)}) -> {operator['returns']}"
+
+
+def refusals(folder, cases):
+    from habana_frameworks import CARD
+
+    messages = []
+    for card, settings in cases:
+        CARD["name"] = card
+        with pytest.raises(StartupError) as refusal:
+            open_engine(folder, **settings)
+        messages.append(str(refusal.value))
+    return messages
+
+
+def test_what_a_card_cannot_do_is_refused_before_the_weights_load(tmp_path):
+    folder = save_model(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").unlink()
+    (tmp_path / "measured.json").write_text(f'{{"dump_stats_path": "{tmp_path}/measure"}}')
+    (tmp_path / "unit.json").write_text('{"scale_method": "unit_scale"}')
+    (tmp_path / "neural_compressor.py").write_text("")  # hides one that is installed
+    cases = [
+        ("GAUDI", {"quantize": "fp8"}, "--quantize fp8 cannot be honoured: this card, a GAUDI, has no FP8"),
+        ("GAUDI", {"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2 cannot be honoured"),
+        ("GAUDI2", {"quantize": "fp8", "dtype": "float16"}, "--dtype bfloat16"),
+        ("GAUDI2", {"quant_config": str(tmp_path / "measured.json")}, "text-generation-server measure"),
+        ("GAUDI2", {"quant_config": str(tmp_path / "unit.json")}, "pip install neural-compressor-pt"),
+    ]
+    variables = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{environment()['PYTHONPATH']}"}
+    messages = run_on_card(refusals, folder, [case[:2] for case in cases], variables=variables)
+    for message, (*_, expected) in zip(messages, cases, strict=True):
+        assert expected in message

@@ -1,0 +1,119 @@
+"""On JAX's CPU backend. torchax changes torch for its whole process, so each case has one of its own."""
+
+import importlib.util
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from families import BY_NAME
+from references import SMOLLM, reference
+from small_models import check_a_crowd, greedy, open_engine, run, save_family, token_ids
+from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.messages import Sampling
+
+SHAPES = {
+    "minimal_buckets": True,
+    "decode_buckets": ("2",),
+    "prefill_buckets": ("16x0",),
+    "max_batch_size": 4,
+}
+LIMITS = {"max_total_tokens": 128, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 256}
+DRAWN = Sampling(
+    temperature=0.8,
+    top_k=40,
+    top_p=0.9,
+    typical_p=0.9,
+    repetition_penalty=1.2,
+    seed=3,
+    watermark=True,
+    bias_ids=(7,),
+    biases=(2.0,),
+)
+
+
+def with_plain_errors(function, *arguments):
+    """To unpickle one of torchax's would import it."""
+    try:
+        return function(*arguments)
+    except Exception:
+        raise AssertionError(traceback.format_exc()) from None
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(with_plain_errors, function, *arguments).result(timeout=900)
+
+
+def open_warm(model_id, cache):
+    engine_config = create_engine_config(
+        Config(model_id=model_id, device="xla", compile_cache=cache, **SHAPES, **LIMITS)
+    )
+    engine = build_engine(engine_config)[0]
+    while not engine.warmup.done:
+        engine.warmup.warm_next()
+    return engine, engine_config.device
+
+
+def serve_small(folder, cache):
+    engine, device = open_warm(folder, cache)
+
+    def addresses():
+        stored = (each for cache in engine._runner.state.caches for each in cache)
+        return [device.twins.arrays[id(each)].unsafe_buffer_pointer() for each in stored]
+
+    before = addresses()
+    check_a_crowd(engine, folder)
+    [drawn] = run(engine, greedy(0, 20, sampling=DRAWN, top_n_tokens=3))
+    status = engine.status()
+    return token_ids(drawn), addresses() == before, status.warmup_compilations, status.serving_compilations
+
+
+def serve_real(prompt_ids, cache):
+    engine, _ = open_warm(SMOLLM, cache)
+    [outputs] = run(engine, greedy(0, 0, 16, prompt_ids=prompt_ids))
+    return token_ids(outputs), engine.status().serving_compilations
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["Llama 3", "GPT-2", "Gemma 2", "Mixtral"])
+def test_the_same_tokens_with_no_compilation_after_warmup_and_the_cache_in_place(tmp_path, name):
+    folder, cache = save_family(tmp_path / "model", BY_NAME[name]), str(tmp_path / "cache")
+    drawn, stays_in_place, warming, serving = apart(serve_small, folder, cache)
+    assert drawn == token_ids(run(open_engine(folder), greedy(0, 20, sampling=DRAWN))[0])
+    assert (stays_in_place, serving) == (True, 0)
+    assert warming > 4
+    if name == "Llama 3":
+        moved = shutil.move(cache, str(tmp_path / "moved"))  # as in an artifact
+        assert apart(serve_small, folder, moved) == (drawn, True, 0, 0)
+
+
+@pytest.mark.release
+def test_on_real_weights(tmp_path):
+    prompt = tuple(reference(SMOLLM).prompt_ids(50))
+    assert apart(serve_real, prompt, str(tmp_path)) == (
+        reference(SMOLLM).greedy(prompt, 16, eos_token_id=None),
+        0,
+    )
+
+
+@pytest.mark.release
+def test_the_patch_that_loads_torchax_is_still_needed():
+    assert (
+        "Dimname"
+        in subprocess.run([sys.executable, "-c", "import torchax"], capture_output=True, text=True).stderr
+    )
+
+
+def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(StartupError, match=r'pip install "\.\[xla\]"'):
+        create_engine_config(Config(model_id="any", device="xla"))
+    with pytest.raises(StartupError, match="--lora-adapters cannot be honoured"):
+        create_engine_config(Config(model_id="any", device="xla", lora_adapters=("any",)))

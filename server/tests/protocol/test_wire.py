@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from google.protobuf import descriptor_pb2
+
+from tgi_server.protocol import messages, wire
+from tgi_server.protocol.messages import (
+    Command,
+    Output,
+    Request,
+    Sampling,
+    ScoredToken,
+    Status,
+    StepReport,
+    Update,
+)
+
+FOLDER = Path(wire.__file__).parent
+
+
+def descriptors(path):
+    return descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "sources"),
+    [("engine.desc", ["engine.proto"]), ("shard.desc", ["shard_v3.proto", "shard_v2.proto"])],
+)
+def test_the_descriptor_is_built_from_the_proto_files(tmp_path, name, sources):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{FOLDER}"]
+    subprocess.run([*protoc, f"--descriptor_set_out={tmp_path / name}", *sources], check=True)
+    assert descriptors(tmp_path / name) == descriptors(FOLDER / name), "run `make protos`"
+
+
+def test_each_message_has_the_fields_of_its_struct():
+    for message in descriptors(FOLDER / "engine.desc").file[0].message_type:
+        if message.name != "InfoRequest":
+            fields = msgspec.structs.fields(getattr(messages, message.name))
+            assert {field.name for field in message.field} == {field.name for field in fields}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Command(
+            submit=(
+                Request(id=2**64 - 1, prompt_ids=(0, 5), max_new_tokens=0, sampling=Sampling(seed=2**64 - 1)),
+            ),
+            cancel=(0,),
+        ),
+        Update(status=Status()),
+        Update(
+            status=Status(ready=True, kv_cache_usage=0.25),
+            step=StepReport(kind="decode", requests=2, seconds=0.5),
+            outputs=(
+                Output(request_id=0, token=ScoredToken(0, 0.0), finish_reason="length"),
+                Output(request_id=1, error="", prompt_scores=(ScoredToken(3, -0.5, (4,), (-0.25,)),)),
+            ),
+        ),
+    ],
+)
+def test_zero_and_absent_survive_the_wire(message):
+    assert wire.decoder(type(message))(wire.encode(message)) == message

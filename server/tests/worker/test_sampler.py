@@ -1,0 +1,122 @@
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from small_models import VOCABULARY, save_model
+from tgi_server.config.config import Config
+from tgi_server.engine.step import Chunk, History
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.protocol.messages import Sampling
+from tgi_server.worker.input_batch import Transfers, scored_token
+from tgi_server.worker.sampling.logits_processors import Watermark
+from tgi_server.worker.sampling.sampler import Sampler
+from tgi_server.worker.state import allocate_state
+
+ROWS = 64
+HISTORY = History(prompt_ids=(3, 3, 4, 9), generated_ids=(4, 5, 5, 5))
+
+samplings = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0.0, 0.3, 1.0, 2.5]),
+    top_k=st.sampled_from([0, 1, 7, 2**31 - 1]),
+    top_p=st.sampled_from([1.0, 0.01, 0.5, 0.93]),
+    typical_p=st.sampled_from([1.0, 0.2, 0.9]),
+    repetition_penalty=st.sampled_from([1.0, 0.7, 1.8]),
+    frequency_penalty=st.sampled_from([0.0, -1.0, 0.6]),
+    presence_penalty=st.sampled_from([0.0, -0.5, 2.0]),
+    seed=st.integers(0, 2**64 - 1),
+    bias_ids=st.just((0, 5, VOCABULARY - 1)),
+    biases=st.tuples(*[st.sampled_from([0.0, -100.0, 4.5])] * 3),
+    watermark=st.booleans(),
+) | st.builds(Sampling, temperature=st.sampled_from([0.0, 1.0]))
+masks = st.none() | st.sets(st.integers(0, VOCABULARY - 1), min_size=1)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    *_, device, plan = create_engine_config(
+        Config(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
+    )
+    attention = device.make_attention(plan.limits)
+    state, transfers = allocate_state(plan, attention, device.torch_device), Transfers(plan, attention)
+    sampler = Sampler(state, device, VOCABULARY, Watermark(gamma=0.25, delta=3.0))
+
+    def sample(logits, samplings, position=8, top=VOCABULARY, mask=None):
+        """The mask is for the first row."""
+        chunks = []
+        for slot, sampling in enumerate(samplings):
+            sampler.start_slot(slot, HISTORY)
+            fields = {"token_ids": (5,), "block_ids": (), "sampling": sampling, "top_n_tokens": top}
+            if mask and not slot:
+                fields["allowed"] = sum(1 << token for token in mask).to_bytes(VOCABULARY // 8 + 1, "little")
+            chunks.append(Chunk(request_id=slot, slot=slot, start=position, **fields))
+        sampler.load([], chunks)
+        rows = transfers.rows_of(sampler.sample(logits.expand(ROWS, -1), chunks).tolist(), ROWS)
+        return [scored_token(row, top) for row in rows][: len(chunks)]
+
+    return sample
+
+
+def make_logits(seed):
+    return 3 * torch.randn(1, VOCABULARY, generator=torch.Generator().manual_seed(seed))
+
+
+def stock_logprobs(logits, sampling, mask):
+    ids = torch.tensor([HISTORY.prompt_ids + HISTORY.generated_ids])
+    logits[0, list(sampling.bias_ids)] += torch.tensor(sampling.biases)
+    if sampling.watermark:
+        logits = transformers.WatermarkLogitsProcessor(VOCABULARY, "cpu", 0.25, 3.0)(ids, logits)
+    logits = transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(ids, logits.clone())
+    for token in set(HISTORY.generated_ids):
+        count = HISTORY.generated_ids.count(token)
+        logits[0, token] -= sampling.frequency_penalty * count + sampling.presence_penalty
+    if mask:
+        logits[0, sorted(set(range(VOCABULARY)) - mask)] = -torch.inf
+    if sampling.temperature:
+        logits = transformers.TemperatureLogitsWarper(sampling.temperature)(ids, logits)
+        if sampling.top_k:
+            logits = transformers.TopKLogitsWarper(sampling.top_k)(ids, logits)
+        if sampling.top_p < 1:
+            logits = transformers.TopPLogitsWarper(sampling.top_p)(ids, logits)
+        if sampling.typical_p < 1:
+            logits = transformers.TypicalLogitsWarper(sampling.typical_p)(ids, logits)
+    return logits[0].log_softmax(-1)
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 10_000), samplings, masks)
+def test_the_distribution_is_that_of_transformers_processors(sample, seed, sampling, mask):
+    [token] = sample(make_logits(seed), [sampling], mask=mask)
+    wanted = stock_logprobs(make_logits(seed), sampling, mask)
+    kept = {index: value for index, value in enumerate(wanted.tolist()) if value > -torch.inf}
+    assert dict(zip(token.top_ids, token.top_logprobs, strict=True)) == pytest.approx(kept, abs=1e-4)
+    assert token.logprob == pytest.approx(kept[token.id], abs=1e-4)
+    assert sampling.temperature or token.id == wanted.argmax()
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10_000), st.lists(samplings, min_size=2, max_size=5), masks)
+def test_neighbours_change_nothing_to_the_bit(sample, seed, crowd, mask):
+    logits = make_logits(seed)
+    alone = sample(logits, crowd[:1], mask=mask) + [sample(logits, [sampling])[0] for sampling in crowd[1:]]
+    assert sample(logits, crowd, mask=mask) == alone
+
+
+def test_draws_follow_the_distribution_over_seeds_and_positions(sample):
+    logits, positions = make_logits(1) / 2, 200
+    crowd = [Sampling(temperature=1.0, seed=seed) for seed in range(ROWS)]
+    drawn = [token.id for position in range(positions) for token in sample(logits, crowd, position, top=0)]
+    expected = logits[0].softmax(-1) * len(drawn)
+    chi_square = ((torch.tensor(drawn).bincount(minlength=VOCABULARY) - expected).square() / expected).sum()
+    # With 300 degrees of freedom, the mean is 300 and the deviation about 25.
+    assert 200 < chi_square < 400
+
+
+@pytest.mark.parametrize("extreme", [5e-324, 1e-12, 1e12, 1e308])
+@pytest.mark.parametrize("field", ["temperature", "repetition_penalty", "top_p", "typical_p"])
+def test_extreme_settings_give_a_token_and_a_finite_score(sample, field, extreme):
+    [token] = sample(make_logits(2), [Sampling(**{"temperature": 1e-12, field: extreme})])
+    assert token.id in token.top_ids
+    assert -20 < token.logprob <= 0

@@ -1,1 +1,0 @@
-"""LoRA adapters, in slots beside the linear layers of one base model."""

@@ -1,0 +1,1 @@
+"""The settings, their flags and variables, and the feature-compatibility matrix."""

@@ -1,0 +1,70 @@
+"""Which cards the ranks may take. It is found without torch, which must load only once a card is chosen."""
+
+import subprocess
+
+from tgi_server.config import environment
+from tgi_server.config.config import Config
+from tgi_server.config.parallel import RankInfo
+from tgi_server.protocol.errors import ConfigError
+
+# The variable that names them, and the command that lists them all.
+_SOURCES = {
+    "hpu": ("HABANA_VISIBLE_MODULES", ("hl-smi", "-Q", "module_id", "-f", "csv,noheader")),
+    "cuda": ("CUDA_VISIBLE_DEVICES", ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")),
+}
+_LISTING_SECONDS = 30
+
+
+def visible_cards(config: Config, device: str) -> list[str]:
+    if config.device_ids:
+        return list(map(str, config.device_ids))
+    if device == "auto":
+        return visible_cards(config, "hpu") or visible_cards(config, "cuda")
+    if device not in _SOURCES:
+        return []
+    if (named := _named_cards(device)) is not None:
+        return named
+    _, command = _SOURCES[device]
+    try:
+        listing = subprocess.check_output(
+            command, timeout=_LISTING_SECONDS, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return sorted(filter(str.isdecimal, listing.decode(errors="replace").split()), key=int)
+
+
+def card_of(rank_info: RankInfo, config: Config, device: str) -> str | None:
+    """None leaves the choice to the device's own software."""
+    # CUDA itself keeps to its variable. Gaudi's software takes any free card unless it is given one.
+    allowed = _named_cards(device) if device == "hpu" else None
+    if allowed is not None:
+        _check_modules(allowed, config)
+    if rank_info.mesh.size == 1 and not config.device_ids:
+        if allowed is None:
+            return None
+        inherited = environment.variables().get("HLS_MODULE_ID")
+        return inherited if inherited in allowed else allowed[0]
+    cards = visible_cards(config, device)
+    if cards and len(cards) < rank_info.local_count:
+        raise ConfigError(
+            f"{rank_info.local_count} ranks need a card each, and there are {len(cards)} ({', '.join(cards)}): "
+            "lower --num-shard, --pipeline-parallel-size or --data-parallel-size."
+        )
+    return cards[rank_info.local_index] if cards else None
+
+
+def _named_cards(device: str) -> list[str] | None:
+    """Returns the cards that the device's variable lists, or None if it allows all."""
+    named = environment.variables().get(_SOURCES[device][0], "all")
+    return None if named.lower() == "all" else list(dict.fromkeys(named.replace(",", " ").split()))
+
+
+def _check_modules(allowed: list[str], config: Config) -> None:
+    if not allowed or not all(map(str.isdecimal, allowed)):
+        raise ConfigError("HABANA_VISIBLE_MODULES cannot be used: expected module ids, such as 4,5,6,7.")
+    if others := [card for card in map(str, config.device_ids) if card not in allowed]:
+        raise ConfigError(
+            f"--device-ids names {', '.join(others)}, and HABANA_VISIBLE_MODULES allows only "
+            f"{', '.join(allowed)}: choose from those, or unset the variable."
+        )

@@ -1,0 +1,53 @@
+"""Where compiled code is kept."""
+
+import atexit
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from tgi_server.config import environment
+from tgi_server.config.config import Config
+
+logger = logging.getLogger(__name__)
+
+_LEAST_FREE_BYTES = 32 * 2**20
+
+
+def configured_cache(config: Config) -> Path:
+    given = config.compile_cache
+    return Path(given).expanduser().absolute() if given else environment.default_cache_folder()
+
+
+def compile_cache(config: Config) -> Path:
+    folder = configured_cache(config)
+    # Neither is an error: the image names a folder in /data, which may well be mounted read-only.
+    if not make_writable(folder):
+        logger.warning("%s cannot be written, so each start compiles anew. Set --compile-cache.", folder)
+    elif shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        logger.warning("The disk of %s is full, so each start compiles anew: free some space.", folder)
+    else:
+        return folder
+    if scratch := environment.variables().get(environment.SCRATCH_NAME):
+        return Path(scratch, "compiled")
+    folder = Path(tempfile.mkdtemp(prefix="tgi-compiled-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def compiled_folder(config: Config, folder: Path) -> Path:
+    """One compiler's part of the cache. The others', and the tuned shapes, outlast a rebuild."""
+    if config.rebuild_compile_cache and folder.is_dir():
+        logger.info("Discarding the compiled code in %s.", folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    return folder
+
+
+def make_writable(folder: Path) -> bool:
+    """Creates the folder if it is missing, and says whether it can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)

@@ -1,0 +1,79 @@
+"""Logging for every process: one line a record, as text or JSON."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable
+from datetime import datetime, timezone
+
+from tgi_server.config import environment
+from tgi_server.config.config import HIDDEN
+
+LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+}
+_OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_server")
+# A Hub token, and the user and password of a URL.
+_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
+# Shorter values, such as `true`, also occur by chance.
+_SHORTEST_SECRET = 6
+_is_shard = False
+_secrets: set[str] = set()
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    return _SECRET_TEXT.sub(HIDDEN, text)
+
+
+def hide_in_logs(*secrets: str | None) -> None:
+    """We log none, but a library's error may quote one."""
+    _secrets.update(filter(None, secrets))
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, json_output: bool) -> None:
+        super().__init__()
+        self._json_output = json_output
+
+    def format(self, record: logging.LogRecord) -> str:
+        timestamp = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        target = ".".join(record.name.split(".")[: 2 if record.name.startswith("tgi_server") else 1])
+        message = without_secrets(record.getMessage(), _secrets)
+        trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        trace = without_secrets(trace, _secrets)
+        if self._json_output and not _is_shard:
+            fields = {"message": message + trace}
+            return json.dumps(
+                {"timestamp": timestamp, "level": record.levelname, "fields": fields, "target": target}
+            )
+        # A message may quote a user's text, which must not forge a line or drive the terminal.
+        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+        if self._json_output:
+            return json.dumps({"text": line + trace, "record": {"level": {"name": record.levelname}}})
+        return f"{timestamp} {record.levelname:7} {target}: {line}{trace}"
+
+
+def configure_logging(level: str = "info", json_output: bool = False) -> None:
+    """Libraries keep to warnings, whatever our own level is."""
+    hide_in_logs(*map(environment.variables().get, environment.HUB_TOKEN_NAMES))
+    handler = logging.StreamHandler(sys.stdout if _is_shard else sys.stderr)
+    handler.setFormatter(_Formatter(json_output))
+    logging.basicConfig(level=max(logging.WARNING, LEVELS[level]), handlers=[handler], force=True)
+    for name in _OUR_LOGGERS:
+        logging.getLogger(name).setLevel(LEVELS[level])
+
+
+def log_as_shard(json_output: bool) -> None:
+    """From now on, logs go where TGI's launcher reads them, and as JSON have the one form that it shows."""
+    global _is_shard
+    _is_shard = True
+    configure_logging(json_output=json_output)

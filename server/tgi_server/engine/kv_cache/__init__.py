@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping: block tables, the block pool and the prefix cache."""

@@ -1,0 +1,116 @@
+"""Follows a request's grammar over the model's vocabulary, with llguidance."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import cached_property, partial
+
+from llguidance import LLMatcher, LLTokenizer
+
+from tgi_server.protocol.errors import GenerationError
+from tgi_server.protocol.grammar import PARSER_LIMITS, explain
+from tgi_server.protocol.messages import Request, TokenizerFiles
+from tgi_server.utils.background import run_in_background
+
+logger = logging.getLogger(__name__)
+
+# An ordinary mask takes about a millisecond, which is not worth a change of thread.
+_SLOW_MASK_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.005
+
+
+class LLGuidanceMatcher:
+    """Once a mask has been slow, later ones are computed in the background while other requests go on."""
+
+    def __init__(self, new_matcher: Callable[[], LLMatcher], generated_ids: tuple[int, ...]) -> None:
+        self._new_matcher = new_matcher
+        self._token_ids = list(generated_ids)
+        self._coming: Future[bytes] | None = None
+        self._failure: BaseException | None = None
+        started = time.thread_time()
+        self.allowed = self._start_matcher()
+        # A grammar that is slow to compile has slow masks too, though perhaps not at its start.
+        self._is_slow = time.thread_time() - started > 5 * _SLOW_MASK_SECONDS
+
+    def advance(self, token_id: int) -> None:
+        if self._failure is not None:
+            raise GenerationError(str(self._failure))
+        self._token_ids.append(token_id)
+        if self._is_slow:
+            self._coming = run_in_background(self._next_mask, token_id)
+            wait([self._coming], _PATIENCE_SECONDS)
+        else:
+            started = time.thread_time()
+            self.allowed = self._next_mask(token_id)
+            self._is_slow = time.thread_time() - started > _SLOW_MASK_SECONDS
+
+    def poll(self) -> bool:
+        if self._coming is not None and self._coming.done():
+            # After a failure the old mask stays for one step, whose token `advance` then discards.
+            self._failure = self._coming.exception()
+            if self._failure is None:
+                self.allowed = self._coming.result()
+            self._coming = None
+        return self._coming is None
+
+    def _next_mask(self, token_id: int) -> bytes:
+        self._matcher.consume_token(token_id)
+        mask = self._matcher.compute_bitmask()
+        # A matcher keeps every state that it has met, up to a limit. A new one needs only the present ones.
+        return self._start_matcher() if self._matcher.is_error() else mask
+
+    def _start_matcher(self) -> bytes:
+        """Returns the mask after the tokens so far."""
+        self._matcher = self._new_matcher()
+        self._matcher.consume_tokens(self._token_ids)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise GenerationError(f"The grammar cannot be followed: {explain(self._matcher.get_error())}")
+        return mask
+
+
+class LLGuidanceCompiler:
+    """Safe to share between threads."""
+
+    def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
+        self._files = files
+        self._vocab_size = vocab_size
+        self._compiling: dict[str, Future[LLMatcher]] = {}
+
+    def load(self) -> None:
+        """A server calls this at its start: indexing the vocabulary holds every Python thread up."""
+        if isinstance(self._vocabulary, str):
+            logger.warning("%s Requests with a grammar or tools will fail.", self._vocabulary)
+
+    def guide(self, request: Request) -> LLGuidanceMatcher:
+        assert request.grammar is not None
+        if isinstance(self._vocabulary, str):
+            raise GenerationError(self._vocabulary)
+        return LLGuidanceMatcher(
+            partial(self._compile, self._vocabulary, request.grammar), request.generated_ids
+        )
+
+    def _compile(self, vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+        """Callers that overlap, as a request's choices do, share one compilation."""
+        own: Future[LLMatcher] = Future()
+        if (shared := self._compiling.setdefault(grammar, own)) is own:
+            try:
+                own.set_result(LLMatcher(vocabulary, grammar, log_level=0, limits=PARSER_LIMITS))
+            except BaseException as error:
+                own.set_exception(error)
+            del self._compiling[grammar]
+        return shared.result().deep_copy()
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer | str:
+        """Or the reason why there is none."""
+        text, eos_ids = self._files.tokenizer_json, list(self._files.eos_ids)
+        try:
+            # An end token may lie in the padding that a model adds to its tokenizer's vocabulary.
+            try:
+                return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=eos_ids)
+            except ValueError:  # the tokenizer has more tokens than the model
+                return LLTokenizer(text, eos_token=eos_ids)
+        except ValueError as error:
+            return f"Grammars do not work with this model's tokenizer: {explain(str(error))}."

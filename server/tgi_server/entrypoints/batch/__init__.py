@@ -1,0 +1,1 @@
+"""`text-generation-server batch` answers a file of prompts."""

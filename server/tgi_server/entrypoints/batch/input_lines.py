@@ -1,0 +1,124 @@
+"""The lines of a batch's input: each one's prompt, its settings, and the fields that are only copied."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tgi_server.entrypoints.batch.line_settings import SETTING_NAMES
+from tgi_server.entrypoints.llm.prompts import read_chat
+from tgi_server.entrypoints.llm.prompts import read_prompt as read_ids
+from tgi_server.frontend.data_files.files import read_file
+from tgi_server.frontend.data_files.prompt import (
+    INPUT_FIELDS,
+    fields_of,
+    read_prompt,
+    require_prompt,
+    template_variables,
+)
+from tgi_server.frontend.data_files.record import Record, decoded, field_name, is_empty
+from tgi_server.frontend.validation import Prompt
+from tgi_server.protocol.errors import ConfigError, ValidationError
+
+_IDS = "prompt_token_ids"
+# Where the requests of OpenAI's batch files, TGI, vLLM and OpenAI's client keep their fields.
+_WRAPPERS = ("body", "parameters", "sampling_params", "extra_body")
+# Text in any other setting may stand for a number, a boolean or JSON.
+_TEXT_SETTINGS = ("stop", "regex", "guided_regex", "guideline", "adapter_id", "model", "cache_salt")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+
+
+class BatchLine(NamedTuple):
+    prompt: Prompt
+    settings: dict[str, Any]
+    used: frozenset[str]  # the fields that made the prompt
+
+
+def read_input(path: Path) -> dict[int, Record]:
+    """Returns the records by the line where each starts, or by their position in a JSON list."""
+    records: dict[int, Record] = {}
+    for record in read_file(path, "--input"):
+        if (earlier := records.setdefault(number := record.entry or record.line, record)) is not record:
+            error = "it holds more than one JSON value: give each a line of its own"
+            records[number] = earlier._replace(value=None, error=error)
+    if not records:
+        raise ConfigError(f"--input {path} is empty: give one prompt on each line.")
+    return records
+
+
+def read_line(record: Record) -> BatchLine:
+    fields = fields_of(_unwrapped(record.checked_value()))
+    found = read_prompt(fields)
+    settings = _settings(fields)
+    if found.tools:
+        raise ValidationError('"tools" is not supported in a batch: send the line to /v1/chat/completions')
+    if not is_empty(fields.get(_IDS)):
+        # vLLM writes the text beside its ids.
+        if beside := sorted((found.used or fields.keys() & INPUT_FIELDS) - {"prompt"}):
+            raise ValidationError(f'it has both "{_IDS}" and "{beside[0]}": remove or rename one')
+        ids = decoded(fields[_IDS], _IDS)
+        return BatchLine(
+            read_ids(list(map(_whole, ids)) if isinstance(ids, list) else ids), settings, frozenset({_IDS})
+        )
+    if found.text:
+        return BatchLine(found.text, settings, found.used)
+    require_prompt(fields, found)
+    return BatchLine(read_chat(found.messages), settings, found.used)
+
+
+def other_fields(record: Record, used: frozenset[str]) -> dict[str, Any]:
+    """Returns the fields that are neither settings nor among those `used` for the prompt."""
+    given = _unwrapped(record.value, strict=False) if isinstance(record.value, dict) else {}
+    known = used | SETTING_NAMES | {"enable_thinking"}
+    others = {
+        name: value
+        for name, value in given.items()
+        if field_name(name) not in known
+        and not (is_empty(value) and field_name(name) in (*INPUT_FIELDS, _IDS))
+    }
+    # pandas writes NaN, which no JSON reader need accept.
+    return json.loads(json.dumps(others), parse_constant=lambda _: None)
+
+
+def _unwrapped(value: Any, *, strict: bool = True) -> Any:
+    if not isinstance(value, dict):
+        return value
+    flat: dict[str, Any] = {}
+    for name, given in value.items():
+        is_wrapper = field_name(name) in _WRAPPERS and isinstance(given, dict)
+        for key, each in _unwrapped(given, strict=strict).items() if is_wrapper else [(name, given)]:
+            if flat.get(key) is None:
+                flat[key] = each
+            elif strict and each is not None and each != flat[key]:
+                raise ValidationError(f'it has "{key:.60}" twice, with different values: keep one')
+    return flat
+
+
+def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+    typed = {name: _typed(name, fields[name]) for name in fields if name in SETTING_NAMES or name == "model"}
+    typed["chat_template_kwargs"] = template_variables(fields) or None
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def _typed(name: str, value: Any) -> Any:
+    """A table gives every value as text, and an export may write a whole number with a point."""
+    if not isinstance(value, str):
+        return _whole(value)
+    if not value:
+        return None
+    text = value.strip()
+    if name in _TEXT_SETTINGS and not (name == "stop" and text.startswith('["')):
+        return value
+    if _THOUSANDS.fullmatch(text) and name.endswith("tokens"):
+        raise ValidationError(f'"{name}" is {text}: write it without a thousands separator')
+    if text.lower() in ("true", "false"):
+        text = text.lower()
+    try:
+        return _whole(json.loads(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text))
+    except (ValueError, RecursionError):
+        return value  # if it is not meant as text, the setting's own check names it
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value

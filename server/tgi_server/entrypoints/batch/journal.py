@@ -1,0 +1,143 @@
+"""A batch's results: a line each, added as they come, so that a stop loses none."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tgi_server.protocol.errors import ConfigError, StartupError, is_full_disk
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.utils.atomic_files import write_whole
+
+FORMAT_VERSION = 1
+
+_START = b'{"format_version": '
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """What an answer depends on besides its key. Most of it is known only once the model is loaded."""
+
+    model: ModelIdentity
+    settings: dict[str, Any] = {}  # those of the launcher's that steer generation, unless at their defaults
+
+    def changes_since(self, earlier: "Origin") -> str | None:
+        names = sorted(self.settings.keys() | earlier.settings.keys())
+        changed = (name for name in names if self.settings.get(name) != earlier.settings.get(name))
+        changes = [
+            self.model.changes_since(earlier.model),
+            *(f"{name.upper()} has changed" for name in changed),
+        ]
+        return "; ".join(filter(None, changes)) or None
+
+
+class Journal:
+    """`keys` are by line of the input, and change with its text and with the command's settings."""
+
+    def __init__(self, path: Path, file: FileIO, keys: Mapping[int, str]) -> None:
+        self.done: dict[int, bytes] = {}
+        self.failed: dict[int, bytes] = {}  # in this run; those of an earlier one are tried again
+        self.origins: list[Origin] = []  # of the earlier answers; those of release 0.1.0 state none
+        self._path, self._file, self._keys = path, file, keys
+        self._origin: Any = None
+        file.seek(0)
+        *lines, torn = file.readall().split(b"\n")
+        if not (torn.startswith(_START) or _START.startswith(torn)):
+            raise self._foreign("its last line is not a result")
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                self._take(number, line)
+        self._size = file.tell() - len(torn)
+        file.truncate(self._size)
+
+    def continue_with(self, origin: Origin) -> None:
+        """Refuses another origin than that of the earlier answers, and marks the new ones with it."""
+        for changes in filter(None, map(origin.changes_since, self.origins)):
+            raise ConfigError(
+                f"--output {self._path} cannot be resumed, as {changes}: undo that, or name a new file."
+            )
+        self._origin = msgspec.to_builtins(origin)
+
+    def add(self, line: int, fields: Mapping[str, Any]) -> None:
+        record = {"format_version": FORMAT_VERSION, "line": line, **fields, "key": self._keys[line]}
+        if "error" not in fields:
+            record["origin"] = self._origin
+        text = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
+        with self._writing():
+            self._append(text + b"\n")
+        (self.failed if "error" in fields else self.done)[line] = text
+
+    def put_in_order(self) -> None:
+        records = self.done | self.failed
+        content = b"".join(records[line] + b"\n" for line in sorted(records))
+        with self._writing():
+            self._file.seek(0)
+            if self._file.readall() == content:  # a copy would need as much room again
+                os.fsync(self._file.fileno())
+            else:
+                write_whole(self._path, content)
+
+    def _append(self, data: bytes) -> None:
+        try:
+            written = 0
+            while written < len(data):
+                written += self._file.write(data[written:])
+        except OSError:
+            # A result that found room later would otherwise follow half a line.
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._size)
+            raise
+        self._size += len(data)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "Free some space, and the" if is_full_disk(error) else "Once it can, the"
+            raise StartupError(
+                f"Stopped after {len(self.done)} of {len(self._keys)} lines, as --output {self._path} "
+                f"cannot be written ({error.strerror}). {fix} same command goes on."
+            ) from None
+
+    def _take(self, number: int, text: bytes) -> None:
+        try:
+            record = json.loads(text)
+            if record["format_version"] > FORMAT_VERSION:
+                raise ConfigError(f"--output {self._path} is from a later release: upgrade tgi-hpu.")
+            line, key = int(record["line"]), record["key"]
+            origin = msgspec.convert(record.get("origin"), Origin | None)
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
+            raise self._foreign(f"its line {number} is not a result") from None
+        if "error" not in record:
+            if self._keys.get(line) != key:
+                raise self._foreign(f"its answer to line {line} is for another prompt, model or setting")
+            self.done[line] = text.strip()
+            if origin is not None and origin not in self.origins:
+                self.origins.append(origin)
+
+    def _foreign(self, cause: str) -> ConfigError:
+        return ConfigError(f"--output {self._path} cannot be resumed, as {cause}: name a new file.")
+
+
+@contextlib.contextmanager
+def open_journal(path: Path, keys: Mapping[int, str]) -> Iterator[Journal]:
+    if os.path.exists(path) and not path.is_file():
+        raise ConfigError(f"--output {path} must be a plain file, as a run resumes from it.")
+    with contextlib.ExitStack() as stack:
+        try:
+            # Unbuffered, so that a write that has failed is not tried again when the file is closed.
+            file = stack.enter_context(path.open("a+b", buffering=0))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            journal = Journal(path.resolve(), file, keys)
+        except BlockingIOError:
+            raise ConfigError(f"Another run is writing to --output {path}: wait for it.") from None
+        except OSError as error:
+            raise ConfigError(f"--output {path} cannot be written ({error.strerror}).") from None
+        yield journal

@@ -1,0 +1,92 @@
+"""The generation settings on a line of a `batch` file, under our names or OpenAI's, vLLM's or TGI's."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from tgi_server.entrypoints.http.openai.conversation import template_variables
+from tgi_server.entrypoints.llm.params import SamplingParams
+from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.request_fields import NEUTRAL_VALUES, refuse_unused_fields
+from tgi_server.frontend.structured_output.fields import StructuredOutputFields, requested_grammar
+from tgi_server.frontend.validation import Prompt
+from tgi_server.protocol.adapters import names_adapter
+from tgi_server.protocol.errors import ValidationError
+
+_PARAMS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+_OTHER_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "top_logprobs": "logprobs",
+    "top_n_tokens": "logprobs",
+    "truncate": "truncate_prompt_tokens",
+}
+
+
+class _OtherFields(StructuredOutputFields, kw_only=True):
+    do_sample: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    guideline: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+_USED = _PARAMS | _OTHER_NAMES.keys() | set(_OtherFields.__struct_fields__)
+# A line's other fields change nothing, and are copied to its result.
+SETTING_NAMES = _USED | NEUTRAL_VALUES.keys()
+
+
+class LineSettings(NamedTuple):
+    params: SamplingParams
+    others: _OtherFields
+
+    def apply_to(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt with the line's settings for the chat template."""
+        others = self.others
+        variables = template_variables(
+            others.chat_template_kwargs, others.reasoning_effort, others.guideline, None
+        )
+        if isinstance(prompt, Chat):
+            return replace(
+                prompt,
+                variables={**prompt.variables, **variables},
+                add_generation_prompt=others.add_generation_prompt,
+                continue_final_message=others.continue_final_message,
+            )
+        if variables:
+            raise ValidationError(
+                "`chat_template_kwargs`, `reasoning_effort` and `guideline` need `messages`, not `prompt`"
+            )
+        return prompt
+
+
+def read_line_settings(
+    fields: Mapping[str, Any], defaults: Mapping[str, Any], adapters: Collection[str]
+) -> LineSettings:
+    """Reads a line's fields, which have no nulls. `defaults` holds fields of `SamplingParams`."""
+    refuse_unused_fields(fields, _USED)
+    try:
+        others = msgspec.convert(fields, _OtherFields)
+    except msgspec.ValidationError as error:
+        raise ValidationError(str(error).replace("`$.", "`")) from None
+    given = {name: fields[name] for name in _PARAMS & fields.keys()}
+    # OpenAI's chat says only whether, and gives the count in `top_logprobs`.
+    if isinstance(wanted := given.get("logprobs"), bool):
+        given["logprobs"] = fields.get("top_logprobs", 0) if wanted else None
+    for name, own_name in _OTHER_NAMES.items():
+        if name in fields and given.setdefault(own_name, fields[name]) not in (None, fields[name]):
+            raise ValidationError(f"`{name}` and `{own_name}` differ: keep one")
+    if others.do_sample is not None:
+        given.setdefault("temperature", (defaults.get("temperature") or 1.0) if others.do_sample else 0.0)
+    if (grammar := requested_grammar(others)) is not None:
+        if own_names := given.keys() & {"json_schema", "regex"}:
+            raise ValidationError(f"`{grammar.field}` and `{min(own_names)}` cannot both be set")
+        given["json_schema" if grammar.kind == "json" else "regex"] = grammar.source
+    # As over HTTP, `model` chooses an adapter if it names one.
+    if isinstance(model := fields.get("model"), str) and names_adapter(model, adapters):
+        given.setdefault("adapter_id", model)
+    return LineSettings(SamplingParams(**{**defaults, **given}), others)

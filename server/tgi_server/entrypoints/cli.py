@@ -1,0 +1,70 @@
+"""text-generation-server."""
+
+import argparse
+import json
+import logging
+import sys
+
+from msgspec.structs import replace
+from rich.console import Console
+
+from tgi_server.config import environment
+from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.logs import configure_logging
+from tgi_server.config.parallel import ParallelLayout, RankInfo
+from tgi_server.entrypoints import export
+from tgi_server.entrypoints.batch import command as batch
+from tgi_server.entrypoints.tgi_shard import command as serve
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
+from tgi_server.planner import report
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS
+from tgi_server.protocol.errors import StartupError
+from tgi_server.tools import download, measure
+from tgi_server.tools.doctor import command as doctor
+from tgi_server.tools.quantize import command as quantize
+from tgi_server.tools.tune.command import tune
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="text-generation-server", description="The engine's own commands.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve.add_command(commands)
+    download.add_command(commands)
+    summary = "print the shapes and the memory that a launch would use, without loading weights"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.add_argument("--json", action="store_true", help="print it as JSON")
+    text = f"fit at most N shapes (default: {MAX_MODEL_BUCKETS}) to the traffic served so far, for later launches"
+    plan.add_argument("--tune", type=int, nargs="?", const=MAX_MODEL_BUCKETS, metavar="N", help=text)
+    add_flags(plan)
+    plan.set_defaults(run=_print_plan)
+    for add_command in (batch.add_command, export.add_command, quantize.add_command, measure.add_command):
+        add_command(commands)
+    summary = "check this machine and, given --model-id, a model on it; write a report to attach to a bug"
+    doctor.add_arguments(commands.add_parser("doctor", help=summary, description=summary))
+    flags = parser.parse_args()
+    configure_logging()
+    try:
+        flags.run(flags)
+    except StartupError as error:
+        logger.error("%s", error)
+        sys.exit(EXPLAINED_FAILURE)
+
+
+def _print_plan(flags: argparse.Namespace) -> None:
+    config = configure(flags, environment.variables())
+    mesh = ParallelLayout.of(config)
+    rank_info = RankInfo(mesh) if config.ray_address else mesh.rank_infos(0)[0]
+    if flags.tune is None:
+        plan = create_engine_config(config, plan_only=True, rank_info=rank_info).plan
+    else:
+        untuned = create_engine_config(
+            replace(config, tuned_shapes=False), plan_only=True, rank_info=rank_info
+        ).plan
+        plan = tune(untuned, config, flags.tune)
+    if flags.json:
+        print(json.dumps(report.as_json(plan)))
+    else:
+        Console().print(report.as_table(plan))

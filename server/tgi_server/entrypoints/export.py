@@ -1,0 +1,164 @@
+"""Writes an artifact. Its workers are replicas, which share out the shapes through their compile cache."""
+
+import asyncio
+import contextlib
+import fcntl
+import importlib.metadata
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tgi_server.config import environment
+from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.cards import visible_cards
+from tgi_server.config.compatibility import refuse_settings
+from tgi_server.config.compile_cache import compile_cache
+from tgi_server.config.config import STORED_QUANTIZATIONS, Config
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.entrypoints.llm.session import Session, open_session
+from tgi_server.model.artifacts import opening
+from tgi_server.model.artifacts.manifest import (
+    ADAPTERS,
+    COMPILED,
+    MANIFEST,
+    MODEL,
+    PLAN,
+    UNFINISHED,
+    Manifest,
+    is_artifact,
+    seal,
+)
+from tgi_server.protocol.errors import ConfigError, StartupError
+from tgi_server.utils.atomic_files import draft_of, make_folder, sync, write_folder
+from tgi_server.utils.version import VERSION
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# The manifest is first, so that a folder that is half cleared has none.
+_PARTS = (MANIFEST, draft_of(Path(MANIFEST)).name, PLAN, MODEL, COMPILED, ADAPTERS, _TOKENIZER_CONFIG)
+
+
+def add_command(commands: Any) -> None:
+    summary = "write a model, its plan and its compiled code to one folder, which then serves as --model-id"
+    parser = commands.add_parser("export", help=summary, description=summary)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
+    text = "replicas that compile at once (default: as many as the cards hold, or 1)"
+    parser.add_argument("--workers", type=int, metavar="N", help=text)
+    add_flags(parser)
+    parser.set_defaults(
+        run=lambda flags: asyncio.run(
+            export(configure(flags, environment.variables()), flags.folder, flags.workers)
+        )
+    )
+
+
+async def export(config: Config, folder: Path, workers: int | None, running: Session | None = None) -> Path:
+    folder = folder.expanduser().absolute()
+    refuse_settings({"--ray-address": config.ray_address}, "an artifact is compiled on this machine")
+    refuse_settings({"--adapter-dir": config.adapter_dir}, "it is for the launcher, which compiles its slots")
+    if is_artifact(Path(config.model_id).expanduser()):
+        raise ConfigError(f"{config.model_id} is an artifact already: copy it, or export from the original.")
+    if workers is not None and workers < 1:
+        raise ConfigError("--workers must be at least 1.")
+    try:
+        with _exporting_to(folder):
+            if running is None or running.backend.info.device == "cpu":
+                plan = await _compile(config, folder / COMPILED, workers)
+            else:
+                refuse_settings({"`workers`": workers}, "this LLM holds the device, and compiles by itself")
+                plan = await _take_compiled(running, config, folder / COMPILED)
+            (folder / PLAN).write_text(json.dumps(plan, indent=1))
+            await asyncio.to_thread(_write_the_rest, config, folder, plan)
+    except OSError as error:
+        raise StartupError(f"The artifact cannot be written to {folder} ({error.strerror}).") from None
+    logger.info("The artifact is in %s.", folder)
+    return folder
+
+
+@contextlib.contextmanager
+def _exporting_to(folder: Path) -> Iterator[None]:
+    """Marks the folder as unfinished from before its first file until after its last.
+
+    Only a folder with that mark is cleared, as a user's own may well have a `model` or a `compiled`.
+    """
+    found = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if found and not (UNFINISHED in found and found <= {UNFINISHED, *_PARTS}):
+        cause = ", as it holds a finished artifact" if MANIFEST in found and is_artifact(folder) else ""
+        raise ConfigError(f"{folder} is not empty{cause}: name a new folder, or remove that one.")
+    make_folder(folder)
+    with (folder / UNFINISHED).open("a") as mark:
+        try:
+            fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"Another export is writing to {folder}: wait for it.") from None
+        except OSError:
+            logger.debug("%s is on a file system without locks.", folder)
+        sync(folder)
+        for path in (folder / name for name in _PARTS if name in found):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        (folder / COMPILED).mkdir()
+        yield
+        (folder / UNFINISHED).unlink()
+    sync(folder)
+
+
+async def _compile(config: Config, cache: Path, workers: int | None) -> dict[str, Any]:
+    if "PT_HPU_RECIPE_CACHE_CONFIG" in environment.variables():
+        logger.warning(
+            "PT_HPU_RECIPE_CACHE_CONFIG sends the recipes elsewhere, so the artifact will have none."
+        )
+    cards = len(visible_cards(config, "hpu")) if config.device in ("auto", "hpu") else 0
+    count = workers or max(cards // ParallelLayout.of(config).replica_size, 1)
+    logger.info("Compiling, with %d at work.", count)
+    own = replace(
+        config, compile_cache=str(cache), warmup="full", data_parallel_size=count, prefill_replicas=0
+    )
+    async with open_session(own, apart=True) as session:
+        return await session.plan()
+
+
+async def _take_compiled(session: Session, config: Config, cache: Path) -> dict[str, Any]:
+    await session.backend.finish_warmup()
+    others = shutil.ignore_patterns("artifacts", "shapes")
+    await asyncio.to_thread(shutil.copytree, compile_cache(config), cache, ignore=others, dirs_exist_ok=True)
+    return await session.plan()
+
+
+def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
+    environment.prepare_hub_client()
+    from tgi_server.model.artifacts.weights import write_model  # these import torch
+    from tgi_server.model.checkpoint import Checkpoint
+
+    checkpoint, given, mesh = Checkpoint(config), config.shown(), ParallelLayout.of(config)
+    write_model(folder / MODEL, checkpoint, config, plan["dtype"])
+    for number, files in enumerate(checkpoint.adapters.values()):
+        write_folder(folder / ADAPTERS / str(number), files.by_name())
+        given["lora_adapters"] = [f"{name}={ADAPTERS}/{at}" for at, name in enumerate(checkpoint.adapters)]
+    if config.tokenizer_config_path is not None:
+        shutil.copyfile(Path(config.tokenizer_config_path).expanduser(), folder / _TOKENIZER_CONFIG)
+        given["tokenizer_config_path"] = _TOKENIZER_CONFIG
+    # These only say how the checkpoint was stored, and the artifact's weights are not stored so.
+    if config.quantize in STORED_QUANTIZATIONS or (config.quantize == "fp8" and plan["device"] != "hpu"):
+        del given["quantize"]
+    given |= {name: plan[name] for name in (*opening.PLANNED_LIMITS, "dtype")}
+    settings, device_settings, limits = (
+        {name: given[name] for name in names if name in given}
+        for names in (opening.SETTINGS, opening.DEVICE_SETTINGS, opening.LIMITS)
+    )
+    manifest = Manifest(
+        source=config.model_id + (f"@{checkpoint.sha}" if checkpoint.sha else ""),
+        releases={"tgi-hpu": VERSION}
+        | {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        device=plan["device"],
+        replica=(mesh.tensor, mesh.pipeline),
+        settings=settings,
+        device_settings=device_settings,
+        limits=limits,
+    )
+    seal(folder, manifest)

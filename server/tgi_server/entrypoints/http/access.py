@@ -1,0 +1,116 @@
+"""Who may call: the API keys, local clients where there is no key, and the origins of web pages."""
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.types import ASGIApp
+
+from tgi_server.config.config import Config
+from tgi_server.entrypoints.http.headers import HEADER_NAMES
+
+# A proxy on this host connects from loopback on behalf of any client. These headers give it away.
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
+
+
+class UnauthorizedError(HTTPException):
+    def __init__(self, problem: str, challenge: str = "Bearer") -> None:
+        message = f"Unauthorized: the API key is {problem}; send the header `Authorization: Bearer <key>`"
+        super().__init__(401, message, {"www-authenticate": challenge})
+
+
+class ApiKeys:
+    """Keeps only digests, so that a comparison's time tells nothing, not even a key's length."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def check(self, request: Request) -> None:
+        scheme, key = _credentials(request)
+        if scheme != b"bearer":
+            raise UnauthorizedError("missing")
+        if not self._has(key):
+            raise UnauthorizedError("wrong")
+
+    def check_page(self, request: Request) -> None:
+        """A browser cannot open a page with a bearer token, so it asks for the key as a password.
+
+        No other route takes that: the browser goes on sending it, whichever site makes the call.
+        """
+        scheme, key = _credentials(request)
+        if scheme == b"basic":
+            with contextlib.suppress(ValueError):
+                key = base64.b64decode(key).partition(b":")[2]
+        if scheme not in (b"basic", b"bearer") or not self._has(key):
+            raise UnauthorizedError(
+                "wrong" if key else "missing", 'Basic realm="The API key is the password"'
+            )
+
+    def _has(self, key: bytes) -> bool:
+        given = hashlib.sha256(key).digest()
+        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0
+
+
+def _credentials(request: Request) -> tuple[bytes, bytes]:
+    # Starlette reads a header as Latin-1, so this gives back the bytes that were sent.
+    scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    return scheme.lower(), key.strip()
+
+
+def require_local_client(request: Request, config: Config) -> None:
+    """Guards the routes that manage files, jobs and adapters on a server that has no API key."""
+    if request.client is None or not _is_loopback(request.client.host):
+        cause = "is not from a loopback address"
+    elif any(name.startswith(_PROXY_HEADERS) for name in request.headers):
+        cause = "came through a proxy"
+    elif not _names_this_host(request.headers.get("host", "localhost"), config.hostname):
+        cause = "has a Host header other than localhost"
+    elif _is_from_foreign_page(request, config.cors_allow_origin):
+        cause = "is from a web page of another origin"
+    else:
+        return
+    raise HTTPException(
+        403,
+        "Without an API key, only local clients may manage files, jobs and adapters, and this request "
+        f"{cause}: start the server with --api-key KEY, and send the header `Authorization: Bearer KEY`",
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    # A socket that listens on `::` reports an IPv4 client as ::ffff:127.0.0.1.
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _names_this_host(host_header: str, hostname: str) -> bool:
+    """With DNS rebinding, a foreign page reaches loopback as its own origin, and only Host shows that."""
+    try:
+        name = urlsplit(f"//{host_header}").hostname or ""
+    except ValueError:
+        return False
+    return name in ("localhost", "localhost.", "0.0.0.0", "::", hostname) or _is_loopback(name)
+
+
+def _is_from_foreign_page(request: Request, allowed_origins: Sequence[str]) -> bool:
+    if (origin := request.headers.get("origin")) is None:
+        # A browser sends no Origin when a page embeds a URL as a script or an image.
+        return request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    # Any site can send `null`, from a sandboxed frame.
+    return origin == "null" or origin not in (f"http://{request.headers.get('host')}", *allowed_origins)
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    # Any header, as the clients for browsers add their own.
+    return CORSMiddleware(
+        app, origins or ("*",), ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=HEADER_NAMES
+    )

@@ -1,0 +1,277 @@
+"""Has the first replica train the jobs, one at a time, and serves what they make."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import grpc
+import msgspec
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tgi_server.entrypoints.http.errors import BodyError
+from tgi_server.entrypoints.http.fine_tuning.quota import UploadQuota
+from tgi_server.entrypoints.http.fine_tuning.schema import Event, Job, JobError, Status
+from tgi_server.entrypoints.http.fine_tuning.store import JobRecord, Store, new_event
+from tgi_server.frontend.adapters import Adapters
+from tgi_server.frontend.admission import Workers
+from tgi_server.frontend.routing.engine_client import EngineClient
+from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.errors import RequestError, UnavailableError, ValidationError
+from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
+from tgi_server.protocol.training import Order, Progress
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+# From one checkpoint. More would mean that the job itself ends the engine.
+_MOST_STARTS = 5
+
+
+def metrics_of(progress: Progress) -> dict[str, float]:
+    names = "step", "train_loss", "valid_loss", "learning_rate", "trained_tokens"
+    metrics = {name: value for name in names if (value := getattr(progress, name)) is not None}
+    return metrics | ({"full_valid_loss": metrics["valid_loss"]} if "valid_loss" in metrics else {})
+
+
+class Jobs:
+    """A change replaces a job's record in `store.jobs`, once the disk has had its chance to take it."""
+
+    def __init__(
+        self,
+        store: Store,
+        adapters: Adapters,
+        engine: Callable[[], EngineClient | None],
+        max_stored_bytes: int,
+    ) -> None:
+        self.store = store
+        self.quota = UploadQuota(max_stored_bytes, (file.bytes for file in store.files.values()))
+        self.being_created = 0
+        # Reading a job's data has threads of its own, so that no request waits for it.
+        self.readers = Workers(2)
+        self._adapters = adapters
+        self._engine = engine
+        self._began = (0.0, 0)  # the time and the step at which the running job last started
+        self._ordered: str | None = None
+        self._changing = asyncio.Lock()
+        self._unsaved: set[str] = set()  # jobs whose last change the disk has not taken yet
+        self._unsaved_events: dict[str, list[Event]] = {}
+        self._refused: set[str] = set()  # shown as failed, but unfinished on disk
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [job_id for job_id, record in self.store.jobs.items() if record.job.finished_at is None]
+
+    async def check(self, job_id: str) -> ModelIdentity:
+        """Has the engine check a new job against its plan, and returns the model that it will train."""
+        with contextlib.suppress(grpc.RpcError):
+            if (engine := self._engine()) is not None:
+                await engine.ask("check job", str(self.store.folder(job_id).path).encode())
+                return await _identity_of(engine)
+        raise UnavailableError("the engine that trains is restarting; try again")
+
+    async def cancel(self, job_id: str) -> Job:
+        """Raises OSError, and leaves the job as it was, if the cancellation cannot be stored."""
+        async with self._changing:
+            record = self.store.jobs[job_id]
+            if record.job.finished_at is not None and job_id not in self._refused:
+                raise BodyError(400, f"The job has already ended, as {record.job.status}")
+            record = _ended(record, "cancelled", "The job was cancelled")
+            await asyncio.to_thread(self.store.save, record)
+            self._refused.discard(job_id)
+            self._show(record)
+            return record.job
+
+    async def open(self) -> None:
+        """Serves the results of earlier launches, and completes the events of the jobs that those left."""
+        for job_id in self.unfinished:
+            await self._restore_step_events(job_id)
+        identity = await self._wait_for_identity()
+        for record in [each for each in self.store.jobs.values() if each.job.status == "succeeded"]:
+            try:
+                self._check_weights(record, identity)
+                await self._serve(record)
+            except (RequestError, OSError, msgspec.DecodeError) as error:
+                logger.warning("The result of %s is not served: %s.", record.job.id, error)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._save_again()
+            job_id = next(iter(self.unfinished), None)
+            if (engine := self._engine()) is None or not (job_id or self._ordered):
+                continue
+            order = Order(str(self.store.folder(job_id).path) if job_id else None)
+            try:
+                news = msgpack.decode(await engine.ask("train", msgpack.encode(order)), type=list[Progress])
+            except grpc.RpcError:  # the next engine gets the same order, and resumes
+                continue
+            previous, self._ordered = self._ordered, job_id
+            if previous is not None and previous != job_id:
+                await self._restore_step_events(previous)
+            if job_id is not None:
+                async with self._changing:
+                    await self._follow(job_id, news)
+
+    async def _follow(self, job_id: str, news: list[Progress]) -> None:
+        for kind, group in itertools.groupby(news, lambda progress: progress.kind):
+            if self.store.jobs[job_id].job.finished_at is not None:
+                return
+            if kind == "step":
+                await self._add_steps(self.store.jobs[job_id], list(group))
+            else:
+                for progress in group:
+                    await self._change(self.store.jobs[job_id], progress)
+
+    async def _add_steps(self, record: JobRecord, steps: list[Progress]) -> None:
+        (since, first), now, last = self._began, time.time(), steps[-1]
+        seconds_left = (now - since) * (record.total_steps - last.step) / (last.step - first)
+        record.job.trained_tokens, record.job.estimated_finish = last.trained_tokens, int(now + seconds_left)
+        await self._add_events(record.job.id, _step_events(record, steps))
+
+    async def _change(self, record: JobRecord, progress: Progress) -> None:
+        if progress.kind == "started":
+            await self._start(record, progress.step)
+        elif progress.kind == "checkpoint":
+            await self._save(
+                replace(record, last_event=new_event(f"Checkpoint created at step {progress.step}"))
+            )
+        elif progress.kind == "failed":
+            await self._save(_ended(record, "failed", f"The job failed: {progress.error}"))
+        elif progress.kind == "refused":
+            await self._refuse(record, progress)
+        else:
+            await self._finish(record, progress)
+
+    async def _start(self, record: JobRecord, step: int) -> None:
+        await self._restore_step_events(record.job.id)
+        starts, self._began = 1 + record.starts * (step == record.starts_at_step), (time.time(), step)
+        record = replace(
+            record, job=replace(record.job, status="running"), starts=starts, starts_at_step=step
+        )
+        if starts > _MOST_STARTS:
+            message = "The job failed: the engine stopped again and again before its next checkpoint"
+            await self._save(_ended(record, "failed", message))
+        else:
+            message = f"The job resumed after step {step}" if step else "The job started"
+            await self._save(replace(record, last_event=new_event(message)))
+
+    async def _refuse(self, record: JobRecord, progress: Progress) -> None:
+        """The record on disk stays as it is, so that a launch with the wrong flags costs no job."""
+        message = (
+            f"The job cannot go on, as {progress.error}. "
+            "It resumes when the server is launched with that model again, unless it is cancelled"
+        )
+        record = _ended(record, "failed", message)
+        assert record.last_event is not None
+        await self._add_events(record.job.id, [record.last_event])
+        self._refused.add(record.job.id)
+        self._show(record)
+
+    async def _finish(self, record: JobRecord, progress: Progress) -> None:
+        await self._restore_step_events(record.job.id)
+        try:
+            await self._serve(record)
+        except UnavailableError:
+            return  # the next engine finds the last checkpoint, and reports this again
+        except ValidationError as error:
+            await self._save(_ended(record, "failed", f"The job's result cannot be served: {error}"))
+            return
+        message = f"The job has succeeded, and is served as {record.name}"
+        await self._save(
+            _ended(
+                record,
+                "succeeded",
+                message,
+                fine_tuned_model=record.name,
+                trained_tokens=progress.trained_tokens,
+            )
+        )
+
+    async def _serve(self, record: JobRecord) -> None:
+        files = await asyncio.to_thread(AdapterFiles.read, self.store.folder(record.job.id).result)
+        await self._adapters.load(record.name, files)
+
+    def _check_weights(self, record: JobRecord, identity: ModelIdentity) -> None:
+        """An adapter may be served in another precision, but on other weights it is another model."""
+        folder = self.store.folder(record.job.id)
+        if (trained_on := folder.read_base_model()) is not None and trained_on.weights != identity.weights:
+            raise ValidationError(
+                f"it was trained on other weights ({identity.changes_since(trained_on)}). "
+                f"To use it on these, give jobs/{record.job.id}/adapter to /v1/load_lora_adapter"
+            )
+
+    async def _wait_for_identity(self) -> ModelIdentity:
+        while True:
+            with contextlib.suppress(grpc.RpcError):
+                if (engine := self._engine()) is not None:
+                    return await _identity_of(engine)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _restore_step_events(self, job_id: str) -> None:
+        """Adds the events that a crash has cost, from the history that the engine keeps."""
+
+        def missing_steps() -> list[Progress]:
+            history = self.store.folder(job_id).read_history()
+            events = [*self.store.events(job_id), *self._unsaved_events.get(job_id, ())] if history else []
+            known = {event.data.get("step") for event in events}
+            return [progress for progress in history if progress.step not in known]
+
+        with contextlib.suppress(OSError):
+            if steps := await asyncio.to_thread(missing_steps):
+                await self._add_events(job_id, _step_events(self.store.jobs[job_id], steps))
+
+    async def _add_events(self, job_id: str, events: list[Event]) -> None:
+        self._unsaved_events.setdefault(job_id, []).extend(events)
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(self.store.add_events, job_id, self._unsaved_events[job_id])
+            del self._unsaved_events[job_id]
+
+    async def _save(self, record: JobRecord) -> None:
+        """For a change that has happened, whether or not the disk has room to record it."""
+        try:
+            await asyncio.to_thread(self.store.save, record)
+        except OSError as error:
+            logger.error("The record of %s cannot be written yet (%s).", record.job.id, error.strerror)
+            self._unsaved.add(record.job.id)
+        self._show(record)
+
+    async def _save_again(self) -> None:
+        async with self._changing:
+            for job_id in self._unsaved - self._refused:
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(self.store.save, self.store.jobs[job_id])
+                    self._unsaved.remove(job_id)
+        for job_id in list(self._unsaved_events):
+            await self._add_events(job_id, [])
+
+    def _show(self, record: JobRecord) -> None:
+        assert record.last_event is not None
+        logger.info("%s: %s.", record.job.id, record.last_event.message)
+        self.store.jobs[record.job.id] = record
+
+
+async def _identity_of(engine: EngineClient) -> ModelIdentity:
+    return msgspec.json.decode(await engine.ask(GET_MODEL_IDENTITY, b""), type=ModelIdentity).for_training()
+
+
+def _ended(record: JobRecord, status: Status, message: str, **fields: Any) -> JobRecord:
+    error = JobError(message) if status == "failed" else None
+    job = replace(
+        record.job, status=status, finished_at=int(time.time()), estimated_finish=None, error=error, **fields
+    )
+    return replace(record, job=job, last_event=new_event(message, level="error" if error else "info"))
+
+
+def _step_events(record: JobRecord, steps: Iterable[Progress]) -> list[Event]:
+    events = []
+    for progress in steps:
+        message = f"Step {progress.step}/{record.total_steps}: training loss={progress.train_loss:.4f}"
+        message += "" if progress.valid_loss is None else f", validation loss={progress.valid_loss:.4f}"
+        data = metrics_of(progress) | {"total_steps": record.total_steps}
+        events.append(new_event(message, type="metrics", data=data))
+    return events

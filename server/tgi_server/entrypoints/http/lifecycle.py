@@ -1,0 +1,128 @@
+"""The router from start to exit: serve HTTP at once, reach the engine, and drain on SIGTERM."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+from starlette.applications import Starlette
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from tgi_server.config import tracing
+from tgi_server.entrypoints.http import status_routes
+from tgi_server.entrypoints.http.app import create_app
+from tgi_server.entrypoints.http.connection import Connection, sweep
+from tgi_server.entrypoints.http.service import Service
+from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, ChildArguments
+from tgi_server.frontend.tracing import with_tracing
+from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.heartbeat import open_page
+from tgi_server.utils.heap import return_free_memory
+
+# Longer than the idle time of common clients and load balancers, so that they are the ones to close.
+_KEEP_ALIVE_SECONDS = 620
+# After the drain, only the last bytes of finished replies are left to send.
+_LAST_WRITES_SECONDS = 1
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+_TIDY_SECONDS = 10
+_CROWD, _TURNS_IN_A_CROWD = 64, 30
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close the port on SIGTERM, and probes need an answer during the drain."""
+        yield
+
+
+def serve(child_arguments: ChildArguments) -> None:
+    if not child_arguments.http_socket_fds:
+        raise StartupError("The router was given no socket: start it with text-generation-launcher.")
+    # A full collection stalls every stream, and a token's objects form no cycles.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    # While a thread works on a large prompt, the loop would wait 5 ms after each of its system calls.
+    sys.setswitchinterval(0.0005)
+    # The usual limit of 1,024 would let a crowd of idle connections shut the probes out.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(_serve(child_arguments))
+    tracing.flush()
+
+
+async def _serve(child_arguments: ChildArguments) -> None:
+    terminated = asyncio.Event()
+    service = Service(child_arguments.config, list(map(open_page, child_arguments.heartbeat_fds)))
+
+    def abandon() -> None:
+        service.end("the engine has stopped")
+        terminated.set()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    asyncio.get_running_loop().add_signal_handler(ABANDON_SIGNAL, abandon)
+    servers = {child_arguments.http_socket_fds: _http_server(with_tracing(create_app(service)))}
+    if child_arguments.metrics_socket_fds:
+        servers[child_arguments.metrics_socket_fds] = _http_server(_metrics_app(service))
+    http = {
+        asyncio.create_task(server.serve([socket.socket(fileno=fd) for fd in descriptors]))
+        for descriptors, server in servers.items()
+    }
+    connections = [server.server_state.connections for server in servers.values()]
+    chores = {
+        asyncio.create_task(service.run()),
+        asyncio.create_task(_keep_tidy(service)),
+        asyncio.create_task(sweep(connections, child_arguments.config.client_timeout)),
+    }
+    termination = asyncio.create_task(terminated.wait())
+
+    done, _ = await asyncio.wait({*http, *chores, termination}, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()  # a fault in one of them ends the process
+
+    await service.drain()
+    for server in servers.values():
+        server.should_exit = True
+    await asyncio.gather(*http)
+    for task in chores:
+        task.cancel()
+    await asyncio.wait(chores)
+
+
+async def _keep_tidy(service: Service) -> None:
+    """Errors leave cycles, which would pile up for hours between the full collections."""
+    for turn in itertools.count(1):
+        await asyncio.sleep(_TIDY_SECONDS)
+        # It looks at every token of every open answer, which a crowd would notice.
+        if service.slots.taken < _CROWD or not turn % _TURNS_IN_A_CROWD:
+            gc.collect()
+            return_free_memory()
+
+
+def _metrics_app(service: Service) -> ASGIApp:
+    app = Starlette(routes=[Route("/metrics", status_routes.metrics)])
+    app.state.service = service
+    return app
+
+
+def _http_server(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+    )
+    return _HttpServer(config)

@@ -1,0 +1,77 @@
+"""POST /v1/chat/completions."""
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tgi_server.entrypoints.http.bodies import parse_json, read_body
+from tgi_server.entrypoints.http.event_stream import EventStream
+from tgi_server.entrypoints.http.generation import Generation
+from tgi_server.entrypoints.http.generation_bodies import parse_generation_body
+from tgi_server.entrypoints.http.openai.chat_replies import ChatReply, OlderReply
+from tgi_server.entrypoints.http.openai.conversation import read_chat
+from tgi_server.entrypoints.http.openai.errors import use_older_errors
+from tgi_server.entrypoints.http.openai.schema import ChatRequest
+from tgi_server.entrypoints.http.openai.shared import read_counts, read_options
+from tgi_server.entrypoints.http.service import service_of
+from tgi_server.frontend.images import take_images
+from tgi_server.frontend.options import Dialect
+from tgi_server.frontend.tool_calls.offer import ToolError
+
+_DIALECT = Dialect(prompt_field="messages", top_n_field="top_logprobs", min_new_tokens=1)
+# The text-generation client has no user agent of its own, but it alone sends all of these, set or not.
+_TEXT_GENERATION_FIELDS = {
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("logit_bias", "logprobs", "top_logprobs"),
+    *("max_tokens", "n", "seed", "stream", "temperature", "top_p", "tools", "tool_choice"),
+}
+_OTHER_CLIENTS = ("OpenAI/", "AsyncOpenAI/")
+
+
+async def chat_completions(request: Request) -> Response:
+    data = await read_body(request)
+    body = parse_generation_body(data, ChatRequest)
+    from_text_generation = (
+        body.model == "tgi"
+        and not request.headers.get("user-agent", "").startswith(_OTHER_CLIENTS)
+        and parse_json(data, dict[str, msgspec.Raw]).keys() >= _TEXT_GENERATION_FIELDS
+    )
+    return await answer(request, body, from_text_generation=from_text_generation)
+
+
+async def answer(request: Request, body: ChatRequest, *, from_text_generation: bool = False) -> Response:
+    if from_text_generation:
+        use_older_errors(request, as_event=bool(body.stream))
+    generation, n = _prepare(request, body)
+    reply = (OlderReply if from_text_generation else ChatReply)(generation, body)
+    if body.stream:
+        return EventStream(generation, reply)
+    return await reply.complete(n)
+
+
+async def chat_text(request: Request, body: ChatRequest) -> str:
+    """A whole answer, for the routes that have room for one text only."""
+    if body.tools and body.tool_choice != "none":
+        raise ToolError("`tools` cannot be used on this route, whose reply has no room for calls")
+    generation, _ = _prepare(request, body)
+    await generation.complete()
+    generation.keep_best(1)
+    return generation.choices[0].answer.text
+
+
+def escaped_prompt(request: Request, body: ChatRequest) -> str:
+    """Returns what generation would tokenize. It runs the template, so call it off the loop."""
+    info, validator = service_of(request).ready_model()
+    return validator.chat_writer.render_escaped(take_images(read_chat(body), info.image_token)[0])
+
+
+def _prepare(request: Request, body: ChatRequest) -> tuple[Generation, int]:
+    dialect, max_tokens = _DIALECT, body.max_tokens
+    if body.max_completion_tokens is not None:
+        dialect = msgspec.structs.replace(dialect, length_field="max_completion_tokens")
+        max_tokens = body.max_completion_tokens
+    with service_of(request).metrics.counting_refusal():
+        n, best_of = read_counts(body)
+        options = read_options(body, max_tokens=max_tokens, top_n_tokens=body.top_logprobs)
+        chat = read_chat(body)
+    return Generation(request, [chat], options, dialect, copies=best_of), n

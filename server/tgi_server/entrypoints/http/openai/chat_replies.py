@@ -1,0 +1,117 @@
+"""A chat's answer, whole or as events."""
+
+from collections.abc import Iterable
+
+from msgspec import UNSET, UnsetType
+
+from tgi_server.entrypoints.http.errors import describe
+from tgi_server.entrypoints.http.event_stream import event
+from tgi_server.entrypoints.http.generation import Choice, Generation
+from tgi_server.entrypoints.http.openai.schema import (
+    AssistantDelta,
+    AssistantMessage,
+    CalledFunction,
+    ChatChoice,
+    ChatDeltaChoice,
+    ChatLogprobs,
+    ChatRequest,
+    FunctionDelta,
+    TokenLogprob,
+    ToolCall,
+    ToolCallDelta,
+    TopLogprob,
+)
+from tgi_server.entrypoints.http.openai.shared import FINISH_REASONS, Reply, token_label
+from tgi_server.frontend.output_processor import Ending, OutputProcessor, TokenDelta
+from tgi_server.frontend.tool_calls.reader import CallDelta
+from tgi_server.protocol.errors import RequestError
+from tgi_server.protocol.messages import ScoredToken
+
+_ROLE = "assistant"
+
+
+class ChatReply(Reply):
+    # TGI repeats the role in each delta, but openai's stream helper would join them all.
+    _later_role: str | UnsetType = UNSET
+
+    def __init__(self, generation: Generation, body: ChatRequest) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(generation, body, id_prefix="chatcmpl", kind=kind)
+        self._with_logprobs = bool(body.logprobs or body.top_logprobs)
+        self._begun: set[int] = set()
+        self._last_calls: dict[int, CallDelta] = {}  # by choice
+
+    def whole(self, choice: Choice) -> ChatChoice:
+        answer = choice.answer
+        logprobs = self._logprobs(answer.tokens) if self._with_logprobs else None
+        return ChatChoice(choice.index, _message(answer), logprobs, _finish_reason(answer, answer.ending))
+
+    def piece(self, choice: Choice, piece: TokenDelta) -> bytes:
+        chunks = [ChatDeltaChoice(choice.index, delta, None, None) for delta in self._deltas(choice, piece)]
+        if not chunks:
+            return b""
+        if choice.index not in self._begun:
+            self._begun.add(choice.index)
+            chunks[0].delta.role = _ROLE
+        if self._with_logprobs and piece.token:
+            chunks[-1].logprobs = self._logprobs([piece.token])
+        chunks[-1].finish_reason = _finish_reason(choice.answer, piece.ending)
+        return b"".join([event(self._envelope([chunk])) for chunk in chunks])
+
+    def _deltas(self, choice: Choice, piece: TokenDelta) -> list[AssistantDelta]:
+        """In TGI's schema, a delta has either text or calls."""
+        deltas = [AssistantDelta(role=self._later_role, content=piece.released)] if piece.released else []
+        for news in piece.calls:
+            self._last_calls[choice.index] = news
+            deltas.append(self._call_delta(news))
+        is_needed = piece.ending or self._with_logprobs or choice.answer.valid.call_syntax is None
+        if deltas or not is_needed:
+            return deltas
+        if last := self._last_calls.get(choice.index):
+            return [self._call_delta(CallDelta(last.index, last.call, is_first=False, arguments=""))]
+        return [AssistantDelta(role=self._later_role, content="")]
+
+    def _call_delta(self, news: CallDelta) -> AssistantDelta:
+        function = FunctionDelta(name=news.call.name if news.is_first else UNSET, arguments=news.arguments)
+        call = ToolCallDelta(index=news.index, id=news.call.id if news.is_first else UNSET, function=function)
+        return AssistantDelta(content=None, tool_calls=[call])
+
+    def _logprobs(self, tokens: Iterable[ScoredToken]) -> ChatLogprobs:
+        content = []
+        for token in tokens:
+            chosen = self._logprob(token.id, token.logprob)
+            top = list(map(self._logprob, token.top_ids, token.top_logprobs))
+            content.append(TokenLogprob(chosen.token, chosen.logprob, chosen.bytes, top))
+        return ChatLogprobs(content)
+
+    def _logprob(self, token_id: int, logprob: float) -> TopLogprob:
+        tokenizer = self._generation.tokenizer
+        return TopLogprob(token_label(tokenizer, token_id), logprob, list(tokenizer.token_bytes(token_id)))
+
+
+class OlderReply(ChatReply):
+    """The text-generation client fails on `[DONE]`, and reads only TGI's own errors."""
+
+    _later_role = _ROLE
+
+    def end(self) -> bytes:
+        return b""
+
+    def error(self, error: RequestError) -> bytes:
+        return event(describe(error)[1])
+
+    def _call_delta(self, news: CallDelta) -> AssistantDelta:
+        function = FunctionDelta(name=news.call.name if news.is_first else None, arguments=news.arguments)
+        call = ToolCallDelta(index=news.index, id=news.call.id, function=function)
+        return AssistantDelta(role=_ROLE, content=None, tool_calls=call)
+
+
+def _message(answer: OutputProcessor) -> AssistantMessage:
+    calls = [ToolCall(call.id, CalledFunction(call.name, call.arguments)) for call in answer.calls]
+    return (
+        AssistantMessage(_ROLE, answer.text or None, calls) if calls else AssistantMessage(_ROLE, answer.text)
+    )
+
+
+def _finish_reason(answer: OutputProcessor, ending: Ending | None) -> str | None:
+    return "tool_calls" if ending == "eos_token" and answer.calls else FINISH_REASONS[ending]

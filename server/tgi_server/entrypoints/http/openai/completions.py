@@ -1,0 +1,154 @@
+"""POST /v1/completions."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from msgspec.structs import astuple
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tgi_server.entrypoints.http.errors import BatchSizeError, SuffixError
+from tgi_server.entrypoints.http.event_stream import EventStream, event
+from tgi_server.entrypoints.http.generation import Choice, Generation
+from tgi_server.entrypoints.http.generation_bodies import read_generation_body
+from tgi_server.entrypoints.http.openai.schema import CompletionChoice, CompletionLogprobs, CompletionRequest
+from tgi_server.entrypoints.http.openai.shared import (
+    FINISH_REASONS,
+    Reply,
+    read_counts,
+    read_options,
+    token_label,
+)
+from tgi_server.entrypoints.http.service import Service, service_of
+from tgi_server.frontend.options import Dialect
+from tgi_server.frontend.output_processor import Ending, OutputProcessor, TokenDelta
+from tgi_server.frontend.validation import Prompt
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import ScoredToken
+
+_DIALECT = Dialect()
+
+
+async def completions(request: Request) -> Response:
+    return await answer(request, await read_generation_body(request, CompletionRequest))
+
+
+async def answer(request: Request, body: CompletionRequest) -> Response:
+    service = service_of(request)
+    with service.metrics.counting_refusal():
+        if body.suffix:
+            raise SuffixError("`suffix` is not supported by this server; leave it out")
+        prompts = _prompts(body, service)
+        n, best_of = read_counts(body)
+        score_prompt = bool(body.echo) and body.logprobs is not None
+        options = read_options(
+            body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
+        )
+    generation = Generation(request, prompts, options, _DIALECT, copies=best_of)
+    reply = _CompletionReply(generation, body)
+    if body.stream:
+        return EventStream(generation, reply, echoes_prompt=bool(body.echo))
+    return await reply.complete(n, echoes_prompt=bool(body.echo))
+
+
+def _prompts(body: CompletionRequest, service: Service) -> list[Prompt]:
+    """`prompt` is a string, a list of token ids, or a list of those."""
+    if body.prompt is None:
+        return [_new_document(service)]
+    if isinstance(body.prompt, str):
+        return [body.prompt]
+    prompts: list[Prompt] = [item for item in body.prompt if not isinstance(item, int)]
+    if not prompts:
+        return [cast(list[int], body.prompt)]
+    if len(prompts) < len(body.prompt):
+        raise ValidationError("`prompt` cannot mix token ids with whole prompts")
+    if len(prompts) > (limit := service.config.max_client_batch_size):
+        raise BatchSizeError(
+            f"`prompt` must list at most {limit} prompts. Given: {len(prompts)} (--max-client-batch-size)"
+        )
+    return prompts
+
+
+def _new_document(service: Service) -> list[int]:
+    """Returns the start token, or else the end token, which then lies between the documents of training."""
+    info, validator = service.ready_model()
+    return validator.tokenizer.encode("")[:1] or list(info.tokenizer.eos_ids[:1])
+
+
+class _CompletionReply(Reply):
+    def __init__(self, generation: Generation, body: CompletionRequest) -> None:
+        super().__init__(generation, body, id_prefix="cmpl", kind="text_completion")
+        self._echo = bool(body.echo)
+        self._with_logprobs = body.logprobs is not None
+        self._text_offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
+        self._is_truncated = body.truncate_prompt_tokens is not None
+        self._echoes: dict[
+            OutputProcessor, tuple[str, CompletionLogprobs]
+        ] = {}  # by each prompt's first answer
+
+    def whole(self, choice: Choice) -> CompletionChoice:
+        return self._choice(choice, choice.answer.pieces, choice.answer.ending)
+
+    def piece(self, choice: Choice, piece: TokenDelta) -> bytes:
+        if self._echo or self._with_logprobs:
+            part = self._choice(choice, (piece,), piece.ending)
+        else:
+            part = CompletionChoice(choice.index, piece.released, None, FINISH_REASONS[piece.ending])
+        return event(self._envelope([part]))
+
+    def _choice(
+        self, choice: Choice, pieces: Sequence[TokenDelta], ending: Ending | None
+    ) -> CompletionChoice:
+        """The next part of a choice. With `echo`, the first part starts with the prompt."""
+        logprobs = CompletionLogprobs() if self._with_logprobs else None
+        offset = self._text_offsets.get(choice.index)
+        text = ""
+        if self._echo and offset is None:
+            if (first := choice.first_answer) not in self._echoes:
+                self._echoes[first] = self._echoed_prompt(first)
+            text, of_prompt = self._echoes[first]
+            if logprobs is not None:
+                logprobs = CompletionLogprobs(*map(list, astuple(of_prompt)))
+        offset = offset or len(text)
+        for piece in pieces:
+            if logprobs is not None and piece.token is not None:
+                self._add_token(logprobs, piece.token.id, piece.token, offset)
+            offset += len(piece.text)
+            text += piece.released
+        self._text_offsets[choice.index] = offset
+        return CompletionChoice(choice.index, text, logprobs, FINISH_REASONS[ending])
+
+    def _echoed_prompt(self, answer: OutputProcessor) -> tuple[str, CompletionLogprobs]:
+        tokens, logprobs = answer.prompt_tokens(), CompletionLogprobs()
+        names = self._generation.tokenizer.special_tokens
+        given = None if self._is_truncated else answer.valid.prompt_text
+        text = given or "".join(names.get(token.id, token.text) for token in tokens)
+        if self._with_logprobs:
+            offset = 0
+            for token in tokens:
+                self._add_token(logprobs, token.id, token.score, offset)
+                # What the tokenizer added itself, such as a start token, is not in the text.
+                spelling = names.get(token.id, token.text)
+                if token.id not in names or text.startswith(spelling, offset):
+                    offset = min(offset + len(spelling), len(text))
+        return text, logprobs
+
+    def _add_token(
+        self, logprobs: CompletionLogprobs, token_id: int, score: ScoredToken | None, offset: int
+    ) -> None:
+        tokenizer = self._generation.tokenizer
+        logprobs.tokens.append(token_label(tokenizer, token_id))
+        logprobs.text_offset.append(offset)
+        if score is None:
+            logprobs.token_logprobs.append(None)
+            logprobs.top_logprobs.append(None)
+            return
+        # As OpenAI does, list the token itself even when it is not among the likeliest.
+        top: dict[str, float] = {}
+        for top_id, logprob in (
+            *zip(score.top_ids, score.top_logprobs, strict=True),
+            (score.id, score.logprob),
+        ):
+            top.setdefault(token_label(tokenizer, top_id), logprob)
+        logprobs.token_logprobs.append(score.logprob)
+        logprobs.top_logprobs.append(top)

@@ -1,0 +1,101 @@
+"""The fields of a chat request that make its prompt: the messages, and the tools."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tgi_server.entrypoints.http.openai.schema import (
+    ChatRequest,
+    ContentPart,
+    EarlierCall,
+    Message,
+    NamedTool,
+    ToolChoice,
+)
+from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.tool_calls.offer import ToolError, ToolOffer, offer_tools
+from tgi_server.protocol.errors import ValidationError
+
+
+def read_chat(body: ChatRequest) -> Chat:
+    messages = [_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
+    return Chat(
+        messages,
+        _offer(body),
+        template_variables(body.chat_template_kwargs, body.reasoning_effort, body.guideline, body.documents),
+        body.add_generation_prompt,
+        body.continue_final_message,
+    )
+
+
+def template_variables(
+    kwargs: dict[str, Any] | None, reasoning_effort: str | None, guideline: str | None, documents: object
+) -> dict[str, Any]:
+    if reasoning_effort not in (None, "none"):
+        raise ValidationError(
+            "`reasoning_effort` other than none is not supported: leave it out, or give the template's own "
+            "variable in `chat_template_kwargs`"
+        )
+    thinking = {} if reasoning_effort is None else {"enable_thinking": False}
+    named = {"guideline": guideline, "documents": documents}
+    return thinking | {name: value for name, value in named.items() if value is not None} | (kwargs or {})
+
+
+def _message(message: Message, field: str) -> dict[str, Any]:
+    if message.function_call:
+        raise ValidationError(f"`{field}.function_call` is not supported by this server; send `tool_calls`")
+    if message.audio:
+        raise ValidationError(f"`{field}.audio` is not supported by this server; send its text as `content`")
+    if message.tool_calls and message.role != "assistant":
+        raise ValidationError(f"`{field}` has `tool_calls`, so its role must be `assistant`")
+    content = message.refusal if message.content is None else message.content
+    if content is None and not message.tool_calls:
+        raise ValidationError(f"`{field}` needs `content` or `tool_calls`")
+    if isinstance(content, list):
+        content = [_part(part, f"{field}.content") for part in content]
+    calls = [_call(call) for call in message.tool_calls or ()]
+    shown = replace(message, content=content, refusal=None, function_call=None, audio=None)
+    return msgspec.to_builtins(shown) | {"tool_calls": calls or None}
+
+
+def _part(part: ContentPart, field: str) -> ContentPart:
+    """An image's `detail` is a hint that has no use here, as the model's own processor chooses the size."""
+    if part.type == "refusal" and part.refusal is not None:
+        return ContentPart("text", part.refusal)
+    if part.type not in ("text", "image_url"):
+        raise ValidationError(f"`{field}` must be text or images. Given: a part of type `{part.type:.40}`")
+    if getattr(part, part.type) is None:
+        raise ValidationError(f"`{field}` has a part of type `{part.type}` without `{part.type}`")
+    return part
+
+
+def _call(call: EarlierCall) -> dict[str, Any]:
+    function = call.function
+    arguments = function.arguments or function.parameters or {}
+    written = {"type": "function", "function": {"name": function.name, "arguments": arguments}}
+    return written if call.id is None else {"id": str(call.id), **written}
+
+
+def _offer(body: ChatRequest) -> ToolOffer | None:
+    choice = "auto" if body.tool_choice is None else body.tool_choice
+    if choice == "none" or (choice == "auto" and not body.tools):
+        return None
+    parallel = body.parallel_tool_calls is not False
+    only: list[str] | None
+    if choice in ("auto", "required"):
+        only, required = None, choice == "required"
+    elif isinstance(choice, ToolChoice) and choice.allowed_tools is not None:
+        allowed = choice.allowed_tools
+        only, required = list(map(_name, allowed.tools)), allowed.mode == "required"
+    else:
+        only, required, parallel = [choice if isinstance(choice, str) else _name(choice)], True, False
+    return offer_tools(
+        body.tools or (), only=only, required=required, parallel=parallel, prompt=body.tool_prompt
+    )
+
+
+def _name(tool: NamedTool) -> str:
+    if tool.function is None:
+        raise ToolError('`tool_choice` must name a function, as in {"function": {"name": "set_lamp"}}')
+    return tool.function.name

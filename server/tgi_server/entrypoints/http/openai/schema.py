@@ -1,0 +1,232 @@
+"""The bodies of the /v1 routes. A null field is an absent one."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
+
+from tgi_server.frontend.structured_output.fields import StructuredOutputFields
+
+ChoiceT = TypeVar("ChoiceT")
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class SharedRequest(StructuredOutputFields, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: str | tuple[str, ...] | None = None
+    n: int | None = None
+    best_of: int | None = None
+    logit_bias: dict[str, float] | list[float] | None = None  # TGI's clients know only the list
+    # Not OpenAI's.
+    top_k: int | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+    watermark: bool | None = None
+    adapter_id: str | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
+class ContentPart(Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    image_url: ImageUrl | None = None
+    refusal: str | None = None
+
+
+class EarlierFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None  # an object in TGI 2.3
+    parameters: dict[str, Any] | None = None  # huggingface_hub's name for them
+
+
+class EarlierCall(Struct):
+    function: EarlierFunction
+    id: str | int | None = None
+
+
+class Message(Struct):
+    role: str
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    refusal: str | None = None
+    # The templates of reasoning models each read one of these.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    # Read only to be refused.
+    function_call: Any = None
+    audio: Any = None
+
+
+class FunctionName(Struct):
+    name: str
+
+
+class NamedTool(Struct):
+    function: FunctionName | None = None
+
+
+class AllowedTools(Struct):
+    tools: list[NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(NamedTool):
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatRequest(SharedRequest, kw_only=True):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None  # as given, since templates print them whole
+    tool_choice: str | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    # TGI's.
+    tool_prompt: str | None = None
+    guideline: str | None = None
+    # vLLM's.
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class CompletionRequest(SharedRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]] | None  # null starts a new document
+    echo: bool | None = None
+    logprobs: int | None = None
+    suffix: str | None = None  # read only to be refused
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Envelope(Struct, Generic[ChoiceT]):
+    """A whole reply, or one chunk of a stream."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[ChoiceT]
+    usage: Usage | None
+
+
+class TopLogprob(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct):
+    id: str
+    function: CalledFunction
+    type: str = "function"
+
+
+class FunctionDelta(Struct, kw_only=True):
+    name: str | UnsetType | None = UNSET  # only in a call's first delta
+    arguments: str
+
+
+class ToolCallDelta(Struct, kw_only=True):
+    index: int
+    id: str | UnsetType = UNSET  # only in a call's first delta
+    type: str = "function"
+    function: FunctionDelta
+
+
+class AssistantMessage(Struct):
+    role: str
+    content: str | None
+    tool_calls: list[ToolCall] | None = None
+
+
+class AssistantDelta(Struct, kw_only=True):
+    role: str | UnsetType = UNSET  # only in a choice's first delta
+    content: str | None
+    # The text-generation client needs the key, and reads one call where others read a list.
+    tool_calls: list[ToolCallDelta] | ToolCallDelta | None = None
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class ChatDeltaChoice(Struct):
+    index: int
+    delta: AssistantDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: str | None
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+    http_status_code: int
+
+
+class ErrorEnvelope(Struct):
+    error: ErrorDetail
+    error_type: str

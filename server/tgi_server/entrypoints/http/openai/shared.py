@@ -1,0 +1,152 @@
+"""What chat and completions have in common: most options, the envelope, and a stream's end."""
+
+import re
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import TypeVar
+
+import msgspec
+from msgspec import Raw
+from starlette.responses import Response
+
+from tgi_server.entrypoints.http.bodies import json_response
+from tgi_server.entrypoints.http.errors import describe
+from tgi_server.entrypoints.http.event_stream import event
+from tgi_server.entrypoints.http.generation import Choice, Generation
+from tgi_server.entrypoints.http.headers import final_headers
+from tgi_server.entrypoints.http.large_replies import build_reply
+from tgi_server.entrypoints.http.openai.errors import error_envelope
+from tgi_server.entrypoints.http.openai.schema import Envelope, SharedRequest, Usage
+from tgi_server.frontend.options import Options
+from tgi_server.frontend.output_processor import Ending
+from tgi_server.frontend.structured_output.fields import requested_grammar
+from tgi_server.frontend.tokenizer import TextTokenizer
+from tgi_server.protocol.errors import RequestError, ValidationError
+from tgi_server.utils.version import VERSION
+
+ChoiceT = TypeVar("ChoiceT")
+
+FINISH_REASONS: dict[Ending | None, str | None] = {
+    None: None,
+    "length": "length",
+    "eos_token": "stop",
+    "stop_sequence": "stop",
+}
+
+MAX_CHOICES = 128
+
+_TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,17}")
+_DONE = b"data: [DONE]\n\n"
+_FINGERPRINT = f"{VERSION}-native"
+
+
+def read_options(
+    body: SharedRequest, *, max_tokens: int | None, top_n_tokens: int | None, score_prompt: bool = False
+) -> Options:
+    return Options(
+        max_new_tokens=max_tokens,
+        temperature=1.0 if body.temperature is None else body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        typical_p=body.typical_p,
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        seed=body.seed,
+        # Clients send an empty string for no stop string.
+        stop=tuple(filter(None, (body.stop,) if isinstance(body.stop, str) else body.stop or ())),
+        stop_token_ids=body.stop_token_ids or (),
+        include_stop=bool(body.include_stop_str_in_output),
+        truncate=body.truncate_prompt_tokens,
+        add_special_tokens=body.add_special_tokens,
+        cache_salt=body.cache_salt,
+        top_n_tokens=top_n_tokens,
+        score_prompt=score_prompt,
+        ignore_eos=bool(body.ignore_eos),
+        logit_bias=_logit_bias(body.logit_bias),
+        watermark=bool(body.watermark),
+        grammar=requested_grammar(body),
+        adapter_id=body.adapter_id,
+        model=body.model,
+    )
+
+
+def read_counts(body: SharedRequest) -> tuple[int, int]:
+    """How many choices each prompt gets, and how many are generated to pick them from."""
+    n = 1 if body.n is None else body.n
+    if not 1 <= n <= MAX_CHOICES:
+        raise ValidationError(f"`n` must be >= 1 and <= {MAX_CHOICES}. Given: {n}")
+    # Some clients always send 1, which was OpenAI's default.
+    best_of = n if body.best_of is None or body.best_of in (0, 1) else body.best_of
+    if not n <= best_of <= MAX_CHOICES:
+        raise ValidationError(f"`best_of` must be >= `n` and <= {MAX_CHOICES}. Given: {best_of}")
+    if best_of > n and body.stream:
+        raise ValidationError("`best_of` above `n` is not supported when streaming")
+    return n, best_of
+
+
+def _logit_bias(given: dict[str, float] | list[float] | None) -> dict[int, float] | None:
+    if not given:
+        return None
+    if isinstance(given, list):
+        raise ValidationError('`logit_bias` must map token ids to biases, as in {"504": -100}. Given: a list')
+    for key in given:
+        if not _TOKEN_ID.fullmatch(key):
+            raise ValidationError(f"`logit_bias` must have token ids as its keys. Given: {key[:40]!r}")
+    return {int(key): bias for key, bias in given.items()}
+
+
+def token_label(tokenizer: TextTokenizer, token_id: int) -> str:
+    """Part of a character is spelled in bytes, as OpenAI does, so that such tokens stay distinct."""
+    data = tokenizer.token_bytes(token_id)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class Reply(ABC):
+    """A route's reply, less its choices."""
+
+    def __init__(self, generation: Generation, body: SharedRequest, *, id_prefix: str, kind: str) -> None:
+        self._generation = generation
+        self._include_usage = body.stream_options is not None and body.stream_options.include_usage
+        self._id = f"{id_prefix}-{uuid.uuid4().hex}"
+        self._kind = kind
+        self._created = int(time.time())
+        self._model = generation.model_name
+        self._passed_over: list[Choice] = []
+
+    async def complete(self, n: int, *, echoes_prompt: bool = False) -> Response:
+        """Runs the generation to its end, and returns the reply that is not streamed."""
+        generation = self._generation
+        await generation.complete()
+        self._passed_over = generation.keep_best(n)
+
+        def build() -> Response:
+            # Encoding holds the interpreter lock, so the choices are encoded one by one.
+            choices = [Raw(msgspec.json.encode(self.whole(choice))) for choice in generation.choices]
+            return json_response(self._envelope(choices, self._usage()), headers=final_headers(generation))
+
+        echoed = n * generation.prompt_tokens if echoes_prompt else 0
+        return await build_reply(generation.generated_tokens + echoed, build)
+
+    @abstractmethod
+    def whole(self, choice: Choice) -> object:
+        """Returns a choice that has ended, in the route's form."""
+
+    def end(self) -> bytes:
+        return (event(self._envelope([], self._usage())) if self._include_usage else b"") + _DONE
+
+    def error(self, error: RequestError) -> bytes:
+        return event(error_envelope(*describe(error))) + _DONE
+
+    def _envelope(self, choices: list[ChoiceT], usage: Usage | None = None) -> Envelope[ChoiceT]:
+        return Envelope(self._id, self._kind, self._created, self._model, _FINGERPRINT, choices, usage)
+
+    def _usage(self) -> Usage:
+        prompt_tokens = self._generation.prompt_tokens
+        choices = (*self._generation.choices, *self._passed_over)
+        completion_tokens = sum(len(choice.answer.pieces) for choice in choices)
+        return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)

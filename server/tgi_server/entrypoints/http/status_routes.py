@@ -1,0 +1,76 @@
+"""Probes, /info and /metrics. None of them waits for the engine."""
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tgi_server.entrypoints.http.bodies import json_response
+from tgi_server.entrypoints.http.service import service_of
+from tgi_server.frontend.metrics import CONTENT_TYPE
+from tgi_server.utils.version import VERSION
+
+
+class Info(Struct, kw_only=True):
+    """The fields of TGI 2.3 and 3.3, and those of tgi-gaudi that still have a meaning."""
+
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str = "text-generation"
+    model_dtype: str
+    model_device_type: str
+    execution: str
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_input_tokens: int
+    max_input_length: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_batch_size: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str = "tgi-hpu"
+    version: str = VERSION
+    sha: str | None = None
+    docker_label: str | None = None
+
+
+async def live(request: Request) -> Response:
+    service_of(request).check_live()
+    return Response()
+
+
+async def ready(request: Request) -> Response:
+    service_of(request).ready_model()
+    return Response()
+
+
+async def info(request: Request) -> Response:
+    service = service_of(request)
+    config, engine = service.config, service.ready_model().info
+    body = Info(
+        model_id=engine.model_id,
+        model_sha=engine.model_sha,
+        model_dtype=engine.dtype,
+        model_device_type=engine.device,
+        execution=engine.execution,
+        max_concurrent_requests=config.max_concurrent_requests,
+        max_best_of=config.max_best_of,
+        max_stop_sequences=config.max_stop_sequences,
+        max_top_n_tokens=config.max_top_n_tokens,
+        max_input_tokens=engine.max_input_tokens,
+        max_input_length=engine.max_input_tokens,
+        max_total_tokens=engine.max_total_tokens,
+        max_batch_prefill_tokens=engine.max_batch_prefill_tokens,
+        max_batch_total_tokens=engine.max_batch_total_tokens,
+        max_batch_size=engine.max_batch_size,
+        validation_workers=config.validation_workers,
+        max_client_batch_size=config.max_client_batch_size,
+    )
+    return json_response(body)
+
+
+async def metrics(request: Request) -> Response:
+    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)

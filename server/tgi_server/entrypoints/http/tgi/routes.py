@@ -1,0 +1,87 @@
+"""POST /, /generate, /generate_stream and /tokenize."""
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tgi_server.entrypoints.http.bodies import json_response, read_json
+from tgi_server.entrypoints.http.event_stream import EventStream
+from tgi_server.entrypoints.http.generation import Generation
+from tgi_server.entrypoints.http.generation_bodies import read_generation_body
+from tgi_server.entrypoints.http.headers import final_headers
+from tgi_server.entrypoints.http.large_replies import build_reply
+from tgi_server.entrypoints.http.service import service_of
+from tgi_server.entrypoints.http.tgi.parameters import DIALECT, ID_DIALECT, read_best_of, read_options
+from tgi_server.entrypoints.http.tgi.replies import IdReply, Reply
+from tgi_server.entrypoints.http.tgi.schema import (
+    GenerateOrStreamRequest,
+    GenerateRequest,
+    GenerateResponse,
+    SimpleToken,
+)
+from tgi_server.protocol.adapters import names_adapter
+from tgi_server.protocol.errors import ValidationError
+
+
+async def generate_or_stream(request: Request) -> Response:
+    return await answer(request, await read_generation_body(request, GenerateOrStreamRequest))
+
+
+async def answer(request: Request, body: GenerateOrStreamRequest) -> Response:
+    """The Inference API's form: the reply is a list, and starts with the prompt unless told otherwise."""
+    generation, reply = _prepare(request, body, stream=body.stream, full_text_by_default=True)
+    if body.stream:
+        return EventStream(generation, reply)
+    return json_response([await _complete(generation, reply)], headers=final_headers(generation))
+
+
+async def generate(request: Request) -> Response:
+    generation, reply = _prepare(request, await read_generation_body(request, GenerateRequest), stream=False)
+    return json_response(await _complete(generation, reply), headers=final_headers(generation))
+
+
+async def generate_one(request: Request, body: GenerateRequest) -> GenerateResponse:
+    return await _complete(*_prepare(request, body, stream=False))
+
+
+async def generate_stream(request: Request) -> Response:
+    return EventStream(*_prepare(request, await read_generation_body(request, GenerateRequest), stream=True))
+
+
+async def tokenize(request: Request) -> Response:
+    body = await read_json(request, GenerateRequest)
+    service = service_of(request)
+    if service.config.skip_tokenizer_in_tgi:
+        raise ValidationError("/tokenize is off, as SKIP_TOKENIZER_IN_TGI is set: `inputs` is already ids")
+    tokenizer = service.ready_model().validator.tokenizer
+    return await service.tokenize(
+        request, lambda: json_response([SimpleToken(*span) for span in tokenizer.spans(body.inputs)])
+    )
+
+
+async def _complete(generation: Generation, reply: Reply) -> GenerateResponse:
+    await generation.complete()
+    scored = generation.prompt_tokens if generation.choices[0].request.score_prompt else 0
+    tokens, others = generation.generated_tokens + scored, generation.keep_best(1)
+    return await build_reply(tokens, lambda: reply.whole(generation.choices[0], others))
+
+
+def _prepare(
+    request: Request, body: GenerateRequest, *, stream: bool, full_text_by_default: bool = False
+) -> tuple[Generation, Reply]:
+    parameters, service = body.parameters, service_of(request)
+    dialect, reply_type = (ID_DIALECT, IdReply) if service.config.skip_tokenizer_in_tgi else (DIALECT, Reply)
+    with service.metrics.counting_refusal():
+        best_of = read_best_of(parameters, service.config.max_best_of, stream=stream)
+        options = read_options(parameters, stream=stream)
+    # Clients of these routes put any name there, so an unknown one is no error, unless it is a job's result.
+    if body.model is not None and names_adapter(body.model, service.adapters.names):
+        options = replace(options, model=body.model)
+    generation = Generation(request, [body.inputs], options, dialect, copies=best_of)
+    full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text
+    reply = reply_type(
+        generation.tokenizer,
+        prefix=body.inputs if full_text else "",
+        with_details=bool(parameters.details or parameters.decoder_input_details),
+    )
+    return generation, reply

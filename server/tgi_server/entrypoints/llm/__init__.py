@@ -1,0 +1,1 @@
+"""`LLM` runs a model from a Python program, without a server."""

@@ -1,0 +1,84 @@
+"""The command line and the environment that TGI's launcher gives a shard, on top of our own flags."""
+
+import argparse
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.config import Config, flag_name
+from tgi_server.config.logs import log_as_shard
+from tgi_server.config.socket_paths import DEFAULT_PREFIX
+from tgi_server.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_ONE_RANK = "a shard is one rank. Remove it, or use text-generation-launcher."
+_SWITCHES = ("json_output", "sharded", "trust_remote_code")
+_SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
+_ROUTER_FLAGS = (
+    *("hostname", "port", "cors_allow_origin", "payload_limit", "graceful_termination_timeout"),
+    *("max_best_of", "max_stop_sequences", "max_client_batch_size", "validation_workers"),
+)
+# A shard inherits these from TGI's launcher, in forms that only that launcher and its router need accept.
+_ROUTER_VARIABLES = frozenset(
+    name.upper()
+    for name in (*_ROUTER_FLAGS, "api_key", "prometheus_port", "ngrok", "ngrok_authtoken", "ngrok_edge")
+)
+
+
+class Arguments(NamedTuple):
+    config: Config
+    uds_path: str
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    summary = "answer TGI's shard protocol on a Unix socket, for TGI's own launcher and router"
+    parser = commands.add_parser("serve", help=summary, description=summary, conflict_handler="resolve")
+    parser.add_argument("model", nargs="?", metavar="MODEL_ID", help="Hub id or local folder of the model")
+    parser.add_argument(
+        "--uds-path", metavar="PREFIX", help=f"the socket is PREFIX-0 (default: {DEFAULT_PREFIX})"
+    )
+    parser.add_argument("--logger-level", dest="log_level", metavar="LEVEL", help="the same as --log-level")
+    add_flags(parser)
+    # A launcher's --sharded has a value, and a shard's has none.
+    parser.add_argument("--sharded", nargs="?", const="true", help=argparse.SUPPRESS)
+    for name in _SWITCHES:
+        negation = flag_name(f"no_{name}")
+        parser.add_argument(negation, dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+    return parser
+
+
+def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> Arguments:
+    flags = argparse.Namespace(**vars(flags))
+    variables = {name: text for name, text in variables.items() if name not in _ROUTER_VARIABLES}
+    if "PREFIX_CACHING" in variables:  # TGI 3 sets it, whatever the older name says
+        variables.pop("USE_PREFIX_CACHING", None)
+    _find_model(flags)
+    log_as_shard(json_output=flags.json_output == "true")
+    if flags.model and flags.model_id not in (None, flags.model):
+        raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
+    flags.model_id = flags.model or flags.model_id
+    if (flags.sharded or "").lower() in _SWITCH_VALUES[::2]:
+        raise ConfigError(f"--sharded cannot be honoured: {_ONE_RANK}")
+    config = configure(flags, variables)
+    for name, only_value in (("WORLD_SIZE", "1"), ("RANK", "0")):
+        if variables.get(name, only_value) != only_value:
+            raise ConfigError(f"{name} cannot be {variables[name]!r}: {_ONE_RANK}")
+    if flags.api_key is not None:
+        raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
+    if config.adapter_dir is not None:
+        raise ConfigError("--adapter-dir cannot be honoured: TGI's router has no routes for it. Remove it.")
+    for name in _ROUTER_FLAGS:
+        if getattr(flags, name) is not None:
+            logger.info("%s has no effect: it is the router's to set.", flag_name(name))
+    return Arguments(config, flags.uds_path or config.shard_uds_path)
+
+
+def _find_model(flags: argparse.Namespace) -> None:
+    """TGI's switches take no value and ours may, so one can have taken a MODEL_ID that follows it."""
+    for name in _SWITCHES:
+        value = getattr(flags, name)
+        if flags.model is None and value is not None and value.lower() not in _SWITCH_VALUES:
+            flags.model = value
+            setattr(flags, name, "true")

@@ -1,1 +1,0 @@
-"""Extractive question answering, with an encoder such as BERT."""

@@ -1,0 +1,1 @@
+"""Chat templates turn a conversation into the prompt that the model reads."""

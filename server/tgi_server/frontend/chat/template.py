@@ -1,0 +1,163 @@
+"""Chat templates, rendered in a sandbox to the text that transformers renders."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn, cast
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tgi_server.frontend.chat.escaping import unescape
+from tgi_server.protocol.errors import TemplateError, ValidationError
+
+Message = Mapping[str, Any]  # `content` is a string, or a list of {"type": "text", "text": ...}
+
+# The processor time that one rendering may take. Real templates take milliseconds for the longest context.
+MAX_SECONDS = 3.0
+MAX_CHARACTERS = 2**26
+
+# A caller may lower this, to move a slow rendering out of the way of quick ones.
+time_limit: ContextVar[float] = ContextVar("time_limit", default=MAX_SECONDS)
+
+_PROBE = "probe-7c1e"
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class TemplateLimitError(TemplateError):
+    """The template did not finish within its time or its length."""
+
+
+class ChatTemplate:
+    """A missing or broken template fails chat requests, and leaves the rest of the server working."""
+
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._special_tokens = special_tokens
+        self._template: jinja2.Template | None = None
+        self._problem = "this model has no chat template; send a plain prompt instead"
+        if source is not None:
+            try:
+                self._template = _compile(source)
+            except jinja2.TemplateError as error:
+                self._problem = f"the model's chat template does not compile: {error}"
+        self.shows_documents = "documents" in (source or "")
+        self._knows_developer = "developer" in (source or "")
+        # A template that was written for tools may loop over them without a check.
+        self._no_tools: list[Any] | None = None
+        try:
+            self._render([{"role": "user", "content": _PROBE}], True)
+        except TemplateError as error:
+            self._no_tools = [] if isinstance(error.__cause__, TypeError) else None
+        self._reads_strings = self._reads(_PROBE)
+        self._reads_parts = self._reads([{"type": "text", "text": _PROBE}])
+
+    def render(
+        self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
+        """The result has its special tokens: tokenize it without adding any."""
+        if not messages:
+            raise ValidationError("`messages` cannot be empty")
+        return self._render(
+            [self._adapt(message) for message in messages], add_generation_prompt, **variables
+        )
+
+    def with_known_role(self, message: Message) -> Message:
+        """`developer` is OpenAI's newer name for `system`, which few templates have heard of."""
+        is_unknown = message["role"] == "developer" and not self._knows_developer
+        return {**message, "role": "system"} if is_unknown else message
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
+        if self._template is None:
+            raise TemplateError(self._problem)
+        _deadline.set(time.thread_time() + time_limit.get())
+        pieces, length = [], 0
+        try:
+            for piece in self._template.generate(
+                {**self._special_tokens, "documents": None, **variables},
+                tools=variables.get("tools") or self._no_tools,
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+            ):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    raise _beyond_limit(f"{MAX_CHARACTERS} characters")
+        except TemplateLimitError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise TemplateError(unescape(str(error)) or type(error).__name__) from error
+        return "".join(pieces)
+
+    def _reads(self, content: Any) -> bool:
+        try:
+            text = self._render([{"role": "user", "content": content}], True)
+        except TemplateError:
+            return False
+        # A template that expects a string prints a list with its quotes.
+        return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"}}' not in text
+
+    def _adapt(self, message: Message) -> Message:
+        """Give the content the form that the template reads. Templates test for keys, so nulls go."""
+        adapted = {key: value for key, value in message.items() if value is not None}
+        content = adapted.get("content")
+        if isinstance(content, list) and not self._reads_parts:
+            adapted["content"] = "".join(part["text"] for part in content)
+        elif isinstance(content, str) and self._reads_parts and not self._reads_strings:
+            adapted["content"] = [{"type": "text", "text": content}]
+        return adapted
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and here only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - jinja declares this attribute
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _compile(source: str) -> jinja2.Template:
+    """A thread cannot be stopped from outside, so each loop and macro is made to check the deadline."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters.update(tojson=_to_json, check_deadline=_check_deadline)
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    tree = environment.parse(source)
+    for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
+        cast(nodes.For | nodes.Macro, node).body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+    tree.set_environment(environment)
+    return environment.from_string(tree)
+
+
+@jinja2.pass_context  # which keeps jinja from folding the call into a constant
+def _check_deadline(context: Context, value: None) -> None:
+    if time.thread_time() > _deadline.get():
+        raise _beyond_limit(f"{time_limit.get():g} s")
+
+
+def _beyond_limit(limit: str) -> TemplateLimitError:
+    return TemplateLimitError(
+        f"the model's chat template did not finish this chat within {limit}: send fewer messages, "
+        "or correct the template"
+    )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

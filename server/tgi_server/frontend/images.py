@@ -1,0 +1,100 @@
+"""Images in a prompt: finding them, and putting their tokens in their place."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from msgspec.structs import replace
+
+from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import Image
+
+# TGI's form. Without a bracket inside, a search stays linear in the text's length.
+_MARKDOWN = re.compile(r"!\[\]\(([^()]*)\)")
+
+
+class SeenImage(NamedTuple):
+    data: bytes
+    token_ids: Sequence[int]  # that stand for it
+
+
+def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
+    """The prompt with a marker for each image, and their sources. Without a marker, Markdown is text."""
+    if isinstance(prompt, str) and marker:
+        pieces = _MARKDOWN.split(prompt)
+        return marker.join(pieces[::2]), pieces[1::2]
+    if not isinstance(prompt, Chat):
+        return prompt, []
+    sources: list[Any] = []
+
+    def parts(content: list[dict[str, Any]], index: int) -> Iterator[dict[str, Any]]:
+        for part in content:
+            if part["type"] == "text":
+                yield part
+                continue
+            if not marker:
+                raise ValidationError(
+                    f"`messages[{index}].content` must be text. Given: a part of type `image_url`, "
+                    "and this model takes no images"
+                )
+            sources.append(part["image_url"]["url"])
+            # A template reads the type, or else it is given the text.
+            yield {"type": "image", "text": marker}
+
+    messages = [
+        {**message, "content": list(parts(content, index))}
+        if isinstance(content := message.get("content"), list)
+        else message
+        for index, message in enumerate(prompt.messages)
+    ]
+    return replace(prompt, messages=messages), sources
+
+
+def check_count(sources: Sequence[Any], most: int) -> None:
+    if len(sources) > most:
+        raise ValidationError(
+            f"a prompt must have at most {most} images (--max-images). Given: {len(sources)}"
+        )
+
+
+def read_data_url(url: str) -> bytes:
+    """Takes either alphabet of base64, wrapped or unpadded, and percent-encoding, as RFC 2397 has it."""
+    header, _, content = url.partition(",")
+    try:
+        data = unquote_to_bytes(content)
+        if header.rpartition(";")[2].strip().lower() != "base64":
+            return data
+        digits = b"".join(data.split()).rstrip(b"=")
+        # Without `validate`, any other character would be skipped, and the image read wrongly.
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise ValidationError("its data: URL must be in base64, as in data:image/png;base64,...") from None
+
+
+def with_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int, marker: str) -> list[int]:
+    if (count := ids.count(marker_id)) != len(images):
+        raise ValidationError(
+            f"the prompt has {len(images)} images, and {marker} {count} times: that marker cannot also be in "
+            "the text, and an image must be in a turn where the chat template shows it"
+        )
+    left = iter(images)
+    return [
+        each for token_id in ids for each in (next(left).token_ids if token_id == marker_id else (token_id,))
+    ]
+
+
+def place_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int) -> Iterator[Image]:
+    places = [place for place, token_id in enumerate(ids) if token_id == marker_id]
+    counts = [image.token_ids.count(marker_id) for image in images]
+    for image, count in zip(images, counts, strict=True):
+        yield Image(data=image.data, places=tuple(places[:count]))
+        del places[:count]
+
+
+def salt_of(images: Sequence[SeenImage]) -> str:
+    """Two images of one size have the same tokens, and must not share cache blocks."""
+    return "".join(hashlib.sha256(image.data).hexdigest() for image in images)

@@ -1,0 +1,264 @@
+"""Prometheus metrics: TGI's under their exact names, and ours for the plan and the cache."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from tgi_server.frontend.timings import Timings
+from tgi_server.protocol.errors import (
+    DeadlineError,
+    OverloadedError,
+    RequestError,
+    TemplateError,
+    ValidationError,
+)
+from tgi_server.protocol.messages import EngineInfo, Request, Status, Update
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
+_BATCH_SIZES = range(1, 1025)
+_TOKEN_BUCKETS = 100
+_METHODS = ("prefill", "decode")
+_FAILURES: tuple[tuple[type[BaseException], str], ...] = (
+    (ValidationError, "validation"),
+    (OverloadedError, "overloaded"),
+    (TemplateError, "template"),
+    (DeadlineError, "timeout"),
+    (RequestError, "generation"),
+)
+_CLIENT_LEFT = "dropped"
+_NEVER_HAPPENS = "incomplete"  # an answer ends with a reason or with an error
+_JOIN_REASONS = ("backpressure", "wait_exceeded", "chunking")
+
+# prometheus_client appends `_total` to every counter and adds `_created` series. TGI does neither.
+_TGI_COUNTER = re.compile(
+    rb"\b(tgi_(?:request|batch|batch_inference)_(?:count|success|failure|concat))_total\b"
+)
+_CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
+
+
+class RouterState(NamedTuple):
+    is_ready: bool
+    slots_taken: int
+    slots: int
+    held: int  # admitted, and waiting for an engine
+    writers: int = 1  # replicas that are ready to decode
+
+
+class _Totals(Collector):
+    """A summary that takes many observations at once: the library's takes two locks for each."""
+
+    def __init__(self, name: str, text: str) -> None:
+        self._name, self._text = name, text
+        self._count = self._sum = 0
+
+    def add(self, count: int, total: int) -> None:
+        self._count += count
+        self._sum += total
+
+    def collect(self) -> list[SummaryMetricFamily]:
+        return [SummaryMetricFamily(self._name, self._text, self._count, self._sum)]
+
+
+class Metrics:
+    def __init__(self, router_state: Callable[[], RouterState], replicas: int = 1) -> None:
+        self._registry = CollectorRegistry()
+        self._router_state = router_state
+        self._batch_size = 1
+        self._statuses = [Status()] * replicas
+        self._add_request_metrics()
+        self._add_step_metrics()
+        self._add_absent_stages()
+        self._add_status_metrics()
+        self._add_length_metrics(max_input_tokens=0, max_total_tokens=0)
+
+    def render(self) -> bytes:
+        return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", generate_latest(self._registry)))
+
+    def set_limits(self, info: EngineInfo) -> None:
+        """The buckets of the token counts follow from limits that only the engine knows."""
+        self._batch_size = info.max_batch_size
+        self._pool_tokens.set(info.max_batch_total_tokens)
+        for histogram in (self._input_length, self._generated_tokens, self._max_new_tokens):
+            self._registry.unregister(histogram)
+        self._add_length_metrics(info.max_input_tokens, info.max_total_tokens)
+
+    def count_requests(self, count: int) -> None:
+        self._requests.inc(count)
+
+    def count_failures(self, error: BaseException | None, count: int) -> None:
+        label = next((label for kind, label in _FAILURES if isinstance(error, kind)), _CLIENT_LEFT)
+        self._failures.labels(label).inc(count)
+
+    @contextlib.contextmanager
+    def counting_refusal(self) -> Iterator[None]:
+        """For the checks that come before a request is admitted and counted."""
+        try:
+            yield
+        except RequestError as error:
+            self.count_requests(1)
+            self.count_failures(error, 1)
+            raise
+
+    def record_submission(self, request: Request) -> None:
+        self._input_length.observe(len(request.prompt_ids))
+        self._max_new_tokens.observe(request.max_new_tokens)
+
+    def record_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def record_success(self, timings: Timings, generated_tokens: int) -> None:
+        self._successes.inc()
+        self._generated_tokens.observe(generated_tokens)
+        for field, histogram in self._durations.items():
+            histogram.observe(getattr(timings, field))
+
+    def record_update(self, update: Update, replica: int = 0) -> None:
+        before, self._statuses[replica] = self._statuses[replica], update.status
+        for field, counter in self._engine_counters[replica].items():
+            if (increase := getattr(update.status, field) - getattr(before, field)) > 0:
+                counter.inc(increase)
+        if (step := update.step) is None:
+            return
+        failed = any(output.error is not None for output in update.outputs)
+        self._steps.labels(step.kind).inc()
+        (self._failed_steps if failed else self._good_steps).labels(step.kind).inc()
+        for histogram in self._step_durations:
+            histogram.labels(step.kind).observe(step.seconds)
+        if step.kind == "prefill":
+            self._prefill_size.observe(step.requests)
+            if update.status.running > step.requests:
+                self._joins.labels("chunking").inc()
+        owners = [output.request_id for output in update.outputs if output.token is not None]
+        self._skipped_tokens.add(count := len(set(owners)), len(owners) - count)
+        self._generated_by[replica].inc(len(owners))
+
+    def count_engine_loss(self) -> None:
+        self._engine_losses.inc()
+
+    def forget_engine(self, replica: int = 0) -> None:
+        """Its gauges no longer hold, and another engine would count from zero."""
+        self._statuses[replica] = Status()
+
+    def _load(self) -> float:
+        """The demand on whatever runs out first. Past 1, requests wait."""
+        state, running = self._router_state(), self._total("running")
+        cache = self._mean("kv_cache_usage") * (running + self._total("waiting")) / max(running, 1)
+        return max(state.slots_taken / min(state.slots, self._batch_size * max(state.writers, 1)), cache)
+
+    def _total(self, field: str) -> float:
+        return sum(getattr(status, field) for status in self._statuses)
+
+    def _mean(self, field: str) -> float:
+        return self._total(field) / len(self._statuses)
+
+    def _add_request_metrics(self) -> None:
+        self._requests = self._counter("request_count", "Prompts received")
+        self._successes = self._counter("request_success", "Prompts answered to their end")
+        self._failures = self._counter("request_failure", "Prompts refused, failed or dropped", "err")
+        for label in (*(label for _, label in _FAILURES), _CLIENT_LEFT, _NEVER_HAPPENS):
+            self._failures.labels(label)
+        self._first_token = self._histogram("request_time_to_first_token", "Seconds to the first token")
+        self._durations = {
+            "total": self._histogram("request_duration", "Seconds from arrival to the last token"),
+            "validation": self._histogram("request_validation_duration", "Seconds to tokenize and validate"),
+            "queue": self._histogram("request_queue_duration", "Seconds before the first step"),
+            "inference": self._histogram("request_inference_duration", "Seconds from the first step on"),
+            "per_token": self._histogram("request_mean_time_per_token_duration", "Mean seconds for a token"),
+        }
+
+    def _add_step_metrics(self) -> None:
+        self._steps = self._counter("batch_inference_count", "Engine steps", "method")
+        self._good_steps = self._counter("batch_inference_success", "Steps that failed no request", "method")
+        self._failed_steps = self._counter("batch_inference_failure", "Steps that failed a request", "method")
+        self._step_durations = [
+            self._histogram(name, "Seconds for a step", "method")
+            for name in ("batch_inference_duration", "batch_forward_duration")
+        ]
+        self._prefill_size = self._histogram("batch_next_size", "Requests in a prefill", buckets=_BATCH_SIZES)
+        for metric in (self._steps, self._good_steps, self._failed_steps, *self._step_durations):
+            for method in _METHODS:
+                metric.labels(method)
+        self._joins = self._counter("batch_concat", "Prefills beside other running requests", "reason")
+        for reason in _JOIN_REASONS:
+            self._joins.labels(reason)
+        self._skipped_tokens = _Totals("tgi_request_skipped_tokens", "A request's tokens in a step, less one")
+        self._registry.register(self._skipped_tokens)
+
+    def _add_absent_stages(self) -> None:
+        """Dashboards made for TGI ask for these series."""
+        for stage, methods in (("decode", _METHODS), ("filter", _METHODS), ("concat", ("decode",))):
+            histogram = self._histogram(
+                f"batch_{stage}_duration", "Empty: a step has no such stage", "method"
+            )
+            for method in methods:
+                histogram.labels(method)
+
+    def _add_status_metrics(self) -> None:
+        self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
+        state = self._router_state
+        self._gauge("ready", "1 when /ready answers 200").set_function(lambda: state().is_ready)
+        self._gauge("load", "Demand as a share of capacity").set_function(self._load)
+        self._gauge("queue_size", "Requests waiting").set_function(
+            lambda: self._total("waiting") + state().held
+        )
+        self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
+        self._status_gauge("batch_current_size", "Requests running", "running")
+        self._status_gauge("batch_current_max_tokens", "Tokens that they may grow to", "running_max_tokens")
+        self._status_gauge("kv_cache_usage", "Share of the KV cache that requests hold", "kv_cache_usage")
+        self._status_gauge("warmup_progress", "Share of the planned shapes that is warm", "warmup_progress")
+        compilations = self._counter("compilations_total", "Programs compiled", "phase")
+        counters = {
+            "warmup_compilations": compilations.labels("warmup"),
+            "serving_compilations": compilations.labels("serving"),
+            "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
+            "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
+            "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
+            "preemptions": self._counter("preemptions_total", "Requests paused for lack of memory"),
+            "draft_tokens": self._counter("draft_tokens_total", "Tokens that speculation proposed"),
+            "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Those that were right"),
+            "imported_blocks": self._counter(
+                "handover_blocks_total", "Cache blocks that a replica took over"
+            ),
+            "recomputed_blocks": self._counter(
+                "handover_recomputed_blocks_total", "Those that it computed again"
+            ),
+        }
+        replicas = range(len(self._statuses))
+        prefill = self._counter("replica_prefill_tokens_total", "Tokens computed in prefill steps", "replica")
+        generated = self._counter("replica_generated_tokens_total", "Tokens generated", "replica")
+        self._generated_by = [generated.labels(replica) for replica in replicas]
+        self._engine_counters = [
+            counters | {"prefill_tokens": prefill.labels(replica)} for replica in replicas
+        ]
+
+    def _add_length_metrics(self, max_input_tokens: int, max_total_tokens: int) -> None:
+        inputs, totals = _equal_steps(max_input_tokens), _equal_steps(max_total_tokens)
+        self._input_length = self._histogram("request_input_length", "Prompt tokens", buckets=inputs)
+        self._generated_tokens = self._histogram("request_generated_tokens", "Answer tokens", buckets=totals)
+        self._max_new_tokens = self._histogram("request_max_new_tokens", "Tokens asked for", buckets=totals)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"tgi_{name}", text, labels, registry=self._registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"tgi_{name}", text, registry=self._registry)
+
+    def _status_gauge(self, name: str, text: str, field: str) -> None:
+        combine = (
+            self._mean if isinstance(getattr(Status(), field), float) else self._total
+        )  # shares, or counts
+        self._gauge(name, text).set_function(lambda: combine(field))
+
+    def _histogram(self, name: str, text: str, *labels: str, buckets: Sequence[float] = ()) -> Histogram:
+        return Histogram(f"tgi_{name}", text, labels, registry=self._registry, buckets=buckets or _SECONDS)
+
+
+def _equal_steps(limit: int) -> list[float]:
+    return sorted({limit * step / _TOKEN_BUCKETS for step in range(1, _TOKEN_BUCKETS + 1)})

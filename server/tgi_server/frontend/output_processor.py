@@ -1,0 +1,109 @@
+"""One request's answer, built from the engine's outputs."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from tgi_server.frontend.detokenizer import Detokenizer
+from tgi_server.frontend.stops import StopMatcher
+from tgi_server.frontend.tokenizer import TextTokenizer
+from tgi_server.frontend.tool_calls.reader import Call, CallDelta, CallReader
+from tgi_server.frontend.validation import ValidRequest
+from tgi_server.protocol.messages import Output, ScoredToken
+
+Ending = Literal["length", "eos_token", "stop_sequence"]
+
+
+class TokenDelta(Struct, frozen=True, gc=False):
+    token: ScoredToken | None  # None when the request only reads its prompt
+    text: str  # the characters that the token completes; none for a special token
+    released: str  # what the reader may see now: `text`, unless stop strings or calls are cut
+    ending: Ending | None
+    calls: Sequence[CallDelta] = ()
+
+
+class PromptToken(Struct, frozen=True):
+    id: int
+    text: str
+    score: ScoredToken | None  # None for the first token, which nothing predicts
+
+
+class OutputProcessor:
+    def __init__(self, tokenizer: TextTokenizer, valid: ValidRequest) -> None:
+        self.valid = valid
+        self.pieces: list[TokenDelta] = []  # those with a token
+        self.ending: Ending | None = None
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
+        self._matcher = StopMatcher(valid.stop, includes_match=valid.include_stop) if valid.stop else None
+        self._reader = CallReader(valid.call_syntax) if valid.call_syntax else None
+        self._prompt_scores: tuple[ScoredToken, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.released for piece in self.pieces)
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        return self._reader.calls if self._reader else ()
+
+    @property
+    def tokens(self) -> list[ScoredToken]:
+        return [piece.token for piece in self.pieces if piece.token is not None]
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens) / max(len(self.pieces), 1)
+
+    def push(self, output: Output) -> TokenDelta:
+        """If the piece has an ending and the output has none, the caller must cancel the request."""
+        if output.prompt_scores:
+            self._prompt_scores = output.prompt_scores
+        token = output.token
+        ending: Ending | None = output.finish_reason
+        if token is None:
+            self.ending = ending
+            return TokenDelta(None, "", "", ending)
+        is_stop_token = token.id in self.valid.stop_token_ids
+        if is_stop_token:
+            ending = "eos_token"
+        is_shown = self.valid.include_stop or not is_stop_token
+        text = released = self._detokenizer.push(token.id) if is_shown else ""
+        if ending is not None:
+            text = released = text + self._detokenizer.flush()
+        calls: Sequence[CallDelta] = ()
+        if self._reader is not None:
+            released, calls = self._reader.push(token.id, text, is_last=ending is not None)
+        if self._matcher is not None:
+            released, ending = self._apply_stops(self._matcher, token.id, released, ending)
+            if self._reader is not None and self._reader.calling:
+                # Stop strings are for prose. Inside a call, one would leave its arguments broken.
+                released += self._matcher.flush()
+                self._matcher = None
+        piece = TokenDelta(token, text, released, ending, calls)
+        self.pieces.append(piece)
+        self.ending = ending
+        return piece
+
+    def prompt_tokens(self) -> list[PromptToken]:
+        """With scores once the first output is in, if the request asked for them."""
+        ids = self.valid.request.prompt_ids
+        scores = (None, *self._prompt_scores) if self._prompt_scores else (None,) * len(ids)
+        detokenizer = Detokenizer(self._tokenizer)
+        return [
+            PromptToken(token_id, detokenizer.push(token_id), score)
+            for token_id, score in zip(ids, scores, strict=True)
+        ]
+
+    def _apply_stops(
+        self, matcher: StopMatcher, token_id: int, text: str, ending: Ending | None
+    ) -> tuple[str, Ending | None]:
+        released = matcher.push(text)
+        # Users name an end-of-turn token as a stop string, though it never shows in the text.
+        stopped = matcher.matched or self._tokenizer.special_tokens.get(token_id) in self.valid.stop
+        if self.valid.keep_stop:
+            return text, ending or ("stop_sequence" if stopped else None)
+        if stopped:
+            ending = "stop_sequence"
+        return released if ending is None else released + matcher.flush(), ending

@@ -1,0 +1,179 @@
+"""Regular expressions and JSON schemas, checked and put in the form that llguidance reads."""
+
+import json
+import re
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tgi_server.frontend.options import Grammar
+from tgi_server.frontend.structured_output import json_schema
+from tgi_server.frontend.structured_output.regex_trial import byte_vocabulary, find_too_ambiguous
+from tgi_server.protocol.errors import ValidationError, require_unicode
+from tgi_server.protocol.grammar import explain
+
+MAX_SCHEMA_DEPTH = 64
+MAX_GRAMMAR_CHARACTERS = 1_000_000
+# llguidance recurses through these two with no limit of its own, and a stack overflow ends the process.
+MAX_PROPERTIES = 5000
+MAX_REFERENCED_LEVELS = 800
+# llguidance meets its limits only as an answer grows, when it is too late to refuse. So a grammar is
+# judged beforehand, and the limits that hold while it is followed are far higher.
+_COMPILE_LIMITS = LLParserLimits(
+    initial_lexer_fuel=4_000_000, step_lexer_fuel=4_000_000, max_items_in_row=50_000, verbose_errors=False
+)
+
+# With free whitespace, a model that has lost its way writes blanks until the length limit.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Rewriting a schema holds Python's lock, so many large ones at once would slow every other thread.
+_LARGE_CHARACTERS = 2**15
+_one_large_schema = threading.Lock()
+
+
+class _TokenizerFile(msgspec.Struct):
+    decoder: Any = None
+
+
+def compile_grammar(grammar: Grammar) -> str:
+    """Returns what `Request.grammar` takes, or refuses a grammar that could not be followed to its end.
+
+    This can take seconds, most of them without Python's lock.
+    """
+    field = f"`{grammar.field}`"
+    compiled, expressions = _translate(grammar)
+    if grammar.kind == "lark":
+        # It may name the model's own tokens, so it cannot be tried on bytes.
+        problem = LLMatcher.validate_grammar(compiled, limits=_COMPILE_LIMITS)
+    else:
+        problem = _try_on_bytes(compiled)
+    if problem:
+        raise ValidationError(f"{field} cannot be enforced: {explain(problem)}")
+    if pattern := find_too_ambiguous(expressions):
+        quoted = " ".join(pattern[:100].splitlines())
+        raise ValidationError(
+            f"{field} cannot be enforced: the regular expression `{quoted}` matches one text in "
+            r"too many ways. Lower its counts, or separate what it repeats, as in (\w+\s+){0,999}\w+"
+        )
+    return compiled
+
+
+def translate_grammar(grammar: Grammar) -> str:
+    """Returns what `Request.grammar` takes, quickly, and leaves it to the engine to find its faults."""
+    return _translate(grammar)[0]
+
+
+def lark_json(schema: dict[str, Any], field: str = "tools") -> str:
+    """Returns an expression for a Lark rule."""
+    return f"%json {json.dumps(_prepare(json.dumps(schema), f'`{field}`', closed=False))}"
+
+
+def can_guide(tokenizer_json: str) -> bool:
+    """Says whether llguidance can tell each token's bytes, which depends on the decoder alone.
+
+    The trial has a vocabulary of one token, as indexing the real one would take a second.
+    """
+    decoder = msgspec.json.decode(tokenizer_json, type=_TokenizerFile).decoder
+    model = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
+    try:
+        LLTokenizer(json.dumps({"added_tokens": [], "decoder": decoder, "model": model}), slices=[])
+    except ValueError:
+        return False
+    return True
+
+
+def _translate(grammar: Grammar) -> tuple[str, dict[str, str]]:
+    """Returns llguidance's form of the grammar, and that of each regular expression in it."""
+    field = f"`{grammar.field}`"
+    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+        raise ValidationError(
+            f"{field} must have at most {MAX_GRAMMAR_CHARACTERS} characters. Given: {len(grammar.source)}"
+        )
+    require_unicode(grammar.source, field)
+    if grammar.kind == "lark":
+        return LLMatcher.grammar_from_lark(grammar.source), {}
+    if grammar.kind == "regex":
+        compiled = LLMatcher.grammar_from_regex(grammar.source)
+        return compiled, {grammar.source: compiled}
+    with _one_large_schema if len(grammar.source) > _LARGE_CHARACTERS else nullcontext():
+        schema = _prepare(grammar.source, field, closed=grammar.closed)
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema)), {
+            pattern: LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+            for pattern in sorted(json_schema.patterns(schema, field))
+        }
+
+
+def _try_on_bytes(compiled: str) -> str:
+    """Unlike validation alone, a first step also finds a grammar that nothing matches."""
+    matcher = LLMatcher(byte_vocabulary(), compiled, log_level=0, limits=_COMPILE_LIMITS)
+    matcher.compute_bitmask()
+    return matcher.get_error()
+
+
+def _parse(source: str, field: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(source.removeprefix("\ufeff"), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ValidationError(f"{field} must be a JSON schema, as an object: {error}") from None
+    except RecursionError:
+        raise _too_deep(field) from None
+
+
+def _prepare(source: str, field: str, *, closed: bool) -> dict[str, Any]:
+    schema = _parse(source, field)
+    _check_size(schema, field)
+    options = schema.get("x-guidance", {})
+    if not isinstance(options, dict):
+        raise ValidationError(f"`x-guidance` in {field} must be an object")
+    for key in ("coerce_one_of", "lenient"):
+        if options.get(key):
+            raise ValidationError(
+                f"`x-guidance.{key}` in {field} would leave keywords unenforced: leave it out"
+            )
+    json_schema.normalize(schema, field, closed=closed)
+    return schema | {"x-guidance": _LAYOUT | options}
+
+
+def _check_size(schema: dict[str, Any], field: str) -> None:
+    levels = _levels(schema)
+    if len(levels) > MAX_SCHEMA_DEPTH:
+        raise _too_deep(field)
+    objects = [item for level in levels for item in level if isinstance(item, dict)]
+    for key in ("properties", "required"):
+        count = sum(len(item[key]) for item in objects if isinstance(item.get(key), dict | list))
+        if count > MAX_PROPERTIES:
+            raise ValidationError(f"{field} must have at most {MAX_PROPERTIES} `{key}`. Given: {count}")
+    references = [item["$ref"] for item in objects if isinstance(item.get("$ref"), str)]
+    # Below an `$id`, one reference can mean different parts in different places.
+    is_plain = not any(isinstance(item.get(key), str) for item in objects[1:] for key in ("$id", "id"))
+    total = 0
+    for reference in set(references) if is_plain else references:
+        target = _definition(schema, reference) if is_plain else None
+        total += len(levels if target is None else _levels(target))
+        if total > MAX_REFERENCED_LEVELS:
+            raise ValidationError(
+                f"the parts that `$ref` names in {field} must have at most {MAX_REFERENCED_LEVELS} levels "
+                "in all: use fewer definitions"
+            )
+
+
+def _levels(value: Any) -> list[list[Any]]:
+    """The objects and arrays at each depth."""
+    levels, level = [], [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        levels.append(level)
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return levels
+
+
+def _definition(schema: dict[str, Any], reference: str) -> Any:
+    """None for any but the usual form of reference."""
+    match = re.fullmatch(r"#/(\$defs|definitions)/([^/~%]+)", reference)
+    definitions = match and schema.get(match[1])
+    return definitions.get(match[2]) if match and isinstance(definitions, dict) else None
+
+
+def _too_deep(field: str) -> ValidationError:
+    return ValidationError(f"{field} must nest at most {MAX_SCHEMA_DEPTH} levels: use `$ref` for inner parts")

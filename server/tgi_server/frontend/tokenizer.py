@@ -1,0 +1,132 @@
+"""Text to token ids, and each token id to the bytes that it stands for."""
+
+import re
+import threading
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from tgi_server.frontend.chat.escaping import ESCAPE, tokenizer_for_escapes, unescape
+from tgi_server.protocol.errors import require_unicode
+
+REPLACEMENT_CHARACTER = "\ufffd"
+
+_COARSE_CUT_TOKENS = 4096
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Span(NamedTuple):
+    """A token, and the part of the text that it came from. The offsets count UTF-8 bytes."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TextTokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, tokenizer_json: str) -> None:
+        self._backend = Tokenizer.from_str(tokenizer_json)
+        # A tokenizer file may carry the settings of a training run.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._escape_backend: Tokenizer | None = None
+        self._lock = threading.Lock()
+        self.special_tokens: dict[int, str] = {
+            token_id: token.content
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            if token.special
+        }
+        self._bytes_by_id = {token_id: name.encode() for token_id, name in self.special_tokens.items()}
+        # Decoders treat both ends of a text specially, so a token is read between two plain ones.
+        self._anchor: list[int] = self.encode("a", add_special_tokens=False)[-1:]
+        self._length_before = len(self._backend.decode(self._anchor))
+        self._length_after = len(self._backend.decode(self._anchor * 2)) - self._length_before
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
+        """Returns the ids of the text. `truncate` keeps that many, from the end of the text.
+
+        The tokens that the tokenizer adds, such as a start token, count among them and are always kept.
+        """
+        backend = self._backend_for(text)
+        # Only the batch calls release the interpreter lock, which other threads need meanwhile.
+        if truncate is None:
+            return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        encoding = backend.encode_batch_fast([text], add_special_tokens=False)[0]
+        room = max(truncate - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0), 0)
+        # What is cut off is kept in pieces of the new length, so a long text is first cut into few of them.
+        for length in (max(room, _COARSE_CUT_TOKENS), room):
+            encoding.truncate(length, direction="left")
+        return backend.post_process(encoding, add_special_tokens=add_special_tokens).ids
+
+    def encode_with_offsets(
+        self, text: str, *, add_special_tokens: bool = True
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Returns the ids, and the range of characters that each covers in the text without its escapes."""
+        encoding = self._backend_for(text).encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        escape_ends = [match.end() for match in re.finditer(ESCAPE, text)]
+
+        def unescaped(offset: int) -> int:
+            return offset - len(ESCAPE) * bisect_right(escape_ends, offset)
+
+        return encoding.ids, [(unescaped(start), unescaped(stop)) for start, stop in encoding.offsets]
+
+    def spans(self, text: str, *, add_special_tokens: bool = True) -> list[Span]:
+        ids, offsets = self.encode_with_offsets(text, add_special_tokens=add_special_tokens)
+        text = unescape(text)
+        byte_offsets = [0, *accumulate(len(character.encode()) for character in text)]
+        return [
+            Span(token_id, text[start:stop], byte_offsets[start], byte_offsets[stop])
+            for token_id, (start, stop) in zip(ids, offsets, strict=True)
+        ]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text: perhaps part of a character, or, for an id that
+        only the model's padded vocabulary has, nothing."""
+        data = self._bytes_by_id.get(token_id)
+        if data is None:
+            data = self._bytes_by_id[token_id] = self._read_bytes(token_id)
+        return data
+
+    def opening_bytes(self, token_id: int) -> bytes:
+        """What the token adds at the very start, where sentencepiece drops the space of a word."""
+        text = self._backend.decode([token_id])
+        return self.token_bytes(token_id) if REPLACEMENT_CHARACTER in text else text.encode()
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _backend_for(self, text: str) -> Any:
+        require_unicode(text)
+        if ESCAPE not in text:
+            return self._backend
+        # Most servers never see an escape, and a large vocabulary takes a second to load.
+        with self._lock:
+            if self._escape_backend is None:
+                self._escape_backend = Tokenizer.from_str(tokenizer_for_escapes(self._backend.to_str()))
+            return self._escape_backend
+
+    def _read_bytes(self, token_id: int) -> bytes:
+        framed = self._backend.decode([*self._anchor, token_id, *self._anchor])
+        text = framed[self._length_before : len(framed) - self._length_after]
+        if REPLACEMENT_CHARACTER in text:
+            spelling = str(self._backend.id_to_token(token_id))
+            if match := _BYTE_FALLBACK_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_BY_LETTER for letter in spelling):
+                return bytes(_BYTE_BY_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a visible byte as itself, and the others in order from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_BY_LETTER = _byte_level_alphabet()

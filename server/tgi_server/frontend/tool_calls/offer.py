@@ -1,0 +1,110 @@
+"""The tools of one request, checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tgi_server.protocol.errors import ValidationError
+
+MAX_TOOLS = 128
+MAX_NAME_CHARACTERS = 128
+
+_OPEN_ENDED = {"$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties"}
+
+
+class ToolError(ValidationError):
+    error_type = "tool_error"
+
+
+class Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None  # TGI's name for `parameters`
+
+
+class Tool(Struct):
+    function: Function
+    type: str = "function"
+
+
+class ToolOffer(Struct, frozen=True, kw_only=True):
+    tools: Sequence[Mapping[str, Any]]  # for the prompt, with their keys in the user's order
+    schemas: Mapping[str, dict[str, Any]]  # of the arguments, for each tool that may be called
+    required: bool
+    parallel: bool
+    prompt: str | None
+
+
+def offer_tools(
+    tools: Sequence[Mapping[str, Any]],
+    *,
+    only: Sequence[str] | None = None,
+    required: bool = False,
+    parallel: bool = True,
+    prompt: str | None = None,
+) -> ToolOffer:
+    """The prompt shows all of `tools`, even if `only` some may be called."""
+    if not tools:
+        raise ToolError("`tool_choice` asks for a call, but `tools` is empty")
+    if len(tools) > MAX_TOOLS:
+        raise ToolError(f"`tools` must list at most {MAX_TOOLS} tools. Given: {len(tools)}")
+    schemas = {}
+    for index, tool in enumerate(tools):
+        field = f"`tools[{index}]`"
+        function = _read_function(tool, field)
+        if function.name in schemas:
+            raise ToolError(f"{field} repeats the name {function.name!r}")
+        schemas[function.name] = _argument_schema(function.parameters or function.arguments, field)
+    if only is not None:
+        if not only:
+            raise ToolError("`tool_choice` must allow at least one tool")
+        for name in only:
+            if name not in schemas:
+                raise ToolError(
+                    f"`tool_choice` names {name[:MAX_NAME_CHARACTERS]!r}, which is not in `tools`"
+                )
+        schemas = {name: schemas[name] for name in only}
+    shown = [_for_template(tool) for tool in tools]
+    return ToolOffer(tools=shown, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
+
+
+def _read_function(tool: Mapping[str, Any], field: str) -> Function:
+    if (kind := tool.get("type", "function")) != "function":
+        raise ToolError(f"{field} must be of type `function`. Given: {kind!r:.40}")
+    try:
+        function = msgspec.convert(tool, Tool).function
+    except msgspec.ValidationError as error:
+        raise ToolError(f"{field} is malformed: {str(error).replace('`$.', '`')}") from None
+    name = function.name
+    # A call spells the name as it is, often inside a JSON string.
+    if not 1 <= len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or {'"', "\\"} & set(name):
+        raise ToolError(
+            f"{field} needs a name of 1 to {MAX_NAME_CHARACTERS} printable characters, "
+            "without quotes or backslashes"
+        )
+    return function
+
+
+def _argument_schema(parameters: dict[str, Any] | None, field: str) -> dict[str, Any]:
+    schema = {"type": "object", **(parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise ToolError(f"{field} needs `parameters` of type `object`. Given: {schema['type']!r:.40}")
+    schema.pop("x-guidance", None)  # it could move the brace that the reader looks for
+    properties, required = schema.get("properties"), schema.get("required", [])
+    # JSON Schema admits any other key, but a function fails on an argument that it does not have.
+    if isinstance(properties, dict) and isinstance(required, list) and not _OPEN_ENDED & set(schema):
+        schema["additionalProperties"] = not all(
+            isinstance(key, str) and key in properties for key in required
+        )
+    return schema
+
+
+def _for_template(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    arguments = function.pop("arguments", None)
+    if arguments is not None and not function.get("parameters"):
+        function["parameters"] = arguments
+    return {**tool, "type": "function", "function": function}

@@ -1,0 +1,1 @@
+"""The layers that replace or serve those of a stock transformers model."""

@@ -1,0 +1,1 @@
+"""Attention backends, which read and write the paged KV cache."""

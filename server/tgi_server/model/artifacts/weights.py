@@ -1,0 +1,55 @@
+"""An artifact's model: safetensors in the served precision, with nothing left to merge."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tgi_server.config.config import Config
+from tgi_server.layers.linear import is_transposed
+from tgi_server.model.building import weightless_model
+from tgi_server.model.checkpoint import DTYPE_KEYS, Checkpoint
+from tgi_server.model.files.repository import read_json
+from tgi_server.model.lora.base_weights import read_merged
+from tgi_server.model.saving import save_description, save_weights
+from tgi_server.model.source import Source
+from tgi_server.model.structure import inspect_model
+
+
+def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
+    folder.mkdir()
+    if not config.random_weights:
+        save_weights(folder, _converted(checkpoint, config, getattr(torch, dtype)))
+    described = read_json(checkpoint.folder / "config.json") | json.loads(config.config_override or "{}")
+    described.pop("quantization_config", None)
+    save_description(folder, checkpoint, described | dict.fromkeys(DTYPE_KEYS, dtype))
+
+
+def _converted(checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Under their stored names, which every release of transformers reads."""
+    structure, reader = inspect_model(checkpoint, config), checkpoint.weights()
+    assert reader is not None
+    model = weightless_model(checkpoint.model_config, config.trust_remote_code, structure.spec.runner)
+    merge = read_merged(config, checkpoint, structure)
+    source = Source(model, reader, dtype, merge=merge)
+    written: set[str] = set()
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        owner, _, kind = name.rpartition(".")
+        turned, stored = (
+            kind == "weight" and is_transposed(model.get_submodule(owner)),
+            source.stored_name(name),
+        )
+        if stored is not None and stored in written:  # it is tied, and only a merged adapter can set it apart
+            if merge is None or torch.equal(source.read(name), reader.read(stored).to(dtype)):
+                continue
+            stored = name
+        tensor = source.read(name, transpose=turned)
+        assert stored is not None
+        written.add(stored)
+        yield stored, tensor.T if turned else tensor
+    for stored in reader:
+        if stored not in written:
+            tensor = reader.read(stored)
+            yield stored, tensor.to(dtype) if tensor.is_floating_point() and tensor.dim() > 1 else tensor

@@ -1,0 +1,84 @@
+"""A checkpoint's tensors, one at a time, from safetensors or from pickles."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tgi_server.model.files.repository import first_line
+from tgi_server.protocol.errors import StartupError
+
+
+class WeightReader:
+    def __init__(self, files: list[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        self._last_pickle: dict[Path, dict[str, torch.Tensor]] = {}
+        for path in files:
+            self._files.update(dict.fromkeys(self._names(path), path))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def is_packed(self, name: str) -> bool:
+        """If so, it is [outputs, inputs] even where its layer holds it the other way round."""
+        return False
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        path = self._files[name]
+        if _is_pickle(path):
+            return tuple(self._unpickled(path)[name].shape)
+        with safe_open(path, "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+        """Only the pages that `index` touches are read."""
+        path, index = self._files[name], index[: len(self.shape(name))]
+        if _is_pickle(path):
+            return self._unpickled(path)[name][index].detach().clone(memory_format=torch.contiguous_format)
+        # Opened anew each time: a mapping that stayed open would keep every page read so far resident.
+        with safe_open(path, "pt") as file:
+            return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+    def _names(self, path: Path) -> list[str]:
+        if _is_pickle(path):
+            return list(self._unpickled(path))
+        try:
+            with safe_open(path, "pt") as file:
+                return list(file.keys())
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, error) from None
+
+    def _unpickled(self, path: Path) -> dict[str, torch.Tensor]:
+        if path not in self._last_pickle:
+            self._last_pickle.clear()  # before the next is read, so that one file at most is in memory
+            self._last_pickle[path] = _unpickle(path)
+        return self._last_pickle[path]
+
+
+def _is_pickle(path: Path) -> bool:
+    return path.suffix != ".safetensors"
+
+
+def _unpickle(path: Path) -> dict[str, torch.Tensor]:
+    """`weights_only` runs no code from the file. torch's format before 1.6 cannot be mapped."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise StartupError(
+            f"{path} is damaged, or holds more than tensors and could run code: use safetensors weights."
+        ) from None
+    except Exception as error:
+        raise _damaged(path, error) from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold named tensors: save the model with save_pretrained.")
+    return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
+
+
+def _damaged(path: Path, error: Exception) -> StartupError:
+    return StartupError(f"{path} is damaged ({first_line(error)}): delete it and fetch it again.")

@@ -1,0 +1,1 @@
+"""How tensor and pipeline parallelism split a model between ranks."""

@@ -1,0 +1,161 @@
+"""One rank's part of the stock model: the layers of its stage, and of those the slices of its shard."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from tgi_server.config.parallel import RankInfo
+from tgi_server.layers.decoder import LayerCall
+from tgi_server.layers.linear import frozen
+from tgi_server.layers.tensor_parallel import SharedHead, SharedTable, Summed
+from tgi_server.model.parallel.tensor_plan import Sharding, local_heads, plan_shard
+from tgi_server.model.partition import Cut, ModelPartition
+from tgi_server.model.parts import ModelParts
+from tgi_server.model.structure import ModelStructure
+from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.specs import LinearSpec, ModelSpec
+from tgi_server.protocol.errors import ConfigError
+
+
+class StageParts(ModelParts):
+    """A later stage starts from `incoming`, a fixed buffer that the stage before it fills."""
+
+    def __init__(self, model: Any, structure: ModelStructure, layers: range) -> None:
+        super().__init__(model, structure)
+        self._own = slice(layers.start, layers.stop)
+        self.layers = self.layers[self._own]
+        self.incoming: Tensor | None = None
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
+        if self.incoming is None:
+            hidden, calls = super().embed(token_ids, positions)
+        else:
+            hidden = self.incoming[None, : len(token_ids)].clone()
+            # The model still works out what its layers need of the positions.
+            inputs = {"inputs_embeds": self._like_embeddings(hidden).clone(), "position_ids": positions[None]}
+            calls = [call for _, call in self._call(self.model.base_model, None, **inputs)[1]]
+        return hidden, calls[self._own]
+
+
+class RankPartition(ModelPartition):
+    def __init__(self, structure: ModelStructure, rank_info: RankInfo) -> None:
+        mesh, count = rank_info.mesh, structure.spec.layers
+        if mesh.pipeline > count:
+            raise ConfigError(
+                f"--pipeline-parallel-size {mesh.pipeline} exceeds the model's layers: give 1 to {count}."
+            )
+        # The last stage has the head as well, so it gets the fewest.
+        self.layers = range(
+            *(ceil_div(count * stage, mesh.pipeline) for stage in (rank_info.stage, rank_info.stage + 1))
+        )
+        self._structure = structure
+        self._rank_info = rank_info
+        self._sharding = (
+            plan_shard(structure, rank_info.shard, mesh.tensor) if mesh.tensor > 1 else Sharding({}, [], {})
+        )
+        others = [f"{structure.layers_name}.{index}" for index in range(count) if index not in self.layers]
+        self._absent_layers = others
+        self._absent = (
+            *(f"{name}." for name in others),
+            *[f"{structure.table_name}."] * (rank_info.stage > 0),
+            *[f"{structure.head_name}."] * (rank_info.stage < mesh.pipeline - 1),
+        )
+
+    def holds(self, name: str) -> bool:
+        return not f"{name}.".startswith(self._absent)
+
+    def cut(self, name: str) -> Cut | None:
+        return self._sharding.cuts.get(name)
+
+    def spec(self) -> ModelSpec:
+        whole, shards = self._structure.spec, self._rank_info.mesh.tensor
+        linears = {each.name: self._cut_linear(each) for each in whole.linears if self.holds(each.name)}
+        weights, groups = {f"{linear.name}.weight" for linear in whole.linears}, []
+        for group in whole.cache_groups:
+            heads, kv_heads = local_heads(group, shards)
+            if layers := tuple(index - self.layers.start for index in group.layers if index in self.layers):
+                groups.append(replace(group, layers=layers, heads=heads, kv_heads=kv_heads))
+        joined = (names for names in self._structure.linear_groups if names[0] in linears)
+        return replace(
+            whole,
+            widest_activation=max(
+                sum(linears[name].outputs for name in names) for names in joined if linears[names[0]].in_layer
+            ),
+            linear_parameters=sum(linear.outputs * linear.inputs for linear in linears.values()),
+            other_parameters=sum(
+                math.prod(self.cut_shape(name, shape))
+                for name, shape in self._structure.parameters.items()
+                if name not in weights and self.holds(name)
+            ),
+            cache_groups=tuple(groups),
+            linears=tuple(linears.values()),
+        )
+
+    def cut_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        cut = self.cut(name)
+        return shape if cut is None else (*shape[: cut.axis], cut.size, *shape[cut.axis + 1 :])
+
+    def strip(self, model: Any) -> None:
+        structure = self._structure
+        for name in self._absent_layers:
+            layer = model.get_submodule(name)
+            layer._modules.clear()
+            layer._parameters.clear()
+        if not self.holds(structure.table_name):
+            model.get_submodule(structure.table_name).weight = frozen(torch.zeros(0))
+        if not self.holds(structure.head_name):
+            model.set_submodule(structure.head_name, nn.Identity())
+        for name in filter(self.holds, self._sharding.summed):
+            if self._rank_info.shard:  # the sum must have it once
+                model.get_submodule(name).bias = None
+        for name, group in self._sharding.attentions.items():
+            if self.holds(name):
+                _set_heads(
+                    model.get_submodule(name),
+                    *local_heads(group, self._rank_info.mesh.tensor),
+                    group.head_dim,
+                )
+
+    def take_apart(self, model: Any, structure: ModelStructure) -> StageParts:
+        shard, shards = self._rank_info.shard, self._rank_info.mesh.tensor
+        for name in dict.fromkeys(
+            _summed_at(model, name) for name in self._sharding.summed if self.holds(name)
+        ):
+            model.set_submodule(name, Summed(model.get_submodule(name)))
+        if shards > 1 and self.holds(name := structure.table_name):
+            size = structure.parameters[f"{name}.weight"][0]
+            model.set_submodule(name, SharedTable(model.get_submodule(name), size, shard, shards))
+        if shards > 1 and self.holds(name := structure.head_name):
+            model.set_submodule(
+                name, SharedHead(model.get_submodule(name), structure.spec.vocab_size, shards)
+            )
+        return StageParts(model, structure, self.layers)
+
+    def _cut_linear(self, linear: LinearSpec) -> LinearSpec:
+        outputs, inputs = self.cut_shape(f"{linear.name}.weight", (linear.outputs, linear.inputs))
+        return replace(linear, outputs=outputs, inputs=inputs)
+
+
+def _summed_at(model: Any, name: str) -> str:
+    """Experts are mixed by weights that all shards agree on, so one sum serves them all."""
+    block, found, _ = name.partition(".experts.")
+    is_mixed_there = found and type(model.get_submodule(f"{block}.experts")) is not nn.ModuleList
+    return f"{block}.experts" if is_mixed_there else name
+
+
+def _set_heads(attention: Any, heads: int, kv_heads: int, head_dim: int) -> None:
+    """Most families count their heads from a tensor's size. The others read one of these."""
+    counts = {
+        "num_heads": heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "split_size": heads * head_dim,
+    }
+    vars(attention).update({name: count for name, count in counts.items() if name in vars(attention)})
+    if hasattr(attention, "config"):
+        attention.config = copy.copy(attention.config)
+        attention.config.num_attention_heads, attention.config.num_key_value_heads = heads, kv_heads

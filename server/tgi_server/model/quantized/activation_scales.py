@@ -1,0 +1,52 @@
+"""AWQ's scales after an activation function.
+
+Where an MLP has no gate to fold them into, AutoAWQ divides the activation's output by a stored vector.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tgi_server.layers.linear import linear_sizes
+from tgi_server.model.files.weight_reader import WeightReader
+from tgi_server.model.partition import ModelPartition
+from tgi_server.model.source import Source
+from tgi_server.protocol.errors import StartupError
+
+_ACTIVATION_NAMES = ("act", "gelu_impl")
+
+
+class ScaledActivation(nn.Module):
+    def __init__(self, activation: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.activation = activation
+        self.register_buffer("scales", scales, persistent=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.activation(inputs) / self.scales
+
+
+def add_activation_scales(
+    model: Any, source: Source, reader: WeightReader | None, share: ModelPartition, dtype: torch.dtype
+) -> None:
+    """Wraps each activation that has stored scales. They are not folded into the next layer's weight,
+    because an adapter on that layer must see the scaled input."""
+    for name, activation in list(model.named_modules()):
+        block, _, own = name.rpartition(".")
+        if (
+            reader is None
+            or own not in _ACTIVATION_NAMES
+            or not (stored := source.stored_name(f"{name}.scales"))
+        ):
+            continue
+        scales, sizes = reader.read(stored), linear_sizes(model.get_submodule(block))
+        before = next((layer for layer, (outputs, _) in sizes.items() if (outputs,) == scales.shape), None)
+        if before is None:
+            raise StartupError(
+                f"{stored} is {tuple(scales.shape)} in the weights, and no layer before it has that many "
+                "outputs: they do not belong with this config.json."
+            )
+        if (cut := share.cut(f"{block}.{before}.weight")) is not None:
+            scales = cut.take(scales, 0)
+        model.set_submodule(name, ScaledActivation(activation, scales.to(dtype, copy=True)))

@@ -1,0 +1,180 @@
+"""Learns a model's structure by running it without weights, so that no family needs code of ours."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import transformers
+from msgspec.structs import replace
+from packaging.version import Version
+from torch import nn
+
+from tgi_patches.series import PatchError
+from tgi_server.config.config import Config
+from tgi_server.layers.linear import is_linear, linear_sizes
+from tgi_server.model.attention_checks import Lengths, check_dense, check_paged
+from tgi_server.model.building import weightless_model
+from tgi_server.model.probes import BYPASSES, FallbackProbe, PagedProbe, UnsupportedError
+from tgi_server.model.purpose import refuse_non_generator
+from tgi_server.model.weightless import autocast_on_meta
+from tgi_server.planner.limits import wanted_context
+from tgi_server.planner.specs import DTYPE_BYTES, KVCacheSpec, LinearSpec, ModelSpec, RunnerKind
+from tgi_server.protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from tgi_server.model.checkpoint import Checkpoint
+
+# No device defaults --max-batch-prefill-tokens to more, and a model is studied before its device is opened.
+_LARGEST_DEFAULT_STEP = 2048
+# Kinds of layer that explain a failure better than the error does.
+_RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
+_KEEPS_STATE = "it keeps a recurrent state"
+_LLAMA_4_FIXED = Version("4.56.1")
+
+
+class ModelStructure(NamedTuple):
+    spec: ModelSpec
+    layers_name: str
+    layers_return_tuples: bool
+    # Every linear layer's name. Those of one group read the same input, in this order.
+    linear_groups: tuple[tuple[str, ...], ...]
+    family: str
+    table_name: str  # of the token embedding
+    head_name: str
+    parameters: dict[str, tuple[int, ...]]  # a tied one is there under each of its names
+    attentions: dict[str, int]  # each module that attends, with its layer
+    tensor_plan: dict[str, str]  # transformers' own
+
+    def attention_of(self, module_name: str) -> KVCacheSpec | None:
+        layer = self.attentions.get(module_name)
+        return next((group for group in self.spec.cache_groups if layer in group.layers), None)
+
+
+def inspect_model(
+    checkpoint: "Checkpoint", config: Config, fallback: Callable[[str], RunnerKind] = lambda _: "dense"
+) -> ModelStructure:
+    """`fallback` readies the runner for a family that the paged one cannot serve, and says which it is."""
+    refuse_non_generator(checkpoint.whole_config, checkpoint.folder, config.model_id)
+    model_config, reason = checkpoint.model_config, BYPASSES
+    refusal = f"This {model_config.model_type} model cannot be served"
+    if model_config.model_type.startswith("llama4") and Version(transformers.__version__) < _LLAMA_4_FIXED:
+        raise StartupError(
+            f"{refusal}: in transformers {transformers.__version__}, its experts weight each token by other "
+            f"tokens' scores. Install transformers {_LLAMA_4_FIXED} or later."
+        )
+    try:
+        try:
+            return _study(model_config, config, "paged")
+        except (PatchError, StartupError):
+            raise
+        except Exception as error:
+            if isinstance(error, UnsupportedError) or _has_the_interface(model_config):
+                reason = _describe(error)
+        structure = _study(model_config, config, fallback(model_config.model_type))
+        return structure._replace(spec=replace(structure.spec, runner_reason=f"the fallback, as {reason}"))
+    except PatchError as error:
+        raise StartupError(f"{refusal}: {error}.") from None
+    except StartupError:
+        raise
+    except Exception as error:
+        causes = "; and ".join(each for each in dict.fromkeys([reason, _describe(error)]) if each != BYPASSES)
+        if _RECURRENT.search(str(getattr(model_config.get_text_config(), "layer_types", ""))):
+            causes = _KEEPS_STATE
+        raise StartupError(f"{refusal}: {causes}. docs/models.md lists those that can.") from error
+
+
+def checkpoint_dtype(config: Any) -> str:
+    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    name = str(dtype).removeprefix("torch.")
+    return name if DTYPE_BYTES.get(name, 1) > 1 else "float32"
+
+
+def _has_the_interface(model_config: Any) -> bool:
+    """By its own word, which is only good for explaining a failure."""
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model_config), None)
+    return getattr(model_class, "_supports_attention_backend", True)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    text = next(iter(str(error).splitlines()), "")[:200].rstrip(".")
+    if "meta tensor" in text or "mat_a" in text:  # the second is from the stock experts' grouped product
+        return "its step branches on tensor values (as expert routing does), and no patch covers that"
+    return f"it does not run as a causal model on static shapes ({type(error).__name__}: {text})"
+
+
+def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStructure:
+    model = weightless_model(model_config, settings.trust_remote_code, runner)
+    config = model.config
+    if getattr(model, "_is_stateful", False):
+        raise UnsupportedError(_KEEPS_STATE)
+    layers_name = _find_layers(model)
+    layers = model.get_submodule(layers_name)
+    with torch.device("meta"), torch.no_grad(), autocast_on_meta():
+        probe = PagedProbe(model, layers) if runner == "paged" else FallbackProbe(model, layers, runner)
+
+    probe.remove_hooks()
+    linears = linear_sizes(model)
+    groups = probe.linear_groups(list(linears))
+    spec = ModelSpec(
+        checkpoint_dtype=checkpoint_dtype(model_config),
+        max_positions=getattr(config, "max_position_embeddings", None)
+        or getattr(config, "max_seq_len", None),
+        vocab_size=probe.vocab_size,
+        hidden_size=probe.hidden_size,
+        widest_activation=max(
+            sum(linears[name][0] for name in group) for group in groups if group[0].startswith(layers_name)
+        ),
+        linear_parameters=sum(outputs * inputs for outputs, inputs in linears.values()),
+        other_parameters=sum(
+            parameter.numel()
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if not (is_linear(module) and name == "weight")
+        ),
+        cache_groups=probe.cache_groups(),
+        linears=tuple(
+            LinearSpec(name=name, outputs=outputs, inputs=inputs, in_layer=name.startswith(layers_name))
+            for name, (outputs, inputs) in linears.items()
+        ),
+        runner=runner,
+    )
+    names = {module: name for name, module in model.named_modules()}
+    structure = ModelStructure(
+        spec=spec,
+        layers_name=layers_name,
+        layers_return_tuples=probe.layers_return_tuples,
+        linear_groups=groups,
+        family=config.model_type,
+        table_name=names[model.get_input_embeddings()],
+        head_name=names[model.get_output_embeddings()],
+        parameters={name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)},
+        attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
+        tensor_plan=dict(getattr(config, "base_model_tp_plan", None) or {}),
+    )
+    # The checks come last, as they alter the model.
+    lengths = _served_lengths(settings, spec)
+    with torch.no_grad(), autocast_on_meta():
+        if runner == "paged":
+            probe.set_windows(check_paged(model, spec.max_positions, lengths))
+        elif runner == "dense":
+            check_dense(model, probe.kinds, lengths)
+    return structure._replace(spec=replace(spec, cache_groups=probe.cache_groups()))
+
+
+def _served_lengths(config: Config, model: ModelSpec) -> Lengths:
+    sequence = wanted_context(config, model) - 1  # a request's last token is never fed back
+    step = max(config.max_batch_prefill_tokens or _LARGEST_DEFAULT_STEP, config.max_batch_size or 0)
+    training = min(config.max_training_tokens, model.max_positions or config.max_training_tokens)
+    if config.fine_tuning:
+        return Lengths(max(sequence, training), step + training)
+    return Lengths(sequence, step)
+
+
+def _find_layers(model: Any) -> str:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return name
+    raise UnsupportedError("it has no list of decoder layers")

@@ -1,0 +1,1 @@
+"""The vision encoders of multimodal models, and how they are loaded."""

@@ -1,0 +1,157 @@
+"""A plan for people and for programs."""
+
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import asdict
+from rich.table import Table
+from rich.text import Text
+
+from tgi_server.planner.buckets import Bucket, training_lengths
+from tgi_server.planner.planner import Plan, RankPlan
+from tgi_server.utils.sizes import format_bytes
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    limits, buckets = plan.limits, plan.buckets
+    return {
+        "format_version": 1,
+        "device": plan.device.name,
+        "device_reason": plan.device.choice_reason,
+        "dtype": plan.device.dtype,
+        "kv_cache_dtype": plan.device.cache_dtype,
+        "quantization": _describe_weights(plan) if plan.device.quantization.linears else None,
+        "unchecked": list(plan.device.quantization.unchecked),
+        "execution": plan.device.execution,
+        "execution_reason": plan.device.execution_reason,
+        "runner": plan.model.runner,
+        "image_tile_pixels": plan.model.vision and plan.model.vision.tile_pixels,
+        "max_input_tokens": limits.max_input_tokens,
+        "max_total_tokens": limits.max_total_tokens,
+        "max_batch_prefill_tokens": limits.max_batch_prefill_tokens,
+        "max_batch_total_tokens": limits.max_batch_total_tokens,
+        "max_batch_size": limits.max_batch_size,
+        "speculate": limits.draft_tokens,
+        "block_size": limits.block_size,
+        "kv_cache_blocks": limits.pool_blocks,
+        "kv_cache_tokens": limits.pool_blocks * limits.block_size,
+        "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
+        "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
+        "sample_rows": [shape.tokens for shape in buckets.sample],
+        "adapter_slots": plan.model.adapters.slots,
+        "adapter_rank": plan.model.adapters.rank,
+        "training_lengths": training_lengths(plan.model, plan.device),
+        "memory_bytes": asdict(plan.memory),
+        "mesh": asdict(plan.mesh),
+        "ranks": _ranks(plan),
+    }
+
+
+def _ranks(plan: Plan) -> list[dict[str, Any]]:
+    mesh, ranks = plan.mesh, plan.ranks or (RankPlan(0, plan.model.layers - 1, plan.memory),)
+    return [
+        {
+            "card": plan.device.cards[rank_info.index] if rank_info.index < len(plan.device.cards) else None,
+            "replica": replica,
+            "role": mesh.role(replica),
+            "stage": rank_info.stage,
+            "shard": rank_info.shard,
+            "layers": [rank.first_layer, rank.last_layer],
+            "memory_bytes": asdict(rank.memory),
+        }
+        for replica in range(mesh.data)
+        for rank_info, rank in zip(mesh.rank_infos(replica), ranks, strict=True)
+    ]
+
+
+def _adapter_rows(plan: Plan) -> list[tuple[str, str]]:
+    room, lengths, memory = plan.model.adapters, training_lengths(plan.model, plan.device), plan.memory
+    rows = {
+        "Adapters": room.slots
+        and f"{format_bytes(memory.adapters)} of that: {room.slots} slots of rank {room.rank}",
+        "Training": lengths
+        and f"{format_bytes(memory.training)} of that: {', '.join(map(str, lengths))} tokens",
+    }
+    return [(name, str(text)) for name, text in rows.items() if text]
+
+
+def _mesh_rows(plan: Plan) -> list[tuple[str, str]]:
+    if (mesh := plan.mesh).size == 1:
+        return []
+    rows = [
+        (
+            "ParallelLayout",
+            f"{mesh.size} ranks: data {mesh.data} x pipeline {mesh.pipeline} x tensor {mesh.tensor}",
+        )
+    ]
+    for index, rank in enumerate(_ranks(plan)):
+        role = "" if rank["role"] == "both" else f" ({rank['role']})"
+        card = "" if rank["card"] is None else f"card {rank['card']}, "
+        memory = {name: format_bytes(size) for name, size in rank["memory_bytes"].items()}
+        place = "replica {replica}{0}, layers {layers[0]}-{layers[1]}, shard {shard}".format(role, **rank)
+        sizes = "{total} of {available} (weights {weights}, KV cache {kv_cache})".format_map(memory)
+        rows.append((f"Rank {index}", f"{card}{place}: {sizes}"))
+    return rows
+
+
+def describe(plan: Plan) -> list[tuple[str, str]]:
+    device, limits, buckets = plan.device, plan.limits, plan.buckets
+    memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
+    side = plan.model.vision and plan.model.vision.tile_pixels
+    return [
+        ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
+        ("Execution", f"{device.execution} ({device.execution_reason})"),
+        ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
+        *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
+        *_quantization_rows(plan),
+        ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
+        ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.decode_rows} rows"),
+        *([("Drafts", f"up to {limits.draft_tokens} tokens a request")] if limits.draft_tokens else []),
+        (
+            "KV cache",
+            f"{limits.pool_blocks * limits.block_size} tokens, "
+            f"in {limits.pool_blocks} blocks of {limits.block_size}",
+        ),
+        ("Prefill shapes", f"{len(buckets.prefill)}, as tokens [context blocks]: {_list(buckets.prefill)}"),
+        ("Decode shapes", f"{len(buckets.decode)}, as rows [blocks]: {_list(buckets.decode)}"),
+        ("Sampling rows", ", ".join(str(shape.tokens) for shape in buckets.sample)),
+        (
+            "Memory",
+            "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
+            "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
+        ),
+        *_adapter_rows(plan),
+        *_mesh_rows(plan),
+    ]
+
+
+def _describe_weights(plan: Plan) -> str:
+    quantization = plan.device.quantization
+    count = sum(linear.name in quantization.linears for linear in plan.model.linears)
+    return f"{count} of {len(plan.model.linears)} linear layers, {quantization.method}"
+
+
+def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:
+    quantization = plan.device.quantization
+    rows = {
+        f"{quantization.format} weights": quantization.linears and _describe_weights(plan),
+        f"{'int8' if quantization.cache_dtype == 'int8' else 'FP8'} cache": quantization.cache_dtype,
+        "Not checked": "; ".join(quantization.unchecked),
+    }
+    return [(name, str(text)) for name, text in rows.items() if text]
+
+
+def as_table(plan: Plan) -> Table:
+    table = Table(show_header=False, box=None, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column()
+    for name, text in describe(plan):
+        table.add_row(name, Text(text))
+    return table
+
+
+def _list(shapes: tuple[Bucket, ...]) -> str:
+    return ", ".join(
+        f"{tokens} [{' '.join(str(shape.blocks) for shape in group)}]"
+        for tokens, group in groupby(shapes, key=lambda shape: shape.tokens)
+    )

@@ -1,0 +1,128 @@
+"""What a plan needs to know of the model and of the device."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
+TRAINING_HEAD_ROWS = 64  # in one piece
+CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
+
+
+class KVCacheSpec(Struct, frozen=True, kw_only=True):
+    """Layers whose attention is alike. All groups share one table of blocks."""
+
+    layers: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # a token sees this many tokens, itself included
+    softcap: float | None = None  # scores are squeezed to within this
+
+
+class LinearSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    outputs: int
+    inputs: int
+    in_layer: bool  # not the head, or a projection beside it
+
+
+class LoRASpec(Struct, frozen=True):
+    slots: int = 0
+    rank: int = 0
+    linears: frozenset[str] = frozenset()  # those that have slots
+    training_tokens: int = 0
+    shares_passes: bool = False
+
+
+class VisionSpec(Struct, frozen=True, kw_only=True):
+    """An image is cut into tiles, which go through the tower one at a time."""
+
+    parameters: int
+    tile_pixels: int  # along a side
+    workspace_values: int
+
+
+# The last two are the fallback runner's, on transformers' model classes and on optimum-habana's.
+RunnerKind = Literal["paged", "dense", "optimum-habana"]
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    checkpoint_dtype: str
+    max_positions: int | None
+    vocab_size: int
+    hidden_size: int
+    widest_activation: int
+    linear_parameters: int  # a head tied to the embedding counts here and below: it is packed apart
+    other_parameters: int
+    cache_groups: tuple[KVCacheSpec, ...]
+    linears: tuple[LinearSpec, ...] = ()
+    adapters: LoRASpec = LoRASpec()
+    runner: RunnerKind = "paged"
+    runner_reason: str = "its layers use transformers' attention interface"
+    vision: VisionSpec | None = None
+
+    @property
+    def uses_fallback(self) -> bool:
+        return self.runner != "paged"
+
+    @property
+    def linears_by_name(self) -> dict[str, LinearSpec]:
+        return {linear.name: linear for linear in self.linears}
+
+    @property
+    def adapted_linears(self) -> list[LinearSpec]:
+        return [linear for linear in self.linears if linear.name in self.adapters.linears]
+
+    @property
+    def layers(self) -> int:
+        return sum(len(group.layers) for group in self.cache_groups)
+
+    @property
+    def cached_values_per_token(self) -> int:
+        return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
+
+    @property
+    def attention_flops_per_pair(self) -> int:
+        """Of one token attending to one other."""
+        return sum(4 * len(group.layers) * group.heads * group.head_dim for group in self.cache_groups)
+
+
+class Quantization(Struct, frozen=True, kw_only=True):
+    linears: frozenset[str] = frozenset()  # those whose weights take a byte each
+    format: str = "FP8"
+    method: str = ""
+    cache_dtype: str | None = None
+    unchecked: tuple[str, ...] = ()  # what a plan on paper has taken on trust
+
+
+class DeviceSpec(Struct, frozen=True, kw_only=True):
+    """Of the device as it is set up for one model."""
+
+    name: str
+    execution: str
+    execution_reason: str
+    dtype: str  # of the KV cache and the stored weights, unless they are quantized
+    linear_dtype: str  # wider than `dtype` where no kernel reads that
+    activation_dtype: str
+    attends_in_place: bool  # its cost then ignores the padded length of the block list
+    available_bytes: int
+    runtime_bytes: int  # held whatever the model: libraries, the compiler, the tokenizer
+    default_block_size: int
+    default_prefill_tokens: int
+    default_cache_bytes: int | None  # None: all that is free
+    choice_reason: str = ""
+    computes_on_host: bool = False  # if so, a busy host processor shows that a step is progressing
+    cards: tuple[str, ...] = ()  # that the ranks of a mesh take, in order, where that is known
+    graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
+    prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
+    quantization: Quantization = Quantization()
+
+    def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":
+        stored = CACHE_DTYPES.get(kv_cache_dtype or "")
+        return replace(self, quantization=replace(self.quantization, cache_dtype=stored))
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.quantization.cache_dtype or self.dtype

@@ -1,0 +1,68 @@
+"""The file that holds one model's histogram, and the shapes that were tuned to it."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from tgi_server.config.compile_cache import configured_cache
+from tgi_server.config.config import Config
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Bucket, multiples, with_shapes
+from tgi_server.planner.manual_buckets import is_by_hand
+from tgi_server.planner.planner import Plan
+from tgi_server.utils.atomic_files import write_whole
+
+logger = logging.getLogger(__name__)
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format_version: Literal[1] = 1
+    needs: list[tuple[Bucket, int]] = []
+    tuned: list[Bucket] | None = None  # without the two largest, which follow from each launch's limits
+
+
+class Store:
+    def __init__(self, config: Config, plan: Plan) -> None:
+        folder = Path(config.model_id)
+        model = str(folder.resolve()) if folder.is_dir() else config.model_id
+        sizes = plan.device.attends_in_place, plan.limits.block_size, multiples(config, plan.limits)
+        name = hashlib.sha256(repr((model, plan.device.name, sizes)).encode(errors="replace")).hexdigest()
+        self.path = configured_cache(config) / "shapes" / f"{name[:24]}.json"
+
+    def read(self) -> Record:
+        """Raises OSError, or msgspec's DecodeError for a file that is damaged or from a later release."""
+        try:
+            return msgspec.json.decode(self.path.read_bytes(), type=Record)
+        except (FileNotFoundError, NotADirectoryError):
+            return Record()
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[Record]:
+        """Replicas may share the folder."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            record = self.read()
+            yield record
+            write_whole(self.path, msgspec.json.encode(record))
+
+
+def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
+    if not config.tuned_shapes or plan.model.uses_fallback or is_by_hand(config):
+        return plan
+    store = Store(config, plan)
+    try:
+        tuned = store.read().tuned
+    except (OSError, msgspec.DecodeError) as error:
+        logger.warning("%s cannot be read (%s), so the shapes are not tuned. Delete it.", store.path, error)
+        return plan
+    if tuned is None:
+        return plan
+    logger.info("Using the tuned shapes in %s; --tuned-shapes false ignores them.", store.path)
+    return replace(plan, buckets=with_shapes(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2]))

@@ -1,0 +1,155 @@
+"""The CPU as a device."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from tgi_server.config.compatibility import refuse_settings
+from tgi_server.config.config import Config, Execution
+from tgi_server.layers.attention.backend import AttentionBackend
+from tgi_server.layers.collectives import OrderedCollectives
+from tgi_server.layers.decoder import LayerInputs, Layers
+from tgi_server.layers.linear import PackedLinear
+from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
+from tgi_server.planner.limits import Limits
+from tgi_server.planner.specs import DeviceSpec, ModelSpec, Quantization
+from tgi_server.platforms import dynamo
+from tgi_server.platforms.cpu import attention, compiler, host, native
+from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
+from tgi_server.platforms.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear
+from tgi_server.platforms.cpu.lora import NativeLoRASlots
+from tgi_server.platforms.cpu.native_build import BuildError
+from tgi_server.platforms.interface import Device, Function
+from tgi_server.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# Fitted to the peaks in docs/doctor.md.
+_RUNTIME_BYTES = 480 * 2**20
+_FOR_KERNELS = "install g++, and leave out --disable-custom-kernels"
+
+
+class CpuDevice(Device):
+    torch_device = torch.device("cpu")
+    collectives = OrderedCollectives("gloo")
+
+    def __init__(
+        self, config: Config, model: ModelSpec, build: "Future[Path] | None", ranks_here: int = 1
+    ) -> None:
+        if quota := host.core_quota():
+            torch.set_num_threads(min(quota, torch.get_num_threads()))
+        self._has_kernels = build is not None and _load_kernels(build)
+        if config.execution == "graphs":
+            given = {"--execution graphs": config.kv_cache_dtype or model.uses_fallback}
+            refuse_settings(given, "the CPU's graphs need the paged runner, and a cache of 16 bits or more")
+        suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
+        attends_in_place = self._has_kernels and suits_kernel and config.kv_cache_dtype is None
+        execution, reason = _choose_execution(config.execution, attends_in_place)
+        self._execution_was_asked = config.execution is not None
+        self._recorded: list[RecordedLayers] = []
+        dtype = config.dtype or model.checkpoint_dtype
+        self.spec = DeviceSpec(
+            name="cpu",
+            execution=execution,
+            execution_reason=reason,
+            dtype=dtype,
+            linear_dtype=dtype if self._has_kernels else "float32",
+            activation_dtype="float32",
+            attends_in_place=attends_in_place,
+            # What this process has taken so far is part of the plan's runtime.
+            available_bytes=config.device_memory or host.free_memory() // ranks_here + _own_memory(),
+            runtime_bytes=_RUNTIME_BYTES,
+            computes_on_host=True,
+            default_block_size=16,
+            # More would be no faster, and running streams wait for each chunk.
+            default_prefill_tokens=512,
+            default_cache_bytes=2 * 2**30,
+            quantization=_quantization(config, model, self._has_kernels),
+        )
+        self.quantizer = Int8Quantizer(self.spec.quantization.linears)
+
+    def compilations(self) -> int:
+        return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)
+
+    def hardware(self) -> str:
+        return f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+
+    def peak_memory(self) -> int:
+        return host.peak_resident_memory()
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        if self._has_kernels:
+            return NativeLinear(weight, bias)
+        if torch.backends.mkldnn.is_available() and self.spec.execution == "eager":
+            return OneDnnLinear(weight, bias)
+        return super().pack_linear(weight, bias)
+
+    def make_attention(self, limits: Limits) -> AttentionBackend:
+        return (
+            attention.NativeAttention(limits)
+            if self.spec.attends_in_place
+            else super().make_attention(limits)
+        )
+
+    def make_lora_slots(self, sizes: LoRASlotSizes) -> LoRASlots:
+        return (NativeLoRASlots if self._has_kernels else LoRASlots)(sizes, torch.float32, self.torch_device)
+
+    def accelerate_layer(self, run_layer: Function) -> Function:
+        return compiler.compile_layer(run_layer) if self.spec.execution == "compile" else run_layer
+
+    def accelerate_layers(self, layers: Layers) -> Callable[[LayerInputs], Tensor]:
+        if self.spec.execution != "graphs":
+            return layers.run
+        self._recorded.append(RecordedLayers(layers, may_fall_back=not self._execution_was_asked))
+        return self._recorded[-1]
+
+    def sort_descending(self, values: Tensor) -> Tensor:
+        # numpy's sort is vectorised, and torch's is not.
+        return torch.from_numpy(np.sort(values.numpy())).flip(-1)
+
+
+def _own_memory() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def _load_kernels(build: "Future[Path]") -> bool:
+    try:
+        native.load(build.result())
+    except (BuildError, OSError) as error:
+        logger.warning("The CPU kernels are off, as %s. Carrying on with torch's slower operators.", error)
+        return False
+    return True
+
+
+def _quantization(config: Config, model: ModelSpec, has_kernels: bool) -> Quantization:
+    if config.quantize != "int8":
+        return Quantization()
+    if not has_kernels:
+        raise ConfigError(f"--quantize int8 needs the CPU kernels: {_FOR_KERNELS}.")
+    # The head alone would add half as much error again.
+    names = frozenset(linear.name for linear in model.linears if linear.in_layer)
+    return Quantization(linears=names, format="int8", method="a scale for each output")
+
+
+def _choose_execution(asked: Execution | None, has_kernels: bool) -> tuple[Execution, str]:
+    if asked == "graphs" and not has_kernels:
+        raise ConfigError(
+            "--execution graphs needs the CPU kernels, and heads whose size is a multiple of 16: "
+            f"{_FOR_KERNELS}, or use compile or eager."
+        )
+    if asked == "compile" and (obstacle := compiler.obstacle()):
+        raise ConfigError(f"--execution compile cannot work, as {obstacle}. Or use --execution eager.")
+    if asked is not None:
+        return asked, "as --execution asks"
+    return (
+        ("graphs", "the fastest here")
+        if has_kernels
+        else ("eager", "graphs need the CPU kernels, which are off or do not suit the model or its cache")
+    )

@@ -1,0 +1,76 @@
+"""Compiles the kernels for this very processor, once. They use no torch header, so it takes seconds."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tgi_server.config import environment
+
+NO_COMPILER = "there is no C++ compiler (install g++, or name one in CXX)"
+
+_SOURCES = Path(__file__).with_name("kernels")
+_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
+_BUILD_SECONDS = 300
+
+
+class BuildError(Exception):
+    """The message completes the sentence "The CPU kernels are off, as ..."."""
+
+
+def find_compiler() -> str | None:
+    return shutil.which(environment.cxx_compiler() or "g++")
+
+
+def start(cache: Path) -> "Future[Path]":
+    executor = ThreadPoolExecutor(max_workers=1)
+    future = executor.submit(build, cache)
+    executor.shutdown(wait=False)
+    return future
+
+
+def build(cache: Path, target: str = "-march=native") -> Path:
+    compiler = find_compiler()
+    if compiler is None:
+        raise BuildError(NO_COMPILER)
+    # The predefined macros name the compiler's release and every instruction set in use, so machines
+    # that share a cache never load each other's code.
+    key = hashlib.sha256(_run([compiler, target, "-dM", "-E", "-x", "c++", os.devnull]))
+    key.update(" ".join(_FLAGS).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        key.update(source.read_bytes())
+    library = cache / "kernels" / f"{key.hexdigest()[:24]}.so"
+    checksum = library.with_suffix(".sha256")
+    try:
+        # Loading a truncated library can crash the process, so it is checked first.
+        if not (library.is_file() and checksum.is_file() and checksum.read_bytes() == _digest(library)):
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                built = Path(scratch, library.name)
+                _run([compiler, target, *_FLAGS, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(built)])
+                checksum.write_bytes(_digest(built))
+                built.replace(library)
+    except OSError as error:
+        raise BuildError(f"they cannot be written to {library.parent} ({error.strerror})") from None
+    return library
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _run(command: list[str]) -> bytes:
+    try:
+        result = subprocess.run(
+            command, capture_output=True, timeout=_BUILD_SECONDS, stdin=subprocess.DEVNULL
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"{command[0]} does not run ({error})") from None
+    if result.returncode:
+        lines = result.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), f"exit status {result.returncode}")
+        raise BuildError(f"{command[0]} cannot build them ({cause})")
+    return result.stdout

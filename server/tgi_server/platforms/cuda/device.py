@@ -1,0 +1,50 @@
+"""A GPU as a device."""
+
+from typing import cast
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from tgi_server.config.config import Config
+from tgi_server.layers.collectives import Collectives
+from tgi_server.planner.buckets import BucketKind
+from tgi_server.planner.specs import ModelSpec
+from tgi_server.platforms import dynamo
+from tgi_server.platforms.cuda.graphs import GraphPool
+from tgi_server.platforms.cuda.spec import cuda_spec
+from tgi_server.platforms.interface import Device, Function
+
+
+class CudaDevice(Device):
+    torch_device = torch.device("cuda")
+    steps_in_flight = 2
+    collectives = Collectives("nccl")
+
+    def __init__(self, config: Config, model: ModelSpec) -> None:
+        free, _ = torch.cuda.mem_get_info()
+        self.spec = cuda_spec(config, model, min(config.device_memory or free, free))
+        self._graphs = GraphPool()
+
+    def compilations(self) -> int:
+        return dynamo.compilations() + self._graphs.captures
+
+    def hardware(self) -> str:
+        return f"{torch.cuda.get_device_name()}, one of {torch.cuda.device_count()} visible"
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_reserved()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def profiler_activities(self) -> list[ProfilerActivity]:
+        return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+
+    def accelerate_layer(self, run_layer: Function) -> Function:
+        if self.spec.execution != "compile":
+            return run_layer
+        dynamo.configure()
+        return cast(Function, torch.compile(run_layer, fullgraph=True, dynamic=True))
+
+    def capture(self, region: Function, kind: BucketKind) -> Function:
+        return cast(Function, self._graphs.wrap(region)) if kind in self.spec.graph_kinds else region

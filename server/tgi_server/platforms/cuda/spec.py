@@ -1,0 +1,28 @@
+"""What a plan needs to know of a GPU."""
+
+from tgi_server.config.config import Config
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
+
+_RUNTIME_BYTES = 2**30
+
+
+def cuda_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSpec:
+    execution = config.execution or "graphs"
+    dtype = config.dtype or ("float16" if model.checkpoint_dtype == "float32" else model.checkpoint_dtype)
+    return DeviceSpec(
+        name="cuda",
+        execution=execution,
+        execution_reason="as --execution asks" if config.execution else "the default on CUDA",
+        dtype=dtype,
+        linear_dtype=dtype,
+        activation_dtype=dtype,
+        attends_in_place=False,
+        available_bytes=available_bytes,
+        runtime_bytes=_RUNTIME_BYTES,
+        default_block_size=64,
+        default_prefill_tokens=2048,
+        default_cache_bytes=None,
+        graph_kinds=("prefill", "decode", "sample") if execution == "graphs" else (),
+        # With a mask and grouped heads, torch may choose the attention that holds them.
+        prefill_keeps_scores=True,
+    )

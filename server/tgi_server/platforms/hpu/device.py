@@ -1,0 +1,181 @@
+"""A Gaudi card as a device. Import this only after bridge.load has found one."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+import torch
+from habana_frameworks.torch import core, hpu
+from habana_frameworks.torch.hpu.metrics import metric_global
+from torch import Tensor, nn
+from torch.profiler import ProfilerActivity
+
+from tgi_patches.patch import FusedOperators
+from tgi_server.config.config import Config
+from tgi_server.layers.attention.backend import AttentionBackend
+from tgi_server.layers.attention.flat import FlatAttention, MaskedAttention, matmul_attention
+from tgi_server.layers.collectives import Collectives
+from tgi_server.layers.quantizer import Measurer
+from tgi_server.planner.buckets import BucketKind
+from tgi_server.planner.limits import Limits
+from tgi_server.planner.specs import ModelSpec
+from tgi_server.platforms import dynamo
+from tgi_server.platforms.hpu import bridge, fused
+from tgi_server.platforms.hpu.fp8 import card as fp8
+from tgi_server.platforms.hpu.spec import hpu_spec, recomputes_attention, uses_fused_attention
+from tgi_server.platforms.interface import Device, Function
+from tgi_server.protocol.errors import StartupError
+from tgi_server.utils.sizes import format_bytes
+
+logger = logging.getLogger(__name__)
+
+
+class _Hccl(Collectives):
+    def _prepare(self) -> None:
+        core.mark_step()  # without it, lazy collectives can give wrong results
+
+
+class HpuDevice(Device):
+    # One process drives one card, which has no index.
+    torch_device = torch.device("hpu")
+    steps_in_flight = 2
+    collectives = _Hccl("hccl")
+    compiles_each_shape = True
+    encoder_attention = "eager"
+
+    def __init__(self, config: Config, model: ModelSpec) -> None:
+        self._config = config
+        self._captures = 0
+        self._is_rehearsing = False
+        self.card_name, free = _take_card()
+        self.spec = hpu_spec(config, model, min(config.device_memory or free, free))
+        self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
+        self._is_lazy = self.spec.execution == "graphs"
+
+    def compilations(self) -> int:
+        """Recipes, torch.compile's traces and graph captures: each stalls a step."""
+        return _total("graph_compilation") + dynamo.compilations() + self._captures
+
+    def hardware(self) -> str:
+        return f"{self.card_name}, one of {hpu.device_count()} visible"
+
+    def cpu_fallbacks(self) -> int:
+        return _total("cpu_fallback")
+
+    def peak_memory(self) -> int:
+        hpu.synchronize()
+        return hpu.max_memory_allocated()
+
+    def synchronize(self) -> None:
+        hpu.synchronize()
+
+    def profiler_activities(self) -> list[ProfilerActivity]:
+        return [ProfilerActivity.CPU, ProfilerActivity.HPU]
+
+    def make_attention(self, limits: Limits) -> AttentionBackend:
+        masked_attention: MaskedAttention = matmul_attention
+        if uses_fused_attention(self._config):
+            masked_attention = partial(fused.attention, recomputes_attention(self._config))
+        codec = fp8.cache_codec(self.spec, self.card_name)
+        return FlatAttention(limits, getattr(torch, self.spec.activation_dtype), masked_attention, codec)
+
+    def make_measurer(self, quant_config: str, model: ModelSpec) -> Measurer:
+        return fp8.make_measurer(quant_config, model, self.spec, self.card_name)
+
+    def fused_operators(self) -> FusedOperators | None:
+        return None if self._config.disable_custom_kernels else fused.OPERATORS
+
+    def accelerate_layer(self, run_layer: Function) -> Function:
+        # Ending a graph at each layer lets identical layers share one recipe.
+        return _then_mark_step(run_layer) if self._is_lazy else self.compile(run_layer)
+
+    def compile(self, region: Function) -> Function:
+        if self.spec.execution != "compile":
+            return region
+        dynamo.configure()
+        # Not `fullgraph`: the bridge may break a graph at one of its own operators, which is harmless.
+        return cast(Function, torch.compile(region, backend="hpu_backend", dynamic=False))
+
+    def capture(self, region: Function, kind: BucketKind) -> Function:
+        if not self._is_lazy:
+            return region
+        if kind not in self.spec.graph_kinds:
+            return _between_mark_steps(region)
+
+        def counted(*arguments: Any) -> Any:
+            self._captures += 1  # a replay runs no Python
+            return region(*arguments)
+
+        # Without the tensor cache, a graph's intermediates are freed between replays.
+        graph = hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True)
+        plain = _between_mark_steps(region)
+        return cast(Function, lambda *arguments: (plain if self._is_rehearsing else graph)(*arguments))
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        self._is_rehearsing = True
+        try:
+            yield
+        finally:
+            self._is_rehearsing = False
+
+    def keep(self, output: Tensor) -> Tensor:
+        # Every replay of a graph returns the same tensors, and the next step starts before this one is read.
+        return _lazy_clone(output) if self._is_lazy else output
+
+
+class _Region(nn.Module):
+    """Graphs wrap modules."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+def _then_mark_step(function: Function) -> Function:
+    def marked(*arguments: Any) -> Any:
+        result = function(*arguments)
+        core.mark_step()
+        return result
+
+    return cast(Function, marked)
+
+
+def _between_mark_steps(function: Function) -> Function:
+    """A recipe is all that was recorded since the last mark, so it must not take in what came before."""
+    then_mark = _then_mark_step(function)
+
+    def marked(*arguments: Any) -> Any:
+        core.mark_step()
+        return then_mark(*arguments)
+
+    return cast(Function, marked)
+
+
+_lazy_clone = _between_mark_steps(Tensor.clone)
+
+
+def _total(metric: str) -> int:
+    return int(dict(metric_global(metric).stats())["TotalNumber"])
+
+
+def _take_card() -> tuple[str, int]:
+    """Its name, and its free bytes."""
+    try:
+        hpu.init()
+        name, (free, _) = hpu.get_device_name(), hpu.mem_get_info()
+    except Exception as error:
+        raise StartupError(
+            f"The Gaudi card cannot be opened ({error}): check with hl-smi that no other process holds it, "
+            f"and that the driver suits Gaudi software {bridge.software_version()}. "
+            "To use another card, give --device-ids."
+        ) from None
+    logger.info(
+        "Found a %s with %s free, on Gaudi software %s.", name, format_bytes(free), bridge.software_version()
+    )
+    return name, free

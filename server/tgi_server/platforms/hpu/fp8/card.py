@@ -1,0 +1,54 @@
+"""Sets a card up for the FP8 that the settings ask for, or refuses, before any weight loads."""
+
+import torch
+from habana_frameworks.torch import core
+
+from tgi_server.config.config import Config
+from tgi_server.layers.attention import cache_codecs
+from tgi_server.layers.attention.backend import CacheCodec
+from tgi_server.layers.quantizer import Measurer, Quantizer
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.platforms.hpu.fp8.cache import Fp8Codec
+from tgi_server.platforms.hpu.fp8.formats import has_fp8, largest_value
+from tgi_server.platforms.hpu.fp8.inc import IncMeasurer, IncQuantizer
+from tgi_server.platforms.hpu.fp8.linear import DynamicQuantizer
+from tgi_server.platforms.hpu.fp8.quant_config import read_quant_config
+from tgi_server.platforms.hpu.fp8.selection import chosen_linears, refuse, select, with_fp8
+from tgi_server.protocol.errors import ConfigError
+
+
+def set_up(
+    config: Config, model: ModelSpec, spec: DeviceSpec, card_name: str
+) -> tuple[DeviceSpec, Quantizer]:
+    if not has_fp8(card_name):
+        refuse(config, f"this card, a {card_name}, has no FP8", "use a Gaudi 2 or 3")
+    selection = select(config, model)
+    spec = with_fp8(spec, config, selection)
+    if not selection.linears:
+        return spec, Quantizer()
+    _enter_inference_mode()
+    if selection.quant_config is None:
+        return spec, DynamicQuantizer(selection.linears, card_name)
+    return spec, IncQuantizer(config, selection, spec.dtype)
+
+
+def make_measurer(path: str, model: ModelSpec, spec: DeviceSpec, card_name: str) -> Measurer:
+    if not has_fp8(card_name):
+        raise ConfigError(f"This card, a {card_name}, has no FP8: measure on a Gaudi 2 or 3.")
+    if spec.dtype == "float16":
+        raise ConfigError("FP8 does not work with --dtype float16: give --dtype bfloat16.")
+    quant_config = read_quant_config(path)
+    _enter_inference_mode()
+    return IncMeasurer(quant_config, chosen_linears(quant_config, model), spec.dtype)
+
+
+def cache_codec(spec: DeviceSpec, card_name: str) -> CacheCodec:
+    if not spec.cache_dtype.startswith("float8"):
+        return cache_codecs.cache_codec(spec)
+    dtype = getattr(torch, spec.cache_dtype)
+    return Fp8Codec(dtype, largest_value(card_name, dtype))
+
+
+def _enter_inference_mode() -> None:
+    """The graph compiler's mode for FP8. Older releases have another name for the call."""
+    (getattr(core, "hpu_inference_set_env", None) or core.hpu_set_env)()

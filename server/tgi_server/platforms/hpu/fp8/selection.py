@@ -1,0 +1,172 @@
+"""Which layers go to FP8, and by which method. It needs neither the card nor its software."""
+
+import contextlib
+import hashlib
+import logging
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tgi_server.config import environment
+from tgi_server.config.config import Config
+from tgi_server.planner.specs import DeviceSpec, ModelSpec, Quantization
+from tgi_server.platforms.hpu.fp8 import statistics
+from tgi_server.platforms.hpu.fp8.quant_config import QuantConfig, read_quant_config
+from tgi_server.platforms.hpu.fp8.statistics import Statistics, UnfitError
+from tgi_server.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+class Selection(NamedTuple):
+    linears: tuple[str, ...] = ()
+    quant_config: QuantConfig | None = None  # None: scales are found here, without INC
+    statistics: Statistics | None = None
+    unchecked: tuple[str, ...] = ()
+
+
+def asked_by(config: Config) -> list[str]:
+    """The settings that ask for FP8, as a user spells them."""
+    settings = {
+        "QUANT_CONFIG": config.quant_config,
+        "--quantize fp8": config.quantize if config.quantize == "fp8" else None,
+        f"--kv-cache-dtype {config.kv_cache_dtype}": None
+        if config.kv_cache_dtype == "int8"
+        else config.kv_cache_dtype,
+    }
+    return [name for name, value in settings.items() if value is not None]
+
+
+def refuse(config: Config, cause: str, fix: str) -> None:
+    """Does nothing unless FP8 is asked for."""
+    if names := asked_by(config):
+        raise ConfigError(
+            f"{' and '.join(names)} cannot be honoured: {cause}. "
+            f"Remove {'it' if len(names) == 1 else 'them'}, or {fix}."
+        )
+
+
+def refuse_without_gaudi(config: Config) -> None:
+    weights_only = replace(config, kv_cache_dtype=None)
+    refuse(
+        weights_only, "FP8 needs a Gaudi 2 or 3", "use such a card (`plan` needs only --device-memory 96GiB)"
+    )
+
+
+def cache_key(config: Config) -> list[str]:
+    """All of FP8 that a recipe depends on. INC's scales become constants in it."""
+    weights: str | None = config.quantize
+    if config.quant_config is not None:
+        quant_config = _serving_config(config)
+        digest = hashlib.sha256(quant_config.options.encode())
+        with contextlib.suppress(UnfitError, OSError):  # `select` explains these
+            digest.update(_find_statistics(config, quant_config).read_bytes())
+        weights = f"inc_{digest.hexdigest()[:12]}"
+    return list(filter(None, [weights, config.kv_cache_dtype and f"kv_{config.kv_cache_dtype}"]))
+
+
+def allows_scale_patching(config: Config) -> bool:
+    return config.quant_config is None or _serving_config(config).allows_scale_patching
+
+
+def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selection:
+    if config.dtype == "float16":
+        refuse(config, "the FP8 operators give no float16", "give --dtype bfloat16")
+    unchecked = ("that the card is a Gaudi 2 or 3",) * on_paper
+    if config.quant_config is None:
+        # The head's errors would go straight into the choice of token.
+        names = tuple(linear.name for linear in model.linears if linear.in_layer and config.quantize)
+        return Selection(names, unchecked=unchecked)
+
+    if config.quantize:
+        logger.info("--quantize %s has no effect: QUANT_CONFIG chooses the method.", config.quantize)
+    unchecked += ("that Intel Neural Compressor is installed and accepts QUANT_CONFIG",) * on_paper
+    if on_paper and not Path(config.quant_config).expanduser().exists():
+        absent = f"{config.quant_config} and its statistics, which are not here (INC's defaults are assumed)"
+        return Selection(chosen_linears(QuantConfig(), model), QuantConfig(), None, (*unchecked, absent))
+    quant_config = _serving_config(config)
+    selection = Selection(chosen_linears(quant_config, model), quant_config, None, unchecked)
+    try:
+        return _with_statistics(selection, config, quant_config, model)
+    except UnfitError as error:
+        if on_paper:
+            return selection._replace(unchecked=(*unchecked, f"the statistics ({error})"))
+        raise unfit(config, error) from None
+
+
+def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ...]:
+    if quant_config.unknown_keys:
+        logger.warning(
+            "These keys of QUANT_CONFIG are unknown, and ignored: %s.", ", ".join(quant_config.unknown_keys)
+        )
+    for pattern in (*quant_config.allowlist.names, *quant_config.blocklist.names):
+        if not any(pattern.search(linear.name) for linear in model.linears):
+            logger.warning("%r in QUANT_CONFIG has no effect: it names no linear layer.", pattern.pattern)
+    names = tuple(linear.name for linear in model.linears if quant_config.selects(linear.name))
+    if not names:
+        raise ConfigError(
+            "QUANT_CONFIG's allowlist and blocklist leave no layer to quantize: "
+            f'allow the type "Linear", or names such as {model.linears[0].name}.'
+        )
+    return names
+
+
+def unfit(config: Config, error: UnfitError) -> ConfigError:
+    return ConfigError(
+        f"QUANT_CONFIG cannot be honoured: {error}. Give --quantize fp8 in its place, which needs no "
+        f"statistics, or measure, with a file of typical prompts: {_measure_command(config)}"
+    )
+
+
+def with_fp8(spec: DeviceSpec, config: Config, selection: Selection) -> DeviceSpec:
+    if not asked_by(config):
+        return spec
+    method = "with scales for each channel and each token"
+    if selection.quant_config is not None:
+        method = f"by Intel Neural Compressor's {selection.quant_config.scale_method.lower()}"
+        method += f", from {selection.statistics.path}" if selection.statistics else ""
+    quantization = Quantization(
+        linears=frozenset(selection.linears),
+        method=method,
+        unchecked=selection.unchecked,
+    )
+    return replace(spec, quantization=quantization)
+
+
+def _serving_config(config: Config) -> QuantConfig:
+    assert config.quant_config is not None
+    quant_config = read_quant_config(config.quant_config)
+    if quant_config.measures:
+        raise ConfigError(
+            f"QUANT_CONFIG={config.quant_config} has the mode MEASURE, and a server cannot measure: its "
+            "warmup and padding would count. Serve with the mode QUANTIZE, after measuring with a file of "
+            f"typical prompts: {_measure_command(config)}"
+        )
+    return quant_config
+
+
+def _find_statistics(config: Config, quant_config: QuantConfig) -> Path:
+    shards = config.num_shard or 1
+    rank = int(environment.variables().get("RANK", 0)) if shards > 1 else 0  # as devices/seating.py set it
+    return statistics.find(quant_config.stats_path, rank % shards, shards)
+
+
+def _with_statistics(
+    selection: Selection, config: Config, quant_config: QuantConfig, model: ModelSpec
+) -> Selection:
+    if not quant_config.needs_statistics:
+        return selection
+    found, names = statistics.read(_find_statistics(config, quant_config)), list(selection.linears)
+    if quant_config.skips_unmeasured:
+        names = [name for name in names if name in found.input_peaks] or names
+    statistics.check_covers(found, names, [linear.name for linear in model.linears])
+    return selection._replace(linears=tuple(names), statistics=found)
+
+
+def _measure_command(config: Config) -> str:
+    words = ["text-generation-server", "measure", "--model-id", config.model_id]
+    words += ["--revision", config.revision] if config.revision else []
+    words += ["--trust-remote-code"] * config.trust_remote_code
+    return f"QUANT_CONFIG={shlex.quote(config.quant_config or '')} {shlex.join(words)} --prompts prompts.txt"

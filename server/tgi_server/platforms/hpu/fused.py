@@ -1,0 +1,51 @@
+"""Gaudi's fused operators, in the layouts that they are known to take. Arguments must be positional."""
+
+from typing import Any
+
+import torch
+from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
+from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+from torch import Tensor
+
+from tgi_patches.patch import FusedOperators
+from tgi_server.layers.linear import PlainLinear
+
+_ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_pytorch_tanh": "gelu"}
+
+
+def attention(
+    recompute: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    # The mask is already causal. The exact softmax, since the fast one costs some families accuracy.
+    dropout, is_causal, softmax_mode = 0.0, False, "None"
+    return FusedSDPA.apply(query, key, value, mask, dropout, is_causal, scale, softmax_mode, recompute)
+
+
+def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    rows = hidden.reshape(1, -1, hidden.shape[-1]).to(weight.dtype)
+    return FusedRMSNorm.apply(rows, weight, epsilon).view(hidden.shape).to(hidden.dtype)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if heads.requires_grad:  # the fused form has no backward
+        first, second = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-second, first], -1) * sin
+    return apply_rotary_pos_emb(heads, cos, sin, None, 0, RotaryPosEmbeddingMode.BLOCKWISE)
+
+
+def _experts(
+    layers: list[tuple[Any, Any]], hidden: Tensor, chosen: Tensor, weights: Tensor, activation: str
+) -> Tensor | None:
+    """It takes bare 16- or 32-bit weights: no bias, no FP8, no adapter, and no gradient."""
+    pairs = [(getattr(gate, "whole", None), down) for gate, down in layers]
+    are_bare = all(type(layer) is PlainLinear and layer.bias is None for pair in pairs for layer in pair)
+    if not are_bare or activation not in _ACTIVATIONS or hidden.requires_grad:
+        return None
+    gates_and_ups, downs = ([layer.weight for layer in side] for side in zip(*pairs, strict=True))
+    routing, is_permuted, last = (chosen.long(), weights.to(hidden.dtype)), True, len(layers) - 1
+    return torch.ops.hpu.mixture_of_experts(
+        hidden, *routing, gates_and_ups, downs, is_permuted, _ACTIVATIONS[activation], 0, last
+    )
+
+
+OPERATORS = FusedOperators(rms_norm=_rms_norm, rotate=_rotate, experts=_experts)

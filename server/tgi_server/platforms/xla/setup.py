@@ -1,0 +1,37 @@
+"""Loads JAX and torchax, or says what to install."""
+
+import importlib
+import importlib.util
+import warnings
+from pathlib import Path
+
+from tgi_server.config.compatibility import refuse_settings, sharing_settings
+from tgi_server.config.compile_cache import compiled_folder
+from tgi_server.config.config import Config
+from tgi_server.protocol.errors import StartupError, missing_extra
+
+
+def is_installed() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("jax", "torchax"))
+
+
+def load(config: Config, cache: Path) -> None:
+    given = sharing_settings(config) | {
+        f"--execution {config.execution}": config.execution not in (None, "compile"),
+        f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype not in (None, "int8"),
+        "--device-ids": config.device_ids,
+    }
+    refuse_settings(given, "--device xla does not support it")
+    if not is_installed():
+        raise missing_extra("--device xla", "JAX and torchax", "xla")
+    try:
+        jax = importlib.import_module("jax")
+        importlib.import_module("tgi_patches.torchax_loading").load_torchax()
+        jax.config.update("jax_compilation_cache_dir", str(compiled_folder(config, cache / "xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # These are for GPUs, and would put the folder's path in every key, so that no cache could move.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+        warnings.filterwarnings("ignore", message="Explicitly requested dtype .*int64")  # 32 bits hold any id
+        jax.devices()
+    except Exception as error:
+        raise StartupError(f"JAX or torchax does not load ({type(error).__name__}: {error}).") from None

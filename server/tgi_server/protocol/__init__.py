@@ -1,0 +1,1 @@
+"""The requests, outputs, errors and RPC calls that the processes exchange."""

@@ -1,0 +1,47 @@
+"""An engine's signs of life, on a page of memory that the launcher and the router share with it.
+
+It needs no thread and no system call, so it tells of the engine's main thread and of nothing else.
+"""
+
+import ctypes
+import enum
+import mmap
+import os
+
+
+class Phase(enum.IntEnum):
+    LOADING = 0
+    COMPILING = 1  # any work that may compile
+    SERVING = 2
+    SERVING_ON_CARD = 3  # a compiled step, for which the host only waits
+
+
+class Heartbeat(ctypes.Structure):
+    _fields_ = (
+        # The engine writes these. The last two outlast it.
+        ("beats", ctypes.c_uint64),
+        ("phase", ctypes.c_uint8),
+        ("was_ready", ctypes.c_bool),
+        ("model_sha", ctypes.c_char * 65),
+        # The launcher writes these.
+        ("is_stalled", ctypes.c_bool),
+        ("deaths", ctypes.c_uint32),  # a host that vanishes closes no connection
+        ("address", ctypes.c_char * 4096),  # a gRPC target; empty while the engine has no place
+        ("secret", ctypes.c_char * 64),  # what callers must present; empty if the address is a private socket
+    )
+
+    def beat(self, phase: Phase) -> None:
+        """Says that something was achieved, and what comes next."""
+        self.phase = phase
+        self.beats += 1
+
+
+def create_page() -> int:
+    """Its descriptor. The page has no name, so it ends with the last process that holds it."""
+    descriptor = os.memfd_create("tgi-pulse")
+    os.ftruncate(descriptor, ctypes.sizeof(Heartbeat))
+    return descriptor
+
+
+def open_page(descriptor: int) -> Heartbeat:
+    return Heartbeat.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Heartbeat)))

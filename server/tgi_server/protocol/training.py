@@ -1,0 +1,153 @@
+"""What the router and a training engine say to each other, and how a job's folder is laid out."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.utils.atomic_files import append_lines, write_whole
+
+FORMAT_VERSION = 1
+
+_Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+
+class TrainingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """None: as in the adapter that the job starts from, or else PEFT's default."""
+
+    lora_rank: _Count | None = None
+    lora_alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    target_modules: tuple[str, ...] | str | None = None
+    lora_dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 3e-4
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0)] | None = None
+    n_epochs: _Count = 3
+    max_steps: _Count | None = None
+    batch_size: _Count = 4
+    gradient_accumulation_steps: _Count = 1
+    checkpoint_steps: _Count = 50
+    shuffle: bool = True
+    truncate: bool = False
+
+    @property
+    def examples_a_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def steps_an_epoch(self, examples: int) -> int:
+        return -(-examples // self.examples_a_step)
+
+    def total_steps(self, examples: int) -> int:
+        return self.max_steps or self.n_epochs * self.steps_an_epoch(examples)
+
+
+class Example(Struct, frozen=True, array_like=True, gc=False):
+    token_ids: tuple[int, ...]
+    learned: tuple[tuple[int, int], ...]  # the stretches of it that count in the loss
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """All that training needs of a job. It is written once."""
+
+    format_version: int = FORMAT_VERSION
+    settings: TrainingSettings
+    seed: int
+    examples: tuple[Example, ...]
+    validation: tuple[Example, ...] = ()
+
+
+class _StoredTask(Struct, kw_only=True):
+    """A `Task` whose examples are converted one at a time: one call for all would stop the other threads."""
+
+    format_version: int = FORMAT_VERSION
+    settings: TrainingSettings
+    seed: int
+    examples: list[msgspec.Raw]
+    validation: list[msgspec.Raw] = []
+
+
+class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # "refused": the job began on another base model, and can still go on with that one.
+    kind: Literal["started", "step", "checkpoint", "succeeded", "failed", "refused"]
+    step: int = 0
+    trained_tokens: int = 0
+    train_loss: float | None = None
+    valid_loss: float | None = None
+    learning_rate: float | None = None
+    error: str | None = None
+
+
+class Order(Struct, frozen=True):
+    """The job that the engine should be at, if any. The reply is its progress since the last order."""
+
+    folder: str | None
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.task = path / "task.msgpack"
+        self.start = path / "start"  # the adapter to go on from, if there is one
+        self.result = path / "adapter"
+        self.checkpoints = path / "checkpoints"
+        self.base_model = path / "base_model.json"
+        self.history = path / "history.jsonl"  # the progress of every step up to the last checkpoint
+
+    def read_task(self) -> Task:
+        stored = msgspec.msgpack.decode(self.task.read_bytes(), type=_StoredTask)
+        decoder = msgspec.msgpack.Decoder(Example)
+        return Task(
+            format_version=stored.format_version,
+            settings=stored.settings,
+            seed=stored.seed,
+            examples=tuple([decoder.decode(each) for each in stored.examples]),
+            validation=tuple([decoder.decode(each) for each in stored.validation]),
+        )
+
+    def write_task(self, task: Task) -> None:
+        stored = _StoredTask(
+            settings=task.settings,
+            seed=task.seed,
+            examples=[msgspec.Raw(msgspec.msgpack.encode(each)) for each in task.examples],
+            validation=[msgspec.Raw(msgspec.msgpack.encode(each)) for each in task.validation],
+        )
+        write_whole(self.task, msgspec.msgpack.encode(stored), private=True)
+
+    def read_base_model(self) -> ModelIdentity | None:
+        """Returns the model that the job is trained on. Release 0.1.0 did not record it."""
+        try:
+            return msgspec.json.decode(self.base_model.read_bytes(), type=ModelIdentity)
+        except FileNotFoundError:
+            return None
+
+    def write_base_model(self, identity: ModelIdentity) -> None:
+        write_whole(self.base_model, msgspec.json.encode(identity), private=True)
+
+    def add_history(self, steps: Iterable[Progress]) -> None:
+        append_lines(self.history, map(msgspec.json.encode, steps))
+
+    def read_history(self) -> list[Progress]:
+        """Returns each step once, though a crash may have had it done again."""
+        steps: dict[int, Progress] = {}
+        with contextlib.suppress(FileNotFoundError):
+            for line in self.history.read_bytes().splitlines():
+                with contextlib.suppress(msgspec.DecodeError):
+                    progress = msgspec.json.decode(line, type=Progress)
+                    steps[progress.step] = progress
+        return [steps[step] for step in sorted(steps)]
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(map(int, filter(str.isdecimal, names)))
+
+    def progress_at(self, step: int) -> Progress:
+        return msgspec.json.decode((self.checkpoint(step) / "progress.json").read_bytes(), type=Progress)

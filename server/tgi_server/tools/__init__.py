@@ -1,0 +1,1 @@
+"""The commands of text-generation-server that do not serve requests."""

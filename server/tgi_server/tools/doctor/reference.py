@@ -1,0 +1,91 @@
+"""Stock transformers on the CPU, in float32. It needs a process that no device has patched."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tgi_server.config import environment
+from tgi_server.config.config import Config
+from tgi_server.model.artifacts.opening import with_artifact
+from tgi_server.platforms.cpu.host import free_memory
+from tgi_server.protocol.errors import StartupError
+from tgi_server.tools.doctor.workload import Transcript
+
+logger = logging.getLogger(__name__)
+
+# float32, and the stored weights beside it while they load.
+_BYTES_TO_WIDEN_A_PARAMETER = 6
+
+
+class Comparison(NamedTuple):
+    position: int
+    token_id: int
+    best_id: int
+    gap: float  # the reference's log-probability of `best_id`, less that of `token_id`
+
+
+def compare(
+    config: Config, folder: str, parameters: int, transcripts: Sequence[Transcript]
+) -> Iterator[list[Comparison]]:
+    environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    logger.info("Running transformers on the CPU, as the reference.")
+    is_tight = _BYTES_TO_WIDEN_A_PARAMETER * parameters > free_memory()
+    from tgi_server.model.artifacts.weights import write_model  # these import torch
+    from tgi_server.model.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(config := with_artifact(config))
+    whole, text = checkpoint.whole_config, checkpoint.model_config
+    if whole is not text:
+        whole.text_config = text
+    with tempfile.TemporaryDirectory() as scratch:
+        if (
+            checkpoint.scheme or checkpoint.merged_adapter
+        ):  # transformers would need other libraries for these
+            write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32")
+        model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight, config=whole)
+        for transcript in transcripts:
+            yield compare_one(model, transcript)
+
+
+def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, **options: Any) -> Any:
+    """With `keep_narrow`, the weights stay as stored, and each is widened only while it is used."""
+    import torch
+    import transformers
+    from torch.nn.utils import parametrize
+
+    from tgi_server.model.vision.families import TOWERS
+
+    class Widen(torch.nn.Module):
+        def forward(self, weight: torch.Tensor) -> torch.Tensor:
+            return weight.float()
+
+    transformers.logging.disable_progress_bar()
+    keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    options[keyword] = "auto" if keep_narrow else torch.float32
+    has_tower = getattr(options.get("config"), "model_type", None) in TOWERS
+    auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model = auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+    for module in list(model.modules()):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.is_floating_point() and weight.dtype != torch.float32:
+                parametrize.register_parametrization(module, name, Widen(), unsafe=True)
+    return model.eval()
+
+
+def compare_one(model: Any, transcript: Transcript) -> list[Comparison]:
+    """One pass over the engine's own tokens, so that a near tie does not send the two apart."""
+    import torch
+
+    prompt, answer = transcript
+    with torch.inference_mode():
+        logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+    comparisons = [
+        Comparison(len(prompt) + index, token_id, int(row.argmax()), float(row.max() - row[token_id]))
+        for index, (row, token_id) in enumerate(zip(logits, answer, strict=True))
+    ]
+    if any(math.isnan(each.gap) for each in comparisons):
+        raise StartupError("transformers itself gives NaN on this model: fetch its weights again.")
+    return comparisons

@@ -1,0 +1,91 @@
+"""`text-generation-server measure`: writes the statistics that QUANT_CONFIG quantizes by."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tgi_server.config import environment
+from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
+from tgi_server.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_LINES = 10
+
+
+def add_command(commands: Any) -> None:
+    summary = "run typical prompts, and write the statistics that QUANT_CONFIG needs for FP8"
+    parser = commands.add_parser("measure", help=summary, description=summary)
+    parser.add_argument(
+        "--prompts", type=Path, required=True, metavar="FILE", help="JSON Lines, ShareGPT, CSV or plain text"
+    )
+    add_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: argparse.Namespace) -> None:
+    config = configure(flags, environment.variables())
+    measure(config, read_prompts(flags.prompts.expanduser()))
+
+
+def measure(config: Config, prompts: list[Prompt]) -> None:
+    if config.quant_config is None:
+        raise ConfigError(
+            "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
+            'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
+        )
+    engine_config = create_engine_config(_exact_and_eager(config))
+    _, checkpoint, structure, device, plan = engine_config
+    if plan.model.uses_fallback:
+        raise ConfigError("QUANT_CONFIG does not work with the fallback runner: serve with --quantize fp8.")
+    from tgi_server.model.loading import load_model
+    from tgi_server.model.measuring import run_prompt
+
+    measurer = device.make_measurer(config.quant_config, structure.spec)
+    pieces = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
+    if (largest := max(map(max, pieces))) >= structure.spec.vocab_size:
+        raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
+    logger.info("Loading the weights.")
+    parts = load_model(engine_config, quantizer=measurer)
+    for done, token_ids in enumerate(pieces, 1):
+        run_prompt(parts, structure.spec.cache_groups, device, token_ids)
+        if done % max(len(pieces) // _PROGRESS_LINES, 1) == 0:
+            logger.info("Measured %d/%d.", done, len(pieces))
+    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, pieces)), measurer.save())
+
+
+def _exact_and_eager(config: Config) -> Config:
+    """A replayed graph would run no observer. The serving limits go too, as there is no cache to fit."""
+    return replace(
+        config,
+        quant_config=None,
+        quantize=None,
+        kv_cache_dtype=None,
+        execution="eager",
+        max_batch_prefill_tokens=None,
+        max_batch_total_tokens=None,
+        max_batch_size=1,
+    )
+
+
+def _tokenize(tokenizer: Any, prompts: list[Prompt], longest: int) -> list[list[int]]:
+    """A prompt longer than the context is measured in pieces."""
+    pieces = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            is_text = isinstance(prompt, str)
+            text = prompt if is_text else tokenizer.apply_chat_template(prompt, tokenize=False)
+            token_ids = tokenizer.encode(text, add_special_tokens=is_text, verbose=False)
+        except Exception as error:
+            cause = str(error).partition("!")[0].partition("\n")[0]
+            raise ConfigError(f"Prompt {number} cannot be tokenized ({cause}): give plain text.") from None
+        pieces += [token_ids[start : start + longest] for start in range(0, len(token_ids), longest)]
+    if not pieces:
+        raise ConfigError("The prompts have no tokens: give some typical text.")
+    return pieces

@@ -1,0 +1,1 @@
+"""`text-generation-server quantize` writes a quantized checkpoint."""

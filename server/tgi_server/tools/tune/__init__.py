@@ -1,0 +1,1 @@
+"""`plan --tune` fits the buckets to the traffic that a server has recorded."""

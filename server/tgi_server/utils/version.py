@@ -1,0 +1,5 @@
+"""The installed version of tgi-hpu."""
+
+from importlib.metadata import version
+
+VERSION = version("tgi-hpu")

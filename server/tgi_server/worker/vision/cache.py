@@ -1,0 +1,105 @@
+"""Decodes images on one thread, and keeps the recent ones within a bound, while images are in use."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from msgspec import msgpack
+
+from tgi_server.engine.plugin import Plugin, RemoteCalls
+from tgi_server.protocol.messages import READ_IMAGE
+from tgi_server.utils.heap import return_free_memory
+from tgi_server.worker.vision.preprocessing import ProcessedImage
+
+MAX_BYTES = 128 * 2**20
+IDLE_SECONDS = 5.0
+
+
+class ImageCache(Plugin):
+    """An image is read when its request is checked, and again for each step that has a part of it.
+
+    Safe to share between threads.
+    """
+
+    def __init__(self, decode: Callable[[bytes], ProcessedImage]) -> None:
+        self._decode = decode
+        # A decoder needs many times the size of its image, and glibc keeps freed memory for each thread.
+        self._decoder = ThreadPoolExecutor(1, "image")
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[bytes, Future[ProcessedImage]] = (
+            OrderedDict()
+        )  # the least recently used first
+        self._in_use: set[bytes] = set()
+        self._held: set[bytes] = set()  # those of them that were held since the last `release`
+        self._used_at = 0.0
+        self._timer: threading.Timer | None = None
+
+    def remote_calls(self) -> RemoteCalls:
+        return {READ_IMAGE: lambda data: msgpack.encode(self.read(data).token_ids)}
+
+    def read(self, data: bytes) -> ProcessedImage:
+        with self._lock:
+            entry = self._entry(data)
+        return entry.result()
+
+    def hold(self, data: bytes) -> "Future[ProcessedImage]":
+        """Starts to read an image that a step needs, and keeps it, whatever the bound."""
+        with self._lock:
+            self._in_use.add(data)
+            self._held.add(data)
+            return self._entry(data)
+
+    def release(self) -> None:
+        """Gives up the images that were not held again since the last call."""
+        with self._lock:
+            self._in_use, self._held = self._held, set()
+
+    def _entry(self, data: bytes) -> "Future[ProcessedImage]":
+        self._used_at = time.monotonic()
+        if self._timer is None:
+            self._start_timer()
+        if data not in self._entries:
+            self._entries[data] = self._decoder.submit(self._decode_within_bound, data)
+        self._entries.move_to_end(data)
+        return self._entries[data]
+
+    def _decode_within_bound(self, data: bytes) -> ProcessedImage:
+        try:
+            picture = self._decode(data)
+        except BaseException:
+            with self._lock:
+                if data not in self._in_use:  # or else the scheduler would wait for it for ever
+                    del self._entries[data]
+            raise
+        with self._lock:
+            sizes = {
+                file: len(file) + (0 if entry.exception() else entry.result().nbytes)
+                for file, entry in self._entries.items()
+                if entry.done()
+            }
+            excess = len(data) + picture.nbytes + sum(sizes.values()) - MAX_BYTES
+            for file, size in sizes.items():
+                if excess > 0 and file not in self._in_use:
+                    del self._entries[file]
+                    excess -= size
+        return_free_memory()
+        return picture
+
+    def _start_timer(self) -> None:
+        self._timer = threading.Timer(self._used_at + IDLE_SECONDS - time.monotonic(), self._empty_if_idle)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _empty_if_idle(self) -> None:
+        with self._lock:
+            if not all(entry.done() for entry in self._entries.values()):
+                self._used_at = time.monotonic()
+            if time.monotonic() < self._used_at + IDLE_SECONDS:
+                self._start_timer()
+                return
+            self._entries.clear()
+            self._in_use, self._held = set(), set()
+            self._timer = None
+        return_free_memory()

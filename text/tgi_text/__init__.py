@@ -1,1 +1,0 @@
-"""Text in and out: templates, tokenizing, validation, detokenizing and stop strings."""
