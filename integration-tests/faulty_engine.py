@@ -78,7 +78,7 @@ def assemble(config):
     limits = {name: getattr(plan.limits, name) for name in EngineInfo.__struct_fields__ if "max_" in name}
     files = TokenizerFiles(tokenizer_json=byte_tokenizer_json())
     names = dict.fromkeys(("dtype", "device", "execution"), "paper")
-    info = EngineInfo(model_id=config.model_id, vocab_size=256, tokenizer=files, **names, **limits)
+    info = EngineInfo(model_id=config.model.model_id, vocab_size=256, tokenizer=files, **names, **limits)
     engine = EngineCore(config, plan, FaultyDevice(plan), frozenset([EOS]))
     engine.plugins.append(PaperIdentity())
     return engine, info

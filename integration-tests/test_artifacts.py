@@ -147,8 +147,8 @@ def test_an_artifact_may_raise_the_top_tokens_limit_and_never_lowers_it(tmp_path
     manifest = read_manifest(folder)
     (folder / "manifest.json").unlink()
     seal(folder, replace(manifest, settings={"max_top_n_tokens": stored}))
-    config = Config(model_id=str(folder), compile_cache=str(tmp_path / "cache"))
-    assert with_artifact(config).max_top_n_tokens == max(stored, config.max_top_n_tokens)
+    config = Config.from_settings(model_id=str(folder), compile_cache=str(tmp_path / "cache"))
+    assert with_artifact(config).sampling.max_top_n_tokens == max(stored, config.sampling.max_top_n_tokens)
 
 
 def test_an_export_overwrites_nothing(exported, tmp_path):

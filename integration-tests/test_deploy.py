@@ -40,9 +40,9 @@ def test_the_pod_fits_the_launcher():
     pod = OBJECTS["Deployment"]["spec"]["template"]["spec"]
     [container] = pod["containers"]
     config = read_settings(read_flags(container["args"]), {}).config
-    assert [port["containerPort"] for port in container["ports"]] == [config.port]
+    assert [port["containerPort"] for port in container["ports"]] == [config.server.port]
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert pod["terminationGracePeriodSeconds"] > pause + config.graceful_termination_timeout + 5
+    assert pod["terminationGracePeriodSeconds"] > pause + config.supervision.graceful_termination_timeout + 5
     open_paths = {each.path for group in endpoints(config).values() for each in group if each.is_open}
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert set(probes) <= open_paths

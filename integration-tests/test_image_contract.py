@@ -61,8 +61,8 @@ def read_in_image(variables, flags):
 @pytest.mark.parametrize(("variables", "flags", "execution"), LINES.values(), ids=LINES)
 def test_a_documented_line_needs_only_the_new_image_name(variables, flags, execution):
     config, _ = read_in_image(variables, flags)
-    assert (config.device, config.hostname, config.port) == ("hpu", "0.0.0.0", 80)
-    assert config.compile_cache.startswith("/data/")
+    assert (config.platform.device, config.server.hostname, config.server.port) == ("hpu", "0.0.0.0", 80)
+    assert config.platform.compile_cache.startswith("/data/")
     assert choose_mode(config).execution == execution
 
 
@@ -71,7 +71,7 @@ def test_the_images_own_variables_cause_no_remark():
 
 
 def test_a_line_for_eight_cards_is_refused_by_name():
-    assert read_in_image(FORK, "--sharded true --num-shard 8")[0].num_shard == 8
+    assert read_in_image(FORK, "--sharded true --num-shard 8")[0].parallel.num_shard == 8
 
 
 @local_only

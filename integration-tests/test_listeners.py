@@ -59,7 +59,9 @@ def test_a_name_binds_each_of_its_addresses_that_this_host_has(monkeypatch):
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (address, port)) for address in records[name]]
 
     def bound(name):
-        with preflight.listen(Config(model_id="m", hostname=name), free_port(), "--port") as descriptors:
+        with preflight.listen(
+            Config.from_settings(model_id="m", hostname=name), free_port(), "--port"
+        ) as descriptors:
             for descriptor in descriptors:
                 with socket.socket(fileno=os.dup(descriptor)) as listener:
                     yield listener.getsockname()[0]
@@ -87,7 +89,7 @@ def test_an_engine_on_a_tcp_port_answers_only_calls_with_the_secret(tmp_path, mo
         heartbeat.address, heartbeat.secret = address.encode(), secret
         janitor = stack.enter_context(contextlib.closing(Janitor(str(tmp_path), "")))
         child_arguments = ChildArguments(
-            config=Config(model_id="paper", log_level="debug"), heartbeat_fds=(page,)
+            config=Config.from_settings(model_id="paper", log_level="debug"), heartbeat_fds=(page,)
         )
         stack.enter_context(
             contextlib.closing(Child("faulty_engine", child_arguments, janitor, lines.append))

@@ -27,7 +27,7 @@ with instrumented:
     from byte_tokenizer import byte_tokenizer_json
     from tgi_launcher.cli import read_flags
     from tgi_server.config.arguments import read_settings
-    from tgi_server.config.config import Config, flag_name
+    from tgi_server.config.config import SETTING_GROUPS, Config, flag_name
     from tgi_server.config.tgi_options import OTHER_FLAGS
     from tgi_server.entrypoints.http.bodies import parse_json
     from tgi_server.entrypoints.http.openai.conversation import read_chat
@@ -118,7 +118,7 @@ def validator():
     limits = {name: 9999 for name in EngineInfo.__struct_fields__ if name.startswith("max_")}
     names = dict.fromkeys(("model_id", "dtype", "device", "execution"), "")
     info = EngineInfo(vocab_size=256, tokenizer=files, **names, **limits)
-    return Validator.for_engine(info, Config(model_id="m"))
+    return Validator.for_engine(info, Config.from_settings(model_id="m"))
 
 
 def tool_offers(text):
@@ -179,7 +179,7 @@ def prompt_files(text):
 
 _JSON = (*'{}[]:,"\\', "null", "true", "1", "-1", "1e999", "NaN", '""', "\\ud800", "\\u0000", "é", "\udcff")
 _KEYWORDS = "name parameters arguments type object array properties required items enum $ref $defs anyOf"
-_NAMES = (*Config.__struct_fields__, *OTHER_FLAGS)
+_NAMES = (*SETTING_GROUPS, *OTHER_FLAGS)
 TARGETS = {
     "stop_strings": Target(stop_strings, ("a", "ab", "aab", "\n", "🦉"), ("1~aaab~aab~ab",)),
     "tool_calls": Target(

@@ -52,7 +52,9 @@ def measure_adapters(model_id: str, count: int, rank: int, workload: Workload) -
 
 def _write_adapters(model_id: str, count: int, rank: int, folder: Path) -> list[str]:
     """Random ones, on every linear layer but the head."""
-    linears = create_engine_config(Config(model_id=model_id), plan_only=True).plan.model.linears_by_name
+    linears = create_engine_config(
+        Config.from_settings(model_id=model_id), plan_only=True
+    ).plan.model.linears_by_name
     for seed in range(count):
         lora = first_lora(TrainingSettings(lora_rank=rank), seed, linears, model_id)
         layers = {

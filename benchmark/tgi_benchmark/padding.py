@@ -71,14 +71,14 @@ def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
         if step := scheduler.schedule():
             yield step
             scheduler.record(step, [sampled if chunk.sampling else ChunkResult() for chunk in step.chunks])
-            now += _STEP_SECONDS + _TOKEN_SECONDS * step.shape.tokens
+            now += _STEP_SECONDS + _TOKEN_SECONDS * step.bucket.tokens
         else:
             now = coming[0].seconds
 
 
 def _shares(plan: Plan, steps: Sequence[Step]) -> dict[str, float]:
-    computed = sum(step.shape.tokens for step in steps)
-    read = sum(step.shape.blocks for step in steps if step.shape.kind == "decode") * plan.limits.block_size
+    computed = sum(step.bucket.tokens for step in steps)
+    read = sum(step.bucket.blocks for step in steps if step.bucket.kind == "decode") * plan.limits.block_size
     return _row(steps, computed, read) | {"Shapes": len(plan.buckets.prefill + plan.buckets.decode)}
 
 
@@ -88,8 +88,8 @@ def _shares_of_fork(steps: Sequence[Step]) -> dict[str, float]:
     def up(size: int, multiple: int) -> int:
         return ceil_div(size, multiple) * multiple
 
-    decoded = sum(up(len(step.chunks), _FORK_DECODE_ROWS) for step in steps if step.shape.kind == "decode")
-    groups = ([c.end for c in step.chunks if c.sampling] for step in steps if step.shape.kind == "prefill")
+    decoded = sum(up(len(step.chunks), _FORK_DECODE_ROWS) for step in steps if step.bucket.kind == "decode")
+    groups = ([c.end for c in step.chunks if c.sampling] for step in steps if step.bucket.kind == "prefill")
     prefilled = sum(
         up(len(prompts), _FORK_PREFILL_ROWS) * min(up(max(prompts) + 1, _FORK_WIDTH), _LONGEST)
         for prompts in groups
@@ -99,8 +99,8 @@ def _shares_of_fork(steps: Sequence[Step]) -> dict[str, float]:
 
 
 def _row(steps: Sequence[Step], computed: int, read: int) -> dict[str, float]:
-    tokens = sum(step.shape.tokens - step.padding_tokens for step in steps)
-    context = sum(chunk.end for step in steps if step.shape.kind == "decode" for chunk in step.chunks)
+    tokens = sum(step.bucket.tokens - step.padding_tokens for step in steps)
+    context = sum(chunk.end for step in steps if step.bucket.kind == "decode" for chunk in step.chunks)
     return {
         "Of computed tokens, %": 100 * (1 - tokens / computed),
         "Of the cache that decode reads, %": 100 * (1 - context / max(read, 1)),

@@ -47,7 +47,9 @@ class Contest:
         self._tokenizer, self._threads = load_tokenizer(self.model_id), server_threads()
         for name in peers:
             PEERS[name].require_installed()
-        plan = create_engine_config(Config(model_id=self.model_id, device="cpu", dtype="bfloat16")).plan
+        plan = create_engine_config(
+            Config.from_settings(model_id=self.model_id, device="cpu", dtype="bfloat16")
+        ).plan
         with progress("Measuring the machine"):
             ceiling = measure_ceiling(self._threads)
         machine = {"GB/s": ceiling.bytes_per_second / 1e9, "GFLOP/s": ceiling.flops_per_second / 1e9}

@@ -8,7 +8,8 @@ from pydoc_data.topics import topics
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.prompts import load_tokenizer
-from tgi_server.config.config import Config, Dtype
+from tgi_server.config.config import Config
+from tgi_server.config.groups import Dtype
 from tgi_server.executor.create_engine import build_engine, create_engine_config
 from tgi_server.protocol.messages import Request, ScoredToken
 
@@ -29,9 +30,13 @@ def measure_quality(model_id: str, texts: Iterable[str], tokens: int) -> dict[st
             tokens -= len(ids) - 1
     if not windows:
         raise BenchmarkError("No text has more than one token: give longer ones in --prompts.")
-    configs = {name: Config(model_id=model_id, device="cpu", dtype=name) for name in _PRECISIONS}
+    configs = {
+        name: Config.from_settings(model_id=model_id, device="cpu", dtype=name) for name in _PRECISIONS
+    }
     scores = {str(name): _score(name, config, windows) for name, config in configs.items()}
-    scores["int8"] = _score("int8", Config(model_id=model_id, device="cpu", quantize="int8"), windows)
+    scores["int8"] = _score(
+        "int8", Config.from_settings(model_id=model_id, device="cpu", quantize="int8"), windows
+    )
     perplexity = {name: math.exp(-statistics.fmean(t.logprob for t in own)) for name, own in scores.items()}
     return {
         name: {

@@ -92,7 +92,7 @@ def measure_batches(
 ) -> list[Batch]:
     info, chance = engine.info, random.Random(seed)
     try:
-        validator = Validator.for_engine(info, Config(model_id=info.model_id))
+        validator = Validator.for_engine(info, Config.from_settings(model_id=info.model_id))
         pattern = validator.validate(0, [0] * length, options, _DIALECT).request
     except RequestError as error:
         raise BenchmarkError(f"{error}.") from None

@@ -30,7 +30,7 @@ def main() -> None:
     start_logging(argparse.Namespace(json_output="--json-output" in sys.argv), variables)
     try:
         config = configure(read_flags(sys.argv[1:]), variables)
-        if config.env:
+        if config.observability.env:
             log_surroundings(config)
         preflight.check(config)
         sys.exit(supervise(config))

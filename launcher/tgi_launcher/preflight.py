@@ -14,16 +14,16 @@ _ADDRESS_ERRORS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL)
 
 
 def check(config: Config) -> None:
-    if config.otlp_endpoint is not None:
+    if config.observability.otlp_endpoint is not None:
         tracing.require_extra()
     if (
-        config.adapter_dir
-        and not config.fine_tuning
-        and not os.path.isdir(os.path.expanduser(config.adapter_dir))
+        config.lora.adapter_dir
+        and not config.training.fine_tuning
+        and not os.path.isdir(os.path.expanduser(config.lora.adapter_dir))
     ):
-        raise StartupError(f"--adapter-dir {config.adapter_dir} is not a folder: name one.")
-    if config.image_dir and not os.path.isdir(os.path.expanduser(config.image_dir)):
-        raise StartupError(f"--image-dir {config.image_dir} is not a folder: name one.")
+        raise StartupError(f"--adapter-dir {config.lora.adapter_dir} is not a folder: name one.")
+    if config.multimodal.image_dir and not os.path.isdir(os.path.expanduser(config.multimodal.image_dir)):
+        raise StartupError(f"--image-dir {config.multimodal.image_dir} is not a folder: name one.")
 
 
 @contextlib.contextmanager
@@ -36,14 +36,14 @@ def listen(config: Config, port: int, port_flag: str) -> Iterator[tuple[int, ...
     def refusal(error: OSError, flag: str) -> StartupError:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
         return StartupError(
-            f"Cannot listen on {config.hostname} port {port} ({cause.lower()}): choose another {flag}."
+            f"Cannot listen on {config.server.hostname} port {port} ({cause.lower()}): choose another {flag}."
         )
 
     try:
-        resolved = socket.getaddrinfo(config.hostname, port, type=socket.SOCK_STREAM)
+        resolved = socket.getaddrinfo(config.server.hostname, port, type=socket.SOCK_STREAM)
     except OSError as error:
         raise refusal(error, "--hostname") from None
-    is_dual_stack = config.hostname == "::" and socket.has_dualstack_ipv6()
+    is_dual_stack = config.server.hostname == "::" and socket.has_dualstack_ipv6()
     descriptors, unavailable = [], []
     with contextlib.ExitStack() as stack:
         for family, *_, address in dict.fromkeys(resolved):

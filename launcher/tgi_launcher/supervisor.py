@@ -29,10 +29,10 @@ def supervise(config: Config, engine_module: str = ENGINE_MODULE) -> int:
 
     with contextlib.ExitStack() as stack:
         with contextlib.ExitStack() as sockets:
-            http_flag = "--port" if config.aip_http_port is None else "AIP_HTTP_PORT"
-            http_fds = sockets.enter_context(preflight.listen(config, config.port, http_flag))
+            http_flag = "--port" if config.server.aip_http_port is None else "AIP_HTTP_PORT"
+            http_fds = sockets.enter_context(preflight.listen(config, config.server.port, http_flag))
             metrics_fds: tuple[int, ...] = ()
-            if (port := config.prometheus_port) is not None and port != config.port:
+            if (port := config.server.prometheus_port) is not None and port != config.server.port:
                 metrics_fds = sockets.enter_context(preflight.listen(config, port, "--prometheus-port"))
             replicas = stack.enter_context(open_replicas(config, engine_module))
             replicas.tend(time.monotonic())
@@ -52,9 +52,11 @@ def _watch(config: Config, replicas: Replicas, router: Child, stop: threading.Ev
     deadline = math.inf
     while (now := time.monotonic()) < deadline:
         if stop.is_set() and deadline == math.inf:
-            logger.info("Stopping: running requests get up to %d s.", config.graceful_termination_timeout)
+            logger.info(
+                "Stopping: running requests get up to %d s.", config.supervision.graceful_termination_timeout
+            )
             router.process.terminate()
-            deadline = now + config.graceful_termination_timeout + _EXIT_SECONDS
+            deadline = now + config.supervision.graceful_termination_timeout + _EXIT_SECONDS
         if (code := router.process.poll()) is not None:
             if stop.is_set():
                 break

@@ -86,7 +86,7 @@ class PlanningDevice:
         self._doomed = 0  # steps that build on one that failed, and so give nonsense
 
     def warm(self, shape):
-        self.fault(Step(shape=shape, chunks=(), sample_rows=0))
+        self.fault(Step(bucket=shape, chunks=(), sample_rows=0))
         self.warm_shapes.add(shape)
 
     def compilations(self):
@@ -105,11 +105,11 @@ class PlanningDevice:
     @rules()
     def submit(self, step):
         size = self.plan.limits.block_size
-        assert step.shape in self.warm_shapes
+        assert step.bucket in self.warm_shapes
         assert step.padding_tokens >= 0
         assert self.plan.mesh.pipeline == 1 or all(PENDING not in chunk.token_ids for chunk in step.chunks)
-        ends = [chunk.end if step.shape.kind == "decode" else chunk.start for chunk in step.chunks]
-        assert sum(-(-end // size) for end in ends) <= step.shape.blocks
+        ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in step.chunks]
+        assert sum(-(-end // size) for end in ends) <= step.bucket.blocks
         assert sum(chunk.sampling is not None for chunk in step.chunks) <= step.sample_rows
         written = {
             block: chunk.request_id
@@ -154,7 +154,7 @@ class PlanningDevice:
 
 
 def make_engine(device=IN_PLACE, depth=1, **limits):
-    config = Config(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | limits)
+    config = Config.from_settings(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | limits)
     plan = replace(make_plan(config, LLAMA_7B, device), mesh=ParallelLayout.of(config))
     paper = PlanningDevice(plan)
     engine = EngineCore(config, plan, paper, frozenset([EOS]), depth, SimpleNamespace(guide=EchoGuide))

@@ -43,7 +43,7 @@ def configs(draw, longest=4095, budget=100_000, rows=600):
         return draw(st.none() | st.integers(low, high))
 
     try:
-        return Config(
+        return Config.from_settings(
             model_id="m",
             max_input_tokens=optional(1, longest),
             max_total_tokens=optional(2, longest),

@@ -75,14 +75,16 @@ def seeded(model):
 
 
 def open_engine(model_id, steps_in_flight=1, **settings):
-    engine_config = create_engine_config(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
+    engine_config = create_engine_config(
+        Config.from_settings(model_id=model_id, **_ENGINE_DEFAULTS | settings)
+    )
     engine_config.device.steps_in_flight = steps_in_flight
     return build_engine(engine_config)[0]
 
 
 def open_equipped(model_id, **settings):
     """With its adapters and its trainer. Returns their versions too."""
-    engine, info = assemble(Config(model_id=model_id, **_ENGINE_DEFAULTS | settings))
+    engine, info = assemble(Config.from_settings(model_id=model_id, **_ENGINE_DEFAULTS | settings))
     return engine, info.adapters
 
 

@@ -11,7 +11,7 @@ from tgi_server.model.checkpoint import Checkpoint
 
 
 def export(model_id: str, path: Path, kind: str) -> None:
-    checkpoint = Checkpoint(Config(model_id=model_id))
+    checkpoint = Checkpoint(Config.from_settings(model_id=model_id))
     config, tokenizer = checkpoint.model_config, checkpoint.tokenizer()
     rope = getattr(config, "rope_parameters", None) or {"rope_theta": getattr(config, "rope_theta", None)}
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]

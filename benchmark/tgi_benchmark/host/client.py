@@ -36,7 +36,7 @@ def measure_host(model_id: str, workload: Workload) -> dict[str, dict[str, float
     clock = {word.encode(): ms for ms, word in enumerate(clock_words(tokenizer))}
     prompts, rows = make_prompts(tokenizer, workload), {}
     with tempfile.TemporaryDirectory(prefix="tgi-host-") as folder:
-        config = Config(
+        config = Config.from_settings(
             model_id=model_id,
             device="hpu",
             device_memory=96 * 2**30,

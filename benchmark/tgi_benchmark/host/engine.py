@@ -25,7 +25,7 @@ class _WaitingRunner:
     def __init__(self, engine_config: EngineConfig) -> None:
         plan = engine_config.plan
         self._transfers = Transfers(plan, FlatAttention(plan.limits, torch.bfloat16))
-        self._clock = list(clock_words(load_tokenizer(engine_config.config.model_id)).values())
+        self._clock = list(clock_words(load_tokenizer(engine_config.config.model.model_id)).values())
         self._finite = [1.0] * plan.buckets.max_tokens
         self._busy_until = 0.0
 

@@ -32,7 +32,7 @@ class _Field(NamedTuple):
 
 
 def read_fields(checkout: Checkout) -> Iterator[Item]:
-    config = Config(model_id="any")
+    config = Config.from_settings(model_id="any")
     ours: dict[_Place, set[str]] = defaultdict(set)
     for field in _fields(openapi.document(endpoints(config), config)):
         ours[field.place] |= field.types

@@ -13,7 +13,7 @@ _PARAMETER = re.compile(r"\{[^}]*\}|[:*]\w+")
 
 
 def read_routes(checkout: Checkout) -> Iterator[Item]:
-    groups = endpoints(Config(model_id="any")).values()
+    groups = endpoints(Config.from_settings(model_id="any")).values()
     ours = {(each.method, _PARAMETER.sub("{}", each.path)) for group in groups for each in group}
     for written, verb in _ROUTE.findall(checkout.rust("router/src")):
         method, path = verb.upper(), _PARAMETER.sub("{}", written)

@@ -19,7 +19,11 @@ def read(flags="", **variables):
 
 def test_the_command_line_wins_over_the_environment():
     config = read("--max-total-tokens 300 -p 81", MAX_TOTAL_TOKENS="200", BATCH_BUCKET_SIZE="32").config
-    assert (config.max_total_tokens, config.port, config.batch_bucket_size) == (300, 81, 32)
+    assert (config.scheduler.max_total_tokens, config.server.port, config.buckets.batch_bucket_size) == (
+        300,
+        81,
+        32,
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_the_command_line_wins_over_the_environment():
     ],
 )
 def test_spellings(flags, variables, field, value):
-    assert getattr(read(flags, **variables).config, field) == value
+    assert read(flags, **variables).config.settings()[field] == value
 
 
 @pytest.mark.parametrize(

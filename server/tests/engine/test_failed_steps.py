@@ -28,7 +28,7 @@ def is_right(outputs, sent):
 @pytest.mark.parametrize("speculate", [0, 3])
 def test_out_of_memory_preempts_and_goes_on(depth, speculate):
     def lack_memory(step):
-        if len({chunk.request_id for chunk in step.chunks}) > 3 or step.shape.tokens > 32:
+        if len({chunk.request_id for chunk in step.chunks}) > 3 or step.bucket.tokens > 32:
             failures.append(step)
             raise MemoryError
 

@@ -93,7 +93,7 @@ def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
         engine.add(request(number, 66, 10))
     drain(engine)
     batches = [
-        {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.shape.kind == "decode"
+        {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.bucket.kind == "decode"
     ]
     assert max(map(len, batches)) == 3
     turns = [[turn for turn, batch in enumerate(batches) if number in batch] for number in range(5)]
@@ -106,7 +106,7 @@ def test_a_long_prompt_takes_turns_with_running_streams():
     engine.step()
     engine.add(request(1, 64, first=2))
     drain(engine)
-    assert [step.shape.kind for step in paper.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
+    assert [step.bucket.kind for step in paper.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
 
 
 def test_the_next_step_is_scheduled_on_placeholders():

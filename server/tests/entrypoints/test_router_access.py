@@ -26,7 +26,7 @@ def starting():
     loop = asyncio.new_event_loop()
 
     async def build(peer, settings):
-        service = Service(Config(model_id="org/model", **settings), [Heartbeat()])
+        service = Service(Config.from_settings(model_id="org/model", **settings), [Heartbeat()])
         transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False, client=(peer, 1))
         return httpx.AsyncClient(transport=transport, base_url="http://localhost:8080")
 

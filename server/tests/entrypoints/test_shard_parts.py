@@ -40,11 +40,25 @@ def test_the_launchers_line_and_environment_are_honoured(read):
     line += " --dtype bfloat16 --quantize fp8 --kv-cache-dtype fp8_e5m2 --max-input-tokens 9"
     variables = {"MODEL_ID": "other", "MAX_INPUT_LENGTH": "9", "MAX_TOTAL_TOKENS": "20", "API_KEY": "k"}
     config, uds_path = read(line, DISABLE_CUSTOM_KERNELS="True", WATERMARK_DELTA="3", **variables)
-    assert (uds_path, config.model_id, config.revision, config.log_level) == ("/s", "m", "r", "warn")
-    assert (config.dtype, config.quantize, config.kv_cache_dtype) == ("bfloat16", "fp8", "fp8_e5m2")
-    assert (config.max_input_tokens, config.max_total_tokens) == (9, 20)
-    assert (config.speculate, config.watermark_delta) == (2, 3)
-    assert config.json_output is config.trust_remote_code is config.disable_custom_kernels is True
+    assert (uds_path, config.model.model_id, config.model.revision, config.observability.log_level) == (
+        "/s",
+        "m",
+        "r",
+        "warn",
+    )
+    assert (config.model.dtype, config.model.quantize, config.cache.kv_cache_dtype) == (
+        "bfloat16",
+        "fp8",
+        "fp8_e5m2",
+    )
+    assert (config.scheduler.max_input_tokens, config.scheduler.max_total_tokens) == (9, 20)
+    assert (config.scheduler.speculate, config.sampling.watermark_delta) == (2, 3)
+    assert (
+        config.observability.json_output
+        is config.model.trust_remote_code
+        is config.platform.disable_custom_kernels
+        is True
+    )
 
 
 def test_variables_that_only_tgis_launcher_and_router_read_do_not_stop_the_shard(read):
@@ -55,18 +69,19 @@ def test_variables_that_only_tgis_launcher_and_router_read_do_not_stop_the_shard
         "PORT": "tcp://10.0.0.1:80",
     }
     assert (
-        read("m", PREFIX_CACHING="0", USE_PREFIX_CACHING="true", **inherited).config.prefix_caching is False
+        read("m", PREFIX_CACHING="0", USE_PREFIX_CACHING="true", **inherited).config.cache.prefix_caching
+        is False
     )
 
 
 def test_a_switch_has_a_negation_and_may_come_before_the_model(read):
     line = "m --no-sharded --no-json-output --no-trust-remote-code --logger-level CRITICAL"
     config, uds_path = read(line, TRUST_REMOTE_CODE="true", JSON_OUTPUT="true", SHARDED="true")
-    assert config.json_output is config.trust_remote_code is False
-    assert (config.log_level, uds_path) == ("error", "/tmp/text-generation-server")
+    assert config.observability.json_output is config.model.trust_remote_code is False
+    assert (config.observability.log_level, uds_path) == ("error", "/tmp/text-generation-server")
     config, uds_path = read("--trust-remote-code m", SHARD_UDS_PATH="/s")
-    assert (config.model_id, config.trust_remote_code, uds_path) == ("m", True, "/s")
-    assert read("--model-id m").config.model_id == "m"
+    assert (config.model.model_id, config.model.trust_remote_code, uds_path) == ("m", True, "/s")
+    assert read("--model-id m").config.model.model_id == "m"
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_tokenizer_that_the_engine_could_not_guide_refuses_grammars_at_once(na
     names = dict.fromkeys(("model_id", "dtype", "device", "execution"), "any")
     info = EngineInfo(tokenizer=replace(files(name), eos_ids=(2,)), **sizes, **names)
     validator, options = (
-        Validator.for_engine(info, Config(model_id="any")),
+        Validator.for_engine(info, Config.from_settings(model_id="any")),
         Options(grammar=Grammar("regex", "a")),
     )
     if name in (SMOLLM, BYTE_FALLBACK):

@@ -46,7 +46,9 @@ def fetch(url, **settings):
     async def ask(name, data):
         return msgpack.encode([1])
 
-    fetcher = image_fetcher.ImageFetcher(Config(model_id="any", max_image_bytes=100, **settings), ask)
+    fetcher = image_fetcher.ImageFetcher(
+        Config.from_settings(model_id="any", max_image_bytes=100, **settings), ask
+    )
     prompt, [image] = asyncio.run(fetcher.read(f"a![]({url})b", "<image>"))
     assert prompt == "a<image>b"
     return image.data

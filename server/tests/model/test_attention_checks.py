@@ -37,7 +37,7 @@ LLAMA_4 = SIZES | {
 def plan(folder, described, **settings):
     """From the config alone, as `plan` and a start both make it."""
     Path(folder, "config.json").write_text(json.dumps(described))
-    config = Config(model_id=str(folder), **{"max_total_tokens": 128} | PLAIN | settings)
+    config = Config.from_settings(model_id=str(folder), **{"max_total_tokens": 128} | PLAIN | settings)
     return create_engine_config(config, plan_only=True).plan
 
 

@@ -81,7 +81,7 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
     save_model(tmp_path, family, **overrides)
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=cause):
-        create_engine_config(Config(model_id=str(tmp_path)))
+        create_engine_config(Config.from_settings(model_id=str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -96,4 +96,4 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
 def test_what_the_fallback_runner_lacks_is_refused_by_name(tmp_path, setting, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom"}))
     with pytest.raises(StartupError, match=f"{name} cannot be honoured"):
-        create_engine_config(Config(model_id=str(tmp_path), **setting))
+        create_engine_config(Config.from_settings(model_id=str(tmp_path), **setting))

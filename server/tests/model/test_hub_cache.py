@@ -46,7 +46,7 @@ def data(tmp_path, monkeypatch):
 
 
 def open_model(**settings):
-    checkpoint = Checkpoint(Config(model_id=MODEL, **settings))
+    checkpoint = Checkpoint(Config.from_settings(model_id=MODEL, **settings))
     assert checkpoint.weights().read("weight").tolist() == [0, 1, 2]
     return checkpoint.folder.parents[2]
 
@@ -84,7 +84,7 @@ def test_a_newer_commit_reuses_the_weights_of_the_older(data, downloads):
 def test_the_cache_that_has_the_revision_wins(data, revision, layout):
     store(data / UPSTREAM, FILES)
     store(data / FORK, FILES, OLDER_COMMIT, ref="v1")
-    assert find_hub_cache(Config(model_id=MODEL, revision=revision)).folder == data / layout
+    assert find_hub_cache(Config.from_settings(model_id=MODEL, revision=revision)).folder == data / layout
 
 
 def test_a_read_only_volume_serves_the_commit_that_it_has(data, downloads, monkeypatch):
@@ -99,6 +99,8 @@ def test_a_read_only_volume_serves_the_commit_that_it_has(data, downloads, monke
 def test_a_compile_cache_that_cannot_be_written_is_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     (tmp_path / "data").touch()
-    folder = compile_cache(Config(model_id=MODEL, compile_cache=str(tmp_path / "data" / "tgi-hpu")))
+    folder = compile_cache(
+        Config.from_settings(model_id=MODEL, compile_cache=str(tmp_path / "data" / "tgi-hpu"))
+    )
     assert (folder.parent, folder.is_dir()) == (tmp_path, True)
     assert "each start compiles anew" in caplog.text

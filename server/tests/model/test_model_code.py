@@ -66,5 +66,7 @@ def test_a_config_cannot_name_a_kernel_to_fetch(tmp_path, kind, kernel, key):
     save_model(tmp_path, "mixtral", num_local_experts=2)
     content = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(content | {key.format(kind): kernel}))
-    model = build_model(Checkpoint(Config(model_id=str(tmp_path))).model_config, trust_remote_code=False)
+    model = build_model(
+        Checkpoint(Config.from_settings(model_id=str(tmp_path))).model_config, trust_remote_code=False
+    )
     assert getattr(model.config, f"_{kind}_implementation", None) != kernel

@@ -65,13 +65,20 @@ def test_linear_rope_scaling_is_that_of_transformers_and_stretches_the_context(l
     scaled = save_model(tmp_path / "scaled", rope_scaling={"rope_type": "linear", "factor": 4.0})
     tokens = answer(llama, rope_factor=4.0)
     assert tokens == Reference(scaled).greedy_choices(PROMPT, tokens) != answer(llama)
-    assert create_engine_config(Config(model_id=llama, rope_factor=4.0)).plan.limits.max_total_tokens == 1024
+    assert (
+        create_engine_config(
+            Config.from_settings(model_id=llama, rope_factor=4.0)
+        ).plan.limits.max_total_tokens
+        == 1024
+    )
     with pytest.raises(StartupError, match="gpt2 model has no RoPE"):
-        create_engine_config(Config(model_id=save_model(tmp_path / "gpt2", "gpt2"), rope_scaling="linear"))
+        create_engine_config(
+            Config.from_settings(model_id=save_model(tmp_path / "gpt2", "gpt2"), rope_scaling="linear")
+        )
 
 
 def test_the_memory_fraction_lowers_what_the_plan_may_use(llama):
-    config = Config(model_id=llama, device_memory=8 * 2**30, cuda_memory_fraction=0.5)
+    config = Config.from_settings(model_id=llama, device_memory=8 * 2**30, cuda_memory_fraction=0.5)
     assert create_engine_config(config).plan.device.available_bytes == 4 * 2**30
 
 

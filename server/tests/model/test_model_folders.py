@@ -56,7 +56,7 @@ def answer(model_id, **settings):
 
 
 def weight_of(model_id, **settings):
-    return Checkpoint(Config(model_id=model_id, **settings)).weights().read("weight").item()
+    return Checkpoint(Config.from_settings(model_id=model_id, **settings)).weights().read("weight").item()
 
 
 def go_offline(monkeypatch):
@@ -227,7 +227,7 @@ def test_an_adapter_that_was_saved_with_its_bases_config(llama, adapter, publish
 def test_an_adapters_weights_under_another_name(llama, adapter, publish):
     files = files_of(adapter[0])
     files["lora.safetensors"] = files.pop("adapter_model.safetensors")
-    checkpoint = Checkpoint(Config(model_id=llama, lora_adapters=(f"own={publish(files)}",)))
+    checkpoint = Checkpoint(Config.from_settings(model_id=llama, lora_adapters=(f"own={publish(files)}",)))
     assert checkpoint.adapters["own"].weights == files["lora.safetensors"]
 
 
@@ -256,7 +256,10 @@ def test_offline_after_a_plan_saw_a_newer_commit(llama, hub, monkeypatch):
     before = answer(MODEL)
     negated = {name: -tensor for name, tensor in load_file(Path(llama, "model.safetensors")).items()}
     hub.commit, hub.files = NEWER_COMMIT, hub.files | {"model.safetensors": save(negated, {"format": "pt"})}
-    assert create_engine_config(Config(model_id=MODEL), plan_only=True).checkpoint.sha == NEWER_COMMIT
+    assert (
+        create_engine_config(Config.from_settings(model_id=MODEL), plan_only=True).checkpoint.sha
+        == NEWER_COMMIT
+    )
     with monkeypatch.context() as patch:
         go_offline(patch)
         assert answer(MODEL) == before
@@ -289,10 +292,10 @@ def test_a_cached_model_starts_when_the_hub_refuses_its_other_files(hub):
 
 def test_additional_chat_templates_are_used_and_exported(llama, publish, tmp_path):
     templates = {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"with tools"}
-    engine_config = create_engine_config(Config(model_id=publish(files_of(llama) | templates)))
+    engine_config = create_engine_config(Config.from_settings(model_id=publish(files_of(llama) | templates)))
     (exported := tmp_path / "exported").mkdir()
     save_description(exported, engine_config.checkpoint, json.loads(files_of(llama)["config.json"]))
-    for each in (engine_config, create_engine_config(Config(model_id=str(exported)))):
+    for each in (engine_config, create_engine_config(Config.from_settings(model_id=str(exported)))):
         files = describe_engine(each).tokenizer
         assert (files.chat_template, files.tool_template) == ("plain", "with tools")
 
@@ -302,7 +305,9 @@ def test_an_override_gives_the_config_that_an_edited_file_would(llama, tmp_path,
     shutil.copy(Path(llama, "config.json"), tmp_path)
     edit_json(tmp_path / "config.json", **changes)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    config = Checkpoint(Config(model_id=llama, config_override=json.dumps(changes))).model_config
+    config = Checkpoint(
+        Config.from_settings(model_id=llama, config_override=json.dumps(changes))
+    ).model_config
     config.name_or_path = str(tmp_path)
     assert config.to_dict() == transformers.AutoConfig.from_pretrained(tmp_path).to_dict()
     assert config.head_dim == 8
@@ -321,5 +326,5 @@ def test_other_files_saved_on_windows_read_like_clean_ones(llama, tmp_path):
         (tmp_path / name).write_bytes(content.replace(b"\n", b"\r\n") if name.endswith(".json") else content)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 77}', "utf-8-sig")
     (tmp_path / "chat_template.jinja").write_text("a\nb", "utf-8-sig", newline="\r\n")
-    files = describe_engine(create_engine_config(Config(model_id=str(tmp_path)))).tokenizer
+    files = describe_engine(create_engine_config(Config.from_settings(model_id=str(tmp_path)))).tokenizer
     assert (77 in files.eos_ids, files.chat_template) == (True, "a\nb")

@@ -99,7 +99,9 @@ def test_a_nan_fails_its_own_request_and_poisons_no_block(tmp_path, flat, length
 
 @both_attentions
 def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
-    layer = load_model(create_engine_config(Config(model_id=llama, disable_custom_kernels=flat))).layers[0]
+    layer = load_model(
+        create_engine_config(Config.from_settings(model_id=llama, disable_custom_kernels=flat))
+    ).layers[0]
     joined = next(module for module in layer.self_attn.modules() if isinstance(module, PackedLinear))
     prefix = "model.layers.0.self_attn"
     assert joined.parts == (

@@ -14,7 +14,7 @@ from tgi_server.protocol.errors import StartupError
 def plan(folder, family, architecture, **fields):
     described = {"model_type": family, "architectures": architecture and [architecture], **fields}
     (folder / "config.json").write_text(json.dumps(described))
-    return create_engine_config(Config(model_id=str(folder), disable_custom_kernels=True)).plan
+    return create_engine_config(Config.from_settings(model_id=str(folder), disable_custom_kernels=True)).plan
 
 
 @pytest.mark.parametrize(

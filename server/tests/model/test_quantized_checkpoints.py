@@ -213,7 +213,7 @@ def test_other_forms_are_refused_from_the_config(tmp_path, settings, flag, messa
         json.dumps({"model_type": "llama", "quantization_config": settings})
     )
     with pytest.raises(StartupError, match=message):
-        create_engine_config(Config(model_id=str(tmp_path), quantize=flag))
+        create_engine_config(Config.from_settings(model_id=str(tmp_path), quantize=flag))
 
 
 @pytest.mark.parametrize("settings", [{"quant_method": "gptq", "bits": 8}, None])

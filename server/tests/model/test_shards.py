@@ -42,7 +42,7 @@ class Threads(collectives.OrderedCollectives):
 
 def serve_in_shards(folder, shards, request, monkeypatch, **settings):
     """Each shard's outputs."""
-    config = Config(
+    config = Config.from_settings(
         model_id=folder, warmup="off", max_total_tokens=128, max_batch_total_tokens=256, **settings
     )
     engine_config, engines = create_engine_config(config), []
@@ -110,7 +110,7 @@ def test_int8_shards_stay_close(tmp_path, monkeypatch):
 
 
 def plan_on_paper(folder, **settings):
-    config = Config(model_id=folder, device_memory=96 * GIB, **settings)
+    config = Config.from_settings(model_id=folder, device_memory=96 * GIB, **settings)
     return as_json(
         create_engine_config(
             config, plan_only=True, rank_info=ParallelLayout.of(config).rank_infos(0)[0]

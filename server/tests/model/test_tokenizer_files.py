@@ -32,7 +32,9 @@ def folder_with(folder, family, files):
 
 def served(model_id, **settings):
     """What the router gets."""
-    return describe_engine(create_engine_config(Config(model_id=model_id, **settings))).tokenizer
+    return describe_engine(
+        create_engine_config(Config.from_settings(model_id=model_id, **settings))
+    ).tokenizer
 
 
 def check_ids(files, stock):
@@ -54,7 +56,7 @@ def check_ids(files, stock):
 )
 def test_a_missing_or_partial_tokenizer_is_refused(tmp_path, family, files, lacking):
     with pytest.raises(StartupError, match=f"has no .*{lacking}.*--tokenizer-override"):
-        Checkpoint(Config(model_id=folder_with(tmp_path, family, files))).tokenizer()
+        Checkpoint(Config.from_settings(model_id=folder_with(tmp_path, family, files))).tokenizer()
 
 
 def test_the_advice_works_and_an_empty_override_is_refused_too(tmp_path):

@@ -42,7 +42,9 @@ def with_tensors(source, folder, tensors, **config):
 
 
 def load(folder, **settings):
-    return load_model(create_engine_config(Config(model_id=folder, disable_custom_kernels=True, **settings)))
+    return load_model(
+        create_engine_config(Config.from_settings(model_id=folder, disable_custom_kernels=True, **settings))
+    )
 
 
 def assert_as(stock, outputs):
@@ -77,7 +79,7 @@ def starcoder(tmp_path_factory):
 
 def test_awq_activation_scales_are_applied_and_exported(starcoder, tmp_path):
     stored, meant, scale = starcoder
-    stock, config = scale(Reference(meant)), Config(model_id=stored)
+    stock, config = scale(Reference(meant)), Config.from_settings(model_id=stored)
     assert_as(stock, run(open_engine(stored, execution="graphs"), REQUEST)[0])
     write_model(tmp_path / "exported", Checkpoint(config), config, "float32")
     assert_as(stock, run(open_engine(str(tmp_path / "exported")), REQUEST)[0])
@@ -120,7 +122,8 @@ def test_a_tensor_that_nothing_reads_is_named(llama, tmp_path, name):
 def test_each_rank_of_a_mesh_comes_to_the_same_verdict(llama, tmp_path):
     folder = with_tensors(llama, tmp_path, {"model.layers.1.mlp.up_proj.bias": torch.ones(104)})
     clean, faulty = (
-        create_engine_config(Config(model_id=each, disable_custom_kernels=True)) for each in (llama, folder)
+        create_engine_config(Config.from_settings(model_id=each, disable_custom_kernels=True))
+        for each in (llama, folder)
     )
     for rank_info in ParallelLayout(tensor=2, pipeline=2).rank_infos(0):
         load_model(clean, RankPartition(clean.structure, rank_info))
@@ -191,4 +194,4 @@ def test_a_quantization_setting_that_is_not_understood_is_named(tmp_path, settin
     Path(tmp_path, "config.json").write_text('{"model_type": "llama"}')
     describe(tmp_path, settings)
     with pytest.raises(StartupError, match=name):
-        Checkpoint(Config(model_id=str(tmp_path)))
+        Checkpoint(Config.from_settings(model_id=str(tmp_path)))

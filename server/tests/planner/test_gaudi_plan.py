@@ -104,11 +104,11 @@ ALL, NO_PREFILL = ("prefill", "decode", "sample"), ("decode", "sample")
 def test_the_mode_follows_the_flag_then_lazy_mode_then_the_graph_switch(
     settings, execution, graph_kinds, reason
 ):
-    mode = choose_mode(Config(model_id="m", **settings))
+    mode = choose_mode(Config.from_settings(model_id="m", **settings))
     assert (mode.execution, mode.graph_kinds) == (execution, graph_kinds)
     assert reason in mode.reason
 
 
 def test_without_the_software_a_card_is_a_clear_error():
     with pytest.raises(StartupError, match=r"No Gaudi card .* not installed.* give --device cpu"):
-        create_engine_config(Config(model_id="m", device="hpu"))
+        create_engine_config(Config.from_settings(model_id="m", device="hpu"))

@@ -12,7 +12,7 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def plan_for(device=FLAT, **settings):
-    return make_plan(Config(model_id="m", **settings), LLAMA_7B, device)
+    return make_plan(Config.from_settings(model_id="m", **settings), LLAMA_7B, device)
 
 
 @settings(max_examples=300)
@@ -21,7 +21,7 @@ def test_shapes_are_few_and_within_the_limits_given(config, device):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
     limits, buckets = plan.limits, plan.buckets
     for name in ("max_input_tokens", "max_total_tokens", "max_batch_total_tokens"):
-        assert getattr(config, name) in (None, getattr(limits, name))
+        assert config.settings()[name] in (None, getattr(limits, name))
     budget = limits.max_batch_total_tokens
     assert limits.max_input_tokens < limits.max_total_tokens <= budget
     # The pool is the budget in whole blocks, and rounds up only to hold one longest request.
@@ -29,12 +29,15 @@ def test_shapes_are_few_and_within_the_limits_given(config, device):
     assert len(buckets.prefill) + len(buckets.decode) <= MAX_MODEL_BUCKETS
     assert all(shape.blocks <= limits.pool_blocks for shape in buckets.all)
     assert all(
-        shape.tokens <= min(budget, config.max_batch_prefill_tokens or budget) for shape in buckets.prefill
+        shape.tokens <= min(budget, config.scheduler.max_batch_prefill_tokens or budget)
+        for shape in buckets.prefill
     )
-    assert all(shape.tokens <= (config.max_batch_size or 128) for shape in buckets.decode + buckets.sample)
+    assert all(
+        shape.tokens <= (config.scheduler.max_batch_size or 128) for shape in buckets.decode + buckets.sample
+    )
     for shapes, multiple in (
-        (buckets.prefill, config.pad_sequence_to_multiple_of),
-        (buckets.decode, config.batch_bucket_size),
+        (buckets.prefill, config.buckets.pad_sequence_to_multiple_of),
+        (buckets.decode, config.buckets.batch_bucket_size),
     ):
         largest = shapes[-1].tokens
         assert all(shape.tokens % (multiple or 1) == 0 or shape.tokens == largest for shape in shapes)
@@ -77,7 +80,7 @@ def test_the_values_in_a_refusal_do_fit(config, device, available):
     try:
         plan = make_plan(config, LLAMA_7B, device)
     except DoesNotFitError as refusal:
-        plan = make_plan(replace(config, **refusal.fitting_values), LLAMA_7B, device)
+        plan = make_plan(config.with_settings(**refusal.fitting_values), LLAMA_7B, device)
     assert plan.memory.total <= available
 
 

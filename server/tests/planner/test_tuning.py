@@ -24,7 +24,7 @@ def random_needs(chance, count):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_other_choice_of_sizes_has_less_padding(seed):
-    config, chance = Config(model_id="m", max_batch_size=16), random.Random(seed)
+    config, chance = Config.from_settings(model_id="m", max_batch_size=16), random.Random(seed)
     plan = make_plan(config, LLAMA_7B, replace(FLAT, attends_in_place=True))
     needs = Needs({Bucket("decode", rows, rows): chance.randint(1, 9) ** 3 for rows in range(1, 17)})
 
@@ -36,7 +36,7 @@ def test_no_other_choice_of_sizes_has_less_padding(seed):
 
 
 def test_with_a_shape_for_each_need_nothing_is_padded():
-    config = Config(model_id="m")
+    config = Config.from_settings(model_id="m")
     plan = make_plan(config, LLAMA_7B, FLAT)
     sizes = [
         ("decode", 7, 9),
@@ -62,7 +62,7 @@ def test_tuned_shapes_are_few_keep_the_multiples_and_hold_every_step(config, dev
 
 
 def test_a_stored_set_suits_smaller_limits_and_a_damaged_file_stops_no_launch(tmp_path, caplog):
-    config = Config(model_id="m", compile_cache=str(tmp_path))
+    config = Config.from_settings(model_id="m", compile_cache=str(tmp_path))
     plan = make_plan(config, LLAMA_7B, FLAT)
     with pytest.raises(ConfigError, match="serve some traffic first"):
         tune(plan, config, 8)
@@ -72,9 +72,9 @@ def test_a_stored_set_suits_smaller_limits_and_a_damaged_file_stops_no_launch(tm
     tuned = tune(plan, config, 3)
     assert tuned.buckets.decode[0] == Bucket("decode", 26, 52)
     assert with_tuned_shapes(plan, config) == tuned
-    assert with_tuned_shapes(plan, replace(config, tuned_shapes=False)) == plan
+    assert with_tuned_shapes(plan, config.with_settings(tuned_shapes=False)) == plan
 
-    small = make_plan(replace(config, max_batch_size=8), LLAMA_7B, FLAT)
+    small = make_plan(config.with_settings(max_batch_size=8), LLAMA_7B, FLAT)
     assert with_tuned_shapes(small, config).buckets.decode == (
         Bucket("decode", 8, 52),
         small.buckets.decode[-1],

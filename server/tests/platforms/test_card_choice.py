@@ -16,7 +16,7 @@ VISIBLE = "HABANA_VISIBLE_MODULES"
 
 def module_of(variables, rank_info=SINGLE_RANK, **settings):
     with mock.patch.dict(os.environ, variables, clear=True):
-        choose_gaudi(rank_info, Config(model_id="m", **settings))
+        choose_gaudi(rank_info, Config.from_settings(model_id="m", **settings))
         return os.environ.get("HLS_MODULE_ID")
 
 
@@ -52,7 +52,7 @@ def test_a_list_that_cannot_be_read_is_refused(text):
 def module_seen_by_the_bridge():
     from tgi_server.platforms.selection import prepare_device
 
-    prepare_device(Config(model_id="m"))
+    prepare_device(Config.from_settings(model_id="m"))
     from habana_frameworks import autoload
 
     return autoload().get("HLS_MODULE_ID")

@@ -27,7 +27,7 @@ LINEAR = NativeLinear(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manu
 
 @pytest.fixture(scope="module", autouse=True)
 def kernels(three_threads):
-    native.load(native_build.build(compile_cache(Config(model_id="m"))))
+    native.load(native_build.build(compile_cache(Config.from_settings(model_id="m"))))
 
 
 def by_head(x):

@@ -20,7 +20,7 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 @pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
 def kernels(request, three_threads):
     """This processor's build, and the portable code that processors without AVX2 get."""
-    native.load(native_build.build(compile_cache(Config(model_id="m")), request.param))
+    native.load(native_build.build(compile_cache(Config.from_settings(model_id="m")), request.param))
 
 
 @pytest.mark.usefixtures("kernels")

@@ -8,7 +8,7 @@ def answer_on_the_card(model_id, execution):
     from tgi_server.entrypoints.llm.question_answering import Questions
     from tgi_server.protocol.question_answering import best_span, windows_of
 
-    config = Config(
+    config = Config.from_settings(
         model_id=model_id, device="hpu", execution=execution, max_total_tokens=64, max_batch_size=2
     )
     encoder = Questions(config, None).encoder

@@ -75,7 +75,7 @@ def observe_cache(device, plan):
     attention, group = device.make_attention(plan.limits), plan.model.cache_groups[0]
     cache = attention.allocate(group, torch.float32, device.torch_device)
     chunks = tuple(Chunk(request_id=n, slot=n, start=0, token_ids=(5, 6), block_ids=(n,)) for n in (0, 1))
-    step = Step(shape=Bucket("prefill", 4, 0), chunks=chunks, sample_rows=0)
+    step = Step(bucket=Bucket("prefill", 4, 0), chunks=chunks, sample_rows=0)
     description = attention.describe(step, TokenLayout.of(step))
     prepared = attention.prepare("prefill", 4, 0, device.upload(description), torch.arange(4) % 2, group)
     key = torch.tensor([1e6, -1e6, 1, torch.inf])[:, None, None].expand(4, group.kv_heads, group.head_dim)

@@ -36,14 +36,14 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 def llama(tmp_path_factory):
     folder = config_folder(tmp_path_factory.mktemp("llama"), LLAMA_2_7B)
     return create_engine_config(
-        Config(model_id=folder, device_memory=96 * GIB), plan_only=True
+        Config.from_settings(model_id=folder, device_memory=96 * GIB), plan_only=True
     ).structure.spec
 
 
 def with_file(**fields):
     with open("quant.json", "w") as file:
         json.dump(QUANTIZE | fields, file)
-    return Config(model_id="my model", quant_config="quant.json")
+    return Config.from_settings(model_id="my model", quant_config="quant.json")
 
 
 def write_statistics(names, ending="", peak=3.0):
@@ -77,7 +77,7 @@ def test_the_plan_counts_a_byte_for_each_weight_and_cached_value(tmp_path):
 def test_a_plan_on_paper_tells_of_missing_statistics_and_goes_on(tmp_path):
     with_file()
     folder = config_folder(tmp_path, LLAMA_2_7B)
-    config = Config(model_id=folder, quant_config="quant.json", device_memory=96 * GIB)
+    config = Config.from_settings(model_id=folder, quant_config="quant.json", device_memory=96 * GIB)
     rows = dict(describe(create_engine_config(config, plan_only=True).plan))
     assert rows["FP8 weights"].startswith("224 of 225")
     assert "there are no statistics at" in rows["Not checked"]
@@ -199,11 +199,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         '{\r\n "Mode": "quantize",\r\n "SCALE_METHOD": "MaxAbs_HW ",\r\n "Blacklist": {"Names": ["lm_head"]}}'
     )
     (tmp_path / "windows.json").write_bytes(text.encode(encoding))
-    assert read_quant_config("windows.json") == read_quant_config(with_file().quant_config)
+    assert read_quant_config("windows.json") == read_quant_config(with_file().model.quant_config)
 
 
 def test_recipes_are_kept_apart_by_method_and_statistics(llama):
-    keys = [selection.cache_key(Config(model_id="m", quantize=value)) for value in (None, "fp8")]
+    keys = [
+        selection.cache_key(Config.from_settings(model_id="m", quantize=value)) for value in (None, "fp8")
+    ]
     for peak, method in ((1, "maxabs_hw"), (2, "maxabs_hw"), (2, "maxabs_pow2")):
         write_statistics(names_of(llama), peak=peak)
         keys.append(selection.cache_key(with_file(scale_method=method)))
@@ -220,6 +222,6 @@ def test_scale_patching_is_off_for_the_methods_that_reject_it():
 def test_measuring_needs_a_config_and_a_card(tmp_path):
     folder = config_folder(tmp_path, LLAMA_2_7B | {"num_hidden_layers": 1, "vocab_size": 64})
     with pytest.raises(ConfigError, match="QUANT_CONFIG is not set"):
-        measure(Config(model_id=folder), ["text"])
+        measure(Config.from_settings(model_id=folder), ["text"])
     with pytest.raises(ConfigError, match="cpu device cannot measure"):
-        measure(Config(model_id=folder, device="cpu", quant_config="quant.json"), ["text"])
+        measure(Config.from_settings(model_id=folder, device="cpu", quant_config="quant.json"), ["text"])

@@ -53,7 +53,7 @@ def apart(function, *arguments):
 
 def open_warm(model_id, cache):
     engine_config = create_engine_config(
-        Config(model_id=model_id, device="xla", compile_cache=cache, **SHAPES, **LIMITS)
+        Config.from_settings(model_id=model_id, device="xla", compile_cache=cache, **SHAPES, **LIMITS)
     )
     engine = build_engine(engine_config)[0]
     while not engine.warmup.done:
@@ -114,6 +114,6 @@ def test_the_patch_that_loads_torchax_is_still_needed():
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(StartupError, match=r'pip install "\.\[xla\]"'):
-        create_engine_config(Config(model_id="any", device="xla"))
+        create_engine_config(Config.from_settings(model_id="any", device="xla"))
     with pytest.raises(StartupError, match="--lora-adapters cannot be honoured"):
-        create_engine_config(Config(model_id="any", device="xla", lora_adapters=("any",)))
+        create_engine_config(Config.from_settings(model_id="any", device="xla", lora_adapters=("any",)))

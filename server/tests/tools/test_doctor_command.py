@@ -143,7 +143,7 @@ def yield_and_die(config, number):
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "memory"), (signal.SIGTERM, "Terminated")])
 def test_a_crash_keeps_what_came_before_it(number, cause):
-    items = run_apart(yield_and_die, Config(model_id="m"), number)
+    items = run_apart(yield_and_die, Config.from_settings(model_id="m"), number)
     assert next(items) == "first"
     with pytest.raises(Stopped, match=cause):
         next(items)

@@ -63,7 +63,7 @@ def test_the_report_holds_no_secret():
     }
     error = f"first-secret, {hub_token}, https://me:p@ss@hub.example/x and 1048576"
     report = make_report(
-        Config(model_id="m", max_total_tokens=9), variables, [Finding("a", "fail", error)], {}
+        Config.from_settings(model_id="m", max_total_tokens=9), variables, [Finding("a", "fail", error)], {}
     )
     assert report["checks"][0]["detail"] == "[hidden], [hidden], https://[hidden]@hub.example/x and 1048576"
     assert report["variables"] == {"HABANA_LICENCE_KEY": "[hidden]", "PT_HPU_LAZY_MODE": "1"}

@@ -29,7 +29,9 @@ STREAM = Request(id=0, prompt_ids=(5, 6), max_new_tokens=250, ignore_eos=True)
 class Served:
     def __init__(self, folder, family):
         limits = {"max_total_tokens": 256, "max_batch_size": 8, "max_batch_prefill_tokens": 256}
-        config = Config(model_id=folder, dtype="float32", execution="eager", warmup="off", **limits)
+        config = Config.from_settings(
+            model_id=folder, dtype="float32", execution="eager", warmup="off", **limits
+        )
         self.engine, info = assemble_from(engine_config := create_engine_config(config))
         self.processor = engine_config.checkpoint.processor
         self.tower = TOWERS[family.model_type]

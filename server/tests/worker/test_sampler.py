@@ -37,7 +37,7 @@ masks = st.none() | st.sets(st.integers(0, VOCABULARY - 1), min_size=1)
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
     *_, device, plan = create_engine_config(
-        Config(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
+        Config.from_settings(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
     )
     attention = device.make_attention(plan.limits)
     state, transfers = allocate_state(plan, attention, device.torch_device), Transfers(plan, attention)

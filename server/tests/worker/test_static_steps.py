@@ -34,7 +34,9 @@ QUICK = ("Llama 3", "GPT-2", "Gemma 2", "Mixtral")
 
 
 def open_runner(folder, plan_only=False, **settings):
-    engine_config = create_engine_config(Config(model_id=folder, **LIMITS | settings), plan_only=plan_only)
+    engine_config = create_engine_config(
+        Config.from_settings(model_id=folder, **LIMITS | settings), plan_only=plan_only
+    )
     config, _, _, device, plan = engine_config
     return ModelRunner(load_model(engine_config), plan, device, config), plan
 
@@ -71,7 +73,7 @@ def random_step(plan, shape, sample_rows, chance):
             allowed=None if row else chance.randbytes(VOCABULARY // 8),
         )
         chunks.append(chunk)
-    return Step(shape=shape, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)
+    return Step(bucket=shape, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)
 
 
 def step_pairs(plan):
@@ -100,7 +102,7 @@ def trace_every_bucket(cases):
                 runner.submit(step)
                 traces.append(list(trace))
             found["buckets"] += steps[0] != steps[1]
-            found["differing"] += [str(step.shape)] * (traces[0] != traces[1])
+            found["differing"] += [str(step.bucket)] * (traces[0] != traces[1])
             found["operators"] |= {name for name, *_ in trace}
         _runtime.observers.remove(observe)
     return found | {name: sorted(found[name]) for name in ("objections", "operators")}

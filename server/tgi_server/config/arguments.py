@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from msgspec import inspect
@@ -119,7 +119,7 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
     if "otlp_service_name" in values and "otlp_endpoint" not in values:
         notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
     check_hub_tokens(variables)
-    return Settings(with_shard_count(Config(**values)), notes + _check_other_options(lookup))
+    return Settings(with_shard_count(Config.from_settings(**values)), notes + _check_other_options(lookup))
 
 
 def variable_names() -> list[str]:
@@ -128,23 +128,23 @@ def variable_names() -> list[str]:
 
 
 def with_shard_count(config: Config) -> Config:
-    if not config.sharded or config.num_shard is not None:
+    if not config.parallel.sharded or config.parallel.num_shard is not None:
         return config
-    cards = 0 if config.ray_address else len(visible_cards(config, config.device))
-    count = cards // (config.pipeline_parallel_size * config.data_parallel_size)
+    cards = 0 if config.parallel.ray_address else len(visible_cards(config, config.platform.device))
+    count = cards // (config.parallel.pipeline_parallel_size * config.parallel.data_parallel_size)
     if count < 2:
         raise ConfigError(
             f"--sharded cannot be honoured: {cards} cards are too few to share out. Give --num-shard."
         )
-    return msgspec.structs.replace(config, num_shard=count)
+    return config.with_settings(num_shard=count)
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
     """How every command starts: reads the settings, sets up logging by them, and logs their notes."""
     start_logging(flags, variables)
     config, notes = read_settings(flags, variables)
-    configure_logging(config.log_level, config.json_output)
-    hide_in_logs(*config.api_key)
+    configure_logging(config.observability.log_level, config.observability.json_output)
+    hide_in_logs(*config.server.api_key)
     for note in notes:
         logger.info("%s", note)
     return config
@@ -185,7 +185,9 @@ def _fields() -> list[_Field]:
     config_type = inspect.type_info(Config)
     assert isinstance(config_type, inspect.StructType)
     fields = []
-    for field in config_type.fields:
+    for field in (
+        each for group in config_type.fields for each in cast(inspect.StructType, group.type).fields
+    ):
         assert isinstance(field.type, inspect.Metadata)
         assert field.type.extra_json_schema is not None
         kind = field.type.type

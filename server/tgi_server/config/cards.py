@@ -16,8 +16,8 @@ _LISTING_SECONDS = 30
 
 
 def visible_cards(config: Config, device: str) -> list[str]:
-    if config.device_ids:
-        return list(map(str, config.device_ids))
+    if config.parallel.device_ids:
+        return list(map(str, config.parallel.device_ids))
     if device == "auto":
         return visible_cards(config, "hpu") or visible_cards(config, "cuda")
     if device not in _SOURCES:
@@ -40,7 +40,7 @@ def card_of(rank_info: RankInfo, config: Config, device: str) -> str | None:
     allowed = _named_cards(device) if device == "hpu" else None
     if allowed is not None:
         _check_modules(allowed, config)
-    if rank_info.mesh.size == 1 and not config.device_ids:
+    if rank_info.mesh.size == 1 and not config.parallel.device_ids:
         if allowed is None:
             return None
         inherited = environment.variables().get("HLS_MODULE_ID")
@@ -48,7 +48,8 @@ def card_of(rank_info: RankInfo, config: Config, device: str) -> str | None:
     cards = visible_cards(config, device)
     if cards and len(cards) < rank_info.local_count:
         raise ConfigError(
-            f"{rank_info.local_count} ranks need a card each, and there are {len(cards)} ({', '.join(cards)}): "
+            f"{rank_info.local_count} ranks need a card each, and there are {len(cards)} "
+            f"({', '.join(cards)}): "
             "lower --num-shard, --pipeline-parallel-size or --data-parallel-size."
         )
     return cards[rank_info.local_index] if cards else None
@@ -63,7 +64,7 @@ def _named_cards(device: str) -> list[str] | None:
 def _check_modules(allowed: list[str], config: Config) -> None:
     if not allowed or not all(map(str.isdecimal, allowed)):
         raise ConfigError("HABANA_VISIBLE_MODULES cannot be used: expected module ids, such as 4,5,6,7.")
-    if others := [card for card in map(str, config.device_ids) if card not in allowed]:
+    if others := [card for card in map(str, config.parallel.device_ids) if card not in allowed]:
         raise ConfigError(
             f"--device-ids names {', '.join(others)}, and HABANA_VISIBLE_MODULES allows only "
             f"{', '.join(allowed)}: choose from those, or unset the variable."

@@ -14,9 +14,9 @@ def refuse_settings(given: Mapping[str, object], cause: str) -> None:
 def sharing_settings(config: Config) -> dict[str, object]:
     """Those that reach into a model's layers or its cache from outside a step."""
     return {
-        "--num-shard": (config.num_shard or 1) > 1,
-        "--pipeline-parallel-size": config.pipeline_parallel_size > 1,
-        "--prefill-replicas": config.prefill_replicas,
-        "--lora-adapters": config.lora_adapters,
-        "--adapter-dir": config.adapter_dir,
+        "--num-shard": (config.parallel.num_shard or 1) > 1,
+        "--pipeline-parallel-size": config.parallel.pipeline_parallel_size > 1,
+        "--prefill-replicas": config.parallel.prefill_replicas,
+        "--lora-adapters": config.lora.lora_adapters,
+        "--adapter-dir": config.lora.adapter_dir,
     }

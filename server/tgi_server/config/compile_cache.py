@@ -16,7 +16,7 @@ _LEAST_FREE_BYTES = 32 * 2**20
 
 
 def configured_cache(config: Config) -> Path:
-    given = config.compile_cache
+    given = config.platform.compile_cache
     return Path(given).expanduser().absolute() if given else environment.default_cache_folder()
 
 
@@ -38,7 +38,7 @@ def compile_cache(config: Config) -> Path:
 
 def compiled_folder(config: Config, folder: Path) -> Path:
     """One compiler's part of the cache. The others', and the tuned shapes, outlast a rebuild."""
-    if config.rebuild_compile_cache and folder.is_dir():
+    if config.platform.rebuild_compile_cache and folder.is_dir():
         logger.info("Discarding the compiled code in %s.", folder)
         shutil.rmtree(folder, ignore_errors=True)
     return folder

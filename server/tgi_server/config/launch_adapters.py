@@ -8,8 +8,6 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from tgi_server.config.config import Config
 from tgi_server.protocol.adapters import AdapterFiles, AdapterSource
 from tgi_server.utils.atomic_files import write_folder
@@ -22,7 +20,7 @@ def write_copies(scratch: str, adapters: Mapping[str, AdapterFiles]) -> None:
 
 def read_copies(scratch: str, config: Config) -> dict[str, AdapterFiles]:
     """Returns the copies that exist, for an engine on another host."""
-    names = (AdapterSource.parse(entry).name for entry in config.lora_adapters)
+    names = (AdapterSource.parse(entry).name for entry in config.lora.lora_adapters)
     return {name: AdapterFiles.read(path) for name in names if (path := copy_folder(scratch, name)).is_dir()}
 
 
@@ -34,7 +32,7 @@ def with_copies(scratch: str, config: Config) -> Config:
         # An entry cannot spell a path that holds one of its two separators.
         return f"{name}={folder}" if folder.is_dir() and not {"=", "@"} & set(scratch) else entry
 
-    return replace(config, lora_adapters=tuple(map(locate, config.lora_adapters)))
+    return config.with_settings(lora_adapters=tuple(map(locate, config.lora.lora_adapters)))
 
 
 def copy_folder(scratch: str, name: str) -> Path:

@@ -17,8 +17,12 @@ class ParallelLayout(Struct, frozen=True):
 
     @classmethod
     def of(cls, config: Config) -> "ParallelLayout":
-        sizes = config.num_shard or 1, config.pipeline_parallel_size, config.data_parallel_size
-        return cls(*sizes, config.prefill_replicas)
+        sizes = (
+            config.parallel.num_shard or 1,
+            config.parallel.pipeline_parallel_size,
+            config.parallel.data_parallel_size,
+        )
+        return cls(*sizes, config.parallel.prefill_replicas)
 
     @property
     def replica_size(self) -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, get_args
 
-from tgi_server.config.config import Quantize
+from tgi_server.config.groups import Quantize
 from tgi_server.config.logs import LEVELS
 from tgi_server.protocol.adapters import AdapterSource
 from tgi_server.utils.sizes import parse_bytes

@@ -30,14 +30,16 @@ def require_extra() -> None:
 def configure_tracing(config: Config) -> None:
     """Spans go out in batches, from a thread of their own, and are dropped if the collector lags."""
     global _link
-    if config.otlp_endpoint is None:
+    if config.observability.otlp_endpoint is None:
         return
     require_extra()
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    resource = Resource.create({"service.name": config.otlp_service_name, "service.version": VERSION})
+    resource = Resource.create(
+        {"service.name": config.observability.otlp_service_name, "service.version": VERSION}
+    )
     # Its own handler would hold up the exit for as long as a dead collector takes to time out.
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter: Any = _Exporter(config)
@@ -80,8 +82,8 @@ class _Exporter:
         if not logger.isEnabledFor(logging.DEBUG):
             logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         self.is_failing = False
-        self._endpoint = config.otlp_endpoint
-        self._exporter = OTLPSpanExporter(endpoint=config.otlp_endpoint)
+        self._endpoint = config.observability.otlp_endpoint
+        self._exporter = OTLPSpanExporter(endpoint=config.observability.otlp_endpoint)
 
     def export(self, spans: Any) -> Any:
         result = self._exporter.export(spans)

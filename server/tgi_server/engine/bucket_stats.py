@@ -53,7 +53,7 @@ class _CountingRunner(RunnerWrapper):
 
 
 def exact_need(step: Step, block_size: int) -> Bucket:
-    if step.shape.kind == "decode":
+    if step.bucket.kind == "decode":
         return Bucket("decode", len(step.chunks), sum([len(chunk.block_ids) for chunk in step.chunks]))
     context = sum(ceil_div(chunk.start, block_size) for chunk in step.chunks)
-    return Bucket("prefill", step.shape.tokens - step.padding_tokens, context)
+    return Bucket("prefill", step.bucket.tokens - step.padding_tokens, context)

@@ -47,10 +47,10 @@ class EngineCore:
     ) -> None:
         shapes = BucketManager(plan.buckets)
         self.plan = plan
-        self.warmup = Warmup(shapes, runner, config.warmup)
+        self.warmup = Warmup(shapes, runner, config.platform.warmup)
         self.guides = guides
         self.plugins: list[Plugin] = []
-        self.scheduler = _scheduler_type(plan)(plan, shapes, eos_ids, config.prefix_caching)
+        self.scheduler = _scheduler_type(plan)(plan, shapes, eos_ids, config.cache.prefix_caching)
         self._shapes = shapes
         self._runner = runner
         self._recovery = Recovery(self.scheduler, runner, shapes)
@@ -126,10 +126,10 @@ class EngineCore:
         for plugin in self.plugins:
             outputs = plugin.translate(outputs)
         self._padding_tokens += (padding := flight.step.padding_tokens)
-        if flight.step.shape.kind == "prefill":
-            self._prefill_tokens += flight.step.shape.tokens - padding
+        if flight.step.bucket.kind == "prefill":
+            self._prefill_tokens += flight.step.bucket.tokens - padding
         report = StepReport(
-            kind="prefill" if flight.step.shape.kind == "prefill" else "decode",
+            kind="prefill" if flight.step.bucket.kind == "prefill" else "decode",
             requests=len({chunk.request_id for chunk in flight.step.chunks}),
             seconds=time.perf_counter() - started,
         )

@@ -49,10 +49,10 @@ class DraftingScheduler(Scheduler):
         if self._in_flight:  # a guess starts from the last token
             return None
         step = super().schedule()
-        if step is None or step.shape.kind != "decode":
+        if step is None or step.bucket.kind != "decode":
             return step
         chunks = list(step.chunks)
-        most_rows = min(max(DRAFT_ROWS, step.shape.tokens), self._largest_decode.tokens)
+        most_rows = min(max(DRAFT_ROWS, step.bucket.tokens), self._largest_decode.tokens)
         listed = sum(len(chunk.block_ids) for chunk in chunks)
         for chunk, sequence in zip(step.chunks, self._in_flight[0], strict=True):
             for row in self._draft_rows(sequence, chunk, most_rows - len(chunks)):

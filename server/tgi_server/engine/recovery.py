@@ -41,14 +41,14 @@ class Recovery:
         scheduler, request_ids = self._scheduler, {chunk.request_id for chunk in step.chunks}
         is_news = self._good_steps >= _MOST_PATIENCE
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        logger.warning("A step failed on %s (%s).", step.shape, cause, exc_info=error if is_news else None)
+        logger.warning("A step failed on %s (%s).", step.bucket, cause, exc_info=error if is_news else None)
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         if self._good_steps >= self._patience:
             self._patience = _FIRST_PATIENCE if is_news else min(2 * self._patience, _MOST_PATIENCE)
         self._good_steps = 0
         scheduler.take_back()
-        tokens, smallest = step.shape.tokens - step.padding_tokens, self._shapes.fit("prefill", 1).tokens
-        can_shrink = step.shape.kind == "prefill" and tokens > smallest
+        tokens, smallest = step.bucket.tokens - step.padding_tokens, self._shapes.fit("prefill", 1).tokens
+        can_shrink = step.bucket.kind == "prefill" and tokens > smallest
         max_tokens = max(tokens // 2, smallest) if can_shrink else scheduler.most_prefill_tokens
         self._resize(ceil_div(len(request_ids), 2), max_tokens)
         self.is_wary = True

@@ -145,7 +145,7 @@ class Scheduler:
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
         return Step(
-            shape=shape,
+            bucket=shape,
             chunks=chunks,
             sample_rows=sampled and self._shapes.fit_prompt_rows(sampled).tokens,
             score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
@@ -171,7 +171,7 @@ class Scheduler:
 
     def _decode_step(self, chunks: tuple[Chunk, ...], listed: int) -> Step:
         return Step(
-            shape=self._shapes.fit("decode", len(chunks), listed),
+            bucket=self._shapes.fit("decode", len(chunks), listed),
             chunks=chunks,
             sample_rows=self._shapes.fit("sample", len(chunks)).tokens,
         )

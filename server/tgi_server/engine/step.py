@@ -49,14 +49,14 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Step(Struct, frozen=True, kw_only=True):
-    shape: Bucket
+    bucket: Bucket
     chunks: tuple[Chunk, ...]
     sample_rows: int  # padded; 0 when no chunk samples
     score_rows: int = 0  # padded; prompt tokens are scored this many at a time
 
     @property
     def padding_tokens(self) -> int:
-        return self.shape.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
+        return self.bucket.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
 
 
 class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):

@@ -5,7 +5,6 @@ import json
 import logging
 import sys
 
-from msgspec.structs import replace
 from rich.console import Console
 
 from tgi_server.config import environment
@@ -36,7 +35,7 @@ def main() -> None:
     summary = "print the shapes and the memory that a launch would use, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.add_argument("--json", action="store_true", help="print it as JSON")
-    text = f"fit at most N shapes (default: {MAX_MODEL_BUCKETS}) to the traffic served so far, for later launches"
+    text = f"fit at most N buckets (default: {MAX_MODEL_BUCKETS}) to past traffic, for later launches"
     plan.add_argument("--tune", type=int, nargs="?", const=MAX_MODEL_BUCKETS, metavar="N", help=text)
     add_flags(plan)
     plan.set_defaults(run=_print_plan)
@@ -56,12 +55,12 @@ def main() -> None:
 def _print_plan(flags: argparse.Namespace) -> None:
     config = configure(flags, environment.variables())
     mesh = ParallelLayout.of(config)
-    rank_info = RankInfo(mesh) if config.ray_address else mesh.rank_infos(0)[0]
+    rank_info = RankInfo(mesh) if config.parallel.ray_address else mesh.rank_infos(0)[0]
     if flags.tune is None:
         plan = create_engine_config(config, plan_only=True, rank_info=rank_info).plan
     else:
         untuned = create_engine_config(
-            replace(config, tuned_shapes=False), plan_only=True, rank_info=rank_info
+            config.with_settings(tuned_shapes=False), plan_only=True, rank_info=rank_info
         ).plan
         plan = tune(untuned, config, flags.tune)
     if flags.json:

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.compile_cache import compile_cache
-from tgi_server.config.config import STORED_QUANTIZATIONS, Config
+from tgi_server.config.config import Config
+from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.entrypoints.llm.session import Session, open_session
 from tgi_server.model.artifacts import opening
@@ -60,10 +59,14 @@ def add_command(commands: Any) -> None:
 
 async def export(config: Config, folder: Path, workers: int | None, running: Session | None = None) -> Path:
     folder = folder.expanduser().absolute()
-    refuse_settings({"--ray-address": config.ray_address}, "an artifact is compiled on this machine")
-    refuse_settings({"--adapter-dir": config.adapter_dir}, "it is for the launcher, which compiles its slots")
-    if is_artifact(Path(config.model_id).expanduser()):
-        raise ConfigError(f"{config.model_id} is an artifact already: copy it, or export from the original.")
+    refuse_settings({"--ray-address": config.parallel.ray_address}, "an artifact is compiled on this machine")
+    refuse_settings(
+        {"--adapter-dir": config.lora.adapter_dir}, "it is for the launcher, which compiles its slots"
+    )
+    if is_artifact(Path(config.model.model_id).expanduser()):
+        raise ConfigError(
+            f"{config.model.model_id} is an artifact already: copy it, or export from the original."
+        )
     if workers is not None and workers < 1:
         raise ConfigError("--workers must be at least 1.")
     try:
@@ -113,11 +116,11 @@ async def _compile(config: Config, cache: Path, workers: int | None) -> dict[str
         logger.warning(
             "PT_HPU_RECIPE_CACHE_CONFIG sends the recipes elsewhere, so the artifact will have none."
         )
-    cards = len(visible_cards(config, "hpu")) if config.device in ("auto", "hpu") else 0
+    cards = len(visible_cards(config, "hpu")) if config.platform.device in ("auto", "hpu") else 0
     count = workers or max(cards // ParallelLayout.of(config).replica_size, 1)
     logger.info("Compiling, with %d at work.", count)
-    own = replace(
-        config, compile_cache=str(cache), warmup="full", data_parallel_size=count, prefill_replicas=0
+    own = config.with_settings(
+        compile_cache=str(cache), warmup="full", data_parallel_size=count, prefill_replicas=0
     )
     async with open_session(own, apart=True) as session:
         return await session.plan()
@@ -140,11 +143,13 @@ def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
     for number, files in enumerate(checkpoint.adapters.values()):
         write_folder(folder / ADAPTERS / str(number), files.by_name())
         given["lora_adapters"] = [f"{name}={ADAPTERS}/{at}" for at, name in enumerate(checkpoint.adapters)]
-    if config.tokenizer_config_path is not None:
-        shutil.copyfile(Path(config.tokenizer_config_path).expanduser(), folder / _TOKENIZER_CONFIG)
+    if config.model.tokenizer_config_path is not None:
+        shutil.copyfile(Path(config.model.tokenizer_config_path).expanduser(), folder / _TOKENIZER_CONFIG)
         given["tokenizer_config_path"] = _TOKENIZER_CONFIG
     # These only say how the checkpoint was stored, and the artifact's weights are not stored so.
-    if config.quantize in STORED_QUANTIZATIONS or (config.quantize == "fp8" and plan["device"] != "hpu"):
+    if config.model.quantize in STORED_QUANTIZATIONS or (
+        config.model.quantize == "fp8" and plan["device"] != "hpu"
+    ):
         del given["quantize"]
     given |= {name: plan[name] for name in (*opening.PLANNED_LIMITS, "dtype")}
     settings, device_settings, limits = (
@@ -152,7 +157,7 @@ def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
         for names in (opening.SETTINGS, opening.DEVICE_SETTINGS, opening.LIMITS)
     )
     manifest = Manifest(
-        source=config.model_id + (f"@{checkpoint.sha}" if checkpoint.sha else ""),
+        source=config.model.model_id + (f"@{checkpoint.sha}" if checkpoint.sha else ""),
         releases={"tgi-hpu": VERSION}
         | {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         device=plan["device"],

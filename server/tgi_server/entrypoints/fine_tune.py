@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tgi_server.config.config import Config
+from tgi_server.config.config import Config, group_settings
 from tgi_server.executor.create_engine import create_engine_config, describe_engine
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.validation import Validator
@@ -53,7 +53,7 @@ def fine_tune(
             "max_batch_total_tokens": 16,
         }
         fixed = {"model_id": str(model), "adapter_dir": str(folder.path), "fine_tuning": True}
-        config = msgspec.convert(launch | sizes | fixed, Config)
+        config = msgspec.convert(group_settings(launch | sizes | fixed), Config)
     except msgspec.ValidationError as error:
         raise ValidationError(f"The settings cannot be used: {error}") from None
     contents = [
@@ -76,7 +76,7 @@ def fine_tune(
         for content, field in zip(contents, ("training_file", "validation_file"), strict=True)
     )
     task = Task(settings=training, seed=seed, examples=examples, validation=validation)
-    _prepare_folder(folder, task, config.model_id, identify_model(engine_config))
+    _prepare_folder(folder, task, config.model.model_id, identify_model(engine_config))
 
     def tell(progress: Progress) -> None:
         if on_step is not None and progress.kind == "step":
@@ -84,7 +84,7 @@ def fine_tune(
 
     rig = load_rank(engine_config).rig
     assert rig is not None
-    for piece in Job(folder, rig, config.model_id, tell).pieces():
+    for piece in Job(folder, rig, config.model.model_id, tell).pieces():
         rig.device.synchronize()
         if piece == WAITING:
             time.sleep(DISK_SECONDS)

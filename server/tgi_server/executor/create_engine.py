@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from tgi_server.config import environment
 from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import refuse_settings, sharing_settings
-from tgi_server.config.config import STORED_QUANTIZATIONS, Config
+from tgi_server.config.config import Config
+from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo
 from tgi_server.engine.beams import BeamSearch
 from tgi_server.engine.core import EngineCore
@@ -38,14 +39,14 @@ def create_engine_config(
         )
     environment.prepare_hub_client()
     config = with_artifact(config)
-    if stored_as := config.quantize if config.quantize in STORED_QUANTIZATIONS else None:
-        config = replace(config, quantize=None)
+    if stored_as := config.model.quantize if config.model.quantize in STORED_QUANTIZATIONS else None:
+        config = config.with_settings(quantize=None)
     if _only_names_fp8_checkpoint(config, plan_only):
         logger.info(
             "--quantize fp8 only says how the checkpoint is stored: this device does not compute in FP8."
         )
-        config = replace(config, quantize=None)
-    cards = visible_cards(config, config.device) if rank_info.local_count > 1 else []
+        config = config.with_settings(quantize=None)
+    cards = visible_cards(config, config.platform.device) if rank_info.local_count > 1 else []
     open_device = prepare_device(config, plan_only, rank_info)
     # These import torch, which must follow the device's preparation.
     from tgi_server.model.checkpoint import Checkpoint
@@ -55,7 +56,7 @@ def create_engine_config(
     checkpoint = Checkpoint(config)
     if checkpoint.answers_questions:
         raise ConfigError(
-            f"{config.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
+            f"{config.model.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
         )
     if stored_as and stored_as != (checkpoint.scheme and checkpoint.scheme.method):
         refuse_settings({f"--quantize {stored_as}": True}, "the checkpoint is not stored so")
@@ -70,11 +71,11 @@ def create_engine_config(
         spec=replace(spec, adapters=plan_adapters(config, spec, checkpoint.adapters))
     )
     device = open_device(structure.spec)
-    device.spec = device.spec.with_cache(config.kv_cache_dtype)
-    if (share := config.cuda_memory_fraction) < 1:
+    device.spec = device.spec.with_cache(config.cache.kv_cache_dtype)
+    if (share := config.platform.cuda_memory_fraction) < 1:
         logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
         device.spec = replace(device.spec, available_bytes=int(device.spec.available_bytes * share))
-    if config.env:
+    if config.observability.env:
         logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
     if mesh.size == 1:
         plan = make_plan(config, structure.spec, device.spec)
@@ -90,9 +91,11 @@ def create_engine_config(
 
 def _only_names_fp8_checkpoint(config: Config, plan_only: bool) -> bool:
     """TGI's launcher adds --quantize fp8 for every FP8 checkpoint, whatever the device."""
-    if config.quantize != "fp8" or likely_device(config, "cpu") == "hpu":
+    if config.model.quantize != "fp8" or likely_device(config, "cpu") == "hpu":
         return False
-    if plan_only and config.device == "auto" and config.device_memory is not None:  # that plans for Gaudi
+    if (
+        plan_only and config.platform.device == "auto" and config.platform.device_memory is not None
+    ):  # that plans for Gaudi
         return False
     from tgi_server.model.files.repository import Repository
 
@@ -113,7 +116,11 @@ def build_engine(
 
     (config, _, _, device, plan), info = engine_config, describe_engine(engine_config)
     runner = make_runner(engine_config)
-    grammars = None if config.disable_grammar_support else LLGuidanceCompiler(info.tokenizer, info.vocab_size)
+    grammars = (
+        None
+        if config.sampling.disable_grammar_support
+        else LLGuidanceCompiler(info.tokenizer, info.vocab_size)
+    )
     depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
     eos_ids = frozenset(info.tokenizer.eos_ids)
     engine = EngineCore(config, plan, runner, eos_ids, depth, grammars)
@@ -127,10 +134,10 @@ def describe_engine(engine_config: EngineConfig) -> EngineInfo:
     config, checkpoint, _, _, plan = engine_config
     tokenizer = checkpoint.tokenizer()
     eos_ids = checkpoint.eos_ids(tokenizer)
-    if plan.model.vision and config.tokenizer_override is None:
+    if plan.model.vision and config.model.tokenizer_override is None:
         tokenizer.chat_template = checkpoint.processor.chat_template or tokenizer.chat_template
     return EngineInfo(
-        model_id=config.model_id,
+        model_id=config.model.model_id,
         model_sha=checkpoint.sha,
         dtype=plan.device.dtype,
         device=plan.device.name,
@@ -141,22 +148,26 @@ def describe_engine(engine_config: EngineConfig) -> EngineInfo:
         max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
-        tokenizer=with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.tokenizer_config_path),
+        tokenizer=with_tokenizer_config(
+            export_tokenizer(tokenizer, eos_ids), config.model.tokenizer_config_path
+        ),
         image_token=checkpoint.image_token(tokenizer),
     )
 
 
 def check_model(config: Config, model: ModelSpec) -> None:
     if model.vision:
-        refuse_settings({"--fine-tuning": config.fine_tuning}, "a vision model cannot be trained here")
+        refuse_settings(
+            {"--fine-tuning": config.training.fine_tuning}, "a vision model cannot be trained here"
+        )
     if model.uses_fallback:
         given = sharing_settings(config) | {
-            "--speculate": config.speculate,
-            "--kv-cache-dtype": config.kv_cache_dtype,
-            "--prefill-buckets": config.prefill_buckets,
-            "--decode-buckets": config.decode_buckets,
-            "--minimal-buckets": config.minimal_buckets,
-            "--execution compile": config.execution == "compile",
-            "QUANT_CONFIG": config.quant_config,
+            "--speculate": config.scheduler.speculate,
+            "--kv-cache-dtype": config.cache.kv_cache_dtype,
+            "--prefill-buckets": config.buckets.prefill_buckets,
+            "--decode-buckets": config.buckets.decode_buckets,
+            "--minimal-buckets": config.buckets.minimal_buckets,
+            "--execution compile": config.platform.execution == "compile",
+            "QUANT_CONFIG": config.model.quant_config,
         }
         refuse_settings(given, f"the model runs on {model.runner_reason}")

@@ -28,7 +28,7 @@ def main(child_arguments: ChildArguments, make: Assembler | None = None) -> None
     if rank_info.index:  # these would repeat the first
         for name in ("tgi_patches", "tgi_server"):
             logging.getLogger(name).setLevel(
-                logging.DEBUG if config.log_level == "debug" else logging.WARNING
+                logging.DEBUG if config.observability.log_level == "debug" else logging.WARNING
             )
         logging.getLogger("tgi_server.executor.multiprocess").setLevel(
             logging.getLogger("tgi_launcher").level
@@ -48,7 +48,7 @@ def _serve(child_arguments: ChildArguments, engine: EngineCore, info: EngineInfo
     heartbeat = open_page(child_arguments.heartbeat_fds[0])
     heartbeat.model_sha = (info.model_sha or "").encode()[:64]
     # The profiler writes its trace within a step, which can keep the host busy for minutes.
-    only_waits = not (engine.plan.device.computes_on_host or child_arguments.config.prof_step)
+    only_waits = not (engine.plan.device.computes_on_host or child_arguments.config.observability.prof_step)
     loop = EngineCoreLoop(engine, heartbeat, Phase.SERVING_ON_CARD if only_waits else Phase.SERVING)
     server = start_service(heartbeat.address.decode(), heartbeat.secret, info, loop, child_arguments.config)
     try:

@@ -59,7 +59,7 @@ class Adapters:
         if (
             name
             and name.startswith(FINE_TUNED_PREFIX)
-            and name != self._config.model_id
+            and name != self._config.model.model_id
             and name not in self.names
         ):
             raise UnknownModelError(
@@ -77,7 +77,10 @@ class Adapters:
         """Without adapters, any other `model` means the base, as it cannot be meant as an adapter."""
         self.refuse_unknown_result(model)
         self.refuse_unknown_result(adapter_id)
-        base, is_strict = self._config.model_id, self._config.lora_adapters or self._config.adapter_dir
+        base, is_strict = (
+            self._config.model.model_id,
+            self._config.lora.lora_adapters or self._config.lora.adapter_dir,
+        )
         if model is not None and model not in self.names:
             is_base = model in (base, *_NO_NAME) or model.startswith(("http://", "https://"))
             if is_strict and not is_base:
@@ -92,7 +95,7 @@ class Adapters:
 
     async def load(self, name: str, files: AdapterFiles) -> None:
         """Requests that run on an earlier one of that name keep theirs."""
-        if name in (self._config.model_id, *_NO_NAME):
+        if name in (self._config.model.model_id, *_NO_NAME):
             raise ValidationError("that name stands for the base model")
         digest, payload = await asyncio.to_thread(lambda: (files.version(), msgpack.encode(files)))
         async with self._changing:

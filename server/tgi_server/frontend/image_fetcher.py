@@ -35,8 +35,8 @@ def is_public(host: str) -> bool:
 
 def image_budget(config: Config) -> int:
     """Returns how many bytes of images all requests may hold at once."""
-    bodies = config.max_concurrent_requests * config.payload_limit
-    return max(bodies, _LARGEST_PROMPTS * config.max_images * config.max_image_bytes)
+    bodies = config.server.max_concurrent_requests * config.server.payload_limit
+    return max(bodies, _LARGEST_PROMPTS * config.multimodal.max_images * config.multimodal.max_image_bytes)
 
 
 class ImageFetcher:
@@ -51,7 +51,7 @@ class ImageFetcher:
 
     async def read(self, prompt: Any, marker: str) -> tuple[Any, list[SeenImage]]:
         prompt, sources = take_images(prompt, marker)
-        check_count(sources, self._config.max_images)
+        check_count(sources, self._config.multimodal.max_images)
         for number, source in enumerate(sources, 1):
             try:
                 if source not in self._seen:
@@ -77,7 +77,7 @@ class ImageFetcher:
             raise ValidationError(f"it could not be fetched ({type(error).__name__})") from None
 
     def _counted(self, data: bytes, before: int = 0) -> bytes:
-        if before + len(data) > (most := self._config.max_image_bytes):
+        if before + len(data) > (most := self._config.multimodal.max_image_bytes):
             raise ValidationError(f"it must have at most {most} bytes (--max-image-bytes)")
         self._total_bytes += len(data)
         if self._total_bytes > (most := image_budget(self._config)):  # trying again would never help
@@ -86,17 +86,17 @@ class ImageFetcher:
         return data
 
     def _read_file(self, location: str) -> bytes:
-        if self._config.image_dir is None:
+        if self._config.multimodal.image_dir is None:
             raise ValidationError("file: URLs are off, as no --image-dir is given")
         # One message for all, so that it tells nothing of what lies outside.
         absent = ValidationError("it is not a file within --image-dir")
         try:
-            folder = Path(self._config.image_dir).expanduser().resolve()
+            folder = Path(self._config.multimodal.image_dir).expanduser().resolve()
             path = (folder / unquote(location.removeprefix("//"))).resolve()
             if not (path.is_relative_to(folder) and path.is_file()):
                 raise absent
             with path.open("rb") as file:
-                return file.read(self._config.max_image_bytes + 1)
+                return file.read(self._config.multimodal.max_image_bytes + 1)
         except (OSError, ValueError, RuntimeError):
             raise absent from None
 
@@ -118,6 +118,6 @@ class ImageFetcher:
     def _open_socket(self, destination: Any) -> socket.socket:
         """Every connection passes here, with the very address that a name or a redirect has led to."""
         family, kind, protocol, _, address = destination
-        if not (self._config.allow_private_image_urls or is_public(address[0])):
+        if not (self._config.multimodal.allow_private_image_urls or is_public(address[0])):
             raise ValidationError("its address is private, and --allow-private-image-urls is not given")
         return socket.socket(family, kind, protocol)

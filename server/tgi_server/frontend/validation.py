@@ -88,9 +88,9 @@ class Validator:
             vocab_size=info.vocab_size,
             max_input_tokens=info.max_input_tokens,
             max_total_tokens=info.max_total_tokens,
-            max_stop_sequences=config.max_stop_sequences,
-            max_top_n_tokens=config.max_top_n_tokens,
-            ignore_eos=config.text_generation_server_ignore_eos_token,
+            max_stop_sequences=config.server.max_stop_sequences,
+            max_top_n_tokens=config.sampling.max_top_n_tokens,
+            ignore_eos=config.sampling.text_generation_server_ignore_eos_token,
             grammar_obstacle=_grammar_obstacle(info, config),
             image_token=info.image_token,
         )
@@ -256,7 +256,7 @@ class Validator:
 
 
 def _grammar_obstacle(info: EngineInfo, config: Config) -> str | None:
-    if config.disable_grammar_support:
+    if config.sampling.disable_grammar_support:
         return "the server runs with --disable-grammar-support"
     if not can_guide(info.tokenizer.tokenizer_json):
         return "the model's tokenizer is neither byte-level nor has a byte fallback"

@@ -31,7 +31,7 @@ _OLDER_KEYS = ("rope_scaling", "rope_theta", "torch_dtype")
 class Checkpoint(Repository):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        whole = self.whole_config = self._read_config(json.loads(config.config_override or "{}"))
+        whole = self.whole_config = self._read_config(json.loads(config.model.config_override or "{}"))
         self.scheme = self._read_scheme(self.quantization())
         # The weights are dequantized as they are read, so transformers must build plain layers.
         for part in (whole, getattr(whole, "text_config", None)):
@@ -47,21 +47,21 @@ class Checkpoint(Repository):
         self.adapters = fetch_adapters(config)
 
     def tokenizer(self) -> Any:
-        options: dict[str, Any] = {"trust_remote_code": self._settings.trust_remote_code}
+        options: dict[str, Any] = {"trust_remote_code": self._settings.model.trust_remote_code}
         if self.tokenizer_folder == self.folder:
             # transformers chooses the tokenizer of some models by their Hub id, which a path would hide.
             options["config"] = self._stock_config()
             options["config"].name_or_path = self.source_name
-        owner = self._settings.tokenizer_override or self._settings.model_id
+        owner = self._settings.model.tokenizer_override or self._settings.model.model_id
         return load_tokenizer(self.tokenizer_folder, owner, options)
 
     @functools.cached_property
     def processor(self) -> Any:
         """Of a vision model."""
-        what = f"the image processor of {self._settings.model_id}"
+        what = f"the image processor of {self._settings.model.model_id}"
         with explaining_failure(what, self.folder, ("*processor*.json", *TOKENIZER_FILES)):
             return transformers.AutoProcessor.from_pretrained(
-                self.folder, trust_remote_code=self._settings.trust_remote_code
+                self.folder, trust_remote_code=self._settings.model.trust_remote_code
             )
 
     def image_token(self, tokenizer: Any) -> str:
@@ -83,7 +83,7 @@ class Checkpoint(Repository):
 
     def weights(self) -> WeightReader | None:
         """None, if they are to be random."""
-        if self._settings.random_weights:
+        if self._settings.model.random_weights:
             logger.warning("The weights are random, as --random-weights asks: the answers mean nothing.")
             return None
         files = self.weight_files()
@@ -94,10 +94,10 @@ class Checkpoint(Repository):
 
     def _stock_config(self) -> Any:
         with explaining_failure(
-            f"the config.json of {self._settings.model_id}", self.folder, ["config.json"]
+            f"the config.json of {self._settings.model.model_id}", self.folder, ["config.json"]
         ):
             return transformers.AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=self._settings.trust_remote_code
+                self.folder, trust_remote_code=self._settings.model.trust_remote_code
             )
 
     def _read_config(self, changes: dict[str, Any]) -> Any:
@@ -111,7 +111,7 @@ class Checkpoint(Repository):
                 raise ConfigError(
                     f"--config-override cannot set {key!r}: a {stock.model_type} config has none."
                 )
-        what = f"the config.json of {self._settings.model_id}, with --config-override"
+        what = f"the config.json of {self._settings.model.model_id}, with --config-override"
         with explaining_failure(what, self.folder, ()):
             kind = changes.get("model_type", stock.model_type)
             config_class = type(
@@ -127,7 +127,7 @@ class Checkpoint(Repository):
             scheme = read_scheme(settings)
         except (ValueError, TypeError, AttributeError) as error:
             raise StartupError(
-                f"{self._settings.model_id} is quantized in a way that cannot be read: {error}. "
+                f"{self._settings.model.model_id} is quantized in a way that cannot be read: {error}. "
                 "Use the original."
             ) from None
         logger.info("The checkpoint is in %s, and its weights are widened as they load.", scheme.method)

@@ -45,16 +45,18 @@ def identify_model(engine_config: EngineConfig) -> ModelIdentity:
     config, checkpoint = engine_config.config, engine_config.checkpoint
     tokenizer = {path for pattern in _TOKENIZER_FILES for path in checkpoint.tokenizer_folder.glob(pattern)}
     others = [checkpoint.folder / "generation_config.json"]
-    if config.tokenizer_config_path is not None:
-        others.append(Path(config.tokenizer_config_path).expanduser())
+    if config.model.tokenizer_config_path is not None:
+        others.append(Path(config.model.tokenizer_config_path).expanduser())
     return ModelIdentity(
         commit=checkpoint.sha,
         weights=_digest(_checksums(_weight_paths(engine_config)), _merged_version(engine_config)),
         config=_config_digest(engine_config),
         tokenizer=_digest(_checksums([*sorted(tokenizer), *others])),
         dtype=engine_config.plan.device.dtype,
-        quantize=config.quantize if config.quant_config is None else _describe_fp8(config.quant_config),
-        kv_cache_dtype=config.kv_cache_dtype,
+        quantize=config.model.quantize
+        if config.model.quant_config is None
+        else _describe_fp8(config.model.quant_config),
+        kv_cache_dtype=config.cache.kv_cache_dtype,
         adapters={name: files.version() for name, files in checkpoint.adapters.items()},
     )
 
@@ -69,7 +71,7 @@ def fingerprint_model(engine_config: EngineConfig) -> str:
 
 
 def _weight_paths(engine_config: EngineConfig) -> list[Path]:
-    return [] if engine_config.config.random_weights else engine_config.checkpoint.weight_files().paths
+    return [] if engine_config.config.model.random_weights else engine_config.checkpoint.weight_files().paths
 
 
 def _merged_version(engine_config: EngineConfig) -> str | None:
@@ -79,12 +81,12 @@ def _merged_version(engine_config: EngineConfig) -> str | None:
 
 def _config_digest(engine_config: EngineConfig) -> str:
     config, folder = engine_config.config, engine_config.checkpoint.folder
-    described = read_json(folder / "config.json") | json.loads(config.config_override or "{}")
+    described = read_json(folder / "config.json") | json.loads(config.model.config_override or "{}")
     return _digest(
         {key: value for key, value in described.items() if key not in _IGNORED_KEYS},
         read_json(folder / "quantize_config.json"),
-        config.rope_scaling,
-        config.rope_factor,
+        config.model.rope_scaling,
+        config.model.rope_factor,
     )
 
 

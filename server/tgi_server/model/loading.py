@@ -30,7 +30,7 @@ def load_model(
     if device.spec.dtype == "float32":
         model_config = in_float32(model_config)
     with parameters_on_meta():
-        model = build_model(model_config, config.trust_remote_code, structure.spec.runner)
+        model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
     apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
     merge, reader = read_merged(config, checkpoint, structure), checkpoint.weights()
     source = Source(model, reader, getattr(torch, device.spec.dtype), share, merge)

@@ -13,9 +13,9 @@ _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 
 def scale_rope(model_config: Any, config: Config) -> None:
     """As in TGI, either flag alone will do, and the model's own scaling is replaced."""
-    if config.rope_scaling is None and config.rope_factor is None:
+    if config.model.rope_scaling is None and config.model.rope_factor is None:
         return
-    factor = float(config.rope_factor or 1)
+    factor = float(config.model.rope_factor or 1)
     scaling = {"rope_type": "linear", "factor": factor}
     own = getattr(model_config, "rope_parameters", None) or {}
     if "rope_theta" in own:

@@ -55,7 +55,7 @@ def inspect_model(
     checkpoint: "Checkpoint", config: Config, fallback: Callable[[str], RunnerKind] = lambda _: "dense"
 ) -> ModelStructure:
     """`fallback` readies the runner for a family that the paged one cannot serve, and says which it is."""
-    refuse_non_generator(checkpoint.whole_config, checkpoint.folder, config.model_id)
+    refuse_non_generator(checkpoint.whole_config, checkpoint.folder, config.model.model_id)
     model_config, reason = checkpoint.model_config, BYPASSES
     refusal = f"This {model_config.model_type} model cannot be served"
     if model_config.model_type.startswith("llama4") and Version(transformers.__version__) < _LLAMA_4_FIXED:
@@ -106,7 +106,7 @@ def _describe(error: Exception) -> str:
 
 
 def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStructure:
-    model = weightless_model(model_config, settings.trust_remote_code, runner)
+    model = weightless_model(model_config, settings.model.trust_remote_code, runner)
     config = model.config
     if getattr(model, "_is_stateful", False):
         raise UnsupportedError(_KEEPS_STATE)
@@ -166,9 +166,14 @@ def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStru
 
 def _served_lengths(config: Config, model: ModelSpec) -> Lengths:
     sequence = wanted_context(config, model) - 1  # a request's last token is never fed back
-    step = max(config.max_batch_prefill_tokens or _LARGEST_DEFAULT_STEP, config.max_batch_size or 0)
-    training = min(config.max_training_tokens, model.max_positions or config.max_training_tokens)
-    if config.fine_tuning:
+    step = max(
+        config.scheduler.max_batch_prefill_tokens or _LARGEST_DEFAULT_STEP,
+        config.scheduler.max_batch_size or 0,
+    )
+    training = min(
+        config.training.max_training_tokens, model.max_positions or config.training.max_training_tokens
+    )
+    if config.training.fine_tuning:
         return Lengths(max(sequence, training), step + training)
     return Lengths(sequence, step)
 

@@ -65,7 +65,7 @@ def refuse_unused_tensors(
         f"The weights hold {', '.join(name[:120] for name in unused[:_MOST_NAMED])}{more}, which the "
         f"{model.config.model_type} model of this config.json does not read"
     )
-    if is_artifact(Path(config.model_id).expanduser()):
+    if is_artifact(Path(config.model.model_id).expanduser()):
         # `export` makes this check, so only an artifact from an earlier release gets here. It must open.
         logger.warning("%s. Export the artifact again from the original to have that checked.", finding)
         return
@@ -86,7 +86,9 @@ def parts_not_served(
     count = len(model.get_submodule(layers_name))
     drafting = range(count, count + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
     patterns += [rf"^{stored_layers}\.{index}\." for index in drafting]
-    if any(f'"{key}"' in json.dumps(json.loads(config.config_override or "{}")) for key in _LAYER_COUNTS):
+    if any(
+        f'"{key}"' in json.dumps(json.loads(config.model.config_override or "{}")) for key in _LAYER_COUNTS
+    ):
         kept = "|".join(map(str, range(count)))
         patterns.append(rf"^{stored_layers}\.(?!({kept})\.)")
     if any(key.endswith("_config") for key in whole_config.sub_configs) and hasattr(

@@ -80,7 +80,9 @@ def training_lengths(model: ModelSpec, device: DeviceSpec) -> list[int]:
 
 def multiples(config: Config, limits: Limits) -> tuple[int, int]:
     """Of a prefill's tokens, and of a decode's rows."""
-    return config.pad_sequence_to_multiple_of or min(limits.block_size, 32), config.batch_bucket_size or 1
+    return config.buckets.pad_sequence_to_multiple_of or min(
+        limits.block_size, 32
+    ), config.buckets.batch_bucket_size or 1
 
 
 def most_blocks(limits: Limits, rows: int) -> int:
@@ -166,7 +168,7 @@ def plan_buckets(
     while len(shapes := sorted(draw(limits, steps, thinning))) > MAX_MODEL_BUCKETS:
         thinning += 1
     prefill, decode = ([shape for shape in shapes if shape.kind == kind] for kind in ("prefill", "decode"))
-    prompt_rows_multiple = config.prefill_batch_bucket_size or 1
+    prompt_rows_multiple = config.buckets.prefill_batch_bucket_size or 1
     sample_rows = set(bucket_sizes(limits.decode_rows, steps[1], max(thinning, 0)))
     sample_rows.update(bucket_sizes(limits.max_batch_size, prompt_rows_multiple, max(thinning, 1)))
     return Buckets(

@@ -48,55 +48,59 @@ def rows_with_drafts(requests: int, draft_tokens: int) -> int:
 def wanted_context(config: Config, model: ModelSpec) -> int:
     """The total limit if memory is no object."""
     positions = model.max_positions
-    if positions is not None and (config.max_total_tokens or 0) > positions:
+    if positions is not None and (config.scheduler.max_total_tokens or 0) > positions:
         raise ConfigError(
-            f"--max-total-tokens is {config.max_total_tokens}, but the model has {positions} positions: "
+            f"--max-total-tokens is {config.scheduler.max_total_tokens}, "
+            f"but the model has {positions} positions: "
             f"set it to {positions} or less."
         )
-    if positions is not None and (config.max_input_tokens or 0) >= positions:
+    if positions is not None and (config.scheduler.max_input_tokens or 0) >= positions:
         raise ConfigError(
-            f"--max-input-tokens is {config.max_input_tokens}, but the model has {positions} positions "
+            f"--max-input-tokens is {config.scheduler.max_input_tokens}, "
+            f"but the model has {positions} positions "
             f"for prompt and answer: set it to {positions - 1} or less."
         )
-    if config.max_total_tokens is not None:
-        return config.max_total_tokens
+    if config.scheduler.max_total_tokens is not None:
+        return config.scheduler.max_total_tokens
     context = DEFAULT_CONTEXT
-    if config.max_input_tokens is not None and config.max_input_tokens >= context:
-        context = config.max_input_tokens + _DEFAULT_ROOM_AFTER_LONG_INPUT
+    if config.scheduler.max_input_tokens is not None and config.scheduler.max_input_tokens >= context:
+        context = config.scheduler.max_input_tokens + _DEFAULT_ROOM_AFTER_LONG_INPUT
     return min(context, positions or context)
 
 
 def wanted_batch_size(config: Config) -> int:
-    return config.max_batch_size or min(config.max_concurrent_requests, DEFAULT_MAX_BATCH_SIZE)
+    return config.scheduler.max_batch_size or min(
+        config.server.max_concurrent_requests, DEFAULT_MAX_BATCH_SIZE
+    )
 
 
 def smallest_budget(config: Config) -> int:
     """The least KV cache, in tokens, that honours the limits that the operator has set."""
-    return max(2, config.max_total_tokens or 0, (config.max_input_tokens or 0) + 1)
+    return max(2, config.scheduler.max_total_tokens or 0, (config.scheduler.max_input_tokens or 0) + 1)
 
 
 def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, budget: int) -> Limits:
     """The limits with a KV cache of `budget` tokens, which is at least `smallest_budget`."""
-    block_size = config.block_size or device.default_block_size
+    block_size = config.cache.block_size or device.default_block_size
     total = min(wanted_context(config, model), budget)
     # Whole blocks within the budget, unless that would cut into one request's own allowance.
     pool_blocks = max(budget // block_size, ceil_div(total - 1, block_size))
     batch_size = min(wanted_batch_size(config), pool_blocks)
-    prefill = config.max_batch_prefill_tokens or device.default_prefill_tokens
+    prefill = config.scheduler.max_batch_prefill_tokens or device.default_prefill_tokens
     if model.runner == "optimum-habana":
-        if config.max_batch_prefill_tokens is not None and prefill < total - 1:
+        if config.scheduler.max_batch_prefill_tokens is not None and prefill < total - 1:
             raise ConfigError(
                 "--max-batch-prefill-tokens cannot be honoured: optimum-habana's models read a prompt in one "
                 f"step. Remove it, or lower --max-total-tokens to {prefill + 1}."
             )
         prefill = total - 1
     return Limits(
-        max_input_tokens=config.max_input_tokens or total - 1,
+        max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=min(prefill, budget, pool_blocks * block_size, batch_size * (total - 1)),
         max_batch_total_tokens=budget,
         max_batch_size=batch_size,
         block_size=block_size,
         pool_blocks=pool_blocks,
-        draft_tokens=config.speculate,
+        draft_tokens=config.scheduler.speculate,
     )

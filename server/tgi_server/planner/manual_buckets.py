@@ -11,15 +11,21 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def is_by_hand(config: Config) -> bool:
-    return bool(config.prefill_buckets or config.decode_buckets or config.minimal_buckets)
+    return bool(
+        config.buckets.prefill_buckets or config.buckets.decode_buckets or config.buckets.minimal_buckets
+    )
 
 
 def chosen_by_hand(planned: Buckets, config: Config, limits: Limits) -> Buckets:
     if not is_by_hand(config):
         return planned
-    prefill = [*_read(config.prefill_buckets, planned.prefill[-1], lambda _: planned.prefill[-1].blocks)]
-    decode = [*_read(config.decode_buckets, planned.decode[-1], lambda rows: most_blocks(limits, rows))]
-    keeps_planned = not config.minimal_buckets
+    prefill = [
+        *_read(config.buckets.prefill_buckets, planned.prefill[-1], lambda _: planned.prefill[-1].blocks)
+    ]
+    decode = [
+        *_read(config.buckets.decode_buckets, planned.decode[-1], lambda rows: most_blocks(limits, rows))
+    ]
+    keeps_planned = not config.buckets.minimal_buckets
     chosen = with_shapes(
         planned,
         [*(prefill or planned.prefill * keeps_planned), *(decode or planned.decode * keeps_planned)],

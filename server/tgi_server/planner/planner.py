@@ -57,7 +57,7 @@ class DoesNotFitError(ConfigError):
 
 
 def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
-    budget = config.max_batch_total_tokens or _default_budget(config, model, device)
+    budget = config.scheduler.max_batch_total_tokens or _default_budget(config, model, device)
     limits = derive_limits(config, model, device, budget)
     memory = plan_memory(limits, model, device)
     if not memory.fits:
@@ -69,9 +69,9 @@ def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
 
 
 def _default_budget(config: Config, model: ModelSpec, device: DeviceSpec) -> int:
-    block_size = config.block_size or device.default_block_size
+    block_size = config.cache.block_size or device.default_block_size
     request_blocks = ceil_div(wanted_context(config, model), block_size)
-    blocks = rows_with_drafts(wanted_batch_size(config), config.speculate) * request_blocks
+    blocks = rows_with_drafts(wanted_batch_size(config), config.scheduler.speculate) * request_blocks
     if device.default_cache_bytes is not None:
         capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device))
         blocks = max(min(blocks, capped), 1)
@@ -130,8 +130,7 @@ def _fitting_values(config: Config, limits: Limits, model: ModelSpec, device: De
     context = limits.max_total_tokens
     while context >= 2:
         for prefill, rows in step_sizes:
-            trial = replace(
-                config,
+            trial = config.with_settings(
                 max_batch_total_tokens=None,
                 max_total_tokens=context,
                 max_input_tokens=min(limits.max_input_tokens, context - 1),
@@ -147,7 +146,7 @@ def _fitting_values(config: Config, limits: Limits, model: ModelSpec, device: De
 def _changes(config: Config, old: Limits, new: Limits) -> dict[str, int]:
     values = {}
     for name in _LIMIT_FIELDS:
-        value, given = getattr(new, name), getattr(config, name)
+        value, given = getattr(new, name), config.settings()[name]
         exceeds_budget = given is not None and given > new.max_batch_total_tokens and name != "max_batch_size"
         if value != getattr(old, name) or exceeds_budget or name == "max_batch_total_tokens":
             values[name] = value

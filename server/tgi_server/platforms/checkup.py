@@ -45,14 +45,14 @@ def can_fall_back(device: "Device") -> bool:
 
 
 def _expects_gaudi(config: Config) -> bool:
-    return config.device == "hpu" or (
-        config.device == "auto" and (bridge.is_installed() or driver.is_loaded())
+    return config.platform.device == "hpu" or (
+        config.platform.device == "auto" and (bridge.is_installed() or driver.is_loaded())
     )
 
 
 def _cpu_compiler(config: Config) -> Finding:
     try:
-        if not config.disable_custom_kernels:
+        if not config.platform.disable_custom_kernels:
             native_build.build(compile_cache(config))
     except native_build.BuildError as error:
         return Finding("compiler", "warn", str(error), "for full speed, install g++ with OpenMP")

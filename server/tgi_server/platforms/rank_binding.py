@@ -30,20 +30,21 @@ def choose_gpu(rank_info: RankInfo, config: Config) -> None:
 
 
 def share_threads(rank_info: RankInfo, config: Config) -> None:
-    if rank_info.local_count > 1 or config.device_ids:
+    if rank_info.local_count > 1 or config.parallel.device_ids:
         usable = len(os.sched_getaffinity(0))
         cores = min(usable, psutil.cpu_count(logical=False) or usable, host.core_quota() or usable)
-        threads = max((len(config.device_ids) or cores) // rank_info.local_count, 1)
+        threads = max((len(config.parallel.device_ids) or cores) // rank_info.local_count, 1)
         environment.export({"OMP_NUM_THREADS": str(threads)}, override=False)
 
 
 def pin_cores(rank_info: RankInfo, config: Config) -> None:
     """On the CPU, --device-ids names processors."""
-    if not (named := config.device_ids):
+    if not (named := config.parallel.device_ids):
         return
     if not set(named) <= (usable := os.sched_getaffinity(0)) or len(named) < rank_info.local_count:
         raise ConfigError(
-            f"On the CPU, --device-ids names processors, at least one for each of the {rank_info.local_count} "
+            f"On the CPU, --device-ids names processors, at least one for each of the "
+            f"{rank_info.local_count} "
             f"ranks: choose from {', '.join(map(str, sorted(usable)))}."
         )
     each = len(named) // rank_info.local_count

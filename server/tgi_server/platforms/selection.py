@@ -36,8 +36,8 @@ _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 def likely_device(config: Config, preferred: str) -> str:
     """A guess at what --device auto finds, for when no device's software may load yet."""
-    if config.device != "auto":
-        return config.device
+    if config.platform.device != "auto":
+        return config.platform.device
     if preferred == "xla" and xla.is_installed():
         return preferred
     if bridge.is_installed() and visible_cards(config, "hpu"):
@@ -47,7 +47,11 @@ def likely_device(config: Config, preferred: str) -> str:
 
 def prepare_device(config: Config, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK) -> Opener:
     """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
-    if plan_only and config.device_memory is not None and config.device not in ("cpu", "xla"):
+    if (
+        plan_only
+        and config.platform.device_memory is not None
+        and config.platform.device not in ("cpu", "xla")
+    ):
         environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
         _refuse_int8(config)
         return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
@@ -56,18 +60,22 @@ def prepare_device(config: Config, plan_only: bool = False, rank_info: RankInfo 
     environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
     rank_binding.share_threads(rank_info, config)
     cache = compile_cache(config)
-    if config.compile_cache or config.rebuild_compile_cache or _INDUCTOR_CACHE not in environment.variables():
+    if (
+        config.platform.compile_cache
+        or config.platform.rebuild_compile_cache
+        or _INDUCTOR_CACHE not in environment.variables()
+    ):
         environment.export({_INDUCTOR_CACHE: str(compiled_folder(config, cache / "inductor"))})
 
-    if config.device in ("auto", "hpu"):
+    if config.platform.device in ("auto", "hpu"):
         if bridge.is_installed():
             rank_binding.choose_gaudi(rank_info, config)
         obstacle = bridge.load(config, cache)
         if obstacle is None:
             _refuse_int8(config)
-            reason = _ASKED if config.device == "hpu" else "a Gaudi card is present"
+            reason = _ASKED if config.platform.device == "hpu" else "a Gaudi card is present"
             return _explained(partial(_open_hpu, config), reason)
-        if config.device == "hpu":
+        if config.platform.device == "hpu":
             elsewhere = "give --device-memory 96GiB" if plan_only else "give --device cpu"
             raise StartupError(f"No Gaudi card can be used: {obstacle}. To do without one, {elsewhere}.")
         if bridge.is_installed():
@@ -75,9 +83,9 @@ def prepare_device(config: Config, plan_only: bool = False, rank_info: RankInfo 
     environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     fp8.refuse_without_gaudi(config)
     for name in GAUDI_SETTINGS:
-        if getattr(config, name) is not None:
+        if config.settings()[name] is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
-    if config.device == "xla":
+    if config.platform.device == "xla":
         _refuse_int8(config)
         xla.load(config, cache)
         from tgi_server.platforms.xla.device import XlaDevice
@@ -90,32 +98,32 @@ def _prepare_without_gaudi(config: Config, cache: Path, rank_info: RankInfo) -> 
     # Weights stream through the cores on every step; huge pages spare the TLB.
     environment.export({"THP_MEM_ALLOC_ENABLE": "1"}, override=False)
     # The kernels build while torch and transformers are imported.
-    wants_kernels = config.device != "cuda" and not config.disable_custom_kernels
+    wants_kernels = config.platform.device != "cuda" and not config.platform.disable_custom_kernels
     build = native_build.start(cache) if wants_kernels else None
     import torch
 
     # It counts until the first call that asks for a GPU.
-    if config.device != "cpu" and torch.version.cuda:
+    if config.platform.device != "cpu" and torch.version.cuda:
         rank_binding.choose_gpu(rank_info, config)
-    if config.device != "cpu" and torch.cuda.is_available():
+    if config.platform.device != "cpu" and torch.cuda.is_available():
         from tgi_server.platforms.cuda.device import CudaDevice
 
         _refuse_int8(config)
         return _explained(
-            partial(CudaDevice, config), _ASKED if config.device == "cuda" else "a GPU is present"
+            partial(CudaDevice, config), _ASKED if config.platform.device == "cuda" else "a GPU is present"
         )
-    if config.device == "cuda":
+    if config.platform.device == "cuda":
         cause = "it finds no GPU" if torch.version.cuda else "it is built without CUDA"
         raise StartupError(f"--device cuda cannot work with this torch: {cause}. Or give --device cpu.")
     from tgi_server.platforms.cpu.device import CpuDevice
 
     rank_binding.pin_cores(rank_info, config)
-    reason = _ASKED if config.device == "cpu" else "no card was found"
+    reason = _ASKED if config.platform.device == "cpu" else "no card was found"
     return _explained(lambda model: CpuDevice(config, model, build, rank_info.local_count), reason)
 
 
 def _refuse_int8(config: Config) -> None:
-    if config.quantize == "int8":
+    if config.model.quantize == "int8":
         raise StartupError("--quantize int8 is for the CPU: give --device cpu, or --quantize fp8 on Gaudi.")
 
 
@@ -128,11 +136,11 @@ def _open_hpu(config: Config, model: ModelSpec) -> "Device":
 def _on_paper(config: Config, model: ModelSpec) -> "Device":
     from tgi_server.platforms.interface import PlanningDevice
 
-    assert config.device_memory is not None
-    if config.device == "cuda":
+    assert config.platform.device_memory is not None
+    if config.platform.device == "cuda":
         fp8.refuse_without_gaudi(config)
-        return PlanningDevice(cuda_spec(config, model, config.device_memory))
-    spec = hpu_spec(config, model, config.device_memory)
+        return PlanningDevice(cuda_spec(config, model, config.platform.device_memory))
+    spec = hpu_spec(config, model, config.platform.device_memory)
     return PlanningDevice(fp8.with_fp8(spec, config, fp8.select(config, model, on_paper=True)))
 
 

@@ -65,10 +65,10 @@ def _run(flags: argparse.Namespace) -> None:
         # serves, whichever one they name, and the REVISION that they inherit is that of the base.
         if flags.merge_lora or not any(
             _download_adapter(config, revision)
-            for revision in dict.fromkeys((config.revision, flags.revision))
+            for revision in dict.fromkeys((config.model.revision, flags.revision))
         ):
             raise
-        logger.info("The adapter %s is ready for --lora-adapters.", config.model_id)
+        logger.info("The adapter %s is ready for --lora-adapters.", config.model.model_id)
         logger.info("It is not ready to be served as --model-id: %s", error)
 
 
@@ -77,15 +77,15 @@ def _download_model(config: Config, formats: tuple[str, ...]) -> None:
 
     files = Repository(config).weight_files(formats)
     size = format_bytes(sum(path.stat().st_size for path in files.paths))
-    logger.info("The weights of %s, %s, are in %s.", config.model_id, size, files.folder)
+    logger.info("The weights of %s, %s, are in %s.", config.model.model_id, size, files.folder)
 
 
 def _download_adapter(config: Config, revision: str | None) -> bool:
-    """Returns whether `config.model_id` is an adapter, whose files are then here."""
+    """Returns whether `config.model.model_id` is an adapter, whose files are then here."""
     from tgi_server.model.files.repository import adapter_folder
 
     try:
-        AdapterFiles.read(adapter_folder(config, config.model_id, revision))
+        AdapterFiles.read(adapter_folder(config, config.model.model_id, revision))
     except (StartupError, ValidationError):
         return False
     return True

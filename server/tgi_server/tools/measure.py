@@ -5,8 +5,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.config import Config
@@ -35,7 +33,7 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def measure(config: Config, prompts: list[Prompt]) -> None:
-    if config.quant_config is None:
+    if config.model.quant_config is None:
         raise ConfigError(
             "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
             'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
@@ -47,7 +45,7 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
     from tgi_server.model.loading import load_model
     from tgi_server.model.measuring import run_prompt
 
-    measurer = device.make_measurer(config.quant_config, structure.spec)
+    measurer = device.make_measurer(config.model.quant_config, structure.spec)
     pieces = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
     if (largest := max(map(max, pieces))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
@@ -62,8 +60,7 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
 
 def _exact_and_eager(config: Config) -> Config:
     """A replayed graph would run no observer. The serving limits go too, as there is no cache to fit."""
-    return replace(
-        config,
+    return config.with_settings(
         quant_config=None,
         quantize=None,
         kv_cache_dtype=None,

@@ -36,9 +36,11 @@ class Trainer(Plugin):
         self._identity = identity
         self._engine = engine
         self._rig = rig
-        self._base = config.model_id
-        self._shares_passes = config.training_shares_passes
-        self._deferral = Deferral(engine.scheduler, config.training_defer_seconds, config.training_pause)
+        self._base = config.model.model_id
+        self._shares_passes = config.training.training_shares_passes
+        self._deferral = Deferral(
+            engine.scheduler, config.training.training_defer_seconds, config.training_pause
+        )
         self._timings = Timings()
         self._ordered: str | None = None
         self._ordering = threading.Lock()

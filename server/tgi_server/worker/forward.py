@@ -49,12 +49,12 @@ class ModelStep:
 
     def forward(self, step: Step) -> Tensor:
         """Leaves the hidden states and the rows' inputs in the state; returns which tokens are finite."""
-        shape = step.shape
+        shape = step.bucket
         return self._forward[shape.kind](shape.kind, shape.tokens, shape.blocks, self._describe(step))
 
     def forward_through(self, step: Step, run_layers: OwnLayers) -> Tensor:
         """The same, with nothing compiled or captured, and the layers left to the caller."""
-        shape, description = step.shape, self._describe(step)
+        shape, description = step.bucket, self._describe(step)
         prepared = self.begin(shape.kind, shape.tokens, shape.blocks, description).prepared
 
         def attend(layer: int, *arguments: Any) -> Tensor:
@@ -104,7 +104,7 @@ class ModelStep:
         return self._end(self._run_layers(layer_inputs), description)
 
     def _example(self, tokens: int) -> LayerInputs:
-        step = Step(shape=Bucket("prefill", tokens), chunks=(), sample_rows=0)
+        step = Step(bucket=Bucket("prefill", tokens), chunks=(), sample_rows=0)
         return self.begin("prefill", tokens, 0, self._describe(step))
 
     def _logits(self, indices: Tensor) -> Tensor:

@@ -58,13 +58,13 @@ class _DenseRows(FlatAttention):
 
     def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """The slot of each new token, and then those of each row's past."""
-        rows, past = self.sizes(step.shape)
+        rows, past = self.sizes(step.bucket)
 
         def slots(owners: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
             indices, places = np.divmod(positions, self._block_size)
             return layout.tables[layout.table_starts[owners] + indices] * self._block_size + places
 
-        written = np.full(step.shape.tokens, self.blank_slot + 1, np.int32)
+        written = np.full(step.bucket.tokens, self.blank_slot + 1, np.int32)
         written[: len(layout.owners)] = slots(layout.owners, layout.positions)
         read = np.full((rows, past), self.blank_slot, np.int32)
         positions = layout.starts[:, None] + np.arange(-past, 0)

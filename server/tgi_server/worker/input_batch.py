@@ -30,7 +30,7 @@ class Transfers:
     def pack(self, step: Step) -> NDArray[np.float32]:
         """Per token: id, position and slot; the attention's part; the sampled rows, and one of padding."""
         chunks, layout = step.chunks, TokenLayout.of(step)
-        tokens = np.zeros((3, step.shape.tokens), np.float32)
+        tokens = np.zeros((3, step.bucket.tokens), np.float32)
         live = tokens[:, : len(layout.owners)]
         live[0] = [token_id for chunk in chunks for token_id in chunk.token_ids]
         live[1] = layout.positions
@@ -38,7 +38,7 @@ class Transfers:
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         last_rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
         sampled = [chunk for chunk in chunks if chunk.sampling]
-        rows = self._rows.table(min(step.shape.tokens, self._most_rows) + 1, last_rows, sampled)
+        rows = self._rows.table(min(step.bucket.tokens, self._most_rows) + 1, last_rows, sampled)
         parts = tokens.ravel(), self._attention.describe(step, layout), rows.ravel()
         return np.concatenate(parts, dtype=np.float32)
 

@@ -39,8 +39,8 @@ class ModelRunner:
         )
         sizes = (shape.tokens for shape in plan.buckets.sample)
         self._first_rows = {size: device.upload_ints(range(size), size) for size in sizes}
-        watermark = Watermark(config.watermark_gamma, config.watermark_delta)
-        self._sampler = Sampler(self.state, device, config.max_top_n_tokens, watermark)
+        watermark = Watermark(config.sampling.watermark_gamma, config.sampling.watermark_delta)
+        self._sampler = Sampler(self.state, device, config.sampling.max_top_n_tokens, watermark)
 
     @torch.inference_mode()
     def submit(self, step: Step, own_layers: OwnLayers | None = None) -> _Ticket:
@@ -64,7 +64,7 @@ class ModelRunner:
         if shape.kind == "sample":
             self._sampler.warm(lambda: self._logits(shape.tokens))
         else:
-            self._device.keep(self._model.forward(Step(shape=shape, chunks=(), sample_rows=0))).tolist()
+            self._device.keep(self._model.forward(Step(bucket=shape, chunks=(), sample_rows=0))).tolist()
         self._device.synchronize()
 
     def compilations(self) -> int:

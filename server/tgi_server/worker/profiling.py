@@ -16,14 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 def with_profiler(runner: Runner, config: Config, device: Device, rank: int = 0) -> Runner:
-    if config.prof_step and rank in config.prof_ranks:
+    if config.observability.prof_step and rank in config.observability.prof_ranks:
         return _ProfiledRunner(runner, config, device, rank)
     return runner
 
 
 class _ProfiledRunner(RunnerWrapper):
     def __init__(self, runner: Runner, config: Config, device: Device, rank: int) -> None:
-        folder = Path(config.prof_path)
+        folder = Path(config.observability.prof_path)
         if not make_writable(folder):
             raise ConfigError(f"PROF_PATH {folder} cannot be written: name another folder.")
         # Asking for an activity that this torch lacks would fail the step that starts the profile.
@@ -33,22 +33,29 @@ class _ProfiledRunner(RunnerWrapper):
         super().__init__(runner)
         self._folder = folder
         self._device = device
-        self._steps_left = config.prof_waitstep + config.prof_warmupstep + config.prof_step
+        self._steps_left = (
+            config.observability.prof_waitstep
+            + config.observability.prof_warmupstep
+            + config.observability.prof_step
+        )
         self._started = False
         self._profile = profiler.profile(
             activities=activities & profiler.supported_activities(),
             schedule=profiler.schedule(
-                wait=config.prof_waitstep, warmup=config.prof_warmupstep, active=config.prof_step, repeat=1
+                wait=config.observability.prof_waitstep,
+                warmup=config.observability.prof_warmupstep,
+                active=config.observability.prof_step,
+                repeat=1,
             ),
             on_trace_ready=profiler.tensorboard_trace_handler(str(folder), f"rank{rank}"),
-            record_shapes=config.prof_record_shapes,
+            record_shapes=config.observability.prof_record_shapes,
         )
 
     def submit(self, step: Step) -> Any:
         if not self._started:
             self._started = True
             self._profile.start()
-        with profiler.record_function(str(step.shape)):
+        with profiler.record_function(str(step.bucket)):
             ticket = self._runner.submit(step)
         # Not when it is collected, which most ranks never do.
         if self._steps_left:

@@ -39,8 +39,10 @@ class Encoder:
         self.lengths = _lengths(
             config, min(spec.max_positions or _USUAL_LENGTH, self.tokenizer.model_max_length)
         )
-        most_rows = config.max_batch_size or _USUAL_ROWS
-        self.rows = sorted({1, most_rows}) if config.minimal_buckets else bucket_sizes(most_rows, 1, 2)
+        most_rows = config.scheduler.max_batch_size or _USUAL_ROWS
+        self.rows = (
+            sorted({1, most_rows}) if config.buckets.minimal_buckets else bucket_sizes(most_rows, 1, 2)
+        )
         source = Source(model, reader := checkpoint.weights(), getattr(torch, device.spec.dtype))
         refuse_unused_tensors(model, source, reader, config, PRETRAINING_HEADS)
         for linear in spec.linears:
@@ -48,7 +50,7 @@ class Encoder:
             load_linears(model, names, source, device.quantizer.packer(names) or device.pack_linear)
         load_the_rest(model, source, device)
         self._run = device.capture(device.compile(self._forward), "prefill")
-        if config.warmup != "off" and (device.compiles_each_shape or device.spec.graph_kinds):
+        if config.platform.warmup != "off" and (device.compiles_each_shape or device.spec.graph_kinds):
             for length in self.lengths:
                 for rows in self.rows:
                     self._logits(np.ones((3, rows, length), np.int32))
@@ -92,7 +94,7 @@ def _build(model_config: Any, config: Config) -> Any:
             model = transformers.AutoModelForQuestionAnswering.from_config(
                 safe_copy(model_config),
                 attn_implementation="eager",
-                trust_remote_code=config.trust_remote_code,
+                trust_remote_code=config.model.trust_remote_code,
             )
     except Exception as error:
         raise StartupError(
@@ -124,11 +126,11 @@ def _spec(model: Any) -> ModelSpec:
 
 
 def _lengths(config: Config, positions: int) -> list[int]:
-    longest = config.max_total_tokens or min(_USUAL_LENGTH, positions)
+    longest = config.scheduler.max_total_tokens or min(_USUAL_LENGTH, positions)
     if not _SHORTEST <= longest <= positions:
         raise ConfigError(f"max_total_tokens must be from {_SHORTEST} to {positions}, the model's positions.")
-    if not all(each.isdecimal() and int(each) <= longest for each in config.prefill_buckets):
+    if not all(each.isdecimal() and int(each) <= longest for each in config.buckets.prefill_buckets):
         raise ConfigError(f"prefill_buckets must be plain lengths here, of at most {longest} tokens.")
-    if config.prefill_buckets or config.minimal_buckets:
-        return sorted({*map(int, config.prefill_buckets), longest})
-    return bucket_sizes(longest, config.pad_sequence_to_multiple_of or _SHORTEST, 0)
+    if config.buckets.prefill_buckets or config.buckets.minimal_buckets:
+        return sorted({*map(int, config.buckets.prefill_buckets), longest})
+    return bucket_sizes(longest, config.buckets.pad_sequence_to_multiple_of or _SHORTEST, 0)

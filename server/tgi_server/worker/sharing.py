@@ -24,7 +24,7 @@ class SharingRunner(RunnerWrapper):
 
     def submit(self, step: Step) -> Any:
         trainer = self.trainer
-        if trainer is None or step.shape.kind != "prefill" or (shared := trainer.offered_pass()) is None:
+        if trainer is None or step.bucket.kind != "prefill" or (shared := trainer.offered_pass()) is None:
             return super().submit(step)
         token_ids = [token_id for chunk in step.chunks for token_id in chunk.token_ids]
         columns = token_ids, TokenLayout.of(step).positions.tolist()
@@ -32,7 +32,7 @@ class SharingRunner(RunnerWrapper):
         def run_layers(attend: Callable[..., Tensor]) -> Tensor:
             with torch.inference_mode(False):
                 token_ids, positions = (
-                    self._device.upload_ints(each, step.shape.tokens).long() for each in columns
+                    self._device.upload_ints(each, step.bucket.tokens).long() for each in columns
                 )
             try:
                 return shared.forward_with(Riders(token_ids, positions, attend))

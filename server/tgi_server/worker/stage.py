@@ -26,9 +26,9 @@ class StageRunner(RunnerWrapper):
         )
 
     def submit(self, step: Step) -> Any:
-        self._receive(step.shape)
+        self._receive(step.bucket)
         ticket = self._runner.submit(step if self._outgoing is None else _without_the_head(step))
-        self._send(step.shape)
+        self._send(step.bucket)
         return ticket
 
     def warm(self, shape: Bucket) -> None:
@@ -52,4 +52,4 @@ class StageRunner(RunnerWrapper):
 
 def _without_the_head(step: Step) -> Step:
     chunks = tuple(replace(chunk, sampling=None, score_ids=(), history=None) for chunk in step.chunks)
-    return Step(shape=step.shape, chunks=chunks, sample_rows=0)
+    return Step(bucket=step.bucket, chunks=chunks, sample_rows=0)

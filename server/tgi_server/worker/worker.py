@@ -98,7 +98,7 @@ def equip(
     read = partial(read_checked, config, checkpoint, structure)
     shelf = LoRAManager(engine.scheduler, ranks, plan.model.adapters, read)
     engine.plugins.append(shelf)
-    if config.fine_tuning:
+    if config.training.fine_tuning:
         loaded.sharing.trainer = Trainer(engine, loaded.rig, config, identity_call.identity)
         engine.plugins.append(loaded.sharing.trainer)
     versions = {}

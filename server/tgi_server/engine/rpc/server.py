@@ -105,7 +105,9 @@ def start_service(
 ) -> grpc.Server:
     assert secret or address.startswith("unix:"), "only a socket in a private folder may go without a secret"
     handovers = [plugin for plugin in loop.engine.plugins if isinstance(plugin, Handover)]
-    handlers = [handover_service(each, loop, config.engine_stall_timeout, secret) for each in handovers]
+    handlers = [
+        handover_service(each, loop, config.supervision.engine_stall_timeout, secret) for each in handovers
+    ]
     server = grpc.server(
         ThreadPoolExecutor(max_workers=32),
         [engine_service(info, loop), *handlers],

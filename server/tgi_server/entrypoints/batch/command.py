@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 from tqdm import tqdm
 
 from tgi_server.config import environment
@@ -79,7 +78,7 @@ def _run(flags: argparse.Namespace) -> None:
     lines = read_input(flags.input)
     if flags.output.resolve() == flags.input.resolve():
         raise ConfigError("--output is the same file as --input: name another.")
-    common = json.dumps([defaults, flags.seed, *(getattr(config, name) for name in _MODEL_SETTINGS)])
+    common = json.dumps([defaults, flags.seed, *(config.settings()[name] for name in _MODEL_SETTINGS)])
     keys = {
         number: hashlib.sha256(f"{common}{number} {record.source}".encode()).hexdigest()[:16]
         for number, record in lines.items()
@@ -145,8 +144,8 @@ class _Batch:
         commit = next((origin.model.commit for origin in self._journal.origins), None)
         if commit is None:
             return config
-        logger.info("Using commit %s of %s, as the earlier answers did.", commit, config.model_id)
-        return replace(config, revision=commit)
+        logger.info("Using commit %s of %s, as the earlier answers did.", commit, config.model.model_id)
+        return config.with_settings(revision=commit)
 
     async def _answer(self, session: Session, record: Record, key: str) -> dict[str, Any]:
         used = frozenset(PROMPT_FIELDS)

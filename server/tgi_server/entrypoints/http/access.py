@@ -70,9 +70,9 @@ def require_local_client(request: Request, config: Config) -> None:
         cause = "is not from a loopback address"
     elif any(name.startswith(_PROXY_HEADERS) for name in request.headers):
         cause = "came through a proxy"
-    elif not _names_this_host(request.headers.get("host", "localhost"), config.hostname):
+    elif not _names_this_host(request.headers.get("host", "localhost"), config.server.hostname):
         cause = "has a Host header other than localhost"
-    elif _is_from_foreign_page(request, config.cors_allow_origin):
+    elif _is_from_foreign_page(request, config.server.cors_allow_origin):
         cause = "is from a web page of another origin"
     else:
         return

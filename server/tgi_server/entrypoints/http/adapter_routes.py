@@ -50,6 +50,6 @@ async def unload(request: Request) -> Response:
 
 
 def _adapter_dir(request: Request) -> Path:
-    if (folder := service_of(request).config.adapter_dir) is None:
+    if (folder := service_of(request).config.lora.adapter_dir) is None:
         raise HTTPException(403, "Loading adapters is off: start the server with --adapter-dir")
     return Path(folder).expanduser()

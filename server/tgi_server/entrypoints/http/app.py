@@ -43,7 +43,7 @@ class _App(Starlette):
 
 def create_app(service: Service) -> Starlette:
     config = service.config
-    keys = ApiKeys(config.api_key) if config.api_key else None
+    keys = ApiKeys(config.server.api_key) if config.server.api_key else None
     groups = endpoints(config)
     document = functools.cache(lambda: openapi.document(groups, config))
 
@@ -63,7 +63,7 @@ def create_app(service: Service) -> Starlette:
     # Exact paths first: Vertex AI's health route can lie under /v1/models/.
     routes.sort(key=lambda route: bool(route.param_convertors))
     app = _App(routes=routes, exception_handlers=dict.fromkeys(FAILURES, on_failure))
-    app.origins = config.cors_allow_origin
+    app.origins = config.server.cors_allow_origin
     app.state.service = service
     return app
 

@@ -35,7 +35,7 @@ async def read_body(request: Request) -> bytes:
     if media_type != JSON and not media_type.endswith("+json"):
         raise BodyError(415, f"The request needs the header `Content-Type: {JSON}`")
     service = service_of(request)
-    data = await _read_bytes(request, service.config.payload_limit, service.uploads)
+    data = await _read_bytes(request, service.config.server.payload_limit, service.uploads)
     request.state.body_bytes = len(data)
     return data.removeprefix(codecs.BOM_UTF8)  # as in a file saved on Windows, and sent with curl
 

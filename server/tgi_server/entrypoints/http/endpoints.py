@@ -203,8 +203,8 @@ def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
         "TGI": _TGI,
         "OpenAI": _OPENAI,
         "Adapters": _ADAPTERS + fine_tuning.ENDPOINTS,
-        "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.aip_predict_route),
-        "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.aip_health_route),
+        "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.server.aip_predict_route),
+        "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.server.aip_health_route),
     }
 
 

@@ -78,7 +78,7 @@ class Generation:
             service.metrics.count_failures(error, count)
             raise
         self._watcher = asyncio.create_task(self._watch_client())
-        seconds = service.config.request_timeout
+        seconds = service.config.server.request_timeout
         late = DeadlineError(f"The request did not finish within {seconds} s (--request-timeout)")
         self._deadline = asyncio.get_running_loop().call_later(seconds, self.fail, late)
         try:

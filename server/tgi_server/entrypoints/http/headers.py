@@ -24,7 +24,7 @@ def opening_headers(generation: Generation) -> dict[str, str]:
     choices = generation.choices
     choices_a_prompt = sum(len(choice.request.prompt_ids) for choice in choices) // generation.prompt_tokens
     characters = sum(len(choice.answer.valid.prompt_text or "") for choice in choices[::choices_a_prompt])
-    compute_type = generation.service.config.compute_type or f"{generation.info.device}+optimized"
+    compute_type = generation.service.config.server.compute_type or f"{generation.info.device}+optimized"
     return {
         # A line break or a letter beyond ASCII would break the reply.
         "x-compute-type": quote(compute_type, safe=string.punctuation + " "),

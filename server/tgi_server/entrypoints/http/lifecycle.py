@@ -79,7 +79,7 @@ async def _serve(child_arguments: ChildArguments) -> None:
     chores = {
         asyncio.create_task(service.run()),
         asyncio.create_task(_keep_tidy(service)),
-        asyncio.create_task(sweep(connections, child_arguments.config.client_timeout)),
+        asyncio.create_task(sweep(connections, child_arguments.config.server.client_timeout)),
     }
     termination = asyncio.create_task(terminated.wait())
 

@@ -58,7 +58,7 @@ async def chat_tokenize(request: Request) -> Response:
 
 
 def describe_model(request: Request, name: str) -> ModelInfo:
-    return ModelInfo(name, owned_by=service_of(request).config.model_id)
+    return ModelInfo(name, owned_by=service_of(request).config.model.model_id)
 
 
 def _names(request: Request) -> list[str]:

@@ -39,21 +39,23 @@ class Service:
         self.config = config
         self.dispatcher = Dispatcher()
         self.request_ids = itertools.count(1)
-        self.workers = Workers(config.validation_workers)
-        self.slots = Budget(config.max_concurrent_requests, "requests")
-        self.uploads = Budget(config.max_concurrent_requests * config.payload_limit, "bytes of bodies")
+        self.workers = Workers(config.server.validation_workers)
+        self.slots = Budget(config.server.max_concurrent_requests, "requests")
+        self.uploads = Budget(
+            config.server.max_concurrent_requests * config.server.payload_limit, "bytes of bodies"
+        )
         self.image_bytes = Budget(image_budget(config), "bytes of images")
         # An engine decodes one image at a time. More calls would only hold copies of files, and its threads.
         self._image_reads = asyncio.Semaphore(2 * len(heartbeats))
         self.metrics = Metrics(self._state, len(heartbeats))
-        self._tokenizations = Budget(config.max_concurrent_requests, "texts to tokenize")
+        self._tokenizations = Budget(config.server.max_concurrent_requests, "texts to tokenize")
         self.adapters = Adapters(config)
         self.loading = asyncio.Lock()  # of an adapter
         self._replica_pool = ReplicaPool(config, heartbeats, self.dispatcher, self.metrics, self.adapters)
         self.jobs: Jobs | None = None
-        if config.fine_tuning and config.adapter_dir is not None:
-            store = Store(config.adapter_dir, config.model_id)
-            self.jobs = Jobs(store, self.adapters, self._training_engine, config.max_stored_bytes)
+        if config.training.fine_tuning and config.lora.adapter_dir is not None:
+            store = Store(config.lora.adapter_dir, config.model.model_id)
+            self.jobs = Jobs(store, self.adapters, self._training_engine, config.training.max_stored_bytes)
         self._has_started = False
         self._draining = False
         self._open_requests = 0
@@ -111,19 +113,19 @@ class Service:
             self._tokenizations.give_back(1)
 
     async def run(self) -> None:
-        if self.config.text_generation_server_ignore_eos_token:
+        if self.config.sampling.text_generation_server_ignore_eos_token:
             logger.warning(
                 "TEXT_GENERATION_SERVER_IGNORE_EOS_TOKEN is set, so answers run on past their end, to %d "
                 "tokens unless a request gives a length. It is for benchmarks: unset it to serve users.",
                 NEW_TOKENS_WITHOUT_EOS,
             )
-        if self.config.adapter_dir is not None and not self.config.api_key:
+        if self.config.lora.adapter_dir is not None and not self.config.server.api_key:
             logger.info("Without --api-key, only local clients may manage files, jobs and adapters.")
         await asyncio.gather(self._replica_pool.run(), self._open(), self._tidy_adapters())
 
     async def drain(self) -> None:
         self._draining = True
-        seconds, loop = self.config.graceful_termination_timeout, asyncio.get_running_loop()
+        seconds, loop = self.config.supervision.graceful_termination_timeout, asyncio.get_running_loop()
         deadline = loop.time() + seconds
         if self._open_requests and self._ending is None:
             logger.info("Waiting up to %d s for %d running requests.", seconds, self._open_requests)
@@ -138,7 +140,7 @@ class Service:
         self.dispatcher.fail_all(GenerationError(reason))
 
     async def _tidy_adapters(self) -> None:
-        while self.config.adapter_dir is not None:
+        while self.config.lora.adapter_dir is not None:
             await asyncio.sleep(_TIDY_SECONDS)
             await self.adapters.tidy()
 
@@ -149,7 +151,9 @@ class Service:
         self._has_started = True
         if not self._draining:
             # Scripts wait for this word, so nothing else may log it.
-            logger.info("Connected: serving %s on port %d.", self.config.model_id, self.config.port)
+            logger.info(
+                "Connected: serving %s on port %d.", self.config.model.model_id, self.config.server.port
+            )
         if self.jobs is not None:
             await self.jobs.run()
 

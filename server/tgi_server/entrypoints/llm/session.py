@@ -98,7 +98,7 @@ class Session:
             for item in left:
                 await work(item)
 
-        count = _LEAD * self.backend.info.max_batch_size * self._config.data_parallel_size
+        count = _LEAD * self.backend.info.max_batch_size * self._config.parallel.data_parallel_size
         tasks = [asyncio.create_task(take_turns()) for _ in range(count)]
         try:
             await asyncio.gather(*tasks)
@@ -115,7 +115,7 @@ class Session:
             self._dispatcher.fail_all(self._loss)
 
     def _check(self, beams: Beams) -> None:
-        if self._config.prefill_replicas:
+        if self._config.parallel.prefill_replicas:
             raise ValidationError("`use_beam_search` cannot go with `prefill_replicas`")
         needed = beams.width + len(self.backend.info.tokenizer.eos_ids)
         if needed > self.backend.validator.limits.max_top_n_tokens:
@@ -125,7 +125,10 @@ class Session:
 @contextlib.asynccontextmanager
 async def open_session(config: Config, *, apart: bool = False) -> AsyncIterator[Session]:
     """With `apart`, even one rank gets a process of its own."""
-    is_apart, dispatcher = apart or ParallelLayout.of(config).size > 1 or config.ray_address, Dispatcher()
+    is_apart, dispatcher = (
+        apart or ParallelLayout.of(config).size > 1 or config.parallel.ray_address,
+        Dispatcher(),
+    )
     async with (open_ranks if is_apart else open_local)(config, dispatcher) as backend:
         session = Session(config, backend, dispatcher)
         watching = asyncio.create_task(session.watch())

@@ -9,7 +9,7 @@ from typing import Any
 
 from tgi_server.config import environment
 from tgi_server.config.arguments import read_settings, variable_names
-from tgi_server.config.config import Config
+from tgi_server.config.config import SETTING_GROUPS, Config
 from tgi_server.config.logs import configure_logging
 from tgi_server.protocol.errors import ConfigError
 
@@ -42,8 +42,8 @@ def read_arguments(model: str | os.PathLike[str], arguments: Mapping[str, Any]) 
         name = _OTHER_NAMES.get(spelled, spelled)
         if name in SERVER_ONLY:
             raise ConfigError(f"`{spelled}` cannot be honoured: it is for the server. Remove it.")
-        if name not in Config.__struct_fields__ or name == "model_id":
-            near = get_close_matches(name, [*Config.__struct_fields__, *_OTHER_NAMES], 1)
+        if name not in SETTING_GROUPS or name == "model_id":
+            near = get_close_matches(name, [*SETTING_GROUPS, *_OTHER_NAMES], 1)
             raise ConfigError(
                 f"LLM has no argument `{spelled}`: {f'try `{near[0]}`' if near else 'see docs/library.md'}."
             )
@@ -56,8 +56,8 @@ def read_arguments(model: str | os.PathLike[str], arguments: Mapping[str, Any]) 
     )
     variables = {name: text for name, text in environment.variables().items() if name in names}
     config = read_settings(Namespace(**texts), variables).config
-    if "log_level" in given or config.json_output:
-        configure_logging(config.log_level, config.json_output)
+    if "log_level" in given or config.observability.json_output:
+        configure_logging(config.observability.log_level, config.observability.json_output)
     return config
 
 

@@ -67,12 +67,12 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
             raise ConfigError(f"{name} cannot be {variables[name]!r}: {_ONE_RANK}")
     if flags.api_key is not None:
         raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
-    if config.adapter_dir is not None:
+    if config.lora.adapter_dir is not None:
         raise ConfigError("--adapter-dir cannot be honoured: TGI's router has no routes for it. Remove it.")
     for name in _ROUTER_FLAGS:
         if getattr(flags, name) is not None:
             logger.info("%s has no effect: it is the router's to set.", flag_name(name))
-    return Arguments(config, flags.uds_path or config.shard_uds_path)
+    return Arguments(config, flags.uds_path or config.server.shard_uds_path)
 
 
 def _find_model(flags: argparse.Namespace) -> None:

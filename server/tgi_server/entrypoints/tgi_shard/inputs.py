@@ -27,7 +27,7 @@ class InputReader:
             text, sources = take_images(request.inputs, self._marker)
         if sources and not self._marker:
             raise ValidationError("Images are not supported by this model: send only text")
-        check_count(sources, self._config.max_images)
+        check_count(sources, self._config.multimodal.max_images)
         return text, [self._read_image(number, source) for number, source in enumerate(sources, 1)]
 
     def _read_image(self, number: int, source: str | bytes) -> SeenImage:
@@ -35,7 +35,7 @@ class InputReader:
             if isinstance(source, str) and not source.lower().startswith("data:"):
                 raise ValidationError("the router has not fetched it: send it as a data: URL")
             data = read_data_url(source) if isinstance(source, str) else source
-            if len(data) > (most := self._config.max_image_bytes):
+            if len(data) > (most := self._config.multimodal.max_image_bytes):
                 raise ValidationError(f"it must have at most {most} bytes (the shard's MAX_IMAGE_BYTES)")
             return SeenImage(data, msgpack.decode(self._calls[READ_IMAGE](data)))
         except ValidationError as error:

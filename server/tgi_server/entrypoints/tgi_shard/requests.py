@@ -37,7 +37,7 @@ class RequestReader:
 
     def __init__(self, info: EngineInfo, config: Config, calls: RemoteCalls) -> None:
         # The router has counted the stop strings, by a limit that the shard is not told.
-        self._validator = Validator.for_engine(info, replace(config, max_stop_sequences=sys.maxsize))
+        self._validator = Validator.for_engine(info, config.with_settings(max_stop_sequences=sys.maxsize))
         self._info = info
         self._config = config
         self._inputs = InputReader(info.image_token, config, calls)
@@ -59,12 +59,13 @@ class RequestReader:
                 "`adapter_id` names none of the shard's LORA_ADAPTERS: leave it out, "
                 f"and set `model` to tgi or {self._info.model_id}"
             )
-        if request.top_n_tokens > self._config.max_top_n_tokens:
+        if request.top_n_tokens > self._config.sampling.max_top_n_tokens:
             raise ValidationError(
-                f"`top_n_tokens` must be <= {self._config.max_top_n_tokens}, the shard's MAX_TOP_N_TOKENS. "
+                f"`top_n_tokens` must be <= {self._config.sampling.max_top_n_tokens}, "
+                "the shard's MAX_TOP_N_TOKENS. "
                 f"Given: {request.top_n_tokens}"
             )
-        text_is_ids = self._config.skip_tokenizer_in_tgi and request.id != LIVENESS_ID
+        text_is_ids = self._config.server.skip_tokenizer_in_tgi and request.id != LIVENESS_ID
         text, images = self._inputs.read(request)
         options = replace(_options(request, self._info.max_input_tokens), add_special_tokens=not is_chat)
         dialect = replace(_DIALECT, text_is_ids=text_is_ids)

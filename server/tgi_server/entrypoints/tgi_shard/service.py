@@ -44,7 +44,7 @@ class Shard:
     ) -> None:
         self._info = info
         self._reader = RequestReader(info, config, loop.engine.remote_calls())
-        writer = GenerationWriter(self._reader.tokenizer, text_is_ids=config.skip_tokenizer_in_tgi)
+        writer = GenerationWriter(self._reader.tokenizer, text_is_ids=config.server.skip_tokenizer_in_tgi)
         self._batches = Batches(loop.send, writer)
         self._budget = Budget(limits)
         self._compilations = 0

@@ -61,9 +61,11 @@ def run_child(main: Callable[[ChildArguments], None]) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_SIGNAL)
     child_arguments = msgspec.json.decode(sys.stdin.buffer.readline(), type=ChildArguments)
-    configure_logging(child_arguments.config.log_level, child_arguments.config.json_output)
+    configure_logging(
+        child_arguments.config.observability.log_level, child_arguments.config.observability.json_output
+    )
     hide_in_logs(
-        *child_arguments.config.api_key,
+        *child_arguments.config.server.api_key,
         *(open_page(fd).secret.decode() for fd in child_arguments.heartbeat_fds),
     )
     logging.captureWarnings(True)

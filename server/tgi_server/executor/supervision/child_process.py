@@ -27,7 +27,7 @@ class Child:
         janitor: Janitor,
         on_line: Callable[[str], None] | None = None,
     ) -> None:
-        if on_line is None and child_arguments.config.json_output:
+        if on_line is None and child_arguments.config.observability.json_output:
             on_line = partial(log_relay.pass_on, module, True)
         # The working folder leaves the import path, so that a stray file there cannot shadow a library.
         program = (

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tgi_server.config import environment, launch_adapters
-from tgi_server.config.config import Config, DeviceName
+from tgi_server.config.config import Config
+from tgi_server.config.groups import DeviceName
 from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.executor.supervision import log_relay
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE, ChildArguments, Rendezvous
@@ -42,16 +42,16 @@ def connect(config: Config) -> Iterator[Config]:
         raise missing_extra("--ray-address", "Ray", "ray") from None
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(config.ray_address, configure_logging=False, log_to_driver=False)
+        ray.init(config.parallel.ray_address, configure_logging=False, log_to_driver=False)
     except Exception as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise StartupError(
-            f"Ray does not answer at {config.ray_address} ({cause}): check --ray-address."
+            f"Ray does not answer at {config.parallel.ray_address} ({cause}): check --ray-address."
         ) from None
     signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a drain
     try:
         found = (device for device, resource in _RESOURCES.items() if resource in ray.cluster_resources())
-        yield replace(config, device=next(found, "cpu")) if config.device == "auto" else config
+        yield config.with_settings(device=next(found, "cpu")) if config.platform.device == "auto" else config
     finally:
         ray.shutdown()
 
@@ -95,7 +95,7 @@ class RayGroup:
     def _live(self) -> None:
         import ray
 
-        resource, code = _RESOURCES.get(self._config.device), -signal.SIGKILL.value
+        resource, code = _RESOURCES.get(self._config.platform.device), -signal.SIGKILL.value
         bundle = {"CPU": 1.0} | ({resource: 1.0} if resource else {})
         try:
             group = ray.util.placement_group(
@@ -143,7 +143,7 @@ class RayGroup:
         seated = sorted(zip(places, agents, strict=True), key=lambda pair: pair[0].host)
         host, (meeting_port, engine_port) = seated[0][0]
         address = (f"[{host}]:{engine_port}" if ":" in host else f"{host}:{engine_port}").encode()
-        config, given = replace(self._config, api_key=()), environment.variables()
+        config, given = self._config.with_settings(api_key=()), environment.variables()
         variables = {name: text for name, text in given.items() if name.startswith((*_PASSED_ON, "PT_HPU_"))}
         # The rendezvous and the collectives cannot ask for the secret, so they avoid the network if they can.
         is_one_host = all(place.host == host for place in places)
@@ -170,7 +170,7 @@ class RayGroup:
             wants_dump, self._wants_dump = self._wants_dump, False
             reports: list[Report] = self._get([agent.report.remote(wants_dump) for agent in agents])
             for line in (line for report in reports for line in report.lines):
-                log_relay.pass_on(self._module, self._config.json_output, line)
+                log_relay.pass_on(self._module, self._config.observability.json_output, line)
             self._seconds = sum(report.processor_seconds for report in reports)
             self._is_stopped = any(report.is_stopped for report in reports)
             if (heartbeat := Heartbeat.from_buffer_copy(reports[0].heartbeat)).beats != beats:

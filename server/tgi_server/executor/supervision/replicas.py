@@ -43,24 +43,26 @@ def open_replicas(config: Config, module: str) -> Iterator[Replicas]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(private_folder())
         environment.export({environment.SCRATCH_NAME: folder})
-        janitor = Janitor(folder, str(socket_path(config.shard_uds_path)))
+        janitor = Janitor(folder, str(socket_path(config.server.shard_uds_path)))
         stack.callback(janitor.close)
-        if config.ray_address is None:
-            stack.enter_context(engine_link(config.shard_uds_path, Path(folder, "engine")))
+        if config.parallel.ray_address is None:
+            stack.enter_context(engine_link(config.server.shard_uds_path, Path(folder, "engine")))
         else:
             config = stack.enter_context(ray_group.connect(config))
         start = (
             partial(ray_group.RayGroup, module, folder)
-            if config.ray_address
+            if config.parallel.ray_address
             else partial(LocalGroup, module, folder, janitor)
         )
-        pages, keepers = tuple(create_page() for _ in range(config.data_parallel_size)), []
+        pages, keepers = tuple(create_page() for _ in range(config.parallel.data_parallel_size)), []
         # On Ray the engines listen on TCP ports. They share one secret, as they hand cache blocks over.
-        secret = secrets.token_hex(_SECRET_BYTES).encode() if config.ray_address else b""
+        secret = secrets.token_hex(_SECRET_BYTES).encode() if config.parallel.ray_address else b""
         for replica, page in enumerate(pages):
             stack.callback(os.close, page)
             open_page(page).secret = secret
             name = "The engine" if len(pages) == 1 else f"Replica {replica}"
             keepers.append(ReplicaSupervisor(name, config, open_page(page), partial(start, replica, page)))
-            stack.callback(keepers[-1].close, 2 * tracing.FLUSH_SECONDS if config.otlp_endpoint else 0)
+            stack.callback(
+                keepers[-1].close, 2 * tracing.FLUSH_SECONDS if config.observability.otlp_endpoint else 0
+            )
         yield Replicas(keepers, pages, janitor)

@@ -5,8 +5,6 @@ import math
 import signal
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.executor.supervision.child_process import describe_exit
@@ -37,7 +35,7 @@ class ReplicaSupervisor:
         self._restarts = 0
         self._start_at = self._kill_at = 0.0
         self._serving_since = math.inf
-        self._will_rebuild = self._has_rebuilt = config.rebuild_compile_cache
+        self._will_rebuild = self._has_rebuilt = config.platform.rebuild_compile_cache
 
     @property
     def was_ready(self) -> bool:
@@ -68,16 +66,16 @@ class ReplicaSupervisor:
 
     def _launch(self) -> None:
         # Half-done answers must go on with the same weights, though the Hub's branch may have moved.
-        revision = self._heartbeat.model_sha.decode() or self._config.revision
-        config = replace(self._config, revision=revision, rebuild_compile_cache=self._will_rebuild)
+        revision = self._heartbeat.model_sha.decode() or self._config.model.revision
+        config = self._config.with_settings(revision=revision, rebuild_compile_cache=self._will_rebuild)
         self._heartbeat.beat(Phase.LOADING)
         self._will_rebuild, self._serving_since = False, math.inf
         self._group = group = self._start(config)
-        timeout = config.engine_stall_timeout
+        timeout = config.supervision.engine_stall_timeout
         self._watchdog = Watchdog(self._heartbeat, group.processor_seconds, group.is_stopped, timeout)
 
     def _mourn(self, code: int, now: float) -> None:
-        heartbeat, limit = self._heartbeat, self._config.max_engine_restarts
+        heartbeat, limit = self._heartbeat, self._config.supervision.max_engine_restarts
         if code != EXPLAINED_FAILURE and not heartbeat.is_stalled:
             logger.error("%s %s.", self._name, describe_exit(code))
         heartbeat.is_stalled = False

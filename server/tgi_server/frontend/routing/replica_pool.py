@@ -103,7 +103,7 @@ class ReplicaPool:
             if update.status.warmup_progress == 1:
                 self._warm.add(index)
             if update.status.ready and index not in self._ready:
-                cache_tokens = self._infos[index].max_batch_total_tokens * self._config.prefix_caching
+                cache_tokens = self._infos[index].max_batch_total_tokens * self._config.cache.prefix_caching
                 self._attach(
                     index, Replica(engine, ParallelLayout.of(self._config).role(index), address, cache_tokens)
                 )

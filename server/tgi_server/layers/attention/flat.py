@@ -94,7 +94,7 @@ class FlatAttention:
 
     def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """Per token: its block, place and owner. Per block: its id, owner, first position and the end."""
-        size, shape = self._block_size, step.shape
+        size, shape = self._block_size, step.bucket
         tokens = np.empty((3, shape.tokens), np.int32)
         tokens[0], tokens[1], tokens[2] = self._spare_block, np.arange(shape.tokens) % size, _NO_TOKEN_OWNER
         indices, places = np.divmod(layout.positions, size)

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tgi_server.config.compile_cache import compile_cache
-from tgi_server.config.config import Config
+from tgi_server.config.config import Config, group_settings
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.model.artifacts.manifest import COMPILED, MODEL, Manifest, is_artifact, read_manifest, verify
 from tgi_server.platforms.hpu.spec import GAUDI_SETTINGS
@@ -44,7 +43,7 @@ LIMITS = (
 
 
 def with_artifact(config: Config) -> Config:
-    if not is_artifact(folder := Path(config.model_id).expanduser().absolute()):
+    if not is_artifact(folder := Path(config.model.model_id).expanduser().absolute()):
         return config
     verify(folder, manifest := read_manifest(folder))
     given, mesh = config.shown(), ParallelLayout.of(config)
@@ -64,16 +63,16 @@ def with_artifact(config: Config) -> Config:
         else:
             stored |= _only(manifest.limits, LIMITS)
     try:
-        typed = msgspec.convert(stored | {"model_id": config.model_id}, Config)
+        typed = msgspec.convert(group_settings(stored | {"model_id": config.model.model_id}), Config)
     except msgspec.ValidationError as error:
         raise StartupError(f"The artifact {folder} has a setting that cannot be used: {error}.") from None
-    filled = {name: getattr(typed, name) for name in stored if name not in given}
-    if typed.max_top_n_tokens < config.max_top_n_tokens:
+    filled = {name: typed.settings()[name] for name in stored if name not in given}
+    if typed.sampling.max_top_n_tokens < config.sampling.max_top_n_tokens:
         filled.pop("max_top_n_tokens", None)  # the router, which reads no artifact, offers the default
     cache = _unpack_code(folder, manifest, compile_cache(config))
-    if config.tokenizer_override is None:
+    if config.model.tokenizer_override is None:
         filled["tokenizer_override"] = _migrated_tokenizer(folder / MODEL, cache / "tokenizer")
-    return replace(config, **filled, compile_cache=str(cache))
+    return config.with_settings(**filled, compile_cache=str(cache))
 
 
 def _migrated_tokenizer(model: Path, target: Path) -> str | None:

@@ -20,9 +20,11 @@ from tgi_server.model.structure import inspect_model
 
 def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
     folder.mkdir()
-    if not config.random_weights:
+    if not config.model.random_weights:
         save_weights(folder, _converted(checkpoint, config, getattr(torch, dtype)))
-    described = read_json(checkpoint.folder / "config.json") | json.loads(config.config_override or "{}")
+    described = read_json(checkpoint.folder / "config.json") | json.loads(
+        config.model.config_override or "{}"
+    )
     described.pop("quantization_config", None)
     save_description(folder, checkpoint, described | dict.fromkeys(DTYPE_KEYS, dtype))
 
@@ -31,7 +33,7 @@ def _converted(checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> It
     """Under their stored names, which every release of transformers reads."""
     structure, reader = inspect_model(checkpoint, config), checkpoint.weights()
     assert reader is not None
-    model = weightless_model(checkpoint.model_config, config.trust_remote_code, structure.spec.runner)
+    model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, structure.spec.runner)
     merge = read_merged(config, checkpoint, structure)
     source = Source(model, reader, dtype, merge=merge)
     written: set[str] = set()

@@ -40,10 +40,10 @@ class HubCache(NamedTuple):
 
 def find_hub_cache(config: Config) -> HubCache:
     """The configured cache, unless its twin in the other layout holds more of the model."""
-    configured = Path(config.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser()
+    configured = Path(config.model.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser()
     twin = configured.parent if configured.name == "hub" else configured / "hub"
-    name = "models--" + config.model_id.replace("/", "--")
-    folder = max(configured, twin, key=lambda cache: _holdings(cache / name, config.revision or "main"))
+    name = "models--" + config.model.model_id.replace("/", "--")
+    folder = max(configured, twin, key=lambda cache: _holdings(cache / name, config.model.revision or "main"))
     model = folder / name
     return HubCache(folder, model, os.path.isdir(model) and not os.access(model, os.W_OK))
 

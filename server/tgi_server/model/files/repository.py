@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from msgspec.structs import replace
-
 from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import is_artifact, read_manifest
 from tgi_server.model.files.download_progress import show_progress, without_progress_bars
@@ -41,18 +39,20 @@ class Repository:
 
     def __init__(self, config: Config) -> None:
         self._open(config)
-        if self._snapshot.commit is None and config.revision is not None:
-            logger.info("--revision has no effect: %s is a folder.", config.model_id)
+        if self._snapshot.commit is None and config.model.revision is not None:
+            logger.info("--revision has no effect: %s is a folder.", config.model.model_id)
         self.sha = self._snapshot.commit  # of what the user named
         self.merged_adapter: AdapterFiles | None = None
         self.tokenizer_folder = self.folder
         if self._is_adapter():
             self._open_adapter(config)
-        if config.tokenizer_override is not None:
-            self.tokenizer_folder = _tokenizer_folder(config, config.tokenizer_override)
+        if config.model.tokenizer_override is not None:
+            self.tokenizer_folder = _tokenizer_folder(config, config.model.tokenizer_override)
         if not (self.folder / "config.json").is_file():
-            raise StartupError(f"{self._settings.model_id} has no config.json: name a transformers model.")
-        self.weights_folder = Path(config.weights_cache_override or self.folder).expanduser()
+            raise StartupError(
+                f"{self._settings.model.model_id} has no config.json: name a transformers model."
+            )
+        self.weights_folder = Path(config.model.weights_cache_override or self.folder).expanduser()
         if not self.weights_folder.is_dir():
             raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
 
@@ -64,14 +64,18 @@ class Repository:
     @property
     def source_name(self) -> str:
         """The model's Hub id or path. For an artifact, that of the model which was exported."""
-        folder = Path(self._settings.model_id).expanduser()
+        folder = Path(self._settings.model.model_id).expanduser()
         return (
-            read_manifest(folder).source.partition("@")[0] if is_artifact(folder) else self._settings.model_id
+            read_manifest(folder).source.partition("@")[0]
+            if is_artifact(folder)
+            else self._settings.model.model_id
         )
 
     def quantization(self) -> Any:
         """The quantization settings in transformers' form, from any place that it or TGI reads."""
-        config = read_json(self.folder / "config.json") | json.loads(self._settings.config_override or "{}")
+        config = read_json(self.folder / "config.json") | json.loads(
+            self._settings.model.config_override or "{}"
+        )
         text_config = config.get("text_config")
         settings = (
             config.get("quantization_config")
@@ -94,7 +98,7 @@ class Repository:
 
     def weight_files(self, formats: tuple[str, ...] = (SAFETENSORS, PICKLE)) -> WeightFiles:
         """In the first format that is all here, or else in the first that can be fetched."""
-        override = self._settings.weights_cache_override
+        override = self._settings.model.weights_cache_override
         names = self._snapshot.names if override is None else names_in(self.weights_folder)
         choices = []
         for files in self._weight_choices(names, formats):
@@ -103,11 +107,13 @@ class Repository:
             choices.append(files)
         for files in choices:
             if self._snapshot.commit is not None and names.issuperset(files.names):
-                logger.info("Downloading the weights of %s.", self._settings.model_id)
-                with show_progress(files.paths, self.folder.parents[1], bars=not self._settings.json_output):
+                logger.info("Downloading the weights of %s.", self._settings.model.model_id)
+                with show_progress(
+                    files.paths, self.folder.parents[1], bars=not self._settings.observability.json_output
+                ):
                     self._snapshot.fetch(files.names)
                 return self._accept(files)
-        owner = self._settings.model_id if override is None else f"--weights-cache-override {override}"
+        owner = self._settings.model.model_id if override is None else f"--weights-cache-override {override}"
         absent = [name for files in choices for name in files.names if name not in names]
         advice = "give weights as transformers' save_pretrained writes them"
         if self._snapshot.is_from_cache and override is None:
@@ -134,31 +140,31 @@ class Repository:
         try:
             self.merged_adapter = AdapterFiles.read(_fetch_adapter(adapter))
         except ValidationError as error:
-            raise StartupError(f"The adapter {config.model_id} cannot be used: {error}.") from None
+            raise StartupError(f"The adapter {config.model.model_id} cannot be used: {error}.") from None
         # As in transformers, a local folder that has a whole model beside the adapter is its own base.
         if adapter.commit is None and "config.json" in adapter.names and other_weights(adapter.names):
             logger.warning(
                 "%s holds both a model and an adapter, which is merged into it. "
                 "If those weights include the adapter already, remove %s.",
-                config.model_id,
+                config.model.model_id,
                 CONFIG_NAME,
             )
             return
         if not isinstance(base := described.get("base_model_name_or_path"), str) or not base.strip():
             raise StartupError(
-                f"{config.model_id} is an adapter that names no base: give it in --lora-adapters."
+                f"{config.model.model_id} is an adapter that names no base: give it in --lora-adapters."
             )
-        logger.info("%s is an adapter, and is merged into %s.", config.model_id, base)
+        logger.info("%s is an adapter, and is merged into %s.", config.model.model_id, base)
         try:
-            self._open(replace(config, model_id=base, revision=described.get("revision")))
+            self._open(config.with_settings(model_id=base, revision=described.get("revision")))
         except StartupError as error:
             raise StartupError(
-                f"{config.model_id} is an adapter, and its base is not available. {error} "
+                f"{config.model.model_id} is an adapter, and its base is not available. {error} "
                 "Or name the base in --model-id, and the adapter in --lora-adapters."
             ) from None
         if self._is_adapter():
             raise StartupError(
-                f"The base of {config.model_id}, {base}, is an adapter too: merge it with PEFT."
+                f"The base of {config.model.model_id}, {base}, is an adapter too: merge it with PEFT."
             )
         if not matching(adapter.names, VOCABULARY_FILES):
             self.tokenizer_folder = self.folder
@@ -211,18 +217,18 @@ def _with_method(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _small_files(config: Config) -> list[str]:
-    return SMALL_FILES + ["*.py"] * config.trust_remote_code
+    return SMALL_FILES + ["*.py"] * config.model.trust_remote_code
 
 
 def _tokenizer_folder(config: Config, path: str) -> Path:
-    settings = replace(config, model_id=path, revision=None)
+    settings = config.with_settings(model_id=path, revision=None)
     return open_snapshot(
         settings, _small_files(config), flag="--tokenizer-override", needs_weights=False
     ).folder
 
 
 def adapter_folder(config: Config, path: str, revision: str | None) -> Path:
-    settings = replace(config, model_id=path, revision=revision)
+    settings = config.with_settings(model_id=path, revision=revision)
     return _fetch_adapter(open_snapshot(settings, [CONFIG_NAME], flag="--lora-adapters"))
 
 

@@ -43,8 +43,8 @@ class Snapshot(Protocol):
 def open_snapshot(
     config: Config, patterns: Iterable[str], *, flag: str = "", needs_weights: bool = True
 ) -> Snapshot:
-    """Opens `config.model_id`, with the files that match the patterns fetched. `flag` is for messages."""
-    folder = Path(config.model_id).expanduser()
+    """Opens the configured model, with the files that match the patterns fetched. `flag` is for messages."""
+    folder = Path(config.model.model_id).expanduser()
     if os.path.isdir(folder):
         return LocalFolder(model_folder(folder))
     with without_progress_bars():
@@ -90,8 +90,8 @@ class HubSnapshot:
     names: frozenset[str]
 
     def __init__(self, config: Config, patterns: list[str], flag: str, needs_weights: bool) -> None:
-        self._repository = config.model_id
-        self._revision = config.revision or "main"
+        self._repository = config.model.model_id
+        self._revision = config.model.revision or "main"
         self._flag = flag
         self._needs_weights = needs_weights
         self._cache = find_hub_cache(config)

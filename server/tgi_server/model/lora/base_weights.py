@@ -32,7 +32,7 @@ def read_checked(
             f"`ensure_weight_tying` in its {CONFIG_NAME} extends it from the head to the embedding, which is "
             f"not supported; {MERGE_IT}"
         )
-    if lora.base_weights and not config.random_weights:
+    if lora.base_weights and not config.model.random_weights:
         try:
             _compare(lora, config, checkpoint, structure)
         except (StartupError, OSError) as error:
@@ -46,12 +46,12 @@ def read_merged(config: Config, checkpoint: Checkpoint, structure: ModelStructur
     """The adapter that was given as the model, if one was."""
     if checkpoint.merged_adapter is None:
         return None
-    with given_at_start(config.model_id):
+    with given_at_start(config.model.model_id):
         return read_checked(config, checkpoint, structure, checkpoint.merged_adapter)
 
 
 def _compare(lora: Lora, config: Config, checkpoint: Checkpoint, structure: ModelStructure) -> None:
-    model = weightless_model(checkpoint.model_config, config.trust_remote_code, structure.spec.runner)
+    model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, structure.spec.runner)
     source = Source(model, checkpoint.weights(), torch.float32)
     for key, stored in lora.base_weights.items():
         name = next(

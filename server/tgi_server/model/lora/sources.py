@@ -15,7 +15,7 @@ _DEFAULT_RANK = 16
 
 def fetch_adapters(config: Config) -> dict[str, AdapterFiles]:
     found = {}
-    for name, path, revision in map(AdapterSource.parse, config.lora_adapters):
+    for name, path, revision in map(AdapterSource.parse, config.lora.lora_adapters):
         try:
             found[name] = AdapterFiles.read(adapter_folder(config, path, revision))
         except ValidationError as error:
@@ -39,14 +39,22 @@ def plan_adapters(config: Config, model: ModelSpec, given: dict[str, AdapterFile
         with given_at_start(name):
             lora = read_lora(files, model.linears_by_name)
         names, rank = names | {*lora.layers}, max(rank, lora.rank)
-        if lora.rank > (config.max_lora_rank or lora.rank):
+        if lora.rank > (config.lora.max_lora_rank or lora.rank):
             raise ConfigError(f"The adapter {name} has rank {lora.rank}: raise --max-lora-rank to that.")
-    if config.adapter_dir is None:
-        return LoRASpec(min(config.max_loras, len(given)), rank, frozenset(names))
-    rank = config.max_lora_rank or max(rank, _DEFAULT_RANK)
+    if config.lora.adapter_dir is None:
+        return LoRASpec(min(config.lora.max_loras, len(given)), rank, frozenset(names))
+    rank = config.lora.max_lora_rank or max(rank, _DEFAULT_RANK)
     every = frozenset(linear.name for linear in model.linears)
-    length = min(config.max_training_tokens, model.max_positions or config.max_training_tokens)
-    return LoRASpec(config.max_loras, rank, every, length * config.fine_tuning, config.training_shares_passes)
+    length = min(
+        config.training.max_training_tokens, model.max_positions or config.training.max_training_tokens
+    )
+    return LoRASpec(
+        config.lora.max_loras,
+        rank,
+        every,
+        length * config.training.fine_tuning,
+        config.training.training_shares_passes,
+    )
 
 
 def _unfit(name: str, error: ValidationError) -> ConfigError:

@@ -53,7 +53,7 @@ def try_shard(model_config: Any, config: Config, structure: ModelStructure, shar
             raise ValueError(f"a shard has {query.shape[1]} heads")
         return query
 
-    model = weightless_model(model_config, config.trust_remote_code)
+    model = weightless_model(model_config, config.model.trust_remote_code)
     try:
         with torch.device("meta"), torch.no_grad(), autocast_on_meta():
             _shrink(model, share)

@@ -29,8 +29,8 @@ class Record(msgspec.Struct, kw_only=True):
 
 class Store:
     def __init__(self, config: Config, plan: Plan) -> None:
-        folder = Path(config.model_id)
-        model = str(folder.resolve()) if folder.is_dir() else config.model_id
+        folder = Path(config.model.model_id)
+        model = str(folder.resolve()) if folder.is_dir() else config.model.model_id
         sizes = plan.device.attends_in_place, plan.limits.block_size, multiples(config, plan.limits)
         name = hashlib.sha256(repr((model, plan.device.name, sizes)).encode(errors="replace")).hexdigest()
         self.path = configured_cache(config) / "shapes" / f"{name[:24]}.json"
@@ -54,7 +54,7 @@ class Store:
 
 
 def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
-    if not config.tuned_shapes or plan.model.uses_fallback or is_by_hand(config):
+    if not config.buckets.tuned_shapes or plan.model.uses_fallback or is_by_hand(config):
         return plan
     store = Store(config, plan)
     try:

@@ -46,9 +46,9 @@ class NativeAttention:
 
     def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
         """Per token, where its request's block ids start; then the block ids."""
-        tokens = step.shape.tokens
+        tokens = step.bucket.tokens
         # Besides the context, a chunk lists at most one new block for each of its tokens.
-        description = np.full(2 * tokens + step.shape.blocks, _PADDING, np.int32)
+        description = np.full(2 * tokens + step.bucket.blocks, _PADDING, np.int32)
         description[: len(layout.owners)] = layout.table_starts[layout.owners]
         description[tokens : tokens + len(layout.tables)] = layout.tables
         return description

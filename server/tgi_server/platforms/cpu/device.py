@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tgi_server.config.compatibility import refuse_settings
-from tgi_server.config.config import Config, Execution
+from tgi_server.config.config import Config
+from tgi_server.config.groups import Execution
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.collectives import OrderedCollectives
 from tgi_server.layers.decoder import LayerInputs, Layers
@@ -45,15 +46,15 @@ class CpuDevice(Device):
         if quota := host.core_quota():
             torch.set_num_threads(min(quota, torch.get_num_threads()))
         self._has_kernels = build is not None and _load_kernels(build)
-        if config.execution == "graphs":
-            given = {"--execution graphs": config.kv_cache_dtype or model.uses_fallback}
+        if config.platform.execution == "graphs":
+            given = {"--execution graphs": config.cache.kv_cache_dtype or model.uses_fallback}
             refuse_settings(given, "the CPU's graphs need the paged runner, and a cache of 16 bits or more")
         suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
-        attends_in_place = self._has_kernels and suits_kernel and config.kv_cache_dtype is None
-        execution, reason = _choose_execution(config.execution, attends_in_place)
-        self._execution_was_asked = config.execution is not None
+        attends_in_place = self._has_kernels and suits_kernel and config.cache.kv_cache_dtype is None
+        execution, reason = _choose_execution(config.platform.execution, attends_in_place)
+        self._execution_was_asked = config.platform.execution is not None
         self._recorded: list[RecordedLayers] = []
-        dtype = config.dtype or model.checkpoint_dtype
+        dtype = config.model.dtype or model.checkpoint_dtype
         self.spec = DeviceSpec(
             name="cpu",
             execution=execution,
@@ -63,7 +64,7 @@ class CpuDevice(Device):
             activation_dtype="float32",
             attends_in_place=attends_in_place,
             # What this process has taken so far is part of the plan's runtime.
-            available_bytes=config.device_memory or host.free_memory() // ranks_here + _own_memory(),
+            available_bytes=config.platform.device_memory or host.free_memory() // ranks_here + _own_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             computes_on_host=True,
             default_block_size=16,
@@ -129,7 +130,7 @@ def _load_kernels(build: "Future[Path]") -> bool:
 
 
 def _quantization(config: Config, model: ModelSpec, has_kernels: bool) -> Quantization:
-    if config.quantize != "int8":
+    if config.model.quantize != "int8":
         return Quantization()
     if not has_kernels:
         raise ConfigError(f"--quantize int8 needs the CPU kernels: {_FOR_KERNELS}.")

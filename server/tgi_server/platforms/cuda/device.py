@@ -22,7 +22,7 @@ class CudaDevice(Device):
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
         free, _ = torch.cuda.mem_get_info()
-        self.spec = cuda_spec(config, model, min(config.device_memory or free, free))
+        self.spec = cuda_spec(config, model, min(config.platform.device_memory or free, free))
         self._graphs = GraphPool()
 
     def compilations(self) -> int:

@@ -7,12 +7,14 @@ _RUNTIME_BYTES = 2**30
 
 
 def cuda_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSpec:
-    execution = config.execution or "graphs"
-    dtype = config.dtype or ("float16" if model.checkpoint_dtype == "float32" else model.checkpoint_dtype)
+    execution = config.platform.execution or "graphs"
+    dtype = config.model.dtype or (
+        "float16" if model.checkpoint_dtype == "float32" else model.checkpoint_dtype
+    )
     return DeviceSpec(
         name="cuda",
         execution=execution,
-        execution_reason="as --execution asks" if config.execution else "the default on CUDA",
+        execution_reason="as --execution asks" if config.platform.execution else "the default on CUDA",
         dtype=dtype,
         linear_dtype=dtype,
         activation_dtype=dtype,

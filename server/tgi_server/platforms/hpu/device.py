@@ -50,7 +50,7 @@ class HpuDevice(Device):
         self._captures = 0
         self._is_rehearsing = False
         self.card_name, free = _take_card()
-        self.spec = hpu_spec(config, model, min(config.device_memory or free, free))
+        self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free))
         self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
         self._is_lazy = self.spec.execution == "graphs"
 
@@ -85,7 +85,7 @@ class HpuDevice(Device):
         return fp8.make_measurer(quant_config, model, self.spec, self.card_name)
 
     def fused_operators(self) -> FusedOperators | None:
-        return None if self._config.disable_custom_kernels else fused.OPERATORS
+        return None if self._config.platform.disable_custom_kernels else fused.OPERATORS
 
     def accelerate_layer(self, run_layer: Function) -> Function:
         # Ending a graph at each layer lets identical layers share one recipe.

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from tgi_server.config.config import Config, Execution
+from tgi_server.config.config import Config
+from tgi_server.config.groups import Execution
 
 
 class Mode(NamedTuple):
@@ -17,21 +18,21 @@ class Mode(NamedTuple):
 
 def choose_mode(config: Config) -> Mode:
     execution: Execution
-    if config.execution is not None:
-        execution, reason = config.execution, "as --execution asks"
-    elif config.pt_hpu_lazy_mode is not None:
-        execution = "graphs" if config.pt_hpu_lazy_mode else "compile"
-        reason = f"as PT_HPU_LAZY_MODE={config.pt_hpu_lazy_mode:d} asks"
-    elif config.enable_hpu_graph:
+    if config.platform.execution is not None:
+        execution, reason = config.platform.execution, "as --execution asks"
+    elif config.gaudi.pt_hpu_lazy_mode is not None:
+        execution = "graphs" if config.gaudi.pt_hpu_lazy_mode else "compile"
+        reason = f"as PT_HPU_LAZY_MODE={config.gaudi.pt_hpu_lazy_mode:d} asks"
+    elif config.gaudi.enable_hpu_graph:
         execution, reason = "graphs", "as ENABLE_HPU_GRAPH=true asks"
     else:
         execution, reason = "compile", "the default on Gaudi"
 
     if execution != "graphs":
-        unused = [name.upper() for name in ("enable_hpu_graph", "limit_hpu_graph") if getattr(config, name)]
+        unused = [name.upper() for name in ("enable_hpu_graph", "limit_hpu_graph") if config.settings()[name]]
         return Mode(execution, f"{reason}; {' and '.join(unused)} cannot apply" if unused else reason)
-    if config.execution is None and config.enable_hpu_graph is False:
+    if config.platform.execution is None and config.gaudi.enable_hpu_graph is False:
         return Mode(execution, f"{reason}; ENABLE_HPU_GRAPH=false leaves lazy mode with nothing captured")
-    if config.limit_hpu_graph:
+    if config.gaudi.limit_hpu_graph:
         return Mode(execution, f"{reason}; LIMIT_HPU_GRAPH keeps prefill out", ("decode", "sample"))
     return Mode(execution, reason, ("prefill", "decode", "sample"))

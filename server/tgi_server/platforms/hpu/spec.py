@@ -18,15 +18,15 @@ _RUNTIME_BYTES = 3 * 2**29
 
 
 def hpu_dtype(config: Config) -> str:
-    return config.dtype or "bfloat16"
+    return config.model.dtype or "bfloat16"
 
 
 def uses_fused_attention(config: Config) -> bool:
-    return config.use_flash_attention is not False and not config.disable_custom_kernels
+    return config.gaudi.use_flash_attention is not False and not config.platform.disable_custom_kernels
 
 
 def recomputes_attention(config: Config) -> bool:
-    return config.flash_attention_recompute is not False
+    return config.gaudi.flash_attention_recompute is not False
 
 
 def hpu_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSpec:

@@ -54,7 +54,7 @@ class XlaDevice(Device):
             if "bytes_limit" in stats
             else host.free_memory() // 2
         )
-        dtype = config.dtype or ("float32" if is_host else "bfloat16")
+        dtype = config.model.dtype or ("float32" if is_host else "bfloat16")
         if dtype == "float32":  # a TPU would multiply in bfloat16
             jax.config.update("jax_default_matmul_precision", "highest")
         self.spec = DeviceSpec(
@@ -65,7 +65,7 @@ class XlaDevice(Device):
             linear_dtype=dtype,
             activation_dtype=dtype,
             attends_in_place=False,
-            available_bytes=config.device_memory or free,
+            available_bytes=config.platform.device_memory or free,
             runtime_bytes=_RUNTIME_BYTES,
             default_block_size=32 if is_host else 128,
             default_prefill_tokens=512 if is_host else 2048,

@@ -17,9 +17,9 @@ def is_installed() -> bool:
 
 def load(config: Config, cache: Path) -> None:
     given = sharing_settings(config) | {
-        f"--execution {config.execution}": config.execution not in (None, "compile"),
-        f"--kv-cache-dtype {config.kv_cache_dtype}": config.kv_cache_dtype not in (None, "int8"),
-        "--device-ids": config.device_ids,
+        f"--execution {config.platform.execution}": config.platform.execution not in (None, "compile"),
+        f"--kv-cache-dtype {config.cache.kv_cache_dtype}": config.cache.kv_cache_dtype not in (None, "int8"),
+        "--device-ids": config.parallel.device_ids,
     }
     refuse_settings(given, "--device xla does not support it")
     if not is_installed():

@@ -65,7 +65,7 @@ def _child(
     # A terminal sends Ctrl-C to the whole group, and the parent ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    configure_logging(config.log_level, config.json_output)
+    configure_logging(config.observability.log_level, config.observability.json_output)
     try:
         for item in work(config, *arguments):
             sender.send(item)

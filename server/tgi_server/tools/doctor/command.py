@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     variables = environment.variables()
     config = configure(flags, {"MODEL_ID": _NO_MODEL} | variables)
-    refuse_settings({"--random-weights": config.random_weights}, "there would be no answer to check")
+    refuse_settings({"--random-weights": config.model.random_weights}, "there would be no answer to check")
     environment.prepare_hub_client()
     path = flags.report.expanduser()
     _require_writable(path)
@@ -56,7 +56,7 @@ def run(flags: argparse.Namespace) -> None:
         raise ConfigError(f"--report {path} cannot be written ({error.strerror}): name another.") from None
     failed = [finding.check for finding in findings if finding.verdict == "fail"]
     outcome = f"Failed: {', '.join(failed)}." if failed else "No check failed."
-    hint = " Give --model-id to check a model too." if config.model_id == _NO_MODEL else ""
+    hint = " Give --model-id to check a model too." if config.model.model_id == _NO_MODEL else ""
     print(f"\n{outcome} The report is in {path}.{hint}")
     if failed:
         sys.exit(_CHECK_FAILED)
@@ -73,7 +73,7 @@ def _require_writable(path: Path) -> None:
 
 
 def _examine_device(config: Config, figures: dict[str, Any]) -> Iterator[Finding]:
-    has_model, evidence = config.model_id != _NO_MODEL, None
+    has_model, evidence = config.model.model_id != _NO_MODEL, None
     # If the work stops, the check that it had not yet reached is the one that fails.
     pending = ["start", "model", "requests"] if has_model else ["device"]
     try:

@@ -27,7 +27,7 @@ def examine_host(config: Config) -> Iterator[Finding]:
     )
     yield judge_folder(
         "Hub cache",
-        Path(config.huggingface_hub_cache or hub_constants.HF_HUB_CACHE),
+        Path(config.model.huggingface_hub_cache or hub_constants.HF_HUB_CACHE),
         "so no model can be downloaded",
         "mount it writable, or name another folder in --huggingface-hub-cache",
     )

@@ -45,7 +45,7 @@ def compare(
             checkpoint.scheme or checkpoint.merged_adapter
         ):  # transformers would need other libraries for these
             write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32")
-        model = load_reference(folder, config.trust_remote_code, keep_narrow=is_tight, config=whole)
+        model = load_reference(folder, config.model.trust_remote_code, keep_narrow=is_tight, config=whole)
         for transcript in transcripts:
             yield compare_one(model, transcript)
 

@@ -35,7 +35,7 @@ def make_report(
         },
         **figures,
     }
-    keys = {f"--api-key {number}": key for number, key in enumerate(config.api_key)}
+    keys = {f"--api-key {number}": key for number, key in enumerate(config.server.api_key)}
     return redact(report, {**variables, **keys})
 
 

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import build_engine, create_engine_config
 from tgi_server.model.engine_config import EngineConfig
@@ -49,13 +47,13 @@ class Evidence(NamedTuple):
 
 
 def try_device(config: Config) -> Iterator[Finding]:
-    config = replace(config, quant_config=None)  # it names a model's layers
+    config = config.with_settings(quant_config=None)  # it names a model's layers
     device = prepare_device(config)(_ANY_MODEL)
     yield from checkup.after_opening(config, device)
 
 
 def try_model(config: Config) -> Iterator[Finding | Figures | Evidence]:
-    engine_config = create_engine_config(replace(config, warmup="full"))
+    engine_config = create_engine_config(config.with_settings(warmup="full"))
     plan, model_config = engine_config.plan, engine_config.checkpoint.model_config
     yield from checkup.after_opening(config, engine_config.device)
     yield Figures("plan", as_json(plan))
@@ -71,11 +69,13 @@ def _try_engine(engine_config: EngineConfig) -> Iterator[Finding | Figures | Evi
         engine.warmup.warm_next()
     warm = engine.status()
     yield Finding(
-        "model", "pass", f"{config.model_id} in {plan.device.dtype}, {len(plan.buckets.all)} shapes warm"
+        "model",
+        "pass",
+        f"{config.model.model_id} in {plan.device.dtype}, {len(plan.buckets.all)} shapes warm",
     )
 
     logger.info("Running requests.")
-    workload = Workload(engine, prose, config.max_top_n_tokens)
+    workload = Workload(engine, prose, config.sampling.max_top_n_tokens)
     alone, batched = workload.alone(), workload.batched()
     transcripts = {"tokens alone": alone.transcripts, "tokens batched": batched.transcripts}
     parameters = plan.model.linear_parameters + plan.model.other_parameters

@@ -25,9 +25,11 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
     """The linear layers within the decoder's layers, whose number is returned."""
     checkpoint = Checkpoint(config)
     if checkpoint.scheme or checkpoint.merged_adapter:
-        raise ConfigError(f"{config.model_id} is quantized already, or is an adapter: name a plain model.")
+        raise ConfigError(
+            f"{config.model.model_id} is quantized already, or is an adapter: name a plain model."
+        )
     spec = inspect_model(checkpoint, config).spec
-    model = weightless_model(checkpoint.model_config, config.trust_remote_code, spec.runner)
+    model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, spec.runner)
     linears = [
         each for each in spec.linears if each.in_layer and type(model.get_submodule(each.name)) is nn.Linear
     ]

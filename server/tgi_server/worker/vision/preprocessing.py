@@ -34,7 +34,7 @@ class ImagePreprocessor:
     def __init__(self, processor: Any, marker: str, config: Config) -> None:
         self._processor = processor
         self._marker = marker
-        self._most_pixels = config.max_image_pixels
+        self._most_pixels = config.multimodal.max_image_pixels
         PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS or 0, self._most_pixels)
 
     def read(self, data: bytes) -> ProcessedImage:

@@ -90,7 +90,7 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
         operation["requestBody"] = {"required": True, "content": content}
     if not endpoint.is_open:
         statuses.update((401, 503))
-        operation["security"] = [{"key": []}] if config.api_key else [{}, {"key": []}]
+        operation["security"] = [{"key": []}] if config.server.api_key else [{}, {"key": []}]
     errors = [_ERROR_TYPES[form] for form in endpoint.error_forms]
     failures = {
         str(status): {"description": _MEANINGS[status], "content": {JSON: schemas.any_of(errors)}}
@@ -100,7 +100,7 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
 
 
 def _parameter(name: str, config: Config) -> Json:
-    example = "1" if name == "model_version" else config.model_id
+    example = "1" if name == "model_version" else config.model.model_id
     return {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": example}
 
 

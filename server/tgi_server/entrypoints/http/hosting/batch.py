@@ -15,7 +15,7 @@ ResultT = TypeVar("ResultT")
 
 def check_size(request: Request, field: str, count: int) -> None:
     """A larger batch would get 429 even from an idle server, and its client would retry for ever."""
-    limit = service_of(request).config.max_concurrent_requests
+    limit = service_of(request).config.server.max_concurrent_requests
     if count == 0:
         raise ValidationError(f"`{field}` cannot be empty")
     if count > limit:

@@ -62,7 +62,7 @@ def _prompts(body: CompletionRequest, service: Service) -> list[Prompt]:
         return [cast(list[int], body.prompt)]
     if len(prompts) < len(body.prompt):
         raise ValidationError("`prompt` cannot mix token ids with whole prompts")
-    if len(prompts) > (limit := service.config.max_client_batch_size):
+    if len(prompts) > (limit := service.config.server.max_client_batch_size):
         raise BatchSizeError(
             f"`prompt` must list at most {limit} prompts. Given: {len(prompts)} (--max-client-batch-size)"
         )

@@ -51,7 +51,7 @@ async def generate_stream(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     body = await read_json(request, GenerateRequest)
     service = service_of(request)
-    if service.config.skip_tokenizer_in_tgi:
+    if service.config.server.skip_tokenizer_in_tgi:
         raise ValidationError("/tokenize is off, as SKIP_TOKENIZER_IN_TGI is set: `inputs` is already ids")
     tokenizer = service.ready_model().validator.tokenizer
     return await service.tokenize(
@@ -70,9 +70,11 @@ def _prepare(
     request: Request, body: GenerateRequest, *, stream: bool, full_text_by_default: bool = False
 ) -> tuple[Generation, Reply]:
     parameters, service = body.parameters, service_of(request)
-    dialect, reply_type = (ID_DIALECT, IdReply) if service.config.skip_tokenizer_in_tgi else (DIALECT, Reply)
+    dialect, reply_type = (
+        (ID_DIALECT, IdReply) if service.config.server.skip_tokenizer_in_tgi else (DIALECT, Reply)
+    )
     with service.metrics.counting_refusal():
-        best_of = read_best_of(parameters, service.config.max_best_of, stream=stream)
+        best_of = read_best_of(parameters, service.config.server.max_best_of, stream=stream)
         options = read_options(parameters, stream=stream)
     # Clients of these routes put any name there, so an unknown one is no error, unless it is a job's result.
     if body.model is not None and names_adapter(body.model, service.adapters.names):

@@ -72,7 +72,7 @@ class IncQuantizer(Quantizer):
             for name in self._linears & {*measured.weight_peaks} & {*weights}
         }
         # A shard's slice may well lack the largest value.
-        least = 0 if (self._config.num_shard or 1) > 1 else 1 - _WEIGHT_TOLERANCE
+        least = 0 if (self._config.parallel.num_shard or 1) > 1 else 1 - _WEIGHT_TOLERANCE
         strays = sum(
             not least * peak <= weights[name].abs().max().item() <= (1 + _WEIGHT_TOLERANCE) * peak
             for name, peak in peaks.items()

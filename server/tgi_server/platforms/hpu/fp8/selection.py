@@ -30,11 +30,11 @@ class Selection(NamedTuple):
 def asked_by(config: Config) -> list[str]:
     """The settings that ask for FP8, as a user spells them."""
     settings = {
-        "QUANT_CONFIG": config.quant_config,
-        "--quantize fp8": config.quantize if config.quantize == "fp8" else None,
-        f"--kv-cache-dtype {config.kv_cache_dtype}": None
-        if config.kv_cache_dtype == "int8"
-        else config.kv_cache_dtype,
+        "QUANT_CONFIG": config.model.quant_config,
+        "--quantize fp8": config.model.quantize if config.model.quantize == "fp8" else None,
+        f"--kv-cache-dtype {config.cache.kv_cache_dtype}": None
+        if config.cache.kv_cache_dtype == "int8"
+        else config.cache.kv_cache_dtype,
     }
     return [name for name, value in settings.items() if value is not None]
 
@@ -49,7 +49,7 @@ def refuse(config: Config, cause: str, fix: str) -> None:
 
 
 def refuse_without_gaudi(config: Config) -> None:
-    weights_only = replace(config, kv_cache_dtype=None)
+    weights_only = config.with_settings(kv_cache_dtype=None)
     refuse(
         weights_only, "FP8 needs a Gaudi 2 or 3", "use such a card (`plan` needs only --device-memory 96GiB)"
     )
@@ -57,34 +57,36 @@ def refuse_without_gaudi(config: Config) -> None:
 
 def cache_key(config: Config) -> list[str]:
     """All of FP8 that a recipe depends on. INC's scales become constants in it."""
-    weights: str | None = config.quantize
-    if config.quant_config is not None:
+    weights: str | None = config.model.quantize
+    if config.model.quant_config is not None:
         quant_config = _serving_config(config)
         digest = hashlib.sha256(quant_config.options.encode())
         with contextlib.suppress(UnfitError, OSError):  # `select` explains these
             digest.update(_find_statistics(config, quant_config).read_bytes())
         weights = f"inc_{digest.hexdigest()[:12]}"
-    return list(filter(None, [weights, config.kv_cache_dtype and f"kv_{config.kv_cache_dtype}"]))
+    return list(filter(None, [weights, config.cache.kv_cache_dtype and f"kv_{config.cache.kv_cache_dtype}"]))
 
 
 def allows_scale_patching(config: Config) -> bool:
-    return config.quant_config is None or _serving_config(config).allows_scale_patching
+    return config.model.quant_config is None or _serving_config(config).allows_scale_patching
 
 
 def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selection:
-    if config.dtype == "float16":
+    if config.model.dtype == "float16":
         refuse(config, "the FP8 operators give no float16", "give --dtype bfloat16")
     unchecked = ("that the card is a Gaudi 2 or 3",) * on_paper
-    if config.quant_config is None:
+    if config.model.quant_config is None:
         # The head's errors would go straight into the choice of token.
-        names = tuple(linear.name for linear in model.linears if linear.in_layer and config.quantize)
+        names = tuple(linear.name for linear in model.linears if linear.in_layer and config.model.quantize)
         return Selection(names, unchecked=unchecked)
 
-    if config.quantize:
-        logger.info("--quantize %s has no effect: QUANT_CONFIG chooses the method.", config.quantize)
+    if config.model.quantize:
+        logger.info("--quantize %s has no effect: QUANT_CONFIG chooses the method.", config.model.quantize)
     unchecked += ("that Intel Neural Compressor is installed and accepts QUANT_CONFIG",) * on_paper
-    if on_paper and not Path(config.quant_config).expanduser().exists():
-        absent = f"{config.quant_config} and its statistics, which are not here (INC's defaults are assumed)"
+    if on_paper and not Path(config.model.quant_config).expanduser().exists():
+        absent = (
+            f"{config.model.quant_config} and its statistics, which are not here (INC's defaults are assumed)"
+        )
         return Selection(chosen_linears(QuantConfig(), model), QuantConfig(), None, (*unchecked, absent))
     quant_config = _serving_config(config)
     selection = Selection(chosen_linears(quant_config, model), quant_config, None, unchecked)
@@ -136,11 +138,12 @@ def with_fp8(spec: DeviceSpec, config: Config, selection: Selection) -> DeviceSp
 
 
 def _serving_config(config: Config) -> QuantConfig:
-    assert config.quant_config is not None
-    quant_config = read_quant_config(config.quant_config)
+    assert config.model.quant_config is not None
+    quant_config = read_quant_config(config.model.quant_config)
     if quant_config.measures:
         raise ConfigError(
-            f"QUANT_CONFIG={config.quant_config} has the mode MEASURE, and a server cannot measure: its "
+            f"QUANT_CONFIG={config.model.quant_config} has the mode MEASURE, "
+            "and a server cannot measure: its "
             "warmup and padding would count. Serve with the mode QUANTIZE, after measuring with a file of "
             f"typical prompts: {_measure_command(config)}"
         )
@@ -148,7 +151,7 @@ def _serving_config(config: Config) -> QuantConfig:
 
 
 def _find_statistics(config: Config, quant_config: QuantConfig) -> Path:
-    shards = config.num_shard or 1
+    shards = config.parallel.num_shard or 1
     rank = int(environment.variables().get("RANK", 0)) if shards > 1 else 0  # as devices/seating.py set it
     return statistics.find(quant_config.stats_path, rank % shards, shards)
 
@@ -166,7 +169,8 @@ def _with_statistics(
 
 
 def _measure_command(config: Config) -> str:
-    words = ["text-generation-server", "measure", "--model-id", config.model_id]
-    words += ["--revision", config.revision] if config.revision else []
-    words += ["--trust-remote-code"] * config.trust_remote_code
-    return f"QUANT_CONFIG={shlex.quote(config.quant_config or '')} {shlex.join(words)} --prompts prompts.txt"
+    words = ["text-generation-server", "measure", "--model-id", config.model.model_id]
+    words += ["--revision", config.model.revision] if config.model.revision else []
+    words += ["--trust-remote-code"] * config.model.trust_remote_code
+    variable = f"QUANT_CONFIG={shlex.quote(config.model.quant_config or '')}"
+    return f"{variable} {shlex.join(words)} --prompts prompts.txt"
