@@ -16,7 +16,7 @@ from tgi_benchmark.prompts import load_tokenizer, make_prompts
 from tgi_benchmark.results import Run, Workload
 from tgi_benchmark.summary import summarize
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.lora.peft_format import Factors
 from tgi_server.protocol.training import TrainingSettings
 from tgi_server.training.checkpoints import write_adapter

@@ -19,7 +19,7 @@ from tgi_benchmark.results import Comparison, Figures, Measurement, Server
 from tgi_benchmark.summary import compare_with_best, summarize
 from tgi_benchmark.works import WARM_UP, Work, send_work
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 
 WEIGHT_BYTES = {"16-bit": 2, "int8": 1}
 PEERS = {

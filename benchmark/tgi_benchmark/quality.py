@@ -10,7 +10,8 @@ from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.prompts import load_tokenizer
 from tgi_server.config.config import Config
 from tgi_server.config.groups import Dtype
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Request, ScoredToken
 
 _WINDOW = 512

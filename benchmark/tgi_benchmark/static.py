@@ -28,7 +28,7 @@ _DIALECT = Dialect(
 _INFO_SECONDS = 60
 
 
-class EngineCore:
+class EngineConnection:
     def __init__(self, channel: grpc.Channel) -> None:
         ask = channel.unary_unary(wire.INFO_METHOD, response_deserializer=wire.decoder(EngineInfo))
         self.info: EngineInfo = ask(b"", timeout=_INFO_SECONDS)
@@ -66,11 +66,11 @@ class EngineCore:
 
 
 @contextlib.contextmanager
-def attach(path: Path) -> Iterator[EngineCore]:
+def attach(path: Path) -> Iterator[EngineConnection]:
     try:
         with (
             grpc.insecure_channel(f"unix://{quote(str(path.absolute()))}", wire.CHANNEL_OPTIONS) as channel,
-            contextlib.closing(EngineCore(channel)) as engine,
+            contextlib.closing(EngineConnection(channel)) as engine,
         ):
             yield engine
     except grpc.RpcError as error:
@@ -81,7 +81,7 @@ def attach(path: Path) -> Iterator[EngineCore]:
 
 
 def measure_batches(
-    engine: EngineCore,
+    engine: EngineConnection,
     sizes: Sequence[int],
     length: int,
     options: Options,

@@ -11,7 +11,8 @@ import transformers
 from references import GPT2, Reference
 from tgi_server.config.config import Config
 from tgi_server.engine.lora_manager import LoRAManager
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.startup import assemble
 from tgi_server.protocol.messages import Request
 

@@ -11,7 +11,8 @@ from tgi_server.config.config import Config
 from tgi_server.engine.bucket_stats import with_counting
 from tgi_server.engine.core import EngineCore
 from tgi_server.engine.step import ChunkResult, Runner, Step
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.engine_process import main
 from tgi_server.executor.supervision.child_main import run_child
 from tgi_server.layers.attention.flat import FlatAttention

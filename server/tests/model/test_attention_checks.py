@@ -13,7 +13,7 @@ import families
 from shrinking import save_shrunk, shrink
 from small_models import SIZES, VOCABULARY, greedy, open_engine, run, token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 
 pytestmark = pytest.mark.parity

@@ -9,7 +9,7 @@ import families
 from references import Reference
 from small_models import check_a_crowd, greedy, open_engine, run, save_family, save_model, token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 
 pytestmark = pytest.mark.parity

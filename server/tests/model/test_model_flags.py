@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from references import Reference
 from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.tokenizer import with_tokenizer_config
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Request, TokenizerFiles

@@ -18,7 +18,8 @@ from references import Reference
 from small_models import greedy, open_engine, run, save_model, token_ids
 from test_quantized_checkpoints import GROUP, quantize
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config, describe_engine
+from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.saving import save_description
 from tgi_server.protocol.errors import StartupError

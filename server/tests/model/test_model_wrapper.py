@@ -16,7 +16,7 @@ from small_models import (
     token_ids,
 )
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers.linear import PackedLinear
 from tgi_server.model.loading import load_model
 from tgi_server.protocol.errors import StartupError

@@ -7,7 +7,7 @@ import transformers
 
 from small_models import SIZES
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 
 

@@ -16,7 +16,7 @@ from references import Reference
 from small_models import check_a_crowd, greedy, open_engine, run, save_model
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.cli import main
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.quantized import layouts
 from tgi_server.protocol.errors import StartupError
 

@@ -13,7 +13,7 @@ from small_models import random_prompt, run, save_model, token_ids
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.engine.core import EngineCore
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers import collectives
 from tgi_server.model.loading import load_model
 from tgi_server.model.parallel.partition import RankPartition

@@ -15,7 +15,8 @@ from loopback_hub import loopback_hub, use_hub
 from references import TEXT
 from small_models import SIZES
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config, describe_engine
+from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.protocol.errors import StartupError

@@ -16,7 +16,7 @@ from test_quantized_checkpoints import describe, quantize
 from test_shards import serve_in_shards
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.artifacts.manifest import MODEL, Manifest, seal
 from tgi_server.model.artifacts.weights import write_model
 from tgi_server.model.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ import pytest
 from model_configs import LLAMA_2_7B, LLAMA_3_1_8B, config_folder
 from tgi_server.config.arguments import add_flags, read_settings
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.planner.planner import DoesNotFitError
 from tgi_server.planner.report import as_json
 from tgi_server.platforms.hpu.mode import choose_mode

@@ -9,7 +9,7 @@ import pytest
 from model_configs import LLAMA_2_7B, LLAMA_3_1_8B, config_folder
 from test_gaudi_plan import GIB, TUNED, plan
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.planner.report import describe
 from tgi_server.platforms.hpu.fp8 import selection
 from tgi_server.platforms.hpu.fp8.quant_config import read_quant_config

@@ -14,7 +14,8 @@ from families import BY_NAME
 from references import SMOLLM, reference
 from small_models import check_a_crowd, greedy, open_engine, run, save_family, token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Sampling
 

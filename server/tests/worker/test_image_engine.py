@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from families import VISION_FAMILIES
 from small_models import token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.startup import assemble_from
 from tgi_server.frontend.images import SeenImage
 from tgi_server.frontend.options import Dialect, Options

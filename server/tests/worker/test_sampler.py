@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from small_models import VOCABULARY, save_model
 from tgi_server.config.config import Config
 from tgi_server.engine.step import Chunk, History
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Sampling
 from tgi_server.worker.input_batch import Transfers, scored_token
 from tgi_server.worker.sampling.logits_processors import Watermark

@@ -14,7 +14,7 @@ from gaudi_operators import objection
 from small_models import VOCABULARY, open_engine, save_family
 from tgi_server.config.config import Config
 from tgi_server.engine.step import PENDING, Chunk, History, Step
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.loading import load_model
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.protocol.messages import Request, Sampling
@@ -162,7 +162,7 @@ class OneDevice(TorchDispatchMode):
 def test_a_step_reads_nothing_back_and_leaves_no_tensor_on_the_host(folders, family):
     """The double's tensors are on the CPU, where neither mistake shows. Tensors without data show both."""
     runner, plan = open_runner(folders(family), plan_only=True, device_memory=2**35)
-    step_kinds = {steps[0].shape.kind: steps[0] for steps in step_pairs(plan)}
+    step_kinds = {steps[0].bucket.kind: steps[0] for steps in step_pairs(plan)}
     with autocast_on_meta(), OneDevice():
         assert all(runner.submit(step).report.is_meta for step in step_kinds.values())
 

@@ -14,7 +14,7 @@ from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.entrypoints import export
 from tgi_server.entrypoints.batch import command as batch
 from tgi_server.entrypoints.tgi_shard import command as serve
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.planner import report
 from tgi_server.planner.buckets import MAX_MODEL_BUCKETS

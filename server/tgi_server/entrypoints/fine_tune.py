@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from tgi_server.config.config import Config, group_settings
-from tgi_server.executor.create_engine import create_engine_config, describe_engine
+from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import ValidationError

@@ -8,7 +8,7 @@ from functools import partial
 from tgi_server.engine.core import EngineCore
 from tgi_server.engine.core_loop import EngineCoreLoop
 from tgi_server.engine.rpc.server import start_service
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.startup import Assembler, assemble, log_plan, start_engine, starting
 from tgi_server.executor.supervision.child_main import ChildArguments, run_child
 from tgi_server.protocol.errors import StartupError

@@ -12,7 +12,8 @@ from tgi_server.config.config import Config
 from tgi_server.engine.bucket_stats import with_counting
 from tgi_server.engine.core import EngineCore
 from tgi_server.engine.step import Runner
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.rank_rpc import Ranks
 from tgi_server.executor.supervision.child_main import THREAD_STACK_BYTES
 from tgi_server.model.engine_config import EngineConfig

@@ -8,7 +8,7 @@ from typing import Any
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
 from tgi_server.protocol.errors import ConfigError
 

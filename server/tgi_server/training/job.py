@@ -17,9 +17,9 @@ from tgi_server.training import checkpoints
 from tgi_server.training.batches import learned_tokens, pack, step_examples
 from tgi_server.training.checkpoints import Checkpoint
 from tgi_server.training.learner import PEFT_DEFAULT, Learner, first_lora, learning_rate
-from tgi_server.training.passes import Pass, Rig, TokenDelta
+from tgi_server.training.passes import Pass, Rig, Unit
 
-WAITING: TokenDelta = ("waiting", 0)  # for the disk
+WAITING: Unit = ("waiting", 0)  # for the disk
 DISK_SECONDS = 0.002  # between two looks at it
 
 
@@ -76,7 +76,7 @@ class Job:
         self._writing: Future[None] | None = None
         self._unsaved_steps: list[Progress] = []
 
-    def pieces(self) -> Generator[TokenDelta, None, None]:
+    def pieces(self) -> Generator[Unit, None, None]:
         task, settings, resumed = self._task, self._task.settings, self._resumed
         yield "start", 0
         config, layers, _ = resumed.lora if resumed else self._first
@@ -106,9 +106,7 @@ class Job:
         yield from self._written()
         self._tell(replace(progress, kind="succeeded"))
 
-    def _step(
-        self, learner: Learner, step: int, total: int, tokens: int
-    ) -> Generator[TokenDelta, None, Progress]:
+    def _step(self, learner: Learner, step: int, total: int, tokens: int) -> Generator[Unit, None, Progress]:
         examples, rate = (
             step_examples(self._task, step - 1),
             learning_rate(self._task.settings, step - 1, total),
@@ -123,7 +121,7 @@ class Job:
 
     def _passes(
         self, learner: Learner, examples: Sequence[Example], step: int | None
-    ) -> Generator[TokenDelta, None, float]:
+    ) -> Generator[Unit, None, float]:
         """The mean loss of all their learned tokens, however they are split."""
         loss, weight = 0.0, 1 / learned_tokens(examples)
         for number, batch in enumerate(pack(examples, self._lengths)):
@@ -133,7 +131,7 @@ class Job:
             loss, self.current = loss + self.current.loss, None
         return loss
 
-    def _save(self, checkpoint: Checkpoint) -> Generator[TokenDelta, None, None]:
+    def _save(self, checkpoint: Checkpoint) -> Generator[Unit, None, None]:
         steps, self._unsaved_steps = self._unsaved_steps, []
 
         def write(copy: Checkpoint) -> None:
@@ -146,7 +144,7 @@ class Job:
         yield "save", 0
         self._writing = self._writer.submit(write, checkpoint.on_host())
 
-    def _written(self) -> Generator[TokenDelta, None, None]:
+    def _written(self) -> Generator[Unit, None, None]:
         while self._writing is not None and not self._writing.done():
             yield WAITING
         if self._writing is not None:

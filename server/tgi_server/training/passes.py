@@ -22,7 +22,7 @@ from tgi_server.platforms.interface import Device
 from tgi_server.training.batches import MicroBatch
 from tgi_server.training.learner import Learner
 
-TokenDelta = tuple[str, int]  # its kind, and its tokens
+Unit = tuple[str, int]  # its kind, and its tokens
 
 
 class Riders(NamedTuple):
@@ -66,7 +66,7 @@ class Pass:
         """Its length, and whether it takes gradients: each pair compiles by itself."""
         return self._length, self._seed is not None
 
-    def pieces(self) -> Generator[TokenDelta, None, None]:
+    def pieces(self) -> Generator[Unit, None, None]:
         yield "forward", self._length
         if self._hidden is None:
             self._embed()

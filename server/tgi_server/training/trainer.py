@@ -26,7 +26,7 @@ from tgi_server.training.job import (
     first_adapter,
     pin_base_model,
 )
-from tgi_server.training.passes import Pass, Rig, TokenDelta
+from tgi_server.training.passes import Pass, Rig, Unit
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class Trainer(Plugin):
         self._ordering = threading.Lock()
         self._news: deque[Progress] = deque()
         self._job: Job | None = None
-        self._pieces: Generator[TokenDelta, None, None] | None = None
-        self._next: TokenDelta = WAITING
+        self._pieces: Generator[Unit, None, None] | None = None
+        self._next: Unit = WAITING
         self._repeats = 0  # of the next piece's name, in a row: it tells the layers of a pass apart
         self._compiled: set[Hashable] = set()  # the job's turns that have once run without compiling
 

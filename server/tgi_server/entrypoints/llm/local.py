@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from tgi_server.config.config import Config
 from tgi_server.engine.core_loop import EngineCoreLoop
 from tgi_server.entrypoints.llm.backend import Backend
-from tgi_server.executor.create_engine import create_engine_config
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.startup import assemble_from
 from tgi_server.executor.supervision.child_main import THREAD_STACK_BYTES
 from tgi_server.frontend.routing.balance import Replica

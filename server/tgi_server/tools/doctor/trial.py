@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import build_engine, create_engine_config
+from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.report import as_json
 from tgi_server.planner.specs import KVCacheSpec, ModelSpec
