@@ -89,8 +89,8 @@ def test_a_plan_on_paper_tells_of_missing_statistics_and_goes_on(tmp_path):
         ("--quantize eetq", "--quantize cannot be 'eetq': only fp8"),
         ("--quantize awq", "--quantize awq cannot be honoured: the checkpoint is not stored so"),
         ("--kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4'"),
-        ("--device cpu --quantize fp8", "--quantize fp8 cannot be honoured: FP8 needs a Gaudi"),
-        ("--device cpu QUANT_CONFIG=q.json", "QUANT_CONFIG cannot be honoured: FP8 needs a Gaudi"),
+        ("--device cpu --quantize fp8", "--quantize fp8 cannot be honoured on the CPU: FP8 needs a Gaudi"),
+        ("--device cpu QUANT_CONFIG=q.json", "QUANT_CONFIG cannot be honoured on the CPU: FP8 needs a Gaudi"),
     ],
 )
 def test_other_methods_and_devices_are_refused_by_name(tmp_path, line, message):

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from tgi_server.config.cards import visible_cards
+from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config, flag_name
 from tgi_server.config.environment import HUB_TOKEN_NAMES
 from tgi_server.config.logs import configure_logging, hide_in_logs
@@ -119,7 +120,9 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
     if "otlp_service_name" in values and "otlp_endpoint" not in values:
         notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
     check_hub_tokens(variables)
-    return Settings(with_shard_count(Config.from_settings(**values)), notes + _check_other_options(lookup))
+    config = with_shard_count(Config.from_settings(**values))
+    check_compatibility(config)
+    return Settings(config, notes + _check_other_options(lookup))
 
 
 def variable_names() -> list[str]:

@@ -77,10 +77,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
                 f"{self.parallel.num_shard} are at odds: "
                 "give only the second."
             )
-        if self.parallel.ray_address is not None and self.parallel.device_ids:
-            raise ConfigError("--device-ids cannot be honoured: with --ray-address, Ray chooses. Remove it.")
-        if self.training.fine_tuning:
-            self._check_fine_tuning()
+        if self.training.fine_tuning and self.lora.adapter_dir is None:
+            raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
         self._require_order("prefill_replicas", "data_parallel_size", strict=True)
         self._require_order("max_input_tokens", "max_total_tokens", strict=True)
         self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
@@ -99,20 +97,6 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """What differs from the defaults, fit for a log or a report."""
         changed = {name: value for name, value in self.settings().items() if value != _DEFAULTS[name]}
         return changed | {"api_key": HIDDEN} if self.server.api_key else changed
-
-    def _check_fine_tuning(self) -> None:
-        if self.lora.adapter_dir is None:
-            raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
-        if self.parallel.sharded or (self.parallel.num_shard or 1) * self.parallel.pipeline_parallel_size > 1:
-            raise ConfigError(
-                "--fine-tuning cannot be honoured with --num-shard or --pipeline-parallel-size: "
-                "a job runs on a replica of one rank. Remove it, or those."
-            )
-        if self.model.quant_config is not None:
-            raise ConfigError(
-                "--fine-tuning cannot be honoured with QUANT_CONFIG, whose layers pass no gradient: "
-                "give --quantize fp8 in its place."
-            )
 
     def _require_order(self, lesser: str, greater: str, *, strict: bool) -> None:
         low, high = self.settings()[lesser], self.settings()[greater]

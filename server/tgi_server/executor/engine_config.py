@@ -1,23 +1,31 @@
-"""Puts an engine together: first the plan, which needs no weights, and then the rest."""
+"""Works out all that is known about an engine before its weights load: the device, the model and the plan.
+
+The modules that import torch are imported inside the functions, as `prepare_device` must run before them.
+"""
 
 import logging
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tgi_server.config import environment
 from tgi_server.config.cards import visible_cards
-from tgi_server.config.compatibility import refuse_settings, sharing_settings
+from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config
 from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo
 from tgi_server.model.artifacts.opening import with_artifact
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.planner.planner import make_plan
-from tgi_server.planner.specs import ModelSpec
+from tgi_server.planner.planner import Plan, make_plan
+from tgi_server.planner.specs import DeviceSpec
 from tgi_server.planner.tuning.store import with_tuned_shapes
 from tgi_server.platforms.hpu.optimum import choose_fallback
-from tgi_server.platforms.selection import likely_device, prepare_device
+from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
 from tgi_server.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tgi_server.model.checkpoint import Checkpoint
+    from tgi_server.model.structure import ModelStructure
 
 logger = logging.getLogger(__name__)
 
@@ -25,90 +33,103 @@ logger = logging.getLogger(__name__)
 def create_engine_config(
     config: Config, *, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK
 ) -> EngineConfig:
-    """With `plan_only`, --device-memory stands for a card that need not be here."""
-    if (mesh := ParallelLayout.of(config)) != rank_info.mesh:
+    """Chooses the device, inspects the model without its weights, and plans one rank's buckets and memory.
+
+    With `plan_only`, --device-memory stands for a card that need not be present.
+    """
+    if ParallelLayout.of(config) != rank_info.mesh:
         raise ConfigError(
             "--sharded, --num-shard and the parallel sizes cannot be honoured: this command runs one rank. "
             "Remove them, or use text-generation-launcher."
         )
     environment.prepare_hub_client()
-    config = with_artifact(config)
-    if stored_as := config.model.quantize if config.model.quantize in STORED_QUANTIZATIONS else None:
-        config = config.with_settings(quantize=None)
-    if _only_names_fp8_checkpoint(config, plan_only):
-        logger.info(
-            "--quantize fp8 only says how the checkpoint is stored: this device does not compute in FP8."
-        )
-        config = config.with_settings(quantize=None)
+    config, claimed_format = _split_off_checkpoint_format(with_artifact(config), plan_only)
+    # This comes first, as `prepare_device` may hide the other ranks' cards from this process.
     cards = visible_cards(config, config.platform.device) if rank_info.local_count > 1 else []
     open_device = prepare_device(config, plan_only, rank_info)
-    # These import torch, which must follow the device's preparation.
+
+    checkpoint = _open_checkpoint(config, claimed_format)
+    structure = _inspect(checkpoint, config)
+    check_compatibility(config, open_device.name, structure.spec)
+
+    device = open_device(structure.spec)
+    device.spec = _with_memory_settings(device.spec, config)
+    if config.observability.env:
+        logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
+
+    plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+    return EngineConfig(config, checkpoint, structure, device, with_tuned_shapes(plan, config))
+
+
+def _split_off_checkpoint_format(config: Config, plan_only: bool) -> tuple[Config, str | None]:
+    """Clears a --quantize that only says how the checkpoint is stored, and returns the format to verify."""
+    if config.model.quantize in STORED_QUANTIZATIONS:
+        return config.with_settings(quantize=None), config.model.quantize
+    # TGI's launcher adds --quantize fp8 for every FP8 checkpoint, whatever the device.
+    if config.model.quantize == "fp8":
+        from tgi_server.model.files.repository import Repository
+
+        device = planned_device(config, plan_only) or likely_device(config, "cpu")
+        if device != "hpu" and Repository(config).is_stored_in_fp8:
+            logger.info(
+                "--quantize fp8 only says how the checkpoint is stored: this device does not compute in FP8."
+            )
+            return config.with_settings(quantize=None), None
+    return config, None
+
+
+def _open_checkpoint(config: Config, claimed_format: str | None) -> "Checkpoint":
     from tgi_server.model.checkpoint import Checkpoint
-    from tgi_server.model.lora.sources import plan_adapters
-    from tgi_server.model.structure import inspect_model
 
     checkpoint = Checkpoint(config)
     if checkpoint.answers_questions:
         raise ConfigError(
             f"{config.model.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
         )
-    if stored_as and stored_as != (checkpoint.scheme and checkpoint.scheme.method):
-        refuse_settings({f"--quantize {stored_as}": True}, "the checkpoint is not stored so")
+    if claimed_format and claimed_format != (checkpoint.scheme and checkpoint.scheme.method):
+        raise ConfigError(
+            f"--quantize {claimed_format} cannot be honoured: the checkpoint is not stored so. Remove it."
+        )
+    return checkpoint
+
+
+def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":
+    """Returns the model's structure, with its vision encoder and its LoRA slots in the spec."""
+    from tgi_server.model.lora.sources import plan_adapters
+    from tgi_server.model.structure import inspect_model
+
     structure = inspect_model(checkpoint, config, choose_fallback)
-    spec = structure.spec
+    spec = replace(structure.spec, adapters=plan_adapters(config, structure.spec, checkpoint.adapters))
     if checkpoint.vision_config is not None:
         from tgi_server.model.vision.loading import vision_spec
 
         spec = replace(spec, vision=vision_spec(checkpoint.vision_config))
-    check_model(config, spec)
-    structure = structure._replace(
-        spec=replace(spec, adapters=plan_adapters(config, spec, checkpoint.adapters))
-    )
-    device = open_device(structure.spec)
-    device.spec = device.spec.with_cache(config.cache.kv_cache_dtype)
-    if (share := config.platform.cuda_memory_fraction) < 1:
-        logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", share)
-        device.spec = replace(device.spec, available_bytes=int(device.spec.available_bytes * share))
-    if config.observability.env:
-        logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
-    if mesh.size == 1:
-        plan = make_plan(config, structure.spec, device.spec)
-    else:
-        from tgi_server.model.parallel.planning import plan_mesh, try_shard
-
-        cards = [] if device.spec.name == "cpu" else cards
-        plan = plan_mesh(config, structure, replace(device.spec, cards=tuple(cards)), rank_info)
-        if mesh.tensor > 1:
-            try_shard(checkpoint.model_config, config, structure, mesh.tensor)
-    return EngineConfig(config, checkpoint, structure, device, with_tuned_shapes(plan, config))
+    return structure._replace(spec=spec)
 
 
-def _only_names_fp8_checkpoint(config: Config, plan_only: bool) -> bool:
-    """TGI's launcher adds --quantize fp8 for every FP8 checkpoint, whatever the device."""
-    if config.model.quantize != "fp8" or likely_device(config, "cpu") == "hpu":
-        return False
-    if (
-        plan_only and config.platform.device == "auto" and config.platform.device_memory is not None
-    ):  # that plans for Gaudi
-        return False
-    from tgi_server.model.files.repository import Repository
-
-    return Repository(config).is_stored_in_fp8
+def _with_memory_settings(device: DeviceSpec, config: Config) -> DeviceSpec:
+    """Applies --kv-cache-dtype and --cuda-memory-fraction, which mean the same on every device."""
+    if (fraction := config.platform.cuda_memory_fraction) < 1:
+        logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", fraction)
+        device = replace(device, available_bytes=int(device.available_bytes * fraction))
+    return device.with_cache(config.cache.kv_cache_dtype)
 
 
-def check_model(config: Config, model: ModelSpec) -> None:
-    if model.vision:
-        refuse_settings(
-            {"--fine-tuning": config.training.fine_tuning}, "a vision model cannot be trained here"
-        )
-    if model.uses_fallback:
-        given = sharing_settings(config) | {
-            "--speculate": config.scheduler.speculate,
-            "--kv-cache-dtype": config.cache.kv_cache_dtype,
-            "--prefill-buckets": config.buckets.prefill_buckets,
-            "--decode-buckets": config.buckets.decode_buckets,
-            "--minimal-buckets": config.buckets.minimal_buckets,
-            "--execution compile": config.platform.execution == "compile",
-            "QUANT_CONFIG": config.model.quant_config,
-        }
-        refuse_settings(given, f"the model runs on {model.runner_reason}")
+def _plan(
+    config: Config,
+    checkpoint: "Checkpoint",
+    structure: "ModelStructure",
+    device: DeviceSpec,
+    rank_info: RankInfo,
+    cards: list[str],
+) -> Plan:
+    if rank_info.mesh.size == 1:
+        return make_plan(config, structure.spec, device)
+    from tgi_server.model.parallel.planning import plan_mesh, try_shard
+
+    if device.name != "cpu":  # there, --device-ids names processors
+        device = replace(device, cards=tuple(cards))
+    plan = plan_mesh(config, structure, device, rank_info)
+    if rank_info.mesh.tensor > 1:
+        try_shard(checkpoint.model_config, config, structure, rank_info.mesh.tensor)
+    return plan

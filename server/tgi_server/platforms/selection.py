@@ -1,15 +1,16 @@
-"""Chooses the device. This module imports no torch, as some settings must come before that import."""
+"""Chooses the device. This module imports no torch, as some variables must be set before that import."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tgi_server.config import environment
 from tgi_server.config.cards import visible_cards
+from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.compile_cache import compile_cache, compiled_folder
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import SINGLE_RANK, RankInfo
@@ -19,7 +20,7 @@ from tgi_server.platforms.cpu import native_build
 from tgi_server.platforms.cuda.spec import cuda_spec
 from tgi_server.platforms.hpu import bridge
 from tgi_server.platforms.hpu.fp8 import selection as fp8
-from tgi_server.platforms.hpu.spec import GAUDI_SETTINGS, hpu_spec
+from tgi_server.platforms.hpu.spec import hpu_spec
 from tgi_server.platforms.xla import setup as xla
 from tgi_server.protocol.errors import StartupError
 
@@ -28,14 +29,26 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Opener = Callable[[ModelSpec], "Device"]
-
-_ASKED = "as --device asks"
+_AS_ASKED = "as --device asks"
 _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+_NO_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # keeps torch from importing Gaudi's software
+
+
+class Opener(NamedTuple):
+    """The chosen device. Calling this opens the device for a model."""
+
+    name: str
+    reason: str  # why it was chosen, for the plan's report
+    create: Callable[[ModelSpec], "Device"]
+
+    def __call__(self, model: ModelSpec) -> "Device":
+        device = self.create(model)
+        device.spec = replace(device.spec, choice_reason=self.reason)
+        return device
 
 
 def likely_device(config: Config, preferred: str) -> str:
-    """A guess at what --device auto finds, for when no device's software may load yet."""
+    """Guesses which device --device auto will find, without loading any device's software."""
     if config.platform.device != "auto":
         return config.platform.device
     if preferred == "xla" and xla.is_installed():
@@ -45,86 +58,95 @@ def likely_device(config: Config, preferred: str) -> str:
     return "cuda" if preferred == "cuda" and visible_cards(config, "cuda") else "cpu"
 
 
+def planned_device(config: Config, plan_only: bool) -> str | None:
+    """Returns the kind of card that `plan --device-memory` stands for, or None if a real device is used."""
+    if not plan_only or config.platform.device_memory is None:
+        return None
+    return {"auto": "hpu", "hpu": "hpu", "cuda": "cuda"}.get(config.platform.device)
+
+
 def prepare_device(config: Config, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK) -> Opener:
-    """Sets the environment, imports torch, and finds the device. The result opens it for a model."""
-    if (
-        plan_only
-        and config.platform.device_memory is not None
-        and config.platform.device not in ("cpu", "xla")
-    ):
-        environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-        _refuse_int8(config)
-        return _explained(partial(_on_paper, config), "on paper, as --device-memory is given")
+    """Sets the environment, imports torch and finds the device. Refuses the features that it lacks."""
+    check_compatibility(config)
+    if name := planned_device(config, plan_only):
+        environment.export(_NO_AUTOLOAD)
+        opener = Opener(name, "on paper, as --device-memory is given", partial(_open_planned, config, name))
+    else:
+        opener = _find_device(config, plan_only, rank_info)
+    check_compatibility(config, opener.name)
+    return opener
+
+
+def _find_device(config: Config, plan_only: bool, rank_info: RankInfo) -> Opener:
     # By default an idle OpenMP thread spins for milliseconds. That outlasts any gap within a step, and
     # once another process wants a core, it starves the very thread that it waits for.
     environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
     rank_binding.share_threads(rank_info, config)
-    cache = compile_cache(config)
+    platform, cache = config.platform, compile_cache(config)
     if (
-        config.platform.compile_cache
-        or config.platform.rebuild_compile_cache
+        platform.compile_cache
+        or platform.rebuild_compile_cache
         or _INDUCTOR_CACHE not in environment.variables()
     ):
         environment.export({_INDUCTOR_CACHE: str(compiled_folder(config, cache / "inductor"))})
 
-    if config.platform.device in ("auto", "hpu"):
-        if bridge.is_installed():
-            rank_binding.choose_gaudi(rank_info, config)
-        obstacle = bridge.load(config, cache)
-        if obstacle is None:
-            _refuse_int8(config)
-            reason = _ASKED if config.platform.device == "hpu" else "a Gaudi card is present"
-            return _explained(partial(_open_hpu, config), reason)
-        if config.platform.device == "hpu":
-            elsewhere = "give --device-memory 96GiB" if plan_only else "give --device cpu"
-            raise StartupError(f"No Gaudi card can be used: {obstacle}. To do without one, {elsewhere}.")
-        if bridge.is_installed():
-            logger.warning("No Gaudi card can be used: %s.", obstacle)
-    environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-    fp8.refuse_without_gaudi(config)
-    for name in GAUDI_SETTINGS:
-        if config.settings()[name] is not None:
+    if platform.device in ("auto", "hpu") and (gaudi := _find_gaudi(config, cache, plan_only, rank_info)):
+        return gaudi
+    environment.export(_NO_AUTOLOAD)
+    for name, value in asdict(config.gaudi).items():
+        if value is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
-    if config.platform.device == "xla":
-        _refuse_int8(config)
+    if platform.device == "xla":
         xla.load(config, cache)
         from tgi_server.platforms.xla.device import XlaDevice
 
-        return _explained(partial(XlaDevice, config), _ASKED)
-    return _prepare_without_gaudi(config, cache, rank_info)
+        return Opener("xla", _AS_ASKED, partial(XlaDevice, config))
+    return _find_gpu_or_cpu(config, cache, rank_info)
 
 
-def _prepare_without_gaudi(config: Config, cache: Path, rank_info: RankInfo) -> Opener:
+def _find_gaudi(config: Config, cache: Path, plan_only: bool, rank_info: RankInfo) -> Opener | None:
+    is_required = config.platform.device == "hpu"
+    if bridge.is_installed():
+        rank_binding.choose_gaudi(rank_info, config)
+    obstacle = bridge.load(config, cache)
+    if obstacle is None:
+        return Opener(
+            "hpu", _AS_ASKED if is_required else "a Gaudi card is present", partial(_open_hpu, config)
+        )
+    if is_required:
+        fix = "give --device-memory 96GiB" if plan_only else "give --device cpu"
+        raise StartupError(f"No Gaudi card can be used: {obstacle}. To do without one, {fix}.")
+    if bridge.is_installed():
+        logger.warning("No Gaudi card can be used: %s.", obstacle)
+    return None
+
+
+def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> Opener:
+    wanted = config.platform.device
     # Weights stream through the cores on every step; huge pages spare the TLB.
     environment.export({"THP_MEM_ALLOC_ENABLE": "1"}, override=False)
     # The kernels build while torch and transformers are imported.
-    wants_kernels = config.platform.device != "cuda" and not config.platform.disable_custom_kernels
+    wants_kernels = wanted != "cuda" and not config.platform.disable_custom_kernels
     build = native_build.start(cache) if wants_kernels else None
     import torch
 
-    # It counts until the first call that asks for a GPU.
-    if config.platform.device != "cpu" and torch.version.cuda:
+    # CUDA reads CUDA_VISIBLE_DEVICES at the first call that asks for a GPU, so this must come before it.
+    if wanted != "cpu" and torch.version.cuda:
         rank_binding.choose_gpu(rank_info, config)
-    if config.platform.device != "cpu" and torch.cuda.is_available():
+    if wanted != "cpu" and torch.cuda.is_available():
         from tgi_server.platforms.cuda.device import CudaDevice
 
-        _refuse_int8(config)
-        return _explained(
-            partial(CudaDevice, config), _ASKED if config.platform.device == "cuda" else "a GPU is present"
+        return Opener(
+            "cuda", _AS_ASKED if wanted == "cuda" else "a GPU is present", partial(CudaDevice, config)
         )
-    if config.platform.device == "cuda":
+    if wanted == "cuda":
         cause = "it finds no GPU" if torch.version.cuda else "it is built without CUDA"
         raise StartupError(f"--device cuda cannot work with this torch: {cause}. Or give --device cpu.")
     from tgi_server.platforms.cpu.device import CpuDevice
 
     rank_binding.pin_cores(rank_info, config)
-    reason = _ASKED if config.platform.device == "cpu" else "no card was found"
-    return _explained(lambda model: CpuDevice(config, model, build, rank_info.local_count), reason)
-
-
-def _refuse_int8(config: Config) -> None:
-    if config.model.quantize == "int8":
-        raise StartupError("--quantize int8 is for the CPU: give --device cpu, or --quantize fp8 on Gaudi.")
+    reason = _AS_ASKED if wanted == "cpu" else "no card was found"
+    return Opener("cpu", reason, lambda model: CpuDevice(config, model, build, rank_info.local_count))
 
 
 def _open_hpu(config: Config, model: ModelSpec) -> "Device":
@@ -133,21 +155,11 @@ def _open_hpu(config: Config, model: ModelSpec) -> "Device":
     return HpuDevice(config, model)
 
 
-def _on_paper(config: Config, model: ModelSpec) -> "Device":
+def _open_planned(config: Config, name: str, model: ModelSpec) -> "Device":
     from tgi_server.platforms.interface import PlanningDevice
 
     assert config.platform.device_memory is not None
-    if config.platform.device == "cuda":
-        fp8.refuse_without_gaudi(config)
+    if name == "cuda":
         return PlanningDevice(cuda_spec(config, model, config.platform.device_memory))
     spec = hpu_spec(config, model, config.platform.device_memory)
     return PlanningDevice(fp8.with_fp8(spec, config, fp8.select(config, model, on_paper=True)))
-
-
-def _explained(open_device: Opener, reason: str) -> Opener:
-    def open_and_explain(model: ModelSpec) -> "Device":
-        device = open_device(model)
-        device.spec = replace(device.spec, choice_reason=reason)
-        return device
-
-    return open_and_explain

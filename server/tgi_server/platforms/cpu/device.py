@@ -10,7 +10,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.config import Config
 from tgi_server.config.groups import Execution
 from tgi_server.layers.attention.backend import AttentionBackend
@@ -46,9 +45,6 @@ class CpuDevice(Device):
         if quota := host.core_quota():
             torch.set_num_threads(min(quota, torch.get_num_threads()))
         self._has_kernels = build is not None and _load_kernels(build)
-        if config.platform.execution == "graphs":
-            given = {"--execution graphs": config.cache.kv_cache_dtype or model.uses_fallback}
-            refuse_settings(given, "the CPU's graphs need the paged runner, and a cache of 16 bits or more")
         suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
         attends_in_place = self._has_kernels and suits_kernel and config.cache.kv_cache_dtype is None
         execution, reason = _choose_execution(config.platform.execution, attends_in_place)

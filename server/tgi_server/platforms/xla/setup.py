@@ -5,7 +5,6 @@ import importlib.util
 import warnings
 from pathlib import Path
 
-from tgi_server.config.compatibility import refuse_settings, sharing_settings
 from tgi_server.config.compile_cache import compiled_folder
 from tgi_server.config.config import Config
 from tgi_server.protocol.errors import StartupError, missing_extra
@@ -16,12 +15,6 @@ def is_installed() -> bool:
 
 
 def load(config: Config, cache: Path) -> None:
-    given = sharing_settings(config) | {
-        f"--execution {config.platform.execution}": config.platform.execution not in (None, "compile"),
-        f"--kv-cache-dtype {config.cache.kv_cache_dtype}": config.cache.kv_cache_dtype not in (None, "int8"),
-        "--device-ids": config.parallel.device_ids,
-    }
-    refuse_settings(given, "--device xla does not support it")
     if not is_installed():
         raise missing_extra("--device xla", "JAX and torchax", "xla")
     try:

@@ -48,13 +48,6 @@ def refuse(config: Config, cause: str, fix: str) -> None:
         )
 
 
-def refuse_without_gaudi(config: Config) -> None:
-    weights_only = config.with_settings(kv_cache_dtype=None)
-    refuse(
-        weights_only, "FP8 needs a Gaudi 2 or 3", "use such a card (`plan` needs only --device-memory 96GiB)"
-    )
-
-
 def cache_key(config: Config) -> list[str]:
     """All of FP8 that a recipe depends on. INC's scales become constants in it."""
     weights: str | None = config.model.quantize
@@ -72,8 +65,6 @@ def allows_scale_patching(config: Config) -> bool:
 
 
 def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selection:
-    if config.model.dtype == "float16":
-        refuse(config, "the FP8 operators give no float16", "give --dtype bfloat16")
     unchecked = ("that the card is a Gaudi 2 or 3",) * on_paper
     if config.model.quant_config is None:
         # The head's errors would go straight into the choice of token.
