@@ -61,16 +61,18 @@ def read_in_image(variables, flags):
 @pytest.mark.parametrize(("variables", "flags", "execution"), LINES.values(), ids=LINES)
 def test_a_documented_line_needs_only_the_new_image_name(variables, flags, execution):
     config, _ = read_in_image(variables, flags)
-    assert (config.platform.device, config.server.hostname, config.server.port) == ("hpu", "0.0.0.0", 80)
+    assert config.platform.device == "hpu"
+    assert config.server.hostname == "0.0.0.0"
+    assert config.server.port == 80
     assert config.platform.compile_cache.startswith("/data/")
     assert choose_mode(config).execution == execution
 
 
-def test_the_images_own_variables_cause_no_remark():
+def test_the_images_own_variables_cause_no_note():
     assert read_in_image({}, "").notes == []
 
 
-def test_a_line_for_eight_cards_is_refused_by_name():
+def test_a_line_for_eight_cards_asks_for_tensor_parallelism():
     assert read_in_image(FORK, "--sharded true --num-shard 8")[0].parallel.num_shard == 8
 
 
@@ -85,7 +87,8 @@ def test_with_the_gaudi_images_variables_a_missing_card_is_fatal(tmp_path):
     result = run_command(
         entrypoint, "--model-id", GPT2, env=inside | {"HOSTNAME": "127.0.0.1", "PORT": str(free_port())}
     )
-    assert (result.returncode, "No Gaudi card can be used" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "No Gaudi card can be used" in result.stderr
 
 
 def test_the_default_target_is_gaudi_and_ends_as_the_tested_one_does():
@@ -137,4 +140,6 @@ def test_the_health_check_follows_port_and_ignores_a_proxy(status, exit_status):
 
 def test_the_health_check_says_in_one_line_that_nothing_answers():
     status, message = check_health(free_port())
-    assert (status, message.count("\n"), message.startswith("No answer on port")) == (1, 1, True)
+    assert status == 1
+    assert message.count("\n") == 1
+    assert message.startswith("No answer on port")

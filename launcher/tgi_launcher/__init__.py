@@ -1,1 +1,1 @@
-"""Starts, watches and drains the router and the engine."""
+"""The launcher, which starts, supervises and drains the router and the engines."""

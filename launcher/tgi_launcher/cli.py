@@ -1,26 +1,33 @@
-"""text-generation-launcher."""
+"""The `text-generation-launcher` command."""
 
 import argparse
+import importlib.metadata
 import logging
+import platform
 import re
 import sys
 from typing import NoReturn
 
+import psutil
+
 from tgi_launcher import preflight
 from tgi_launcher.supervisor import supervise
-from tgi_launcher.surroundings import log_surroundings
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure, start_logging
+from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.protocol.errors import ConfigError, StartupError
+from tgi_server.utils.sizes import format_bytes
 from tgi_server.utils.version import VERSION
 
 logger = logging.getLogger(__name__)
 
+_LIBRARIES = ("torch", "transformers", "tokenizers", "huggingface-hub")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One line in the log, like every other refusal."""
+        """Raises the error, so that it is logged in one line like every other startup error."""
         raise ConfigError(f"The command line cannot be read: {message}. --help lists the flags.")
 
 
@@ -31,7 +38,7 @@ def main() -> None:
     try:
         config = configure(read_flags(sys.argv[1:]), variables)
         if config.observability.env:
-            log_surroundings(config)
+            _log_environment(config)
         preflight.check(config)
         sys.exit(supervise(config))
     except StartupError as error:
@@ -48,9 +55,18 @@ def read_flags(arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", "-V", action="version", version=f"%(prog)s {VERSION}")
     add_flags(parser)
-    flags, strays = parser.parse_known_args(arguments)
-    if strays:
-        # Names alone: what follows a misspelt --api-key is the key.
-        names = [match[0] for stray in strays if (match := re.match(r"--[\w-]+|-[a-zA-Z]$", stray))]
+    flags, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        # Only the flags are quoted, because the word after a misspelt --api-key is the key.
+        names = [match[0] for word in unknown if (match := re.match(r"--[\w-]+|-[a-zA-Z]$", word))]
         parser.error(f"there is no flag {' or '.join(names)}" if names else "it has a value with no flag")
     return flags
+
+
+def _log_environment(config: Config) -> None:
+    """Logs what --env asks for. The engine adds the device, once it has opened it."""
+    libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES)
+    logger.info("Versions: tgi-hpu %s, Python %s, %s", VERSION, platform.python_version(), libraries)
+    memory = format_bytes(psutil.virtual_memory().total)
+    logger.info("Host: %s, %s processors, %s", platform.platform(), psutil.cpu_count(), memory)
+    logger.info("Settings: %r", config)

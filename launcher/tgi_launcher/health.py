@@ -8,7 +8,7 @@ from tgi_server.config import environment
 from tgi_server.config.parsers import parse_hostname_variable
 
 _DEFAULT_PORT = "3000"
-_SECONDS = 8
+_TIMEOUT_SECONDS = 8
 
 
 def main() -> None:
@@ -17,8 +17,8 @@ def main() -> None:
     try:
         host = parse_hostname_variable(variables.get("HOSTNAME", "localhost"))
         host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
-        # Not urllib, which would send this through a proxy that is set for the Hub.
-        with contextlib.closing(http.client.HTTPConnection(host, int(port), _SECONDS)) as connection:
+        # urllib would send this through a proxy that is set for the Hub.
+        with contextlib.closing(http.client.HTTPConnection(host, int(port), _TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/health")
             status = connection.getresponse().status
     except (OSError, OverflowError, ValueError, http.client.HTTPException) as error:

@@ -1,4 +1,4 @@
-"""What can be found wrong before any child starts."""
+"""The checks that can fail before any child process starts, including binding the ports."""
 
 import contextlib
 import errno
@@ -14,26 +14,24 @@ _ADDRESS_ERRORS = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL)
 
 
 def check(config: Config) -> None:
+    """Checks that the optional packages and the folders that the settings need are present."""
     if config.observability.otlp_endpoint is not None:
         tracing.require_extra()
-    if (
-        config.lora.adapter_dir
-        and not config.training.fine_tuning
-        and not os.path.isdir(os.path.expanduser(config.lora.adapter_dir))
-    ):
-        raise StartupError(f"--adapter-dir {config.lora.adapter_dir} is not a folder: name one.")
-    if config.multimodal.image_dir and not os.path.isdir(os.path.expanduser(config.multimodal.image_dir)):
-        raise StartupError(f"--image-dir {config.multimodal.image_dir} is not a folder: name one.")
+    # Fine-tuning creates its folder.
+    adapter_dir = None if config.training.fine_tuning else config.lora.adapter_dir
+    for flag, folder in (("--adapter-dir", adapter_dir), ("--image-dir", config.multimodal.image_dir)):
+        if folder and not os.path.isdir(os.path.expanduser(folder)):
+            raise StartupError(f"{flag} {folder} is not a folder: name one.")
 
 
 @contextlib.contextmanager
 def listen(config: Config, port: int, port_flag: str) -> Iterator[tuple[int, ...]]:
-    """Takes the port now, so that a clash shows at once and not after the weights load.
+    """Binds the port, so that a clash shows at once and not after the weights load.
 
-    Gives one socket's descriptor for each address of --hostname that this host has.
+    Yields a socket's file descriptor for each address of --hostname that this host has.
     """
 
-    def refusal(error: OSError, flag: str) -> StartupError:
+    def listen_error(error: OSError, flag: str) -> StartupError:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
         return StartupError(
             f"Cannot listen on {config.server.hostname} port {port} ({cause.lower()}): choose another {flag}."
@@ -42,7 +40,7 @@ def listen(config: Config, port: int, port_flag: str) -> Iterator[tuple[int, ...
     try:
         resolved = socket.getaddrinfo(config.server.hostname, port, type=socket.SOCK_STREAM)
     except OSError as error:
-        raise refusal(error, "--hostname") from None
+        raise listen_error(error, "--hostname") from None
     is_dual_stack = config.server.hostname == "::" and socket.has_dualstack_ipv6()
     descriptors, unavailable = [], []
     with contextlib.ExitStack() as stack:
@@ -53,10 +51,10 @@ def listen(config: Config, port: int, port_flag: str) -> Iterator[tuple[int, ...
                 )
             except OSError as error:
                 if error.errno not in _ADDRESS_ERRORS:
-                    raise refusal(error, port_flag) from None
+                    raise listen_error(error, port_flag) from None
                 unavailable.append(error)
             else:
                 descriptors.append(stack.enter_context(listener).fileno())
         if not descriptors:
-            raise refusal(unavailable[0], "--hostname")
+            raise listen_error(unavailable[0], "--hostname")
         yield tuple(descriptors)

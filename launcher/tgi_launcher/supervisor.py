@@ -1,4 +1,4 @@
-"""Runs the router and the engines until a signal comes, or the one or the others are lost for good."""
+"""Supervises the router and the engines until a stop signal, or a failure that no restart can mend."""
 
 import contextlib
 import logging
@@ -16,11 +16,11 @@ from tgi_server.executor.supervision.replicas import ENGINE_MODULE, Replicas, op
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_EXIT_SECONDS = 5  # for a router that has drained, or has nothing left to drain to
+_EXIT_SECONDS = 5  # for the router to exit once it has drained, or has no engine left
 
 
 def supervise(config: Config, engine_module: str = ENGINE_MODULE) -> int:
-    """Returns the exit code: 0 after a requested stop."""
+    """Starts the processes and waits for them. Returns the exit code, which is 0 after a requested stop."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -36,19 +36,19 @@ def supervise(config: Config, engine_module: str = ENGINE_MODULE) -> int:
                 metrics_fds = sockets.enter_context(preflight.listen(config, port, "--prometheus-port"))
             replicas = stack.enter_context(open_replicas(config, engine_module))
             replicas.tend(time.monotonic())
-            routing = ChildArguments(
+            router_arguments = ChildArguments(
                 config=config,
                 heartbeat_fds=replicas.pages,
                 http_socket_fds=http_fds,
                 metrics_socket_fds=metrics_fds,
             )
-            router = Child("tgi_server.entrypoints.http", routing, replicas.janitor)
+            router = Child("tgi_server.entrypoints.http", router_arguments, replicas.janitor)
             stack.callback(router.close)
         return _watch(config, replicas, router, stop)
 
 
 def _watch(config: Config, replicas: Replicas, router: Child, stop: threading.Event) -> int:
-    """The engines are kept during the drain too, since the last requests still need them."""
+    """Polls until the router exits. Engines are restarted during the drain too, as requests still run."""
     deadline = math.inf
     while (now := time.monotonic()) < deadline:
         if stop.is_set() and deadline == math.inf:

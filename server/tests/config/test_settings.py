@@ -1,12 +1,17 @@
 import argparse
 import json
 import logging
+import os
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tgi_server.config.arguments import add_flags, read_settings
-from tgi_server.config.config import Config
+from tgi_server.config import environment
+from tgi_server.config.arguments import add_flags, read_settings, read_values
+from tgi_server.config.config import Config, settings_tagged
+from tgi_server.config.groups import Tag
 from tgi_server.config.logs import _Formatter, hide_in_logs
 from tgi_server.protocol.errors import ConfigError
 
@@ -19,11 +24,9 @@ def read(flags="", **variables):
 
 def test_the_command_line_wins_over_the_environment():
     config = read("--max-total-tokens 300 -p 81", MAX_TOTAL_TOKENS="200", BATCH_BUCKET_SIZE="32").config
-    assert (config.scheduler.max_total_tokens, config.server.port, config.buckets.batch_bucket_size) == (
-        300,
-        81,
-        32,
-    )
+    assert config.scheduler.max_total_tokens == 300
+    assert config.server.port == 81
+    assert config.buckets.batch_bucket_size == 32
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_the_command_line_wins_over_the_environment():
         ),
     ],
 )
-def test_spellings(flags, variables, field, value):
+def test_each_spelling_gives_its_value(flags, variables, field, value):
     assert read(flags, **variables).config.settings()[field] == value
 
 
@@ -124,6 +127,81 @@ def test_a_bad_setting_is_refused_by_name(flags, variables, message):
 def test_a_malformed_hostname_is_refused(text):
     with pytest.raises(ConfigError, match="--hostname cannot be"):
         read(f"--hostname={text}")
+
+
+class TorchDtype:
+    def __str__(self):
+        return "torch.float16"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "parsed"),
+    [
+        ("max_total_tokens", np.int64(300), 300),
+        ("max_total_tokens", "300", 300),
+        ("rope_factor", 2, 2.0),
+        ("prefix_caching", False, False),
+        ("prefix_caching", 0, False),
+        ("dtype", TorchDtype(), "float16"),
+        ("compile_cache", Path("/c"), "/c"),
+        ("device_memory", 2**30, 2**30),
+        ("device_ids", range(2), (0, 1)),
+        ("device_ids", 0, (0,)),
+        ("decode_buckets", [4, (8, 16)], ("4", "8x16")),
+        ("decode_buckets", [], ()),
+        ("lora_adapters", {"a": Path("/x,y")}, ("a=/x,y",)),
+        ("lora_adapters", ["a", "b=/y"], ("a", "b=/y")),
+        ("config_override", {"a": 1}, '{"a": 1}'),
+        ("revision", None, None),
+    ],
+)
+def test_python_values_are_read_without_being_text(name, value, parsed):
+    found = read_values({"model_id": "m", name: value}, {}).settings()[name]
+    assert found == parsed
+    assert type(found) is type(parsed)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("max_batch_size", value) for value in (0, -1, 2.5, True, 2**40)),
+        *(("rope_factor", value) for value in (0.5, float("nan"), True, 10**400)),
+        ("prefix_caching", 2),
+        ("dtype", "float8"),
+        ("device_ids", [-1]),
+        ("config_override", {"a": {1}}),
+    ],
+)
+def test_a_bad_python_value_gets_the_error_of_its_flag(name, value):
+    with pytest.raises(ConfigError) as from_flag:
+        read_settings(argparse.Namespace(**{name: "-1" if value == [-1] else str(value)}), {"MODEL_ID": "m"})
+    with pytest.raises(ConfigError) as from_value:
+        read_values({"model_id": "m", name: value}, {})
+    assert str(from_value.value) == str(from_flag.value)
+
+
+def test_help_lists_each_flag_under_its_group():
+    add_flags(parser := argparse.ArgumentParser())
+    section = parser.format_help().split("\nparallel:\n")[1].split("\nscheduler:\n")[0]
+    assert "--num-shard" in section
+    assert "--max-total-tokens" not in section
+
+
+ARTIFACT_KEYS = {
+    Tag.ARTIFACT_MODEL: """rope_scaling rope_factor random_weights tokenizer_config_path lora_adapters
+        max_loras max_lora_rank max_top_n_tokens""",
+    Tag.ARTIFACT_DEVICE: """dtype quantize kv_cache_dtype execution disable_custom_kernels quant_config
+        speculate pt_hpu_lazy_mode enable_hpu_graph limit_hpu_graph use_flash_attention
+        flash_attention_recompute""",
+    Tag.ARTIFACT_LIMIT: """max_input_tokens max_total_tokens max_batch_prefill_tokens max_batch_total_tokens
+        max_batch_size block_size batch_bucket_size prefill_batch_bucket_size pad_sequence_to_multiple_of
+        prefill_buckets decode_buckets minimal_buckets""",
+}
+
+
+@pytest.mark.parametrize("tag", ARTIFACT_KEYS)
+def test_an_artifact_stores_the_settings_of_its_released_format(tag):
+    assert set(settings_tagged(tag)) == set(ARTIFACT_KEYS[tag].split())
 
 
 def test_options_that_cannot_change_an_answer_get_one_note_each():
@@ -198,4 +276,14 @@ def test_a_secret_that_a_library_quotes_is_hidden():
         message = f"https://me:pass@hub.example refused hf_{'a' * 30}"
         record = logging.LogRecord("httpx", logging.ERROR, "", 0, message, None, sys.exc_info())
     text = _Formatter(False).format(record)
-    assert ("https://[hidden]@hub.example refused [hidden]" in text, "k3y" in text) == (True, False)
+    assert "https://[hidden]@hub.example refused [hidden]" in text
+    assert "k3y" not in text
+
+
+def test_exported_variables_are_restored_or_removed(monkeypatch):
+    monkeypatch.setenv("KEPT", "")
+    monkeypatch.delenv("ADDED", raising=False)
+    with environment.exported({"KEPT": "1", "ADDED": "2"}):
+        assert environment.variables().items() >= {"KEPT": "1", "ADDED": "2"}.items()
+    assert os.environ["KEPT"] == ""
+    assert "ADDED" not in os.environ

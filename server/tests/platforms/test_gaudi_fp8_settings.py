@@ -61,7 +61,8 @@ def names_of(model):
 @pytest.mark.parametrize("model", [LLAMA_2_7B, LLAMA_3_1_8B])
 def test_the_forks_fp8_lines_give_a_plan_with_no_card_and_no_files(tmp_path, model):
     made = plan(tmp_path, model, f"QUANT_CONFIG=./quantization_config/maxabs_quant.json {TUNED}")
-    assert (made["execution"], made["kv_cache_tokens"]) == ("graphs", 65536)
+    assert made["execution"] == "graphs"
+    assert made["kv_cache_tokens"] == 65536
     assert made["quantization"].startswith("225 of 225 linear layers, by Intel Neural Compressor")
     assert made["memory_bytes"]["weights"] < 8.1 * GIB
     assert "maxabs_quant.json and its statistics, which are not here" in made["unchecked"][-1]
@@ -70,11 +71,12 @@ def test_the_forks_fp8_lines_give_a_plan_with_no_card_and_no_files(tmp_path, mod
 def test_the_plan_counts_a_byte_for_each_weight_and_cached_value(tmp_path):
     made = plan(tmp_path, LLAMA_2_7B, f"--quantize fp8 --kv-cache-dtype fp8_e4m3fn {TUNED}")
     assert made["memory_bytes"]["weights"] == 2 * 6_738_415_616 - LAYERS + 4 * CHANNELS
-    assert (made["memory_bytes"]["kv_cache"], made["kv_cache_dtype"]) == (16 * GIB, "float8_e4m3fn")
+    assert made["memory_bytes"]["kv_cache"] == 16 * GIB
+    assert made["kv_cache_dtype"] == "float8_e4m3fn"
     assert made["quantization"].startswith("224 of 225")
 
 
-def test_a_plan_on_paper_tells_of_missing_statistics_and_goes_on(tmp_path):
+def test_a_plan_without_a_card_notes_missing_statistics_and_goes_on(tmp_path):
     with_file()
     folder = config_folder(tmp_path, LLAMA_2_7B)
     config = Config.from_settings(model_id=folder, quant_config="quant.json", device_memory=96 * GIB)
@@ -122,7 +124,7 @@ class Trap:
         (lambda names: write_statistics([Trap()]), "mkdir, which is not an array"),
     ],
 )
-def test_unfit_statistics_are_refused_with_the_command_that_measures(llama, write, cause):
+def test_unusable_statistics_are_refused_with_the_command_that_measures(llama, write, cause):
     write(names_of(llama))
     with pytest.raises(ConfigError, match=cause) as refusal:
         selection.select(with_file(), llama)

@@ -1,149 +1,80 @@
-"""Flags and environment variables, read once into a Config. The command line wins."""
+"""Reads flags or Python values into a Config. Environment variables fill in what they leave unset."""
 
 import argparse
-import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import msgspec
-from msgspec import inspect
+from msgspec import NODEFAULT, inspect
+from msgspec.structs import fields
 
 from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import check_compatibility
-from tgi_server.config.config import Config, flag_name
+from tgi_server.config.config import SETTINGS, Config, Setting, flag_name, settings_tagged
 from tgi_server.config.environment import HUB_TOKEN_NAMES
+from tgi_server.config.groups import Tag
 from tgi_server.config.logs import configure_logging, hide_in_logs
-from tgi_server.config.parsers import REPEAT_SEPARATOR, SPECIAL_PARSERS, parse_hostname_variable, parse_secret
+from tgi_server.config.parsers import (
+    BOOLEANS,
+    is_repeatable,
+    parse_hostname_variable,
+    parse_secret,
+    parse_setting,
+    value_type,
+)
 from tgi_server.config.tgi_options import OTHER_FLAGS, OTHER_VARIABLES
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_SHORT_FLAGS = {"port": "-p", "graceful_termination_timeout": "-g", "env": "-e"}
-_OLDER_NAMES = {
-    "cuda_memory_fraction": "hpu_memory_fraction",
-    "max_input_tokens": "max_input_length",
-    "prefix_caching": "use_prefix_caching",
-}
-# An error does not quote these. An address may hold a password.
-_UNQUOTED = ("api_key", "otlp_endpoint")
-# These flags can be repeated, and a comma is part of their value.
-_REPEATED_WHOLE = ("api_key", "config_override")
-_BOOLEANS = {"true": True, "1": True, "yes": True, "on": True} | dict.fromkeys(
-    ("false", "0", "no", "off"), False
-)
-
 
 class Settings(NamedTuple):
+    """A configuration, and the notes to log about it once logging is set up."""
+
     config: Config
-    notes: list[str]  # to log, once logging is configured
+    notes: list[str]
 
 
-class _Given(NamedTuple):
-    source: str  # the flag or variable, as the user spelled it
-    text: str
-
-
-class _Field(NamedTuple):
-    name: str
-    kind: inspect.Type
-    description: str
-    default: Any
-    has_flag: bool
-
-
-class _Accumulate(argparse.Action):
-    """Joins the values of a repeated flag, so that a later one adds to the earlier ones."""
-
-    def __call__(self, parser: Any, flags: argparse.Namespace, text: Any, option: str | None = None) -> None:
-        earlier = getattr(flags, self.dest)
-        separator = REPEAT_SEPARATOR if self.dest in _REPEATED_WHOLE else ","
-        setattr(flags, self.dest, text if earlier is None else f"{earlier}{separator}{text}")
+class _Input(NamedTuple):
+    source: str  # the flag or the variable, as the user spelled it
+    value: Any
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each setting that has one, under a heading for its group."""
     parser.allow_abbrev = False
     parser.epilog = "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048."
-    for field in _fields():
-        if not field.has_flag:
-            continue
-        flags = [flag_name(field.name), *filter(None, [_SHORT_FLAGS.get(field.name)])]
-        options: dict[str, Any] = {"help": field.description}
-        if isinstance(field.kind, inspect.BoolType):
-            options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
-        elif isinstance(field.kind, inspect.LiteralType):
-            options["metavar"] = "|".join(map(str, field.kind.values))
-        elif isinstance(field.kind, inspect.VarTupleType) or field.name in _REPEATED_WHOLE:
-            options |= {"action": _Accumulate, "metavar": "TEXT"}
-        else:
-            is_number = isinstance(field.kind, (inspect.IntType, inspect.FloatType))
-            options["metavar"] = "N" if is_number else "TEXT"
-        if field.default not in (None, False, (), msgspec.NODEFAULT):
-            options["help"] += f" (default: {str(field.default).lower()})"
-        parser.add_argument(*flags, **options)
+    for group in fields(Config):
+        settings = [SETTINGS[field.name] for field in fields(group.type)]
+        if with_flags := [setting for setting in settings if Tag.NO_FLAG not in setting.option.tags]:
+            section = parser.add_argument_group(group.name, group.type.__doc__)
+            for setting in with_flags:
+                flags = filter(None, [flag_name(setting.name), setting.option.short_flag])
+                section.add_argument(*flags, **_argparse_options(setting))
     parser.add_argument("--max-input-length", help=argparse.SUPPRESS)
     for name, option in OTHER_FLAGS.items():
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if option.is_switch else {}
         parser.add_argument(flag_name(name), help=argparse.SUPPRESS, **switch)
 
 
-def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Settings:
-    def lookup(*names: str) -> _Given | None:
-        from_flags = [
-            _Given(flag_name(n), getattr(flags, n)) for n in names if getattr(flags, n, None) is not None
-        ]
-        # ENV is the shell's own variable, so TGI's --env has none.
-        from_variables = [
-            _Given(n.upper(), variables[n.upper()]) for n in names if n.upper() in variables and n != "env"
-        ]
-        found = from_flags or from_variables
-        if len({given.text for given in found}) > 1:
-            raise ConfigError(
-                f"{found[0].source} and {found[1].source} are one setting: give only the first."
-            )
-        return found[0] if found else None
-
-    values, notes = {}, []
-    for field in _fields():
-        given = lookup(field.name, *filter(None, [_OLDER_NAMES.get(field.name)]))
-        if given and given.source == "PROMETHEUS_PORT" and given.text.startswith("tcp://"):
-            notes.append("PROMETHEUS_PORT has no effect: Kubernetes set it, for a service of that name.")
-        elif given:
-            values[field.name] = _parse(field, given)
-    if "model_id" not in values:
-        raise ConfigError("No model was named: give --model-id, a Hub id or a local folder.")
-    if values.get("warmup_enabled") is False:
-        values.setdefault("warmup", "off")
-    if "aip_http_port" in values:
-        values["port"] = values["aip_http_port"]
-    if "otlp_service_name" in values and "otlp_endpoint" not in values:
-        notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
-    check_hub_tokens(variables)
-    config = with_shard_count(Config.from_settings(**values))
-    check_compatibility(config)
-    return Settings(config, notes + _check_other_options(lookup))
-
-
-def variable_names() -> list[str]:
-    """Of the settings that have no flag."""
-    return [field.name.upper() for field in _fields() if not field.has_flag]
-
-
-def with_shard_count(config: Config) -> Config:
-    if not config.parallel.sharded or config.parallel.num_shard is not None:
-        return config
-    cards = 0 if config.parallel.ray_address else len(visible_cards(config, config.platform.device))
-    count = cards // (config.parallel.pipeline_parallel_size * config.parallel.data_parallel_size)
-    if count < 2:
-        raise ConfigError(
-            f"--sharded cannot be honoured: {cards} cards are too few to share out. Give --num-shard."
-        )
-    return config.with_settings(num_shard=count)
+def _argparse_options(setting: Setting) -> dict[str, Any]:
+    kind = value_type(setting)
+    options: dict[str, Any] = {"help": setting.option.help, "metavar": "TEXT"}
+    if setting.default not in (None, False, (), NODEFAULT):
+        options["help"] += f" (default: {str(setting.default).lower()})"
+    if is_repeatable(setting):
+        options["action"] = "append"
+    elif isinstance(kind, inspect.BoolType):
+        options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
+    elif isinstance(kind, inspect.LiteralType):
+        options["metavar"] = "|".join(map(str, kind.values))
+    elif isinstance(kind, inspect.IntType | inspect.FloatType):
+        options["metavar"] = "N"
+    return options
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
-    """How every command starts: reads the settings, sets up logging by them, and logs their notes."""
+    """Reads the settings, sets up logging by them and logs their notes. Every command starts with this."""
     start_logging(flags, variables)
     config, notes = read_settings(flags, variables)
     configure_logging(config.observability.log_level, config.observability.json_output)
@@ -154,14 +85,98 @@ def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config
 
 
 def start_logging(flags: argparse.Namespace, variables: Mapping[str, str]) -> None:
-    """Before the settings are read, so that their refusal is JSON too if that is asked for."""
+    """Sets up logging before the settings are read, so that an error in them follows --json-output too."""
     text = getattr(flags, "json_output", None) or variables.get("JSON_OUTPUT", "")
-    configure_logging(json_output=_BOOLEANS.get(str(text).lower(), False))
+    configure_logging(json_output=BOOLEANS.get(str(text).lower(), False))
     logging.captureWarnings(True)
 
 
-def check_hub_tokens(variables: Mapping[str, str]) -> None:
-    """The HTTP client's own refusal would quote the token."""
+def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Settings:
+    """Reads a command line that `add_flags` has declared."""
+    return _read(vars(flags), variables)
+
+
+def read_values(values: Mapping[str, Any], variables: Mapping[str, str]) -> Config:
+    """Reads settings that a program gives by name, with the checks and the errors of the flags.
+
+    A value is the flag's text or its natural Python form: a number, a bool, a path, a torch dtype or a
+    sequence, in which a bucket may be a (size, blocks) pair. `lora_adapters` and `config_override` also take
+    a mapping. None and an empty collection leave a setting unset.
+    """
+
+    def is_empty(value: Any) -> bool:
+        return isinstance(value, list | tuple | Mapping) and not value
+
+    return _read({name: value for name, value in values.items() if not is_empty(value)}, variables).config
+
+
+def _read(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Settings:
+    def find(*names: str) -> _Input | None:
+        found = [_Input(flag_name(n), arguments[n]) for n in names if arguments.get(n) is not None]
+        # ENV is the shell's own variable, so TGI's --env has none.
+        found = found or [
+            _Input(n.upper(), variables[n.upper()]) for n in names if n.upper() in variables and n != "env"
+        ]
+        if len(found) > 1 and found[0].value != found[1].value:
+            raise ConfigError(
+                f"{found[0].source} and {found[1].source} are one setting: give only the first."
+            )
+        return found[0] if found else None
+
+    values, notes = {}, []
+    for name, setting in SETTINGS.items():
+        found = find(name, *filter(None, [setting.option.older_name]))
+        if found and found.source == "PROMETHEUS_PORT" and found.value.startswith("tcp://"):
+            notes.append("PROMETHEUS_PORT has no effect: Kubernetes set it, for a service of that name.")
+        elif found:
+            values[name] = _parse(setting, *found)
+    if "model_id" not in values:
+        raise ConfigError("No model was named: give --model-id, a Hub id or a local folder.")
+    if values.get("warmup_enabled") is False:
+        values.setdefault("warmup", "off")
+    if "aip_http_port" in values:
+        values["port"] = values["aip_http_port"]
+    if "otlp_service_name" in values and "otlp_endpoint" not in values:
+        notes.append("--otlp-service-name has no effect: without --otlp-endpoint, no traces are sent.")
+    _check_hub_tokens(variables)
+    config = _with_shard_count(Config.from_settings(**values))
+    check_compatibility(config)
+    return Settings(config, notes + _check_other_options(find))
+
+
+def _parse(setting: Setting, source: str, value: Any) -> Any:
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    try:
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise ValueError("expected text in UTF-8")
+        return parse_hostname_variable(value) if source == "HOSTNAME" else parse_setting(setting, value)
+    except ValueError as error:
+        quoted = "used" if Tag.SECRET in setting.option.tags else repr(text)
+        raise ConfigError(f"{source} cannot be {quoted}: {error}.") from None
+
+
+def variable_names() -> list[str]:
+    """Returns the environment variables of the settings that have no flag."""
+    return [name.upper() for name in settings_tagged(Tag.NO_FLAG)]
+
+
+def _with_shard_count(config: Config) -> Config:
+    """Turns --sharded true into a --num-shard that uses all the cards."""
+    parallel = config.parallel
+    if not parallel.sharded or parallel.num_shard is not None:
+        return config
+    cards = 0 if parallel.ray_address else len(visible_cards(config, config.platform.device))
+    count = cards // (parallel.pipeline_parallel_size * parallel.data_parallel_size)
+    if count < 2:
+        raise ConfigError(
+            f"--sharded cannot be honoured: {cards} cards are too few for tensor parallelism. "
+            "Give --num-shard."
+        )
+    return config.with_settings(num_shard=count)
+
+
+def _check_hub_tokens(variables: Mapping[str, str]) -> None:
+    """Refuses a malformed token here, because the HTTP client's own error would quote it."""
     for name in filter(variables.__contains__, HUB_TOKEN_NAMES):
         try:
             parse_secret(variables[name])
@@ -169,72 +184,14 @@ def check_hub_tokens(variables: Mapping[str, str]) -> None:
             raise ConfigError(f"{name} cannot be used: {error}.") from None
 
 
-def _check_other_options(lookup: Callable[[str], _Given | None]) -> list[str]:
+def _check_other_options(find: Callable[[str], _Input | None]) -> list[str]:
+    """Refuses TGI's unsupported options, and returns a note for each of those that are ignored."""
     notes = []
     for name, option in (OTHER_FLAGS | OTHER_VARIABLES).items():
-        given = lookup(name)
-        if given is None:
-            continue
-        text = given.text.lower()
-        if text in option.harmless_values or (option.is_switch and _BOOLEANS.get(text) is False):
+        found = find(name)
+        if found is None or (option.is_switch and BOOLEANS.get(str(found.value).lower()) is False):
             continue
         if option.refused:
-            raise ConfigError(f"{given.source} cannot be honoured: {option.reason}. Remove it.")
-        notes.append(f"{given.source} has no effect: {option.reason}.")
+            raise ConfigError(f"{found.source} cannot be honoured: {option.reason}. Remove it.")
+        notes.append(f"{found.source} has no effect: {option.reason}.")
     return notes
-
-
-def _fields() -> list[_Field]:
-    config_type = inspect.type_info(Config)
-    assert isinstance(config_type, inspect.StructType)
-    fields = []
-    for field in (
-        each for group in config_type.fields for each in cast(inspect.StructType, group.type).fields
-    ):
-        assert isinstance(field.type, inspect.Metadata)
-        assert field.type.extra_json_schema is not None
-        kind = field.type.type
-        if isinstance(kind, inspect.UnionType):
-            kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
-        description = field.type.extra_json_schema["description"]
-        has_flag = (field.type.extra or {}).get("has_flag", True)
-        fields.append(_Field(field.name, kind, description, field.default, has_flag))
-    return fields
-
-
-def _parse(field: _Field, given: _Given) -> Any:
-    try:
-        if any("\ud800" <= character <= "\udfff" for character in given.text):
-            raise ValueError("expected text in UTF-8")
-        if given.source == "HOSTNAME":
-            return parse_hostname_variable(given.text)
-        if field.name in SPECIAL_PARSERS:
-            return SPECIAL_PARSERS[field.name](given.text)
-        return _parse_by_type(field.kind, given.text.strip())
-    except ValueError as error:
-        value = "used" if field.name in _UNQUOTED else repr(given.text.replace(REPEAT_SEPARATOR, " "))
-        raise ConfigError(f"{given.source} cannot be {value}: {error}.") from None
-
-
-def _parse_by_type(kind: inspect.Type, text: str) -> Any:
-    if isinstance(kind, inspect.BoolType):
-        if text.lower() not in _BOOLEANS:
-            raise ValueError("expected true or false")
-        return _BOOLEANS[text.lower()]
-    if isinstance(kind, inspect.LiteralType):
-        if text.lower() not in kind.values:
-            raise ValueError(f"expected one of {', '.join(map(str, kind.values))}")
-        return text.lower()
-    if isinstance(kind, inspect.IntType):
-        low, high = kind.ge or 0, kind.le or 2**31 - 1
-        if not (text.isdecimal() and len(text) < 20 and low <= int(text) <= high):
-            raise ValueError(f"expected a whole number from {low} to {high}")
-        return int(text)
-    if isinstance(kind, inspect.FloatType):
-        assert kind.ge is not None
-        assert kind.le is not None
-        with contextlib.suppress(ValueError):
-            if kind.ge <= float(text) <= kind.le:
-                return float(text)
-        raise ValueError(f"expected a number from {kind.ge} to {kind.le}")
-    return text

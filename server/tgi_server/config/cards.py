@@ -1,4 +1,4 @@
-"""Which cards the ranks may take. It is found without torch, which must load only once a card is chosen."""
+"""Assigns cards to ranks. It does not use torch, which must be imported only once a card is chosen."""
 
 import subprocess
 
@@ -7,27 +7,28 @@ from tgi_server.config.config import Config
 from tgi_server.config.parallel import RankInfo
 from tgi_server.protocol.errors import ConfigError
 
-# The variable that names them, and the command that lists them all.
-_SOURCES = {
+# For each device, the variable that restricts its cards and the command that lists them all.
+_CARD_SOURCES = {
     "hpu": ("HABANA_VISIBLE_MODULES", ("hl-smi", "-Q", "module_id", "-f", "csv,noheader")),
     "cuda": ("CUDA_VISIBLE_DEVICES", ("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")),
 }
-_LISTING_SECONDS = 30
+_LISTING_TIMEOUT_SECONDS = 30
 
 
 def visible_cards(config: Config, device: str) -> list[str]:
+    """Returns the ids of the cards that the launch may use. It is empty if none can be found."""
     if config.parallel.device_ids:
         return list(map(str, config.parallel.device_ids))
     if device == "auto":
         return visible_cards(config, "hpu") or visible_cards(config, "cuda")
-    if device not in _SOURCES:
+    if device not in _CARD_SOURCES:
         return []
     if (named := _named_cards(device)) is not None:
         return named
-    _, command = _SOURCES[device]
+    _, command = _CARD_SOURCES[device]
     try:
         listing = subprocess.check_output(
-            command, timeout=_LISTING_SECONDS, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            command, timeout=_LISTING_TIMEOUT_SECONDS, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
     except (OSError, subprocess.SubprocessError):
         return []
@@ -35,7 +36,7 @@ def visible_cards(config: Config, device: str) -> list[str]:
 
 
 def card_of(rank_info: RankInfo, config: Config, device: str) -> str | None:
-    """None leaves the choice to the device's own software."""
+    """Returns the id of the rank's card, or None to leave the choice to the device's own software."""
     # CUDA itself keeps to its variable. Gaudi's software takes any free card unless it is given one.
     allowed = _named_cards(device) if device == "hpu" else None
     if allowed is not None:
@@ -49,15 +50,14 @@ def card_of(rank_info: RankInfo, config: Config, device: str) -> str | None:
     if cards and len(cards) < rank_info.local_count:
         raise ConfigError(
             f"{rank_info.local_count} ranks need a card each, and there are {len(cards)} "
-            f"({', '.join(cards)}): "
-            "lower --num-shard, --pipeline-parallel-size or --data-parallel-size."
+            f"({', '.join(cards)}): lower --num-shard, --pipeline-parallel-size or --data-parallel-size."
         )
     return cards[rank_info.local_index] if cards else None
 
 
 def _named_cards(device: str) -> list[str] | None:
     """Returns the cards that the device's variable lists, or None if it allows all."""
-    named = environment.variables().get(_SOURCES[device][0], "all")
+    named = environment.variables().get(_CARD_SOURCES[device][0], "all")
     return None if named.lower() == "all" else list(dict.fromkeys(named.replace(",", " ").split()))
 
 

@@ -1,4 +1,4 @@
-"""Where compiled code is kept."""
+"""The folder in which compiled code is kept between launches."""
 
 import atexit
 import logging
@@ -12,20 +12,22 @@ from tgi_server.config.config import Config
 
 logger = logging.getLogger(__name__)
 
-_LEAST_FREE_BYTES = 32 * 2**20
+_MIN_FREE_BYTES = 32 * 2**20
 
 
 def configured_cache(config: Config) -> Path:
-    given = config.platform.compile_cache
-    return Path(given).expanduser().absolute() if given else environment.default_cache_folder()
+    """Returns the folder that the settings name, whether or not it can be written."""
+    folder = config.platform.compile_cache
+    return Path(folder).expanduser().absolute() if folder else environment.default_cache_folder()
 
 
 def compile_cache(config: Config) -> Path:
+    """Returns the configured folder, or a temporary one if that is read-only or its disk is full."""
     folder = configured_cache(config)
     # Neither is an error: the image names a folder in /data, which may well be mounted read-only.
     if not make_writable(folder):
         logger.warning("%s cannot be written, so each start compiles anew. Set --compile-cache.", folder)
-    elif shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+    elif shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
         logger.warning("The disk of %s is full, so each start compiles anew: free some space.", folder)
     else:
         return folder
@@ -37,7 +39,10 @@ def compile_cache(config: Config) -> Path:
 
 
 def compiled_folder(config: Config, folder: Path) -> Path:
-    """One compiler's part of the cache. The others', and the tuned shapes, outlast a rebuild."""
+    """Returns one compiler's folder in the cache, after deleting it if --rebuild-compile-cache asks.
+
+    The other compilers' folders and the tuned buckets are kept.
+    """
     if config.platform.rebuild_compile_cache and folder.is_dir():
         logger.info("Discarding the compiled code in %s.", folder)
         shutil.rmtree(folder, ignore_errors=True)
@@ -45,7 +50,7 @@ def compiled_folder(config: Config, folder: Path) -> Path:
 
 
 def make_writable(folder: Path) -> bool:
-    """Creates the folder if it is missing, and says whether it can be written."""
+    """Creates the folder if it is missing, and returns whether it can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -1,53 +1,40 @@
-"""The frozen configuration that every process of a launch shares."""
+"""The frozen configuration that every process of a launch shares, and the table of all its settings."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import asdict, fields
 
-from tgi_server.config.groups import (
-    BLOCK_SIZE_MULTIPLE,
-    BucketConfig,
-    CacheConfig,
-    GaudiConfig,
-    LoRAConfig,
-    ModelConfig,
-    MultimodalConfig,
-    ObservabilityConfig,
-    ParallelConfig,
-    PlatformConfig,
-    SamplingConfig,
-    SchedulerConfig,
-    ServerConfig,
-    SupervisionConfig,
-    TrainingConfig,
-)
+from tgi_server.config import groups
 from tgi_server.protocol.errors import ConfigError
 
 HIDDEN = "[hidden]"
 
 
-class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """All the settings of a launch, by group. A setting's name is unique across the groups."""
+class Config(Struct, frozen=True, kw_only=True):
+    """All the settings of a launch, by group. A setting's name is unique across the groups.
 
-    model: ModelConfig
-    platform: PlatformConfig = PlatformConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    scheduler: SchedulerConfig = SchedulerConfig()
-    cache: CacheConfig = CacheConfig()
-    buckets: BucketConfig = BucketConfig()
-    sampling: SamplingConfig = SamplingConfig()
-    lora: LoRAConfig = LoRAConfig()
-    training: TrainingConfig = TrainingConfig()
-    multimodal: MultimodalConfig = MultimodalConfig()
-    server: ServerConfig = ServerConfig()
-    supervision: SupervisionConfig = SupervisionConfig()
-    observability: ObservabilityConfig = ObservabilityConfig()
-    gaudi: GaudiConfig = GaudiConfig()
+    It checks that the values agree with one another. `check_compatibility` checks that the features do.
+    """
+
+    model: groups.ModelConfig
+    platform: groups.PlatformConfig = groups.PlatformConfig()
+    parallel: groups.ParallelConfig = groups.ParallelConfig()
+    scheduler: groups.SchedulerConfig = groups.SchedulerConfig()
+    cache: groups.CacheConfig = groups.CacheConfig()
+    buckets: groups.BucketConfig = groups.BucketConfig()
+    sampling: groups.SamplingConfig = groups.SamplingConfig()
+    lora: groups.LoRAConfig = groups.LoRAConfig()
+    training: groups.TrainingConfig = groups.TrainingConfig()
+    multimodal: groups.MultimodalConfig = groups.MultimodalConfig()
+    server: groups.ServerConfig = groups.ServerConfig()
+    supervision: groups.SupervisionConfig = groups.SupervisionConfig()
+    observability: groups.ObservabilityConfig = groups.ObservabilityConfig()
+    gaudi: groups.GaudiConfig = groups.GaudiConfig()
 
     @classmethod
     def from_settings(cls, **settings: Any) -> "Config":
-        """Builds a configuration from settings by name, as flags and `LLM` arguments give them."""
+        """Builds a configuration from parsed settings by name. `read_values` takes a user's values."""
         grouped = group_settings(settings)
         return cls(**{group.name: group.type(**grouped.get(group.name, {})) for group in fields(cls)})
 
@@ -59,68 +46,86 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """Returns a copy in which these settings are changed."""
         return self.from_settings(**self.settings() | changes)
 
+    def shown(self) -> dict[str, Any]:
+        """Returns the settings that differ from their defaults, with the API keys hidden."""
+        changed = {name: value for name, value in self.settings().items() if value != SETTINGS[name].default}
+        return changed | {"api_key": HIDDEN} if self.server.api_key else changed
+
+    @property
+    def training_pause(self) -> float:
+        """The seconds for which training may pause a stream."""
+        seconds = self.training.training_pause_seconds
+        return self.training.training_defer_seconds / 10 if seconds is None else seconds
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+
     def __post_init__(self) -> None:
+        block_size, sharded, num_shard = self.cache.block_size, self.parallel.sharded, self.parallel.num_shard
         if not self.model.model_id.strip():
             raise ConfigError("--model-id is empty: give a Hub id or a local folder.")
-        if self.cache.block_size is not None and self.cache.block_size % BLOCK_SIZE_MULTIPLE:
-            raise ConfigError(
-                f"--block-size must be a multiple of 16, such as 128; got {self.cache.block_size}."
-            )
+        if block_size is not None and block_size % groups.BLOCK_SIZE_MULTIPLE:
+            raise ConfigError(f"--block-size must be a multiple of 16, such as 128; got {block_size}.")
         if self.scheduler.max_total_tokens == 1 or self.scheduler.max_batch_total_tokens == 1:
             raise ConfigError(
                 "--max-total-tokens and --max-batch-total-tokens must be at least 2: "
                 "one token in and one out."
             )
-        if self.parallel.num_shard is not None and self.parallel.sharded == (self.parallel.num_shard == 1):
+        if num_shard is not None and sharded == (num_shard == 1):
             raise ConfigError(
-                f"--sharded {str(self.parallel.sharded).lower()} and --num-shard "
-                f"{self.parallel.num_shard} are at odds: "
+                f"--sharded {str(sharded).lower()} and --num-shard {num_shard} are at odds: "
                 "give only the second."
             )
         if self.training.fine_tuning and self.lora.adapter_dir is None:
             raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
-        self._require_order("prefill_replicas", "data_parallel_size", strict=True)
-        self._require_order("max_input_tokens", "max_total_tokens", strict=True)
-        self._require_order("max_input_tokens", "max_batch_total_tokens", strict=True)
-        self._require_order("max_total_tokens", "max_batch_total_tokens", strict=False)
-        self._require_order("max_batch_prefill_tokens", "max_batch_total_tokens", strict=False)
-
-    def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
-
-    @property
-    def training_pause(self) -> float:
-        given = self.training.training_pause_seconds
-        return self.training.training_defer_seconds / 10 if given is None else given
-
-    def shown(self) -> dict[str, Any]:
-        """What differs from the defaults, fit for a log or a report."""
-        changed = {name: value for name, value in self.settings().items() if value != _DEFAULTS[name]}
-        return changed | {"api_key": HIDDEN} if self.server.api_key else changed
-
-    def _require_order(self, lesser: str, greater: str, *, strict: bool) -> None:
-        low, high = self.settings()[lesser], self.settings()[greater]
-        if low is not None and high is not None and low + strict > high:
-            raise ConfigError(
-                f"{flag_name(lesser)} ({low}) must be {'below' if strict else 'at most'} "
-                f"{flag_name(greater)} ({high}): lower the first or raise the second."
-            )
+        _require_order(self.parallel, "prefill_replicas", "data_parallel_size", strict=True)
+        _require_order(self.scheduler, "max_input_tokens", "max_total_tokens", strict=True)
+        _require_order(self.scheduler, "max_input_tokens", "max_batch_total_tokens", strict=True)
+        _require_order(self.scheduler, "max_total_tokens", "max_batch_total_tokens", strict=False)
+        _require_order(self.scheduler, "max_batch_prefill_tokens", "max_batch_total_tokens", strict=False)
 
 
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def _require_order(group: Struct, lesser: str, greater: str, *, strict: bool) -> None:
+    low, high = getattr(group, lesser), getattr(group, greater)
+    if low is not None and high is not None and low + strict > high:
+        raise ConfigError(
+            f"{flag_name(lesser)} ({low}) must be {'below' if strict else 'at most'} "
+            f"{flag_name(greater)} ({high}): lower the first or raise the second."
+        )
 
 
-# The group of each setting.
-SETTING_GROUPS = {field.name: group.name for group in fields(Config) for field in fields(group.type)}
-_DEFAULTS = {field.name: field.default for group in fields(Config) for field in fields(group.type)}
+class Setting(NamedTuple):
+    """One field of one group."""
+
+    name: str
+    group: str
+    type: Any
+    default: Any
+    option: groups.Option
+
+
+SETTINGS = {
+    field.name: Setting(field.name, group.name, field.type, field.default, field.type.__metadata__[-1])
+    for group in fields(Config)
+    for field in fields(group.type)
+}
+SETTING_GROUPS = {name: setting.group for name, setting in SETTINGS.items()}
+
+
+def settings_tagged(tag: groups.Tag) -> tuple[str, ...]:
+    """Returns the names of the settings that have this tag."""
+    return tuple(name for name, setting in SETTINGS.items() if tag in setting.option.tags)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def group_settings(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Sorts settings into their groups, which is the form that `msgspec.convert` reads a Config from."""
     grouped: dict[str, dict[str, Any]] = {}
     for name, value in settings.items():
-        if name not in SETTING_GROUPS:
+        if name not in SETTINGS:
             raise TypeError(f"There is no setting named {name!r}.")
         grouped.setdefault(SETTING_GROUPS[name], {})[name] = value
     return grouped

@@ -1,4 +1,4 @@
-"""Copies of the adapters of --lora-adapters, in a launch's private folder.
+"""Keeps copies of the adapters of --lora-adapters in the launch's private folder.
 
 The router makes them before it serves. An engine that restarts reads the copies, as the user's folders
 and the Hub's branches may have changed or gone since.
@@ -19,7 +19,7 @@ def write_copies(scratch: str, adapters: Mapping[str, AdapterFiles]) -> None:
 
 
 def read_copies(scratch: str, config: Config) -> dict[str, AdapterFiles]:
-    """Returns the copies that exist, for an engine on another host."""
+    """Returns the copies that exist, to be sent to an engine on another host."""
     names = (AdapterSource.parse(entry).name for entry in config.lora.lora_adapters)
     return {name: AdapterFiles.read(path) for name in names if (path := copy_folder(scratch, name)).is_dir()}
 

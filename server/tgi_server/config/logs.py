@@ -1,4 +1,4 @@
-"""Logging for every process: one line a record, as text or JSON."""
+"""Sets up every process's logging, with one line of text or JSON for each record and no secrets in it."""
 
 import json
 import logging
@@ -22,20 +22,20 @@ _OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_server")
 # A Hub token, and the user and password of a URL.
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
 # Shorter values, such as `true`, also occur by chance.
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 _is_shard = False
 _secrets: set[str] = set()
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, HIDDEN)
     return _SECRET_TEXT.sub(HIDDEN, text)
 
 
 def hide_in_logs(*secrets: str | None) -> None:
-    """We log none, but a library's error may quote one."""
+    """Hides these secrets in all later log lines, since a library's error may quote one."""
     _secrets.update(filter(None, secrets))
 
 
@@ -63,7 +63,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure_logging(level: str = "info", json_output: bool = False) -> None:
-    """Libraries keep to warnings, whatever our own level is."""
+    """Sets the level of this project's loggers. Libraries never log anything below a warning."""
     hide_in_logs(*map(environment.variables().get, environment.HUB_TOKEN_NAMES))
     handler = logging.StreamHandler(sys.stdout if _is_shard else sys.stderr)
     handler.setFormatter(_Formatter(json_output))
@@ -73,7 +73,7 @@ def configure_logging(level: str = "info", json_output: bool = False) -> None:
 
 
 def log_as_shard(json_output: bool) -> None:
-    """From now on, logs go where TGI's launcher reads them, and as JSON have the one form that it shows."""
+    """Sends the log to stdout, where TGI's launcher reads it, and uses the JSON format that it expects."""
     global _is_shard
     _is_shard = True
     configure_logging(json_output=json_output)

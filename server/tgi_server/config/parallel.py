@@ -1,4 +1,4 @@
-"""How the ranks are arranged: replicas, each a pipeline of stages, each a group that shares its tensors."""
+"""The layout of the ranks. A replica is a pipeline of stages, and a stage is a tensor-parallel group."""
 
 from typing import Literal
 
@@ -10,6 +10,8 @@ Role = Literal["both", "prefill", "decode"]
 
 
 class ParallelLayout(Struct, frozen=True):
+    """The tensor-, pipeline- and data-parallel sizes, and how many of the replicas only prefill."""
+
     tensor: int = 1
     pipeline: int = 1
     data: int = 1
@@ -17,15 +19,17 @@ class ParallelLayout(Struct, frozen=True):
 
     @classmethod
     def of(cls, config: Config) -> "ParallelLayout":
-        sizes = (
-            config.parallel.num_shard or 1,
-            config.parallel.pipeline_parallel_size,
-            config.parallel.data_parallel_size,
+        parallel = config.parallel
+        return cls(
+            tensor=parallel.num_shard or 1,
+            pipeline=parallel.pipeline_parallel_size,
+            data=parallel.data_parallel_size,
+            prefill_replicas=parallel.prefill_replicas,
         )
-        return cls(*sizes, config.parallel.prefill_replicas)
 
     @property
     def replica_size(self) -> int:
+        """The number of ranks in one replica."""
         return self.tensor * self.pipeline
 
     @property
@@ -33,41 +37,40 @@ class ParallelLayout(Struct, frozen=True):
         return self.replica_size * self.data
 
     def role(self, replica: int) -> Role:
-        return (
-            "both"
-            if not self.prefill_replicas
-            else "prefill"
-            if replica < self.prefill_replicas
-            else "decode"
-        )
+        """Returns which phases of a request the replica runs, which differ under disaggregated prefill."""
+        if not self.prefill_replicas:
+            return "both"
+        return "prefill" if replica < self.prefill_replicas else "decode"
 
     def rank_infos(self, replica: int) -> list["RankInfo"]:
-        """As they are when all share one host."""
+        """Returns a replica's ranks, placed as if all the ranks were on one host."""
         first = replica * self.replica_size
         return [RankInfo(self, replica, rank, first + rank, self.size) for rank in range(self.replica_size)]
 
 
 class RankInfo(Struct, frozen=True):
-    """One rank's place. The default is that of a lone engine."""
+    """One rank's position in the layout and on its host. The default is an engine of a single rank."""
 
     mesh: ParallelLayout = ParallelLayout()
     replica: int = 0
-    rank: int = 0  # in its replica, whose rank 0 schedules for all
-    # Among the ranks that share out the devices which this one sees.
+    rank: int = 0  # within its replica, where rank 0 runs the scheduler
+    # Its index among the ranks that divide the same visible devices between them, and their number.
     local_index: int = 0
     local_count: int = 1
 
     @property
     def stage(self) -> int:
+        """The pipeline-parallel rank."""
         return self.rank // self.mesh.tensor
 
     @property
     def shard(self) -> int:
+        """The tensor-parallel rank."""
         return self.rank % self.mesh.tensor
 
     @property
     def index(self) -> int:
-        """In the whole mesh."""
+        """The global rank, across all the replicas."""
         return self.replica * self.mesh.replica_size + self.rank
 
 

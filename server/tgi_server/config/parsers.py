@@ -1,19 +1,22 @@
-"""The settings whose text has a form of its own. A parser's ValueError says what was expected."""
+"""Checks and converts one setting's value. A parser's ValueError says what was expected."""
 
 import contextlib
 import ipaddress
 import json
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
+from msgspec import inspect
+
+from tgi_server.config.config import Setting
 from tgi_server.config.groups import Quantize
 from tgi_server.config.logs import LEVELS
 from tgi_server.protocol.adapters import AdapterSource
 from tgi_server.utils.sizes import parse_bytes
 
-# Joins the values of a repeated flag that may contain commas. No argument or variable can contain it.
-REPEAT_SEPARATOR = "\0"
+BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 _ADDRESS = re.compile(
     r"(?:(?P<scheme>[a-z][a-z0-9+.-]*)://)?(?P<host>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?"
@@ -30,6 +33,74 @@ _NEAREST_LEVELS = {"success": "info", "critical": "error", "off": "error"}
 _OUR_LOG_TARGETS = ("text_generation", "tgi")
 
 
+def parse_setting(setting: Setting, value: Any) -> Any:
+    """Returns the value for the Config, given a flag's text, a repeated flag's list, or a Python value."""
+    if is_repeatable(setting):
+        values = list(value) if isinstance(value, list | tuple | range) else [value]
+        return _LIST_PARSERS[setting.name](values)
+    if setting.name in _TEXT_PARSERS:
+        return _TEXT_PARSERS[setting.name](str(value))
+    match value_type(setting):
+        case inspect.BoolType():
+            return _parse_bool(value)
+        case inspect.IntType(ge=low, le=high):
+            return _parse_int(value, low or 0, high or 2**31 - 1)
+        case inspect.FloatType(ge=low, le=high):
+            assert low is not None
+            assert high is not None
+            return _parse_float(value, low, high)
+        case inspect.LiteralType(values=choices):
+            text = str(value).removeprefix("torch.") if setting.name == "dtype" else str(value)
+            return _parse_choice(text, choices)
+    return str(value).strip()
+
+
+def is_repeatable(setting: Setting) -> bool:
+    return setting.name in _LIST_PARSERS
+
+
+def value_type(setting: Setting) -> inspect.Type:
+    """Returns the type of the setting's value when it is set, with its bounds."""
+    kind = inspect.type_info(setting.type)
+    if isinstance(kind, inspect.UnionType):
+        return next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+    return kind
+
+
+def _parse_bool(value: Any) -> bool:
+    parsed = value if isinstance(value, bool) else BOOLEANS.get(str(value).strip().lower())
+    if parsed is None:
+        raise ValueError("expected true or false")
+    return parsed
+
+
+def _parse_int(value: Any, low: int, high: int) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value.strip()) < 20:
+        value = int(value.strip())
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and low <= operator.index(value) <= high:
+            return operator.index(value)
+    raise ValueError(f"expected a whole number from {low} to {high}")
+
+
+def _parse_float(value: Any, low: float, high: float) -> float:
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        if not isinstance(value, bool) and low <= float(value) <= high:
+            return float(value)
+    raise ValueError(f"expected a number from {low} to {high}")
+
+
+def _parse_choice(text: str, choices: tuple[Any, ...]) -> str:
+    if (choice := text.strip().lower()) not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)}")
+    return choice
+
+
+def _entries(values: list[Any]) -> list[str]:
+    """Returns the comma-separated entries of all the values."""
+    return [entry.strip() for value in values for entry in str(value).split(",")]
+
+
 def parse_secret(text: str) -> str:
     secret = text.strip()
     if not (secret and secret.isascii() and secret.isprintable()):
@@ -37,8 +108,8 @@ def parse_secret(text: str) -> str:
     return secret
 
 
-def _parse_api_keys(text: str) -> tuple[str, ...]:
-    keys = text.split(REPEAT_SEPARATOR)
+def _parse_api_keys(values: list[Any]) -> tuple[str, ...]:
+    keys = list(map(str, values))  # a comma is part of a key
     if not all(map(str.strip, keys)):
         raise ValueError("it is blank. Give it a key, or remove it to serve without one")
     return tuple(dict.fromkeys(map(parse_secret, keys)))
@@ -51,9 +122,9 @@ def _split_address(text: str) -> tuple[str | None, str, int | None] | None:
     return match["scheme"], match["host"], int(match["port"]) if match["port"] else None
 
 
-def _parse_origins(text: str) -> tuple[str, ...]:
-    """Each as a browser would send it, since they are compared as text. None at all means any."""
-    origins = [_parse_origin(part.strip()) for part in text.split(",") if part.strip()]
+def _parse_origins(values: list[Any]) -> tuple[str, ...]:
+    """Returns the origins as a browser would send them, since they are compared as text. Empty means any."""
+    origins = [_parse_origin(entry) for entry in _entries(values) if entry]
     if not origins:
         raise ValueError("give an origin, or * for any")
     return () if "*" in origins else tuple(dict.fromkeys(origins))
@@ -90,7 +161,7 @@ def _parse_hostname(text: str) -> str:
 
 
 def parse_hostname_variable(text: str) -> str:
-    """Container runtimes set HOSTNAME to the container's name, which means every address, as in TGI."""
+    """Reads HOSTNAME. Container runtimes set it to the container's name, which means 0.0.0.0, as in TGI."""
     with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(_parse_hostname(text)))
     if _MISTYPED_ADDRESS.search(text):
@@ -98,8 +169,8 @@ def parse_hostname_variable(text: str) -> str:
     return "0.0.0.0"
 
 
-def parse_log_level(text: str) -> str:
-    """Of a filter such as `info,text_generation_router=debug,h2=off`, the lowest level for TGI counts."""
+def _parse_log_level(text: str) -> str:
+    """Returns the lowest level that a filter such as `info,text_generation_router=debug` gives to TGI."""
     levels = []
     for part in filter(None, map(str.strip, text.lower().split(","))):
         target, _, level = part.rpartition("=")
@@ -128,30 +199,33 @@ def _parse_quantize(text: str) -> str:
     return name
 
 
-def _parse_buckets(text: str) -> tuple[str, ...]:
-    entries = tuple("".join(entry.split()).lower() for entry in text.split(","))
+def _parse_buckets(values: list[Any]) -> tuple[str, ...]:
+    values = ["x".join(map(str, each)) if isinstance(each, list | tuple) else each for each in values]
+    entries = tuple("".join(entry.split()).lower() for entry in _entries(values))
     if not all(re.fullmatch(r"[1-9][0-9]{0,8}(x[0-9]{1,9})?", entry) for entry in entries):
         raise ValueError("expected sizes such as 32,128, each perhaps with its blocks, as in 128x16")
     return entries
 
 
-def _parse_objects(text: str) -> str:
+def _parse_objects(values: list[Any]) -> str:
     """Merges the objects of a repeated flag. For a key that several have, the last one wins."""
     try:
-        objects = [json.loads(part) for part in text.split(REPEAT_SEPARATOR)]
-    except (ValueError, RecursionError):
+        texts = [each if isinstance(each, str) else json.dumps(dict(each)) for each in values]
+        objects = list(map(json.loads, texts))
+    except (RecursionError, TypeError, ValueError):
         objects = [None]
     if not all(isinstance(each, dict) for each in objects):
         raise ValueError('expected a JSON object, such as {"num_hidden_layers": 2}')
     if len(objects) == 1:
-        return text
+        return texts[0]
     return json.dumps({key: value for each in objects for key, value in each.items()})
 
 
-def _parse_numbers(text: str) -> tuple[int, ...]:
-    if not all(re.fullmatch(r"\s*[0-9]{1,9}\s*", number) for number in text.split(",")):
+def _parse_numbers(values: list[Any]) -> tuple[int, ...]:
+    entries = _entries(values)
+    if not all(re.fullmatch(r"[0-9]{1,9}", entry) for entry in entries):
         raise ValueError("expected numbers such as 0,1")
-    return tuple(dict.fromkeys(map(int, text.split(","))))
+    return tuple(dict.fromkeys(map(int, entries)))
 
 
 def _parse_rope_scaling(text: str) -> str:
@@ -163,28 +237,37 @@ def _parse_rope_scaling(text: str) -> str:
     return kind
 
 
-def _parse_adapters(text: str) -> tuple[str, ...]:
-    entries = tuple(filter(None, map(str.strip, text.split(","))))
+def _parse_adapters(values: list[Any]) -> tuple[str, ...]:
+    entries: list[str] = []
+    for value in values:
+        if isinstance(value, Mapping):
+            entries += [f"{name}={path}" for name, path in value.items()]
+        else:
+            entries += filter(None, _entries([value]))
     names = [AdapterSource.parse(entry).name for entry in entries]
     if len(set(names)) < len(names):
         raise ValueError("each adapter needs an id of its own")
-    return entries
+    return tuple(entries)
 
 
-SPECIAL_PARSERS: dict[str, Callable[[str], Any]] = {
+# The settings whose flag can be repeated.
+_LIST_PARSERS: dict[str, Callable[[list[Any]], Any]] = {
     "api_key": _parse_api_keys,
     "config_override": _parse_objects,
     "cors_allow_origin": _parse_origins,
     "decode_buckets": _parse_buckets,
     "device_ids": _parse_numbers,
-    "device_memory": _parse_memory,
-    "hostname": _parse_hostname,
-    "log_level": parse_log_level,
     "lora_adapters": _parse_adapters,
-    "max_stored_bytes": parse_bytes,
-    "otlp_endpoint": _parse_collector,
     "prefill_buckets": _parse_buckets,
     "prof_ranks": _parse_numbers,
+}
+# The settings whose text has a syntax of its own.
+_TEXT_PARSERS: dict[str, Callable[[str], Any]] = {
+    "device_memory": _parse_memory,
+    "hostname": _parse_hostname,
+    "log_level": _parse_log_level,
+    "max_stored_bytes": parse_bytes,
+    "otlp_endpoint": _parse_collector,
     "quantize": _parse_quantize,
     "rope_scaling": _parse_rope_scaling,
 }

@@ -1,4 +1,4 @@
-"""A process's link to the trace collector. OpenTelemetry is imported only when there is one."""
+"""Exports a process's traces to --otlp-endpoint. OpenTelemetry is imported only if that is set."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 1.0
 
-_link: "tuple[Any, _Exporter] | None" = None
+_pipeline: "tuple[Any, _Exporter] | None" = None  # the tracer provider and its exporter
 
 
 def require_extra() -> None:
@@ -28,8 +28,8 @@ def require_extra() -> None:
 
 
 def configure_tracing(config: Config) -> None:
-    """Spans go out in batches, from a thread of their own, and are dropped if the collector lags."""
-    global _link
+    """Starts a thread that exports spans in batches. Spans are dropped if the collector falls behind."""
+    global _pipeline
     if config.observability.otlp_endpoint is None:
         return
     require_extra()
@@ -40,28 +40,28 @@ def configure_tracing(config: Config) -> None:
     resource = Resource.create(
         {"service.name": config.observability.otlp_service_name, "service.version": VERSION}
     )
-    # Its own handler would hold up the exit for as long as a dead collector takes to time out.
+    # The provider's exit handler would delay the exit until a dead collector timed out.
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter: Any = _Exporter(config)
     provider.add_span_processor(BatchSpanProcessor(exporter))
-    _link = provider, exporter
+    _pipeline = provider, exporter
 
 
 def get_tracer(name: str) -> "Tracer | None":
-    """None if no traces are sent."""
-    return None if _link is None else _link[0].get_tracer(name, VERSION)
+    """Returns a tracer, or None if tracing is off."""
+    return None if _pipeline is None else _pipeline[0].get_tracer(name, VERSION)
 
 
 def flush() -> None:
-    """For a process that is about to end. It does not wait for a collector that is known to be down."""
-    if _link is not None and not _link[1].is_failing:
-        thread = threading.Thread(target=_link[0].force_flush, daemon=True)
+    """Exports the pending spans before the process exits, unless the collector is known to be down."""
+    if _pipeline is not None and not _pipeline[1].is_failing:
+        thread = threading.Thread(target=_pipeline[0].force_flush, daemon=True)
         thread.start()
         thread.join(FLUSH_SECONDS)
 
 
 def context_of(traceparent: str | None, tracestate: str | None = None) -> "Context":
-    """A missing or malformed header starts a new trace."""
+    """Returns the context in W3C trace headers. A missing or malformed header starts a new trace."""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     headers = {"traceparent": traceparent, "tracestate": tracestate}
@@ -74,7 +74,7 @@ def traceparent_of(span: "Span") -> str:
 
 
 class _Exporter:
-    """OTLP over gRPC, with one line of log for an outage in place of one for each attempt."""
+    """An OTLP gRPC exporter that logs an outage once, instead of at each attempt."""
 
     def __init__(self, config: Config) -> None:
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter

@@ -1,4 +1,4 @@
-"""Starting from an artifact: its settings fill in for those that are not given, and its code is the cache."""
+"""Starts from an exported artifact, whose settings become the defaults and whose code becomes the cache."""
 
 import contextlib
 import logging
@@ -12,43 +12,32 @@ from typing import Any
 import msgspec
 
 from tgi_server.config.compile_cache import compile_cache
-from tgi_server.config.config import Config, group_settings
+from tgi_server.config.config import Config, group_settings, settings_tagged
+from tgi_server.config.groups import BucketConfig, Tag
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.model.artifacts.manifest import COMPILED, MODEL, Manifest, is_artifact, read_manifest, verify
-from tgi_server.platforms.hpu.spec import GAUDI_SETTINGS
 from tgi_server.platforms.selection import likely_device
 from tgi_server.protocol.errors import StartupError
 from tgi_server.utils.atomic_files import write_whole
 
 logger = logging.getLogger(__name__)
 
-# All that an artifact may set. Those of the last list depend on one another, and hold together or not at all.
-SETTINGS = (
-    *("rope_scaling", "rope_factor", "random_weights", "tokenizer_config_path"),
-    *("lora_adapters", "max_loras", "max_lora_rank", "max_top_n_tokens"),
-)
-DEVICE_SETTINGS = (
-    *("dtype", "quantize", "kv_cache_dtype", "execution", "disable_custom_kernels", "quant_config"),
-    *("speculate", *GAUDI_SETTINGS),
-)
-PLANNED_LIMITS = (
-    *("max_input_tokens", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens"),
-    *("max_batch_size", "block_size"),
-)
-LIMITS = (
-    *PLANNED_LIMITS,
-    *("batch_bucket_size", "prefill_batch_bucket_size", "pad_sequence_to_multiple_of"),
-    *("prefill_buckets", "decode_buckets", "minimal_buckets"),
-)
+# The settings that an artifact stores, which are the only ones that it may set.
+SETTINGS = settings_tagged(Tag.ARTIFACT_MODEL)
+DEVICE_SETTINGS = settings_tagged(Tag.ARTIFACT_DEVICE)
+LIMITS = settings_tagged(Tag.ARTIFACT_LIMIT)
+# The plan gives these limits a value even if the user does not.
+PLANNED_LIMITS = tuple(name for name in LIMITS if name not in BucketConfig.__struct_fields__)
 
 
 def with_artifact(config: Config) -> Config:
+    """Returns the config with the artifact's settings filled in, if --model-id names an artifact."""
     if not is_artifact(folder := Path(config.model.model_id).expanduser().absolute()):
         return config
     verify(folder, manifest := read_manifest(folder))
-    given, mesh = config.shown(), ParallelLayout.of(config)
+    explicit, layout = config.shown(), ParallelLayout.of(config)
     stored = {
-        name: _located(folder, name, manifest.settings[name])
+        name: _with_absolute_paths(folder, name, manifest.settings[name])
         for name in SETTINGS
         if name in manifest.settings
     }
@@ -56,9 +45,9 @@ def with_artifact(config: Config) -> Config:
         logger.info("The artifact was compiled for %s, so its plan and code are made anew.", manifest.device)
     else:
         stored |= _only(manifest.device_settings, DEVICE_SETTINGS) | {"device": manifest.device}
-        as_stored = msgspec.json.decode(msgspec.json.encode(_only(given, LIMITS)))
+        as_stored = msgspec.json.decode(msgspec.json.encode(_only(explicit, LIMITS)))
         differs = any(value != manifest.limits.get(name) for name, value in as_stored.items())
-        if differs or (mesh.tensor, mesh.pipeline) != manifest.replica:
+        if differs or (layout.tensor, layout.pipeline) != manifest.replica:
             logger.info("The limits or the ranks are not the artifact's, so its plan is made anew.")
         else:
             stored |= _only(manifest.limits, LIMITS)
@@ -66,7 +55,7 @@ def with_artifact(config: Config) -> Config:
         typed = msgspec.convert(group_settings(stored | {"model_id": config.model.model_id}), Config)
     except msgspec.ValidationError as error:
         raise StartupError(f"The artifact {folder} has a setting that cannot be used: {error}.") from None
-    filled = {name: typed.settings()[name] for name in stored if name not in given}
+    filled = {name: typed.settings()[name] for name in stored if name not in explicit}
     if typed.sampling.max_top_n_tokens < config.sampling.max_top_n_tokens:
         filled.pop("max_top_n_tokens", None)  # the router, which reads no artifact, offers the default
     cache = _unpack_code(folder, manifest, compile_cache(config))
@@ -76,7 +65,10 @@ def with_artifact(config: Config) -> Config:
 
 
 def _migrated_tokenizer(model: Path, target: Path) -> str | None:
-    """Release 0.1.0 exported tokenizer files with their byte-order marks, which transformers rejects."""
+    """Returns a clean copy of a tokenizer whose files start with byte-order marks, or else None.
+
+    Release 0.1.0 exported the marks, which transformers rejects.
+    """
     marked = (path.read_bytes().startswith(BOM_UTF8) for path in model.glob("*token*.json"))
     if not any(marked):
         return None
@@ -91,27 +83,28 @@ def _only(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: settings[name] for name in names if name in settings}
 
 
-def _located(folder: Path, name: str, value: Any) -> Any:
-    """Paths are stored as they are within the folder."""
+def _with_absolute_paths(folder: Path, name: str, value: Any) -> Any:
+    """Resolves the paths in a stored setting, which are relative to the artifact's folder."""
     if name == "lora_adapters":
         return [entry.replace("=", f"={folder}{os.sep}", 1) for entry in value]
     return str(folder / value) if name == "tokenizer_config_path" else value
 
 
 def _unpack_code(folder: Path, manifest: Manifest, cache: Path) -> Path:
-    """Into a cache of its own: the artifact stays as it is, and its code reaches no other model.
+    """Copies the compiled code to a cache for this artifact alone, and returns that cache.
 
-    Each compiler keys its files by release and machine, so it finds what fits, and builds the rest beside it.
+    The artifact stays unchanged, and its code reaches no other model. Each compiler keys its files by release
+    and machine, so it uses those that fit and builds the rest beside them.
     """
-    own = cache / "artifacts" / f"{manifest.crc32:08x}"
-    if not own.is_dir():
-        own.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=own.parent) as scratch:
-            (draft := Path(scratch, COMPILED)).mkdir()
+    target = cache / "artifacts" / f"{manifest.crc32:08x}"
+    if not target.is_dir():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            (staged := Path(scratch, COMPILED)).mkdir()
             for name in manifest.files:
                 if name.startswith(f"{COMPILED}/"):
                     Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(folder / name, Path(scratch, name))
             with contextlib.suppress(OSError):  # another rank was first
-                draft.rename(own)
-    return own
+                staged.rename(target)
+    return target

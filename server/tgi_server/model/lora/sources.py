@@ -1,4 +1,4 @@
-"""The adapters that the launch names, and the slots that they call for."""
+"""Fetches the adapters of --lora-adapters, and sizes the LoRA slots."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,13 +14,12 @@ _DEFAULT_RANK = 16
 
 
 def fetch_adapters(config: Config) -> dict[str, AdapterFiles]:
-    found = {}
+    """Returns the files of each adapter of --lora-adapters, downloading them if need be."""
+    adapters = {}
     for name, path, revision in map(AdapterSource.parse, config.lora.lora_adapters):
-        try:
-            found[name] = AdapterFiles.read(adapter_folder(config, path, revision))
-        except ValidationError as error:
-            raise _unfit(name, error) from None
-    return found
+        with given_at_start(name):
+            adapters[name] = AdapterFiles.read(adapter_folder(config, path, revision))
+    return adapters
 
 
 @contextlib.contextmanager
@@ -29,33 +28,26 @@ def given_at_start(name: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise _unfit(name, error) from None
+        raise ConfigError(f"The adapter {name} cannot be used: {error}.") from None
 
 
-def plan_adapters(config: Config, model: ModelSpec, given: dict[str, AdapterFiles]) -> LoRASpec:
-    """If none can come later, the slots are no more and no larger than these need."""
+def plan_adapters(config: Config, model: ModelSpec, adapters: dict[str, AdapterFiles]) -> LoRASpec:
+    """Sizes the LoRA slots. Without --adapter-dir no adapter can be added, so they fit just these."""
     names, rank = set[str](), 0
-    for name, files in given.items():
+    for name, files in adapters.items():
         with given_at_start(name):
             lora = read_lora(files, model.linears_by_name)
         names, rank = names | {*lora.layers}, max(rank, lora.rank)
         if lora.rank > (config.lora.max_lora_rank or lora.rank):
             raise ConfigError(f"The adapter {name} has rank {lora.rank}: raise --max-lora-rank to that.")
     if config.lora.adapter_dir is None:
-        return LoRASpec(min(config.lora.max_loras, len(given)), rank, frozenset(names))
-    rank = config.lora.max_lora_rank or max(rank, _DEFAULT_RANK)
-    every = frozenset(linear.name for linear in model.linears)
-    length = min(
-        config.training.max_training_tokens, model.max_positions or config.training.max_training_tokens
-    )
+        return LoRASpec(min(config.lora.max_loras, len(adapters)), rank, frozenset(names))
+    training = config.training
+    training_tokens = min(training.max_training_tokens, model.max_positions or training.max_training_tokens)
     return LoRASpec(
         config.lora.max_loras,
-        rank,
-        every,
-        length * config.training.fine_tuning,
-        config.training.training_shares_passes,
+        config.lora.max_lora_rank or max(rank, _DEFAULT_RANK),
+        frozenset(linear.name for linear in model.linears),
+        training_tokens if training.fine_tuning else 0,
+        training.training_shares_passes,
     )
-
-
-def _unfit(name: str, error: ValidationError) -> ConfigError:
-    return ConfigError(f"The adapter {name} cannot be used: {error}.")

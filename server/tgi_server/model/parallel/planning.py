@@ -1,4 +1,4 @@
-"""The plan of a mesh. Each rank plans for its own share and card, and the tightest limits hold for all."""
+"""Plans a replica of several ranks. Each has its own part of the model, and the tightest limits apply."""
 
 from typing import Any
 
@@ -21,18 +21,20 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def plan_mesh(config: Config, structure: ModelStructure, device: DeviceSpec, rank_info: RankInfo) -> Plan:
-    """As it is if every card has the memory that this one has."""
+    """Returns this rank's plan, on the assumption that every rank's device has as much memory as its own."""
     rank_infos = rank_info.mesh.rank_infos(0)
-    shares = [RankPartition(structure, each) for each in rank_infos]
-    spec = [share.spec() for share in shares]
-    tightest = min((make_plan(config, each, device) for each in dict.fromkeys(spec)), key=tightness)
+    partitions = [RankPartition(structure, each) for each in rank_infos]
+    specs = [partition.spec() for partition in partitions]
+    tightest = min((make_plan(config, each, device) for each in dict.fromkeys(specs)), key=tightness)
     ranks = tuple(
-        RankPlan(share.layers.start, share.layers.stop - 1, plan_memory(tightest.limits, own, device))
-        for share, own in zip(shares, spec, strict=True)
+        RankPlan(
+            partition.layers.start, partition.layers.stop - 1, plan_memory(tightest.limits, spec, device)
+        )
+        for partition, spec in zip(partitions, specs, strict=True)
     )
     return replace(
         tightest,
-        model=spec[rank_info.rank],
+        model=specs[rank_info.rank],
         memory=ranks[rank_info.rank].memory,
         mesh=rank_info.mesh,
         ranks=ranks,
@@ -40,41 +42,46 @@ def plan_mesh(config: Config, structure: ModelStructure, device: DeviceSpec, ran
 
 
 def tightness(plan: Plan) -> tuple[int, int]:
+    """Returns a key that sorts the plan with the smallest KV cache first."""
     return plan.limits.pool_blocks, plan.limits.max_batch_total_tokens
 
 
-def try_shard(model_config: Any, config: Config, structure: ModelStructure, shards: int) -> None:
-    """Runs one without weights, as a family may count its heads in a way that we do not know."""
-    share = RankPartition(structure, RankInfo(ParallelLayout(tensor=shards)))
-    wanted = {(group.heads, group.kv_heads) for group in share.spec().cache_groups}
+def try_shard(model_config: Any, config: Config, structure: ModelStructure, tensor_size: int) -> None:
+    """Runs one tensor-parallel rank without weights, and refuses a family that does not split correctly.
+
+    A family may derive its number of heads in a way that the partition does not know.
+    """
+    partition = RankPartition(structure, RankInfo(ParallelLayout(tensor=tensor_size)))
+    expected_heads = {(group.heads, group.kv_heads) for group in partition.spec().cache_groups}
 
     def attend(query: torch.Tensor, key: torch.Tensor, *_: Any) -> torch.Tensor:
-        if (query.shape[1], key.shape[1]) not in wanted:
-            raise ValueError(f"a shard has {query.shape[1]} heads")
+        if (query.shape[1], key.shape[1]) not in expected_heads:
+            raise ValueError(f"a rank has {query.shape[1]} heads")
         return query
 
     model = weightless_model(model_config, config.model.trust_remote_code)
     try:
         with torch.device("meta"), torch.no_grad(), autocast_on_meta():
-            _shrink(model, share)
-            share.strip(model)
-            parts, token_ids = share.take_apart(model, structure), torch.zeros(3, dtype=torch.long)
+            _cut_parameters(model, partition)
+            partition.strip(model)
+            parts, token_ids = partition.take_apart(model, structure), torch.zeros(3, dtype=torch.long)
             hidden, calls = parts.embed(token_ids, token_ids)
             for layer, call in zip(parts.layers, calls, strict=True):
                 hidden = call_layer(layer, hidden, call, attend=attend)
             parts.head(hidden)
     except Exception as error:
         raise ConfigError(
-            f"--num-shard cannot be honoured: this {structure.family} model does not run in shards "
+            f"--num-shard cannot be honoured: this {structure.family} model does not run split over ranks "
             f"({first_line(error)[:200]}). Use --pipeline-parallel-size or --data-parallel-size."
         ) from None
 
 
-def _shrink(model: Any, share: RankPartition) -> None:
-    for owner, module in model.named_modules():
+def _cut_parameters(model: Any, partition: RankPartition) -> None:
+    """Gives each parameter the shape of this rank's slice of it."""
+    for module_name, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            turn = -1 if is_transposed(module) else 1
-            shape = share.cut_shape(f"{owner}.{name}", tuple(parameter.shape)[::turn])[::turn]
+            order = -1 if is_transposed(module) else 1
+            shape = partition.cut_shape(f"{module_name}.{name}", tuple(parameter.shape)[::order])[::order]
             setattr(module, name, frozen(parameter.new_empty(shape)))
         if is_transposed(module):
             module.nf = module.weight.shape[1]

@@ -1,4 +1,4 @@
-"""The CPU as a device."""
+"""The CPU platform."""
 
 import logging
 from collections.abc import Callable
@@ -30,17 +30,19 @@ from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Fitted to the peaks in docs/doctor.md.
+# This was fitted to the peak memory that `doctor` measures.
 _RUNTIME_BYTES = 480 * 2**20
-_FOR_KERNELS = "install g++, and leave out --disable-custom-kernels"
+_HOW_TO_GET_KERNELS = "install g++, and leave out --disable-custom-kernels"
 
 
 class CpuDevice(Device):
+    """Runs the model with the C++ kernels and graph replay, or without them on torch's own operators."""
+
     torch_device = torch.device("cpu")
     collectives = OrderedCollectives("gloo")
 
     def __init__(
-        self, config: Config, model: ModelSpec, build: "Future[Path] | None", ranks_here: int = 1
+        self, config: Config, model: ModelSpec, build: "Future[Path] | None", local_ranks: int = 1
     ) -> None:
         if quota := host.core_quota():
             torch.set_num_threads(min(quota, torch.get_num_threads()))
@@ -48,7 +50,7 @@ class CpuDevice(Device):
         suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
         attends_in_place = self._has_kernels and suits_kernel and config.cache.kv_cache_dtype is None
         execution, reason = _choose_execution(config.platform.execution, attends_in_place)
-        self._execution_was_asked = config.platform.execution is not None
+        self._execution_is_explicit = config.platform.execution is not None
         self._recorded: list[RecordedLayers] = []
         dtype = config.model.dtype or model.checkpoint_dtype
         self.spec = DeviceSpec(
@@ -60,11 +62,12 @@ class CpuDevice(Device):
             activation_dtype="float32",
             attends_in_place=attends_in_place,
             # What this process has taken so far is part of the plan's runtime.
-            available_bytes=config.platform.device_memory or host.free_memory() // ranks_here + _own_memory(),
+            available_bytes=config.platform.device_memory
+            or host.free_memory() // local_ranks + _process_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             computes_on_host=True,
             default_block_size=16,
-            # More would be no faster, and running streams wait for each chunk.
+            # A larger prefill chunk would be no faster, and running streams wait for each one.
             default_prefill_tokens=512,
             default_cache_bytes=2 * 2**30,
             quantization=_quantization(config, model, self._has_kernels),
@@ -103,7 +106,7 @@ class CpuDevice(Device):
     def accelerate_layers(self, layers: Layers) -> Callable[[LayerInputs], Tensor]:
         if self.spec.execution != "graphs":
             return layers.run
-        self._recorded.append(RecordedLayers(layers, may_fall_back=not self._execution_was_asked))
+        self._recorded.append(RecordedLayers(layers, may_fall_back=not self._execution_is_explicit))
         return self._recorded[-1]
 
     def sort_descending(self, values: Tensor) -> Tensor:
@@ -111,7 +114,7 @@ class CpuDevice(Device):
         return torch.from_numpy(np.sort(values.numpy())).flip(-1)
 
 
-def _own_memory() -> int:
+def _process_memory() -> int:
     memory = psutil.Process().memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -129,24 +132,22 @@ def _quantization(config: Config, model: ModelSpec, has_kernels: bool) -> Quanti
     if config.model.quantize != "int8":
         return Quantization()
     if not has_kernels:
-        raise ConfigError(f"--quantize int8 needs the CPU kernels: {_FOR_KERNELS}.")
-    # The head alone would add half as much error again.
+        raise ConfigError(f"--quantize int8 needs the CPU kernels: {_HOW_TO_GET_KERNELS}.")
+    # The LM head is left out, as it alone would raise the error by half.
     names = frozenset(linear.name for linear in model.linears if linear.in_layer)
     return Quantization(linears=names, format="int8", method="a scale for each output")
 
 
-def _choose_execution(asked: Execution | None, has_kernels: bool) -> tuple[Execution, str]:
-    if asked == "graphs" and not has_kernels:
+def _choose_execution(requested: Execution | None, can_record: bool) -> tuple[Execution, str]:
+    if requested == "graphs" and not can_record:
         raise ConfigError(
             "--execution graphs needs the CPU kernels, and heads whose size is a multiple of 16: "
-            f"{_FOR_KERNELS}, or use compile or eager."
+            f"{_HOW_TO_GET_KERNELS}, or use compile or eager."
         )
-    if asked == "compile" and (obstacle := compiler.obstacle()):
+    if requested == "compile" and (obstacle := compiler.obstacle()):
         raise ConfigError(f"--execution compile cannot work, as {obstacle}. Or use --execution eager.")
-    if asked is not None:
-        return asked, "as --execution asks"
-    return (
-        ("graphs", "the fastest here")
-        if has_kernels
-        else ("eager", "graphs need the CPU kernels, which are off or do not suit the model or its cache")
-    )
+    if requested is not None:
+        return requested, "as --execution asks"
+    if can_record:
+        return "graphs", "the fastest here"
+    return "eager", "graphs need the CPU kernels, which are off or do not suit the model or its cache"

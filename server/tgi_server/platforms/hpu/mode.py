@@ -1,4 +1,4 @@
-"""Which of the bridge's modes runs. It is fixed for a process once torch is imported."""
+"""Chooses Gaudi's execution mode, which is fixed for a process once torch is imported."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from tgi_server.config.groups import Execution
 
 
 class Mode(NamedTuple):
+    """An execution mode, why it was chosen, and the kinds of bucket that HPU graphs capture."""
+
     execution: Execution
     reason: str
     graph_kinds: tuple[str, ...] = ()
@@ -17,6 +19,7 @@ class Mode(NamedTuple):
 
 
 def choose_mode(config: Config) -> Mode:
+    """Follows --execution, or else tgi-gaudi's variables."""
     execution: Execution
     if config.platform.execution is not None:
         execution, reason = config.platform.execution, "as --execution asks"

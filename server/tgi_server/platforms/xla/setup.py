@@ -1,4 +1,4 @@
-"""Loads JAX and torchax, or says what to install."""
+"""Imports and configures JAX and torchax, or says what to install."""
 
 import importlib
 import importlib.util
@@ -22,7 +22,7 @@ def load(config: Config, cache: Path) -> None:
         importlib.import_module("tgi_patches.torchax_loading").load_torchax()
         jax.config.update("jax_compilation_cache_dir", str(compiled_folder(config, cache / "xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # These are for GPUs, and would put the folder's path in every key, so that no cache could move.
+        # These caches are for GPUs. They put the folder's path in every key, so the cache could not move.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         warnings.filterwarnings("ignore", message="Explicitly requested dtype .*int64")  # 32 bits hold any id
         jax.devices()

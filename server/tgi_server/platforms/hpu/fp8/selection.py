@@ -1,4 +1,4 @@
-"""Which layers go to FP8, and by which method. It needs neither the card nor its software."""
+"""Selects the layers to quantize to FP8, and the method. It needs neither the card nor its software."""
 
 import contextlib
 import hashlib
@@ -21,27 +21,27 @@ logger = logging.getLogger(__name__)
 
 
 class Selection(NamedTuple):
+    """The linear layers that run in FP8, and where their scales come from."""
+
     linears: tuple[str, ...] = ()
-    quant_config: QuantConfig | None = None  # None: scales are found here, without INC
+    quant_config: QuantConfig | None = None  # None means dynamic scales, without Intel Neural Compressor
     statistics: Statistics | None = None
-    unchecked: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()  # what a plan without the card has assumed
 
 
-def asked_by(config: Config) -> list[str]:
-    """The settings that ask for FP8, as a user spells them."""
-    settings = {
-        "QUANT_CONFIG": config.model.quant_config,
-        "--quantize fp8": config.model.quantize if config.model.quantize == "fp8" else None,
-        f"--kv-cache-dtype {config.cache.kv_cache_dtype}": None
-        if config.cache.kv_cache_dtype == "int8"
-        else config.cache.kv_cache_dtype,
+def _fp8_flags(config: Config) -> list[str]:
+    """Returns the settings that ask for FP8, as a user spells them."""
+    flags = {
+        "QUANT_CONFIG": config.model.quant_config is not None,
+        "--quantize fp8": config.model.quantize == "fp8",
+        f"--kv-cache-dtype {config.cache.kv_cache_dtype}": config.cache.kv_cache_dtype not in (None, "int8"),
     }
-    return [name for name, value in settings.items() if value is not None]
+    return [flag for flag, is_given in flags.items() if is_given]
 
 
 def refuse(config: Config, cause: str, fix: str) -> None:
-    """Does nothing unless FP8 is asked for."""
-    if names := asked_by(config):
+    """Refuses the settings that ask for FP8, if there are any."""
+    if names := _fp8_flags(config):
         raise ConfigError(
             f"{' and '.join(names)} cannot be honoured: {cause}. "
             f"Remove {'it' if len(names) == 1 else 'them'}, or {fix}."
@@ -49,12 +49,12 @@ def refuse(config: Config, cause: str, fix: str) -> None:
 
 
 def cache_key(config: Config) -> list[str]:
-    """All of FP8 that a recipe depends on. INC's scales become constants in it."""
+    """Returns the FP8 settings that a compiled recipe depends on, including its constant scales."""
     weights: str | None = config.model.quantize
     if config.model.quant_config is not None:
         quant_config = _serving_config(config)
         digest = hashlib.sha256(quant_config.options.encode())
-        with contextlib.suppress(UnfitError, OSError):  # `select` explains these
+        with contextlib.suppress(UnfitError, OSError):  # `select` reports these errors
             digest.update(_find_statistics(config, quant_config).read_bytes())
         weights = f"inc_{digest.hexdigest()[:12]}"
     return list(filter(None, [weights, config.cache.kv_cache_dtype and f"kv_{config.cache.kv_cache_dtype}"]))
@@ -65,9 +65,10 @@ def allows_scale_patching(config: Config) -> bool:
 
 
 def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selection:
+    """With `on_paper` there is no card, and missing files are noted in `unchecked` instead of refused."""
     unchecked = ("that the card is a Gaudi 2 or 3",) * on_paper
     if config.model.quant_config is None:
-        # The head's errors would go straight into the choice of token.
+        # The LM head is left out, as its errors would go straight into the choice of token.
         names = tuple(linear.name for linear in model.linears if linear.in_layer and config.model.quantize)
         return Selection(names, unchecked=unchecked)
 
@@ -90,6 +91,7 @@ def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selec
 
 
 def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ...]:
+    """Returns the names of the layers that pass QUANT_CONFIG's allowlist and blocklist."""
     if quant_config.unknown_keys:
         logger.warning(
             "These keys of QUANT_CONFIG are unknown, and ignored: %s.", ", ".join(quant_config.unknown_keys)
@@ -107,6 +109,7 @@ def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ..
 
 
 def unfit(config: Config, error: UnfitError) -> ConfigError:
+    """Returns the error for unusable calibration statistics, with the command that measures new ones."""
     return ConfigError(
         f"QUANT_CONFIG cannot be honoured: {error}. Give --quantize fp8 in its place, which needs no "
         f"statistics, or measure, with a file of typical prompts: {_measure_command(config)}"
@@ -114,7 +117,7 @@ def unfit(config: Config, error: UnfitError) -> ConfigError:
 
 
 def with_fp8(spec: DeviceSpec, config: Config, selection: Selection) -> DeviceSpec:
-    if not asked_by(config):
+    if not _fp8_flags(config):
         return spec
     method = "with scales for each channel and each token"
     if selection.quant_config is not None:
@@ -133,17 +136,16 @@ def _serving_config(config: Config) -> QuantConfig:
     quant_config = read_quant_config(config.model.quant_config)
     if quant_config.measures:
         raise ConfigError(
-            f"QUANT_CONFIG={config.model.quant_config} has the mode MEASURE, "
-            "and a server cannot measure: its "
-            "warmup and padding would count. Serve with the mode QUANTIZE, after measuring with a file of "
-            f"typical prompts: {_measure_command(config)}"
+            f"QUANT_CONFIG={config.model.quant_config} has the mode MEASURE, and a server cannot measure: "
+            "its warmup and padding would count. Serve with the mode QUANTIZE, after measuring with a "
+            f"file of typical prompts: {_measure_command(config)}"
         )
     return quant_config
 
 
 def _find_statistics(config: Config, quant_config: QuantConfig) -> Path:
     shards = config.parallel.num_shard or 1
-    rank = int(environment.variables().get("RANK", 0)) if shards > 1 else 0  # as devices/seating.py set it
+    rank = int(environment.variables().get("RANK", 0)) if shards > 1 else 0  # set by rank_binding.py
     return statistics.find(quant_config.stats_path, rank % shards, shards)
 
 
