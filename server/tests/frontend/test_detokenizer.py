@@ -26,7 +26,7 @@ def pieces(name, ids, context=()):
 @pytest.mark.parametrize("name", [SMOLLM, GPT2, METASPACE, WORDPIECE])
 @seeded
 @given(data=st.data())
-def test_any_ids_join_to_the_reference_text(name, data):
+def test_any_ids_decode_to_the_reference_text(name, data):
     size = len(reference(name))
     # The low ids of a byte-level vocabulary are single bytes, which make broken characters.
     ids = data.draw(st.lists(st.integers(0, min(size, 280) - 1) | st.integers(0, size - 1), max_size=20))
@@ -44,7 +44,7 @@ def test_prompt_and_answer_join_wherever_they_are_split(name, text, data):
 
 
 @pytest.mark.parametrize("name", [SMOLLM, GPT2, BYTE_FALLBACK])
-def test_a_character_comes_with_its_last_token(name):
+def test_a_character_is_emitted_with_its_last_token(name):
     ids = reference(name).encode("🦉龘🦉")
     result = pieces(name, ids)
     assert [piece for piece in result if piece] == ["🦉", "龘", "🦉"]
@@ -60,7 +60,7 @@ def test_a_word_keeps_its_space_except_at_the_start(name):
     assert "".join(pieces(name, hello, [start])) == "hello"
 
 
-def test_invalid_bytes_are_released_at_once():
+def test_invalid_bytes_are_emitted_at_once():
     continuation_byte = reference(GPT2).encode("🦉")[-1]
     assert pieces(GPT2, [continuation_byte] * 50) == ["\ufffd"] * 50 + [""]
 

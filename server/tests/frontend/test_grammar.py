@@ -34,7 +34,7 @@ def nested(levels, inner):
 
 
 def chain(links, levels=1):
-    """Each definition refers to the next."""
+    """Returns a schema in which each definition refers to the next."""
     parts = {f"d{at}": nested(levels, {"$ref": f"#/$defs/d{at + 1}"}) for at in range(links)}
     return {"$defs": parts | {f"d{links}": {}}, "$ref": "#/$defs/d0"}
 
@@ -68,7 +68,7 @@ def chain(links, levels=1):
     ],
     ids=lambda value: value if isinstance(value, str) else value.kind,
 )
-def test_a_grammar_that_cannot_be_kept_is_refused_in_one_line(grammar, cause):
+def test_a_grammar_that_cannot_be_enforced_is_refused_in_one_line(grammar, cause):
     with pytest.raises(ValidationError, match="`grammar`") as refusal:
         compile_grammar(grammar)
     assert cause in str(refusal.value)
@@ -88,7 +88,7 @@ def test_schemas_at_the_limits_compile():
     assert accepts(schema(chain(MAX_REFERENCED_LEVELS // 51, levels=50)), "[[[]]]")
 
 
-def test_what_generators_add_and_constrains_nothing_is_accepted():
+def test_keywords_that_constrain_nothing_are_accepted():
     parts = {
         "format": {"type": "integer", "format": "int32"},
         "enum": {"type": "array", "uniqueItems": False, "items": {"type": "string", "format": "path"}},
@@ -106,7 +106,7 @@ def test_what_generators_add_and_constrains_nothing_is_accepted():
     ("text", "allowed"),
     [('{"a":[1,2]}', True), ('{"a": [1, 2]}', True), ('{"a":  1}', False), ("{\n}", False)],
 )
-def test_whitespace_cannot_run_on(text, allowed):
+def test_whitespace_is_bounded(text, allowed):
     assert accepts(schema({"type": "object"}), text) == allowed
     assert accepts(Grammar("lark", f'start: "=" {lark_json({"type": "object"})}'), f"={text}") == allowed
 
@@ -118,7 +118,7 @@ def test_a_schema_can_allow_any_whitespace():
 
 
 @pytest.mark.parametrize("name", [SMOLLM, BYTE_FALLBACK, METASPACE, WORDPIECE])
-def test_a_tokenizer_that_the_engine_could_not_guide_refuses_grammars_at_once(name):
+def test_grammars_are_refused_at_once_if_llguidance_cannot_use_the_tokenizer(name):
     sizes = {field: 50_000 for field in EngineInfo.__struct_fields__ if field.startswith(("max_", "vocab"))}
     names = dict.fromkeys(("model_id", "dtype", "device", "execution"), "any")
     info = EngineInfo(tokenizer=replace(files(name), eos_ids=(2,)), **sizes, **names)

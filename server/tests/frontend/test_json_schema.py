@@ -1,4 +1,4 @@
-"""What a schema admits, tried on bytes and checked against the jsonschema package."""
+"""Tests which values a schema accepts, with a byte vocabulary and against the jsonschema package."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ def as_tool(schema):
     return Grammar("lark", f"start: {lark_json(schema)}")
 
 
-def admitted(grammar, values):
+def accepted(grammar, values):
     start = LLMatcher(BYTES, compile_grammar(grammar), log_level=0)
     tries = ((value, start.deep_copy()) for value in values)
     return [
@@ -41,19 +41,19 @@ def admitted(grammar, values):
     ]
 
 
-def under(schema, **others):
+def as_property(schema, **others):
     return {"properties": {"a": schema}, "required": ["a"], **others}, lambda value: {"a": value}
 
 
-PLACES = {
+LOCATIONS = {
     "root": (LAMP, lambda value: value),
-    "property": under(LAMP),
-    "$defs": under({"$ref": "#/$defs/a~1b%20c"}, **{"$defs": {"a/b c": LAMP}}),
-    "anchor": under({"$ref": "#lamp"}, **{"$defs": {"a": LAMP | {"$anchor": "lamp"}}}),
-    "any pointer": under({"$ref": "#/$functions/f"}, **{"$functions": {"f": LAMP}}),
-    "anyOf": under({"anyOf": [LAMP, {"type": "null"}]}),
-    "oneOf": under({"oneOf": [LAMP, {"type": "null"}]}),
-    "allOf": under({"allOf": [LAMP]}),
+    "property": as_property(LAMP),
+    "$defs": as_property({"$ref": "#/$defs/a~1b%20c"}, **{"$defs": {"a/b c": LAMP}}),
+    "anchor": as_property({"$ref": "#lamp"}, **{"$defs": {"a": LAMP | {"$anchor": "lamp"}}}),
+    "any pointer": as_property({"$ref": "#/$functions/f"}, **{"$functions": {"f": LAMP}}),
+    "anyOf": as_property({"anyOf": [LAMP, {"type": "null"}]}),
+    "oneOf": as_property({"oneOf": [LAMP, {"type": "null"}]}),
+    "allOf": as_property({"allOf": [LAMP]}),
     "items": ({"items": LAMP}, lambda value: [value]),
     "prefixItems": ({"prefixItems": [LAMP]}, lambda value: [value]),
     "additionalProperties": ({"additionalProperties": LAMP}, lambda value: {"k": value}),
@@ -61,12 +61,12 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("location", LOCATIONS)
 @pytest.mark.parametrize("form", [as_tgi, as_openai, as_tool])
-def test_properties_make_an_object_at_every_level_and_tgis_form_closes_it(form, place):
-    schema, wrap = PLACES[place]
+def test_properties_make_an_object_at_every_level_and_tgis_form_closes_it(form, location):
+    schema, wrap = LOCATIONS[location]
     values = ["prose", 1, *map(wrap, [ON, EXTRA, {}, "prose", 1, [ON]])]
-    assert admitted(form(schema), values) == [wrap(ON), *([] if form is as_tgi else [wrap(EXTRA)])]
+    assert accepted(form(schema), values) == [wrap(ON), *([] if form is as_tgi else [wrap(EXTRA)])]
 
 
 def text(**keywords):
@@ -74,7 +74,7 @@ def text(**keywords):
 
 
 BASE = {"$defs": {"base": LAMP}}
-# Each is a schema, values that it admits in TGI's form, and values that it does not.
+# Each is a schema, values that it accepts in TGI's form, and values that it does not.
 CASES = {
     "string keywords": ({"maxLength": 2}, ["ab"], ["abc", 123, []]),
     "number keywords": ({"minimum": 2}, [2.5], [1, "a"]),
@@ -92,7 +92,7 @@ CASES = {
         [ON | {"x": "a"}, ON | {"y": 1}],
     ),
     "inheritance below": (
-        {"allOf": [under(LAMP)[0], under({"properties": {"x": {}}})[0]]},
+        {"allOf": [as_property(LAMP)[0], as_property({"properties": {"x": {}}})[0]]},
         [{"a": EXTRA}],
         [{"a": ON | {"y": 1}}],
     ),
@@ -102,7 +102,7 @@ CASES = {
         [ON, EXTRA | {"y": 1}],
     ),
     "recursion": ({"properties": {"a": {"$ref": "#"}}}, [{"a": {"a": {}}}], [{"a": 1}, {"a": ON}]),
-    "nullable": (under(text(nullable=True))[0], [{"a": None}, {"a": ""}], [{"a": 1}]),
+    "nullable": (as_property(text(nullable=True))[0], [{"a": None}, {"a": ""}], [{"a": 1}]),
     "draft 3's required": ({"properties": {"on": {"type": "boolean", "required": True}}}, [ON], [{}]),
     "const in draft 4": ({"$schema": DRAFT_4, "const": 1}, [1], [2]),
     "prefixItems in draft 7": (
@@ -124,9 +124,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_schema_admits_what_its_author_means(case):
+def test_a_schema_accepts_what_its_author_means(case):
     schema, good, bad = CASES[case]
-    assert admitted(as_tgi(schema), good + bad) == good
+    assert accepted(as_tgi(schema), good + bad) == good
 
 
 @pytest.mark.parametrize(
@@ -134,12 +134,15 @@ def test_a_schema_admits_what_its_author_means(case):
     [
         ({"$schema": DRAFT_7, **LAMP, "dependentRequired": {"on": ["x"]}}, "`dependentRequired`"),
         ({"$schema": DRAFT_4, **LAMP, "if": LAMP, "then": False}, "`if`"),
-        (under({"type": "integer", "divisibleBy": 2})[0], "`divisibleBy`"),
+        (as_property({"type": "integer", "divisibleBy": 2})[0], "`divisibleBy`"),
         (text(max_length=3), "`max_length`, which JSON Schema spells `maxLength`"),
         (text(format="regex"), "`format` regex"),
         ({"name": "string", "age": "integer"}, "`name`"),
-        (under({"street": text()})[0], "`street`"),
-        (under({"$ref": "#/$defs/a"}, **{"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}})[0], "`.ref`"),
+        (as_property({"street": text()})[0], "`street`"),
+        (
+            as_property({"$ref": "#/$defs/a"}, **{"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}})[0],
+            "`.ref`",
+        ),
         ({"type": "object", "city": text()}, "`city`"),
         ({"enum": [2**53 + 1]}, "`enum`"),
         ({"oneOf": [LAMP, LAMP], "x-guidance": {"coerce_one_of": True}}, "coerce_one_of"),

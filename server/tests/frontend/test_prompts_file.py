@@ -168,6 +168,6 @@ def test_every_field_of_a_prompt_is_used(read, record, prompt):
         ("p.csv", 'id,prompt\n1,"a\n2,b', "line 2 is not valid CSV"),
     ],
 )
-def test_wrong_prompts_are_refused(read, name, content, message):
+def test_an_invalid_file_is_refused(read, name, content, message):
     with pytest.raises(ConfigError, match=message):
         read(name, content)

@@ -32,14 +32,8 @@ def test_releases_exactly_what_cannot_be_part_of_a_stop(pieces, stops):
     assert released + matcher.flush() == seen
 
 
-def test_a_false_start_is_released():
+def test_a_partial_match_that_fails_is_released():
     matcher = StopMatcher(["aab"])
-    assert [matcher.push(piece) for piece in ["xa", "a", "a", "c", "aa", "by"]] == [
-        "x",
-        "",
-        "a",
-        "aac",
-        "",
-        "",
-    ]
+    released = [matcher.push(piece) for piece in ["xa", "a", "a", "c", "aa", "by"]]
+    assert released == ["x", "", "a", "aac", "", ""]
     assert matcher.matched

@@ -24,5 +24,5 @@ def test_the_padding_and_truncation_of_a_tokenizer_file_are_dropped():
     assert TextTokenizer(backend.to_str()).encode(text) == reference(BYTE_FALLBACK).encode(text)
 
 
-def test_a_special_token_is_named():
+def test_a_special_token_has_its_text():
     assert ours(SMOLLM).token_text(reference(SMOLLM).eos_token_id) == "<|im_end|>"

@@ -1,4 +1,4 @@
-"""Tools in the prompt, their grammar and its reader, over templates in the manner of the common families."""
+"""Tests the tool prompt, grammar and parser, with templates modelled on those of the common families."""
 
 import json
 import random
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
+from tgi_server.frontend.tool_calls.offer import ToolError, offer_tools
 from tokenizers import AddedToken, Tokenizer
 
 from sample_tokenizers import SMOLLM, files, reference
@@ -16,7 +17,6 @@ from tgi_server.frontend.chat.prompt import Chat, ChatWriter
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.output_processor import OutputProcessor
 from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.offer import ToolError, offer_tools
 from tgi_server.frontend.validation import Limits, Validator
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Output, ScoredToken
@@ -59,7 +59,7 @@ def each_call(text, separator):
 CALL = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}'
 TAGGED = template(each_call("<tool_call>\n" + CALL + "}\n</tool_call>", "\n"))
 TAGGED_TEXT = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
-# The template, the tokens that its tokenizer adds, and how its model writes LAMP, and then NOTE if it can.
+# Each has a template, the tokens that its tokenizer adds, and the text of LAMP and, if it can, NOTE.
 STYLES = {
     "no tools in the template": (
         None,
@@ -91,28 +91,30 @@ EACH_STYLE = pytest.mark.parametrize("style", STYLES)
 
 
 @cache
-def model(style):
+def load_style(style):
     source, added, _ = STYLES[style]
     backend = Tokenizer.from_str(files(SMOLLM).tokenizer_json)
     backend.add_tokens(list(added))
-    own = replace(
+    tokenizer_files = replace(
         files(SMOLLM), tokenizer_json=backend.to_str(), chat_template=source or files(SMOLLM).chat_template
     )
     sizes = {"max_input_tokens": 999, "max_total_tokens": 2000, "max_top_n_tokens": 0}
     limits = Limits(vocab_size=backend.get_vocab_size(), max_stop_sequences=4, **sizes)
-    validator = Validator(TextTokenizer(own.tokenizer_json), ChatWriter(own), limits)
-    return validator, LLTokenizer(own.tokenizer_json, eos_token=END)
+    validator = Validator(TextTokenizer(tokenizer_files.tokenizer_json), ChatWriter(tokenizer_files), limits)
+    return validator, LLTokenizer(tokenizer_files.tokenizer_json, eos_token=END)
 
 
-class Writer:
-    """Stands where the model would: it writes any token that the grammar admits."""
+class FakeModel:
+    """Replaces the model: it generates the tokens that a test gives it, if the grammar allows them."""
 
-    def __init__(self, style, stop=(), **offer):
-        validator, vocabulary = model(style)
-        valid = validator.validate(1, Chat(HI, offer_tools(TOOLS, **offer)), Options(stop=stop), Dialect())
+    def __init__(self, style, stop=(), **tool_options):
+        validator, vocabulary = load_style(style)
+        valid = validator.validate(
+            1, Chat(HI, offer_tools(TOOLS, **tool_options)), Options(stop=stop), Dialect()
+        )
         self.tokenizer = validator.tokenizer
         self.matcher = LLMatcher(vocabulary, valid.request.grammar, log_level=0)
-        self.answer = OutputProcessor(self.tokenizer, valid)
+        self.output = OutputProcessor(self.tokenizer, valid)
 
     def allowed(self):
         mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
@@ -122,7 +124,7 @@ class Writer:
         if not self.matcher.consume_token(token_id):
             return False
         reason = "eos_token" if token_id == END else None
-        self.answer.push(
+        self.output.push(
             Output(request_id=1, token=ScoredToken(id=token_id, logprob=0), finish_reason=reason)
         )
         return True
@@ -132,7 +134,7 @@ class Writer:
 
     @property
     def calls(self):
-        return [(call.name, call.arguments) for call in self.answer.calls]
+        return [(call.name, call.arguments) for call in self.output.calls]
 
 
 def written_calls(style):
@@ -142,46 +144,49 @@ def written_calls(style):
 
 
 @EACH_STYLE
-@pytest.mark.parametrize(("prose", "required"), [("", True), ("", False), ("I will do it.\n", False)])
-def test_calls_in_the_models_own_form_are_admitted_and_read(style, prose, required):
+@pytest.mark.parametrize(("content", "required"), [("", True), ("", False), ("I will do it.\n", False)])
+def test_calls_in_the_models_own_format_are_allowed_and_parsed(style, content, required):
     text, calls = written_calls(style)
-    writer = Writer(style, stop=("true",), required=required)
-    assert writer.write(prose + text)
-    assert (writer.answer.text, writer.calls) == (prose, calls)
-    deltas = [delta for piece in writer.answer.pieces for delta in piece.calls]
+    model = FakeModel(style, stop=("true",), required=required)
+    assert model.write(content + text)
+    assert model.output.text == content
+    assert model.calls == calls
+    deltas = [delta for piece in model.output.pieces for delta in piece.calls]
     for index, (_, arguments) in enumerate(calls):
         assert "".join(delta.arguments for delta in deltas if delta.index == index) == arguments
-    assert len({call.id for call in writer.answer.calls}) == len(calls)
+    assert len({call.id for call in model.output.calls}) == len(calls)
 
 
 @EACH_STYLE
-@pytest.mark.parametrize("prose", ['Use {"name": "Bob"} or <tool>, 🦉.', "", " ", "It ends in <tool_"])
-def test_prose_is_free_unless_a_call_is_required(style, prose):
-    writer = Writer(style)
-    assert writer.write(prose)
-    assert (writer.answer.text, writer.calls) == (prose, [])
-    assert not Writer(style, required=True).write(prose)
+@pytest.mark.parametrize("content", ['Use {"name": "Bob"} or <tool>, 🦉.', "", " ", "It ends in <tool_"])
+def test_any_text_is_allowed_unless_a_call_is_required(style, content):
+    model = FakeModel(style)
+    assert model.write(content)
+    assert model.output.text == content
+    assert model.calls == []
+    assert not FakeModel(style, required=True).write(content)
 
 
 @EACH_STYLE
-def test_a_call_that_breaks_the_offer_is_not_admitted(style):
+def test_a_call_that_violates_the_schema_or_the_tool_choice_is_rejected(style):
     text, calls = written_calls(style)
-    assert not Writer(style).write(text.replace("true", "7"))
-    assert not Writer(style).write(text.replace("true", 'true, "extra": 1'))
-    assert not Writer(style, only=["ping"], required=True).write(text)
-    assert Writer(style, parallel=False).write(text) == (len(calls) == 1)
+    assert not FakeModel(style).write(text.replace("true", "7"))
+    assert not FakeModel(style).write(text.replace("true", 'true, "extra": 1'))
+    assert not FakeModel(style, only=["ping"], required=True).write(text)
+    assert FakeModel(style, parallel=False).write(text) == (len(calls) == 1)
 
 
 @EACH_STYLE
-def test_whatever_the_grammar_admits_is_read_as_valid_calls(style):
+def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(style):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
     names = set()
     for seed in range(12):
-        writer, draw = Writer(style, required=True), random.Random(seed)
-        while writer.answer.ending is None:
-            assert writer.push(draw.choice(writer.allowed()))
-        assert (writer.answer.text, bool(writer.calls)) == ("", True)
-        for name, arguments in writer.calls:
+        model, rng = FakeModel(style, required=True), random.Random(seed)
+        while model.output.ending is None:
+            assert model.push(rng.choice(model.allowed()))
+        assert model.output.text == ""
+        assert model.calls
+        for name, arguments in model.calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
             names.add(name)
     assert names == set(schemas)
@@ -195,7 +200,7 @@ def history(arguments):
 
 @EACH_STYLE
 def test_the_prompt_shows_the_tools_the_calls_and_their_results(style):
-    render = model(style)[0].chat_writer.render
+    render = load_style(style)[0].chat_writer.render
     prompt = render(Chat(history(LAMP[1]), offer_tools(TOOLS, prompt="Be brief.")))
     for part in ('"maxLength": 6', LAMP[1], "The lamp glows.\n\nBe brief."):
         assert prompt.count(part.partition("\n")[0]) == 1
@@ -203,12 +208,15 @@ def test_the_prompt_shows_the_tools_the_calls_and_their_results(style):
     assert render(Chat(history({"on": True}))) == render(Chat(history(LAMP[1])))
 
 
-def test_a_template_that_knows_tools_gives_the_prompt_of_transformers():
+def test_a_template_that_supports_tools_renders_as_in_transformers():
     messages = history({"on": True})
     expected = reference(SMOLLM).apply_chat_template(
         messages, tools=TOOLS, chat_template=TAGGED, tokenize=False, add_generation_prompt=True
     )
-    assert model("tags as text")[0].chat_writer.render(Chat(history(LAMP[1]), offer_tools(TOOLS))) == expected
+    assert (
+        load_style("tags as text")[0].chat_writer.render(Chat(history(LAMP[1]), offer_tools(TOOLS)))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -226,12 +234,12 @@ def test_a_template_that_knows_tools_gives_the_prompt_of_transformers():
     ],
 )
 def test_a_bad_tool_is_refused_with_its_cause(tools, options, cause):
-    validator = model("tags as text")[0]
+    validator = load_style("tags as text")[0]
     with pytest.raises(ToolError, match=cause):
         validator.validate(1, Chat(HI, offer_tools(tools, **options)), Options(), Dialect())
 
 
-def test_tools_cannot_go_with_a_grammar():
+def test_tools_with_a_grammar_are_refused():
     options = Options(grammar=Grammar("regex", "a", "response_format"))
     with pytest.raises(ValidationError, match="`response_format` cannot go with `tools`"):
-        model("tags as text")[0].validate(1, Chat(HI, offer_tools(TOOLS)), options, Dialect())
+        load_style("tags as text")[0].validate(1, Chat(HI, offer_tools(TOOLS)), options, Dialect())

@@ -17,22 +17,22 @@ def turns(*contents):
 
 
 @pytest.fixture(scope="module")
-def learned():
-    """From a file to the text that each of its examples teaches."""
-    own = files(SMOLLM)
+def trained_text():
+    """Returns a function that reads a file, and gives the text that each example is trained on."""
+    tokenizer_files = files(SMOLLM)
     limits = Limits(
         vocab_size=49152, max_input_tokens=1, max_total_tokens=2, max_stop_sequences=0, max_top_n_tokens=0
     )
-    validator = Validator(TextTokenizer(own.tokenizer_json), ChatWriter(own), limits)
+    validator = Validator(TextTokenizer(tokenizer_files.tokenizer_json), ChatWriter(tokenizer_files), limits)
 
-    def read(content, most=200, truncate=False):
+    def read(content, max_tokens=200, truncate=False):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         return [
             [
                 "".join(map(validator.tokenizer.token_text, each.token_ids[start:end]))
                 for start, end in each.learned
             ]
-            for each in ExampleReader(validator, [2], most, truncate).read(content, "training_file")
+            for each in ExampleReader(validator, [2], max_tokens, truncate).read(content, "training_file")
         ]
 
     return read
@@ -57,8 +57,8 @@ def learned():
         ({"instruction": "Count", "input": None, "output": "One"}, ["One<|im_end|>\n"]),
     ],
 )
-def test_only_the_answers_are_learned(learned, record, texts):
-    assert learned(record) == [texts]
+def test_only_the_answers_are_trained_on(trained_text, record, texts):
+    assert trained_text(record) == [texts]
 
 
 LINE = json.dumps(PAIR, ensure_ascii=False)
@@ -76,8 +76,8 @@ LINE = json.dumps(PAIR, ensure_ascii=False)
         f"{json.dumps(PAIR, indent=2)}\r{LINE}".encode(),
     ],
 )
-def test_files_as_people_save_them(learned, content):
-    assert learned(content) == [[" two<|im_end|>"]] * 2
+def test_common_encodings_and_formats_are_read(trained_text, content):
+    assert trained_text(content) == [[" two<|im_end|>"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -98,15 +98,15 @@ def test_files_as_people_save_them(learned, content):
         ({"instruction": "a"}, 'answer is empty or missing: give .*"output"'),
     ],
 )
-def test_a_bad_record_is_reported_by_line(learned, content, message):
+def test_a_bad_record_is_reported_by_line(trained_text, content, message):
     with pytest.raises(ValidationError, match=message):
-        learned(content)
+        trained_text(content)
 
 
-def test_a_long_example_is_cut_only_if_that_is_asked_for(learned):
+def test_a_long_example_is_truncated_only_on_request(trained_text):
     record = {"prompt": "a b", "completion": " c d e"}
     with pytest.raises(ValidationError, match="6 tokens, and --max-training-tokens is 4"):
-        learned(record, 4)
-    assert learned(record, 4, truncate=True) == [[" c d"]]
+        trained_text(record, 4)
+    assert trained_text(record, 4, truncate=True) == [[" c d"]]
     with pytest.raises(ValidationError, match="no token to learn"):
-        learned(record, 2, truncate=True)
+        trained_text(record, 2, truncate=True)

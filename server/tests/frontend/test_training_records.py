@@ -1,4 +1,4 @@
-"""A record, as a trainer or an export writes it, gives the tokens and labels of its clean twin."""
+"""Tests that a record in any trainer's format gives the same tokens and labels as its canonical form."""
 
 import json
 from functools import cache
@@ -27,11 +27,11 @@ TEMPLATE = """\
 
 @cache
 def reader(template=TEMPLATE, name=SMOLLM):
-    own = replace(files(name), chat_template=template)
+    tokenizer_files = replace(files(name), chat_template=template)
     limits = Limits(
         vocab_size=49152, max_input_tokens=1, max_total_tokens=2, max_stop_sequences=0, max_top_n_tokens=0
     )
-    return ExampleReader(Validator(ours(name), ChatWriter(own), limits), [2], 1000, False)
+    return ExampleReader(Validator(ours(name), ChatWriter(tokenizer_files), limits), [2], 1000, False)
 
 
 def example(record, *settings):
@@ -68,7 +68,7 @@ JOINED = chat(user("Who?\n\nTom did."), assistant("Tom"))
 
 
 @pytest.mark.parametrize(
-    ("record", "clean"),
+    ("record", "canonical"),
     [
         (sharegpt(("system", "Be kind"), ("human", "Who?"), ("gpt", "Tom"), id="a"), chat(SYSTEM, *ONE)),
         (sharegpt(("Human:", "Who?"), ("gpt", "Tom"), system="Be kind", tools=""), chat(SYSTEM, *ONE)),
@@ -111,8 +111,8 @@ JOINED = chat(user("Who?\n\nTom did."), assistant("Tom"))
         ),
     ],
 )
-def test_a_record_trains_like_its_clean_twin(record, clean):
-    assert example(record) == example(clean)
+def test_a_record_trains_like_its_canonical_form(record, canonical):
+    assert example(record) == example(canonical)
 
 
 def function(name, **types):
@@ -132,7 +132,7 @@ CALLED = user("Rain?"), assistant(None, tool_calls=[nested(RAIN)]), RESULT, assi
 
 
 def as_arrow_writes(values):
-    """Objects at the same place in a column get the same keys, with null for those that they lacked."""
+    """Pads objects as Arrow does: those in one column get the same keys, with null for missing ones."""
     if any(isinstance(value, list) for value in values):
         filled = iter(as_arrow_writes([each for value in values for each in value or ()]))
         return [value and [next(filled) for _ in value] for value in values]
@@ -177,8 +177,8 @@ def test_tools_and_calls_train_like_openais(record):
 
 def test_calls_in_turns_of_their_own_join_the_assistants_turn():
     calls = ({"role": "tool_call", "content": json.dumps(each)} for each in (RAIN, ADD))
-    clean = chat(user("Rain?"), assistant("Wait", tool_calls=[nested(RAIN), nested(ADD)]))
-    assert example(chat(user("Rain?"), assistant("Wait"), *calls)) == example(clean)
+    canonical = chat(user("Rain?"), assistant("Wait", tool_calls=[nested(RAIN), nested(ADD)]))
+    assert example(chat(user("Rain?"), assistant("Wait"), *calls)) == example(canonical)
 
 
 def test_an_arrow_export_trains_like_the_records_that_it_was_made_from():
@@ -193,19 +193,21 @@ def test_an_arrow_export_trains_like_the_records_that_it_was_made_from():
     assert list(map(example, exported)) == list(map(example, records))
 
 
-def test_a_null_that_was_meant_stays():
+def test_an_intended_null_is_kept():
     tool = {"name": "f", "parameters": {"properties": {"a": {"default": None}}}}
     call = {"name": "f", "arguments": {"a": None}}
     found = text(example(chat(user("Go"), assistant(None, tool_calls=[call]), tools=[tool])).token_ids)
-    assert ('"default": null' in found, '{"a": null}' in found) == (True, True)
+    assert '"default": null' in found
+    assert '{"a": null}' in found
 
 
-def test_plain_text_is_learned_whole_with_one_start_and_one_end_token():
+def test_plain_text_is_trained_on_whole_with_one_start_and_one_end_token():
     found = example({"text": "hello a"}, None, BYTE_FALLBACK)
     assert list(found.token_ids) == [*ours(BYTE_FALLBACK).encode("hello a"), 2]
     assert found.learned == ((1, len(found.token_ids)),)
     token_ids = example({"text": "<s>hello a</s>"}, None, BYTE_FALLBACK).token_ids
-    assert (token_ids.count(1), token_ids.count(2)) == (1, 1)
+    assert token_ids.count(1) == 1
+    assert token_ids.count(2) == 1
 
 
 def test_reasoning_and_template_variables_reach_the_template():
@@ -250,7 +252,7 @@ def test_a_field_that_cannot_be_used_is_refused_by_name(record, name):
         example(record)
 
 
-def test_without_a_template_only_a_lone_question_is_learned():
+def test_without_a_template_only_a_single_question_is_accepted():
     record = {"instruction": "Who?", "context": "Tom did.", "response": "Tom"}
     assert text(example(record, None).token_ids) == "Who?\n\nTom did.\n\nTom<|im_end|>"
     with pytest.raises(ValidationError, match=r'no chat template.*"system"'):

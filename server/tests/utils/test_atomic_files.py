@@ -27,7 +27,9 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, mode, private):
     (tmp_path / "link").symlink_to(path)
     (tmp_path / ".file.draft").write_text("left by a crash")
     write_whole(tmp_path / "link", b"new", private=private)
-    assert (path.read_text(), mode_of(path), (tmp_path / "link").is_symlink()) == ("new", mode, True)
+    assert path.read_text() == "new"
+    assert mode_of(path) == mode
+    assert (tmp_path / "link").is_symlink()
     assert sorted(os.listdir(tmp_path)) == ["file", "link"]
 
 
@@ -54,7 +56,8 @@ def test_a_replaced_folder_keeps_its_modes(tmp_path):
     (folder / "kept").chmod(0o640)
     write_folder(folder, {"kept": b"2"}, private=True)
     assert [mode_of(folder), mode_of(folder / "kept")] == [0o750, 0o640]
-    assert (os.listdir(tmp_path), os.listdir(folder)) == (["folder"], ["kept"])
+    assert os.listdir(tmp_path) == ["folder"]
+    assert os.listdir(folder) == ["kept"]
 
 
 def test_the_content_is_synced_before_the_rename_and_the_folder_after_it(tmp_path, monkeypatch):
@@ -68,7 +71,7 @@ def test_the_content_is_synced_before_the_rename_and_the_folder_after_it(tmp_pat
     assert synced == [(".file.draft", False), (tmp_path.name, True)]
 
 
-def test_a_failed_write_leaves_the_old_content_and_no_draft(tmp_path, monkeypatch):
+def test_a_failed_write_leaves_the_old_content_and_no_temporary_file(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

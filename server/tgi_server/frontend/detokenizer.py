@@ -1,4 +1,4 @@
-"""Token ids to text, one at a time and at a constant cost."""
+"""Incremental detokenization: turns generated token ids into text, at a constant cost for each token."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _MAX_INCOMPLETE_BYTES = 3
 
 
 class Detokenizer:
-    """The pieces join to the text that follows `context`. Special tokens add nothing."""
+    """Decodes the tokens that follow `context`, one at a time. Special tokens produce no text."""
 
     def __init__(self, tokenizer: TextTokenizer, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
@@ -22,19 +22,19 @@ class Detokenizer:
             self.push(token_id)
 
     def push(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Returns the characters that this token completes."""
         if token_id in self._tokenizer.special_tokens:
             return ""
         data = self._tokenizer.token_bytes(token_id)
         if self._at_start and data:
             self._at_start = False
-            data = self._tokenizer.opening_bytes(token_id)
+            data = self._tokenizer.first_token_bytes(token_id)
         data = self._incomplete + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._incomplete = data[used:]
         return text
 
     def flush(self) -> str:
-        """U+FFFD if the text ends inside a character."""
+        """Returns U+FFFD if the text ends inside a character, and otherwise an empty string."""
         data, self._incomplete = self._incomplete, b""
         return data.decode(errors="replace")

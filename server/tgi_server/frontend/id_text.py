@@ -1,4 +1,4 @@
-"""Token ids written as text, such as `15496,11,995`: the form of SKIP_TOKENIZER_IN_TGI."""
+"""Parses and formats token ids as text, such as `15496,11,995`, for SKIP_TOKENIZER_IN_TGI."""
 
 import re
 from collections.abc import Iterable

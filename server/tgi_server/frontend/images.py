@@ -1,4 +1,4 @@
-"""Images in a prompt: finding them, and putting their tokens in their place."""
+"""Extracts the images from a prompt, and expands their markers into image tokens."""
 
 import base64
 import hashlib
@@ -13,19 +13,24 @@ from tgi_server.frontend.chat.prompt import Chat
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Image
 
-# TGI's form. Without a bracket inside, a search stays linear in the text's length.
-_MARKDOWN = re.compile(r"!\[\]\(([^()]*)\)")
+# TGI's prompts embed images as Markdown. Excluding brackets keeps the search linear in the text's length.
+_MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
 
 
 class SeenImage(NamedTuple):
+    """An image file that the engine has inspected, and its tokens."""
+
     data: bytes
-    token_ids: Sequence[int]  # that stand for it
+    token_ids: Sequence[int]  # the tokens that replace its marker in the prompt
 
 
 def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
-    """The prompt with a marker for each image, and their sources. Without a marker, Markdown is text."""
+    """Returns the prompt with `marker` in place of each image, and the images' sources.
+
+    A text-only model has an empty marker. Markdown then stays text, and an image part is refused.
+    """
     if isinstance(prompt, str) and marker:
-        pieces = _MARKDOWN.split(prompt)
+        pieces = _MARKDOWN_IMAGE.split(prompt)
         return marker.join(pieces[::2]), pieces[1::2]
     if not isinstance(prompt, Chat):
         return prompt, []
@@ -42,7 +47,7 @@ def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
                     "and this model takes no images"
                 )
             sources.append(part["image_url"]["url"])
-            # A template reads the type, or else it is given the text.
+            # A template that accepts parts reads the type, and any other gets the marker as text.
             yield {"type": "image", "text": marker}
 
     messages = [
@@ -54,15 +59,15 @@ def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
     return replace(prompt, messages=messages), sources
 
 
-def check_count(sources: Sequence[Any], most: int) -> None:
-    if len(sources) > most:
+def check_count(sources: Sequence[Any], max_images: int) -> None:
+    if len(sources) > max_images:
         raise ValidationError(
-            f"a prompt must have at most {most} images (--max-images). Given: {len(sources)}"
+            f"a prompt must have at most {max_images} images (--max-images). Given: {len(sources)}"
         )
 
 
 def read_data_url(url: str) -> bytes:
-    """Takes either alphabet of base64, wrapped or unpadded, and percent-encoding, as RFC 2397 has it."""
+    """Decodes an RFC 2397 data URL: percent-encoded, or in either base64 alphabet, wrapped or unpadded."""
     header, _, content = url.partition(",")
     try:
         data = unquote_to_bytes(content)
@@ -76,25 +81,29 @@ def read_data_url(url: str) -> bytes:
 
 
 def with_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int, marker: str) -> list[int]:
+    """Returns the ids with each image's marker replaced by that image's tokens."""
     if (count := ids.count(marker_id)) != len(images):
         raise ValidationError(
             f"the prompt has {len(images)} images, and {marker} {count} times: that marker cannot also be in "
             "the text, and an image must be in a turn where the chat template shows it"
         )
-    left = iter(images)
+    remaining = iter(images)
     return [
-        each for token_id in ids for each in (next(left).token_ids if token_id == marker_id else (token_id,))
+        each
+        for token_id in ids
+        for each in (next(remaining).token_ids if token_id == marker_id else (token_id,))
     ]
 
 
 def place_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int) -> Iterator[Image]:
-    places = [place for place, token_id in enumerate(ids) if token_id == marker_id]
+    """Yields each image with the positions of its placeholder tokens in the expanded prompt."""
+    positions = [position for position, token_id in enumerate(ids) if token_id == marker_id]
     counts = [image.token_ids.count(marker_id) for image in images]
     for image, count in zip(images, counts, strict=True):
-        yield Image(data=image.data, places=tuple(places[:count]))
-        del places[:count]
+        yield Image(data=image.data, places=tuple(positions[:count]))
+        del positions[:count]
 
 
 def salt_of(images: Sequence[SeenImage]) -> str:
-    """Two images of one size have the same tokens, and must not share cache blocks."""
+    """Returns a prefix cache salt, since two images of one size have the same tokens but not the same KV."""
     return "".join(hashlib.sha256(image.data).hexdigest() for image in images)

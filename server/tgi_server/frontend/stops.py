@@ -1,10 +1,10 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Holds back the text that may yet turn out to begin a stop string.
+    """Finds stop strings in streamed text, and holds back any text that may be the start of one.
 
     The match that ends first wins, so the result does not depend on how the text was split.
     """
@@ -16,7 +16,10 @@ class StopMatcher:
         self.matched = False
 
     def push(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+        """Returns the text that is now known to come before any stop string.
+
+        With `includes_match`, the text that completes a match also includes the stop string.
+        """
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
@@ -24,17 +27,18 @@ class StopMatcher:
             self._held = ""
             end, start = min(matches)
             return text[: end if self._includes_match else start]
-        cut = min((_unfinished_match(text, stop) for stop in self._stops), default=len(text))
+        cut = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
+        """Returns the text that was held back."""
         held, self._held = self._held, ""
         return held
 
 
-def _unfinished_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+def _partial_match_start(text: str, stop: str) -> int:
+    """Returns the start of the longest suffix of `text` that is a prefix of `stop`, or the text's length."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

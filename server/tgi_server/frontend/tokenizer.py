@@ -1,4 +1,4 @@
-"""Text to token ids, and each token id to the bytes that it stands for."""
+"""The tokenizer: encodes text as token ids, and maps each token id to its bytes."""
 
 import re
 import threading
@@ -13,12 +13,12 @@ from tgi_server.protocol.errors import require_unicode
 
 REPLACEMENT_CHARACTER = "\ufffd"
 
-_COARSE_CUT_TOKENS = 4096
+_COARSE_TRUNCATION_TOKENS = 4096
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Span(NamedTuple):
-    """A token, and the part of the text that it came from. The offsets count UTF-8 bytes."""
+class TokenSpan(NamedTuple):
+    """A token and the part of the text that it came from. The offsets count UTF-8 bytes."""
 
     id: int
     text: str
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 
 class TextTokenizer:
-    """Safe to share between threads."""
+    """A thread-safe wrapper of a `tokenizers.Tokenizer`, which encodes escaped control tokens as text."""
 
     def __init__(self, tokenizer_json: str) -> None:
         self._backend = Tokenizer.from_str(tokenizer_json)
@@ -42,7 +42,7 @@ class TextTokenizer:
             if token.special
         }
         self._bytes_by_id = {token_id: name.encode() for token_id, name in self.special_tokens.items()}
-        # Decoders treat both ends of a text specially, so a token is read between two plain ones.
+        # Decoders treat both ends of a text specially, so a token is decoded between two plain ones.
         self._anchor: list[int] = self.encode("a", add_special_tokens=False)[-1:]
         self._length_before = len(self._backend.decode(self._anchor))
         self._length_after = len(self._backend.decode(self._anchor * 2)) - self._length_before
@@ -53,13 +53,15 @@ class TextTokenizer:
         The tokens that the tokenizer adds, such as a start token, count among them and are always kept.
         """
         backend = self._backend_for(text)
-        # Only the batch calls release the interpreter lock, which other threads need meanwhile.
+        # Only the batch calls release the GIL, which other threads need meanwhile.
         if truncate is None:
             return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         encoding = backend.encode_batch_fast([text], add_special_tokens=False)[0]
-        room = max(truncate - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0), 0)
-        # What is cut off is kept in pieces of the new length, so a long text is first cut into few of them.
-        for length in (max(room, _COARSE_CUT_TOKENS), room):
+        max_length = max(
+            truncate - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0), 0
+        )
+        # Truncation keeps the overflow in pieces of the new length, so a coarse pass bounds their number.
+        for length in (max(max_length, _COARSE_TRUNCATION_TOKENS), max_length):
             encoding.truncate(length, direction="left")
         return backend.post_process(encoding, add_special_tokens=add_special_tokens).ids
 
@@ -75,25 +77,27 @@ class TextTokenizer:
 
         return encoding.ids, [(unescaped(start), unescaped(stop)) for start, stop in encoding.offsets]
 
-    def spans(self, text: str, *, add_special_tokens: bool = True) -> list[Span]:
+    def spans(self, text: str, *, add_special_tokens: bool = True) -> list[TokenSpan]:
         ids, offsets = self.encode_with_offsets(text, add_special_tokens=add_special_tokens)
         text = unescape(text)
         byte_offsets = [0, *accumulate(len(character.encode()) for character in text)]
         return [
-            Span(token_id, text[start:stop], byte_offsets[start], byte_offsets[stop])
+            TokenSpan(token_id, text[start:stop], byte_offsets[start], byte_offsets[stop])
             for token_id, (start, stop) in zip(ids, offsets, strict=True)
         ]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text: perhaps part of a character, or, for an id that
-        only the model's padded vocabulary has, nothing."""
+        """Returns the bytes that the token adds in the middle of a text, which may be part of a character.
+
+        An id that exists only in the model's padded vocabulary has no bytes.
+        """
         data = self._bytes_by_id.get(token_id)
         if data is None:
-            data = self._bytes_by_id[token_id] = self._read_bytes(token_id)
+            data = self._bytes_by_id[token_id] = self._decode_token(token_id)
         return data
 
-    def opening_bytes(self, token_id: int) -> bytes:
-        """What the token adds at the very start, where sentencepiece drops the space of a word."""
+    def first_token_bytes(self, token_id: int) -> bytes:
+        """Returns the token's bytes at the start of a text, where sentencepiece drops a leading space."""
         text = self._backend.decode([token_id])
         return self.token_bytes(token_id) if REPLACEMENT_CHARACTER in text else text.encode()
 
@@ -110,23 +114,25 @@ class TextTokenizer:
                 self._escape_backend = Tokenizer.from_str(tokenizer_for_escapes(self._backend.to_str()))
             return self._escape_backend
 
-    def _read_bytes(self, token_id: int) -> bytes:
-        framed = self._backend.decode([*self._anchor, token_id, *self._anchor])
-        text = framed[self._length_before : len(framed) - self._length_after]
+    def _decode_token(self, token_id: int) -> bytes:
+        decoded = self._backend.decode([*self._anchor, token_id, *self._anchor])
+        text = decoded[self._length_before : len(decoded) - self._length_after]
         if REPLACEMENT_CHARACTER in text:
-            spelling = str(self._backend.id_to_token(token_id))
-            if match := _BYTE_FALLBACK_TOKEN.fullmatch(spelling):
+            token = str(self._backend.id_to_token(token_id))
+            if match := _BYTE_FALLBACK_TOKEN.fullmatch(token):
                 return bytes.fromhex(match[1])
-            if all(letter in _BYTE_BY_LETTER for letter in spelling):
-                return bytes(_BYTE_BY_LETTER[letter] for letter in spelling)
+            if all(character in _BYTE_BY_CHARACTER for character in token):
+                return bytes(_BYTE_BY_CHARACTER[character] for character in token)
         return text.encode()
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a visible byte as itself, and the others in order from U+0100."""
+    """Returns byte-level BPE's alphabet: a visible byte is itself, and the others count up from U+0100."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+    return {chr(byte): byte for byte in visible} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
 
 
-_BYTE_BY_LETTER = _byte_level_alphabet()
+_BYTE_BY_CHARACTER = _byte_level_alphabet()

@@ -14,49 +14,49 @@ PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
     """Replaces the file atomically, and syncs it and its folder.
 
-    An existing file keeps its owner and permissions, and a link keeps pointing to it. A new file is
-    for its owner alone if `private`, and otherwise follows the umask.
+    An existing file keeps its owner and permissions, and a symlink keeps pointing to it. A new file is
+    readable only by its owner if `private`, and otherwise follows the umask.
     """
     path = path.resolve()
-    draft = draft_of(path)
-    draft.unlink(missing_ok=True)
+    temporary = draft_of(path)
+    temporary.unlink(missing_ok=True)
     try:
-        with new_file(draft, private=private, replaces=path) as file:
+        with new_file(temporary, private=private, replaces=path) as file:
             file.write(content)
-        draft.replace(path)
+        temporary.replace(path)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
     sync(path.parent)
 
 
 def write_folder(path: Path, files: Mapping[str, bytes], *, private: bool = False) -> None:
     """Makes the folder appear with all of its files or not at all. Permissions are as in `write_whole`."""
-    draft, old = draft_of(path), path.with_name(f".{path.name}.old")
+    temporary, old = draft_of(path), path.with_name(f".{path.name}.old")
     make_folder(path.parent, private=private)
-    for leftover in (draft, old):
+    for leftover in (temporary, old):
         shutil.rmtree(leftover, ignore_errors=True)
     try:
-        draft.mkdir(PRIVATE_FOLDER if private else 0o777)
-        _copy_permissions(path, draft)
+        temporary.mkdir(PRIVATE_FOLDER if private else 0o777)
+        _copy_permissions(path, temporary)
         for name, content in files.items():
-            with new_file(draft / name, private=private, replaces=path / name) as file:
+            with new_file(temporary / name, private=private, replaces=path / name) as file:
                 file.write(content)
-        sync(draft)
+        sync(temporary)
         if path.exists():
             path.rename(old)
-        draft.rename(path)
+        temporary.rename(path)
     except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
         raise
     sync(path.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
 def append_lines(path: Path, lines: Iterable[bytes]) -> None:
-    """Adds lines to a private log, and syncs them.
+    """Appends lines to a private log, and syncs them.
 
-    Each line starts with its line break, so that one that a crash has cut short harms no other.
+    Each line starts with its line break, so a line that a crash has truncated does not damage the next.
     """
     is_new = not path.exists()
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, PRIVATE_FILE), "ab") as file:
@@ -105,7 +105,7 @@ def sync(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """Returns the name under which `path` is written until it is complete."""
+    """Returns the temporary name under which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.draft")
 
 

@@ -14,7 +14,7 @@ _SLOW_NICENESS = 5
 
 
 def run_in_background(work: Callable[..., ResultT], *arguments: object) -> "Future[ResultT]":
-    """Starts a thread for this work alone: in a pool, a few slow jobs would hold up all the quick ones.
+    """Runs `work` in a new thread, because in a pool a few slow jobs would hold up all the quick ones.
 
     Work that turns out to be slow gets a lower priority. The caller bounds the number of jobs.
     """

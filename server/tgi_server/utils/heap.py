@@ -1,4 +1,4 @@
-"""glibc keeps what a burst has freed, which looks like a leak and counts against a container's limit."""
+"""Returns freed heap memory to the operating system."""
 
 import ctypes
 
@@ -6,5 +6,6 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def return_free_memory() -> None:
+    """Trims glibc's heap, which otherwise keeps freed memory that counts against a container's limit."""
     if _trim is not None:
         _trim(0)

@@ -1,4 +1,4 @@
-"""Turns a Pillow image of any mode into what a person sees of it."""
+"""Converts a Pillow image of any mode to upright RGB."""
 
 import numpy as np
 import PIL.Image
@@ -17,13 +17,13 @@ def to_upright_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
         return image if image.mode == "RGB" else image.convert("RGB")
     # Pillow converts premultiplied grey only to its plain form.
     colours = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    page = PIL.Image.new("RGB", image.size, "white")
-    page.paste(colours, mask=colours)
-    return page
+    background = PIL.Image.new("RGB", image.size, "white")
+    background.paste(colours, mask=colours)
+    return background
 
 
 def _to_eight_bits(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's own conversion clips deep grey at 255, which makes nearly all of it white."""
+    """Scales 16-bit or 32-bit grey to 8 bits. Pillow would clip it at 255, which is white."""
     values = np.asarray(image)
     levels = np.nan_to_num(values.astype(np.float32), copy=False)
     # The 32-bit modes state no range, so they get the smallest usual one that holds their values.

@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Memory helpers: parsing and formatting byte counts such as `96GiB`."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""How the launcher's children get their settings, and why none outlives it."""
+"""The child's side of supervision: it reads its arguments, reports failures and exits with the launcher."""
 
 import faulthandler
 import logging
@@ -21,32 +21,32 @@ logger = logging.getLogger("tgi_launcher")
 
 # The child has logged the cause and the fix, so the launcher adds nothing.
 EXPLAINED_FAILURE = 2
-# To an engine that has stalled: print where each thread is.
+# This makes a stalled engine print the stack of each thread.
 DUMP_SIGNAL = signal.SIGUSR1
-# To the router: no engine will come back.
+# This tells the router that no engine will be restarted.
 ABANDON_SIGNAL = signal.SIGUSR2
 # llguidance recurses deeply, in the router's threads and in the engine's.
 THREAD_STACK_BYTES = 16 * 2**20
 
 
 class Rendezvous(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a replica's ranks find each other: in a private file, or across hosts at the first one's port."""
+    """Where the ranks of a replica find each other."""
 
-    path: str = ""
-    host: str = ""
+    path: str = ""  # a private file, for ranks that the launcher starts itself
+    host: str = ""  # the address of rank 0, on Ray
     port: int = 0
-    own_host: str | None = None
+    own_host: str | None = None  # the address of this rank, on Ray
 
 
 class ChildArguments(msgspec.Struct, frozen=True, kw_only=True):
-    """One JSON line on a child's standard input, which, unlike its arguments, other users cannot read."""
+    """A child's arguments. They arrive as JSON on its standard input, which other users cannot read."""
 
     config: Config
     rank_info: RankInfo = SINGLE_RANK
     rendezvous: Rendezvous = Rendezvous()
-    heartbeat_fds: tuple[int, ...] = ()  # an engine's own; for the router, each replica's
-    http_socket_fds: tuple[int, ...] = ()  # the router's: bound and listening, one for each address
-    metrics_socket_fds: tuple[int, ...] = ()  # likewise, for --prometheus-port
+    heartbeat_fds: tuple[int, ...] = ()  # an engine gets its own, and the router gets every replica's
+    http_socket_fds: tuple[int, ...] = ()  # the router's listening sockets, one for each address
+    metrics_socket_fds: tuple[int, ...] = ()  # the same for --prometheus-port
 
     @property
     def descriptors(self) -> list[int]:
@@ -54,6 +54,7 @@ class ChildArguments(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run_child(main: Callable[[ChildArguments], None]) -> None:
+    """Sets up signals, logging and tracing, and runs `main`. Any exception ends the process at once."""
     threading.stack_size(THREAD_STACK_BYTES)
     # A terminal or a service manager may signal every process, and the launcher decides who stops when.
     for number in (signal.SIGINT, signal.SIGHUP):
@@ -86,7 +87,7 @@ def run_child(main: Callable[[ChildArguments], None]) -> None:
 
 
 def _exit_with_launcher() -> None:
-    """The launcher holds the other end of standard input for as long as it needs this child."""
+    """Exits when standard input closes, which means that the launcher has died or wants this child to end."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     tracing.flush()

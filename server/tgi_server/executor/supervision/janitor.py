@@ -1,7 +1,7 @@
-"""A small process that outlives the launcher by a moment, and clears away what a killed one leaves.
+"""The reaper is a small process that outlives the launcher, and cleans up even if that was killed.
 
-It reads a list of leftovers on each line of its standard input, and acts on the last when that ends.
-It runs as a script, with nothing but the standard library.
+Each line of its standard input lists the folder, the symlink and the process groups to remove, and it acts on
+the last line when the input ends. It runs as a script, and so imports only the standard library.
 """
 
 import contextlib
@@ -14,36 +14,38 @@ import sys
 
 
 class Janitor:
+    """Starts the reaper process, and keeps its list of process groups up to date."""
+
     def __init__(self, folder: str, link: str) -> None:
         self._paths = folder, link
-        self._groups: set[int] = set()
+        self._process_groups: set[int] = set()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
-        self._tell()
+        self._send_state()
 
-    def watch(self, group: int) -> None:
-        self._groups.add(group)
-        self._tell()
+    def register(self, process_group: int) -> None:
+        self._process_groups.add(process_group)
+        self._send_state()
 
-    def forget(self, group: int) -> None:
-        """Its number may soon be another's."""
-        self._groups.discard(group)
-        self._tell()
+    def unregister(self, process_group: int) -> None:
+        """Removes a process group that has ended, since its id may soon be reused."""
+        self._process_groups.discard(process_group)
+        self._send_state()
 
     def close(self) -> None:
         self._process.communicate()
 
-    def _tell(self) -> None:
+    def _send_state(self) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps([*self._paths, list(self._groups)]).encode() + b"\n")
+            self._process.stdin.write(json.dumps([*self._paths, list(self._process_groups)]).encode() + b"\n")
 
 
-def _clear_away(folder: str, link: str, groups: list[int]) -> None:
-    for group in groups:
+def _clean_up(folder: str, link: str, process_groups: list[int]) -> None:
+    for process_group in process_groups:
         with contextlib.suppress(OSError):
-            os.killpg(group, signal.SIGKILL)
+            os.killpg(process_group, signal.SIGKILL)
     with contextlib.suppress(OSError):
         if os.path.dirname(os.readlink(link)) == folder:
             os.unlink(link)
@@ -55,4 +57,4 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if lines := sys.stdin.readlines():
-        _clear_away(*json.loads(lines[-1]))
+        _clean_up(*json.loads(lines[-1]))

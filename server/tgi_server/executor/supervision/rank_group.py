@@ -1,4 +1,4 @@
-"""One life of a replica: its ranks' processes, which start together and end together."""
+"""The rank processes of one replica, which start together and end together."""
 
 import contextlib
 import signal
@@ -20,52 +20,57 @@ from tgi_server.executor.supervision.janitor import Janitor
 from tgi_server.protocol.heartbeat import open_page
 
 
-class Group(Protocol):
-    def poll(self) -> int | None:
-        """An exit status, once any rank has ended."""
+class RankGroup(Protocol):
+    """One run of a replica's ranks, locally or on Ray. A restart creates a new group."""
 
-    def processor_seconds(self) -> float: ...
+    def poll(self) -> int | None:
+        """Returns an exit code once any rank has ended."""
+
+    def cpu_seconds(self) -> float:
+        """Returns the CPU time that all ranks have used."""
 
     def is_stopped(self) -> bool:
-        """Says whether a signal such as SIGSTOP has suspended any rank."""
+        """Returns whether a signal such as SIGSTOP has suspended any rank."""
 
-    def dump(self) -> None:
-        """Has each rank print where its threads are."""
+    def dump_stacks(self) -> None:
+        """Makes each rank print the stacks of its threads."""
 
     def kill(self) -> None: ...
 
     def close(self, flush_seconds: float = 0) -> None: ...
 
 
-class LocalGroup:
+class LocalRankGroup:
+    """A replica's ranks as child processes on this host."""
+
     def __init__(
-        self, module: str, folder: str, janitor: Janitor, replica: int, page: int, config: Config
+        self, module: str, folder: str, reaper: Janitor, replica: int, heartbeat_fd: int, config: Config
     ) -> None:
         config = launch_adapters.with_copies(folder, config)
         self._path = Path(folder, f"ranks{replica}")
-        open_page(page).address = f"unix:{folder}/engine{replica or ''}".encode()
+        open_page(heartbeat_fd).address = f"unix:{folder}/engine{replica or ''}".encode()
         rendezvous = Rendezvous(path=str(self._path))
         self._children = [
             Child(
                 module,
                 ChildArguments(
-                    config=config, rank_info=rank_info, rendezvous=rendezvous, heartbeat_fds=(page,)
+                    config=config, rank_info=rank_info, rendezvous=rendezvous, heartbeat_fds=(heartbeat_fd,)
                 ),
-                janitor,
+                reaper,
             )
             for rank_info in ParallelLayout.of(config).rank_infos(replica)
         ]
 
     def poll(self) -> int | None:
-        return most_telling(child.process.poll() for child in self._children)
+        return primary_exit_code(child.process.poll() for child in self._children)
 
-    def processor_seconds(self) -> float:
-        return sum(child.processor_seconds() for child in self._children)
+    def cpu_seconds(self) -> float:
+        return sum(child.cpu_seconds() for child in self._children)
 
     def is_stopped(self) -> bool:
         return any(child.is_stopped() for child in self._children)
 
-    def dump(self) -> None:
+    def dump_stacks(self) -> None:
         for child in self._children:
             child.process.send_signal(DUMP_SIGNAL)
 
@@ -75,7 +80,7 @@ class LocalGroup:
 
     def close(self, flush_seconds: float = 0) -> None:
         if flush_seconds:
-            self._children[0].dismiss()
+            self._children[0].request_exit()
             self._children[0].wait(flush_seconds)
         self.kill()
         for child in self._children:
@@ -85,8 +90,8 @@ class LocalGroup:
                 path.unlink()
 
 
-def most_telling(codes: Iterable[int | None]) -> int | None:
-    """When several ranks have ended, most have only followed the first."""
+def primary_exit_code(codes: Iterable[int | None]) -> int | None:
+    """Returns the exit code that best explains a failure, since most ranks only follow the first to end."""
     ended = [code for code in codes if code is not None]
     return max(
         ended, key=lambda code: (code == EXPLAINED_FAILURE, code == -signal.SIGKILL, code < 0), default=None

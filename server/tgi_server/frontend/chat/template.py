@@ -1,4 +1,4 @@
-"""Chat templates, rendered in a sandbox to the text that transformers renders."""
+"""Renders Jinja chat templates in a sandbox, to the same text as transformers."""
 
 import json
 import time
@@ -19,7 +19,9 @@ from tgi_server.protocol.errors import TemplateError, ValidationError
 
 Message = Mapping[str, Any]  # `content` is a string, or a list of {"type": "text", "text": ...}
 
-# The processor time that one rendering may take. Real templates take milliseconds for the longest context.
+SYSTEM_ROLES = ("system", "developer")
+
+# The CPU time that one rendering may take. Real templates take milliseconds for the longest context.
 MAX_SECONDS = 3.0
 MAX_CHARACTERS = 2**26
 
@@ -31,50 +33,53 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class TemplateLimitError(TemplateError):
-    """The template did not finish within its time or its length."""
+    """The template exceeded its time limit or its length limit."""
 
 
 class ChatTemplate:
-    """A missing or broken template fails chat requests, and leaves the rest of the server working."""
+    """A model's compiled chat template.
+
+    If the template is missing or broken, only `render` fails, so the rest of the server keeps working.
+    """
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self._special_tokens = special_tokens
         self._template: jinja2.Template | None = None
-        self._problem = "this model has no chat template; send a plain prompt instead"
+        self._error = "this model has no chat template; send a plain prompt instead"
         if source is not None:
             try:
                 self._template = _compile(source)
             except jinja2.TemplateError as error:
-                self._problem = f"the model's chat template does not compile: {error}"
-        self.shows_documents = "documents" in (source or "")
-        self._knows_developer = "developer" in (source or "")
+                self._error = f"the model's chat template does not compile: {error}"
+        self.supports_documents = "documents" in (source or "")
+        self._supports_developer = "developer" in (source or "")
         # A template that was written for tools may loop over them without a check.
         self._no_tools: list[Any] | None = None
         try:
             self._render([{"role": "user", "content": _PROBE}], True)
         except TemplateError as error:
             self._no_tools = [] if isinstance(error.__cause__, TypeError) else None
-        self._reads_strings = self._reads(_PROBE)
-        self._reads_parts = self._reads([{"type": "text", "text": _PROBE}])
+        self._accepts_strings = self._accepts(_PROBE)
+        self._accepts_parts = self._accepts([{"type": "text", "text": _PROBE}])
 
     def render(
         self, messages: Sequence[Message], /, *, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
-        """The result has its special tokens: tokenize it without adding any."""
+        """Returns the prompt with its special tokens, so the tokenizer must add none."""
         if not messages:
             raise ValidationError("`messages` cannot be empty")
         return self._render(
             [self._adapt(message) for message in messages], add_generation_prompt, **variables
         )
 
-    def with_known_role(self, message: Message) -> Message:
-        """`developer` is OpenAI's newer name for `system`, which few templates have heard of."""
-        is_unknown = message["role"] == "developer" and not self._knows_developer
+    def normalize_role(self, message: Message) -> Message:
+        """Replaces `developer`, OpenAI's newer name for `system`, unless the template supports it."""
+        is_unknown = message["role"] == "developer" and not self._supports_developer
         return {**message, "role": "system"} if is_unknown else message
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
         if self._template is None:
-            raise TemplateError(self._problem)
+            raise TemplateError(self._error)
         _deadline.set(time.thread_time() + time_limit.get())
         pieces, length = [], 0
         try:
@@ -86,14 +91,15 @@ class ChatTemplate:
             ):
                 pieces.append(piece)
                 if (length := length + len(piece)) > MAX_CHARACTERS:
-                    raise _beyond_limit(f"{MAX_CHARACTERS} characters")
+                    raise _limit_error(f"{MAX_CHARACTERS} characters")
         except TemplateLimitError:
             raise
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateError(unescape(str(error)) or type(error).__name__) from error
         return "".join(pieces)
 
-    def _reads(self, content: Any) -> bool:
+    def _accepts(self, content: Any) -> bool:
+        """Returns whether the template renders content of this form correctly."""
         try:
             text = self._render([{"role": "user", "content": content}], True)
         except TemplateError:
@@ -102,18 +108,27 @@ class ChatTemplate:
         return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"}}' not in text
 
     def _adapt(self, message: Message) -> Message:
-        """Give the content the form that the template reads. Templates test for keys, so nulls go."""
+        """Converts the content to the form that the template accepts.
+
+        It also drops null fields, because templates test whether a key is present.
+        """
         adapted = {key: value for key, value in message.items() if value is not None}
         content = adapted.get("content")
-        if isinstance(content, list) and not self._reads_parts:
-            adapted["content"] = "".join(part["text"] for part in content)
-        elif isinstance(content, str) and self._reads_parts and not self._reads_strings:
+        if isinstance(content, list) and not self._accepts_parts:
+            adapted["content"] = message_text(adapted)
+        elif isinstance(content, str) and self._accepts_parts and not self._accepts_strings:
             adapted["content"] = [{"type": "text", "text": content}]
         return adapted
 
 
+def message_text(message: Message) -> str:
+    """Returns the text of a message, whether its content is a string, a list of parts or missing."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and here only renders its body."""
+    """Supports transformers' `{% generation %}` tag, by rendering only its body."""
 
     tags = {"generation"}  # noqa: RUF012 - jinja declares this attribute
 
@@ -123,7 +138,7 @@ class _GenerationTag(Extension):
 
 
 def _compile(source: str) -> jinja2.Template:
-    """A thread cannot be stopped from outside, so each loop and macro is made to check the deadline."""
+    """Compiles a template whose loops and macros check the deadline, as a thread cannot be interrupted."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -137,13 +152,13 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(tree)
 
 
-@jinja2.pass_context  # which keeps jinja from folding the call into a constant
+@jinja2.pass_context  # this keeps Jinja from folding the call into a constant
 def _check_deadline(context: Context, value: None) -> None:
     if time.thread_time() > _deadline.get():
-        raise _beyond_limit(f"{time_limit.get():g} s")
+        raise _limit_error(f"{time_limit.get():g} s")
 
 
-def _beyond_limit(limit: str) -> TemplateLimitError:
+def _limit_error(limit: str) -> TemplateLimitError:
     return TemplateLimitError(
         f"the model's chat template did not finish this chat within {limit}: send fewer messages, "
         "or correct the template"
@@ -151,7 +166,7 @@ def _beyond_limit(limit: str) -> TemplateLimitError:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson`, which sorts keys and escapes HTML, unlike the models' training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 

@@ -1,1 +1,1 @@
-"""Users' data files: training data, batch input and prompts. docs/data-files.md describes them."""
+"""Readers for training data, batch input and prompt files. docs/data-files.md describes their formats."""

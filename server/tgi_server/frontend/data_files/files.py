@@ -1,4 +1,4 @@
-"""The one reader of data files: from bytes to records."""
+"""Detects a data file's encoding and format, and splits it into records."""
 
 import json
 import logging
@@ -14,8 +14,8 @@ from tgi_server.protocol.errors import ConfigError, ValidationError
 
 logger = logging.getLogger(__name__)
 
-# For a file without a byte-order mark, in this order. Statistical detection misreads short Western text.
-_UNMARKED_ENCODINGS = ["utf-8", "windows-1252"]
+# These are tried in order, because statistical detection misreads short Western text.
+_ENCODINGS_WITHOUT_BOM = ["utf-8", "windows-1252"]
 # Western text has neither UTF-8's sequences for accents and quotes nor whole words of accented letters.
 _NOT_WESTERN = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\xc0-\xff](?:[\xc0-\xff]{4}|[\x80-\xff]{5})")
 # Workbooks, Parquet, Arrow and compressed files all have such a byte in their signatures.
@@ -43,9 +43,9 @@ def read_file(path: Path, flag: str) -> list[Record]:
 
 
 def read_records(content: bytes, name: str | None = None) -> Iterator[Record]:
-    """Yields each record, a bad one with its error. Only a fault of the whole file is raised.
+    """Yields each record, a bad one with its error. It raises only if the whole file is unusable.
 
-    Plain text can be told from a table only by the file's `name`, so a file without one is never plain text.
+    Only the file's `name` can distinguish plain text from a table, so a nameless file is never plain text.
     """
     text, suffix = _decode(content, name), Path(name or "").suffix.lower()
     if not text.strip():
@@ -60,20 +60,20 @@ def read_records(content: bytes, name: str | None = None) -> Iterator[Record]:
 
 
 def _is_mostly_json(text: str) -> bool:
-    """Plain text may have some lines in quotes or braces, and JSON Lines may have some bad lines."""
-    lines = [line.strip() for _, line in _lines(text)]
+    """Tells JSON from plain text, which may have some quoted lines just as JSON Lines may have bad ones."""
+    lines = [line.strip() for _, line in _numbered_lines(text)]
     strings = sum(bool(_JSON_STRING.fullmatch(line)) for line in lines)
     objects = sum(bool(_JSON_OBJECT_START.match(line)) for line in lines)
-    is_most = strings == len(lines) or (objects > 0 and 2 * (strings + objects) > len(lines))
-    return is_most or bool(_JSON_DOCUMENT_START.match(text))
+    is_json_lines = strings == len(lines) or (objects > 0 and 2 * (strings + objects) > len(lines))
+    return is_json_lines or bool(_JSON_DOCUMENT_START.match(text))
 
 
 def _decode(content: bytes, name: str | None) -> str:
     if not content:
         return ""
-    result = UnicodeDammit(content, user_encodings=_UNMARKED_ENCODINGS)
+    result = UnicodeDammit(content, user_encodings=_ENCODINGS_WITHOUT_BOM)
     text = result.unicode_markup or ""
-    allowed = [marked] if (marked := result.detector.sniffed_encoding) else _UNMARKED_ENCODINGS
+    allowed = [bom_encoding] if (bom_encoding := result.detector.sniffed_encoding) else _ENCODINGS_WITHOUT_BOM
     is_damaged = result.contains_replacement_characters or result.original_encoding not in allowed
     if text and (is_damaged or _BINARY_START.match(text)):
         raise ValidationError(
@@ -97,38 +97,40 @@ def _without_code_fence(text: str) -> str:
     return text
 
 
-def _lines(text: str, first: int = 1) -> Iterator[tuple[int, str]]:
-    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
+def _numbered_lines(text: str, first: int = 1) -> Iterator[tuple[int, str]]:
+    # `splitlines` would also break at characters that a JSON string may hold.
     return ((number, line) for number, line in enumerate(text.split("\n"), first) if line.strip())
 
 
 def _read_plain(text: str) -> Iterator[Record]:
-    """Spaces at the end of a line are invisible to its author, and would change its tokens."""
-    return (Record(number, line.rstrip(" \t"), line.strip()) for number, line in _lines(text))
+    """Yields each line without its trailing spaces, which are invisible and would change its tokens."""
+    return (Record(number, line.rstrip(" \t"), line.strip()) for number, line in _numbered_lines(text))
 
 
 def _read_json(text: str) -> Iterator[Record]:
-    """Reads values that follow one another, on a line each or indented, or the entries of one list."""
-    at, end = 0, len(text.rstrip())
+    """Yields consecutive JSON values, one on each line or indented, or else the entries of one list."""
+    position, end = 0, len(text.rstrip())
     is_list = text.lstrip().startswith("[") and not _LIST_ON_EACH_LINE.match(text)
     if is_list:
         if text[end - 1] != "]":
             raise ValidationError("it starts a JSON list and does not end with `]`; it may be cut short")
-        at, end = text.index("[") + 1, end - 1
-    decoder, line, counted, entry = json.JSONDecoder(), 1, 0, 0
-    while (gap := _BETWEEN_VALUES.match(text, at)) and (start := gap.end()) < end:
-        line, counted, entry = line + text.count("\n", counted, start), start, entry + 1
+        position, end = text.index("[") + 1, end - 1
+    decoder, line, counted_to, entry = json.JSONDecoder(), 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, position)) and (start := gap.end()) < end:
+        line, counted_to, entry = line + text.count("\n", counted_to, start), start, entry + 1
         try:
-            value, at = decoder.raw_decode(text, start)
+            value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             # Only in JSON Lines is it known where the next record starts.
             if is_list or _INDENTED_VALUE.match(text, start):
-                raise ValidationError(f"line {getattr(error, 'lineno', line)}: {_not_json(error)}") from None
-            yield from (_read_json_line(*each) for each in _lines(text[start:], line))
+                raise ValidationError(
+                    f"line {getattr(error, 'lineno', line)}: {_json_error(error)}"
+                ) from None
+            yield from (_read_json_line(*numbered) for numbered in _numbered_lines(text[start:], line))
             return
-        if is_list and at > end:
+        if is_list and position > end:
             raise ValidationError("it starts a JSON list and does not end it; it may be cut short")
-        yield Record(line, value, text[start:at], entry if is_list else None)
+        yield Record(line, value, text[start:position], entry if is_list else None)
 
 
 def _read_json_line(number: int, line: str) -> Record:
@@ -136,8 +138,8 @@ def _read_json_line(number: int, line: str) -> Record:
     try:
         return Record(number, json.loads(source), source)
     except (ValueError, RecursionError) as error:
-        return Record(number, None, source, error=_not_json(error))
+        return Record(number, None, source, error=_json_error(error))
 
 
-def _not_json(error: Exception) -> str:
+def _json_error(error: Exception) -> str:
     return f"it is not valid JSON ({getattr(error, 'msg', 'too large')})"

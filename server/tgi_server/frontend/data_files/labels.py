@@ -1,9 +1,9 @@
-"""Finds the tokens of a chat that the assistant wrote, which are the ones that fine-tuning learns.
+"""Builds the loss mask of a chat: finds the assistant's tokens, on which fine-tuning trains.
 
 A template may write a turn differently once later turns follow it, so the chat is rendered whole, once.
-Anchors put in the messages show where each lies in that text. An answer starts after the generation
-prompt that follows the message before it, and ends as it would if it were the last. Both are read from
-renderings of a few messages each, so the cost is linear in the length of the chat.
+A unique string, an anchor, is inserted into each message to locate it in that text. An answer starts after
+the generation prompt that follows the message before it, and ends as it would if it were the last. Both
+are read from renderings of a few messages each, so the cost is linear in the length of the chat.
 """
 
 import re
@@ -17,8 +17,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tgi_server.frontend.chat.escaping import unescape
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter, message_text
-from tgi_server.frontend.chat.template import Message
+from tgi_server.frontend.chat.prompt import Chat, ChatWriter
+from tgi_server.frontend.chat.template import SYSTEM_ROLES, Message, message_text
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.protocol.errors import TemplateError, ValidationError
 
@@ -29,14 +29,15 @@ _ANCHOR = re.compile(rf"{_ANCHOR_PREFIX}n(-?\d+)n")
 _TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\]"
 _PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
 _LAST_TAG = re.compile(rf"(?:{_TAG})\Z")
-_LONGEST_TAG = 68
-_SYSTEM_ROLES = ("system", "developer")
+_MAX_TAG_LENGTH = 68
 _QUESTION = {"role": "user", "content": "question"}
 
 
 class _Rendering(NamedTuple):
+    """A rendered chat without its anchors, and the positions that they had."""
+
     text: str
-    # For a message's index, a position within it. The text beside a message's calls has the negated index.
+    # This maps a message's index to a position within it. The text beside its calls has the negated index.
     anchors: dict[int, int]
 
     def after(self, index: int) -> str:
@@ -49,21 +50,21 @@ class _Rendering(NamedTuple):
 
 
 def label_chat(
-    tokenizer: TextTokenizer, writer: ChatWriter, chat: Chat, answers: Sequence[int]
+    tokenizer: TextTokenizer, renderer: ChatWriter, chat: Chat, answers: Sequence[int]
 ) -> tuple[list[int], list[Range]]:
     """Returns the ids of the chat up to its last answer, and the ranges of ids that the answers take.
 
-    `answers` holds the ascending indices of the assistant's messages to learn, none of them the first.
+    `answers` holds the ascending indices of the assistant's messages to train on, none of them the first.
     """
     chat = replace(chat, messages=chat.messages[: answers[-1] + 1], add_generation_prompt=False)
-    finder = _AnswerFinder(writer, chat)
+    finder = _AnswerFinder(renderer, chat)
     ranges = [each for index in answers for each in finder.ranges(index)]
     end_token = finder.missing_end_token(answers[-1])
     ranges[-1] = (ranges[-1][0], ranges[-1][1] + len(end_token))
 
     ids, offsets = tokenizer.encode_with_offsets(finder.escaped_text + end_token, add_special_tokens=False)
     starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
-    # A token that lies across a boundary is learned. Offsets may leave out spaces, and so be empty.
+    # A token that spans a boundary is included. Offsets may leave out spaces, and so be empty.
     return ids, [
         (bisect_right(stops, start), max(bisect_left(starts, end), bisect_right(stops, end)))
         for start, end in ranges
@@ -73,41 +74,44 @@ def label_chat(
 class _AnswerFinder:
     """Finds the characters that each answer takes in the rendering of the whole chat."""
 
-    def __init__(self, writer: ChatWriter, chat: Chat) -> None:
-        self._writer = writer
-        self._end_tokens = tuple(filter(None, map(writer.marks.spellings.get, writer.marks.end_ids)))
+    def __init__(self, renderer: ChatWriter, chat: Chat) -> None:
+        self._renderer = renderer
+        self._end_tokens = tuple(
+            filter(None, map(renderer.special_tokens.text_by_id.get, renderer.special_tokens.eos_ids))
+        )
         self._messages = [_with_anchor(message, index) for index, message in enumerate(chat.messages)]
-        anchored = writer.render_escaped(replace(chat, messages=self._messages))
+        anchored = renderer.render_escaped(replace(chat, messages=self._messages))
         self.escaped_text = _ANCHOR.sub("", anchored)
-        self._whole = _without_anchors(unescape(anchored))
+        self._full = _without_anchors(unescape(anchored))
         # How many tools there are makes no difference to the text around an answer.
         self._chat = replace(chat, tools=chat.tools and replace(chat.tools, tools=chat.tools.tools[:1]))
 
     def ranges(self, index: int) -> Iterator[Range]:
+        """Yields the character ranges of the assistant message at `index`."""
         end = self._end(index, index)
         yield self._start(index), end
         # A template may write the text of a turn with calls after their results.
-        if (text_end := self._whole.anchors.get(-index, 0)) > end:
+        if (text_end := self._full.anchors.get(-index, 0)) > end:
             text = message_text(self._chat.messages[index]).strip()
-            if self._whole.text.endswith(text, end, text_end):
+            if self._full.text.endswith(text, end, text_end):
                 yield text_end - len(text), self._end(index, -index)
 
     def _start(self, index: int) -> int:
-        before, anchors = index - 1, self._whole.anchors
+        before, anchors = index - 1, self._full.anchors
         # Some templates move every system message to the top.
-        while before and self._messages[before]["role"] in _SYSTEM_ROLES:
-            if self._whole.position(before) > anchors.get(before - 1, 0):
+        while before and self._messages[before]["role"] in SYSTEM_ROLES:
+            if self._full.position(before) > anchors.get(before - 1, 0):
                 break
             before -= 1
-        text, start = self._whole.text, self._whole.position(before)
-        prompt = self._render_near(before, add_generation_prompt=True).after(before)
-        closing_length = _common_length(self._render_near(before).after(before), prompt, 0)
+        text, start = self._full.text, self._full.position(before)
+        prompt = self._render_around(before, add_generation_prompt=True).after(before)
+        closing_length = _common_prefix_length(self._render_around(before).after(before), prompt, 0)
         header = _PIECE.match(prompt, closing_length)
-        if header and _common_length(prompt, text, start) < closing_length:
+        if header and _common_prefix_length(prompt, text, start) < closing_length:
             # The message before is closed differently once an answer follows it.
-            found = text.find(header[0], start, self._whole.position(index))
+            found = text.find(header[0], start, self._full.position(index))
             start, prompt = (start, prompt) if found < 0 else (found, prompt[closing_length:])
-        length = _common_length(prompt, text, start)
+        length = _common_prefix_length(prompt, text, start)
         start += length
         # The prompt may have `<think></think>` where an earlier answer has only `</think>`.
         for tag in re.findall(_TAG, prompt[length:]):
@@ -116,9 +120,9 @@ class _AnswerFinder:
         return start
 
     def _end(self, index: int, key: int) -> int:
-        text, anchor = self._whole.text, self._whole.position(key)
-        ending = self._render_near(index).after(key)
-        end = anchor + _common_length(ending, text, anchor)
+        text, anchor = self._full.text, self._full.position(key)
+        ending = self._render_around(index).after(key)
+        end = anchor + _common_prefix_length(ending, text, anchor)
         if _ends_turn(text[anchor:end], self._end_tokens):
             return end
         # The turn has another end token when more follows, or the next turn's header is its end token.
@@ -128,25 +132,28 @@ class _AnswerFinder:
 
     @cached_property
     def _end_of_earlier_answer(self) -> str:
+        """Returns the tag, word or character that closes an answer when another turn follows it."""
         messages = [_QUESTION, {"role": "assistant", "content": _anchor(1)}, _QUESTION]
         following = self._render(self._chat, messages).after(1)
         return next(iter(_PIECE.findall(following)), "")
 
     def missing_end_token(self, index: int) -> str:
         """Returns the token that ends the last answer, if the template writes it only with the next turn."""
-        ending = self._whole.after(index)
+        ending = self._full.after(index)
         if _ends_turn(ending, self._end_tokens):
             return ""
         calls = self._messages[index].get("tool_calls")
         results = [
             {"role": "tool", "content": "result", "tool_call_id": call.get("id")} for call in calls or ()
         ]
-        return self._end_token_at(self._render_near(index, results or [_QUESTION]).after(index), len(ending))
+        return self._end_token_at(
+            self._render_around(index, results or [_QUESTION]).after(index), len(ending)
+        )
 
     def _end_token_at(self, text: str, position: int) -> str:
         return next((token for token in self._end_tokens if text.startswith(token, position)), "")
 
-    def _render_near(
+    def _render_around(
         self, index: int, later: Sequence[Message] = (), *, add_generation_prompt: bool = False
     ) -> _Rendering:
         """Renders the shortest valid chat that has this message."""
@@ -163,7 +170,7 @@ class _AnswerFinder:
             return self._render(chat, [{**opening, "role": "user"}, *rest])
 
     def _render(self, chat: Chat, messages: Sequence[Message]) -> _Rendering:
-        return _without_anchors(self._writer.render(replace(chat, messages=messages)))
+        return _without_anchors(self._renderer.render(replace(chat, messages=messages)))
 
 
 def _ends_turn(text: str, end_tokens: Sequence[str]) -> bool:
@@ -171,7 +178,7 @@ def _ends_turn(text: str, end_tokens: Sequence[str]) -> bool:
 
 
 def _with_anchor(message: Message, index: int) -> Message:
-    if message["role"] in _SYSTEM_ROLES and not message_text(message).strip():
+    if message["role"] in SYSTEM_ROLES and not message_text(message).strip():
         return message  # templates write their own in place of an empty one
     if not (calls := message.get("tool_calls")):
         return _with_text_anchor(message, index)
@@ -183,10 +190,12 @@ def _with_anchor(message: Message, index: int) -> Message:
 def _with_text_anchor(message: Message, key: int) -> Message:
     # Templates trim a message, and some test which tag a user's message ends with.
     text = message_text(message)
-    at = len(text.rstrip())
-    if message["role"] != "assistant" and (tag := _LAST_TAG.search(text, max(at - _LONGEST_TAG, 0), at)):
-        at = tag.start()
-    return {**message, "content": text[:at] + _anchor(key) + text[at:]}
+    position = len(text.rstrip())
+    if message["role"] != "assistant" and (
+        tag := _LAST_TAG.search(text, max(position - _MAX_TAG_LENGTH, 0), position)
+    ):
+        position = tag.start()
+    return {**message, "content": text[:position] + _anchor(key) + text[position:]}
 
 
 def _anchor(key: int) -> str:
@@ -201,9 +210,9 @@ def _without_anchors(text: str) -> _Rendering:
     return _Rendering("".join(parts[::2]), anchors)
 
 
-def _common_length(piece_source: str, text: str, start: int) -> int:
-    """Returns how much of `piece_source` the text has at `start`, in whole tags and words."""
-    for piece in _PIECE.finditer(piece_source):
+def _common_prefix_length(prefix: str, text: str, start: int) -> int:
+    """Returns how much of `prefix` the text has at `start`, in whole tags and words."""
+    for piece in _PIECE.finditer(prefix):
         if not text.startswith(piece[0], start + piece.start()):
             return piece.start()
-    return len(piece_source)
+    return len(prefix)

@@ -1,4 +1,4 @@
-"""Regular expressions and JSON schemas, checked and put in the form that llguidance reads."""
+"""Validates regular expressions, JSON schemas and Lark grammars, and translates them for llguidance."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tgi_server.frontend.options import Grammar
 from tgi_server.frontend.structured_output import json_schema
-from tgi_server.frontend.structured_output.regex_trial import byte_vocabulary, find_too_ambiguous
+from tgi_server.frontend.structured_output.regex_ambiguity import byte_vocabulary, find_too_ambiguous
 from tgi_server.protocol.errors import ValidationError, require_unicode
 from tgi_server.protocol.grammar import explain
 
@@ -20,17 +20,17 @@ MAX_GRAMMAR_CHARACTERS = 1_000_000
 # llguidance recurses through these two with no limit of its own, and a stack overflow ends the process.
 MAX_PROPERTIES = 5000
 MAX_REFERENCED_LEVELS = 800
-# llguidance meets its limits only as an answer grows, when it is too late to refuse. So a grammar is
-# judged beforehand, and the limits that hold while it is followed are far higher.
+# llguidance reaches its limits only during generation, when it is too late to refuse the request. So a
+# grammar is checked beforehand under these limits, and the engine's grammar matcher has far higher ones.
 _COMPILE_LIMITS = LLParserLimits(
     initial_lexer_fuel=4_000_000, step_lexer_fuel=4_000_000, max_items_in_row=50_000, verbose_errors=False
 )
 
-# With free whitespace, a model that has lost its way writes blanks until the length limit.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Rewriting a schema holds Python's lock, so many large ones at once would slow every other thread.
-_LARGE_CHARACTERS = 2**15
-_one_large_schema = threading.Lock()
+# With flexible whitespace, a model can get stuck generating blanks until the length limit.
+_WHITESPACE_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Rewriting a schema holds the GIL, so many large ones at once would slow every other thread.
+_LARGE_SCHEMA_CHARACTERS = 2**15
+_large_schema_lock = threading.Lock()
 
 
 class _TokenizerFile(msgspec.Struct):
@@ -38,17 +38,17 @@ class _TokenizerFile(msgspec.Struct):
 
 
 def compile_grammar(grammar: Grammar) -> str:
-    """Returns what `Request.grammar` takes, or refuses a grammar that could not be followed to its end.
+    """Returns the value for `Request.grammar`, or refuses a grammar that cannot be enforced.
 
-    This can take seconds, most of them without Python's lock.
+    This can take seconds, for most of which it releases the GIL.
     """
     field = f"`{grammar.field}`"
     compiled, expressions = _translate(grammar)
     if grammar.kind == "lark":
-        # It may name the model's own tokens, so it cannot be tried on bytes.
+        # It may name the model's own tokens, so the byte vocabulary cannot check it.
         problem = LLMatcher.validate_grammar(compiled, limits=_COMPILE_LIMITS)
     else:
-        problem = _try_on_bytes(compiled)
+        problem = _check_with_byte_vocabulary(compiled)
     if problem:
         raise ValidationError(f"{field} cannot be enforced: {explain(problem)}")
     if pattern := find_too_ambiguous(expressions):
@@ -61,19 +61,19 @@ def compile_grammar(grammar: Grammar) -> str:
 
 
 def translate_grammar(grammar: Grammar) -> str:
-    """Returns what `Request.grammar` takes, quickly, and leaves it to the engine to find its faults."""
+    """Returns the value for `Request.grammar` without compiling it, so the engine reports its errors."""
     return _translate(grammar)[0]
 
 
 def lark_json(schema: dict[str, Any], field: str = "tools") -> str:
-    """Returns an expression for a Lark rule."""
-    return f"%json {json.dumps(_prepare(json.dumps(schema), f'`{field}`', closed=False))}"
+    """Returns a Lark expression that matches JSON of this schema."""
+    return f"%json {json.dumps(_prepare_schema(json.dumps(schema), f'`{field}`', closed=False))}"
 
 
 def can_guide(tokenizer_json: str) -> bool:
-    """Says whether llguidance can tell each token's bytes, which depends on the decoder alone.
+    """Returns whether llguidance can determine each token's bytes, which depends only on the decoder.
 
-    The trial has a vocabulary of one token, as indexing the real one would take a second.
+    The check uses a vocabulary of one token, as indexing the real one would take a second.
     """
     decoder = msgspec.json.decode(tokenizer_json, type=_TokenizerFile).decoder
     model = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
@@ -97,22 +97,22 @@ def _translate(grammar: Grammar) -> tuple[str, dict[str, str]]:
     if grammar.kind == "regex":
         compiled = LLMatcher.grammar_from_regex(grammar.source)
         return compiled, {grammar.source: compiled}
-    with _one_large_schema if len(grammar.source) > _LARGE_CHARACTERS else nullcontext():
-        schema = _prepare(grammar.source, field, closed=grammar.closed)
+    with _large_schema_lock if len(grammar.source) > _LARGE_SCHEMA_CHARACTERS else nullcontext():
+        schema = _prepare_schema(grammar.source, field, closed=grammar.closed)
         return LLMatcher.grammar_from_json_schema(json.dumps(schema)), {
             pattern: LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
             for pattern in sorted(json_schema.patterns(schema, field))
         }
 
 
-def _try_on_bytes(compiled: str) -> str:
-    """Unlike validation alone, a first step also finds a grammar that nothing matches."""
+def _check_with_byte_vocabulary(compiled: str) -> str:
+    """Returns llguidance's error, if any. Computing a first mask also finds an unsatisfiable grammar."""
     matcher = LLMatcher(byte_vocabulary(), compiled, log_level=0, limits=_COMPILE_LIMITS)
     matcher.compute_bitmask()
     return matcher.get_error()
 
 
-def _parse(source: str, field: str) -> dict[str, Any]:
+def _parse_schema(source: str, field: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(source.removeprefix("\ufeff"), type=dict[str, Any])
     except msgspec.DecodeError as error:
@@ -121,8 +121,9 @@ def _parse(source: str, field: str) -> dict[str, Any]:
         raise _too_deep(field) from None
 
 
-def _prepare(source: str, field: str, *, closed: bool) -> dict[str, Any]:
-    schema = _parse(source, field)
+def _prepare_schema(source: str, field: str, *, closed: bool) -> dict[str, Any]:
+    """Parses, checks and normalizes a JSON schema, and adds llguidance's whitespace options."""
+    schema = _parse_schema(source, field)
     _check_size(schema, field)
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict):
@@ -133,7 +134,7 @@ def _prepare(source: str, field: str, *, closed: bool) -> dict[str, Any]:
                 f"`x-guidance.{key}` in {field} would leave keywords unenforced: leave it out"
             )
     json_schema.normalize(schema, field, closed=closed)
-    return schema | {"x-guidance": _LAYOUT | options}
+    return schema | {"x-guidance": _WHITESPACE_OPTIONS | options}
 
 
 def _check_size(schema: dict[str, Any], field: str) -> None:
@@ -146,11 +147,11 @@ def _check_size(schema: dict[str, Any], field: str) -> None:
         if count > MAX_PROPERTIES:
             raise ValidationError(f"{field} must have at most {MAX_PROPERTIES} `{key}`. Given: {count}")
     references = [item["$ref"] for item in objects if isinstance(item.get("$ref"), str)]
-    # Below an `$id`, one reference can mean different parts in different places.
-    is_plain = not any(isinstance(item.get(key), str) for item in objects[1:] for key in ("$id", "id"))
+    # Below an `$id`, one reference can mean different subschemas in different places.
+    has_no_ids = not any(isinstance(item.get(key), str) for item in objects[1:] for key in ("$id", "id"))
     total = 0
-    for reference in set(references) if is_plain else references:
-        target = _definition(schema, reference) if is_plain else None
+    for reference in set(references) if has_no_ids else references:
+        target = _definition(schema, reference) if has_no_ids else None
         total += len(levels if target is None else _levels(target))
         if total > MAX_REFERENCED_LEVELS:
             raise ValidationError(
@@ -160,7 +161,7 @@ def _check_size(schema: dict[str, Any], field: str) -> None:
 
 
 def _levels(value: Any) -> list[list[Any]]:
-    """The objects and arrays at each depth."""
+    """Returns the objects and arrays at each depth of a JSON value."""
     levels, level = [], [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         levels.append(level)
@@ -169,7 +170,7 @@ def _levels(value: Any) -> list[list[Any]]:
 
 
 def _definition(schema: dict[str, Any], reference: str) -> Any:
-    """None for any but the usual form of reference."""
+    """Returns the target of a `#/$defs/NAME` or `#/definitions/NAME` reference, and None for any other."""
     match = re.fullmatch(r"#/(\$defs|definitions)/([^/~%]+)", reference)
     definitions = match and schema.get(match[1])
     return definitions.get(match[2]) if match and isinstance(definitions, dict) else None

@@ -1,1 +1,1 @@
-"""Tool calls: the prompt that offers the tools, the grammar that keeps calls valid, and their reader."""
+"""Tool calling: validating a request's tools, constraining calls with a grammar, and parsing them."""

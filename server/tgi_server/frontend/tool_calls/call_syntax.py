@@ -1,4 +1,4 @@
-"""One request's calls, as both its grammar and its reader see them."""
+"""The syntax of tool calls, which the grammar and the tool call parser share."""
 
 import json
 import re
@@ -16,77 +16,82 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 class CallSyntax:
-    """Text is prose until one of `triggers`. From there on it is calls, to the end of the answer."""
+    """The syntax of one request's tool calls.
 
-    def __init__(self, offer: ToolOffer, call_format: CallFormat, marks: Marks) -> None:
-        self.marks = marks
-        self.required = offer.required
-        self._schemas = offer.schemas
-        self._closing = marks.split(call_format.closing)
-        separator = call_format.separator if offer.parallel else None
-        self._separator = None if separator is None else marks.split(separator)
-        opening, middle = marks.split(call_format.opening), marks.split(call_format.middle)
-        # What lies between the start of a call and its arguments.
-        self.first_heads = {name: _joined((*opening, name, *middle)) for name in offer.schemas}
-        self.later_heads = {
-            name: _joined((*(self._separator or ()), name, *middle)) for name in offer.schemas
+    The output is plain text until one of `triggers`, and consists of tool calls from there to its end.
+    """
+
+    def __init__(self, tool_set: ToolOffer, call_format: CallFormat, special_tokens: Marks) -> None:
+        self.special_tokens = special_tokens
+        self.required = tool_set.required
+        self._schemas = tool_set.schemas
+        self._closing = special_tokens.split(call_format.closing)
+        separator = call_format.separator if tool_set.parallel else None
+        self._separator = None if separator is None else special_tokens.split(separator)
+        opening, middle = special_tokens.split(call_format.opening), special_tokens.split(call_format.middle)
+        # A header is the text of a call before its arguments. Unless a call is required, the first header
+        # starts after the trigger.
+        self.first_headers = {name: _merge_text((*opening, name, *middle)) for name in tool_set.schemas}
+        self.later_headers = {
+            name: _merge_text((*(self._separator or ()), name, *middle)) for name in tool_set.schemas
         }
-        self.triggers: dict[str | int, list[str]] = {}  # with the tools whose call each may begin
-        for name, head in self.first_heads.items():
-            trigger, rest = _split_trigger(opening, name, head)
+        self.triggers: dict[str | int, list[str]] = {}  # each maps to the tools whose call it may begin
+        for name, header in self.first_headers.items():
+            trigger, rest = _split_trigger(opening, name, header)
             self.triggers.setdefault(trigger, []).append(name)
-            if not offer.required:
-                self.first_heads[name] = rest
+            if not tool_set.required:
+                self.first_headers[name] = rest
 
     def grammar(self) -> Grammar:
+        """Returns a Lark grammar that allows only valid calls, after any text unless a call is required."""
         for name, schema in self._schemas.items():
-            _check(name, schema)
-        rule_of = {name: f"arguments_{index}" for index, name in enumerate(self._schemas)}
+            _validate_schema(name, schema)
+        rule_by_name = {name: f"arguments_{index}" for index, name in enumerate(self._schemas)}
 
-        def calls(heads: dict[str, Phrase], names: Iterable[str]) -> str:
-            return "(" + " | ".join(f"{_lark(heads[name])} {rule_of[name]}" for name in names) + ")"
+        def calls(headers: dict[str, Phrase], names: Iterable[str]) -> str:
+            return "(" + " | ".join(f"{_to_lark(headers[name])} {rule_by_name[name]}" for name in names) + ")"
 
-        rules = [f"{rule_of[name]}: {lark_json(schema)}" for name, schema in self._schemas.items()]
-        more = "" if self._separator is None else f"{calls(self.later_heads, rule_of)}*"
-        rest = f"{more} {_lark(self._closing)}"
+        rules = [f"{rule_by_name[name]}: {lark_json(schema)}" for name, schema in self._schemas.items()]
+        later_calls = "" if self._separator is None else f"{calls(self.later_headers, rule_by_name)}*"
+        rest = f"{later_calls} {_to_lark(self._closing)}"
         if self.required:
-            rules.append(f"start: {calls(self.first_heads, rule_of)} {rest}")
+            rules.append(f"start: {calls(self.first_headers, rule_by_name)} {rest}")
             return Grammar("lark", "\n".join(rules), "tools")
         starts = []
         for index, (trigger, names) in enumerate(self.triggers.items()):
-            # A lazy rule ends at its first match, so no prose can contain a trigger.
+            # A lazy rule ends at its first match, so the plain text cannot contain a trigger.
             rules.append(
-                f"trigger_{index}: PROSE? {_lark((trigger,))}"
+                f"trigger_{index}: TEXT? {_to_lark((trigger,))}"
                 if isinstance(trigger, int)
-                else f"trigger_{index}[lazy]: PROSE {_lark((trigger,))}"
+                else f"trigger_{index}[lazy]: TEXT {_to_lark((trigger,))}"
             )
-            starts.append(f"trigger_{index} {calls(self.first_heads, names)}")
-        # Prose must admit every token: any bytes but the one that llguidance begins marks with, and marks.
-        others = self.marks.spellings.keys() - self.triggers.keys() - self.marks.end_ids
-        marked = f"(PROSE? {_any_of(others)})*" if others else ""
+            starts.append(f"trigger_{index} {calls(self.first_headers, names)}")
+        # Plain text must allow every token: special tokens, and any byte but llguidance's marker for them.
+        other_ids = self.special_tokens.text_by_id.keys() - self.triggers.keys() - self.special_tokens.eos_ids
+        leading_text = f"(TEXT? {_lark_token_ranges(other_ids)})*" if other_ids else ""
         rules += [
-            r"PROSE: /(?-u:[\x00-\xFE])*/",
-            f"start: {marked} (PROSE? | ({' | '.join(starts)}) {rest})",
+            r"TEXT: /(?-u:[\x00-\xFE])*/",
+            f"start: {leading_text} (TEXT? | ({' | '.join(starts)}) {rest})",
         ]
         return Grammar("lark", "\n".join(['%llguidance {"allow_invalid_utf8": true}', *rules]), "tools")
 
 
-def _split_trigger(opening: Phrase, name: str, head: Phrase) -> tuple[str | int, Phrase]:
-    """The least that shows a call has begun, and the rest of its head."""
+def _split_trigger(opening: Phrase, name: str, header: Phrase) -> tuple[str | int, Phrase]:
+    """Returns the shortest token or text that shows that a call has begun, and the rest of the header."""
     for index, part in enumerate(opening):
         if isinstance(part, int):
-            return part, head[index + 1 :]
-    lead, text = "".join(map(str, opening)), str(head[0])
-    if tag := _TAG.match(lead, len(lead) - len(lead.lstrip())):
+            return part, header[index + 1 :]
+    prefix, text = "".join(map(str, opening)), str(header[0])
+    if tag := _TAG.match(prefix, len(prefix) - len(prefix.lstrip())):
         start, end = tag.span()
     else:
-        # Prose may hold JSON that starts just like a call, so here the tool's whole name must follow.
-        start, end = len(lead) - len(lead.lstrip()), len(lead) + len(name) + 1
-    return text[start:end], _joined((text[end:], *head[1:]))
+        # Plain text may hold JSON that starts just like a call, so here the tool's whole name must follow.
+        start, end = len(prefix) - len(prefix.lstrip()), len(prefix) + len(name) + 1
+    return text[start:end], _merge_text((text[end:], *header[1:]))
 
 
-def _check(name: str, schema: dict[str, object]) -> None:
-    """Alone, a schema's fault can be told with the name of its tool."""
+def _validate_schema(name: str, schema: dict[str, object]) -> None:
+    """Compiles one tool's schema separately, so that an error can name the tool."""
     try:
         compile_grammar(Grammar("json", json.dumps(schema), "tools"))
     except ValidationError as error:
@@ -95,7 +100,8 @@ def _check(name: str, schema: dict[str, object]) -> None:
         raise ToolError(f"`tools` is nested too deeply (in the parameters of {name!r})") from None
 
 
-def _joined(phrase: Phrase) -> Phrase:
+def _merge_text(phrase: Phrase) -> Phrase:
+    """Joins adjacent strings, and drops empty ones."""
     parts: list[str | int] = []
     for is_text, group in groupby(phrase, lambda part: isinstance(part, str)):
         run = list(group)
@@ -103,13 +109,13 @@ def _joined(phrase: Phrase) -> Phrase:
     return tuple(part for part in parts if part != "")
 
 
-def _lark(phrase: Phrase) -> str:
+def _to_lark(phrase: Phrase) -> str:
     return " ".join(
         json.dumps(part, ensure_ascii=False) if isinstance(part, str) else f"<[{part}]>" for part in phrase
     )
 
 
-def _any_of(token_ids: Collection[int]) -> str:
+def _lark_token_ranges(token_ids: Collection[int]) -> str:
     runs = groupby(enumerate(sorted(token_ids)), lambda pair: pair[1] - pair[0])
     ranges = ([token_id for _, token_id in run] for _, run in runs)
     return "<[" + ",".join(f"{ids[0]}-{ids[-1]}" for ids in ranges) + "]>"

@@ -1,4 +1,4 @@
-"""The tools of one request, checked."""
+"""Validates a request's `tools` and `tool_choice`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +11,12 @@ from tgi_server.protocol.errors import ValidationError
 MAX_TOOLS = 128
 MAX_NAME_CHARACTERS = 128
 
-_OPEN_ENDED = {"$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties"}
+_OPEN_OBJECT_KEYWORDS = {"$ref", "additionalProperties", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
 class ToolError(ValidationError):
+    """A request's tools or its tool choice are invalid."""
+
     error_type = "tool_error"
 
 
@@ -31,11 +33,13 @@ class Tool(Struct):
 
 
 class ToolOffer(Struct, frozen=True, kw_only=True):
-    tools: Sequence[Mapping[str, Any]]  # for the prompt, with their keys in the user's order
-    schemas: Mapping[str, dict[str, Any]]  # of the arguments, for each tool that may be called
-    required: bool
-    parallel: bool
-    prompt: str | None
+    """The validated tools of one request, and the rules for calling them."""
+
+    tools: Sequence[Mapping[str, Any]]  # these go into the prompt, with their keys in the user's order
+    schemas: Mapping[str, dict[str, Any]]  # the arguments' schema of each tool that may be called
+    required: bool  # the model must call a tool
+    parallel: bool  # the model may make several calls
+    prompt: str | None  # TGI's `tool_prompt`, which is appended to the last message
 
 
 def offer_tools(
@@ -46,7 +50,7 @@ def offer_tools(
     parallel: bool = True,
     prompt: str | None = None,
 ) -> ToolOffer:
-    """The prompt shows all of `tools`, even if `only` some may be called."""
+    """Validates the tools. The prompt lists all of them, even if `only` limits which may be called."""
     if not tools:
         raise ToolError("`tool_choice` asks for a call, but `tools` is empty")
     if len(tools) > MAX_TOOLS:
@@ -67,8 +71,8 @@ def offer_tools(
                     f"`tool_choice` names {name[:MAX_NAME_CHARACTERS]!r}, which is not in `tools`"
                 )
         schemas = {name: schemas[name] for name in only}
-    shown = [_for_template(tool) for tool in tools]
-    return ToolOffer(tools=shown, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
+    tools = [_for_template(tool) for tool in tools]
+    return ToolOffer(tools=tools, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
 
 
 def _read_function(tool: Mapping[str, Any], field: str) -> Function:
@@ -79,7 +83,7 @@ def _read_function(tool: Mapping[str, Any], field: str) -> Function:
     except msgspec.ValidationError as error:
         raise ToolError(f"{field} is malformed: {str(error).replace('`$.', '`')}") from None
     name = function.name
-    # A call spells the name as it is, often inside a JSON string.
+    # A call contains the name unescaped, often inside a JSON string.
     if not 1 <= len(name) <= MAX_NAME_CHARACTERS or not name.isprintable() or {'"', "\\"} & set(name):
         raise ToolError(
             f"{field} needs a name of 1 to {MAX_NAME_CHARACTERS} printable characters, "
@@ -89,13 +93,18 @@ def _read_function(tool: Mapping[str, Any], field: str) -> Function:
 
 
 def _argument_schema(parameters: dict[str, Any] | None, field: str) -> dict[str, Any]:
+    """Returns the JSON schema that the grammar enforces on a tool's arguments."""
     schema = {"type": "object", **(parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise ToolError(f"{field} needs `parameters` of type `object`. Given: {schema['type']!r:.40}")
-    schema.pop("x-guidance", None)  # it could move the brace that the reader looks for
+    schema.pop("x-guidance", None)  # it could move the brace that the tool call parser looks for
     properties, required = schema.get("properties"), schema.get("required", [])
-    # JSON Schema admits any other key, but a function fails on an argument that it does not have.
-    if isinstance(properties, dict) and isinstance(required, list) and not _OPEN_ENDED & set(schema):
+    # JSON Schema allows any other key, but a function fails on an argument that it does not have.
+    if (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and not _OPEN_OBJECT_KEYWORDS & set(schema)
+    ):
         schema["additionalProperties"] = not all(
             isinstance(key, str) and key in properties for key in required
         )
@@ -103,6 +112,7 @@ def _argument_schema(parameters: dict[str, Any] | None, field: str) -> dict[str,
 
 
 def _for_template(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the tool in OpenAI's form, which is the one that chat templates read."""
     function = {key: value for key, value in tool["function"].items() if value is not None}
     arguments = function.pop("arguments", None)
     if arguments is not None and not function.get("parameters"):

@@ -1,4 +1,4 @@
-"""Finds a regular expression whose cost would explode in the middle of an answer, by trying it on texts."""
+"""Detects regular expressions that would become too costly during generation, by matching sample texts."""
 
 import random
 import re
@@ -9,10 +9,10 @@ from string import ascii_lowercase, digits
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _COUNT = re.compile(r"(\d{1,9})\s*,?\s*\}")
-_HARMLESS_PRODUCT = 64
-# In bytes. The patterns of a schema that has very many get shorter texts.
-_SHORTEST_TEXT, _LONGEST_TEXT, _ALL_TEXTS = 100, 1500, 15_000
-# This is llguidance's measure of work, for one byte. A mask for a real vocabulary takes up to some
+_MAX_SAFE_COUNT_PRODUCT = 64
+# The more patterns a schema has, the shorter the sample text for each.
+_MIN_TEXT_BYTES, _MAX_TEXT_BYTES, _TOTAL_TEXT_BYTES = 100, 1500, 15_000
+# Fuel is llguidance's measure of work, here for one byte. A mask for a real vocabulary takes up to a few
 # hundred times as much, which is still far below the engine's limit.
 _FUEL = 60_000
 # Ambiguity shows on runs of one kind of character, or on words between separators.
@@ -25,10 +25,13 @@ def byte_vocabulary() -> LLTokenizer:
 
 
 def find_too_ambiguous(grammars: Mapping[str, str]) -> str | None:
-    """Takes llguidance's form of each pattern. The texts are seeded, so the verdict never varies."""
+    """Returns the first pattern that is too ambiguous to enforce, or None.
+
+    `grammars` maps each pattern to its llguidance grammar. The texts are seeded, so the result never varies.
+    """
     suspects = [pattern for pattern in grammars if _has_large_counts(pattern)]
     for pattern in suspects:
-        length = max(_SHORTEST_TEXT, min(_LONGEST_TEXT, _ALL_TEXTS // len(suspects)))
+        length = max(_MIN_TEXT_BYTES, min(_MAX_TEXT_BYTES, _TOTAL_TEXT_BYTES // len(suspects)))
         limits = LLParserLimits(step_lexer_fuel=_FUEL + 10 * len(pattern), verbose_errors=False)
         start = LLMatcher(byte_vocabulary(), grammars[pattern], log_level=0, limits=limits)
         if any(_runs_out_of_fuel(start.deep_copy(), alphabet.encode(), length) for alphabet in _ALPHABETS):
@@ -37,15 +40,16 @@ def find_too_ambiguous(grammars: Mapping[str, str]) -> str | None:
 
 
 def _has_large_counts(pattern: str) -> bool:
-    """Only counted repetitions give a pattern more positions than it has characters."""
+    """Returns whether counted repetitions, the only way to outgrow a pattern's length, make it large."""
     product = 1
     for count in _COUNT.findall(pattern):
-        if (product := product * max(int(count), 1)) > _HARMLESS_PRODUCT:
+        if (product := product * max(int(count), 1)) > _MAX_SAFE_COUNT_PRODUCT:
             return True
     return False
 
 
 def _runs_out_of_fuel(matcher: LLMatcher, preferred: bytes, length: int) -> bool:
+    """Feeds the matcher allowed bytes, from `preferred` if possible, and returns whether its lexer fails."""
     choose = random.Random(0).choice
     for _ in range(length):
         allowed = matcher.compute_logit_bias()
