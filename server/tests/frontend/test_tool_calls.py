@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
-from tgi_server.frontend.tool_calls.offer import ToolError, offer_tools
 from tokenizers import AddedToken, Tokenizer
 
 from sample_tokenizers import SMOLLM, files, reference
@@ -17,6 +16,7 @@ from tgi_server.frontend.chat.prompt import Chat, ChatWriter
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.output_processor import OutputProcessor
 from tgi_server.frontend.tokenizer import TextTokenizer
+from tgi_server.frontend.tool_calls.offer import ToolError, offer_tools
 from tgi_server.frontend.validation import Limits, Validator
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Output, ScoredToken

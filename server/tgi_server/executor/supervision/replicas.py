@@ -137,7 +137,7 @@ def open_replicas(config: Config, module: str) -> Iterator[Replicas]:
     """Creates a supervisor for each replica, locally or on Ray. The first poll starts the processes."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(private_folder())
-        environment.export({environment.SCRATCH_NAME: folder})
+        stack.enter_context(environment.exported({environment.SCRATCH_NAME: folder}))
         reaper = Janitor(folder, str(socket_path(config.server.shard_uds_path)))
         stack.callback(reaper.close)
         if config.parallel.ray_address is None:
