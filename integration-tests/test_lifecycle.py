@@ -76,7 +76,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
     table = run_command("text-generation-server", "plan", *flags, *fitting)
-    assert (table.returncode, "Decode shapes" in table.stdout) == (0, True)
+    assert (table.returncode, "Decode buckets" in table.stdout) == (0, True)
 
 
 @local_only

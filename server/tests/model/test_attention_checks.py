@@ -1,10 +1,11 @@
-"""A model gives transformers' tokens or is refused, whatever it does with masks and positions."""
+"""A model either matches transformers or is refused, whatever it does with masks and positions."""
 
 import json
 import random
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from packaging.version import Version
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -14,13 +15,14 @@ from shrinking import save_shrunk, shrink
 from small_models import SIZES, VOCABULARY, greedy, open_engine, run, token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.protocol.errors import StartupError
 
 pytestmark = pytest.mark.parity
 
-IS_4 = transformers.__version__.startswith("4.")
-PUBLISHED = sorted((Path(__file__).parents[4] / "shared" / "models").glob("*/config.json"))
-PLAIN = {"dtype": "float32", "disable_custom_kernels": True, "disable_grammar_support": True}
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+PUBLISHED_CONFIGS = sorted((Path(__file__).parents[4] / "shared" / "models").glob("*/config.json"))
+BASE_SETTINGS = {"dtype": "float32", "disable_custom_kernels": True, "disable_grammar_support": True}
 needs_llama_4 = pytest.mark.skipif(
     Version(transformers.__version__) < Version("4.56.1"), reason="its experts mix tokens before that release"
 )
@@ -34,18 +36,20 @@ LLAMA_4 = SIZES | {
 }
 
 
-def plan(folder, described, **settings):
-    """From the config alone, as `plan` and a start both make it."""
-    Path(folder, "config.json").write_text(json.dumps(described))
-    config = Config.from_settings(model_id=str(folder), **{"max_total_tokens": 128} | PLAIN | settings)
+def plan(folder, config_json, **settings):
+    """Returns the plan that `plan` and a launch both make from the config alone."""
+    Path(folder, "config.json").write_text(json.dumps(config_json))
+    config = Config.from_settings(
+        model_id=str(folder), **{"max_total_tokens": 128} | BASE_SETTINGS | settings
+    )
     return create_engine_config(config, plan_only=True).plan
 
 
-def serve_and_compare(folder, described, lengths=(5, 18, 70), **settings):
-    """Returns the runner that served it."""
-    stock = save_shrunk(folder, described)
-    engine = open_engine(str(folder), **PLAIN | settings)
-    # No token is repeated: a model that keeps its highest scores would break the ties by the row's width.
+def serve_and_compare(folder, config_json, lengths=(5, 18, 70), **settings):
+    """Checks the engine's logprobs against transformers, and returns the runner that served the model."""
+    stock = save_shrunk(folder, config_json)
+    engine = open_engine(str(folder), **BASE_SETTINGS | settings)
+    # No token is repeated, because a model with top-k attention would break the ties by the row's width.
     prompts = [tuple(random.Random(length).sample(range(3, VOCABULARY), length)) for length in lengths]
     requests = [greedy(number, 0, 4, score_prompt=True, prompt_ids=ids) for number, ids in enumerate(prompts)]
     for request, outputs in zip(requests, run(engine, *requests), strict=True):
@@ -61,8 +65,8 @@ def test_chunked_attention_is_served_by_the_fallback_runner(tmp_path):
 
 @needs_llama_4
 def test_a_chunked_model_keeps_the_paged_runner_within_one_chunk(tmp_path):
-    described = LLAMA_4 | {"attention_chunk_size": 48, "floor_scale": 49}
-    assert serve_and_compare(tmp_path, described, (5, 45), max_total_tokens=49) == "paged"
+    config_json = LLAMA_4 | {"attention_chunk_size": 48, "floor_scale": 49}
+    assert serve_and_compare(tmp_path, config_json, (5, 45), max_total_tokens=49) == "paged"
 
 
 @pytest.mark.parametrize(
@@ -73,18 +77,18 @@ def test_a_chunked_model_keeps_the_paged_runner_within_one_chunk(tmp_path):
     ],
 )
 @needs_llama_4
-def test_one_token_beyond_a_chunk_is_not_left_to_the_paged_runner(tmp_path, settings):
+def test_the_paged_runner_is_ruled_out_one_token_beyond_a_chunk(tmp_path, settings):
     with pytest.raises(StartupError, match="attention_chunk_size 48"):
         plan(tmp_path, LLAMA_4 | {"attention_chunk_size": 48}, speculate=1, **settings)
 
 
 @needs_llama_4
 def test_an_attention_temperature_is_refused_with_limits_that_work(tmp_path):
-    described = LLAMA_4 | {"floor_scale": 32}
+    config_json = LLAMA_4 | {"floor_scale": 32}
     with pytest.raises(StartupError, match=r"floor_scale 32; a --max-total-tokens of at most 32"):
-        plan(tmp_path, described)
+        plan(tmp_path, config_json)
     limits = {"max_total_tokens": 32, "max_batch_prefill_tokens": 31}
-    assert serve_and_compare(tmp_path, described, (20, 28), **limits) == "paged"
+    assert serve_and_compare(tmp_path, config_json, (20, 28), **limits) == "paged"
 
 
 @needs_llama_4
@@ -92,43 +96,56 @@ def test_a_step_longer_than_any_request_does_not_raise_the_temperature(tmp_path)
     serve_and_compare(tmp_path, LLAMA_4 | {"floor_scale": 32}, (20, 28), max_total_tokens=32)
 
 
-def test_gpt2s_scale_for_each_layer_is_applied(tmp_path):
-    described = shrink(transformers.GPT2Config(scale_attn_by_inverse_layer_idx=True).to_dict())
-    assert serve_and_compare(tmp_path, described, (18,)) == ("dense" if IS_4 else "paged")
+def test_gpt2_per_layer_attention_scale_is_applied(tmp_path):
+    config_json = shrink(transformers.GPT2Config(scale_attn_by_inverse_layer_idx=True).to_dict())
+    assert serve_and_compare(tmp_path, config_json, (18,)) == ("dense" if IS_TRANSFORMERS_4 else "paged")
 
 
-def test_a_window_that_the_mask_does_not_have_is_not_applied(tmp_path):
+def test_a_sliding_window_that_only_the_config_names_is_not_applied(tmp_path):
     assert serve_and_compare(tmp_path, SIZES | {"model_type": "llama", "sliding_window": 9}) == "paged"
 
 
 @pytest.mark.parametrize(
-    ("described", "cause"),
+    ("config_json", "cause"),
     [
         ({"model_type": "roberta", "is_decoder": True}, "positions that do not come from position_ids"),
         pytest.param(
             {"model_type": "gemma3_text", "head_dim": 16, "use_bidirectional_attention": True},
             "attend to later tokens",
-            marks=pytest.mark.skipif(IS_4, reason="needs transformers 5"),
+            marks=pytest.mark.skipif(IS_TRANSFORMERS_4, reason="needs transformers 5"),
         ),
     ],
 )
-def test_what_neither_runner_reproduces_is_refused(tmp_path, described, cause):
+def test_what_neither_runner_reproduces_is_refused(tmp_path, config_json, cause):
     with pytest.raises(StartupError, match=cause):
-        plan(tmp_path, SIZES | described)
+        plan(tmp_path, SIZES | config_json)
 
 
-def test_an_unknown_argument_of_the_attention_is_not_dropped(tmp_path, monkeypatch):
+def test_an_unknown_attention_argument_selects_the_fallback_runner(tmp_path, monkeypatch):
     attention = transformers.models.llama.modeling_llama.LlamaAttention
     stock = attention.forward
     monkeypatch.setattr(attention, "forward", lambda *args, **kwargs: stock(*args, **kwargs, dilation=2))
     model = plan(tmp_path, SIZES | {"model_type": "llama"}).model
-    assert (model.runner, "dilation" in model.runner_reason) == ("dense", True)
+    assert model.runner == "dense"
+    assert "dilation" in model.runner_reason
 
 
-def sweep(folder, described):
-    """Some families pass the probe only in bfloat16, which their published configs name."""
+def test_autocast_accepts_the_meta_device_only_inside_the_block():
+    stock = torch.autocast
+    with autocast_on_meta():
+        with torch.autocast(device_type="meta", enabled=False):
+            assert torch.ones(2, device="meta").sum().is_meta
+        with torch.autocast("cpu", torch.bfloat16):
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
+    assert torch.autocast is stock
+    with pytest.raises(RuntimeError), torch.autocast("meta", enabled=False):
+        pass
+
+
+def check_matches_or_is_refused(folder, config_json):
+    """Uses bfloat16, as published configs do, because some families pass the probe only in that dtype."""
     try:
-        small = shrink(transformers.AutoConfig.for_model(**described).to_dict()) | {"dtype": "bfloat16"}
+        small = shrink(transformers.AutoConfig.for_model(**config_json).to_dict()) | {"dtype": "bfloat16"}
         transformers.AutoConfig.for_model(**small)
     except Exception as error:
         pytest.skip(f"transformers has no small config of it: {error}")
@@ -137,7 +154,9 @@ def sweep(folder, described):
         serve_and_compare(folder, small)
     except StartupError:
         documented = {
-            each.model_type for each in families.FAMILIES if not (IS_4 and each.needs_transformers_5)
+            each.model_type
+            for each in families.FAMILIES
+            if not (IS_TRANSFORMERS_4 and each.needs_transformers_5)
         }
         if small["model_type"] in documented:
             raise
@@ -146,10 +165,12 @@ def sweep(folder, described):
 @pytest.mark.release
 @pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 def test_every_causal_family_equals_transformers_or_is_refused(tmp_path, family):
-    sweep(tmp_path, {"model_type": family, "is_decoder": True, "is_encoder_decoder": False})
+    check_matches_or_is_refused(
+        tmp_path, {"model_type": family, "is_decoder": True, "is_encoder_decoder": False}
+    )
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", PUBLISHED_CONFIGS, ids=lambda path: path.parent.name)
 def test_every_published_config_equals_transformers_or_is_refused(tmp_path, path):
-    sweep(tmp_path, json.loads(path.read_text()))
+    check_matches_or_is_refused(tmp_path, json.loads(path.read_text()))

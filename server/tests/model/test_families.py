@@ -1,4 +1,4 @@
-"""Each family of the docs' table, against transformers."""
+"""Compares each family in the docs' table with transformers."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parity
 
 
 @pytest.mark.parametrize("family", families.FAMILIES, ids=lambda family: family.name)
-def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, family, caplog):
+def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, family, caplog):
     folder = save_family(tmp_path, family)
     for settings in ({"execution": None}, {"disable_custom_kernels": True}):
         engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
@@ -35,24 +35,21 @@ def test_the_docs_list_these_families():
     assert families.table() in (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 
 
-def test_the_fallback_runner_takes_up_preempted_requests(tmp_path):
+def test_the_fallback_runner_resumes_preempted_requests(tmp_path):
     folder = save_family(tmp_path, families.BY_NAME["Bloom"])
-    engine, requests = (
-        open_engine(folder, 2, max_batch_total_tokens=144),
-        [greedy(n, 5 + n, 60) for n in range(4)],
-    )
+    engine = open_engine(folder, 2, max_batch_total_tokens=144)
+    requests = [greedy(n, 5 + n, 60) for n in range(4)]
     answers, stock = map(token_ids, run(engine, *requests)), Reference(folder)
-    assert all(
-        each == stock.greedy_choices(own.prompt_ids, each)
-        for own, each in zip(requests, answers, strict=True)
-    )
+    for request, answer in zip(requests, answers, strict=True):
+        assert answer == stock.greedy_choices(request.prompt_ids, answer)
     assert engine.status().preemptions > 0
 
 
-def test_a_request_joins_the_fallback_runner_in_mid_stream_and_finds_the_cached_prefix(tmp_path):
+def test_a_request_joins_a_running_fallback_batch_and_hits_the_prefix_cache(tmp_path):
     folder = save_family(tmp_path, families.BY_NAME["MPT"])
     engine, first = open_engine(folder, warmup="early"), greedy(0, 100, 28)
-    while not engine.warmup.ready:  # only the widest shapes, so padding must give way at the model's limit
+    # Only the largest buckets are warm, so their padding must stop at the model's last position.
+    while not engine.warmup.ready:
         engine.warmup.warm_next()
     assert "bypass" in engine.plan.model.runner_reason
     engine.add(first)
@@ -93,7 +90,7 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
         ({"adapter_dir": "."}, "--adapter-dir"),
     ],
 )
-def test_what_the_fallback_runner_lacks_is_refused_by_name(tmp_path, setting, name):
+def test_features_that_the_fallback_runner_lacks_are_refused_by_name(tmp_path, setting, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom"}))
     with pytest.raises(StartupError, match=f"{name} cannot be honoured"):
         create_engine_config(Config.from_settings(model_id=str(tmp_path), **setting))

@@ -22,11 +22,14 @@ class OwnModel(transformers.LlamaForCausalLM):
 class OwnTokenizer(transformers.PreTrainedTokenizerFast):
     pass
 """
-OWN_MODEL = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-OWN_TOKENIZER = {"auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}, "tokenizer_class": "OwnTokenizer"}
+CUSTOM_MODEL = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+CUSTOM_TOKENIZER = {
+    "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]},
+    "tokenizer_class": "OwnTokenizer",
+}
 
 
-def with_code(folder, file, fields):
+def save_model_with_code(folder, file, fields):
     save_model(folder)
     (folder / "own.py").write_text(CODE.format(mark=str(folder / "ran")))
     content = json.loads((folder / file).read_text())
@@ -37,22 +40,22 @@ def with_code(folder, file, fields):
 @pytest.mark.parametrize(
     ("file", "fields"),
     [
-        ("config.json", OWN_MODEL),
-        ("config.json", OWN_MODEL | {"model_type": "own"}),
-        ("tokenizer_config.json", OWN_TOKENIZER),
+        ("config.json", CUSTOM_MODEL),
+        ("config.json", CUSTOM_MODEL | {"model_type": "own"}),
+        ("tokenizer_config.json", CUSTOM_TOKENIZER),
         ("generation_config.json", {"custom_generate": "own"}),
     ],
 )
-def test_a_file_cannot_ask_for_trust(tmp_path, file, fields):
+def test_a_model_file_cannot_turn_on_trust_remote_code(tmp_path, file, fields):
     with contextlib.suppress(StartupError):
-        open_engine(with_code(tmp_path, file, fields))
+        open_engine(save_model_with_code(tmp_path, file, fields))
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_refusal_names_the_flag_which_then_works(tmp_path, monkeypatch):
+def test_the_refusal_names_trust_remote_code_and_that_flag_works(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("sys.path", list(sys.path))
-    folder = with_code(tmp_path, "config.json", OWN_MODEL | {"model_type": "own"})
+    folder = save_model_with_code(tmp_path, "config.json", CUSTOM_MODEL | {"model_type": "own"})
     with pytest.raises(StartupError, match="--trust-remote-code"):
         open_engine(folder)
     open_engine(folder, trust_remote_code=True)

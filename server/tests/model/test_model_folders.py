@@ -1,4 +1,4 @@
-"""Every folder that transformers, PEFT or TGI loads, read from the same files, locally and from a Hub."""
+"""A folder that transformers, PEFT or TGI loads is read from the same files here, locally and from a Hub."""
 
 import codecs
 import io
@@ -52,7 +52,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def answer(model_id, **settings):
+def generate(model_id, **settings):
     return token_ids(*run(open_engine(str(model_id), **settings), REQUEST))
 
 
@@ -78,7 +78,7 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture(params=["folder", "hub"])
 def publish(request, tmp_path):
-    """Makes files a model, and returns its id."""
+    """A function that publishes files as a model, in a folder or on a Hub, and returns the model id."""
 
     def as_folder(files):
         for name, content in files.items():
@@ -146,7 +146,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_weights_are_those_that_transformers_or_tgi_takes(publish, monkeypatch, layout):
+def test_the_weight_files_are_those_that_transformers_or_tgi_loads(publish, monkeypatch, layout):
     model_id = publish(CONFIG | LAYOUTS[layout])
     assert weight_of(model_id) == 1
     go_offline(monkeypatch)
@@ -194,38 +194,38 @@ def test_only_the_chosen_weights_and_the_small_files_download(hub):
         ),
     ],
 )
-def test_quantization_settings_in_a_file_of_their_own(tmp_path, kind, weights, name, settings):
-    stored, meant = map(Path, quantize(tmp_path, kind))
+def test_quantization_settings_are_read_from_a_separate_file(tmp_path, kind, weights, name, settings):
+    stored, dequantized = map(Path, quantize(tmp_path, kind))
     (stored / "model.safetensors").rename(stored / weights)
-    shutil.copy(meant / "config.json", stored)
+    shutil.copy(dequantized / "config.json", stored)
     (stored / name).write_text(json.dumps(settings))
-    tokens = answer(stored)
-    assert tokens == Reference(meant).greedy_choices(REQUEST.prompt_ids, tokens)
+    tokens = generate(stored)
+    assert tokens == Reference(dequantized).greedy_choices(REQUEST.prompt_ids, tokens)
 
 
-def test_quantize_fp8_may_only_name_the_checkpoints_format_as_under_tgis_launcher(tmp_path):
-    stored, meant = map(str, quantize(tmp_path, "fp8"))
-    tokens = answer(stored, quantize="fp8")
-    assert tokens == Reference(meant).greedy_choices(REQUEST.prompt_ids, tokens)
+def test_quantize_fp8_is_accepted_on_the_cpu_only_for_an_fp8_checkpoint(tmp_path):
+    stored, dequantized = map(str, quantize(tmp_path, "fp8"))
+    tokens = generate(stored, quantize="fp8")
+    assert tokens == Reference(dequantized).greedy_choices(REQUEST.prompt_ids, tokens)
     with pytest.raises(StartupError, match="FP8 needs a Gaudi"):
-        answer(meant, quantize="fp8")
+        generate(dequantized, quantize="fp8")
 
 
 @pytest.fixture(scope="module")
 def adapter(llama, tmp_path_factory):
-    """Its folder, and PEFT's answer."""
+    """A LoRA adapter's folder, and the tokens that PEFT generates with it."""
     folder = save_adapter(llama, tmp_path_factory.mktemp("adapter"), size=0.3)
     tokens = adapted(llama, folder).greedy(REQUEST.prompt_ids, REQUEST.max_new_tokens, eos_token_id=None)
-    assert tokens != answer(llama)
+    assert tokens != generate(llama)
     return folder, tokens
 
 
-def test_an_adapter_that_was_saved_with_its_bases_config(llama, adapter, publish):
+def test_an_adapter_saved_with_its_base_config_is_served_as_an_adapter(llama, adapter, publish):
     folder, tokens = adapter
-    assert answer(publish(files_of(folder) | {"config.json": files_of(llama)["config.json"]})) == tokens
+    assert generate(publish(files_of(folder) | {"config.json": files_of(llama)["config.json"]})) == tokens
 
 
-def test_an_adapters_weights_under_another_name(llama, adapter, publish):
+def test_adapter_weights_are_found_under_another_name(llama, adapter, publish):
     files = files_of(adapter[0])
     files["lora.safetensors"] = files.pop("adapter_model.safetensors")
     checkpoint = Checkpoint(Config.from_settings(model_id=llama, lora_adapters=(f"own={publish(files)}",)))
@@ -237,40 +237,38 @@ def test_an_adapter_beside_a_whole_model_is_applied_to_it(llama, adapter, tmp_pa
     for source in (llama, adapter[0]):
         shutil.copytree(source, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
-    tokens = answer(tmp_path)
+    tokens = generate(tmp_path)
     assert tokens == Reference(str(tmp_path)).greedy_choices(REQUEST.prompt_ids, tokens) == adapter[1]
 
 
-def test_offline_on_a_cache_that_transformers_filled(llama, hub, monkeypatch):
+def test_an_offline_start_uses_a_cache_that_transformers_filled(llama, hub, monkeypatch):
     hub.files = files_of(llama) | {"LICENSE.txt": b"", "trainer_state.json": b"{}"}
-    expected = answer(llama)
+    expected = generate(llama)
     Reference(MODEL)
     # Listing the repository lets the Hub client see that the snapshot lacks files.
     snapshot_download(MODEL, allow_patterns=["config.json"])
     assert "LICENSE.txt" not in hub.downloads
     go_offline(monkeypatch)
-    assert answer(MODEL) == expected
+    assert generate(MODEL) == expected
 
 
-def test_offline_after_a_plan_saw_a_newer_commit(llama, hub, monkeypatch):
+def test_an_offline_start_works_after_a_plan_saw_a_newer_commit(llama, hub, monkeypatch):
     hub.files = files_of(llama)
-    before = answer(MODEL)
+    before = generate(MODEL)
     negated = {name: -tensor for name, tensor in load_file(Path(llama, "model.safetensors")).items()}
     hub.commit, hub.files = NEWER_COMMIT, hub.files | {"model.safetensors": save(negated, {"format": "pt"})}
-    assert (
-        create_engine_config(Config.from_settings(model_id=MODEL), plan_only=True).checkpoint.sha
-        == NEWER_COMMIT
-    )
+    planned = create_engine_config(Config.from_settings(model_id=MODEL), plan_only=True)
+    assert planned.checkpoint.sha == NEWER_COMMIT
     with monkeypatch.context() as patch:
         go_offline(patch)
-        assert answer(MODEL) == before
+        assert generate(MODEL) == before
         transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    after = answer(MODEL)
+    after = generate(MODEL)
     go_offline(monkeypatch)
-    assert answer(MODEL) == after != before
+    assert generate(MODEL) == after != before
 
 
-def test_offline_after_another_program_moved_the_branch(hub, monkeypatch, caplog):
+def test_an_offline_start_works_after_another_program_moved_the_branch(hub, monkeypatch, caplog):
     hub.files = CONFIG | {"model.safetensors": RIGHT}
     weight_of(MODEL)
     hub.commit, hub.files = "c" * 40, CONFIG | {"model.safetensors": WRONG}
@@ -298,7 +296,8 @@ def test_additional_chat_templates_are_used_and_exported(llama, publish, tmp_pat
     save_description(exported, engine_config.checkpoint, json.loads(files_of(llama)["config.json"]))
     for each in (engine_config, create_engine_config(Config.from_settings(model_id=str(exported)))):
         files = describe_engine(each).tokenizer
-        assert (files.chat_template, files.tool_template) == ("plain", "with tools")
+        assert files.chat_template == "plain"
+        assert files.tool_template == "with tools"
 
 
 def test_an_override_gives_the_config_that_an_edited_file_would(llama, tmp_path, monkeypatch):
@@ -319,13 +318,14 @@ def test_a_byte_order_mark_that_transformers_rejects_is_named_with_the_fix(llama
     path = shutil.copytree(llama, tmp_path, dirs_exist_ok=True) / name
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     with pytest.raises(StartupError, match=f"/{name} starts with a byte-order mark.*UTF-8 without a BOM"):
-        answer(tmp_path)
+        generate(tmp_path)
 
 
-def test_other_files_saved_on_windows_read_like_clean_ones(llama, tmp_path):
+def test_other_files_may_have_a_bom_and_windows_line_endings(llama, tmp_path):
     for name, content in files_of(llama).items():
         (tmp_path / name).write_bytes(content.replace(b"\n", b"\r\n") if name.endswith(".json") else content)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 77}', "utf-8-sig")
     (tmp_path / "chat_template.jinja").write_text("a\nb", "utf-8-sig", newline="\r\n")
     files = describe_engine(create_engine_config(Config.from_settings(model_id=str(tmp_path)))).tokenizer
-    assert (77 in files.eos_ids, files.chat_template) == (True, "a\nb")
+    assert 77 in files.eos_ids
+    assert files.chat_template == "a\nb"

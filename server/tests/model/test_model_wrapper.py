@@ -1,3 +1,5 @@
+"""The wrapped model matches transformers, confines a NaN to its request, and refuses damaged files."""
+
 import json
 
 import pytest
@@ -45,7 +47,7 @@ def llama(tmp_path_factory):
     "settings", [{"execution": None}, {"disable_custom_kernels": True}], ids=["best", "flat"]
 )
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, settings, caplog):
+def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, name, settings, caplog):
     folder = save_model(tmp_path, **VARIANTS[name])
     engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
     check_a_crowd(engine, folder)
@@ -55,16 +57,17 @@ def test_a_crowd_equals_transformers_with_two_steps_in_flight(tmp_path, name, se
 
 @both_attentions
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sixteen_bits_stay_close_to_float32(llama, dtype, flat):
+def test_16_bit_dtypes_stay_close_to_float32(llama, dtype, flat):
     request = greedy(0, 90, 0, score_prompt=True)
     [[output]] = run(open_engine(llama, dtype=dtype, disable_custom_kernels=flat), request)
-    wanted = Reference(llama).logprobs(request.prompt_ids)
+    expected = Reference(llama).logprobs(request.prompt_ids)
     tolerance = 0.15 if dtype == "bfloat16" else 0.02
-    assert [score.logprob for score in output.prompt_scores] == pytest.approx(wanted, abs=tolerance)
-    assert (output.token, output.finish_reason) == (None, "length")
+    assert [score.logprob for score in output.prompt_scores] == pytest.approx(expected, abs=tolerance)
+    assert output.token is None
+    assert output.finish_reason == "length"
 
 
-def test_a_half_done_request_goes_on_as_it_would_have(llama):
+def test_a_resumed_request_continues_with_the_same_tokens(llama):
     sampling = Sampling(temperature=1.2, seed=5, repetition_penalty=1.3, frequency_penalty=1.0)
     engine = open_engine(llama)
     whole = token_ids(run(engine, greedy(0, 20, 40, sampling=sampling))[0])
@@ -74,23 +77,23 @@ def test_a_half_done_request_goes_on_as_it_would_have(llama):
 
 def test_the_repetition_penalty_is_that_of_transformers(llama):
     request = greedy(0, 30, 60, sampling=Sampling(repetition_penalty=1.7))
-    wanted = Reference(llama).greedy(request.prompt_ids, 60, repetition_penalty=1.7, eos_token_id=None)
-    assert token_ids(run(open_engine(llama), request)[0]) == wanted
+    expected = Reference(llama).greedy(request.prompt_ids, 60, repetition_penalty=1.7, eos_token_id=None)
+    assert token_ids(run(open_engine(llama), request)[0]) == expected
 
 
 @both_attentions
 @pytest.mark.parametrize("length", [1, 37], ids=["in decode", "in prefill"])
-def test_a_nan_fails_its_own_request_and_poisons_no_block(tmp_path, flat, length):
-    folder, poison = save_model(tmp_path), VOCABULARY - 1
+def test_a_nan_fails_only_its_own_request_and_corrupts_no_block(tmp_path, flat, length):
+    folder, nan_token = save_model(tmp_path), VOCABULARY - 1
     weights = load_file(tmp_path / "model.safetensors")
-    weights["model.embed_tokens.weight"][poison] = torch.nan
-    weights["lm_head.weight"][poison] = 0
+    weights["model.embed_tokens.weight"][nan_token] = torch.nan
+    weights["lm_head.weight"][nan_token] = 0
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     healthy = [greedy(number, 2 + 9 * number, 12) for number in range(1, 4)]
     alone = [token_ids(run(open_engine(folder), request)[0]) for request in healthy]
 
     engine = open_engine(folder, disable_custom_kernels=flat, max_batch_total_tokens=160)
-    bad = Request(id=0, prompt_ids=(*random_prompt(length - 1, 0), poison), max_new_tokens=5)
+    bad = Request(id=0, prompt_ids=(*random_prompt(length - 1, 0), nan_token), max_new_tokens=5)
     first, [failure], *others = run(engine, healthy[0], bad, *healthy[1:])
     assert "NaN" in failure.error
     assert [token_ids(outputs) for outputs in (first, *others)] == alone
@@ -98,7 +101,7 @@ def test_a_nan_fails_its_own_request_and_poisons_no_block(tmp_path, flat, length
 
 
 @both_attentions
-def test_a_joined_layer_knows_its_parts_and_passes_a_gradient(llama, flat):
+def test_a_joined_linear_layer_lists_its_parts_and_passes_gradients(llama, flat):
     layer = load_model(
         create_engine_config(Config.from_settings(model_id=llama, disable_custom_kernels=flat))
     ).layers[0]
@@ -121,17 +124,17 @@ def edit_config(folder, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
-def cut_short(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: cut_short(folder / "model.safetensors"), "model.safetensors is damaged"),
-        (lambda folder: cut_short(folder / "config.json"), "Cannot read the config.json"),
+        (lambda folder: truncate(folder / "model.safetensors"), "model.safetensors is damaged"),
+        (lambda folder: truncate(folder / "config.json"), "Cannot read the config.json"),
         (
-            lambda folder: cut_short(folder / "generation_config.json"),
+            lambda folder: truncate(folder / "generation_config.json"),
             "generation_config.json is not valid JSON",
         ),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),

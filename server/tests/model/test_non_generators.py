@@ -1,4 +1,4 @@
-"""A model that does not generate text is refused from its config: no folder here has weights."""
+"""A model that does not generate text is refused from its config alone. No folder here has weights."""
 
 import json
 
@@ -12,8 +12,8 @@ from tgi_server.protocol.errors import StartupError
 
 
 def plan(folder, family, architecture, **fields):
-    described = {"model_type": family, "architectures": architecture and [architecture], **fields}
-    (folder / "config.json").write_text(json.dumps(described))
+    config_json = {"model_type": family, "architectures": architecture and [architecture], **fields}
+    (folder / "config.json").write_text(json.dumps(config_json))
     return create_engine_config(Config.from_settings(model_id=str(folder), disable_custom_kernels=True)).plan
 
 
@@ -45,12 +45,11 @@ def test_the_refusal_says_what_the_model_is(tmp_path, family, architecture, caus
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
 def test_llama_4_is_planned_under_its_multimodal_class(tmp_path):
     text = SIZES | {"head_dim": 16, "num_local_experts": 2, "pad_token_id": 0}
-    assert (
-        plan(tmp_path, "llama4", "Llama4ForConditionalGeneration", text_config=text).model.runner == "paged"
-    )
+    model = plan(tmp_path, "llama4", "Llama4ForConditionalGeneration", text_config=text).model
+    assert model.runner == "paged"
 
 
-def test_an_embedder_with_a_generators_config_is_known_by_its_pooling(tmp_path):
+def test_an_embedding_model_with_a_causal_config_is_recognized_by_its_pooling_module(tmp_path):
     plan(tmp_path, "qwen3", "Qwen3ForCausalLM", **SIZES)
     (tmp_path / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling"}]))
     with pytest.raises(StartupError, match="is an embedding model"):

@@ -1,4 +1,4 @@
-"""A tokenizer in any form gives transformers' ids, and a missing one is refused."""
+"""A tokenizer in any format gives the same ids as in transformers, and a missing one is refused."""
 
 import base64
 import io
@@ -31,8 +31,8 @@ def folder_with(folder, family, files):
     return str(folder)
 
 
-def served(model_id, **settings):
-    """What the router gets."""
+def exported_tokenizer(model_id, **settings):
+    """Returns the tokenizer files that the front end receives."""
     return describe_engine(
         create_engine_config(Config.from_settings(model_id=model_id, **settings))
     ).tokenizer
@@ -44,7 +44,7 @@ def check_ids(files, stock):
 
 
 @pytest.mark.parametrize(
-    ("family", "files", "lacking"),
+    ("family", "files", "missing"),
     [
         ("gpt2", {}, "tokenizer files"),
         ("qwen2", {}, "tokenizer files"),
@@ -55,27 +55,29 @@ def check_ids(files, stock):
         ("gpt2", {"vocab.json": {}, "merges.txt": b""}, "vocabulary"),
     ],
 )
-def test_a_missing_or_partial_tokenizer_is_refused(tmp_path, family, files, lacking):
-    with pytest.raises(StartupError, match=f"has no .*{lacking}.*--tokenizer-override"):
+def test_a_missing_or_partial_tokenizer_is_refused(tmp_path, family, files, missing):
+    with pytest.raises(StartupError, match=f"has no .*{missing}.*--tokenizer-override"):
         Checkpoint(Config.from_settings(model_id=folder_with(tmp_path, family, files))).tokenizer()
 
 
-def test_the_advice_works_and_an_empty_override_is_refused_too(tmp_path):
+def test_tokenizer_override_supplies_a_missing_tokenizer_unless_it_has_none(tmp_path):
     model = folder_with(tmp_path / "model", "qwen2", {})
     with pytest.raises(StartupError, match="has no tokenizer files"):
-        served(model, tokenizer_override=folder_with(tmp_path / "empty", "gpt2", {}))
+        exported_tokenizer(model, tokenizer_override=folder_with(tmp_path / "empty", "gpt2", {}))
     other = folder_with(tmp_path / "other", "gpt2", {"tokenizer.json": byte_tokenizer_json().encode()})
-    check_ids(served(model, tokenizer_override=other), transformers.AutoTokenizer.from_pretrained(other))
+    check_ids(
+        exported_tokenizer(model, tokenizer_override=other), transformers.AutoTokenizer.from_pretrained(other)
+    )
 
 
 def test_a_git_lfs_pointer_is_named(tmp_path):
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
     with pytest.raises(StartupError, match=r"tokenizer\.model is only a Git LFS pointer"):
-        served(folder_with(tmp_path, "llama", {"tokenizer.model": pointer}))
+        exported_tokenizer(folder_with(tmp_path, "llama", {"tokenizer.model": pointer}))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_sentencepiece_model_alone(tmp_path, family):
+def test_a_sentencepiece_model_alone_is_enough(tmp_path, family):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXT.split(". ")),
         model_writer=(model := io.BytesIO()),
@@ -88,42 +90,42 @@ def test_a_sentencepiece_model_alone(tmp_path, family):
     )
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
     files = {"tokenizer.model": model.getvalue(), "tokenizer_config.json": settings}
-    tokenizer = served(folder := folder_with(tmp_path, family, files))
+    tokenizer = exported_tokenizer(folder := folder_with(tmp_path, family, files))
     check_ids(tokenizer, transformers.AutoTokenizer.from_pretrained(folder))
     original = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     assert TextTokenizer(tokenizer.tokenizer_json).encode(TEXT) == original.encode(TEXT, add_bos=True)
 
 
-def test_a_tiktoken_model_alone(tmp_path):
+def test_a_tiktoken_model_alone_is_enough(tmp_path):
     pieces = [bytes([byte]) for byte in range(256)] + [b"he", b"The", b" a"]
     ranks = b"".join(b"%b %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(pieces))
     files = {
         "tokenizer.model": ranks,
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
     }
-    tokenizer = served(folder := folder_with(tmp_path, "llama", files))
+    tokenizer = exported_tokenizer(folder := folder_with(tmp_path, "llama", files))
     check_ids(tokenizer, transformers.AutoTokenizer.from_pretrained(folder))
     assert TextTokenizer(tokenizer.tokenizer_json).encode("The a") == [257, 258]
 
 
-def test_a_tokenizer_that_transformers_chooses_by_the_hub_id(tmp_path, monkeypatch):
-    """For these ids it takes tokenizer.json as it is, and not through the class that the files name."""
+def test_the_hub_id_chooses_the_tokenizer_as_in_transformers(tmp_path, monkeypatch):
+    """For this id, transformers uses tokenizer.json as it is, and not the class that the files name."""
     model_id = "deepseek-ai/deepseek-coder-tiny"
-    described = json.loads(byte_tokenizer_json()) | {"normalizer": {"type": "Lowercase"}}
-    files = {"tokenizer.json": described, "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}}
+    tokenizer_json = json.loads(byte_tokenizer_json()) | {"normalizer": {"type": "Lowercase"}}
+    files = {"tokenizer.json": tokenizer_json, "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}}
     folder = Path(folder_with(tmp_path / "model", "llama", files))
     with loopback_hub(model_id, "a" * 40, {path.name: path.read_bytes() for path in folder.iterdir()}) as hub:
         use_hub(monkeypatch, hub, tmp_path / "hub")
-        check_ids(served(model_id), transformers.AutoTokenizer.from_pretrained(model_id))
+        check_ids(exported_tokenizer(model_id), transformers.AutoTokenizer.from_pretrained(model_id))
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("others", [{}, {"tokenizer.json": byte_tokenizer_json().encode()}])
-def test_tekken_beside_mistral_common(tmp_path, others):
+def test_a_tekken_tokenizer_is_converted_when_mistral_common_is_installed(tmp_path, others):
     import mistral_common
 
     tekken = (Path(mistral_common.__file__).parent / "data" / "tekken_240911.json").read_bytes()
-    files = served(folder := folder_with(tmp_path, "mistral", {"tekken.json": tekken} | others))
+    files = exported_tokenizer(folder := folder_with(tmp_path, "mistral", {"tekken.json": tekken} | others))
     stock = transformers.AutoTokenizer.from_pretrained(folder)
     assert type(stock).__name__.startswith("MistralCommon")
     check_ids(files, stock)
@@ -131,10 +133,10 @@ def test_tekken_beside_mistral_common(tmp_path, others):
         {"role": role, "content": text}
         for role, text in zip(("user", "assistant", "user"), "abc", strict=True)
     ]
-    writer = transformers.PreTrainedTokenizerFast(
+    rebuilt = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(files.tokenizer_json),
         chat_template=files.chat_template,
         **files.special_tokens,
     )
-    assert writer.apply_chat_template(chat)["input_ids"] == stock.apply_chat_template(chat)["input_ids"]
+    assert rebuilt.apply_chat_template(chat)["input_ids"] == stock.apply_chat_template(chat)["input_ids"]
     assert stock.eos_token_id in files.eos_ids

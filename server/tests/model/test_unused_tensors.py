@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from peft_reference import adapted, save_adapter
 from references import Reference
 from small_models import SIZES, greedy, open_engine, open_equipped, run, save_model, token_ids
-from test_quantized_checkpoints import describe, quantize
+from test_quantized_checkpoints import quantize, set_quantization_config
 from test_shards import serve_in_shards
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
@@ -47,29 +47,31 @@ def load(folder, **settings):
     )
 
 
-def assert_as(stock, outputs):
+def assert_matches(stock, outputs):
     scores = [each.logprob for each in (*outputs[0].prompt_scores, *(output.token for output in outputs))]
     assert scores == pytest.approx(stock.logprobs([*REQUEST.prompt_ids, *token_ids(outputs)]), abs=1e-3)
 
 
 def scaled_awq(folder, family, activation):
-    """An AWQ checkpoint with activation scales, its dequantized twin, and a function that adds the scales
-    to a stock model of that twin."""
-    stored, meant = quantize(folder, "awq", family)
+    """Returns an AWQ checkpoint with activation scales, and the same model dequantized without them.
+
+    The third result is a function that adds the scales to a reference of the dequantized model.
+    """
+    stored, dequantized = quantize(folder, "awq", family)
     width = 96 if family == "starcoder2" else 256
     scales = {
         activation.format(layer): 0.5 + torch.rand(width, generator=torch.Generator().manual_seed(layer))
         for layer in range(2)
     }
 
-    def scale(stock):
+    def add_scales(stock):
         for name, module in stock.model.named_modules():
-            if (own := scales.get(name.removeprefix("base_model.model."))) is not None:
-                module.register_forward_hook(lambda _, args, output, own=own: output / own)
+            if (divisor := scales.get(name.removeprefix("base_model.model."))) is not None:
+                module.register_forward_hook(lambda _, args, output, divisor=divisor: output / divisor)
         return stock
 
     tensors = {f"{name}.scales": each for name, each in scales.items()}
-    return with_tensors(stored, folder / "scaled", tensors), meant, scale
+    return with_tensors(stored, folder / "scaled", tensors), dequantized, add_scales
 
 
 @pytest.fixture(scope="module")
@@ -78,30 +80,30 @@ def starcoder(tmp_path_factory):
 
 
 def test_awq_activation_scales_are_applied_and_exported(starcoder, tmp_path):
-    stored, meant, scale = starcoder
-    stock, config = scale(Reference(meant)), Config.from_settings(model_id=stored)
-    assert_as(stock, run(open_engine(stored, execution="graphs"), REQUEST)[0])
+    stored, dequantized, add_scales = starcoder
+    stock, config = add_scales(Reference(dequantized)), Config.from_settings(model_id=stored)
+    assert_matches(stock, run(open_engine(stored, execution="graphs"), REQUEST)[0])
     write_model(tmp_path / "exported", Checkpoint(config), config, "float32")
-    assert_as(stock, run(open_engine(str(tmp_path / "exported")), REQUEST)[0])
+    assert_matches(stock, run(open_engine(str(tmp_path / "exported")), REQUEST)[0])
 
 
-def test_awq_activation_scales_are_cut_for_each_shard(starcoder, monkeypatch):
-    stored, meant, scale = starcoder
+def test_awq_activation_scales_are_split_under_tensor_parallelism(starcoder, monkeypatch):
+    stored, dequantized, add_scales = starcoder
     for outputs in serve_in_shards(stored, 2, REQUEST, monkeypatch, execution="eager"):
-        assert_as(scale(Reference(meant)), outputs)
+        assert_matches(add_scales(Reference(dequantized)), outputs)
 
 
 def test_an_adapter_sees_the_scaled_activation(starcoder, tmp_path):
-    stored, meant, scale = starcoder
-    adapter = save_adapter(meant, tmp_path, size=0.1, target_modules=["c_proj"])
+    stored, dequantized, add_scales = starcoder
+    adapter = save_adapter(dequantized, tmp_path, size=0.1, target_modules=["c_proj"])
     engine, versions = open_equipped(stored, lora_adapters=(adapter,))
     request = greedy(0, 20, 4, score_prompt=True, adapter=versions[adapter])
-    assert_as(scale(adapted(meant, adapter)), run(engine, request)[0])
+    assert_matches(add_scales(adapted(dequantized, adapter)), run(engine, request)[0])
 
 
 def test_awq_activation_scales_are_applied_on_the_fallback_runner(tmp_path):
-    stored, meant, scale = scaled_awq(tmp_path, "bloom", "transformer.h.{}.mlp.gelu_impl")
-    assert_as(scale(Reference(meant)), run(open_engine(stored), REQUEST)[0])
+    stored, dequantized, add_scales = scaled_awq(tmp_path, "bloom", "transformer.h.{}.mlp.gelu_impl")
+    assert_matches(add_scales(Reference(dequantized)), run(open_engine(stored), REQUEST)[0])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ def test_a_tensor_that_nothing_reads_is_named(llama, tmp_path, name):
         load(with_tensors(llama, tmp_path, {name: torch.ones(64)}))
 
 
-def test_each_rank_of_a_mesh_comes_to_the_same_verdict(llama, tmp_path):
+def test_every_tensor_and_pipeline_rank_reaches_the_same_verdict(llama, tmp_path):
     folder = with_tensors(llama, tmp_path, {"model.layers.1.mlp.up_proj.bias": torch.ones(104)})
     clean, faulty = (
         create_engine_config(Config.from_settings(model_id=each, disable_custom_kernels=True))
@@ -141,15 +143,15 @@ def test_tensors_that_cannot_change_the_answer_are_accepted(llama, tmp_path):
     )
     tensors = {name: torch.ones(8) for name in names} | {"model.layers.0.mlp.up_proj.bias": torch.zeros(104)}
     folder = with_tensors(llama, tmp_path, tensors, num_nextn_predict_layers=1)
-    assert_as(Reference(llama), run(open_engine(folder), REQUEST)[0])
+    assert_matches(Reference(llama), run(open_engine(folder), REQUEST)[0])
 
 
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
-def test_towers_that_are_not_served_are_accepted_and_nothing_else(tmp_path):
+def test_an_unserved_vision_encoder_is_accepted_but_no_extra_text_tensor(tmp_path):
     text = SIZES | {"head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 48, "pad_token_id": 0}
-    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
     sizes = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)
-    config = transformers.Llama4Config(text_config=text, vision_config=tower | sizes)
+    config = transformers.Llama4Config(text_config=text, vision_config=vision | sizes)
     transformers.Llama4ForConditionalGeneration(config).save_pretrained(whole := tmp_path / "whole")
     load(str(whole))
     name = "language_model.model.layers.0.self_attn.o_proj.bias"
@@ -162,7 +164,7 @@ def test_an_artifact_that_was_exported_without_the_check_still_opens(llama, tmp_
     no_settings = {name: {} for name in ("settings", "device_settings", "limits")}
     (tmp_path / "compiled").mkdir()
     seal(tmp_path, Manifest(source=llama, releases={}, device="hpu", replica=(1, 1), **no_settings))
-    assert_as(Reference(llama), run(open_engine(str(tmp_path)), REQUEST)[0])
+    assert_matches(Reference(llama), run(open_engine(str(tmp_path)), REQUEST)[0])
     assert "extra_head.weight" in caplog.text
 
 
@@ -175,7 +177,7 @@ def test_layers_are_left_out_only_when_the_operator_asks(llama, tmp_path):
 @pytest.mark.parametrize(
     ("name", "part"), [("awq", "g_idx"), ("fp8", "pre_quant_scale"), ("gptq 4", "weight")]
 )
-def test_an_unknown_part_of_a_quantized_layer_is_named(tmp_path, name, part):
+def test_an_unknown_tensor_of_a_quantized_layer_is_named(tmp_path, name, part):
     stored, _ = quantize(tmp_path, name)
     key = f"model.layers.0.mlp.up_proj.{part}"
     with pytest.raises(StartupError, match=key):
@@ -192,6 +194,6 @@ def test_an_unknown_part_of_a_quantized_layer_is_named(tmp_path, name, part):
 )
 def test_a_quantization_setting_that_is_not_understood_is_named(tmp_path, settings, name):
     Path(tmp_path, "config.json").write_text('{"model_type": "llama"}')
-    describe(tmp_path, settings)
+    set_quantization_config(tmp_path, settings)
     with pytest.raises(StartupError, match=name):
         Checkpoint(Config.from_settings(model_id=str(tmp_path)))

@@ -1,3 +1,5 @@
+"""Plans for a Gaudi card, made without one, from the settings that tgi-gaudi documents."""
+
 import argparse
 
 import pytest
@@ -18,7 +20,7 @@ BUCKETS = (
     "MAX_TOTAL_TOKENS=2048 PREFILL_BATCH_BUCKET_SIZE=2 BATCH_BUCKET_SIZE=32 PAD_SEQUENCE_TO_MULTIPLE_OF=256"
 )
 LIMITS = "--max-input-length 1024 --max-total-tokens 2048 --max-batch-prefill-tokens 2048"
-# The settings of tgi-gaudi's documented 16-bit lines for one card.
+# The settings of tgi-gaudi's documented 16-bit commands for one card.
 QUICK_START = f"{GRAPHS} {FLASH} --max-input-tokens 1024 --max-total-tokens 2048"
 TUNED = (
     f"TEXT_GENERATION_SERVER_IGNORE_EOS_TOKEN=true {BUCKETS} {GRAPHS} {FLASH} {LIMITS} "
@@ -37,15 +39,18 @@ def plan(folder, model, line):
 
 
 def test_llama_2_7b_fits_with_graphs_and_a_cache_of_32_gib(tmp_path):
-    made = plan(tmp_path, LLAMA_2_7B, f"{GRAPHS} {BUCKETS} {LIMITS} --max-batch-total-tokens 65536")
-    memory = made["memory_bytes"]
-    assert (made["device"], made["execution"], made["dtype"]) == ("hpu", "graphs", "bfloat16")
-    assert "ENABLE_HPU_GRAPH" in made["execution_reason"]
-    assert (made["kv_cache_tokens"], memory["kv_cache"]) == (65536, 32 * GIB)
+    result = plan(tmp_path, LLAMA_2_7B, f"{GRAPHS} {BUCKETS} {LIMITS} --max-batch-total-tokens 65536")
+    memory = result["memory_bytes"]
+    assert result["device"] == "hpu"
+    assert result["execution"] == "graphs"
+    assert result["dtype"] == "bfloat16"
+    assert "ENABLE_HPU_GRAPH" in result["execution_reason"]
+    assert result["kv_cache_tokens"] == 65536
+    assert memory["kv_cache"] == 32 * GIB
     assert memory["weights"] == 2 * 6_738_415_616
     assert 5 * GIB < memory["graphs"] < memory["total"] <= memory["available"] == 96 * GIB
-    assert {bucket["rows"] for bucket in made["decode_buckets"]} == {32, 64, 96, 128}
-    assert {bucket["tokens"] for bucket in made["prefill_buckets"]} == set(range(256, 2049, 256))
+    assert {bucket["rows"] for bucket in result["decode_buckets"]} == {32, 64, 96, 128}
+    assert {bucket["tokens"] for bucket in result["prefill_buckets"]} == set(range(256, 2049, 256))
 
 
 def test_a_million_tokens_are_refused_with_a_budget_that_fits(tmp_path):
@@ -59,13 +64,15 @@ def test_a_million_tokens_are_refused_with_a_budget_that_fits(tmp_path):
 @pytest.mark.parametrize(
     ("model", "line"), [(LLAMA_2_7B, QUICK_START), (LLAMA_2_7B, TUNED), (LLAMA_3_1_8B, TUNED)]
 )
-def test_the_forks_documented_lines_give_a_plan(tmp_path, model, line):
-    made = plan(tmp_path, model, line)
-    assert (made["execution"], made["max_input_tokens"], made["max_total_tokens"]) == ("graphs", 1024, 2048)
-    assert made["kv_cache_tokens"] >= 65536
+def test_the_documented_tgi_gaudi_settings_give_a_plan(tmp_path, model, line):
+    result = plan(tmp_path, model, line)
+    assert result["execution"] == "graphs"
+    assert result["max_input_tokens"] == 1024
+    assert result["max_total_tokens"] == 2048
+    assert result["kv_cache_tokens"] >= 65536
 
 
-def test_graphs_and_kept_scores_cost_memory(tmp_path):
+def test_graphs_and_attention_without_flash_cost_memory(tmp_path):
     def memory(line):
         return plan(tmp_path, LLAMA_2_7B, f"{line} --max-batch-total-tokens 8192")["memory_bytes"]
 
@@ -105,10 +112,11 @@ def test_the_mode_follows_the_flag_then_lazy_mode_then_the_graph_switch(
     settings, execution, graph_kinds, reason
 ):
     mode = choose_mode(Config.from_settings(model_id="m", **settings))
-    assert (mode.execution, mode.graph_kinds) == (execution, graph_kinds)
+    assert mode.execution == execution
+    assert mode.graph_kinds == graph_kinds
     assert reason in mode.reason
 
 
-def test_without_the_software_a_card_is_a_clear_error():
+def test_device_hpu_without_the_gaudi_software_is_a_clear_error():
     with pytest.raises(StartupError, match=r"No Gaudi card .* not installed.* give --device cpu"):
         create_engine_config(Config.from_settings(model_id="m", device="hpu"))

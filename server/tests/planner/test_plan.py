@@ -1,3 +1,5 @@
+"""The planner's limits, buckets and refusals."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,40 +19,41 @@ def plan_for(device=FLAT, **settings):
 
 @settings(max_examples=300)
 @given(configs(), devices)
-def test_shapes_are_few_and_within_the_limits_given(config, device):
+def test_buckets_are_few_and_within_the_configured_limits(config, device):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
     limits, buckets = plan.limits, plan.buckets
     for name in ("max_input_tokens", "max_total_tokens", "max_batch_total_tokens"):
         assert config.settings()[name] in (None, getattr(limits, name))
     budget = limits.max_batch_total_tokens
     assert limits.max_input_tokens < limits.max_total_tokens <= budget
-    # The pool is the budget in whole blocks, and rounds up only to hold one longest request.
+    # The KV cache is rounded down to whole blocks, unless the longest request would then not fit.
     assert limits.pool_blocks == max(budget // limits.block_size, limits.blocks_per_request)
     assert len(buckets.prefill) + len(buckets.decode) <= MAX_MODEL_BUCKETS
-    assert all(shape.blocks <= limits.pool_blocks for shape in buckets.all)
+    assert all(bucket.blocks <= limits.pool_blocks for bucket in buckets.all)
     assert all(
-        shape.tokens <= min(budget, config.scheduler.max_batch_prefill_tokens or budget)
-        for shape in buckets.prefill
+        bucket.tokens <= min(budget, config.scheduler.max_batch_prefill_tokens or budget)
+        for bucket in buckets.prefill
     )
     assert all(
-        shape.tokens <= (config.scheduler.max_batch_size or 128) for shape in buckets.decode + buckets.sample
+        bucket.tokens <= (config.scheduler.max_batch_size or 128)
+        for bucket in buckets.decode + buckets.sample
     )
-    for shapes, multiple in (
+    for of_kind, multiple in (
         (buckets.prefill, config.buckets.pad_sequence_to_multiple_of),
         (buckets.decode, config.buckets.batch_bucket_size),
     ):
-        largest = shapes[-1].tokens
-        assert all(shape.tokens % (multiple or 1) == 0 or shape.tokens == largest for shape in shapes)
-        assert multiple is None or shapes[0].tokens == min(multiple, largest)
+        largest = of_kind[-1].tokens
+        assert all(bucket.tokens % (multiple or 1) == 0 or bucket.tokens == largest for bucket in of_kind)
+        assert multiple is None or of_kind[0].tokens == min(multiple, largest)
 
 
 @settings(max_examples=300)
 @given(configs(), devices, st.data())
-def test_every_admissible_step_has_a_planned_shape_from_readiness_on(config, device, data):
+def test_every_allowed_step_has_a_warm_bucket_once_the_essential_ones_are_warm(config, device, data):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
-    limits, shapes = plan.limits, BucketManager(plan.buckets)
-    for shape in shapes.cold[: data.draw(st.integers(len(shapes.essential), shapes.total))]:
-        shapes.mark_warm(shape)
+    limits, manager = plan.limits, BucketManager(plan.buckets)
+    for bucket in manager.cold[: data.draw(st.integers(len(manager.essential), manager.total))]:
+        manager.mark_warm(bucket)
     rows = data.draw(st.integers(1, limits.max_batch_size))
     steps = [
         Bucket(
@@ -66,11 +69,11 @@ def test_every_admissible_step_has_a_planned_shape_from_readiness_on(config, dev
         Bucket("sample", rows),
     ]
     for step in steps:
-        shape = shapes.fit(step.kind, step.tokens, step.blocks)
-        assert shape in plan.buckets.all
-        assert shape not in shapes.cold
-        assert shape.tokens >= step.tokens
-        assert shape.blocks >= step.blocks
+        bucket = manager.fit(step.kind, step.tokens, step.blocks)
+        assert bucket in plan.buckets.all
+        assert bucket not in manager.cold
+        assert bucket.tokens >= step.tokens
+        assert bucket.blocks >= step.blocks
 
 
 @settings(max_examples=200)
@@ -89,16 +92,17 @@ def test_a_refusal_names_the_flag_and_keeps_the_context():
         plan_for(max_total_tokens=2048, max_batch_total_tokens=1_048_576)
 
 
-def test_weights_that_cannot_fit_are_refused_with_the_precision_that_could():
-    wide = replace(FLAT, dtype="float32", linear_dtype="float32", available_bytes=20 * GIB)
+def test_weights_that_cannot_fit_are_refused_with_a_dtype_that_could():
+    in_float32 = replace(FLAT, dtype="float32", linear_dtype="float32", available_bytes=20 * GIB)
     with pytest.raises(DoesNotFitError, match="try --dtype bfloat16"):
-        plan_for(wide)
+        plan_for(in_float32)
 
 
 def test_unset_limits_follow_the_model_and_the_memory():
-    roomy, tight = plan_for(), plan_for(replace(FLAT, available_bytes=16 * GIB))
-    assert (roomy.limits.max_input_tokens, roomy.limits.max_total_tokens) == (4095, 4096)
-    assert 0.9 * 96 * GIB < roomy.memory.total <= 96 * GIB
+    ample, tight = plan_for(), plan_for(replace(FLAT, available_bytes=16 * GIB))
+    assert ample.limits.max_input_tokens == 4095
+    assert ample.limits.max_total_tokens == 4096
+    assert 0.9 * 96 * GIB < ample.memory.total <= 96 * GIB
     assert tight.limits.max_total_tokens == tight.limits.max_batch_total_tokens < 4096
     assert plan_for(IN_PLACE).memory.kv_cache == 2 * GIB
     assert plan_for(max_total_tokens=1000).limits.max_input_tokens == 999
@@ -110,16 +114,14 @@ def test_limits_beyond_the_models_positions_are_refused(limit):
         plan_for(**limit)
 
 
-def test_warmup_starts_with_the_largest_shapes_and_leaves_most_for_later():
+def test_warmup_starts_with_the_largest_buckets_and_leaves_most_for_later():
     buckets = plan_for().buckets
-    shapes = BucketManager(buckets)
-    assert shapes.cold[:3] == [buckets.prefill[-1], buckets.decode[-1], buckets.sample[-1]]
-    assert sorted(shapes.cold) == sorted(buckets.all)
-    assert len(shapes.essential) <= 8 < shapes.total
+    manager = BucketManager(buckets)
+    assert manager.cold[:3] == [buckets.prefill[-1], buckets.decode[-1], buckets.sample[-1]]
+    assert sorted(manager.cold) == sorted(buckets.all)
+    assert len(manager.essential) <= 8 < manager.total
 
 
-def test_prompts_that_end_together_are_rounded_to_the_forks_multiple():
-    shapes = BucketManager(plan_for(prefill_batch_bucket_size=4).buckets)
-    for shape in list(shapes.cold):
-        shapes.mark_warm(shape)
-    assert [shapes.fit_prompt_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]
+def test_sampled_prompt_rows_are_rounded_up_to_prefill_batch_bucket_size():
+    manager = BucketManager.all_warm(plan_for(prefill_batch_bucket_size=4).buckets)
+    assert [manager.fit_prompt_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]

@@ -1,3 +1,5 @@
+"""`plan --tune`: the search for buckets, and the file that stores them."""
+
 import random
 from itertools import combinations
 
@@ -16,26 +18,26 @@ from tgi_server.tools.tune.command import tune, waste
 from tgi_server.tools.tune.search import best_shapes
 
 
-def random_needs(chance, count):
-    kinds = (chance.choice(["prefill", "decode"]) for _ in range(count))
-    shapes = (Bucket(kind, chance.randint(1, 300), chance.randint(1, 300)) for kind in kinds)
-    return Needs({binned(shape): chance.randint(1, 50) for shape in shapes})
+def random_histogram(rng, count):
+    kinds = (rng.choice(["prefill", "decode"]) for _ in range(count))
+    buckets = (Bucket(kind, rng.randint(1, 300), rng.randint(1, 300)) for kind in kinds)
+    return Needs({binned(bucket): rng.randint(1, 50) for bucket in buckets})
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_other_choice_of_sizes_has_less_padding(seed):
-    config, chance = Config.from_settings(model_id="m", max_batch_size=16), random.Random(seed)
+    config, rng = Config.from_settings(model_id="m", max_batch_size=16), random.Random(seed)
     plan = make_plan(config, LLAMA_7B, replace(FLAT, attends_in_place=True))
-    needs = Needs({Bucket("decode", rows, rows): chance.randint(1, 9) ** 3 for rows in range(1, 17)})
+    histogram = Needs({Bucket("decode", rows, rows): rng.randint(1, 9) ** 3 for rows in range(1, 17)})
 
-    def padding(shapes):
-        return waste(needs, with_shapes(plan.buckets, shapes), plan)
+    def padding(buckets):
+        return waste(histogram, with_shapes(plan.buckets, buckets), plan)
 
-    least = min(map(padding, combinations(needs, 3)))
-    assert padding(best_shapes(needs, plan, config, 5)) == pytest.approx(least, abs=5e-3)
+    minimum = min(map(padding, combinations(histogram, 3)))
+    assert padding(best_shapes(histogram, plan, config, 5)) == pytest.approx(minimum, abs=5e-3)
 
 
-def test_with_a_shape_for_each_need_nothing_is_padded():
+def test_with_a_bucket_for_each_step_size_nothing_is_padded():
     config = Config.from_settings(model_id="m")
     plan = make_plan(config, LLAMA_7B, FLAT)
     sizes = [
@@ -45,23 +47,24 @@ def test_with_a_shape_for_each_need_nothing_is_padded():
         ("prefill", 640, 0),
         ("prefill", 640, 5),
     ]
-    needs = Needs({Bucket(*each): 100 for each in sizes})
-    assert best_shapes(needs, plan, config, 7) == sorted(needs)
+    histogram = Needs({Bucket(*each): 100 for each in sizes})
+    assert best_shapes(histogram, plan, config, 7) == sorted(histogram)
 
 
 @settings(max_examples=40)
 @given(configs(), devices)
-def test_tuned_shapes_are_few_keep_the_multiples_and_hold_every_step(config, device):
+def test_tuned_buckets_are_few_keep_the_multiples_and_hold_every_step(config, device):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
-    needs = random_needs(random.Random(0), 12)
-    tuned = with_shapes(plan.buckets, best_shapes(needs, plan, config, 10))
+    histogram = random_histogram(random.Random(0), 12)
+    tuned = with_shapes(plan.buckets, best_shapes(histogram, plan, config, 10))
     assert len(tuned.prefill + tuned.decode) <= 10
-    assert (tuned.prefill[-1], tuned.decode[-1]) == (plan.buckets.prefill[-1], plan.buckets.decode[-1])
-    for shapes, multiple in zip((tuned.prefill, tuned.decode), multiples(config, plan.limits), strict=True):
-        assert all(shape.tokens % multiple == 0 or shape.tokens == shapes[-1].tokens for shape in shapes)
+    assert tuned.prefill[-1] == plan.buckets.prefill[-1]
+    assert tuned.decode[-1] == plan.buckets.decode[-1]
+    for buckets, multiple in zip((tuned.prefill, tuned.decode), multiples(config, plan.limits), strict=True):
+        assert all(bucket.tokens % multiple == 0 or bucket.tokens == buckets[-1].tokens for bucket in buckets)
 
 
-def test_a_stored_set_suits_smaller_limits_and_a_damaged_file_stops_no_launch(tmp_path, caplog):
+def test_stored_buckets_are_clamped_to_smaller_limits_and_a_damaged_file_is_ignored(tmp_path, caplog):
     config = Config.from_settings(model_id="m", compile_cache=str(tmp_path))
     plan = make_plan(config, LLAMA_7B, FLAT)
     with pytest.raises(ConfigError, match="serve some traffic first"):

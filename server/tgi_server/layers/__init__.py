@@ -1,1 +1,1 @@
-"""The layers that replace or serve those of a stock transformers model."""
+"""The layers that replace or support those of a stock transformers model."""

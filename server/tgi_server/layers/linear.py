@@ -1,4 +1,8 @@
-"""Linear layers in the form that a device multiplies fastest, behind their original names."""
+"""Linear layers whose weights are in a device's own layout, installed under the stock layers' names.
+
+Stock layers that read the same input, such as the query, key and value projections, are joined into one
+matrix multiplication.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +19,7 @@ _frozen_rows = ContextVar("frozen_rows", default=0)
 
 @contextlib.contextmanager
 def leading_rows_frozen(count: int) -> Iterator[None]:
-    """So many rows of each input are a request's, and the backward pass spends nothing on them."""
+    """Marks the first `count` rows of each input as inference rows, which the backward pass skips."""
     token = _frozen_rows.set(count)
     try:
         yield
@@ -24,16 +28,17 @@ def leading_rows_frozen(count: int) -> Iterator[None]:
 
 
 def is_linear(module: nn.Module) -> bool:
-    # Not their subclasses, which may compute something else.
+    # Subclasses are excluded, because they may compute something else.
     return type(module) in (nn.Linear, Conv1D)
 
 
 def is_transposed(module: nn.Module) -> bool:
+    """Returns whether the layer stores its weight as [inputs, outputs], as GPT-2's Conv1D does."""
     return isinstance(module, Conv1D)
 
 
 def linear_sizes(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs), by name."""
+    """Returns (outputs, inputs) for each linear layer, by name."""
     return {name: _size(module) for name, module in model.named_modules() if is_linear(module)}
 
 
@@ -43,7 +48,7 @@ def _size(module: Any) -> tuple[int, int]:
 
 
 class Part(NamedTuple):
-    """One of the stock layers inside a packed one."""
+    """One stock layer's range of the outputs of a `PackedLinear`."""
 
     name: str
     offset: int
@@ -51,18 +56,23 @@ class Part(NamedTuple):
 
 
 class PackedLinear(nn.Module):
-    """A frozen weight in a device's own layout. Gradients pass through it, so training needs no copy."""
+    """A linear layer with a frozen weight in a device's own layout.
+
+    Gradients pass through it to its input, so training needs no second copy of the weight.
+    """
 
     parts: tuple[Part, ...] = ()
 
     def multiply(self, inputs: Tensor) -> Tensor:
+        """Applies the layer, without tracking gradients."""
         raise NotImplementedError
 
     def unpack(self) -> Tensor:
-        """The weight as [outputs, inputs]."""
+        """Returns the weight as [outputs, inputs]."""
         raise NotImplementedError
 
     def multiply_back(self, gradient: Tensor) -> Tensor:
+        """Returns the gradient of the input, given that of the output."""
         return gradient @ self.unpack().to(gradient.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -74,16 +84,20 @@ class PackedLinear(nn.Module):
 class _InputGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: PackedLinear) -> Tensor:
-        context.layer, context.front = layer, _frozen_rows.get()
+        context.layer, context.frozen_rows = layer, _frozen_rows.get()
         return layer.multiply(inputs)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        own = context.layer.multiply_back(gradient[..., context.front :, :])
-        return functional.pad(own, (0, 0, context.front, 0)) if context.front else own, None
+        input_gradient = context.layer.multiply_back(gradient[..., context.frozen_rows :, :])
+        return functional.pad(
+            input_gradient, (0, 0, context.frozen_rows, 0)
+        ) if context.frozen_rows else input_gradient, None
 
 
 class PlainLinear(PackedLinear):
+    """A `PackedLinear` that keeps torch's own layout."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = frozen(weight)
@@ -96,36 +110,38 @@ class PlainLinear(PackedLinear):
         return self.weight
 
 
-class _Product:
-    """A joined layer's output, between the calls of its first and last parts."""
+class _SharedOutput:
+    """Holds a joined layer's output from the call of its first part to that of its last."""
 
     value: Tensor | None = None
 
 
 class JoinedPart(nn.Module):
-    """Stands where one of several layers with the same input stood. The first computes for them all."""
+    """Replaces one of several joined layers. The first computes all their outputs, and each returns its
+    slice.
+    """
 
-    def __init__(self, whole: PackedLinear, index: int, product: _Product) -> None:
+    def __init__(self, whole: PackedLinear, index: int, shared: _SharedOutput) -> None:
         super().__init__()
         self.whole = whole if index == 0 else None
         self._start = whole.parts[index].offset
         self._end = self._start + whole.parts[index].size
         self._is_last = index == len(whole.parts) - 1
-        self._product = product
+        self._shared = shared
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self._product.value if self.whole is None else self.whole(inputs)
+        output = self._shared.value if self.whole is None else self.whole(inputs)
         assert output is not None
-        self._product.value = None if self._is_last else output
+        self._shared.value = None if self._is_last else output
         return output[..., self._start : self._end]
 
 
 def stand_ins(layer: PackedLinear) -> dict[str, nn.Module]:
-    """The module to put under each original name."""
+    """Returns the module to install under each stock layer's name."""
     if len(layer.parts) == 1:
         return {layer.parts[0].name: layer}
-    product = _Product()
-    return {part.name: JoinedPart(layer, index, product) for index, part in enumerate(layer.parts)}
+    shared = _SharedOutput()
+    return {part.name: JoinedPart(layer, index, shared) for index, part in enumerate(layer.parts)}
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:

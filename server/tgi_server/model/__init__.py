@@ -1,1 +1,1 @@
-"""The stock transformers CausalLM, loaded as a stream and run in three parts over a paged cache."""
+"""Inspects a stock transformers model, loads its weights as a stream, and wraps it for the runner."""

@@ -1,8 +1,8 @@
-"""Checks that a runner computes what the stock model would for a request on its own.
+"""Checks that a runner computes what the stock model would compute for a request on its own.
 
-The paged runner packs requests into one row, has no stock cache and drops the model's mask. The fallback
-runner pads on the left. So the weightless model is called both in the stock way and in the runner's, and
-all that it computes from positions and lengths must come out the same.
+The paged runner packs requests into one row, has no stock cache, and ignores the model's mask. The fallback
+runner pads on the left. So the weightless model is called both the stock way and the runner's way, and every
+value that it derives from positions and lengths must come out the same.
 """
 
 from collections.abc import Sequence
@@ -14,74 +14,76 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.masking_utils import eager_mask
 
-from tgi_server.model.constants import ConstantRecorder
 from tgi_server.model.hf_fallback import cache_argument, call_model
 from tgi_server.model.probes import UnsupportedError
-from tgi_server.model.weightless import skipping_repeats
+from tgi_server.model.weightless import ConstantRecorder, skip_repeated_modules
 from tgi_server.planner.specs import KVCacheSpec
 
 _IMPLEMENTATION = "tgi_hpu_check"
 _TOKENS = 3
 _TOKEN_ID = 7  # not a usual padding token, which some models give no position
-# A mask's last rows are built for this many keys at most, unless the served context is longer.
-_MOST_KEYS = 2**17
+# A mask's last rows are built for at most this many keys, unless the served context is longer.
+_MAX_KEYS = 2**17
 _MASKED_BELOW = -1e3
 _MASKS: ContextVar[list[Tensor | None]] = ContextVar("masks")
 
 _NOT_CAUSAL = "its tokens attend to later tokens, so it is an encoder and cannot generate"
 _OTHER_MASK = "its attention mask is neither causal nor a sliding window"
 _OTHER_POSITIONS = "it computes with positions that do not come from position_ids"
-# Settings that delay an effect until that many tokens. They only serve to explain a failure.
+# Config keys of features that take effect only after that many tokens. They are used only in messages.
 _THRESHOLDS = {
     _OTHER_MASK: {"attention_chunk_size": "chunked attention"},
     _OTHER_POSITIONS: {"floor_scale": "attention temperature"},
 }
 
 
-class Lengths(NamedTuple):
-    """The most tokens that the model is run on."""
+class ServedLengths(NamedTuple):
+    """The most tokens that the model will see in one sequence, and in one step."""
 
     sequence: int
     step: int
 
 
-def check_paged(model: Any, positions: int | None, served: Lengths) -> list[int | None]:
-    """Returns each layer's sliding window, as its mask has it."""
+def check_paged(model: Any, positions: int | None, served: ServedLengths) -> list[int | None]:
+    """Checks the model for the paged runner, and returns each layer's sliding window, read from its mask."""
     _fill_position_buffers(model)
     model.config._attn_implementation = _IMPLEMENTATION
-    longest = max(min(positions or 0, _MOST_KEYS), *served)
-    stock, packed = _call_stock(model, longest), _call_packed(model, longest)
-    # An effect that starts beyond the served lengths does no harm.
+    longest = max(min(positions or 0, _MAX_KEYS), *served)
+    stock, packed = _trace_stock(model, longest), _trace_packed(model, longest)
+    # A difference that appears only beyond the served lengths is harmless, so each check falls back to them.
     try:
         windows = _windows(model, stock.masks)
     except UnsupportedError:
-        windows = _windows(model, _call_stock(model, served.sequence).masks)
-    if not _are_alike(stock, packed):
+        windows = _windows(model, _trace_stock(model, served.sequence).masks)
+    if not _same_constants(stock, packed):
         length = max(served)
-        if not _are_alike(_call_stock(model, length), _call_packed(model, length)):
+        if not _same_constants(_trace_stock(model, length), _trace_packed(model, length)):
             raise _unsupported(model, _OTHER_POSITIONS)
     return windows
 
 
-def check_dense(model: Any, layers: Sequence[KVCacheSpec], served: Lengths) -> None:
+def check_fallback(model: Any, layers: Sequence[KVCacheSpec], served: ServedLengths) -> None:
+    """Checks that the model is causal, and that the fallback runner's left padding does not affect it."""
     _fill_position_buffers(model)
     width = max(served.sequence, 2 * _TOKENS)
     padding = (width // 2 - 2) | 1  # odd, so that it is no multiple of a chunk
     past = width - padding - _TOKENS
-    alone, padded = (_call_padded(model, layers, past, each) for each in (0, padding))
-    if not any(_hides_later_tokens(each, past) for each in alone):
+    unpadded, padded = (_trace_padded(model, layers, past, each) for each in (0, padding))
+    if not any(_hides_later_tokens(each, past) for each in unpadded):
         raise UnsupportedError(_NOT_CAUSAL)
-    if len(alone) != len(padded) or not all(map(_end_alike, alone, padded)):
+    if len(unpadded) != len(padded) or not all(map(_equal_without_padding, unpadded, padded)):
         raise _unsupported(model, _OTHER_POSITIONS)
 
 
-class _Call(NamedTuple):
+class _Trace(NamedTuple):
+    """What one forward pass computed from positions and lengths."""
+
     constants: ConstantRecorder
     masks: list[Tensor | None]  # by layer; None where no mask was given and attention is causal
 
 
 class _EmptyCache(DynamicCache):  # type: ignore[misc]
-    """Claims a length, and holds nothing."""
+    """A cache that reports a length but stores nothing."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -97,30 +99,31 @@ class _EmptyCache(DynamicCache):  # type: ignore[misc]
         return keys, values
 
 
-def _call_stock(model: Any, length: int) -> _Call:
-    """Runs the last tokens of a sequence, as transformers does."""
-    return _call(model, _EmptyCache(max(length - _TOKENS, 0)))
+def _trace_stock(model: Any, length: int) -> _Trace:
+    """Runs the last tokens of a sequence after a cache, as transformers does."""
+    return _trace(model, _EmptyCache(max(length - _TOKENS, 0)))
 
 
-def _call_packed(model: Any, length: int) -> _Call:
-    """Runs the same tokens with only position_ids to place them."""
-    return _call(model, _EmptyCache(0), position_ids=max(length - _TOKENS, 0) + torch.arange(_TOKENS)[None])
+def _trace_packed(model: Any, length: int) -> _Trace:
+    """Runs the same tokens as the paged runner does, with only `position_ids` to place them."""
+    return _trace(model, _EmptyCache(0), position_ids=max(length - _TOKENS, 0) + torch.arange(_TOKENS)[None])
 
 
-def _call(model: Any, cache: _EmptyCache, **inputs: Tensor) -> _Call:
-    call = _Call(ConstantRecorder(), [])
-    token_ids, bound = torch.full((1, _TOKENS), _TOKEN_ID), _MASKS.set(call.masks)
+def _trace(model: Any, cache: _EmptyCache, **inputs: Tensor) -> _Trace:
+    trace = _Trace(ConstantRecorder(), [])
+    token_ids, reset_token = torch.full((1, _TOKENS), _TOKEN_ID), _MASKS.set(trace.masks)
     try:
-        with skipping_repeats(model), call.constants:
+        with skip_repeated_modules(model), trace.constants:
             model(input_ids=token_ids, use_cache=True, **inputs, **cache_argument(model, cache))
     finally:
-        _MASKS.reset(bound)
-    return call
+        _MASKS.reset(reset_token)
+    return trace
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    """An attention function that records each layer's mask and computes nothing."""
     is_causal = options.get("is_causal")
     if attention_mask is None and not (
         getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -134,14 +137,12 @@ AttentionInterface.register(_IMPLEMENTATION, _attention)
 AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
 
 
-def _are_alike(first: _Call, second: _Call) -> bool:
-    ours, theirs = first.constants, second.constants
+def _same_constants(first: _Trace, second: _Trace) -> bool:
+    ours, theirs = first.constants.tensors, second.constants.tensors
     return (
-        ours.slices == theirs.slices
-        and len(ours.tensors) == len(theirs.tensors)
-        and all(
-            torch.equal(a.flatten(), b.flatten()) for a, b in zip(ours.tensors, theirs.tensors, strict=True)
-        )
+        first.constants.slices == second.constants.slices
+        and len(ours) == len(theirs)
+        and all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(ours, theirs, strict=True))
     )
 
 
@@ -152,6 +153,7 @@ def _windows(model: Any, masks: list[Tensor | None]) -> list[int | None]:
 
 
 def _window(model: Any, mask: Tensor) -> int | None:
+    """Returns the mask's sliding window, or None for full causal attention. Refuses any other mask."""
     if mask.is_meta:
         raise UnsupportedError("its attention mask depends on its weights or on the text")
     is_visible = mask if mask.dtype == torch.bool else mask > _MASKED_BELOW
@@ -167,35 +169,38 @@ def _window(model: Any, mask: Tensor) -> int | None:
     return window if window < keys else None
 
 
-def _call_padded(model: Any, layers: Sequence[KVCacheSpec], past: int, padding: int) -> list[Tensor]:
-    """Without padding, the model works its positions out by itself."""
+def _trace_padded(model: Any, layers: Sequence[KVCacheSpec], past: int, padding: int) -> list[Tensor]:
+    """Returns the constants of a left-padded call. Without padding, the model derives its own positions."""
     cached = [torch.empty(1, each.kv_heads, padding + past, each.head_dim, device="meta") for each in layers]
     pairs = [(each.to(model.dtype), each.to(model.dtype)) for each in cached]
     mask = (torch.arange(padding + past + _TOKENS) >= padding).long()[None]
     positions = past + torch.arange(_TOKENS)[None] if padding else None
-    with skipping_repeats(model), ConstantRecorder() as constants:
+    with skip_repeated_modules(model), ConstantRecorder() as constants:
         call_model(model, "dense", torch.full((1, _TOKENS), _TOKEN_ID), positions, mask, pairs)
     return constants.tensors
 
 
 def _hides_later_tokens(constant: Tensor, past: int) -> bool:
-    """Whether it is a mask under which the first new token sees itself and not the next."""
+    """Returns whether `constant` is a mask under which the first new token sees itself but not the next."""
     if constant.dim() < 2 or constant.shape[-2] != _TOKENS or constant.shape[-1] < past + _TOKENS:
         return False
-    own, later = constant[..., 0, past], constant[..., 0, past + 1]
-    return bool((own != later if constant.dtype == torch.bool else later < _MASKED_BELOW).all())
+    itself, later = constant[..., 0, past], constant[..., 0, past + 1]
+    return bool((itself != later if constant.dtype == torch.bool else later < _MASKED_BELOW).all())
 
 
-def _end_alike(alone: Tensor, padded: Tensor) -> bool:
-    """Compares them without the padding, which comes first on any axis that has it."""
-    if alone.dim() != padded.dim():
+def _equal_without_padding(unpadded: Tensor, padded: Tensor) -> bool:
+    """Compares two constants, ignoring the padding at the start of any axis that has it."""
+    if unpadded.dim() != padded.dim():
         return False
-    ends = (slice(whole - size, None) for size, whole in zip(alone.shape, padded.shape, strict=True))
-    return torch.equal(alone, padded[tuple(ends)])
+    ends = (
+        slice(padded_size - size, None)
+        for size, padded_size in zip(unpadded.shape, padded.shape, strict=True)
+    )
+    return torch.equal(unpadded, padded[tuple(ends)])
 
 
 def _fill_position_buffers(model: Any) -> None:
-    """BERT's kind cuts its default positions out of a buffer, which has no values in a weightless model."""
+    """Restores the `position_ids` buffer of BERT-style models, which has no values on the meta device."""
     for module in model.modules():
         if (positions := module._buffers.get("position_ids")) is not None:
             module.position_ids = torch.arange(positions.shape[-1]).expand(positions.shape)

@@ -1,4 +1,4 @@
-"""The stock model of a config, before it has weights."""
+"""Builds the stock transformers model from its config, without loading any weights."""
 
 import contextlib
 import copy
@@ -17,8 +17,11 @@ from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
 from tgi_server.planner.specs import RunnerKind
 
+DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
+
 
 def safe_copy(model_config: Any) -> Any:
+    """Returns a copy of the config without the options that a server must not take from a model's files."""
     config = copy.deepcopy(model_config)
     # A config file can ask for outputs that a step has no use for.
     config.output_attentions = config.output_hidden_states = False
@@ -28,20 +31,21 @@ def safe_copy(model_config: Any) -> Any:
 
 
 def in_float32(model_config: Any) -> Any:
-    """A model's buffers are built in its config's dtype, which would round them."""
+    """Returns a copy of the config in float32, so that the model's buffers are not rounded to 16 bits."""
     config = copy.deepcopy(model_config)
     for each in (config, config.get_text_config()):
-        vars(each).update({key: torch.float32 for key in ("dtype", "torch_dtype") if key in vars(each)})
+        vars(each).update({key: torch.float32 for key in DTYPE_KEYS if key in vars(each)})
     return config
 
 
 def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind = "paged") -> Any:
+    """Returns the frozen stock model, with the attention implementation that `runner` needs."""
     config, attention = safe_copy(model_config), IMPLEMENTATION if runner == "paged" else "eager"
     if runner == "optimum-habana":
-        # It replaces a class in its module, where the auto classes may not look.
+        # optimum-habana replaces the class in its module, and the auto classes may still have the original.
         stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        own = getattr(sys.modules[stock.__module__], stock.__name__)
-        model = own._from_config(config, attn_implementation=attention)
+        model_class = getattr(sys.modules[stock.__module__], stock.__name__)
+        model = model_class._from_config(config, attn_implementation=attention)
     else:
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, trust_remote_code=trust_remote_code
@@ -50,16 +54,20 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
 
 
 def weightless_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind = "paged") -> Any:
+    """Returns the patched model on the meta device, where tensors have shapes but no data."""
     with torch.device("meta"):
         model = build_model(model_config, trust_remote_code, runner)
-    # The context is not known yet, and changes no shape. Loading patches again, and logs it.
+    # The context length is not known yet, and affects no shape. Loading applies and logs the patches again.
     apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
     return model
 
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real: some, such as RoPE's frequencies, are computed and not in the checkpoint."""
+    """Puts new parameters on the meta device.
+
+    Buffers stay real, because some, such as RoPE's frequencies, are computed and not in the checkpoint.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         return None if parameter is None or parameter.is_meta else frozen(parameter.to("meta"))

@@ -1,4 +1,4 @@
-"""A model's files, as transformers reads them."""
+"""A model's config, tokenizer and weights, read from its files as transformers reads them."""
 
 import copy
 import functools
@@ -9,41 +9,46 @@ from typing import Any
 import transformers
 
 from tgi_server.config.config import Config
-from tgi_server.model.files.load_errors import explaining_failure
-from tgi_server.model.files.repository import TOKENIZER_FILES, Repository, read_json
+from tgi_server.model.building import DTYPE_KEYS
+from tgi_server.model.files.repository import TOKENIZER_FILES, Repository, explain_load_errors, read_json
 from tgi_server.model.files.weight_files import WeightFiles
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.lora.sources import fetch_adapters
 from tgi_server.model.quantized.reader import DequantizingReader
-from tgi_server.model.quantized.schemes import Scheme, read_scheme
-from tgi_server.model.rope import scale_rope
+from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
 from tgi_server.model.tokenizer import load_tokenizer
 from tgi_server.model.vision.families import TEXT_ONLY, TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
 
-DTYPE_KEYS = ("dtype", "torch_dtype")
-# transformers 5 still reads these, and keeps them under other names.
+# transformers 5 still reads these keys, but stores them under other names.
 _OLDER_KEYS = ("rope_scaling", "rope_theta", "torch_dtype")
+_ROPE_KEYS_TO_KEEP = ("rope_theta", "partial_rotary_factor")
 
 
 class Checkpoint(Repository):
+    """A `Repository` whose files are read with transformers.
+
+    `whole_config` is the config of the whole model, and `model_config` is that of its text model.
+    `vision_config` is `whole_config` if the model's images are served, and otherwise None.
+    """
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        whole = self.whole_config = self._read_config(json.loads(config.model.config_override or "{}"))
+        full_config = self.whole_config = self._read_config(json.loads(config.model.config_override or "{}"))
         self.scheme = self._read_scheme(self.quantization())
         # The weights are dequantized as they are read, so transformers must build plain layers.
-        for part in (whole, getattr(whole, "text_config", None)):
+        for part in (full_config, getattr(full_config, "text_config", None)):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
-        self.vision_config = whole if whole.model_type in TOWERS else None
-        self.model_config = whole
-        if self.vision_config or whole.model_type in TEXT_ONLY:
-            self.model_config = copy.deepcopy(whole.text_config)
+        self.vision_config = full_config if full_config.model_type in TOWERS else None
+        self.model_config = full_config
+        if self.vision_config or full_config.model_type in TEXT_ONLY:
+            self.model_config = copy.deepcopy(full_config.text_config)
             vars(self.model_config).update(
-                {key: vars(whole)[key] for key in DTYPE_KEYS if vars(whole).get(key)}
+                {key: vars(full_config)[key] for key in DTYPE_KEYS if vars(full_config).get(key)}
             )
-        scale_rope(self.model_config, config)
+        _apply_rope_flags(self.model_config, config)
         self.adapters = fetch_adapters(config)
 
     def tokenizer(self) -> Any:
@@ -52,14 +57,14 @@ class Checkpoint(Repository):
             # transformers chooses the tokenizer of some models by their Hub id, which a path would hide.
             options["config"] = self._stock_config()
             options["config"].name_or_path = self.source_name
-        owner = self._settings.model.tokenizer_override or self._settings.model.model_id
-        return load_tokenizer(self.tokenizer_folder, owner, options)
+        source_name = self._settings.model.tokenizer_override or self._settings.model.model_id
+        return load_tokenizer(self.tokenizer_folder, source_name, options)
 
     @functools.cached_property
     def processor(self) -> Any:
-        """Of a vision model."""
+        """The image processor of a vision-language model."""
         what = f"the image processor of {self._settings.model.model_id}"
-        with explaining_failure(what, self.folder, ("*processor*.json", *TOKENIZER_FILES)):
+        with explain_load_errors(what, self.folder, ("*processor*.json", *TOKENIZER_FILES)):
             return transformers.AutoProcessor.from_pretrained(
                 self.folder, trust_remote_code=self._settings.model.trust_remote_code
             )
@@ -70,7 +75,7 @@ class Checkpoint(Repository):
         )
 
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
-        """Chat models name their end-of-turn token in any one of three files."""
+        """Returns every EOS id. Chat models name their end-of-turn token in any of three files."""
         generation = read_json(self.folder / "generation_config.json")
         ids: set[int] = set()
         for value in (
@@ -82,7 +87,7 @@ class Checkpoint(Repository):
         return frozenset(ids)
 
     def weights(self) -> WeightReader | None:
-        """None, if they are to be random."""
+        """Downloads the weights if necessary, and opens them. Returns None with --random-weights."""
         if self._settings.model.random_weights:
             logger.warning("The weights are random, as --random-weights asks: the answers mean nothing.")
             return None
@@ -93,7 +98,7 @@ class Checkpoint(Repository):
         return WeightReader(paths) if self.scheme is None else DequantizingReader(paths, self.scheme)
 
     def _stock_config(self) -> Any:
-        with explaining_failure(
+        with explain_load_errors(
             f"the config.json of {self._settings.model.model_id}", self.folder, ["config.json"]
         ):
             return transformers.AutoConfig.from_pretrained(
@@ -101,7 +106,7 @@ class Checkpoint(Repository):
             )
 
     def _read_config(self, changes: dict[str, Any]) -> Any:
-        """Builds the config anew from the changed values, so that all that follows from them is derived."""
+        """Applies --config-override by rebuilding the config, so that derived values follow the changes."""
         stock = self._stock_config()
         if not changes:
             return stock
@@ -112,15 +117,15 @@ class Checkpoint(Repository):
                     f"--config-override cannot set {key!r}: a {stock.model_type} config has none."
                 )
         what = f"the config.json of {self._settings.model.model_id}, with --config-override"
-        with explaining_failure(what, self.folder, ()):
-            kind = changes.get("model_type", stock.model_type)
+        with explain_load_errors(what, self.folder, ()):
+            model_type = changes.get("model_type", stock.model_type)
             config_class = type(
-                stock if kind == stock.model_type else transformers.AutoConfig.for_model(kind)
+                stock if model_type == stock.model_type else transformers.AutoConfig.for_model(model_type)
             )
-            values = stored | changes | {"model_type": kind}
+            values = stored | changes | {"model_type": model_type}
             return config_class.from_dict(values, name_or_path=str(self.folder))
 
-    def _read_scheme(self, settings: Any) -> Scheme | None:
+    def _read_scheme(self, settings: Any) -> QuantizationScheme | None:
         if not settings:
             return None
         try:
@@ -130,17 +135,45 @@ class Checkpoint(Repository):
                 f"{self._settings.model.model_id} is quantized in a way that cannot be read: {error}. "
                 "Use the original."
             ) from None
-        logger.info("The checkpoint is in %s, and its weights are widened as they load.", scheme.method)
+        logger.info("The checkpoint is in %s, and its weights are dequantized as they load.", scheme.method)
         return scheme
 
 
 def _require_one_model(files: WeightFiles) -> None:
-    """Files with no index may be several versions of the model, which must not be mixed."""
-    owners: dict[str, str] = {}
+    """Refuses files that share a tensor name: without an index, they may be several versions of the model."""
+    file_of_tensor: dict[str, str] = {}
     for path in files.paths if len(files.names) > 1 else ():
         for tensor in WeightReader([path]):
-            if owners.setdefault(tensor, path.name) != path.name:
+            if file_of_tensor.setdefault(tensor, path.name) != path.name:
                 raise StartupError(
-                    f"Both {owners[tensor]} and {path.name} in {files.folder} hold {tensor}: "
+                    f"Both {file_of_tensor[tensor]} and {path.name} in {files.folder} hold {tensor}: "
                     "give --weights-cache-override a folder with the files of one version."
                 )
+
+
+def _apply_rope_flags(model_config: Any, config: Config) -> None:
+    """Applies --rope-scaling and --rope-factor to the model's config.
+
+    As in TGI, either flag works alone, and they replace the model's own scaling.
+    """
+    if config.model.rope_scaling is None and config.model.rope_factor is None:
+        return
+    factor = float(config.model.rope_factor or 1)
+    scaling = {"rope_type": "linear", "factor": factor}
+    stored = getattr(model_config, "rope_parameters", None) or {}
+    if "rope_theta" in stored:
+        model_config.rope_parameters = {
+            key: stored[key] for key in _ROPE_KEYS_TO_KEEP if key in stored
+        } | scaling
+    elif not stored and hasattr(model_config, "rope_theta") and hasattr(model_config, "rope_scaling"):
+        stored = model_config.rope_scaling or {}  # transformers 4
+        model_config.rope_scaling = scaling | {"type": "linear"}
+    else:
+        raise ConfigError(
+            f"--rope-scaling and --rope-factor cannot be honoured: a {model_config.model_type} model "
+            "has no RoPE that all its layers share. Remove them."
+        )
+    if (rope_type := stored.get("rope_type", stored.get("type", "default"))) != "default":
+        logger.warning("--rope-scaling replaces the %s scaling that the model was trained with.", rope_type)
+    trained = stored.get("original_max_position_embeddings") or model_config.max_position_embeddings
+    model_config.max_position_embeddings = int(trained * factor)

@@ -1,4 +1,4 @@
-"""Runs prompts through a model whose layers are being measured: one at a time, with no cache and no graph."""
+"""Runs calibration prompts through a model, one at a time, with no KV cache and no graph."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,17 +12,19 @@ from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
 
-_SHORTEST = 128
+_MIN_LENGTH = 128
 
 
 @torch.no_grad()
 def run_prompt(
     parts: ModelParts, groups: tuple[KVCacheSpec, ...], device: Device, token_ids: Sequence[int]
 ) -> None:
-    """Lengths are padded, as each one compiles. The padding repeats the first token, at its position and
-    with its view, so it brings no value that the prompt does not have.
+    """Runs one prompt, padded to a power of two because each length is compiled.
+
+    The padding repeats the first token, with its position and its mask, so it adds no value to the statistics
+    that the prompt does not have.
     """
-    length = max(_SHORTEST, 1 << (len(token_ids) - 1).bit_length())
+    length = max(_MIN_LENGTH, 1 << (len(token_ids) - 1).bit_length())
     positions = np.arange(length)
     positions[len(token_ids) :] = 0
     hidden, calls = parts.embed(device.upload(np.array(token_ids)[positions]), device.upload(positions))

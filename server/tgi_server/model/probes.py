@@ -1,4 +1,4 @@
-"""Runs a model without weights, as one runner or the other would, and notes what it does."""
+"""Probes that run a weightless model as each runner would, and record its structure."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,11 +14,11 @@ from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.planner.specs import KVCacheSpec, RunnerKind
 
-BYPASSES = "its layers bypass transformers' attention interface"
+BYPASSES_ATTENTION_INTERFACE = "its layers bypass transformers' attention interface"
 _TOKENS = 3
 # Arguments of the attention function. The window and causality are taken from the mask, as in transformers.
-_HONOURED = frozenset({"softcap", "sliding_window", "is_causal"})
-_WITHOUT_EFFECT = frozenset(
+_SUPPORTED_OPTIONS = frozenset({"softcap", "sliding_window", "is_causal"})
+_IGNORED_OPTIONS = frozenset(
     {
         "position_ids",
         "cache_position",
@@ -28,20 +28,26 @@ _WITHOUT_EFFECT = frozenset(
         "output_hidden_states",
     }
 )
-_FEATURES = {"s_aux": "attention sinks", "sinks": "attention sinks", "position_bias": "a bias on its scores"}
+_UNSUPPORTED_FEATURES = {
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "position_bias": "a bias on its scores",
+}
 
 
 class UnsupportedError(Exception):
-    pass
+    """A runner cannot serve the model. The message is a clause that gives the reason."""
 
 
 class Probe:
+    """Records a model's sizes, each layer's attention, and the input of each linear layer."""
+
     layers_return_tuples = False
 
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = 0
         self.attentions: list[nn.Module] = []
-        self.kinds: list[KVCacheSpec] = []  # by layer, and without their layers
+        self.layer_specs: list[KVCacheSpec] = []  # one for each layer, with `layers` left empty
         self._hooks: list[RemovableHandle] = []
         self._linear_inputs: list[tuple[str, Tensor]] = []
         for name, module in model.named_modules():
@@ -56,15 +62,22 @@ class Probe:
             hook.remove()
 
     def set_windows(self, windows: list[int | None]) -> None:
-        self.kinds = [replace(kind, window=each) for kind, each in zip(self.kinds, windows, strict=True)]
+        self.layer_specs = [
+            replace(spec, window=each) for spec, each in zip(self.layer_specs, windows, strict=True)
+        ]
 
     def cache_groups(self) -> tuple[KVCacheSpec, ...]:
+        """Returns one spec for each group of layers whose attention is the same."""
         layers = defaultdict(list)
-        for index, kind in enumerate(self.kinds):
-            layers[kind].append(index)
-        return tuple(replace(kind, layers=tuple(indices)) for kind, indices in layers.items())
+        for index, spec in enumerate(self.layer_specs):
+            layers[spec].append(index)
+        return tuple(replace(spec, layers=tuple(indices)) for spec, indices in layers.items())
 
     def linear_groups(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
+        """Groups the linear layers that can be joined.
+
+        Those are siblings that are each called once, with the same tensor. Any other is a group of its own.
+        """
         calls = Counter(name for name, _ in self._linear_inputs)
         by_input: dict[object, list[str]] = defaultdict(list)
         for name, tensor in self._linear_inputs:
@@ -75,6 +88,8 @@ class Probe:
 
 
 class PagedProbe(Probe):
+    """Runs the model through the paged runner's attention function."""
+
     def __init__(self, model: Any, layers: nn.ModuleList) -> None:
         super().__init__(model)
         self._options: dict[str, Any] = {}
@@ -89,8 +104,8 @@ class PagedProbe(Probe):
         finally:
             BOUND.attend = BOUND.inspect = None
         self.vocab_size = output.logits.shape[-1]
-        if len(self.kinds) != len(layers):
-            raise UnsupportedError(BYPASSES)
+        if len(self.layer_specs) != len(layers):
+            raise UnsupportedError(BYPASSES_ATTENTION_INTERFACE)
         first_pass = len(self._linear_inputs)
         _check_takes_embeddings(model, layers[0])
         del self._linear_inputs[first_pass:]
@@ -108,25 +123,27 @@ class PagedProbe(Probe):
     def _inspect(self, module: nn.Module, options: dict[str, Any]) -> None:
         self.attentions.append(module)
         self._options = options
-        for name in sorted(options.keys() - _HONOURED - _WITHOUT_EFFECT):
+        for name in sorted(options.keys() - _SUPPORTED_OPTIONS - _IGNORED_OPTIONS):
             if (value := options[name]) is not None and (isinstance(value, Tensor) or value):
-                raise UnsupportedError(f"its attention takes {_FEATURES.get(name, 'an argument')} ({name})")
+                raise UnsupportedError(
+                    f"its attention takes {_UNSUPPORTED_FEATURES.get(name, 'an argument')} ({name})"
+                )
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if key.shape != value.shape:
             raise UnsupportedError("its values are wider than its keys")
-        kind = KVCacheSpec(
+        spec = KVCacheSpec(
             layers=(),
             heads=query.shape[1],
             kv_heads=key.shape[1],
             head_dim=key.shape[2],
             softcap=self._options.get("softcap"),
         )
-        # On transformers 4, GPT-2 leaves these to its own attention function, and passes no scale.
+        # In transformers 4, GPT-2 applies these options in its own attention function, and passes no scale.
         module = self.attentions[-1]
-        if math.isclose(scale, query.shape[2] ** -0.5) and _scales_otherwise(module):
+        if math.isclose(scale, query.shape[2] ** -0.5) and _has_custom_scale(module):
             raise UnsupportedError("its attention scales its scores by itself (scale_attn_*)")
-        self.kinds.append(kind)
+        self.layer_specs.append(spec)
         return query
 
 
@@ -135,7 +152,7 @@ class _FirstLayerReachedError(Exception):
 
 
 def _check_takes_embeddings(model: Any, first_layer: nn.Module) -> None:
-    """The paged runner reaches the head by a call that gives embeddings in place of token ids."""
+    """Checks that the model accepts `inputs_embeds`, which the paged runner passes to reach the LM head."""
 
     def stop(*_: Any) -> None:
         raise _FirstLayerReachedError
@@ -151,29 +168,35 @@ def _check_takes_embeddings(model: Any, first_layer: nn.Module) -> None:
             raise UnsupportedError("its layers need the token ids, besides their embeddings") from error
 
 
-def _scales_otherwise(attention: Any) -> bool:
+def _has_custom_scale(attention: Any) -> bool:
     by_layer = getattr(attention, "scale_attn_by_inverse_layer_idx", False) and attention.layer_idx > 0
     return by_layer or not getattr(attention, "scale_attn_weights", True)
 
 
 class FallbackProbe(Probe):
+    """Runs a prefill and a decode step on the stock cache, as the fallback runner does."""
+
     def __init__(self, model: Any, layers: nn.ModuleList, runner: RunnerKind) -> None:
         super().__init__(model)
-        seen: list[Tensor] = []
+        head_tensors: list[Tensor] = []
         head = model.get_output_embeddings()
-        self._hooks.append(head.register_forward_hook(lambda _, args, output: seen.extend([args[0], output])))
+        self._hooks.append(
+            head.register_forward_hook(lambda _, args, output: head_tensors.extend([args[0], output]))
+        )
         token_ids = torch.zeros((1, _TOKENS + 1), dtype=torch.long)
         prompt, last = token_ids.split(_TOKENS, 1)
         logits, cached = call_model(model, runner, prompt, prompt, prompt, None)
-        if logits.shape != seen[1].shape or (logits is not seen[1] and logits.dtype == seen[1].dtype):
+        if logits.shape != head_tensors[1].shape or (
+            logits is not head_tensors[1] and logits.dtype == head_tensors[1].dtype
+        ):
             raise UnsupportedError("it changes its logits after the head")
-        self.hidden_size, self.vocab_size = seen[0].shape[-1], logits.shape[-1]
+        self.hidden_size, self.vocab_size = head_tensors[0].shape[-1], logits.shape[-1]
         if len(cached) != len(layers) or any(keys.shape != values.shape for keys, values in cached):
             raise UnsupportedError("its cache is not one of keys and values for each layer")
         for keys, _ in cached:
             _, kv_heads, _, head_dim = keys.shape
             heads = model.config.num_attention_heads
-            self.kinds.append(KVCacheSpec(layers=(), heads=heads, kv_heads=kv_heads, head_dim=head_dim))
+            self.layer_specs.append(KVCacheSpec(layers=(), heads=heads, kv_heads=kv_heads, head_dim=head_dim))
         first_pass = len(self._linear_inputs)
         call_model(model, runner, last, last, token_ids, cached)
         del self._linear_inputs[first_pass:]

@@ -1,4 +1,4 @@
-"""The checkpoint's tensors, under the model's names."""
+"""Reads a checkpoint's tensors by the model's parameter names."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tgi_server.model.files.weight_reader import WeightReader
-from tgi_server.model.lora.merging import merged
 from tgi_server.model.lora.peft_format import Lora
-from tgi_server.model.partition import WHOLE, ModelPartition
+from tgi_server.model.partition import WHOLE, Cut, ModelPartition
 from tgi_server.protocol.errors import StartupError
 
-# How a name starts in the model, and may start in a checkpoint: most are those of a vision model's parts.
-_OTHER_STARTS = (
+# A prefix in the model, and one that a checkpoint may use instead. Most are for vision-language models.
+_PREFIX_ALIASES = (
     ("lm_head.", "embed_out."),
     ("lm_head.", "language_model.lm_head."),
     ("model.", ""),
@@ -27,27 +26,31 @@ _OTHER_STARTS = (
     ("model.vision_tower.vision_model.", "vision_tower."),
 )
 _OLDER_SPELLINGS = (("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"))
-_RANDOM_SPREAD = 0.02
+_RANDOM_STD = 0.02
 
 
 class Source:
-    """Without a reader, the weights are random."""
+    """Supplies each parameter of a model from a checkpoint, in the served dtype.
+
+    It finds the name that the tensor is stored under, checks its shape, reads only this rank's slice, and
+    merges the LoRA adapter `merge` into it. Without a reader, the weights are random.
+    """
 
     def __init__(
         self,
         model: Any,
         reader: WeightReader | None,
         dtype: torch.dtype,
-        share: ModelPartition = WHOLE,
+        partition: ModelPartition = WHOLE,
         merge: Lora | None = None,
     ) -> None:
         self._reader = reader
         self._dtype = dtype
-        self._share = share
-        self._merge = merge
+        self._partition = partition
+        self._lora_to_merge = merge
         # A checkpoint of the bare base model has no prefix.
-        self._starts = (("", ""), (f"{model.base_model_prefix}.", ""), *_OTHER_STARTS)
-        # A patch may know that checkpoints spell part of a name otherwise.
+        self._prefixes = (("", ""), (f"{model.base_model_prefix}.", ""), *_PREFIX_ALIASES)
+        # A patch sets `stored_spelling` if checkpoints spell part of a name differently.
         self._spellings = (("", ""), getattr(model, "stored_spelling", ("", "")), *_OLDER_SPELLINGS)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._tied_names = defaultdict(list)
@@ -55,25 +58,29 @@ class Source:
             self._tied_names[id(parameter)].append(name)
 
     def holds(self, parameter: nn.Parameter) -> bool:
-        """False for one that has been loaded."""
+        """Returns whether the parameter is still a placeholder that has not been loaded."""
         return id(parameter) in self._tied_names
 
     def stored_name(self, name: str) -> str | None:
-        """A tied weight is stored once."""
+        """Returns the checkpoint's name for a tensor, or None. A tied weight may have any of its names."""
         tied = self._tied_names[id(self._parameters[name])] if name in self._parameters else []
         candidates = (
-            stored + spelled.removeprefix(start)
-            for own in (name, *tied)
-            for spelled in (own.replace(*spelling) for spelling in self._spellings)
-            for start, stored in self._starts
-            if spelled.startswith(start)
+            stored_prefix + spelled.removeprefix(model_prefix)
+            for alias in (name, *tied)
+            for spelled in (alias.replace(*spelling) for spelling in self._spellings)
+            for model_prefix, stored_prefix in self._prefixes
+            if spelled.startswith(model_prefix)
         )
         return next((each for each in candidates if self._reader is not None and each in self._reader), None)
 
     def read(self, name: str, *, transpose: bool = False) -> Tensor:
-        shape, cut = tuple(self._parameters[name].shape), self._share.cut(name)
+        """Returns this rank's slice of a parameter.
+
+        `transpose` is for a layer that stores [inputs, outputs]: the result is then [outputs, inputs].
+        """
+        shape, cut = tuple(self._parameters[name].shape), self._partition.cut(name)
         if self._reader is None:
-            tensor = _random(name, shape[::-1] if transpose else shape)
+            tensor = _random_weight(name, shape[::-1] if transpose else shape)
             return (tensor if cut is None else cut.take(tensor, cut.axis)).to(self._dtype)
         if (stored := self.stored_name(name)) is None:
             raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
@@ -93,20 +100,33 @@ class Source:
         if not tensor.is_floating_point() or tensor.element_size() == 1:
             raise StartupError(f"{stored} is quantized, and config.json does not say how: use the original.")
         tensor = tensor.T if transpose else tensor
-        return (tensor if self._merge is None else merged(self._merge, name, tensor, cut)).to(self._dtype)
+        if self._lora_to_merge is not None:
+            tensor = _merge_lora(self._lora_to_merge, name, tensor, cut)
+        return tensor.to(self._dtype)
 
     def read_buffer(self, name: str, computed: Tensor) -> Tensor:
-        """One that a model saves, such as a router's bias."""
+        """Returns a persistent buffer, such as a router's bias, or `computed` if the checkpoint lacks it."""
         if self._reader is None or (stored := self.stored_name(name)) is None:
             return computed
         return self._reader.read(stored).to(computed.dtype, copy=True)
 
 
 def joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    """Concatenates the tensors, without copying if there is only one."""
     return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
 
 
-def _random(name: str, shape: tuple[int, ...]) -> Tensor:
-    """The same on every rank. A norm's weights are near 1, so that the values keep their usual size."""
+def _merge_lora(lora: Lora, name: str, weight: Tensor, cut: Cut | None) -> Tensor:
+    """Adds the adapter's update to `weight`, which is this rank's slice of the parameter `name`."""
+    if not name.endswith(".weight") or (factors := lora.layers.get(name.removesuffix(".weight"))) is None:
+        return weight
+    by_axis = [factors.up, factors.down]
+    if cut is not None:
+        by_axis[cut.axis] = cut.take(by_axis[cut.axis], cut.axis)
+    return weight.float().addmm(*by_axis, alpha=factors.scale)
+
+
+def _random_weight(name: str, shape: tuple[int, ...]) -> Tensor:
+    """Returns the same values on every rank. Norm weights are near 1, so activations keep their scale."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(crc32(name.encode())))
-    return noise.mul_(_RANDOM_SPREAD).add_(len(shape) == 1 and name.endswith("weight"))
+    return noise.mul_(_RANDOM_STD).add_(len(shape) == 1 and name.endswith("weight"))

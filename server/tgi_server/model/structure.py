@@ -1,4 +1,4 @@
-"""Learns a model's structure by running it without weights, so that no family needs code of ours."""
+"""Learns a model's structure by running it without weights, instead of describing each family by hand."""
 
 import re
 from collections.abc import Callable
@@ -13,38 +13,41 @@ from torch import nn
 from tgi_patches.series import PatchError
 from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_linear, linear_sizes
-from tgi_server.model.attention_checks import Lengths, check_dense, check_paged
+from tgi_server.model.attention_checks import ServedLengths, check_fallback, check_paged
 from tgi_server.model.building import weightless_model
-from tgi_server.model.probes import BYPASSES, FallbackProbe, PagedProbe, UnsupportedError
-from tgi_server.model.purpose import refuse_non_generator
+from tgi_server.model.probes import BYPASSES_ATTENTION_INTERFACE, FallbackProbe, PagedProbe, UnsupportedError
+from tgi_server.model.task_check import refuse_non_generator
 from tgi_server.model.weightless import autocast_on_meta
-from tgi_server.planner.limits import wanted_context
+from tgi_server.planner.limits import requested_context
 from tgi_server.planner.specs import DTYPE_BYTES, KVCacheSpec, LinearSpec, ModelSpec, RunnerKind
 from tgi_server.protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from tgi_server.model.checkpoint import Checkpoint
 
-# No device defaults --max-batch-prefill-tokens to more, and a model is studied before its device is opened.
-_LARGEST_DEFAULT_STEP = 2048
-# Kinds of layer that explain a failure better than the error does.
+# No device has a larger default for --max-batch-prefill-tokens. The model is inspected before the device is
+# opened, so the actual default is not known.
+_MAX_DEFAULT_PREFILL_TOKENS = 2048
+# Layer types that explain a failed probe better than its exception does.
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
 _KEEPS_STATE = "it keeps a recurrent state"
 _LLAMA_4_FIXED = Version("4.56.1")
 
 
 class ModelStructure(NamedTuple):
+    """What `inspect_model` learned: the planner's `spec`, and the names of the model's parts."""
+
     spec: ModelSpec
-    layers_name: str
+    layers_name: str  # the list of decoder layers
     layers_return_tuples: bool
-    # Every linear layer's name. Those of one group read the same input, in this order.
+    # Every linear layer's name. The layers of one group read the same input, in this order.
     linear_groups: tuple[tuple[str, ...], ...]
-    family: str
-    table_name: str  # of the token embedding
-    head_name: str
-    parameters: dict[str, tuple[int, ...]]  # a tied one is there under each of its names
-    attentions: dict[str, int]  # each module that attends, with its layer
-    tensor_plan: dict[str, str]  # transformers' own
+    family: str  # the config's model_type
+    table_name: str  # the token embedding
+    head_name: str  # the LM head
+    parameters: dict[str, tuple[int, ...]]  # shapes; a tied parameter is listed under each name
+    attentions: dict[str, int]  # each attention module's layer index
+    tensor_plan: dict[str, str]  # transformers' tensor-parallel plan
 
     def attention_of(self, module_name: str) -> KVCacheSpec | None:
         layer = self.attentions.get(module_name)
@@ -54,9 +57,12 @@ class ModelStructure(NamedTuple):
 def inspect_model(
     checkpoint: "Checkpoint", config: Config, fallback: Callable[[str], RunnerKind] = lambda _: "dense"
 ) -> ModelStructure:
-    """`fallback` readies the runner for a family that the paged one cannot serve, and says which it is."""
+    """Probes the model for the paged runner, and then for the fallback runner. Refuses it if both fail.
+
+    `fallback` takes the model type, prepares the fallback runner, and returns its kind.
+    """
     refuse_non_generator(checkpoint.whole_config, checkpoint.folder, config.model.model_id)
-    model_config, reason = checkpoint.model_config, BYPASSES
+    model_config, reason = checkpoint.model_config, BYPASSES_ATTENTION_INTERFACE
     refusal = f"This {model_config.model_type} model cannot be served"
     if model_config.model_type.startswith("llama4") and Version(transformers.__version__) < _LLAMA_4_FIXED:
         raise StartupError(
@@ -65,49 +71,54 @@ def inspect_model(
         )
     try:
         try:
-            return _study(model_config, config, "paged")
+            return _inspect(model_config, config, "paged")
         except (PatchError, StartupError):
             raise
         except Exception as error:
-            if isinstance(error, UnsupportedError) or _has_the_interface(model_config):
-                reason = _describe(error)
-        structure = _study(model_config, config, fallback(model_config.model_type))
+            if isinstance(error, UnsupportedError) or _claims_attention_interface(model_config):
+                reason = _failure_reason(error)
+        structure = _inspect(model_config, config, fallback(model_config.model_type))
         return structure._replace(spec=replace(structure.spec, runner_reason=f"the fallback, as {reason}"))
     except PatchError as error:
         raise StartupError(f"{refusal}: {error}.") from None
     except StartupError:
         raise
     except Exception as error:
-        causes = "; and ".join(each for each in dict.fromkeys([reason, _describe(error)]) if each != BYPASSES)
+        causes = "; and ".join(
+            each
+            for each in dict.fromkeys([reason, _failure_reason(error)])
+            if each != BYPASSES_ATTENTION_INTERFACE
+        )
         if _RECURRENT.search(str(getattr(model_config.get_text_config(), "layer_types", ""))):
             causes = _KEEPS_STATE
         raise StartupError(f"{refusal}: {causes}. docs/models.md lists those that can.") from error
 
 
 def checkpoint_dtype(config: Any) -> str:
+    """Returns the config's dtype, or float32 if it names none of 16 or 32 bits."""
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     name = str(dtype).removeprefix("torch.")
     return name if DTYPE_BYTES.get(name, 1) > 1 else "float32"
 
 
-def _has_the_interface(model_config: Any) -> bool:
-    """By its own word, which is only good for explaining a failure."""
+def _claims_attention_interface(model_config: Any) -> bool:
+    """Returns whether the class claims to use the attention interface. This is only used to word an error."""
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model_config), None)
     return getattr(model_class, "_supports_attention_backend", True)
 
 
-def _describe(error: Exception) -> str:
+def _failure_reason(error: Exception) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
     text = next(iter(str(error).splitlines()), "")[:200].rstrip(".")
-    if "meta tensor" in text or "mat_a" in text:  # the second is from the stock experts' grouped product
+    if "meta tensor" in text or "mat_a" in text:  # "mat_a" is from the experts' grouped matmul
         return "its step branches on tensor values (as expert routing does), and no patch covers that"
     return f"it does not run as a causal model on static shapes ({type(error).__name__}: {text})"
 
 
-def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStructure:
-    model = weightless_model(model_config, settings.model.trust_remote_code, runner)
-    config = model.config
+def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStructure:
+    model = weightless_model(model_config, config.model.trust_remote_code, runner)
+    built_config = model.config
     if getattr(model, "_is_stateful", False):
         raise UnsupportedError(_KEEPS_STATE)
     layers_name = _find_layers(model)
@@ -120,8 +131,8 @@ def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStru
     groups = probe.linear_groups(list(linears))
     spec = ModelSpec(
         checkpoint_dtype=checkpoint_dtype(model_config),
-        max_positions=getattr(config, "max_position_embeddings", None)
-        or getattr(config, "max_seq_len", None),
+        max_positions=getattr(built_config, "max_position_embeddings", None)
+        or getattr(built_config, "max_seq_len", None),
         vocab_size=probe.vocab_size,
         hidden_size=probe.hidden_size,
         widest_activation=max(
@@ -147,35 +158,34 @@ def _study(model_config: Any, settings: Config, runner: RunnerKind) -> ModelStru
         layers_name=layers_name,
         layers_return_tuples=probe.layers_return_tuples,
         linear_groups=groups,
-        family=config.model_type,
+        family=built_config.model_type,
         table_name=names[model.get_input_embeddings()],
         head_name=names[model.get_output_embeddings()],
         parameters={name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)},
         attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
-        tensor_plan=dict(getattr(config, "base_model_tp_plan", None) or {}),
+        tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
     )
-    # The checks come last, as they alter the model.
-    lengths = _served_lengths(settings, spec)
+    # The checks come last, because they modify the model.
+    lengths = _served_lengths(config, spec)
     with torch.no_grad(), autocast_on_meta():
         if runner == "paged":
             probe.set_windows(check_paged(model, spec.max_positions, lengths))
         elif runner == "dense":
-            check_dense(model, probe.kinds, lengths)
+            check_fallback(model, probe.layer_specs, lengths)
     return structure._replace(spec=replace(spec, cache_groups=probe.cache_groups()))
 
 
-def _served_lengths(config: Config, model: ModelSpec) -> Lengths:
-    sequence = wanted_context(config, model) - 1  # a request's last token is never fed back
+def _served_lengths(config: Config, model: ModelSpec) -> ServedLengths:
+    sequence = requested_context(config, model) - 1  # a request's last token is never fed back
     step = max(
-        config.scheduler.max_batch_prefill_tokens or _LARGEST_DEFAULT_STEP,
+        config.scheduler.max_batch_prefill_tokens or _MAX_DEFAULT_PREFILL_TOKENS,
         config.scheduler.max_batch_size or 0,
     )
-    training = min(
-        config.training.max_training_tokens, model.max_positions or config.training.max_training_tokens
-    )
-    if config.training.fine_tuning:
-        return Lengths(max(sequence, training), step + training)
-    return Lengths(sequence, step)
+    if not config.training.fine_tuning:
+        return ServedLengths(sequence, step)
+    max_training = config.training.max_training_tokens
+    training = min(max_training, model.max_positions or max_training)
+    return ServedLengths(max(sequence, training), step + training)
 
 
 def _find_layers(model: Any) -> str:

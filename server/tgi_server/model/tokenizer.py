@@ -1,4 +1,4 @@
-"""Loads the tokenizer exactly as transformers builds it, and hands it to the router."""
+"""Loads the tokenizer exactly as transformers builds it, and serializes it for the front end."""
 
 import logging
 from pathlib import Path
@@ -7,8 +7,12 @@ from typing import Any
 import transformers
 from msgspec.structs import replace
 
-from tgi_server.model.files.load_errors import explaining_failure
-from tgi_server.model.files.repository import TOKENIZER_FILES, VOCABULARY_FILES, read_json
+from tgi_server.model.files.repository import (
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    explain_load_errors,
+    read_json,
+)
 from tgi_server.model.files.snapshot import matching, names_in
 from tgi_server.protocol.errors import ConfigError, StartupError
 from tgi_server.protocol.messages import TokenizerFiles
@@ -16,38 +20,41 @@ from tgi_server.protocol.messages import TokenizerFiles
 logger = logging.getLogger(__name__)
 
 _TEKKEN = "tekken.json"
-_OTHER_TOKENIZER = "give --tokenizer-override, a Hub id or a folder that has the model's tokenizer.json"
+_OVERRIDE_ADVICE = "give --tokenizer-override, a Hub id or a folder that has the model's tokenizer.json"
 
 
-def load_tokenizer(folder: Path, owner: str, options: dict[str, Any]) -> Any:
-    """`owner` names the folder in messages, and `options` are for `AutoTokenizer`."""
+def load_tokenizer(folder: Path, source_name: str, options: dict[str, Any]) -> Any:
+    """Loads a fast tokenizer. `source_name` names it in errors, and `options` go to `AutoTokenizer`."""
     names = names_in(folder)
-    # Without its files, transformers builds a tokenizer that has only special tokens, and says nothing.
+    # Without its files, transformers silently builds a tokenizer that has only special tokens.
     if not (vocabularies := matching(names, VOCABULARY_FILES)):
-        raise _lacking(owner, "tokenizer files, such as tokenizer.json or tokenizer.model")
+        raise _missing_error(source_name, "tokenizer files, such as tokenizer.json or tokenizer.model")
     if vocabularies == ["vocab.json"] and "merges.txt" not in names:
-        raise _lacking(owner, "merges.txt for its vocab.json")
-    with explaining_failure(f"the tokenizer of {owner}", folder, TOKENIZER_FILES):
+        raise _missing_error(source_name, "merges.txt for its vocab.json")
+    with explain_load_errors(f"the tokenizer of {source_name}", folder, TOKENIZER_FILES):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         if type(tokenizer).__name__.startswith("MistralCommon"):
             tokenizer = _convert_tekken(folder / _TEKKEN)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(
-            f"The tokenizer of {owner}, {type(tokenizer).__name__}, runs only in Python, and this server "
-            f"needs one of the tokenizers library: {_OTHER_TOKENIZER}."
+            f"The tokenizer of {source_name}, {type(tokenizer).__name__}, runs only in Python, and this "
+            f"server needs one of the tokenizers library: {_OVERRIDE_ADVICE}."
         )
-    # It does the same when the vocabulary is in a form that the model's tokenizer class does not read.
+    # transformers also builds an empty tokenizer if its class cannot read the vocabulary's format.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1:
-        raise _lacking(owner, f"vocabulary that {type(tokenizer).__name__} can read")
+        raise _missing_error(source_name, f"vocabulary that {type(tokenizer).__name__} can read")
     return tokenizer
 
 
-def _lacking(owner: str, what: str) -> StartupError:
-    return StartupError(f"{owner} has no {what}: add its tokenizer's files, or {_OTHER_TOKENIZER}.")
+def _missing_error(source_name: str, what: str) -> StartupError:
+    return StartupError(f"{source_name} has no {what}: add its tokenizer's files, or {_OVERRIDE_ADVICE}.")
 
 
 def _convert_tekken(path: Path) -> Any:
-    """Where mistral-common is installed, transformers prefers its tokenizer, which the router cannot run."""
+    """Converts Mistral's tokenizer to the tokenizers library's format.
+
+    If mistral-common is installed, transformers prefers its tokenizer, which the front end cannot run.
+    """
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     tokenizer = convert_tekken_tokenizer(str(path))
@@ -56,8 +63,9 @@ def _convert_tekken(path: Path) -> Any:
 
 
 def export_tokenizer(tokenizer: Any, eos_ids: frozenset[int]) -> TokenizerFiles:
+    """Returns the tokenizer and its chat templates in a form that needs no transformers."""
     backend = tokenizer.backend_tokenizer
-    # A tokenizer.json saved during training may still cut or pad its input.
+    # A tokenizer.json that was saved during training may still truncate or pad its input.
     backend.no_truncation()
     backend.no_padding()
     # transformers leaves a file's byte-order mark in the template, from where it would reach the prompt.
@@ -76,7 +84,9 @@ def export_tokenizer(tokenizer: Any, eos_ids: frozenset[int]) -> TokenizerFiles:
 
 
 def with_tokenizer_config(files: TokenizerFiles, location: str | None) -> TokenizerFiles:
-    """As in TGI, the file gives the chat template and its variables, and changes no token's id."""
+    """Applies --tokenizer-config-path. As in TGI, it sets the chat template and its variables, but no token
+    id.
+    """
     if location is None:
         return files
     path = Path(location).expanduser()

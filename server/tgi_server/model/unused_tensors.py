@@ -1,6 +1,6 @@
-"""Refuses a checkpoint with a tensor that nothing reads, unless that is known to leave the result as it is.
+"""Refuses a checkpoint with a tensor that the model does not read, unless it is known to be harmless.
 
-Only names are compared, against the whole model, so every rank of a mesh comes to the same verdict.
+Names are compared against the whole model, so every rank reaches the same verdict.
 """
 
 import json
@@ -20,35 +20,35 @@ from tgi_server.protocol.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _HARMLESS = (
-    # Tables that older releases saved, and that the model works out from its config.
+    # Buffers that older releases saved, and that the model computes from its config.
     r"(^|\.)(inv_freq|original_inv_freq|cos_cached|sin_cached|position_ids|embed_positions)$",
     r"\.(attn|attention|self_attn|self_attention)\.(bias|masked_bias|causal_mask)$",
     r"^(transformer\.)?bias$",
-    # Scales for rounding activations and the cache, which are not rounded by them here.
+    # Scales for quantizing activations and the KV cache, which this server does not use.
     r"\.(input|output|activation)_(scale|scale_ub|zero_point|global_scale)$",
     r"\.(q|k|v|kv|prob)_(scale|zero_point)$",
     # Settings that TGI's quantizer stored as tensors, and the bookkeeping of Transformer Engine.
     r"^gptq_(bits|groupsize)$|\._extra_state$",
-    # Heads beside the one that is served, which only read the hidden states.
+    # Heads other than the served one, which only read the hidden states.
     r"^(v_head|value_head|score|multiple_choice_head|medusa_head)\.",
-    # Layers that draft later tokens.
+    # Multi-token prediction layers.
     r"^(model\.)?(mtp|mtp_layers)\.",
 )
-# Beside a question-answering head, these are left over from pre-training.
+# In a question-answering model, these heads are left over from pre-training.
 PRETRAINING_HEADS = (r"(^|\.)pooler\.", r"^(cls|lm_head|vocab_\w+|predictions|discriminator_predictions)\.")
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_MOST_NAMED = 3
+_LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_MAX_NAMES_SHOWN = 3
 
 
 def refuse_unused_tensors(
     model: Any, source: Source, reader: WeightReader | None, config: Config, harmless: Iterable[str] = ()
 ) -> None:
-    """`model` still has all its parameters. `harmless` holds more patterns, for the stored names."""
+    """Checks a model that still has all its parameters. `harmless` adds patterns of names to accept."""
     if reader is None:
         return
     parameters = [source.stored_name(name) for name, _ in model.named_parameters(remove_duplicate=False)]
     if None in parameters:
-        return  # reading it will say which weight is missing, and that is the truer cause
+        return  # loading will name the missing weight, which is the real cause
     buffers = (source.stored_name(name) for name, _ in model.named_buffers(remove_duplicate=False))
     read = {*parameters, *buffers}
     patterns = (*_HARMLESS, *harmless, *_declared_ignorable(model))
@@ -60,13 +60,13 @@ def refuse_unused_tensors(
     ]
     if not unused:
         return
-    more = f" and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""
+    more = f" and {len(unused) - _MAX_NAMES_SHOWN} more" if len(unused) > _MAX_NAMES_SHOWN else ""
     finding = (
-        f"The weights hold {', '.join(name[:120] for name in unused[:_MOST_NAMED])}{more}, which the "
+        f"The weights hold {', '.join(name[:120] for name in unused[:_MAX_NAMES_SHOWN])}{more}, which the "
         f"{model.config.model_type} model of this config.json does not read"
     )
     if is_artifact(Path(config.model.model_id).expanduser()):
-        # `export` makes this check, so only an artifact from an earlier release gets here. It must open.
+        # `export` runs this check, so only an artifact from an earlier release gets here, and it must open.
         logger.warning("%s. Export the artifact again from the original to have that checked.", finding)
         return
     raise StartupError(
@@ -79,30 +79,33 @@ def refuse_unused_tensors(
 def parts_not_served(
     model: Any, source: Source, whole_config: Any, layers_name: str, config: Config
 ) -> list[str]:
-    """Patterns for what a text model leaves out on purpose."""
-    patterns = []
+    """Returns patterns for the stored tensors that are left out on purpose.
+
+    Those are multi-token prediction layers, layers that --config-override removes, and all that is outside
+    the text model of a multimodal checkpoint.
+    """
     first_layer = next(name for name, _ in model.named_parameters() if name.startswith(f"{layers_name}.0."))
     stored_layers = re.escape((source.stored_name(first_layer) or "").partition(".0.")[0])
     count = len(model.get_submodule(layers_name))
-    drafting = range(count, count + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
-    patterns += [rf"^{stored_layers}\.{index}\." for index in drafting]
-    if any(
-        f'"{key}"' in json.dumps(json.loads(config.model.config_override or "{}")) for key in _LAYER_COUNTS
-    ):
+    draft_layers = range(count, count + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
+    patterns = [rf"^{stored_layers}\.{index}\." for index in draft_layers]
+    override = json.dumps(json.loads(config.model.config_override or "{}"))
+    if any(f'"{key}"' in override for key in _LAYER_COUNT_KEYS):
         kept = "|".join(map(str, range(count)))
         patterns.append(rf"^{stored_layers}\.(?!({kept})\.)")
-    if any(key.endswith("_config") for key in whole_config.sub_configs) and hasattr(
-        whole_config, "text_config"
-    ):
+    has_sub_models = any(key.endswith("_config") for key in whole_config.sub_configs)
+    if has_sub_models and hasattr(whole_config, "text_config"):
         patterns.append(_outside_the_text_model(model, source))
     return patterns
 
 
 def _outside_the_text_model(model: Any, source: Source) -> str:
-    """A multimodal checkpoint stores its towers and projectors beside the text model, not within it."""
-    own = f"{model.base_model_prefix}."
+    """Returns a pattern for the names outside the text model's prefix, such as encoders and projectors."""
+    base_prefix = f"{model.base_model_prefix}."
     names = [name for name, _ in model.named_parameters()]
-    inner = [name for name in names if name.startswith(own)] or [each for each in names if "head" not in each]
+    inner = [name for name in names if name.startswith(base_prefix)] or [
+        each for each in names if "head" not in each
+    ]
     paths = [(source.stored_name(name) or "").split(".") for name in inner]
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
     prefix = "".join(f"{parts[0]}." for parts in shared)
@@ -110,17 +113,18 @@ def _outside_the_text_model(model: Any, source: Source) -> str:
 
 
 def _declared_ignorable(model: Any) -> set[str]:
+    """Returns the patterns of unexpected tensors that transformers itself ignores for this model."""
     declared = (
         getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules()
     )
     # transformers matches "attn.bias" within "c_attn.bias" too, which is a linear layer's.
     return {
         rf"(?<![a-z_])(?:{pattern})" if pattern[0].isalpha() else pattern
-        for own in declared
-        for pattern in own
+        for patterns in declared
+        for pattern in patterns
     }
 
 
 def _is_zero_bias(reader: WeightReader, name: str) -> bool:
-    """AutoGPTQ stored one for each layer that has none."""
+    """Returns whether the tensor is an all-zero bias, which AutoGPTQ stored for each layer without one."""
     return name.endswith(".bias") and not reader.read(name).any()

@@ -1,32 +1,47 @@
-"""Running a model on tensors that have a shape and no data."""
+"""Tools for running a model on the meta device, where tensors have shapes but no data."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_AUTOCAST_LOCK = threading.RLock()
+_CONVERSIONS = (Tensor.to, Tensor.type_as)
 
 
 @contextlib.contextmanager
 def autocast_on_meta() -> Iterator[None]:
-    """transformers 4 switches autocast off on its input's device, and torch has no autocast for meta."""
-    stock = torch.autocast
+    """Lets `torch.autocast` accept the meta device, which it treats as the CPU. Other devices are unaffected.
 
-    def autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
-        return stock("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+    transformers 4 turns autocast off for its input's device, and the constructor of `torch.autocast` rejects
+    meta. A TorchFunctionMode never sees that constructor, so the class is replaced while the block runs.
+    """
+    with _AUTOCAST_LOCK:  # overlapping threads could otherwise restore each other's replacement
+        stock: Any = torch.autocast
 
-    with mock.patch.object(torch, "autocast", autocast):
-        yield
+        class MetaAutocast(stock):  # type: ignore[misc]
+            def __init__(self, device_type: str, *args: Any, **kwargs: Any) -> None:
+                super().__init__("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+        vars(torch)["autocast"] = MetaAutocast
+        try:
+            yield
+        finally:
+            vars(torch)["autocast"] = stock
 
 
 @contextlib.contextmanager
-def skipping_repeats(model: nn.Module) -> Iterator[None]:
-    """Runs only the first of all like modules that are given nothing but activations of one shape.
+def skip_repeated_modules(model: nn.Module) -> Iterator[None]:
+    """Reuses a module's output for later modules of the same class, parameter shapes and input shapes.
 
-    Such a module, as a norm or an MLP is, can tell nothing new, and they take most of a pass's time.
+    This applies only to modules whose inputs are all activations, such as norms and MLPs. Their repeats
+    reveal nothing new, and take most of a pass's time.
     """
     outputs: dict[object, Any] = {}
 
@@ -47,3 +62,40 @@ def skipping_repeats(model: nn.Module) -> Iterator[None]:
     finally:
         for module in modules:
             del vars(module)["forward"]
+
+
+def _cpu_placeholder(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype) if tensor.is_meta else tensor
+
+
+class ConstantRecorder(TorchFunctionMode):
+    """Records the constants that a weightless model computes from token positions and lengths.
+
+    A constant is any value that depends on no weight, such as a mask, a position or a per-token scale.
+    Constants are computed for real, on the CPU, while everything that touches a weight stays on the meta
+    device. Each constant is recorded, in order, when it is combined with a weight or an activation.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self.slices: list[slice] = []  # a model may also slice its positions out of an embedding
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        arguments = args, kwargs or {}
+        leaves = tree_leaves(arguments)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if function in _CONVERSIONS and not args[0].is_meta:
+            # A constant that is converted to another tensor's dtype must stay on the CPU.
+            arguments = tree_map_only(Tensor, _cpu_placeholder, arguments)
+            tensors = []
+        device = torch.device("meta" if any(tensor.is_meta for tensor in tensors) else "cpu")
+        arguments = tree_map_only(torch.device, lambda _: device, arguments)
+        if device.type == "meta":
+            self.slices += [leaf for leaf in leaves if isinstance(leaf, slice)]
+            if constants := [tensor for tensor in tensors if not tensor.is_meta]:
+                self.tensors += constants
+                arguments = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), arguments)
+        return function(*arguments[0], **arguments[1])

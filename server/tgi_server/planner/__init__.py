@@ -1,1 +1,1 @@
-"""The closed set of shapes that the engine runs, and the memory that they need. Integers only."""
+"""The planner: the token limits, the closed set of buckets, and the memory that they need. No tensors."""

@@ -1,4 +1,4 @@
-"""The token limits: the operator's where set, and otherwise what follows from them and the model."""
+"""The token limits: those that the operator set, and defaults derived from them and from the model."""
 
 from msgspec import Struct
 
@@ -6,34 +6,37 @@ from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
-DEFAULT_CONTEXT = 4096
-DEFAULT_MAX_BATCH_SIZE = 256
-# Guesses fill a step up to this many rows. Beyond that a row costs about as much as a token gains.
+_DEFAULT_CONTEXT = 4096
+_DEFAULT_MAX_BATCH_SIZE = 256
+# Draft tokens fill a decode step up to this many rows. Beyond that, a row costs about what it gains.
 DRAFT_ROWS = 32
-_DEFAULT_ROOM_AFTER_LONG_INPUT = 1024
+_NEW_TOKENS_AFTER_LONG_INPUT = 1024
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """The resolved limits of one replica. Each `max_*` field is the value of the flag of that name."""
+
     max_input_tokens: int
     max_total_tokens: int
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     max_batch_size: int
     block_size: int
-    pool_blocks: int
-    draft_tokens: int = 0  # for each request in a step
+    pool_blocks: int  # the KV cache blocks that requests can use
+    draft_tokens: int = 0  # the most that one request may have in a step
 
     @property
     def decode_rows(self) -> int:
+        """The most rows that a decode step can have, including draft tokens."""
         return min(rows_with_drafts(self.max_batch_size, self.draft_tokens), self.pool_blocks)
 
     @property
     def blocks_per_request(self) -> int:
-        # A request's last token is sampled and never fed back, so it takes no place in the cache.
+        # A request's last token is sampled but never fed back, so it needs no slot in the cache.
         return ceil_div(self.max_total_tokens - 1, self.block_size)
 
     def row_width(self, blocks: int) -> int:
-        """In the fallback runner. A model may have no more positions than a request."""
+        """Returns the tokens in a fallback runner's row. The cap keeps it within the model's positions."""
         return min(blocks * self.block_size, self.max_total_tokens - 1)
 
 
@@ -42,50 +45,50 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def rows_with_drafts(requests: int, draft_tokens: int) -> int:
+    """Returns the rows that a decode step of `requests` may take, including their draft tokens."""
     return max(requests, min(requests * (1 + draft_tokens), DRAFT_ROWS))
 
 
-def wanted_context(config: Config, model: ModelSpec) -> int:
-    """The total limit if memory is no object."""
+def requested_context(config: Config, model: ModelSpec) -> int:
+    """Returns --max-total-tokens, or its default, before the memory is taken into account."""
     positions = model.max_positions
-    if positions is not None and (config.scheduler.max_total_tokens or 0) > positions:
+    max_total, max_input = config.scheduler.max_total_tokens, config.scheduler.max_input_tokens
+    if positions is not None and (max_total or 0) > positions:
         raise ConfigError(
-            f"--max-total-tokens is {config.scheduler.max_total_tokens}, "
-            f"but the model has {positions} positions: "
+            f"--max-total-tokens is {max_total}, but the model has {positions} positions: "
             f"set it to {positions} or less."
         )
-    if positions is not None and (config.scheduler.max_input_tokens or 0) >= positions:
+    if positions is not None and (max_input or 0) >= positions:
         raise ConfigError(
-            f"--max-input-tokens is {config.scheduler.max_input_tokens}, "
-            f"but the model has {positions} positions "
+            f"--max-input-tokens is {max_input}, but the model has {positions} positions "
             f"for prompt and answer: set it to {positions - 1} or less."
         )
-    if config.scheduler.max_total_tokens is not None:
-        return config.scheduler.max_total_tokens
-    context = DEFAULT_CONTEXT
-    if config.scheduler.max_input_tokens is not None and config.scheduler.max_input_tokens >= context:
-        context = config.scheduler.max_input_tokens + _DEFAULT_ROOM_AFTER_LONG_INPUT
+    if max_total is not None:
+        return max_total
+    context = _DEFAULT_CONTEXT
+    if max_input is not None and max_input >= context:
+        context = max_input + _NEW_TOKENS_AFTER_LONG_INPUT
     return min(context, positions or context)
 
 
-def wanted_batch_size(config: Config) -> int:
+def requested_batch_size(config: Config) -> int:
     return config.scheduler.max_batch_size or min(
-        config.server.max_concurrent_requests, DEFAULT_MAX_BATCH_SIZE
+        config.server.max_concurrent_requests, _DEFAULT_MAX_BATCH_SIZE
     )
 
 
-def smallest_budget(config: Config) -> int:
-    """The least KV cache, in tokens, that honours the limits that the operator has set."""
+def min_cache_tokens(config: Config) -> int:
+    """Returns the smallest KV cache, in tokens, that satisfies the limits that the operator has set."""
     return max(2, config.scheduler.max_total_tokens or 0, (config.scheduler.max_input_tokens or 0) + 1)
 
 
-def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, budget: int) -> Limits:
-    """The limits with a KV cache of `budget` tokens, which is at least `smallest_budget`."""
+def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_tokens: int) -> Limits:
+    """Returns the limits for a KV cache of `cache_tokens`, which must be at least `min_cache_tokens`."""
     block_size = config.cache.block_size or device.default_block_size
-    total = min(wanted_context(config, model), budget)
-    # Whole blocks within the budget, unless that would cut into one request's own allowance.
-    pool_blocks = max(budget // block_size, ceil_div(total - 1, block_size))
-    batch_size = min(wanted_batch_size(config), pool_blocks)
+    total = min(requested_context(config, model), cache_tokens)
+    # The cache is rounded down to whole blocks, unless the longest request would then not fit.
+    pool_blocks = max(cache_tokens // block_size, ceil_div(total - 1, block_size))
+    batch_size = min(requested_batch_size(config), pool_blocks)
     prefill = config.scheduler.max_batch_prefill_tokens or device.default_prefill_tokens
     if model.runner == "optimum-habana":
         if config.scheduler.max_batch_prefill_tokens is not None and prefill < total - 1:
@@ -97,8 +100,10 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, budget: 
     return Limits(
         max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
-        max_batch_prefill_tokens=min(prefill, budget, pool_blocks * block_size, batch_size * (total - 1)),
-        max_batch_total_tokens=budget,
+        max_batch_prefill_tokens=min(
+            prefill, cache_tokens, pool_blocks * block_size, batch_size * (total - 1)
+        ),
+        max_batch_total_tokens=cache_tokens,
         max_batch_size=batch_size,
         block_size=block_size,
         pool_blocks=pool_blocks,

@@ -1,4 +1,4 @@
-"""A plan for people and for programs."""
+"""Presents a plan as text and as JSON."""
 
 from itertools import groupby
 from typing import Any
@@ -13,6 +13,7 @@ from tgi_server.utils.sizes import format_bytes
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
+    """Returns the output of `plan --json`, whose keys are a released format."""
     limits, buckets = plan.limits, plan.buckets
     return {
         "format_version": 1,
@@ -37,91 +38,97 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_cache_tokens": limits.pool_blocks * limits.block_size,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
-        "sample_rows": [shape.tokens for shape in buckets.sample],
+        "sample_rows": [bucket.tokens for bucket in buckets.sample],
         "adapter_slots": plan.model.adapters.slots,
         "adapter_rank": plan.model.adapters.rank,
         "training_lengths": training_lengths(plan.model, plan.device),
         "memory_bytes": asdict(plan.memory),
         "mesh": asdict(plan.mesh),
-        "ranks": _ranks(plan),
+        "ranks": _ranks_as_json(plan),
     }
 
 
-def _ranks(plan: Plan) -> list[dict[str, Any]]:
-    mesh, ranks = plan.mesh, plan.ranks or (RankPlan(0, plan.model.layers - 1, plan.memory),)
+def _ranks_as_json(plan: Plan) -> list[dict[str, Any]]:
+    layout = plan.mesh
+    ranks = plan.ranks or (RankPlan(0, plan.model.layers - 1, plan.memory),)
     return [
         {
             "card": plan.device.cards[rank_info.index] if rank_info.index < len(plan.device.cards) else None,
             "replica": replica,
-            "role": mesh.role(replica),
+            "role": layout.role(replica),
             "stage": rank_info.stage,
             "shard": rank_info.shard,
             "layers": [rank.first_layer, rank.last_layer],
             "memory_bytes": asdict(rank.memory),
         }
-        for replica in range(mesh.data)
-        for rank_info, rank in zip(mesh.rank_infos(replica), ranks, strict=True)
+        for replica in range(layout.data)
+        for rank_info, rank in zip(layout.rank_infos(replica), ranks, strict=True)
     ]
 
 
 def _adapter_rows(plan: Plan) -> list[tuple[str, str]]:
-    room, lengths, memory = plan.model.adapters, training_lengths(plan.model, plan.device), plan.memory
+    lora, lengths, memory = plan.model.adapters, training_lengths(plan.model, plan.device), plan.memory
     rows = {
-        "Adapters": room.slots
-        and f"{format_bytes(memory.adapters)} of that: {room.slots} slots of rank {room.rank}",
-        "Training": lengths
+        "LoRA adapters": lora.slots
+        and f"{format_bytes(memory.adapters)} of that: {lora.slots} slots of rank {lora.rank}",
+        "Fine-tuning": lengths
         and f"{format_bytes(memory.training)} of that: {', '.join(map(str, lengths))} tokens",
     }
     return [(name, str(text)) for name, text in rows.items() if text]
 
 
-def _mesh_rows(plan: Plan) -> list[tuple[str, str]]:
-    if (mesh := plan.mesh).size == 1:
+def _parallelism_rows(plan: Plan) -> list[tuple[str, str]]:
+    if (layout := plan.mesh).size == 1:
         return []
-    rows = [
-        (
-            "ParallelLayout",
-            f"{mesh.size} ranks: data {mesh.data} x pipeline {mesh.pipeline} x tensor {mesh.tensor}",
-        )
-    ]
-    for index, rank in enumerate(_ranks(plan)):
+    sizes = "data parallel {data} x pipeline parallel {pipeline} x tensor parallel {tensor}"
+    rows = [("Parallelism", f"{layout.size} ranks: {sizes.format_map(asdict(layout))}")]
+    for index, rank in enumerate(_ranks_as_json(plan)):
         role = "" if rank["role"] == "both" else f" ({rank['role']})"
         card = "" if rank["card"] is None else f"card {rank['card']}, "
         memory = {name: format_bytes(size) for name, size in rank["memory_bytes"].items()}
-        place = "replica {replica}{0}, layers {layers[0]}-{layers[1]}, shard {shard}".format(role, **rank)
+        first, last = rank["layers"]
+        place = f"replica {rank['replica']}{role}, layers {first}-{last}, shard {rank['shard']}"
         sizes = "{total} of {available} (weights {weights}, KV cache {kv_cache})".format_map(memory)
         rows.append((f"Rank {index}", f"{card}{place}: {sizes}"))
     return rows
 
 
 def describe(plan: Plan) -> list[tuple[str, str]]:
+    """Returns the plan as rows of a label and a text, for `plan` and for the startup log."""
     device, limits, buckets = plan.device, plan.limits, plan.buckets
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
     side = plan.model.vision and plan.model.vision.tile_pixels
+    drafts = limits.draft_tokens
     return [
         ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
         ("Execution", f"{device.execution} ({device.execution_reason})"),
         ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
         *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
         *_quantization_rows(plan),
-        ("Request", f"up to {limits.max_input_tokens} tokens in, {limits.max_total_tokens} in all"),
-        ("Step", f"up to {limits.max_batch_prefill_tokens} prompt tokens, or {limits.decode_rows} rows"),
-        *([("Drafts", f"up to {limits.draft_tokens} tokens a request")] if limits.draft_tokens else []),
+        ("Request", f"up to {limits.max_input_tokens} input tokens, {limits.max_total_tokens} in total"),
+        (
+            "Step",
+            f"up to {limits.max_batch_prefill_tokens} prefill tokens, or {limits.decode_rows} decode rows",
+        ),
+        *([("Speculation", f"up to {drafts} draft tokens for each request")] if drafts else []),
         (
             "KV cache",
             f"{limits.pool_blocks * limits.block_size} tokens, "
             f"in {limits.pool_blocks} blocks of {limits.block_size}",
         ),
-        ("Prefill shapes", f"{len(buckets.prefill)}, as tokens [context blocks]: {_list(buckets.prefill)}"),
-        ("Decode shapes", f"{len(buckets.decode)}, as rows [blocks]: {_list(buckets.decode)}"),
-        ("Sampling rows", ", ".join(str(shape.tokens) for shape in buckets.sample)),
+        (
+            "Prefill buckets",
+            f"{len(buckets.prefill)}, as tokens [context blocks]: {_format_buckets(buckets.prefill)}",
+        ),
+        ("Decode buckets", f"{len(buckets.decode)}, as rows [blocks]: {_format_buckets(buckets.decode)}"),
+        ("Sampling buckets", ", ".join(str(bucket.tokens) for bucket in buckets.sample) + " rows"),
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
             "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
         ),
         *_adapter_rows(plan),
-        *_mesh_rows(plan),
+        *_parallelism_rows(plan),
     ]
 
 
@@ -150,8 +157,8 @@ def as_table(plan: Plan) -> Table:
     return table
 
 
-def _list(shapes: tuple[Bucket, ...]) -> str:
+def _format_buckets(buckets: tuple[Bucket, ...]) -> str:
     return ", ".join(
-        f"{tokens} [{' '.join(str(shape.blocks) for shape in group)}]"
-        for tokens, group in groupby(shapes, key=lambda shape: shape.tokens)
+        f"{tokens} [{' '.join(str(bucket.blocks) for bucket in group)}]"
+        for tokens, group in groupby(buckets, key=lambda bucket: bucket.tokens)
     )

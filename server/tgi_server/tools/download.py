@@ -14,7 +14,7 @@ from tgi_server.utils.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
 
-# The launcher's other variables, which a container may well have, play no part in a download.
+# A container may also have the launcher's other variables, which must not affect a download.
 _VARIABLES = (
     *("MODEL_ID", "REVISION", "TRUST_REMOTE_CODE", "HUGGINGFACE_HUB_CACHE", "WEIGHTS_CACHE_OVERRIDE"),
     *("JSON_OUTPUT", "LOG_LEVEL", *environment.HUB_TOKEN_NAMES),
@@ -41,17 +41,17 @@ def add_command(commands: Any) -> None:
         ("--json-output", "log JSON lines, in the form that TGI's launcher reads"),
         ("--trust-remote-code", "fetch the model's Python files too; they are not run"),
         ("--auto-convert", "no effect: pickled weights are served as they are"),
-        ("--merge-lora", "an adapter is to be served as the model, so its base must download too"),
+        ("--merge-lora", "the adapter will be served as the model, so its base model must download too"),
     ):
         parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
     parser.set_defaults(run=_run)
 
 
 def _run(flags: argparse.Namespace) -> None:
-    given = {name: str(value) for name, value in vars(flags).items() if value is not None}
+    arguments = {name: str(value) for name, value in vars(flags).items() if value is not None}
     variables = {name: text for name, text in environment.variables().items() if name in _VARIABLES}
     log_as_shard(json_output=bool(flags.json_output))
-    config = configure(argparse.Namespace(**given), variables)
+    config = configure(argparse.Namespace(**arguments), variables)
     if flags.auto_convert is not None:
         logger.info("--auto-convert has no effect: pickled weights are served as they are.")
     environment.prepare_hub_client()
@@ -61,8 +61,8 @@ def _run(flags: argparse.Namespace) -> None:
     try:
         _download_model(config, formats)
     except StartupError as error:
-        # TGI's launcher runs this command for each of its --lora-adapters too. Those go on the base that it
-        # serves, whichever one they name, and the REVISION that they inherit is that of the base.
+        # TGI's launcher also runs this command for each of its --lora-adapters. Such an adapter is applied to
+        # the served model, whichever base it names, and the REVISION that it inherits is that model's.
         if flags.merge_lora or not any(
             _download_adapter(config, revision)
             for revision in dict.fromkeys((config.model.revision, flags.revision))
@@ -81,7 +81,7 @@ def _download_model(config: Config, formats: tuple[str, ...]) -> None:
 
 
 def _download_adapter(config: Config, revision: str | None) -> bool:
-    """Returns whether `config.model.model_id` is an adapter, whose files are then here."""
+    """Downloads the model id as a LoRA adapter. Returns False if it is not one."""
     from tgi_server.model.files.repository import adapter_folder
 
     try:

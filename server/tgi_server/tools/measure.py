@@ -1,4 +1,4 @@
-"""`text-generation-server measure`: writes the statistics that QUANT_CONFIG quantizes by."""
+"""`text-generation-server measure`: writes the calibration statistics that QUANT_CONFIG needs for FP8."""
 
 import argparse
 import logging
@@ -33,12 +33,13 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 def measure(config: Config, prompts: list[Prompt]) -> None:
+    """Runs `prompts` through the unquantized model, and saves the statistics where QUANT_CONFIG says."""
     if config.model.quant_config is None:
         raise ConfigError(
             "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
             'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
         )
-    engine_config = create_engine_config(_exact_and_eager(config))
+    engine_config = create_engine_config(_measurement_config(config))
     _, checkpoint, structure, device, plan = engine_config
     if plan.model.uses_fallback:
         raise ConfigError("QUANT_CONFIG does not work with the fallback runner: serve with --quantize fp8.")
@@ -46,20 +47,23 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
     from tgi_server.model.measuring import run_prompt
 
     measurer = device.make_measurer(config.model.quant_config, structure.spec)
-    pieces = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
-    if (largest := max(map(max, pieces))) >= structure.spec.vocab_size:
+    chunks = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
+    if (largest := max(map(max, chunks))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
     logger.info("Loading the weights.")
     parts = load_model(engine_config, quantizer=measurer)
-    for done, token_ids in enumerate(pieces, 1):
+    for done, token_ids in enumerate(chunks, 1):
         run_prompt(parts, structure.spec.cache_groups, device, token_ids)
-        if done % max(len(pieces) // _PROGRESS_LINES, 1) == 0:
-            logger.info("Measured %d/%d.", done, len(pieces))
-    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, pieces)), measurer.save())
+        if done % max(len(chunks) // _PROGRESS_LINES, 1) == 0:
+            logger.info("Measured %d/%d.", done, len(chunks))
+    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, chunks)), measurer.save())
 
 
-def _exact_and_eager(config: Config) -> Config:
-    """A replayed graph would run no observer. The serving limits go too, as there is no cache to fit."""
+def _measurement_config(config: Config) -> Config:
+    """Turns quantization and graphs off, since a replayed graph would not run the observers.
+
+    The batch limits are dropped too, because there is no KV cache to fit.
+    """
     return config.with_settings(
         quant_config=None,
         quantize=None,
@@ -71,9 +75,9 @@ def _exact_and_eager(config: Config) -> Config:
     )
 
 
-def _tokenize(tokenizer: Any, prompts: list[Prompt], longest: int) -> list[list[int]]:
-    """A prompt longer than the context is measured in pieces."""
-    pieces = []
+def _tokenize(tokenizer: Any, prompts: list[Prompt], max_tokens: int) -> list[list[int]]:
+    """Returns the prompts' token ids. A prompt that is longer than `max_tokens` is split into chunks."""
+    chunks = []
     for number, prompt in enumerate(prompts, 1):
         try:
             is_text = isinstance(prompt, str)
@@ -82,7 +86,7 @@ def _tokenize(tokenizer: Any, prompts: list[Prompt], longest: int) -> list[list[
         except Exception as error:
             cause = str(error).partition("!")[0].partition("\n")[0]
             raise ConfigError(f"Prompt {number} cannot be tokenized ({cause}): give plain text.") from None
-        pieces += [token_ids[start : start + longest] for start in range(0, len(token_ids), longest)]
-    if not pieces:
+        chunks += [token_ids[start : start + max_tokens] for start in range(0, len(token_ids), max_tokens)]
+    if not chunks:
         raise ConfigError("The prompts have no tokens: give some typical text.")
-    return pieces
+    return chunks

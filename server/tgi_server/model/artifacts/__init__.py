@@ -1,1 +1,1 @@
-"""A model with its plan and its compiled code, in one folder."""
+"""Artifacts: folders that `export` writes, each with a model, its plan and its compiled code."""

@@ -1,4 +1,4 @@
-"""An artifact's folder, and the manifest that vouches for it."""
+"""The layout of an artifact's folder, and the manifest that holds its settings and checksums."""
 
 import os
 import zlib
@@ -14,9 +14,9 @@ from tgi_server.utils.atomic_files import sync, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST, PLAN, MODEL, COMPILED, ADAPTERS = "manifest.json", "plan.json", "model", "compiled", "adapters"
-UNFINISHED = ".unfinished-export"  # is there for as long as an export may start the folder anew
+UNFINISHED = ".unfinished-export"  # marks a folder that a later export may clear and reuse
 
-_PIECE_BYTES = 2**22
+_CHUNK_BYTES = 2**22
 
 
 class FileRecord(msgspec.Struct, frozen=True):
@@ -25,21 +25,23 @@ class FileRecord(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of manifest.json. The field names are a stored format."""
+
     format_version: int = FORMAT_VERSION
     source: str
     releases: dict[str, str]
     device: str
-    replica: tuple[int, int]  # shards, and stages
-    # Config's fields: those that hold anywhere, on that device, and on that device with that replica.
+    replica: tuple[int, int]  # the tensor-parallel and pipeline-parallel sizes
+    # Settings by name: those that apply anywhere, only on `device`, and only there with the same `replica`.
     settings: dict[str, Any]
     device_settings: dict[str, Any]
     limits: dict[str, Any]
     files: dict[str, FileRecord] = {}
-    crc32: int = 0  # of all the rest
+    crc32: int = 0  # the checksum of all the other fields
 
 
 def is_artifact(folder: Path) -> bool:
-    """Whole or not. An ordinary model may have a file of one of these names too."""
+    """Returns whether the folder is an artifact, finished or not. A folder with its own config is not one."""
     has_parts = any(os.path.exists(folder / name) for name in (MANIFEST, PLAN, COMPILED, UNFINISHED))
     return has_parts and not any(os.path.exists(folder / f"{kind}config.json") for kind in ("", "adapter_"))
 
@@ -49,19 +51,14 @@ def model_folder(folder: Path) -> Path:
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """The last step of an export, once all else is on the disk."""
+    """Finishes an export: flushes every file to disk, and then writes the manifest with their checksums."""
     entries = sorted(set(folder.rglob("*")) - {folder / UNFINISHED})
     for path in (*entries, folder):
         sync(path)
     paths = list(filter(Path.is_file, entries))
     with ThreadPoolExecutor() as pool:
-        files = dict(
-            zip(
-                (path.relative_to(folder).as_posix() for path in paths),
-                pool.map(file_record, paths),
-                strict=True,
-            )
-        )
+        names = (path.relative_to(folder).as_posix() for path in paths)
+        files = dict(zip(names, pool.map(file_record, paths), strict=True))
     fields = msgspec.to_builtins(replace(manifest, files=files))
     write_whole(
         folder / MANIFEST, msgspec.json.format(msgspec.json.encode(fields | {"crc32": _crc32(fields)}))
@@ -81,37 +78,39 @@ def read_manifest(folder: Path) -> Manifest:
             )
         manifest = msgspec.convert(fields, Manifest)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
+        raise _damaged_error(folder, f"{MANIFEST} cannot be read ({error})") from None
     paths = map(PurePosixPath, manifest.files)
     if manifest.crc32 != _crc32(fields) or any(path.is_absolute() or ".." in path.parts for path in paths):
-        raise _damaged(folder, f"{MANIFEST} has been changed")
+        raise _damaged_error(folder, f"{MANIFEST} has been changed")
     return manifest
 
 
 def verify(folder: Path, manifest: Manifest) -> None:
-    def fault(name: str) -> str | None:
+    """Raises StartupError if a file is unreadable or differs from its record in the manifest."""
+
+    def check_file(name: str) -> str | None:
         try:
             return None if file_record(folder / name) == manifest.files[name] else f"{name} has been changed"
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
 
     with ThreadPoolExecutor() as pool:
-        for cause in filter(None, pool.map(fault, manifest.files)):
-            raise _damaged(folder, cause)
+        for cause in filter(None, pool.map(check_file, manifest.files)):
+            raise _damaged_error(folder, cause)
 
 
 def _crc32(fields: dict[str, Any]) -> int:
-    """Of the content, so that an editor's line ends do not matter."""
+    """Returns a checksum of the parsed content, so that an editor's line endings do not affect it."""
     return zlib.crc32(msgspec.json.encode(fields | {"crc32": 0}, order="sorted"))
 
 
 def file_record(path: Path) -> FileRecord:
     size = crc32 = 0
     with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
+        while chunk := file.read(_CHUNK_BYTES):
+            size, crc32 = size + len(chunk), zlib.crc32(chunk, crc32)
     return FileRecord(size, crc32)
 
 
-def _damaged(folder: Path, cause: str) -> StartupError:
+def _damaged_error(folder: Path, cause: str) -> StartupError:
     return StartupError(f"The artifact {folder} is damaged, as {cause}: copy or export it again.")

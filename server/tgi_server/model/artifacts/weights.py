@@ -1,6 +1,5 @@
-"""An artifact's model: safetensors in the served precision, with nothing left to merge."""
+"""Writes an artifact's model as safetensors in the served dtype, with any LoRA adapter merged."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,9 +8,8 @@ from torch import Tensor
 
 from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_transposed
-from tgi_server.model.building import weightless_model
-from tgi_server.model.checkpoint import DTYPE_KEYS, Checkpoint
-from tgi_server.model.files.repository import read_json
+from tgi_server.model.building import DTYPE_KEYS, weightless_model
+from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.lora.base_weights import read_merged
 from tgi_server.model.saving import save_description, save_weights
 from tgi_server.model.source import Source
@@ -21,16 +19,16 @@ from tgi_server.model.structure import inspect_model
 def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
     folder.mkdir()
     if not config.model.random_weights:
-        save_weights(folder, _converted(checkpoint, config, getattr(torch, dtype)))
-    described = read_json(checkpoint.folder / "config.json") | json.loads(
-        config.model.config_override or "{}"
-    )
-    described.pop("quantization_config", None)
-    save_description(folder, checkpoint, described | dict.fromkeys(DTYPE_KEYS, dtype))
+        save_weights(folder, _converted_tensors(checkpoint, config, getattr(torch, dtype)))
+    config_json = checkpoint.config_json()
+    config_json.pop("quantization_config", None)
+    save_description(folder, checkpoint, config_json | dict.fromkeys(DTYPE_KEYS, dtype))
 
 
-def _converted(checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Under their stored names, which every release of transformers reads."""
+def _converted_tensors(
+    checkpoint: Checkpoint, config: Config, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors under their stored names, which every release of transformers can read."""
     structure, reader = inspect_model(checkpoint, config), checkpoint.weights()
     assert reader is not None
     model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, structure.spec.runner)
@@ -39,18 +37,17 @@ def _converted(checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> It
     written: set[str] = set()
     for name, _ in model.named_parameters(remove_duplicate=False):
         owner, _, kind = name.rpartition(".")
-        turned, stored = (
-            kind == "weight" and is_transposed(model.get_submodule(owner)),
-            source.stored_name(name),
-        )
-        if stored is not None and stored in written:  # it is tied, and only a merged adapter can set it apart
+        transpose = kind == "weight" and is_transposed(model.get_submodule(owner))
+        stored = source.stored_name(name)
+        # A tied weight is written once, unless a merged adapter has made the two differ.
+        if stored is not None and stored in written:
             if merge is None or torch.equal(source.read(name), reader.read(stored).to(dtype)):
                 continue
             stored = name
-        tensor = source.read(name, transpose=turned)
+        tensor = source.read(name, transpose=transpose)
         assert stored is not None
         written.add(stored)
-        yield stored, tensor.T if turned else tensor
+        yield stored, tensor.T if transpose else tensor
     for stored in reader:
         if stored not in written:
             tensor = reader.read(stored)

@@ -1,4 +1,4 @@
-"""Which Hub cache has a model, and at which commit. tgi-gaudi keeps models in /data, and TGI in /data/hub."""
+"""Finds the Hub cache that has a model. tgi-gaudi keeps models in /data, and TGI keeps them in /data/hub."""
 
 import contextlib
 import os
@@ -12,16 +12,18 @@ from tgi_server.model.files.weight_files import WEIGHT_SUFFIXES
 
 
 class HubCache(NamedTuple):
+    """One model's entry in a Hub cache."""
+
     folder: Path
-    model: Path  # the model's own folder within it
-    is_frozen: bool  # it has the model and cannot be written, so the Hub's updates could not be taken
+    model: Path  # the model's folder within `folder`
+    is_read_only: bool  # the model is there but cannot be updated from the Hub
 
     def snapshot(self, revision: str) -> Path:
-        """Where the files of a branch, a tag or a commit are, if the cache has them."""
+        """Returns the folder of a branch, a tag or a commit, which may not exist."""
         return _snapshot(self.model, revision)
 
     def earlier_snapshot(self, revision: str) -> Path | None:
-        """The newest snapshot with weights that a branch may have moved away from, as no ref names it."""
+        """Returns the newest snapshot with weights that no ref names, where the branch may have been."""
         refs = self.model / "refs"
         if not os.path.isfile(refs / revision):
             return None
@@ -30,20 +32,24 @@ class HubCache(NamedTuple):
         return max(filter(weight_bytes, unnamed), key=lambda path: path.stat().st_mtime, default=None)
 
     def set_ref(self, revision: str, commit: str) -> None:
-        """Records which commit an offline start takes for a branch or a tag."""
+        """Records the commit that an offline start will use for a branch or a tag."""
         if self.snapshot(revision).name != commit:
             ref = self.model / "refs" / revision
-            with contextlib.suppress(OSError):  # the files serve this start all the same
+            with contextlib.suppress(OSError):  # this start can use the files without the ref
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(commit)
 
 
 def find_hub_cache(config: Config) -> HubCache:
-    """The configured cache, unless its twin in the other layout holds more of the model."""
+    """Returns the configured cache, unless the one in the other layout holds more of the model."""
     configured = Path(config.model.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser()
-    twin = configured.parent if configured.name == "hub" else configured / "hub"
+    other_layout = configured.parent if configured.name == "hub" else configured / "hub"
     name = "models--" + config.model.model_id.replace("/", "--")
-    folder = max(configured, twin, key=lambda cache: _holdings(cache / name, config.model.revision or "main"))
+    folder = max(
+        configured,
+        other_layout,
+        key=lambda cache: _cache_score(cache / name, config.model.revision or "main"),
+    )
     model = folder / name
     return HubCache(folder, model, os.path.isdir(model) and not os.access(model, os.W_OK))
 
@@ -61,11 +67,15 @@ def _snapshot(model: Path, revision: str) -> Path:
     return model / "snapshots" / (commit or revision)
 
 
-def _holdings(model: Path, revision: str) -> tuple[int, int, bool]:
-    """Weights decide, as `plan` leaves a snapshot with none. Another revision's may be the same blobs."""
+def _cache_score(model: Path, revision: str) -> tuple[int, int, bool]:
+    """Ranks a cache by this revision's weights, then by any revision's, then by having the snapshot.
+
+    Weights come first because `plan` leaves a snapshot without any. Another revision's weights count because
+    they may be the same blobs.
+    """
     try:
         snapshot = _snapshot(model, revision)
-        most = max(map(weight_bytes, model.glob("snapshots/*")), default=0)
-        return weight_bytes(snapshot), most, snapshot.is_dir()
+        max_bytes = max(map(weight_bytes, model.glob("snapshots/*")), default=0)
+        return weight_bytes(snapshot), max_bytes, snapshot.is_dir()
     except (OSError, ValueError):
         return 0, 0, False

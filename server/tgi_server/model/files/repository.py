@@ -1,15 +1,24 @@
-"""Where a model's files are: in a folder, or on the Hub and in its cache. Nothing here needs torch."""
+"""Locates and reads a model's files, in a folder or on the Hub. Nothing here imports torch."""
 
+import codecs
+import contextlib
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import is_artifact, read_manifest
-from tgi_server.model.files.download_progress import show_progress, without_progress_bars
-from tgi_server.model.files.snapshot import Snapshot, matching, names_in, open_snapshot
+from tgi_server.model.files.snapshot import (
+    Snapshot,
+    matching,
+    names_in,
+    open_snapshot,
+    show_download_progress,
+    without_progress_bars,
+)
 from tgi_server.model.files.weight_files import (
     INDEX_SUFFIX,
     PICKLE,
@@ -32,16 +41,22 @@ TOKENIZER_FILES = (
 )
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Repository:
-    """Opening one fetches no weights, so that a plan can be refused before they download."""
+    """The files of --model-id. If that is a LoRA adapter, these are its base model's, with `merged_adapter`
+    set.
+
+    Opening a repository fetches none of the model's weights, so that a plan can be refused before they
+    download.
+    """
 
     def __init__(self, config: Config) -> None:
         self._open(config)
         if self._snapshot.commit is None and config.model.revision is not None:
             logger.info("--revision has no effect: %s is a folder.", config.model.model_id)
-        self.sha = self._snapshot.commit  # of what the user named
+        self.sha = self._snapshot.commit  # the commit of --model-id, even if that is an adapter
         self.merged_adapter: AdapterFiles | None = None
         self.tokenizer_folder = self.folder
         if self._is_adapter():
@@ -58,24 +73,25 @@ class Repository:
 
     @property
     def answers_questions(self) -> bool:
-        """Whether it is an encoder that finds spans."""
+        """Whether the model is an encoder for extractive question answering."""
         return "ForQuestionAnswering" in str(read_json(self.folder / "config.json").get("architectures"))
 
     @property
     def source_name(self) -> str:
-        """The model's Hub id or path. For an artifact, that of the model which was exported."""
+        """The model's Hub id or path. For an artifact, it is that of the model that was exported."""
         folder = Path(self._settings.model.model_id).expanduser()
-        return (
-            read_manifest(folder).source.partition("@")[0]
-            if is_artifact(folder)
-            else self._settings.model.model_id
-        )
+        if is_artifact(folder):
+            return read_manifest(folder).source.partition("@")[0]
+        return self._settings.model.model_id
+
+    def config_json(self) -> dict[str, Any]:
+        """Returns the content of config.json, with --config-override applied."""
+        override = json.loads(self._settings.model.config_override or "{}")
+        return read_json(self.folder / "config.json") | override
 
     def quantization(self) -> Any:
-        """The quantization settings in transformers' form, from any place that it or TGI reads."""
-        config = read_json(self.folder / "config.json") | json.loads(
-            self._settings.model.config_override or "{}"
-        )
+        """Returns the quantization settings in transformers' form, from any place that it or TGI reads."""
+        config = self.config_json()
         text_config = config.get("text_config")
         settings = (
             config.get("quantization_config")
@@ -85,8 +101,8 @@ class Repository:
         for name in QUANTIZATION_FILES if not settings else ():
             # Other tools use these file names too.
             if (content := read_json(self.folder / name)).keys() & {"bits", "w_bit"}:
-                return _with_method(content)
-        return _with_method(settings) if isinstance(settings, dict) else settings
+                return _with_quant_method(content)
+        return _with_quant_method(settings) if isinstance(settings, dict) else settings
 
     @property
     def is_stored_in_fp8(self) -> bool:
@@ -97,7 +113,7 @@ class Repository:
         )
 
     def weight_files(self, formats: tuple[str, ...] = (SAFETENSORS, PICKLE)) -> WeightFiles:
-        """In the first format that is all here, or else in the first that can be fetched."""
+        """Returns the weights in the first of `formats` that is complete on disk, or else downloads them."""
         override = self._settings.model.weights_cache_override
         names = self._snapshot.names if override is None else names_in(self.weights_folder)
         choices = []
@@ -108,17 +124,18 @@ class Repository:
         for files in choices:
             if self._snapshot.commit is not None and names.issuperset(files.names):
                 logger.info("Downloading the weights of %s.", self._settings.model.model_id)
-                with show_progress(
-                    files.paths, self.folder.parents[1], bars=not self._settings.observability.json_output
-                ):
+                bars = not self._settings.observability.json_output
+                with show_download_progress(files.paths, self.folder.parents[1], bars=bars):
                     self._snapshot.fetch(files.names)
                 return self._accept(files)
-        owner = self._settings.model.model_id if override is None else f"--weights-cache-override {override}"
+        source_name = (
+            self._settings.model.model_id if override is None else f"--weights-cache-override {override}"
+        )
         absent = [name for files in choices for name in files.names if name not in names]
         advice = "give weights as transformers' save_pretrained writes them"
         if self._snapshot.is_from_cache and override is None:
             advice = "fetch them with `text-generation-server download-weights`, where the Hub can be reached"
-        raise StartupError(f"{owner} has no {absent[0] if absent else ' or '.join(formats)}: {advice}.")
+        raise StartupError(f"{source_name} has no {absent[0] if absent else ' or '.join(formats)}: {advice}.")
 
     def _accept(self, files: WeightFiles) -> WeightFiles:
         if files.folder == self.folder:
@@ -131,12 +148,12 @@ class Repository:
         self.folder = self._snapshot.folder
 
     def _is_adapter(self) -> bool:
-        """Trainers often save a config.json beside an adapter, so that alone does not make it a model."""
+        """Returns whether the snapshot is a LoRA adapter. Trainers often save a config.json beside one."""
         names = self._snapshot.names
         return CONFIG_NAME in names and ("config.json" not in names or not names.isdisjoint(WEIGHTS_NAMES))
 
     def _open_adapter(self, config: Config) -> None:
-        adapter, described = self._snapshot, read_json(self.folder / CONFIG_NAME)
+        adapter, adapter_config = self._snapshot, read_json(self.folder / CONFIG_NAME)
         try:
             self.merged_adapter = AdapterFiles.read(_fetch_adapter(adapter))
         except ValidationError as error:
@@ -150,13 +167,13 @@ class Repository:
                 CONFIG_NAME,
             )
             return
-        if not isinstance(base := described.get("base_model_name_or_path"), str) or not base.strip():
+        if not isinstance(base := adapter_config.get("base_model_name_or_path"), str) or not base.strip():
             raise StartupError(
                 f"{config.model.model_id} is an adapter that names no base: give it in --lora-adapters."
             )
         logger.info("%s is an adapter, and is merged into %s.", config.model.model_id, base)
         try:
-            self._open(config.with_settings(model_id=base, revision=described.get("revision")))
+            self._open(config.with_settings(model_id=base, revision=adapter_config.get("revision")))
         except StartupError as error:
             raise StartupError(
                 f"{config.model.model_id} is an adapter, and its base is not available. {error} "
@@ -170,9 +187,9 @@ class Repository:
             self.tokenizer_folder = self.folder
 
     def _weight_choices(self, names: frozenset[str], formats: tuple[str, ...]) -> Iterator[WeightFiles]:
-        """Yields one choice for each format that has files, or else the files with other names."""
+        """Yields the standard files of each format or, failing those, weight files with other names."""
         named = read_json(self.folder / "config.json").get("transformers_weights")
-        if _is_inner_path(named) and (files := standard_weights(names, [str(named)], self._shards)):
+        if _is_inside_folder(named) and (files := standard_weights(names, [str(named)], self._shards)):
             yield WeightFiles(self.weights_folder, files)
             return
         has_standard_files = False
@@ -185,32 +202,30 @@ class Repository:
             return
         # AutoGPTQ records which of a folder's files its settings belong to.
         stem = read_json(self.folder / QUANTIZATION_FILES[0]).get("model_file_base_name")
-        if files := other_weights([name for name in names if Path(name).stem == stem]) or other_weights(
-            names
-        ):
+        with_stem = [name for name in names if Path(name).stem == stem]
+        if files := other_weights(with_stem) or other_weights(names):
             yield WeightFiles(self.weights_folder, files, is_guess=True)
 
     def _shards(self, index_name: str) -> list[str]:
         # A folder that overrides the weights may hold the shards alone.
         for index in (self.weights_folder / index_name, self.folder / index_name):
             if shards := read_json(index).get("weight_map"):
-                if not (isinstance(shards, dict) and all(map(_is_inner_path, shards.values()))):
+                if not (isinstance(shards, dict) and all(map(_is_inside_folder, shards.values()))):
                     raise StartupError(f"{index} does not map weights to its folder's files: replace it.")
                 return sorted({PurePosixPath(name).as_posix() for name in shards.values()})
         return []
 
 
-def _is_inner_path(name: object) -> bool:
+def _is_inside_folder(name: object) -> bool:
     return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
-def _with_method(settings: dict[str, Any]) -> dict[str, Any]:
-    """Early AutoGPTQ and AutoAWQ named no method, and the latter spelled its keys otherwise."""
+def _with_quant_method(settings: dict[str, Any]) -> dict[str, Any]:
+    """Fills in `quant_method`, which early AutoGPTQ and AutoAWQ left out, and renames AutoAWQ's old keys."""
     if settings.get("quant_method") or not settings.keys() & {"bits", "w_bit"}:
         return settings
-    is_awq = settings.keys() & {"w_bit", "zero_point"} or str(settings.get("version")).lower().startswith(
-        "gem"
-    )
+    version = str(settings.get("version")).lower()
+    is_awq = settings.keys() & {"w_bit", "zero_point"} or version.startswith("gem")
     spellings = {"w_bit": "bits", "q_group_size": "group_size"}
     renamed = {spellings.get(key, key): value for key, value in settings.items()}
     return renamed | {"quant_method": "awq" if is_awq else "gptq"}
@@ -228,6 +243,7 @@ def _tokenizer_folder(config: Config, path: str) -> Path:
 
 
 def adapter_folder(config: Config, path: str, revision: str | None) -> Path:
+    """Returns the folder of a LoRA adapter, and downloads it if `path` is a Hub id."""
     settings = config.with_settings(model_id=path, revision=revision)
     return _fetch_adapter(open_snapshot(settings, [CONFIG_NAME], flag="--lora-adapters"))
 
@@ -244,7 +260,7 @@ def _fetch_adapter(snapshot: Snapshot) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the file's JSON object, or an empty one if there is no such file."""
     try:
         content = json.loads(path.read_bytes()) if path.is_file() else {}
     except OSError as error:
@@ -258,3 +274,33 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextlib.contextmanager
+def explain_load_errors(what: str, folder: Path, patterns: Iterable[str]) -> Iterator[None]:
+    """Turns a failure of transformers into a StartupError that names the faulty file, if there is one.
+
+    `what` completes "Cannot read ...", and `patterns` match the files that the enclosed call reads.
+    """
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+        hint = " Give --trust-remote-code to run it." if "trust_remote_code" in str(error) else ""
+        cause = " ".join(filter(None, map(_diagnose_file, paths))) or first_line(error) + hint
+        raise StartupError(f"Cannot read {what}: {cause}") from None
+
+
+def _diagnose_file(path: Path) -> str | None:
+    if not os.access(path, os.R_OK) or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return (
+            f"{path} starts with a byte-order mark (BOM), which transformers rejects: "
+            "save it as UTF-8 without a BOM."
+        )
+    return f"{path} is only a Git LFS pointer: run `git lfs pull`." if start == _LFS_POINTER else None

@@ -17,6 +17,8 @@ _NOT_WEIGHTS = re.compile(
 
 
 class WeightFiles(NamedTuple):
+    """The files that hold a model's weights, which may not be downloaded yet."""
+
     folder: Path
     names: list[str]
     is_guess: bool = False  # no standard name, index or setting says that these files are one model
@@ -33,7 +35,7 @@ class WeightFiles(NamedTuple):
 def standard_weights(
     names: Collection[str], entry_names: Iterable[str], read_index: Callable[[str], list[str]]
 ) -> list[str]:
-    """The files behind the first entry, a weight file or an index, that has any of its files in `names`."""
+    """Returns the files of the first entry, a weight file or an index, that has any of them in `names`."""
     for entry in entry_names:
         files = read_index(entry) if entry.endswith(INDEX_SUFFIX) else [entry]
         # An index with none of its shards was left behind by an earlier save.
@@ -43,7 +45,7 @@ def standard_weights(
 
 
 def other_weights(names: Collection[str]) -> list[str]:
-    """All the top-level files of the best format, whatever they are called, which is what TGI loads."""
+    """Returns all top-level files of the preferred format, whatever their names, which is what TGI loads."""
     candidates = sorted(name for name in names if "/" not in name and not _NOT_WEIGHTS.search(name))
     by_format = ([name for name in candidates if name.endswith(suffix)] for suffix in WEIGHT_SUFFIXES)
     return next(filter(None, by_format), [])

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, one at a time, from safetensors or from pickles."""
+"""Reads a checkpoint's tensors one at a time, from safetensors files or PyTorch pickles."""
 
 import pickle
 import zipfile
@@ -13,6 +13,8 @@ from tgi_server.protocol.errors import StartupError
 
 
 class WeightReader:
+    """The tensors of a set of weight files, by their stored names."""
+
     def __init__(self, files: list[Path]) -> None:
         self._files: dict[str, Path] = {}
         self._last_pickle: dict[Path, dict[str, torch.Tensor]] = {}
@@ -26,7 +28,7 @@ class WeightReader:
         return iter(self._files)
 
     def is_packed(self, name: str) -> bool:
-        """If so, it is [outputs, inputs] even where its layer holds it the other way round."""
+        """Returns whether the weight is [outputs, inputs] even if its layer stores the transpose."""
         return False
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -37,11 +39,11 @@ class WeightReader:
             return tuple(file.get_slice(name).get_shape())
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
-        """Only the pages that `index` touches are read."""
+        """Returns a tensor, or a slice of it. Only the pages that `index` touches are read."""
         path, index = self._files[name], index[: len(self.shape(name))]
         if _is_pickle(path):
             return self._unpickled(path)[name][index].detach().clone(memory_format=torch.contiguous_format)
-        # Opened anew each time: a mapping that stayed open would keep every page read so far resident.
+        # The file is opened for each read, because an open mapping would keep all pages read so far resident.
         with safe_open(path, "pt") as file:
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
@@ -52,11 +54,11 @@ class WeightReader:
             with safe_open(path, "pt") as file:
                 return list(file.keys())
         except (SafetensorError, OSError) as error:
-            raise _damaged(path, error) from None
+            raise _damaged_error(path, error) from None
 
     def _unpickled(self, path: Path) -> dict[str, torch.Tensor]:
         if path not in self._last_pickle:
-            self._last_pickle.clear()  # before the next is read, so that one file at most is in memory
+            self._last_pickle.clear()  # first, so that at most one file is in memory
             self._last_pickle[path] = _unpickle(path)
         return self._last_pickle[path]
 
@@ -66,7 +68,7 @@ def _is_pickle(path: Path) -> bool:
 
 
 def _unpickle(path: Path) -> dict[str, torch.Tensor]:
-    """`weights_only` runs no code from the file. torch's format before 1.6 cannot be mapped."""
+    """Loads a pickle without running its code. The format before torch 1.6 cannot be memory-mapped."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -74,11 +76,11 @@ def _unpickle(path: Path) -> dict[str, torch.Tensor]:
             f"{path} is damaged, or holds more than tensors and could run code: use safetensors weights."
         ) from None
     except Exception as error:
-        raise _damaged(path, error) from None
+        raise _damaged_error(path, error) from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold named tensors: save the model with save_pretrained.")
     return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
-def _damaged(path: Path, error: Exception) -> StartupError:
+def _damaged_error(path: Path, error: Exception) -> StartupError:
     return StartupError(f"{path} is damaged ({first_line(error)}): delete it and fetch it again.")

@@ -1,1 +1,1 @@
-"""LoRA adapters as files: PEFT's format, their checks, and merging into a base model."""
+"""LoRA adapters as files: where they come from, PEFT's format, and checks against the base model."""

@@ -1,7 +1,7 @@
-"""Which slice of each weight a shard holds.
+"""Decides which slice of each weight a tensor-parallel rank holds.
 
-A block, such as an attention or an MLP, has its first layers cut by outputs and its last by inputs. Each
-shard then computes a term of the block's result, and one sum joins them.
+In a block, such as an attention or an MLP, the first linear layers are column-parallel (split by outputs) and
+the last is row-parallel (split by inputs). Each rank computes a partial result, and one all-reduce sums them.
 """
 
 from collections import defaultdict
@@ -15,28 +15,31 @@ from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.specs import KVCacheSpec, LinearSpec
 from tgi_server.protocol.errors import ConfigError
 
-_COLUMNS, _ROWS = "colwise", "rowwise"
-_QKV, _HALVES = "queries, keys and values", "gates and values"
-# Where transformers has no plan, or one that gathers a fused layer's output and so shares out no heads.
-_OWN_PLANS = {
-    "gpt2": {"*.c_attn": _QKV, "*.c_fc": _COLUMNS, "*.c_proj": _ROWS},
-    "phi3": {"*.qkv_proj": _QKV, "*.gate_up_proj": _HALVES, "*.o_proj": _ROWS, "*.down_proj": _ROWS},
+_COLWISE, _ROWWISE = "colwise", "rowwise"
+_QKV, _GATE_UP = "fused_qkv", "fused_gate_up"
+# For families where transformers has no plan, or one that gathers a fused layer's output and so does not
+# split the heads.
+_FAMILY_PLANS = {
+    "gpt2": {"*.c_attn": _QKV, "*.c_fc": _COLWISE, "*.c_proj": _ROWWISE},
+    "phi3": {"*.qkv_proj": _QKV, "*.gate_up_proj": _GATE_UP, "*.o_proj": _ROWWISE, "*.down_proj": _ROWWISE},
 }
-# As the patches lay them out.
+# The experts' layers, as the patches lay them out.
 _EXPERTS = {
-    f"*expert*.{name}": _ROWS if name in ("w2", "down_proj") else _COLUMNS
+    f"*expert*.{name}": _ROWWISE if name in ("w2", "down_proj") else _COLWISE
     for name in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
 }
 
 
 class Sharding(NamedTuple):
-    cuts: dict[str, Cut]  # by parameter
-    summed: list[str]  # the linear layers whose output is a term of a sum
-    attentions: dict[str, KVCacheSpec]  # by module, with this shard's heads
+    """One tensor-parallel rank's part of a model."""
+
+    cuts: dict[str, Cut]  # by parameter name
+    summed: list[str]  # the row-parallel layers, whose outputs must be all-reduced
+    attentions: dict[str, KVCacheSpec]  # the attention modules that are split, with their unsplit specs
 
 
-def shard_counts(structure: ModelStructure) -> list[int]:
-    """With fewer KV heads than shards, each is held by several."""
+def _valid_tp_sizes(structure: ModelStructure) -> list[int]:
+    """Returns the sizes that divide the heads. KV heads are replicated if there are fewer than ranks."""
     groups = structure.spec.cache_groups
     return [
         count
@@ -45,32 +48,36 @@ def shard_counts(structure: ModelStructure) -> list[int]:
     ]
 
 
-def local_heads(group: KVCacheSpec, shards: int) -> tuple[int, int]:
-    return group.heads // shards, ceil_div(group.kv_heads, shards)
+def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
+    """Returns one rank's number of query heads, and of KV heads."""
+    return group.heads // tp_size, ceil_div(group.kv_heads, tp_size)
 
 
-def plan_shard(structure: ModelStructure, shard: int, shards: int) -> Sharding:
-    if shards not in (counts := shard_counts(structure)):
+def plan_shard(structure: ModelStructure, tp_rank: int, tp_size: int) -> Sharding:
+    """Returns the part of the model that `tp_rank` holds. A block with no known plan stays whole."""
+    if tp_size not in (sizes := _valid_tp_sizes(structure)):
         first = structure.spec.cache_groups[0]
         raise ConfigError(
-            f"--num-shard {shards} cannot share out {first.heads} heads with {first.kv_heads} KV heads: "
-            f"give one of {', '.join(map(str, counts))}, or use --pipeline-parallel-size."
+            f"--num-shard {tp_size} cannot split {first.heads} heads with {first.kv_heads} KV heads: "
+            f"give one of {', '.join(map(str, sizes))}, or use --pipeline-parallel-size."
         )
     sharding = Sharding({}, [], {})
     for block, layers in _blocks(structure).items():
         styles = [_style(structure, layer.name) for layer in layers]
-        is_known = set(styles) <= {_COLUMNS, _ROWS, _QKV, _HALVES} and styles.count(_ROWS) == 1 < len(styles)
+        is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP} and styles.count(_ROWWISE) == 1 < len(
+            styles
+        )
         if is_known:
-            last = layers[styles.index(_ROWS)]
+            row_parallel = layers[styles.index(_ROWWISE)]
             group = structure.attention_of(block)
             for layer, style in zip(layers, styles, strict=True):
-                sections = _sections(layer, style, last.inputs, group)
-                _add_cuts(sharding, layer, style, _spans(sections, shard, shards))
+                sections = _sections(layer, style, row_parallel.inputs, group)
+                _add_slices(sharding, layer, style, _spans(sections, tp_rank, tp_size))
             if group is not None:
                 sharding.attentions[block] = group
     if len(sharding.attentions) < structure.spec.layers:
         raise ConfigError(
-            f"--num-shard cannot be honoured: transformers has no plan to share out the attention of "
+            "--num-shard cannot be honoured: transformers has no tensor-parallel plan for the attention of "
             f"{structure.family} models. Use --pipeline-parallel-size or --data-parallel-size."
         )
     for name in (
@@ -79,11 +86,12 @@ def plan_shard(structure: ModelStructure, shard: int, shards: int) -> Sharding:
         f"{structure.head_name}.bias",
     ):
         if name in structure.parameters:
-            sharding.cuts[name] = Cut(0, (vocabulary_span(structure.parameters[name][0], shard, shards),))
+            sharding.cuts[name] = Cut(0, (vocabulary_span(structure.parameters[name][0], tp_rank, tp_size),))
     return sharding
 
 
 def _blocks(structure: ModelStructure) -> dict[str, list[LinearSpec]]:
+    """Groups the linear layers of the decoder layers by their parent module."""
     blocks = defaultdict(list)
     for linear in structure.spec.linears:
         if linear.in_layer:
@@ -93,35 +101,36 @@ def _blocks(structure: ModelStructure) -> dict[str, list[LinearSpec]]:
 
 def _style(structure: ModelStructure, name: str) -> str | None:
     plan = _EXPERTS | {f"*.{key}": style for key, style in structure.tensor_plan.items()}
-    plans = _OWN_PLANS.get(structure.family, {}), plan
+    plans = _FAMILY_PLANS.get(structure.family, {}), plan
     return next((style for each in plans for key, style in each.items() if fnmatchcase(name, key)), None)
 
 
 def _sections(
-    layer: LinearSpec, style: str | None, inner: int, group: KVCacheSpec | None
+    layer: LinearSpec, style: str | None, inner_size: int, group: KVCacheSpec | None
 ) -> list[tuple[int, int]]:
-    """What the axis to be cut is made of, as counts and sizes of units that must stay whole."""
+    """Returns the sections of the axis to split, each as (number of units, unit size). Units stay whole."""
     if group is None:
-        return [(inner, 1)] * (2 if style == _HALVES else 1)
+        return [(inner_size, 1)] * (2 if style == _GATE_UP else 1)
     keys = (group.kv_heads, group.head_dim)
     if style == _QKV:
         return [(group.heads, group.head_dim), keys, keys]
-    size = layer.inputs if style == _ROWS else layer.outputs
+    size = layer.inputs if style == _ROWWISE else layer.outputs
     return [keys] if size == group.kv_heads * group.head_dim else [(group.heads, size // group.heads)]
 
 
-def _spans(sections: list[tuple[int, int]], shard: int, shards: int) -> tuple[range, ...]:
+def _spans(sections: list[tuple[int, int]], tp_rank: int, tp_size: int) -> tuple[range, ...]:
+    """Returns this rank's range of each section."""
     spans, offset = [], 0
     for count, unit in sections:
-        start = count * shard // shards
-        end = max(count * (shard + 1) // shards, start + 1)
+        start = count * tp_rank // tp_size
+        end = max(count * (tp_rank + 1) // tp_size, start + 1)
         spans.append(range(offset + start * unit, offset + end * unit))
         offset += count * unit
     return tuple(spans)
 
 
-def _add_cuts(sharding: Sharding, layer: LinearSpec, style: str | None, spans: tuple[range, ...]) -> None:
-    if style != _ROWS:
+def _add_slices(sharding: Sharding, layer: LinearSpec, style: str | None, spans: tuple[range, ...]) -> None:
+    if style != _ROWWISE:
         sharding.cuts.update(dict.fromkeys((f"{layer.name}.weight", f"{layer.name}.bias"), Cut(0, spans)))
         return
     sharding.cuts[f"{layer.name}.weight"] = Cut(1, spans)

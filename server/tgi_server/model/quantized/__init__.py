@@ -1,1 +1,1 @@
-"""Checkpoints that are stored quantized: reading them, and writing one."""
+"""Reads quantized checkpoints: GPTQ, AWQ, FP8 and compressed-tensors."""

@@ -1,6 +1,6 @@
-"""AWQ's scales after an activation function.
+"""AWQ's activation scales.
 
-Where an MLP has no gate to fold them into, AutoAWQ divides the activation's output by a stored vector.
+If an MLP has no gate to fold the scales into, AutoAWQ divides the activation's output by a stored vector.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from tgi_server.protocol.errors import StartupError
 _ACTIVATION_NAMES = ("act", "gelu_impl")
 
 
-class ScaledActivation(nn.Module):
+class _ScaledActivation(nn.Module):
     def __init__(self, activation: nn.Module, scales: Tensor) -> None:
         super().__init__()
         self.activation = activation
@@ -28,25 +28,30 @@ class ScaledActivation(nn.Module):
 
 
 def add_activation_scales(
-    model: Any, source: Source, reader: WeightReader | None, share: ModelPartition, dtype: torch.dtype
+    model: Any, source: Source, reader: WeightReader | None, partition: ModelPartition, dtype: torch.dtype
 ) -> None:
-    """Wraps each activation that has stored scales. They are not folded into the next layer's weight,
-    because an adapter on that layer must see the scaled input."""
+    """Wraps each activation that has stored scales.
+
+    The scales are not folded into the next layer's weight, because a LoRA adapter on that layer must see the
+    scaled input.
+    """
     for name, activation in list(model.named_modules()):
-        block, _, own = name.rpartition(".")
+        block, _, attribute = name.rpartition(".")
         if (
             reader is None
-            or own not in _ACTIVATION_NAMES
+            or attribute not in _ACTIVATION_NAMES
             or not (stored := source.stored_name(f"{name}.scales"))
         ):
             continue
         scales, sizes = reader.read(stored), linear_sizes(model.get_submodule(block))
-        before = next((layer for layer, (outputs, _) in sizes.items() if (outputs,) == scales.shape), None)
-        if before is None:
+        input_layer = next(
+            (layer for layer, (outputs, _) in sizes.items() if (outputs,) == scales.shape), None
+        )
+        if input_layer is None:
             raise StartupError(
                 f"{stored} is {tuple(scales.shape)} in the weights, and no layer before it has that many "
                 "outputs: they do not belong with this config.json."
             )
-        if (cut := share.cut(f"{block}.{before}.weight")) is not None:
+        if (cut := partition.cut(f"{block}.{input_layer}.weight")) is not None:
             scales = cut.take(scales, 0)
-        model.set_submodule(name, ScaledActivation(activation, scales.to(dtype, copy=True)))
+        model.set_submodule(name, _ScaledActivation(activation, scales.to(dtype, copy=True)))

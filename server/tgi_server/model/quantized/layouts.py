@@ -1,83 +1,84 @@
-"""From each format's tensors to a float32 weight, [outputs, inputs]. Parts are those of one layer."""
+"""Dequantizes one layer's tensors, in each supported format, to a float32 weight of [outputs, inputs]."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-Parts = Mapping[str, Tensor]
+LayerTensors = Mapping[str, Tensor]  # by the last part of the stored name, such as "qweight"
 
 _WORD_BITS = 32
 # AWQ's words hold their eight outputs in the order 0, 2, 4, 6, 1, 3, 5, 7.
-_AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
+_AWQ_UNPACK_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def used_parts(method: str, stored: Collection[str]) -> list[str]:
-    """Those of a layer's stored tensors that make its weight. Empty if the layer is not quantized."""
+def used_tensors(method: str, stored: Collection[str]) -> list[str]:
+    """Returns which of a layer's stored tensors make up its weight, or none if it is not quantized."""
     if method in ("gptq", "awq"):
-        is_quantized, used = (
-            "qweight" in stored,
-            ["qweight", "qzeros", "scales", *["g_idx"] * (method == "gptq")],
-        )
+        is_quantized = "qweight" in stored
+        used = ["qweight", "qzeros", "scales", *["g_idx"] * (method == "gptq")]
     else:
         scale = "weight_scale" if "weight_scale" in stored else "weight_scale_inv"
         codes = "weight_packed" if "weight_packed" in stored else "weight"
         is_quantized = scale in stored and codes in stored
         used = [codes, scale, "weight_shape", "weight_zero_point", "weight_g_idx"]
-    return [part for part in used if part in stored] if is_quantized else []
+    return [name for name in used if name in stored] if is_quantized else []
 
 
-def gptq(parts: Parts, bits: int, group_size: int, zeros_less_one: bool) -> Tensor:
-    codes, zeros = _fields(parts["qweight"].T, bits), parts["qzeros"].long()
-    if zeros_less_one:  # by the word, as a zero of 0 has borrowed from its neighbour
+def gptq(tensors: LayerTensors, bits: int, group_size: int, zeros_minus_one: bool) -> Tensor:
+    """Dequantizes GPTQ. Its first checkpoint format stores each zero point minus one."""
+    codes, zeros = _unpack_bits(tensors["qweight"].T, bits), tensors["qzeros"].long()
+    if zeros_minus_one:  # add to whole words, because a zero point of 0 borrowed from its neighbour
         zeros = zeros + sum(1 << shift for shift in range(0, _WORD_BITS, bits))
-    groups = parts["g_idx"] if "g_idx" in parts else _groups(codes.shape[1], group_size)
-    return _scaled(codes, _fields(zeros, bits).T, parts["scales"].T, groups)
+    groups = tensors["g_idx"] if "g_idx" in tensors else _group_indices(codes.shape[1], group_size)
+    return _dequantize(codes, _unpack_bits(zeros, bits).T, tensors["scales"].T, groups)
 
 
-def awq(parts: Parts, group_size: int) -> Tensor:
+def awq(tensors: LayerTensors, group_size: int) -> Tensor:
     codes, zeros = (
-        _fields(parts[name], 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1).T
+        _unpack_bits(tensors[name], 4).unflatten(1, (-1, 8))[..., _AWQ_UNPACK_ORDER].flatten(1).T
         for name in ("qweight", "qzeros")
     )
-    return _scaled(codes, zeros, parts["scales"].T, _groups(codes.shape[1], group_size))
+    return _dequantize(codes, zeros, tensors["scales"].T, _group_indices(codes.shape[1], group_size))
 
 
-def packed_integers(parts: Parts, bits: int) -> Tensor:
-    """compressed-tensors' pack-quantized. Codes and zeros are signed, and stored with an offset."""
-    outputs, inputs = parts["weight_shape"].tolist()
-    offset, zeros = 1 << (bits - 1), parts.get("weight_zero_point")
-    codes = _fields(parts["weight_packed"], bits)[:, :inputs] - offset
+def pack_quantized(tensors: LayerTensors, bits: int) -> Tensor:
+    """Dequantizes compressed-tensors' pack-quantized format, which stores signed values with an offset."""
+    outputs, inputs = tensors["weight_shape"].tolist()
+    offset, zeros = 1 << (bits - 1), tensors.get("weight_zero_point")
+    codes = _unpack_bits(tensors["weight_packed"], bits)[:, :inputs] - offset
     if zeros is not None and zeros.dtype == torch.int32:
-        zeros = _fields(zeros.T, bits).T[:outputs] - offset
-    return plain_codes({**parts, "weight": codes} | ({} if zeros is None else {"weight_zero_point": zeros}))
+        zeros = _unpack_bits(zeros.T, bits).T[:outputs] - offset
+    return unpacked({**tensors, "weight": codes} | ({} if zeros is None else {"weight_zero_point": zeros}))
 
 
-def plain_codes(parts: Parts, block: Sequence[int] | None = None) -> Tensor:
-    """A code for each value, and a scale for the tensor, or for each output, group or block."""
-    codes, scales = parts["weight"], parts.get("weight_scale", parts.get("weight_scale_inv"))
+def unpacked(tensors: LayerTensors, block: Sequence[int] | None = None) -> Tensor:
+    """Dequantizes one value per element, with a scale per tensor, output channel, group or block."""
+    codes, scales = tensors["weight"], tensors.get("weight_scale", tensors.get("weight_scale_inv"))
     assert scales is not None
     if not scales.is_floating_point():
         raise ValueError(f"its scales are {scales.dtype}, which is not supported")
     scales = scales.reshape(len(scales) if scales.dim() else 1, -1)
-    zeros = parts["weight_zero_point"].float().view(scales.shape) if "weight_zero_point" in parts else None
+    zeros = (
+        tensors["weight_zero_point"].float().view(scales.shape) if "weight_zero_point" in tensors else None
+    )
     height, width = block or (size // count for size, count in zip(codes.shape, scales.shape, strict=True))
-    rows, groups = _groups(len(codes), height), parts.get("weight_g_idx")
-    if groups is None or groups.min() < 0:  # as it is left where the inputs keep their order
-        groups = _groups(codes.shape[1], width)
-    return _scaled(codes, None if zeros is None else zeros[rows], scales.float()[rows], groups)
+    rows, groups = _group_indices(len(codes), height), tensors.get("weight_g_idx")
+    if groups is None or groups.min() < 0:  # a negative index means that the inputs keep their order
+        groups = _group_indices(codes.shape[1], width)
+    return _dequantize(codes, None if zeros is None else zeros[rows], scales.float()[rows], groups)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """Along the last axis, the lowest bits first."""
+def _unpack_bits(words: Tensor, bits: int) -> Tensor:
+    """Unpacks 32-bit words along the last axis, lowest bits first."""
     shifts = torch.arange(0, _WORD_BITS, bits, dtype=words.dtype)
     return ((words[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
 
-def _groups(count: int, size: int) -> Tensor:
+def _group_indices(count: int, size: int) -> Tensor:
     return torch.arange(count) // (size if size > 0 else count)
 
 
-def _scaled(codes: Tensor, zeros: Tensor | None, scales: Tensor, groups: Tensor) -> Tensor:
+def _dequantize(codes: Tensor, zeros: Tensor | None, scales: Tensor, groups: Tensor) -> Tensor:
     values = codes.float() if zeros is None else codes.float() - zeros.index_select(1, groups)
     return values * scales.float().index_select(1, groups)

@@ -1,4 +1,4 @@
-"""What a config.json says of its quantization. All that cannot be read is refused before the weights come."""
+"""Parses a model's quantization settings, so that an unsupported format is refused before it downloads."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tgi_server.model.quantized import layouts
-from tgi_server.model.quantized.layouts import Parts
+from tgi_server.model.quantized.layouts import LayerTensors
 
 _PACKED_BITS = (2, 4, 8)
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-# Settings that are read below, or that only say how the codes were chosen, which layers have them, which
-# kernel another runtime should use, or how it should round activations. Any other must be unset.
+# Settings that are read below, or that only describe the calibration, the quantized layers, another runtime's
+# kernel, or its quantization of activations. Any other setting must be unset.
 _KNOWN_SETTINGS = frozenset(
     """
     quant_method bits group_size format checkpoint_format pack_dtype version zero_point weight_block_size
@@ -36,20 +36,24 @@ _KNOWN_SETTINGS = frozenset(
 )
 
 
-class Scheme(NamedTuple):
+class QuantizationScheme(NamedTuple):
+    """A checkpoint's `quant_method`, and the function that dequantizes one of its layers."""
+
     method: str
-    dequantize: Callable[[Parts], Tensor]
+    dequantize: Callable[[LayerTensors], Tensor]
 
 
-def read_scheme(settings: Mapping[str, Any]) -> Scheme:
-    """A ValueError names the setting that is at fault."""
-    method = _choice(settings, "quant_method", tuple(_READERS))
-    dequantize = _READERS[method](settings)
-    _refuse(settings, *sorted(settings.keys() - _KNOWN_SETTINGS))
-    return Scheme(method, dequantize)
+def read_scheme(settings: Mapping[str, Any]) -> QuantizationScheme:
+    """Parses a `quantization_config`. Raises a ValueError that names any unsupported setting."""
+    method = _choice(settings, "quant_method", tuple(_PARSERS))
+    dequantize = _PARSERS[method](settings)
+    for key in filter(settings.get, sorted(settings.keys() - _KNOWN_SETTINGS)):
+        raise ValueError(f"it has {key:.60}, which is not supported")
+    return QuantizationScheme(method, dequantize)
 
 
 def _choice(settings: Mapping[str, Any], key: str, known: tuple[Any, ...], default: Any = None) -> Any:
+    """Returns a setting's value, which must be one of `known`."""
     value = default if settings.get(key) is None else settings[key]
     value = value.lower() if isinstance(value, str) else value
     if value not in known:
@@ -57,34 +61,29 @@ def _choice(settings: Mapping[str, Any], key: str, known: tuple[Any, ...], defau
     return value
 
 
-def _refuse(settings: Mapping[str, Any], *keys: str) -> None:
-    for key in filter(settings.get, keys):
-        raise ValueError(f"it has {key:.60}, which is not supported")
-
-
-def _gptq(settings: Mapping[str, Any]) -> Callable[[Parts], Tensor]:
+def _gptq(settings: Mapping[str, Any]) -> Callable[[LayerTensors], Tensor]:
     bits, group_size = _choice(settings, "bits", _PACKED_BITS), int(settings.get("group_size", -1))
     layout = _choice(settings, "checkpoint_format", ("gptq", "gptq_v2"), settings.get("format") or "gptq")
     _choice(settings, "pack_dtype", ("int32",), "int32")
     _choice(settings, "data_type", ("int",), "int")
-    return lambda parts: layouts.gptq(parts, bits, group_size, zeros_less_one=layout == "gptq")
+    return lambda tensors: layouts.gptq(tensors, bits, group_size, zeros_minus_one=layout == "gptq")
 
 
-def _awq(settings: Mapping[str, Any]) -> Callable[[Parts], Tensor]:
+def _awq(settings: Mapping[str, Any]) -> Callable[[LayerTensors], Tensor]:
     _choice(settings, "bits", (4,), settings.get("w_bit") or 4)
     _choice(settings, "version", ("gemm",), settings.get("format") or "gemm")
     _choice(settings, "zero_point", (True,), True)
     if "llm" in str(settings.get("backend")).lower():
         raise ValueError("its backend is llm-awq, and not autoawq")
     group_size = int(settings.get("group_size", settings.get("q_group_size", 128)))
-    return lambda parts: layouts.awq(parts, group_size)
+    return lambda tensors: layouts.awq(tensors, group_size)
 
 
-def _fp8(settings: Mapping[str, Any]) -> Callable[[Parts], Tensor]:
-    return lambda parts: layouts.plain_codes(parts, settings.get("weight_block_size"))
+def _fp8(settings: Mapping[str, Any]) -> Callable[[LayerTensors], Tensor]:
+    return lambda tensors: layouts.unpacked(tensors, settings.get("weight_block_size"))
 
 
-def _compressed_tensors(settings: Mapping[str, Any]) -> Callable[[Parts], Tensor]:
+def _compressed_tensors(settings: Mapping[str, Any]) -> Callable[[LayerTensors], Tensor]:
     _choice(settings, "format", _COMPRESSED_FORMATS)
     _choice(settings.get("sparsity_config") or {}, "format", ("dense",), "dense")
     kinds = set()
@@ -97,14 +96,14 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Callable[[Parts], Tensor
     if len(kinds) != 1:
         raise ValueError("its config_groups must all have the same num_bits and block_structure")
     [(bits, block)] = kinds
-    return lambda parts: (
-        layouts.packed_integers(parts, bits)
-        if "weight_packed" in parts
-        else layouts.plain_codes(parts, block)
+    return lambda tensors: (
+        layouts.pack_quantized(tensors, bits)
+        if "weight_packed" in tensors
+        else layouts.unpacked(tensors, block)
     )
 
 
-_READERS = {
+_PARSERS = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,

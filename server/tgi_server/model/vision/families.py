@@ -1,4 +1,4 @@
-"""Where a vision model keeps its parts, and how an image's tiles become its tokens."""
+"""The vision encoder of each supported family, and how it turns an image's tiles into token embeddings."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -6,50 +6,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NEWLINE = -1
+NEWLINE = -1  # in `arrange`'s result, a token that takes the newline embedding
 
 
 class Tower(ABC):
-    """`model` is the stock base model. Tiles are [1, channels, side, side]."""
+    """One family's vision encoder. `model` is the stock base model. A tile is [1, channels, side, side]."""
 
-    text_part: str
-    on_host: tuple[str, ...]  # the parts that stay there, in float32
+    text_part: str  # the attribute of `model` that holds the text model
+    on_host: tuple[str, ...]  # the submodules and parameters that stay on the host, in float32
 
     def __init__(self, model: Any) -> None:
         self.model = model
 
     def prepare(self, tile: Tensor) -> Tensor:
-        """On the host."""
+        """Runs the part of the encoder that stays on the host."""
         return tile
 
     @abstractmethod
     def encode(self, prepared: Tensor) -> Tensor:
-        """On the device: [rows, the text model's hidden size]."""
+        """Encodes a prepared tile on the device, and returns [rows, the text model's hidden size]."""
 
     def arrange(self, rows: Tensor, sizes: Tensor | None) -> Tensor:
-        """For each token of an image, its number among `rows`, [tiles, rows a tile]; or NEWLINE."""
+        """Returns, for each token of an image, the index of its encoded row, or NEWLINE.
+
+        `rows` holds those indices as [tiles, rows per tile], and `sizes` is the processor's image sizes.
+        """
         return rows.flatten()
 
     def newline(self) -> Tensor | None:
+        """Returns the embedding that separates lines of patches, if the family has one."""
         return None
 
 
 class LlavaNext(Tower):
+    """LLaVA-NeXT."""
+
     text_part = "language_model"
     on_host = ("image_newline",)
 
     def encode(self, prepared: Tensor) -> Tensor:
         config = self.model.config
         states = self.model.vision_tower(prepared, output_hidden_states=True).hidden_states
-        chosen = config.vision_feature_layer
-        features = torch.cat(
-            [states[layer] for layer in ([chosen] if isinstance(chosen, int) else chosen)], -1
-        )
+        selected = config.vision_feature_layer
+        layers = [selected] if isinstance(selected, int) else selected
+        features = torch.cat([states[layer] for layer in layers], -1)
         class_tokens = int(config.vision_feature_select_strategy == "default")
         return self.model.multi_modal_projector(features[:, class_tokens:])[0]
 
     def arrange(self, rows: Tensor, sizes: Tensor | None) -> Tensor:
-        """The stock packing only moves features, so it can be run on their numbers."""
+        """Runs the stock packing on row indices, which works because it only rearranges features."""
         strategy, newline = self.model.config.vision_feature_select_strategy, torch.tensor([NEWLINE])
         packed, _ = self.model.pack_image_features([rows[..., None]], sizes, strategy, newline)
         return torch.cat(list(packed)).flatten()
@@ -59,10 +64,10 @@ class LlavaNext(Tower):
 
 
 class Idefics3(Tower):
-    """SmolVLM. Its processor fills every tile, so no patch is masked."""
+    """Idefics3 and SmolVLM. Their processor fills every tile, so no patch is masked."""
 
     text_part = "text_model"
-    # It looks its positions up with operators that a card lacks.
+    # The position embeddings are looked up with operators that Gaudi lacks.
     on_host = ("vision_model.embeddings",)
 
     def prepare(self, tile: Tensor) -> Tensor:
@@ -75,5 +80,5 @@ class Idefics3(Tower):
 
 
 TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3, "llava_next": LlavaNext, "smolvlm": Idefics3}
-# Their text model is served, and their images are refused.
+# Families whose text model is served, but whose images are refused.
 TEXT_ONLY = ("gemma3",)

@@ -1,4 +1,4 @@
-"""A vision model without its text model: its size for the plan, and then its weights."""
+"""Sizes a model's vision encoder for the plan, and loads it without the text model."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from tgi_server.model.unused_tensors import refuse_unused_tensors
 from tgi_server.model.vision.families import TOWERS, Tower
 from tgi_server.planner.specs import VisionSpec
 
-_LIVE_WIDEST = 3
-# The tower's pooled output is not used, and transformers may build it without these.
+_LIVE_WIDEST = 3  # how many tensors of the MLP's width are alive at once
+# The encoder's pooled output is not used, and transformers may build it without these layers.
 _POOLING = (r"vision_\w+\.(head|post_layernorm)\.",)
 
 
@@ -28,7 +28,9 @@ def vision_spec(whole_config: Any) -> VisionSpec:
         + 2 * vision.num_attention_heads * patches
     )
     return VisionSpec(
-        parameters=sum(each.numel() for each in _build(whole_config, "eager").model.parameters()),
+        parameters=sum(
+            each.numel() for each in _build_without_text_model(whole_config, "eager").model.parameters()
+        ),
         tile_pixels=vision.image_size,
         workspace_values=patches * widths,
     )
@@ -36,29 +38,31 @@ def vision_spec(whole_config: Any) -> VisionSpec:
 
 def load_tower(engine_config: EngineConfig) -> Tower:
     config, checkpoint, _, device, _ = engine_config
-    whole = _build(checkpoint.vision_config, device.encoder_attention)
-    tower, reader = TOWERS[whole.config.model_type](whole.model), checkpoint.weights()
-    exact, source = (
-        Source(whole, reader, dtype) for dtype in (torch.float32, getattr(torch, device.spec.dtype))
+    model = _build_without_text_model(checkpoint.vision_config, device.encoder_attention)
+    encoder, reader = TOWERS[model.config.model_type](model.model), checkpoint.weights()
+    float32_source, source = (
+        Source(model, reader, dtype) for dtype in (torch.float32, getattr(torch, device.spec.dtype))
     )
-    # The text model's tensors have been checked with the text model.
-    refuse_unused_tensors(whole, source, reader, config, [rf"(^|\.)({tower.text_part}|lm_head)\.", *_POOLING])
-    on_host = tuple(f"model.{name}" for name in tower.on_host)
-    for name, _ in list(whole.named_parameters()):
+    # The text model's tensors were checked when it loaded.
+    refuse_unused_tensors(
+        model, source, reader, config, [rf"(^|\.)({encoder.text_part}|lm_head)\.", *_POOLING]
+    )
+    on_host = tuple(f"model.{name}" for name in encoder.on_host)
+    for name, _ in list(model.named_parameters()):
         if name.startswith(on_host):
-            owner, _, own = name.rpartition(".")
-            setattr(whole.get_submodule(owner), own, frozen(exact.read(name).clone()))
-    for name in linear_sizes(whole):
-        load_linears(whole, (name,), source, device.pack_linear)
-    load_the_rest(whole, source, device)
-    return tower
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, frozen(float32_source.read(name).clone()))
+    for name in linear_sizes(model):
+        load_linears(model, (name,), source, device.pack_linear)
+    load_the_rest(model, source, device)
+    return encoder
 
 
-def _build(whole_config: Any, attention: str) -> Any:
+def _build_without_text_model(whole_config: Any, attention: str) -> Any:
     config = safe_copy(whole_config)
     config.text_config = safe_copy(config.text_config)
     with parameters_on_meta():
-        whole = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
-    setattr(whole.model, TOWERS[config.model_type].text_part, None)
-    whole.lm_head = None
-    return whole.eval().requires_grad_(False)
+        model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
+    setattr(model.model, TOWERS[config.model_type].text_part, None)
+    model.lm_head = None
+    return model.eval().requires_grad_(False)

@@ -1,1 +1,1 @@
-"""Shapes that tune themselves: a server counts what steps need, and `plan --tune` fits a set to that."""
+"""Bucket tuning: a server records the sizes of its steps, and `plan --tune` fits buckets to them."""

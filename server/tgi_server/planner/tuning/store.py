@@ -1,4 +1,4 @@
-"""The file that holds one model's histogram, and the shapes that were tuned to it."""
+"""Stores a model's histogram of step sizes, and the buckets that were tuned to it."""
 
 import contextlib
 import fcntl
@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from tgi_server.config.compile_cache import configured_cache
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Bucket, multiples, with_shapes
-from tgi_server.planner.manual_buckets import is_by_hand
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Bucket, has_manual_buckets, multiples, with_shapes
 from tgi_server.planner.planner import Plan
 from tgi_server.utils.atomic_files import write_whole
 
@@ -22,12 +21,16 @@ logger = logging.getLogger(__name__)
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """The content of a tuning file. The field names are a stored format."""
+
     format_version: Literal[1] = 1
-    needs: list[tuple[Bucket, int]] = []
-    tuned: list[Bucket] | None = None  # without the two largest, which follow from each launch's limits
+    needs: list[tuple[Bucket, int]] = []  # the histogram of step sizes
+    tuned: list[Bucket] | None = None  # omits the two largest, which follow from each launch's limits
 
 
 class Store:
+    """The tuning file in the compile cache for one model, device, block size and pair of bucket multiples."""
+
     def __init__(self, config: Config, plan: Plan) -> None:
         folder = Path(config.model.model_id)
         model = str(folder.resolve()) if folder.is_dir() else config.model.model_id
@@ -36,7 +39,10 @@ class Store:
         self.path = configured_cache(config) / "shapes" / f"{name[:24]}.json"
 
     def read(self) -> Record:
-        """Raises OSError, or msgspec's DecodeError for a file that is damaged or from a later release."""
+        """Returns the record, which is empty if there is no file.
+
+        Raises OSError, or msgspec's DecodeError for a file that is damaged or from a later release.
+        """
         try:
             return msgspec.json.decode(self.path.read_bytes(), type=Record)
         except (FileNotFoundError, NotADirectoryError):
@@ -44,7 +50,7 @@ class Store:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[Record]:
-        """Replicas may share the folder."""
+        """Yields the record and then writes it back, under a lock because replicas may share the folder."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -54,15 +60,16 @@ class Store:
 
 
 def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
-    if not config.buckets.tuned_shapes or plan.model.uses_fallback or is_by_hand(config):
+    """Returns `plan` with the stored tuned buckets, if there are any and they apply."""
+    if not config.buckets.tuned_shapes or plan.model.uses_fallback or has_manual_buckets(config):
         return plan
     store = Store(config, plan)
     try:
         tuned = store.read().tuned
     except (OSError, msgspec.DecodeError) as error:
-        logger.warning("%s cannot be read (%s), so the shapes are not tuned. Delete it.", store.path, error)
+        logger.warning("%s cannot be read (%s), so the buckets are not tuned. Delete it.", store.path, error)
         return plan
     if tuned is None:
         return plan
-    logger.info("Using the tuned shapes in %s; --tuned-shapes false ignores them.", store.path)
+    logger.info("Using the tuned buckets in %s; --tuned-shapes false ignores them.", store.path)
     return replace(plan, buckets=with_shapes(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2]))

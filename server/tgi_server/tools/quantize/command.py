@@ -1,4 +1,4 @@
-"""`text-generation-server quantize`."""
+"""The flags of `text-generation-server quantize`, which are checked before torch is imported."""
 
 import argparse
 import importlib.util
@@ -18,14 +18,18 @@ _MODEL_FLAGS = ("model_id", "revision", "trust_remote_code", "log_level", "json_
 
 
 def add_command(commands: Any) -> None:
-    summary = "write a model as a compressed-tensors checkpoint, each weight rounded to its nearest code"
+    summary = "write a model as a compressed-tensors checkpoint, with round-to-nearest quantization"
     parser = commands.add_parser("quantize", help=summary, description=summary, allow_abbrev=False)
     parser.add_argument("model_id", metavar="MODEL_ID", help="Hub id or local folder of the model")
-    parser.add_argument("folder", type=Path, metavar="OUTPUT_DIR", help="a new or empty one")
+    parser.add_argument("folder", type=Path, metavar="OUTPUT_DIR", help="a new or empty folder")
     parser.add_argument(
-        "--scheme", type=str.upper, choices=_SCHEMES, default=_SCHEMES[0], help="(default: %(default)s)"
+        "--scheme",
+        type=str.upper,
+        choices=_SCHEMES,
+        default=_SCHEMES[0],
+        help="the compressed-tensors preset (default: %(default)s)",
     )
-    text = "inputs that share a scale, or -1 for all (default: 128 for 4 bits, and otherwise all)"
+    text = "input channels that share a scale, or -1 for all (default: 128 for 4 bits, and otherwise all)"
     parser.add_argument("--groupsize", type=int, metavar="N", help=text)
     parser.add_argument("--revision", help="Hub branch, tag or commit")
     parser.add_argument(
@@ -43,13 +47,12 @@ def add_command(commands: Any) -> None:
 
 
 def _run(flags: argparse.Namespace) -> None:
-    given = {name: str(value) for name in _MODEL_FLAGS if (value := getattr(flags, name)) is not None}
-    kept = ("HUGGINGFACE_HUB_CACHE", *environment.HUB_TOKEN_NAMES)
-    config = configure(
-        argparse.Namespace(**given), {k: v for k, v in environment.variables().items() if k in kept}
-    )
-    calibrating = {"--percdamp": flags.percdamp, "--act-order": flags.act_order}
-    refuse_settings(calibrating, "it is for GPTQ's calibration, which llm-compressor does and this does not")
+    arguments = {name: str(value) for name in _MODEL_FLAGS if (value := getattr(flags, name)) is not None}
+    variable_names = ("HUGGINGFACE_HUB_CACHE", *environment.HUB_TOKEN_NAMES)
+    variables = {name: text for name, text in environment.variables().items() if name in variable_names}
+    config = configure(argparse.Namespace(**arguments), variables)
+    gptq_flags = {"--percdamp": flags.percdamp, "--act-order": flags.act_order}
+    refuse_settings(gptq_flags, "it is for GPTQ's calibration, which llm-compressor does and this does not")
     refuse_settings({"--upload-to-model-id": flags.upload_to_model_id}, "`hf upload` does that")
     if flags.groupsize is not None and (flags.groupsize < -1 or not flags.groupsize):
         raise ConfigError("--groupsize must be above 0, or -1.")

@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint a tensor at a time, by the compressed-tensors library's own rounding and packing."""
+"""Quantizes a checkpoint one tensor at a time, with the compressed-tensors library's rounding and packing."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def write_quantized(config: Config, folder: Path, preset: str, group_size: int | None) -> int:
-    """The linear layers within the decoder's layers, whose number is returned."""
+    """Writes the model with the linear layers of its decoder layers quantized, and returns their number."""
     checkpoint = Checkpoint(config)
     if checkpoint.scheme or checkpoint.merged_adapter:
         raise ConfigError(
@@ -47,29 +47,29 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
     reader = checkpoint.weights()
     assert reader is not None
     source = Source(model, reader, torch.float32)
-    chosen = {source.stored_name(f"{each.name}.weight"): f"{each.name}.weight" for each in linears}
+    to_quantize = {source.stored_name(f"{each.name}.weight"): f"{each.name}.weight" for each in linears}
     layout = "pack-quantized" if scheme.weights.type == "int" else "float-quantized"
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for stored in reader:
-            if stored in chosen:
-                parts = _compressed(reader.read(stored), scheme, layout)
+            if stored in to_quantize:
+                parts = _compress_weight(reader.read(stored), scheme, layout)
                 yield from ((stored.removesuffix("weight") + part, each) for part, each in parts.items())
             else:
                 yield stored, reader.read(stored)
 
-    if None in chosen:
-        source.read(chosen[None])  # which says what is missing
+    if None in to_quantize:
+        source.read(to_quantize[None])  # raises the error that names the missing weight
     folder.mkdir(parents=True, exist_ok=True)
     save_weights(folder, tensors())
-    others = [name for name in reader if name not in chosen and len(reader.shape(name)) == 2]
-    described = QuantizationConfig(
+    unquantized = [name for name in reader if name not in to_quantize and len(reader.shape(name)) == 2]
+    quantization_config = QuantizationConfig(
         config_groups={"group_0": scheme},
         format=layout,
         quantization_status="compressed",
-        ignore=sorted({"lm_head", *(name.removesuffix(".weight") for name in others)}),
+        ignore=sorted({"lm_head", *(name.removesuffix(".weight") for name in unquantized)}),
     )
-    settings = {"quantization_config": described.model_dump(mode="json")}
+    settings = {"quantization_config": quantization_config.model_dump(mode="json")}
     save_description(folder, checkpoint, read_json(checkpoint.folder / "config.json") | settings)
     return len(linears)
 
@@ -88,7 +88,7 @@ def _scheme(preset: str, group_size: int | None) -> Any:
     return scheme
 
 
-def _compressed(weight: Tensor, scheme: Any, layout: str) -> dict[str, Tensor]:
+def _compress_weight(weight: Tensor, scheme: Any, layout: str) -> dict[str, Tensor]:
     groups = weight.unflatten(1, (-1, scheme.weights.group_size or weight.shape[1]))
     scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
     parts = {"weight": weight.float(), "weight_scale": scales, "weight_zero_point": zeros}

@@ -1,4 +1,4 @@
-"""`plan --tune`."""
+"""`plan --tune` fits the buckets to the traffic that a server has recorded."""
 
 import logging
 
@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.planner.bucket_manager import BucketManager
-from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Buckets, with_shapes
-from tgi_server.planner.manual_buckets import is_by_hand
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Buckets, has_manual_buckets, with_shapes
 from tgi_server.planner.planner import Plan
 from tgi_server.planner.tuning.needs import Needs, cost
 from tgi_server.planner.tuning.store import Store
@@ -19,41 +18,40 @@ logger = logging.getLogger(__name__)
 
 
 def tune(plan: Plan, config: Config, count: int) -> Plan:
-    """`plan` has the untuned shapes."""
+    """Stores the best `count` buckets for the recorded traffic, and returns the untuned `plan` with them."""
     if not 2 <= count <= MAX_MODEL_BUCKETS:
-        raise ConfigError(f"--tune takes a number of shapes from 2 to {MAX_MODEL_BUCKETS}; got {count}.")
-    if plan.model.uses_fallback or is_by_hand(config):
-        raise ConfigError("--tune cannot be honoured for the fallback runner, or with buckets given by hand.")
+        raise ConfigError(f"--tune takes a number of buckets from 2 to {MAX_MODEL_BUCKETS}; got {count}.")
+    if plan.model.uses_fallback or has_manual_buckets(config):
+        raise ConfigError("--tune cannot be honoured for the fallback runner, or with manually set buckets.")
     store = Store(config, plan)
     try:
-        if not (needs := Needs(dict(store.read().needs))):
+        if not (histogram := Needs(dict(store.read().needs))):
             raise ConfigError(
                 f"There is no histogram at {store.path}: serve some traffic first, with this model, device, "
                 "--compile-cache, --block-size and bucket variables."
             )
-        shapes = best_shapes(needs, plan, config, count)
+        best = best_shapes(histogram, plan, config, count)
         with store.edit() as record:
-            record.tuned = shapes
+            record.tuned = best
     except (OSError, msgspec.DecodeError) as error:
         raise ConfigError(f"{store.path} cannot be used ({error}): make it writable, or delete it.") from None
-    tuned = with_shapes(plan.buckets, shapes)
+    tuned = with_shapes(plan.buckets, best)
     logger.info(
-        "Padding was about %.1f%% of the work of %d steps on the planned shapes, and is %.1f%% on these. "
+        "Padding was about %.1f%% of the work of %d steps on the planned buckets, and is %.1f%% on these. "
         "The next launch uses them.",
-        *(100 * waste(needs, plan.buckets, plan), needs.total(), 100 * waste(needs, tuned, plan)),
+        *(100 * waste(histogram, plan.buckets, plan), histogram.total(), 100 * waste(histogram, tuned, plan)),
     )
     return replace(plan, buckets=tuned)
 
 
-def waste(needs: Needs, buckets: Buckets, plan: Plan) -> float:
-    shapes, largest = (
-        BucketManager.all_warm(buckets),
-        {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]},
-    )
+def waste(histogram: Needs, buckets: Buckets, plan: Plan) -> float:
+    """Returns the fraction of the histogram's cost on `buckets` that is padding."""
+    manager = BucketManager.all_warm(buckets)
+    largest = {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]}
     useful = spent = 0.0
-    for need, count in needs.items():
-        limit = largest[need.kind]
-        held = replace(need, tokens=min(need.tokens, limit.tokens), blocks=min(need.blocks, limit.blocks))
-        useful += count * cost(held, plan)
-        spent += count * cost(shapes.fit(held.kind, held.tokens, held.blocks), plan)
+    for step, count in histogram.items():
+        limit = largest[step.kind]
+        clamped = replace(step, tokens=min(step.tokens, limit.tokens), blocks=min(step.blocks, limit.blocks))
+        useful += count * cost(clamped, plan)
+        spent += count * cost(manager.fit(clamped.kind, clamped.tokens, clamped.blocks), plan)
     return 1 - useful / spent

@@ -1,7 +1,7 @@
-"""The cheapest shapes for a histogram, by dynamic programming.
+"""Finds the cheapest buckets for a histogram of step sizes, by dynamic programming.
 
-The token counts are cut into ranges, and each range gets its own ladder of block counts. What none of those
-holds is charged for the largest shape, which is always there.
+The token counts are split into ranges, and each range gets its own series of block counts. A step that none
+of those buckets holds is charged for the largest bucket, which always exists.
 """
 
 from collections.abc import Mapping
@@ -11,93 +11,105 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import Bucket, most_blocks, multiples
+from tgi_server.planner.buckets import Bucket, max_context_blocks, multiples
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.planner.tuning.needs import Needs, cost
 
-_LONGEST_LADDER = 8
-# The planned shapes count for this share of the work, so that unseen traffic is not left to the largest.
-_UNSEEN_SHARE = 0.005
+_MAX_BLOCK_COUNTS = 8  # for one token count
+# The planned buckets count for this fraction of the work, so that traffic which was never recorded does not
+# all fall to the largest bucket.
+_UNSEEN_FRACTION = 0.005
 
 
-def best_shapes(needs: Needs, plan: Plan, config: Config, count: int) -> list[Bucket]:
-    """At most `count`, less the largest prefill and the largest decode, which it leaves out."""
+def best_shapes(histogram: Needs, plan: Plan, config: Config, count: int) -> list[Bucket]:
+    """Returns up to `count` - 2 buckets, leaving two for the largest prefill and the largest decode."""
     planned = plan.buckets.prefill + plan.buckets.decode
-    weights: dict[Bucket, float] = dict(needs)
-    work = sum(cost(need, plan) * steps for need, steps in needs.items())
-    for shape in planned:
-        largest = (plan.buckets.prefill if shape.kind == "prefill" else plan.buckets.decode)[-1]
-        weights[shape] = weights.get(shape, 0) + _UNSEEN_SHARE * work / cost(largest, plan) / len(planned)
+    weights: dict[Bucket, float] = dict(histogram)
+    work = sum(cost(step, plan) * times for step, times in histogram.items())
+    for bucket in planned:
+        largest = (plan.buckets.prefill if bucket.kind == "prefill" else plan.buckets.decode)[-1]
+        unseen = _UNSEEN_FRACTION * work / cost(largest, plan) / len(planned)
+        weights[bucket] = weights.get(bucket, 0) + unseen
     token_multiple, row_multiple = multiples(config, plan.limits)
     prefill = _Search(weights, plan, plan.buckets.prefill[-1], token_multiple, count - 2)
     decode = _Search(weights, plan, plan.buckets.decode[-1], row_multiple, count - 2)
-    share = int(np.argmin(prefill.costs + decode.costs[::-1]))
-    return sorted({*prefill.shapes(share), *decode.shapes(count - 2 - share)})
+    prefill_count = int(np.argmin(prefill.costs + decode.costs[::-1]))
+    return sorted({*prefill.buckets(prefill_count), *decode.buckets(count - 2 - prefill_count)})
 
 
 class _Search:
-    """For one kind of step."""
+    """The search for one kind of step. `costs[n]` is the lowest cost with at most n buckets."""
 
     def __init__(
-        self, weights: Mapping[Bucket, float], plan: Plan, largest: Bucket, multiple: int, budget: int
+        self, weights: Mapping[Bucket, float], plan: Plan, largest: Bucket, multiple: int, max_buckets: int
     ) -> None:
-        def allowed(need: Bucket) -> tuple[int, int]:
-            tokens = min(ceil_div(need.tokens, multiple) * multiple, largest.tokens)
-            return tokens, largest.blocks if plan.device.attends_in_place else min(
-                need.blocks, largest.blocks
-            )
+        def padded_size(step: Bucket) -> tuple[int, int]:
+            tokens = min(ceil_div(step.tokens, multiple) * multiple, largest.tokens)
+            blocks = largest.blocks if plan.device.attends_in_place else min(step.blocks, largest.blocks)
+            return tokens, blocks
 
-        own = [(allowed(need), weight) for need, weight in weights.items() if need.kind == largest.kind]
+        steps_of_kind = [
+            (padded_size(step), weight) for step, weight in weights.items() if step.kind == largest.kind
+        ]
         self._plan, self._largest = plan, largest
-        self._tokens, self._blocks = (sorted({sizes[axis] for sizes, _ in own}) for axis in (0, 1))
+        self._tokens, self._blocks = (sorted({sizes[axis] for sizes, _ in steps_of_kind}) for axis in (0, 1))
         counts = np.zeros((len(self._tokens) + 1, len(self._blocks) + 1))
-        for (tokens, blocks), weight in own:
+        for (tokens, blocks), weight in steps_of_kind:
             counts[self._tokens.index(tokens) + 1, self._blocks.index(blocks) + 1] += weight
-        self._below = counts.cumsum(0).cumsum(1)
+        self._cumulative = counts.cumsum(0).cumsum(1)
 
-        # best[j, n]: for the first j token counts, with at most n shapes.
-        best = np.zeros((len(counts), budget + 1))
+        # best[j, n] is the lowest cost of the first j token counts, with at most n buckets.
+        best = np.zeros((len(counts), max_buckets + 1))
         self._choices: dict[int, NDArray[Any]] = {}
         for end in range(1, len(counts)):
-            ladders = self._ladders(end)[0]
-            options = np.full((len(ladders), end, budget + 1), np.inf)
-            for size, costs in enumerate(ladders[: budget + 1]):
-                options[size, :, size:] = best[:end, : budget + 1 - size] + costs.min(1, keepdims=True)
-            flat = options.reshape(-1, budget + 1)
+            series_costs = self._series_costs(end)[0]
+            options = np.full((len(series_costs), end, max_buckets + 1), np.inf)
+            for size, costs in enumerate(series_costs[: max_buckets + 1]):
+                options[size, :, size:] = best[:end, : max_buckets + 1 - size] + costs.min(1, keepdims=True)
+            flat = options.reshape(-1, max_buckets + 1)
             best[end], self._choices[end] = flat.min(0), flat.argmin(0)
         self.costs = best[-1]
 
-    def shapes(self, count: int) -> list[Bucket]:
-        shapes, end = [], len(self._tokens)
+    def buckets(self, count: int) -> list[Bucket]:
+        """Returns the buckets that achieve `costs[count]`."""
+        buckets, end = [], len(self._tokens)
         while end:
             size, start = divmod(int(self._choices[end][count]), end)
-            costs, earlier = self._ladders(end)
-            place = int(costs[size][start].argmin())
-            for rung in reversed(range(size)):
-                shapes += [self._shape(end, place)] if place else []
-                place = int(earlier[rung][start, place])
+            costs, previous = self._series_costs(end)
+            column = int(costs[size][start].argmin())
+            for position in reversed(range(size)):
+                buckets += [self._bucket(end, column)] if column else []
+                column = int(previous[position][start, column])
             end, count = start, count - size
-        return [shape for shape in shapes if shape != self._largest]
+        return [bucket for bucket in buckets if bucket != self._largest]
 
-    def _ladders(self, end: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-        """For each length of ladder, start of the range and top rung: the cost, and the rung before."""
-        below = self._below[end] - self._below[:end]
-        places = np.arange(below.shape[1])
-        prices = np.array([cost(self._shape(end, place), self._plan) if place else 0 for place in places])
-        rungs = np.where(places[:, None] <= places, (below[:, None] - below[:, :, None]) * prices, np.inf)
-        rest = (below[:, -1:] - below) * cost(self._largest, self._plan)
-        covered = np.where(places == 0, 0, np.inf) + np.zeros_like(below)
-        costs, earlier = [covered + rest], []
-        for _ in range(min(_LONGEST_LADDER, len(self._blocks))):
-            options = covered[:, :, None] + rungs
+    def _series_costs(self, end: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        """Returns the costs of the ranges of token counts that end at `end`, and their back pointers.
+
+        Both are indexed by [buckets in the series][start of the range, column of the series' largest block
+        count]. Column 0 stands for no bucket. A back pointer is the column of the next smaller block count.
+        """
+        cumulative = self._cumulative[end] - self._cumulative[:end]
+        columns = np.arange(cumulative.shape[1])
+        prices = np.array(
+            [cost(self._bucket(end, column), self._plan) if column else 0 for column in columns]
+        )
+        bucket_costs = np.where(
+            columns[:, None] <= columns, (cumulative[:, None] - cumulative[:, :, None]) * prices, np.inf
+        )
+        uncovered = (cumulative[:, -1:] - cumulative) * cost(self._largest, self._plan)
+        covered = np.where(columns == 0, 0, np.inf) + np.zeros_like(cumulative)
+        costs, previous = [covered + uncovered], []
+        for _ in range(min(_MAX_BLOCK_COUNTS, len(self._blocks))):
+            options = covered[:, :, None] + bucket_costs
             covered = options.min(1)
-            costs.append(covered + rest)
-            earlier.append(options.argmin(1))
-        return costs, earlier
+            costs.append(covered + uncovered)
+            previous.append(options.argmin(1))
+        return costs, previous
 
-    def _shape(self, end: int, place: int) -> Bucket:
-        shape = Bucket(self._largest.kind, self._tokens[end - 1], self._blocks[place - 1])
-        if shape.kind == "prefill":
-            return shape
-        return Bucket("decode", shape.tokens, min(shape.blocks, most_blocks(self._plan.limits, shape.tokens)))
+    def _bucket(self, end: int, column: int) -> Bucket:
+        kind, tokens, blocks = self._largest.kind, self._tokens[end - 1], self._blocks[column - 1]
+        if kind == "decode":
+            blocks = min(blocks, max_context_blocks(self._plan.limits, tokens))
+        return Bucket(kind, tokens, blocks)

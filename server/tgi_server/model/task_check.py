@@ -1,4 +1,4 @@
-"""Tells from a model's config that it does not generate text from text, and what it is for instead."""
+"""Refuses a model whose config shows that it does not generate text, and says what it is instead."""
 
 import re
 from pathlib import Path
@@ -10,10 +10,10 @@ from transformers.models.auto import modeling_auto
 from tgi_server.model.vision.families import TEXT_ONLY, TOWERS
 from tgi_server.protocol.errors import StartupError
 
-_NAME_A_GENERATOR = "Name a decoder-only language model; docs/models.md lists the families that are served."
-_USE_TEI = f"{_NAME_A_GENERATOR} For embeddings and scores, use text-embeddings-inference."
-_GENERATES = re.compile(r"ForCausalLM|LMHeadModel|DoubleHeadsModel|WithValueHead|Decoder$")
-# How the name of a model's class ends, and what that makes it.
+_USE_A_DECODER = "Name a decoder-only language model; docs/models.md lists the families that are served."
+_USE_TEI = f"{_USE_A_DECODER} For embeddings and scores, use text-embeddings-inference."
+_GENERATIVE_CLASS = re.compile(r"ForCausalLM|LMHeadModel|DoubleHeadsModel|WithValueHead|Decoder$")
+# Patterns for the name of a model's class, and what such a model is.
 _HEADS = {
     r"For(Sequence|Token)Classification|ForMultipleChoice|Reward|ForRanking": "a classifier or a reranker",
     r"ForMaskedLM|ForPreTraining|ForNextSentencePrediction": "an encoder",
@@ -22,18 +22,19 @@ _HEADS = {
 
 
 def refuse_non_generator(config: Any, folder: Path, model_id: str) -> None:
-    if found := _other_purpose(config, folder):
-        purpose, advice = found
+    if found := _other_task(config, folder):
+        task, advice = found
         name = next(iter(_architectures(config)), config.model_type)
-        raise StartupError(f"{model_id} ({name}) cannot be served: it is {purpose}. {advice}")
+        raise StartupError(f"{model_id} ({name}) cannot be served: it is {task}. {advice}")
 
 
-def _other_purpose(config: Any, folder: Path) -> tuple[str, str] | None:
+def _other_task(config: Any, folder: Path) -> tuple[str, str] | None:
+    """Returns what the model is and some advice, or None if it generates text."""
     family, names = config.model_type, _architectures(config)
     if _is_listed(family, "CTC", "SPEECH_SEQ_2_SEQ", "AUDIO_CLASSIFICATION", "TEXT_TO_WAVEFORM"):
-        return "a speech or audio model, and only text is generated here", _NAME_A_GENERATOR
+        return "a speech or audio model, and only text is generated here", _USE_A_DECODER
     if getattr(config, "is_encoder_decoder", False):
-        return "an encoder-decoder model, and its encoder would not be run", _NAME_A_GENERATOR
+        return "an encoder-decoder model, and its encoder would not be run", _USE_A_DECODER
     if _pools_embeddings(folder):
         return (
             "an embedding model (its modules.json pools the hidden states), and generates no text",
@@ -43,7 +44,7 @@ def _other_purpose(config: Any, folder: Path) -> tuple[str, str] | None:
         return _other_head(names)
     if not _has_causal_class(config):
         return _without_causal_class(config, names)
-    # An encoder's family also has a causal class, which is causal only with this setting.
+    # An encoder family may have a causal class too, which is causal only with one of these settings.
     is_decoder = any(getattr(config, key, False) for key in ("is_decoder", "causal"))
     if _is_listed(family, "MASKED_LM") and not is_decoder:
         return _other_head(names) or ("an encoder, and generates no text", _USE_TEI)
@@ -54,12 +55,10 @@ def _other_purpose(config: Any, folder: Path) -> tuple[str, str] | None:
 
 
 def _other_head(names: list[str]) -> tuple[str, str] | None:
-    if any(map(_GENERATES.search, names)):
+    if any(map(_GENERATIVE_CLASS.search, names)):
         return None
-    found = (
-        purpose for pattern, purpose in _HEADS.items() if any(re.search(pattern, each) for each in names)
-    )
-    return next(((f"{purpose}, and generates no text", _USE_TEI) for purpose in found), None)
+    found = (task for pattern, task in _HEADS.items() if any(re.search(pattern, each) for each in names))
+    return next(((f"{task}, and generates no text", _USE_TEI) for task in found), None)
 
 
 def _without_causal_class(config: Any, names: list[str]) -> tuple[str, str]:
@@ -68,14 +67,14 @@ def _without_causal_class(config: Any, names: list[str]) -> tuple[str, str]:
         served = ", ".join(TOWERS)
         return (
             f"a vision-language model of the family {family}, and those served are {served}",
-            _NAME_A_GENERATOR,
+            _USE_A_DECODER,
         )
     if hasattr(config, "vision_config") or hasattr(config, "num_channels"):
-        return "a vision model, and generates no text", _NAME_A_GENERATOR
+        return "a vision model, and generates no text", _USE_A_DECODER
     if _is_listed(family, "MASKED_LM", "TEXT_ENCODING"):
         return _other_head(names) or ("an encoder, and generates no text", _USE_TEI)
     cause = f"of the family {family}, for which transformers has no causal language model"
-    return _other_head(names) or (cause, _NAME_A_GENERATOR)
+    return _other_head(names) or (cause, _USE_A_DECODER)
 
 
 def _architectures(config: Any) -> list[str]:
@@ -92,7 +91,7 @@ def _has_causal_class(config: Any) -> bool:
 
 
 def _pools_embeddings(folder: Path) -> bool:
-    """Whether sentence-transformers saved it. One whose weights list a head can generate as well."""
+    """Returns whether sentence-transformers saved the model, and its weights list no LM head."""
     modules, index = folder / "modules.json", folder / "model.safetensors.index.json"
     if not modules.is_file() or b"Pooling" not in modules.read_bytes():
         return False
