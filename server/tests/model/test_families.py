@@ -85,7 +85,7 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
     ("setting", "name"),
     [
         ({"speculate": 2}, "--speculate"),
-        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype"),
+        ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype int8"),
         ({"execution": "graphs"}, "--execution graphs"),
         ({"adapter_dir": "."}, "--adapter-dir"),
     ],

@@ -7,6 +7,7 @@ from typing import Any
 
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
@@ -41,12 +42,11 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
         )
     engine_config = create_engine_config(_measurement_config(config))
     _, checkpoint, structure, device, plan = engine_config
-    if plan.model.uses_fallback:
-        raise ConfigError("QUANT_CONFIG does not work with the fallback runner: serve with --quantize fp8.")
     from tgi_server.model.loading import load_model
     from tgi_server.model.measuring import run_prompt
 
     measurer = device.make_measurer(config.model.quant_config, structure.spec)
+    check_compatibility(config, device.spec.name, plan.model)
     chunks = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
     if (largest := max(map(max, chunks))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
