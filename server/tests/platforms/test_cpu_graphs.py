@@ -1,4 +1,4 @@
-"""Recording and replaying on the CPU."""
+"""Tests of graph capture and replay on the CPU."""
 
 import logging
 
@@ -12,15 +12,15 @@ from tgi_server.config.config import Config
 from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.platforms.cpu import native, native_build
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
-from tgi_server.platforms.cpu.graphs.program import Call, NotRecordableError
+from tgi_server.platforms.cpu.graphs.program import NotRecordableError, TorchCall
 from tgi_server.platforms.cpu.graphs.recorder import record
 from tgi_server.platforms.cpu.graphs.replay import Replay
-from tgi_server.platforms.cpu.graphs.values import TOKENS
+from tgi_server.platforms.cpu.graphs.values import TRACE_TOKENS
 from tgi_server.platforms.cpu.linear import NativeLinear
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.messages import Request, Sampling
 
-WIDTH = 42  # so that no vector divides it
+WIDTH = 42  # not a multiple of any vector width
 WEIGHT = torch.linspace(-2, 2, WIDTH)
 LINEAR = NativeLinear(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) / 6, WEIGHT)
 
@@ -32,8 +32,8 @@ def kernels(three_threads):
 
 def by_head(x):
     heads = x.unflatten(-1, (3, -1)).transpose(1, 2)
-    turned = torch.cat([-heads[..., 7:], heads[..., :7]], -1) * x[:, None, :, :14]
-    return (turned / heads.pow(2).mean(-1, keepdim=True).sqrt()).transpose(1, 2).flatten(2)
+    rotated = torch.cat([-heads[..., 7:], heads[..., :7]], -1) * x[:, None, :, :14]
+    return (rotated / heads.pow(2).mean(-1, keepdim=True).sqrt()).transpose(1, 2).flatten(2)
 
 
 def in_place(x):
@@ -54,12 +54,12 @@ NATIVE = {
 IN_TORCH = {
     "gelu": lambda x: LINEAR(functional.gelu(x + 1)),
     "routing": lambda x: x * (x.softmax(-1).topk(2).indices == 3).any(-1, keepdim=True),
-    "narrowing": lambda x: x.bfloat16().float() + x,
+    "downcast": lambda x: x.bfloat16().float() + x,
 }
 
 
 def recorded(function):
-    example = torch.randn(1, TOKENS, WIDTH)
+    example = torch.randn(1, TRACE_TOKENS, WIDTH)
     return record(lambda: function(example), [example], [1])
 
 
@@ -68,7 +68,7 @@ def recorded(function):
 def test_a_replay_equals_torch_on_any_number_of_tokens(name):
     function = (NATIVE | IN_TORCH)[name]
     program = recorded(function)
-    assert any(isinstance(node, Call) for node in program.nodes) == (name in IN_TORCH)
+    assert any(isinstance(node, TorchCall) for node in program.nodes) == (name in IN_TORCH)
     replay = Replay(program, 50)
     for tokens in (50, 1, 7):
         inputs = torch.randn(1, tokens, WIDTH, generator=torch.Generator().manual_seed(tokens))
@@ -87,19 +87,19 @@ def test_a_replay_equals_torch_on_any_number_of_tokens(name):
     ],
 )
 @torch.inference_mode()
-def test_what_a_replay_would_get_wrong_is_refused(function):
+def test_a_function_that_cannot_be_replayed_correctly_is_rejected(function):
     with pytest.raises(NotRecordableError):
         recorded(function)
 
 
 @torch.inference_mode()
-def test_such_a_model_runs_eagerly_unless_graphs_were_asked_for(caplog):
+def test_an_unrecordable_model_runs_eagerly_unless_graphs_were_requested(caplog):
     def example(tokens):
         return LayerInputs(torch.ones(1, tokens, 2), [], {})
 
     layers = Layers(lambda layer_inputs: layer_inputs.hidden * layer_inputs.hidden.sum(), example, 8)
     assert RecordedLayers(layers, may_fall_back=True)(example(5)).unique().item() == 10
-    assert "Carrying on with eager execution" in caplog.text
+    assert "Falling back to eager execution" in caplog.text
     with pytest.raises(ConfigError, match="use compile or eager"):
         RecordedLayers(layers, may_fall_back=False)(example(5))
 
@@ -117,7 +117,9 @@ def scores(outputs):
         ("gpt2", {}, {"dtype": "float32"}),
     ],
 )
-def test_logits_are_the_same_to_the_bit_whatever_else_happens(tmp_path, caplog, family, overrides, precision):
+def test_logits_are_bitwise_invariant_to_batching_chunking_and_preemption(
+    tmp_path, caplog, family, overrides, precision
+):
     caplog.set_level(logging.INFO)
     folder, lengths = save_model(tmp_path, family, **overrides), [98, 1, 15, 17, 41, 66, 33]
     fields = {"max_new_tokens": 25, "ignore_eos": True, "top_n_tokens": 301}
@@ -126,13 +128,13 @@ def test_logits_are_the_same_to_the_bit_whatever_else_happens(tmp_path, caplog, 
         for n, length in enumerate(lengths)
     ]
     settings = {"execution": "graphs", "max_top_n_tokens": 301, **precision}
-    roomy = open_engine(folder, max_batch_prefill_tokens=128, **settings)
-    alone = [scores(*run(roomy, request)) for request in requests]
+    large_cache = open_engine(folder, max_batch_prefill_tokens=128, **settings)
+    alone = [scores(*run(large_cache, request)) for request in requests]
     assert len(alone[0][0].top_logprobs) == 301
 
-    assert list(map(scores, run(roomy, *requests))) == alone
-    assert roomy.status().prefix_hit_tokens > 0
-    tight = open_engine(folder, 2, max_batch_prefill_tokens=13, max_batch_total_tokens=176, **settings)
-    assert list(map(scores, run(tight, *requests))) == alone
-    assert tight.status().preemptions > 0
+    assert list(map(scores, run(large_cache, *requests))) == alone
+    assert large_cache.status().prefix_hit_tokens > 0
+    small_cache = open_engine(folder, 2, max_batch_prefill_tokens=13, max_batch_total_tokens=176, **settings)
+    assert list(map(scores, run(small_cache, *requests))) == alone
+    assert small_cache.status().preemptions > 0
     assert "run in torch" not in caplog.text

@@ -19,14 +19,14 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 @pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
 def kernels(request, three_threads):
-    """This processor's build, and the portable code that processors without AVX2 get."""
+    """Loads this processor's build, and then the portable build that processors without AVX2 get."""
     native.load(native_build.build(compile_cache(Config.from_settings(model_id="m")), request.param))
 
 
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=60)
 @given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), dtypes, st.booleans())
-def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, dtype, with_bias):
+def test_linear_equals_torch_and_is_batch_invariant(rows, inputs, outputs, dtype, with_bias):
     torch.manual_seed(rows)
     weight, values = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
     bias = torch.randn(outputs) if with_bias else None
@@ -40,9 +40,7 @@ def test_linear_equals_torch_and_a_row_is_the_same_alone(rows, inputs, outputs, 
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=60)
 @given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), st.booleans())
-def test_int8_equals_torch_on_the_rounded_weight_and_a_row_is_the_same_alone(
-    rows, inputs, outputs, with_bias
-):
+def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows, inputs, outputs, with_bias):
     torch.manual_seed(rows)
     weight, values = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
     bias = torch.randn(outputs) if with_bias else None
@@ -57,9 +55,10 @@ def test_int8_equals_torch_on_the_rounded_weight_and_a_row_is_the_same_alone(
 def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row():
     values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
     values[2, 5], values[3, 5] = torch.nan, torch.inf
-    large, zero, *unsound = Int8Linear(torch.ones(1, 30_000), None)(values)
-    assert (large.item(), zero.item()) == pytest.approx((3e34, 0), rel=2e-3)
-    assert not any(row.isfinite() for row in unsound)
+    large, zero, *non_finite = Int8Linear(torch.ones(1, 30_000), None)(values)
+    assert large.item() == pytest.approx(3e34, rel=2e-3)
+    assert zero.item() == pytest.approx(0)
+    assert not any(row.isfinite() for row in non_finite)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -79,33 +78,35 @@ def test_attention_equals_torch_however_it_is_chunked(
     torch.manual_seed(length)
     query = 3 * torch.randn(length, heads[0], head_dim)
     key, value = torch.randn(2, length, heads[1], head_dim)
-    table, positions = torch.randperm(8).int(), torch.arange(length).int()
+    block_table, positions = torch.randperm(8).int(), torch.arange(length).int()
 
     def attend(*chunks):
-        # What earlier owners left in a block must not matter.
+        # Stale data from a block's previous request must not affect the result.
         cache = torch.full((2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype)
         outputs = []
-        for own in chunks:
-            places = (table, torch.zeros_like(positions[own]), positions[own])
+        for chunk in chunks:
+            metadata = (block_table, torch.zeros_like(positions[chunk]), positions[chunk])
             outputs.append(
-                torch.ops.tgi_cpu.attention(query[own], key[own], value[own], *cache, *places, 0.2, window)
+                torch.ops.tgi_cpu.attention(
+                    query[chunk], key[chunk], value[chunk], *cache, *metadata, 0.2, window
+                )
             )
         return torch.cat(outputs)
 
     distance = positions[:, None] - positions
     visible = (distance >= 0) & (distance < (window or length))
-    dense = [tensor.transpose(0, 1) for tensor in (query, key.to(dtype).float(), value.to(dtype).float())]
-    wanted = functional.scaled_dot_product_attention(*dense, visible, scale=0.2, enable_gqa=True).transpose(
-        0, 1
-    )
+    unpaged = [tensor.transpose(0, 1) for tensor in (query, key.to(dtype).float(), value.to(dtype).float())]
+    expected = functional.scaled_dot_product_attention(
+        *unpaged, visible, scale=0.2, enable_gqa=True
+    ).transpose(0, 1)
     whole = attend(slice(None))
-    torch.testing.assert_close(whole, wanted, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(whole, expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
 
 
 @pytest.mark.release
 @pytest.mark.skipif(not ON_X86, reason="needs a compiler for x86")
-def test_the_avx512_code_builds_apart_and_a_damaged_build_is_replaced(tmp_path):
+def test_each_instruction_set_has_its_own_library_and_a_damaged_one_is_rebuilt(tmp_path):
     library = native_build.build(tmp_path, "-march=skylake-avx512")
     size = library.stat().st_size
     library.write_bytes(library.read_bytes()[:100])
@@ -113,18 +114,19 @@ def test_the_avx512_code_builds_apart_and_a_damaged_build_is_replaced(tmp_path):
     assert native_build.build(tmp_path, "-march=haswell") != library
 
 
-def test_a_containers_limits_count(tmp_path):
+def test_cgroup_limits_bound_the_free_memory_and_the_cores(tmp_path):
     files = {"memory.max": "1000", "memory.current": "600", "memory.stat": "anon 5\ninactive_file 50\n"}
     for name, text in (files | {"cpu.max": "250000 100000\n"}).items():
         (tmp_path / name).write_text(text)
-    assert (host.free_memory(tmp_path), host.core_quota(tmp_path)) == (450, 2)
+    assert host.free_memory(tmp_path) == 450
+    assert host.core_quota(tmp_path) == 2
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "cpu.max").write_text("max 100000\n")
     assert host.free_memory(tmp_path) > 2**20
     assert host.core_quota(tmp_path) is None
 
 
-def test_a_large_buffers_pages_are_taken_later_and_keep_what_was_written(monkeypatch):
+def test_a_large_buffer_is_populated_later_and_keeps_its_content(monkeypatch):
     monkeypatch.setattr(pages, "_DELAY_SECONDS", 0.3)
     process, threads = psutil.Process(), set(threading.enumerate())
     buffer = pages.zeros((64, 2**20), torch.float16)
@@ -132,4 +134,5 @@ def test_a_large_buffers_pages_are_taken_later_and_keep_what_was_written(monkeyp
     for timer in set(threading.enumerate()) - threads:
         timer.join()
     assert process.memory_info().rss - before > 0.9 * buffer.nbytes
-    assert (buffer[7, 5], buffer.count_nonzero()) == (3, 1)
+    assert buffer[7, 5] == 3
+    assert buffer.count_nonzero() == 1

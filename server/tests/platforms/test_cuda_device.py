@@ -1,4 +1,4 @@
-"""The CUDA device's own logic, over stand-ins for the GPU's graphs and streams."""
+"""Tests of the CUDA device's logic, with fakes for CUDA graphs and streams."""
 
 import contextlib
 
@@ -14,8 +14,8 @@ from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Request, Sampling
 
 
-class Graph(TorchDispatchMode):
-    """Like a CUDA graph, it changes no existing tensor while it records, and replays on fixed addresses."""
+class FakeGraph(TorchDispatchMode):
+    """A fake CUDA graph. It changes no existing tensor while it records, and replays on fixed addresses."""
 
     def __init__(self):
         super().__init__()
@@ -28,9 +28,9 @@ class Graph(TorchDispatchMode):
         return result
 
     def replay(self):
-        def write(kept, fresh):
-            if torch.is_tensor(kept) and kept.data_ptr() != fresh.data_ptr():
-                kept.copy_(fresh)
+        def write(static, computed):
+            if torch.is_tensor(static) and static.data_ptr() != computed.data_ptr():
+                static.copy_(computed)
 
         for operator, args, kwargs, result in self.program:
             tree_map(write, tree_leaves(result), tree_leaves(operator(*args, **kwargs)))
@@ -38,23 +38,23 @@ class Graph(TorchDispatchMode):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    stand_ins = {
+    fakes = {
         "is_available": lambda: True,
         "mem_get_info": lambda: (2**33, 2**33),
         "graph_pool_handle": lambda: None,
         "synchronize": lambda: None,
         "Stream": object,
         "stream": contextlib.nullcontext,
-        "CUDAGraph": Graph,
+        "CUDAGraph": FakeGraph,
         "graph": lambda cuda_graph, pool, stream: cuda_graph,
     }
     monkeypatch.setattr(CudaDevice, "torch_device", torch.device("cpu"))
 
-    def plug_in():
-        for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(torch.cuda, name, stand_in)
+    def install():
+        for name, fake in fakes.items():
+            monkeypatch.setattr(torch.cuda, name, fake)
 
-    return plug_in
+    return install
 
 
 @pytest.mark.parametrize("warmup", ["full", "off"])

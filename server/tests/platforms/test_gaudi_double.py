@@ -1,4 +1,7 @@
-"""The stand-in for a card must be as strict as the card, or the tests that use it prove nothing."""
+"""Checks that the Gaudi test double is as strict as a real card.
+
+Otherwise tests that use it prove nothing.
+"""
 
 import enum
 import importlib
@@ -21,7 +24,7 @@ def signature_text(function):
 
 
 def describe_double():
-    """Everything public that the double defines, in the form of the recorded facts."""
+    """Describes everything public in the double, in the format of gaudi_facts/api.json."""
     bridge = importlib.import_module("habana_frameworks.torch")
     described = {}
     for found in pkgutil.walk_packages(bridge.__path__, f"{bridge.__name__}."):
@@ -40,9 +43,9 @@ def describe_double():
 
 
 @pytest.mark.parametrize("mode", [LAZY, EAGER], ids=["lazy", "eager"])
-def test_every_signature_is_the_bridges(mode):
+def test_every_signature_matches_the_real_bridge(mode):
     described = run_on_card(describe_double, variables=mode)
-    # The bridge defines it here too, but the facts name it only where it is exported.
+    # The bridge defines it here too, but api.json lists it only where it is exported.
     del described["habana_frameworks.torch.hpu.graphs.wrap_in_hpu_graph"]
     for name, spec in described.items():
         assert spec.items() <= API[name].items(), name
@@ -88,7 +91,7 @@ def observe_graphs():
     return seen
 
 
-def test_a_hit_replays_without_python_into_the_first_calls_buffers():
+def test_a_captured_graph_replays_without_python_into_the_first_calls_buffers():
     assert run_on_card(observe_graphs, variables=LAZY) == {
         "first": [0, 2],
         "second": [20, 40],  # the host read stays frozen at 0
@@ -98,7 +101,7 @@ def test_a_hit_replays_without_python_into_the_first_calls_buffers():
         "total": [10, 21],
         "rebound": [20, 40],
         "runs on new keys": 3,
-        "new recipes": 4,  # two graphs, and the making of their inputs
+        "new recipes": 4,  # two graphs, and the creation of their inputs
         "fallbacks": 1,
     }
 

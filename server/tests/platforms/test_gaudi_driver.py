@@ -19,8 +19,8 @@ from tgi_server.platforms.hpu import driver
         ("1.9.0", "1.24.1", "fail"),
     ],
 )
-def test_only_a_driver_below_the_minimum_is_unfit(version, software, verdict):
-    finding = driver.judge_version(version, software)
+def test_only_a_driver_below_the_minimum_fails(version, software, verdict):
+    finding = driver.check_version(version, software)
     assert finding.verdict == verdict
     assert bool(finding.fix) == (verdict != "pass")
 
@@ -49,15 +49,17 @@ def test_a_missing_hl_smi_is_no_error(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("closed", "verdict"),
+    ("inaccessible", "verdict"),
     [((), "pass"), (("accel1",), "warn"), (("accel_controlD0",), "warn"), (("accel0", "accel1"), "fail")],
 )
-def test_device_files_are_unfit_when_no_card_opens(monkeypatch, tmp_path, closed, verdict):
-    assert driver.judge_device_files(tmp_path).verdict == "warn"
+def test_the_device_file_check_fails_only_when_no_card_is_accessible(
+    monkeypatch, tmp_path, inaccessible, verdict
+):
+    assert driver.check_device_files(tmp_path).verdict == "warn"
     for name in ("accel0", "accel1", "accel_controlD0", "accel_controlD1"):
         (tmp_path / name).touch()
-    # Not chmod, which does not stop root.
-    monkeypatch.setattr(os, "access", lambda path, mode: path.name not in closed)
-    finding = driver.judge_device_files(tmp_path)
+    # chmod would have no effect when the tests run as root.
+    monkeypatch.setattr(os, "access", lambda path, mode: path.name not in inaccessible)
+    finding = driver.check_device_files(tmp_path)
     assert finding.verdict == verdict
-    assert all(name in finding.detail for name in closed)
+    assert all(name in finding.detail for name in inaccessible)

@@ -12,17 +12,26 @@ def answer_on_the_card(model_id, execution):
         model_id=model_id, device="hpu", execution=execution, max_total_tokens=64, max_batch_size=2
     )
     encoder = Questions(config, None).encoder
-    warm, tokenizer = encoder.device.compilations(), encoder.tokenizer.backend_tokenizer
+    warmup_compilations, tokenizer = encoder.device.compilations(), encoder.tokenizer.backend_tokenizer
     contexts = ["It was built in 1871." + " It rained." * count for count in (0, 1, 2, 9)]
     windows = [windows_of(tokenizer, "When was it built?", context, 64)[0] for context in contexts]
     texts = [best_span(windows[at], logits, contexts[at], 15).text for at, logits in encoder.score(windows)]
-    return texts, warm, encoder.device.compilations() - warm, encoder.device.cpu_fallbacks()
+    return (
+        texts,
+        warmup_compilations,
+        encoder.device.compilations() - warmup_compilations,
+        encoder.device.cpu_fallbacks(),
+    )
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("execution", ["graphs", "compile"])
 def test_questions_of_any_length_compile_nothing_after_warmup(execution):
     model_id = "distilbert/distilbert-base-cased-distilled-squad"
-    texts, warm, later, fallbacks = run_on_card(answer_on_the_card, model_id, execution)
-    assert (texts, later, fallbacks) == (["1871"] * 4, 0, 0)
-    assert warm > 0
+    texts, warmup_compilations, serving_compilations, fallbacks = run_on_card(
+        answer_on_the_card, model_id, execution
+    )
+    assert texts == ["1871"] * 4
+    assert serving_compilations == 0
+    assert fallbacks == 0
+    assert warmup_compilations > 0

@@ -1,4 +1,4 @@
-"""--quantize fp8 and --kv-cache-dtype, on the stand-in for a card."""
+"""Tests of --quantize fp8 and --kv-cache-dtype, on the Gaudi test double."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Request
 
-FEW_SHAPES = {
+FEW_BUCKETS = {
     "block_size": 16,
     "max_total_tokens": 48,
     "max_batch_prefill_tokens": 16,
@@ -28,13 +28,13 @@ PROMPT_LENGTHS = (3, 21, 5, 9, 18, 4, 7)
 
 
 def mode_variables(execution):
-    """The card's process imports torch with this module, before it opens the device."""
+    """Returns the mode's variable, which must be set up front because this module imports torch."""
     return {"PT_HPU_LAZY_MODE": "1" if execution == "graphs" else "0"}
 
 
 def serve(folder, settings):
-    """A warm engine's answers to prompts that share its steps, and what the card counted meanwhile."""
-    engine = open_engine(folder, **{"dtype": "float32", "warmup": "full"} | FEW_SHAPES | settings)
+    """Warms up an engine and runs a batch. Returns the engine, the answers and the card's counters."""
+    engine = open_engine(folder, **{"dtype": "float32", "warmup": "full"} | FEW_BUCKETS | settings)
     while not engine.warmup.done:
         engine.warmup.warm_next()
     requests = [
@@ -50,12 +50,12 @@ def serve(folder, settings):
 
 
 def observe(folder, settings):
-    engine, seen = serve(folder, settings)
+    engine, observed = serve(folder, settings)
     runner = engine._runner
     parts, state, memory = runner._model._parts, runner.state, engine.plan.memory
     weights = {*parts.model.parameters(), *parts.layers.parameters()}
     codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
-    return seen | {
+    return observed | {
         "channel peaks": torch.cat([each.abs().amax(1) for each in codes]).unique().tolist(),
         "head": str(parts.model.lm_head.weight.dtype),
         "weight bytes": [sum(weight.nbytes for weight in weights), memory.weights],
@@ -67,7 +67,7 @@ def observe(folder, settings):
 
 
 def observe_cache(device, plan):
-    """One prefill of two requests, where the first has large keys and the second an infinite one."""
+    """Runs one prefill of two requests, where the first has large keys and the second an infinite one."""
     from tgi_server.engine.step import Chunk, Step
     from tgi_server.layers.attention.token_layout import TokenLayout
     from tgi_server.planner.buckets import Bucket
@@ -87,16 +87,16 @@ def observe_cache(device, plan):
 
 
 def observe_linear(device, plan):
-    """In bfloat16, as cards run: a row alone, and among rows that are huge, zero and NaN."""
+    """Runs a row in bfloat16, both alone and batched with rows that are huge, zero and NaN."""
     torch.manual_seed(0)
     weight, row = torch.randn(24, 32).bfloat16(), torch.randn(1, 32).bfloat16()
     weight[3] = 0
     layer = device.quantizer.packer((plan.model.linears[0].name,))(weight, torch.ones(24).bfloat16())
-    among = layer(torch.cat([row, row * 1e30, row * 0, row * torch.nan]))
+    batched = layer(torch.cat([row, row * 1e30, row * 0, row * torch.nan]))
     return {
-        "same among others": torch.equal(among[:1], layer(row)),
-        "finite": among.isfinite().all(1).tolist(),
-        "zeros give the bias": bool((among[2] == 1).all() and (among[:3, 3] == 1).all()),
+        "same among others": torch.equal(batched[:1], layer(row)),
+        "finite": batched.isfinite().all(1).tolist(),
+        "zeros give the bias": bool((batched[2] == 1).all() and (batched[:3, 3] == 1).all()),
         "unpacks": torch.allclose(layer.unpack(), weight.float(), rtol=2**-4, atol=1e-4),
     }
 
@@ -109,34 +109,36 @@ def observe_linear(device, plan):
         pytest.param("GAUDI2", "eager", "gpt2", 240, ("e5m2", 57344), marks=pytest.mark.release),
     ],
 )
-def test_fp8_is_the_dequantized_model_in_the_cards_range(tmp_path, card, execution, family, largest, cache):
+def test_fp8_matches_the_dequantized_model_in_the_cards_range(
+    tmp_path, card, execution, family, largest, cache
+):
     folder, (cache_format, cache_largest) = save_model(tmp_path / "model", family), cache
     settings = {"quantize": "fp8", "kv_cache_dtype": f"fp8_{cache_format}", "execution": execution}
-    seen = run_on_card(observe, folder, settings, variables=mode_variables(execution), name=card)
+    observed = run_on_card(observe, folder, settings, variables=mode_variables(execution), name=card)
 
     def median_error(*rounding):
-        # Not the largest: a last-bit difference can tip one value over to the next FP8 code.
-        return errors(dequantized_model(folder, *rounding), seen["answers"]).median()
+        # The maximum would be unstable: a last-bit difference can move a value to the next FP8 code.
+        return errors(dequantized_model(folder, *rounding), observed["answers"]).median()
 
     cache_rounding = (cache_largest, getattr(torch, f"float8_{cache_format}"))
     assert median_error(largest, cache_rounding) < 1e-4
     assert median_error(240 + 448 - largest, cache_rounding) > 3e-3
     assert median_error(largest) > 3e-3
-    assert seen["stalls"] == [0, 0]
+    assert observed["stalls"] == [0, 0]
 
-    assert seen["channel peaks"] == [largest]
-    assert seen["head"] == "torch.float32"
-    assert seen["cache"] == {"stored": [cache_largest, -cache_largest, 1, 0], "finite": [1, 1, 1, 0]}
-    assert seen["linear"] == {
+    assert observed["channel peaks"] == [largest]
+    assert observed["head"] == "torch.float32"
+    assert observed["cache"] == {"stored": [cache_largest, -cache_largest, 1, 0], "finite": [1, 1, 1, 0]}
+    assert observed["linear"] == {
         "same among others": True,
         "finite": [True, True, True, False],
         "zeros give the bias": True,
         "unpacks": True,
     }
-    for held, planned in (seen["weight bytes"], seen["cache bytes"]):
+    for held, planned in (observed["weight bytes"], observed["cache bytes"]):
         assert held == planned
-    assert len(seen["schemas"]) == 6
-    assert seen["schemas"] == {name: recorded_schema(name) for name in seen["schemas"]}
+    assert len(observed["schemas"]) == 6
+    assert observed["schemas"] == {name: recorded_schema(name) for name in observed["schemas"]}
 
 
 def operator_schemas():

@@ -1,4 +1,4 @@
-"""The fallback runner on the stand-in for a card, with transformers' classes and with optimum-habana's."""
+"""Tests of the fallback runner on the Gaudi test double, with transformers' and optimum-habana's classes."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from references import Reference
 from small_models import greedy, save_family
 from test_gaudi_fp8 import mode_variables
 
-# With no dependencies, so that torch stays as it is. They come before this environment's own.
+# These are installed without dependencies, so that torch is not replaced. They shadow this environment's own.
 PACKAGES = (
     *("optimum-habana==1.21.*", "optimum==2.0.*", "transformers==4.55.*", "tokenizers==0.21.*"),
     *("huggingface-hub<1", "accelerate==1.10.1", "sentence-transformers==3.3.1", "peft==0.17.*"),
@@ -30,7 +30,7 @@ REQUESTS = greedy(0, 37, 40), greedy(1, 9, 12)
 
 
 def extend_the_double():
-    """What optimum-habana imports, and no served model uses."""
+    """Mocks the modules that optimum-habana imports but no served model uses."""
     import importlib.abc
     import importlib.machinery
 
@@ -71,7 +71,7 @@ def serve(folder, execution, with_optimum):
     outputs = [output for update in updates for output in update.outputs]
     return {
         "answers": [[each.token.id for each in outputs if each.request_id == number] for number in (0, 1)],
-        "most_rows": max(update.step.requests for update in updates if update.step),
+        "max_batch_size": max(update.step.requests for update in updates if update.step),
         "compilations": engine.status().serving_compilations,
         "classes": type(engine._runner._model._parts.model).__module__.partition(".")[0],
     }
@@ -81,7 +81,7 @@ def expected(folder, classes):
     answers = [
         Reference(folder).greedy(each.prompt_ids, each.max_new_tokens, eos_token_id=None) for each in REQUESTS
     ]
-    return {"answers": answers, "most_rows": 2, "compilations": 0, "classes": classes}
+    return {"answers": answers, "max_batch_size": 2, "compilations": 0, "classes": classes}
 
 
 @pytest.mark.release

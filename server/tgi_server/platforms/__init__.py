@@ -1,1 +1,1 @@
-"""All that knows a device's name."""
+"""The device back ends: Gaudi (hpu), the CPU, CUDA and XLA. Each implements `interface.Device`."""

@@ -1,4 +1,4 @@
-"""The checks of doctor that depend on the device. Like `choice`, this imports no torch."""
+"""The device-specific checks of the `doctor` command. Importing this module does not import torch."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,32 +15,33 @@ if TYPE_CHECKING:
 
 
 def before_opening(config: Config) -> Iterator[Finding]:
-    """What can be learnt even of a card that will not open."""
+    """Checks the Gaudi software and driver, which is possible even if the card cannot be opened."""
     if not _expects_gaudi(config):
         return
     version = bridge.software_version()
     if bridge.is_installed():
-        yield Finding("Gaudi software", "pass", version or "installed, of an unknown release")
+        yield Finding("Gaudi software", "pass", version or "installed, version unknown")
     else:
         yield Finding("Gaudi software", "fail", "habana_frameworks is missing", "run in the Gaudi image")
-    yield from driver.examine(version)
+    yield from driver.run_checks(version)
 
 
 def after_opening(config: Config, device: "Device") -> Iterator[Finding]:
+    """Reports the device that was opened, and fails if a Gaudi card was expected but is not in use."""
     spec = device.spec
     detail = f"{device.hardware()}; {format_bytes(spec.available_bytes)} free; execution {spec.execution}"
     if _expects_gaudi(config) and spec.name != "hpu":
-        obstacle = bridge.load(config, compile_cache(config))
-        detail = f"{spec.name}, because no Gaudi card can be used: {obstacle}"
-        yield Finding("device", "fail", detail, f"to do without the card, give --device {spec.name}")
+        reason = bridge.load(config, compile_cache(config))
+        detail = f"{spec.name}, because no Gaudi card can be used: {reason}"
+        yield Finding("device", "fail", detail, f"to run without the card, pass --device {spec.name}")
     else:
         yield Finding("device", "pass", f"{spec.name}: {detail}")
     if spec.name == "cpu":
-        yield _cpu_compiler(config)
+        yield _check_cpu_compiler(config)
 
 
 def can_fall_back(device: "Device") -> bool:
-    """Elsewhere, an operator that the device lacks is an error, and there is nothing to count."""
+    """Returns whether unsupported operators fall back to the CPU. On other devices they raise an error."""
     return device.spec.name == "hpu"
 
 
@@ -50,7 +51,7 @@ def _expects_gaudi(config: Config) -> bool:
     )
 
 
-def _cpu_compiler(config: Config) -> Finding:
+def _check_cpu_compiler(config: Config) -> Finding:
     try:
         if not config.platform.disable_custom_kernels:
             native_build.build(compile_cache(config))

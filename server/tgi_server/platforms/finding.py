@@ -1,4 +1,4 @@
-"""The result of one of doctor's checks."""
+"""The result type of the `doctor` command's checks."""
 
 from typing import Literal
 
@@ -8,7 +8,9 @@ Verdict = Literal["pass", "warn", "fail", "info"]
 
 
 class Finding(Struct, frozen=True):
+    """The result of one check: its name, its verdict, what was found and how to fix it."""
+
     check: str
-    verdict: Verdict  # info: a measurement, which nothing is held against
+    verdict: Verdict  # "info" marks a measurement that has no pass or fail threshold
     detail: str
-    fix: str = ""  # every warning and failure has one, unless `detail` is an error that names its own
+    fix: str = ""  # set for warnings and failures, unless `detail` already names the fix

@@ -1,4 +1,4 @@
-"""Gives a rank its card, or its part of the processors. It comes before torch is imported."""
+"""Binds a rank to its accelerator or to its CPU cores. This must happen before torch is imported."""
 
 import os
 
@@ -13,8 +13,10 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def choose_gaudi(rank_info: RankInfo, config: Config) -> None:
+    """Selects the rank's Gaudi card, and exports the rank variables that the Gaudi software reads."""
     if (card := card_of(rank_info, config, "hpu")) is not None:
-        environment.export({"HLS_MODULE_ID": card})  # an inherited one would put all ranks on one card
+        # overrides an inherited value, which all ranks would share
+        environment.export({"HLS_MODULE_ID": card})
     if rank_info.mesh.replica_size > 1:
         ranks = {
             "RANK": rank_info.rank,
@@ -25,11 +27,13 @@ def choose_gaudi(rank_info: RankInfo, config: Config) -> None:
 
 
 def choose_gpu(rank_info: RankInfo, config: Config) -> None:
+    """Makes only the rank's own GPU visible to this process."""
     if (card := card_of(rank_info, config, "cuda")) is not None:
         environment.export({"CUDA_VISIBLE_DEVICES": card})
 
 
 def share_threads(rank_info: RankInfo, config: Config) -> None:
+    """Divides the CPU threads among this host's ranks, unless OMP_NUM_THREADS is already set."""
     if rank_info.local_count > 1 or config.parallel.device_ids:
         usable = len(os.sched_getaffinity(0))
         cores = min(usable, psutil.cpu_count(logical=False) or usable, host.core_quota() or usable)
@@ -38,14 +42,14 @@ def share_threads(rank_info: RankInfo, config: Config) -> None:
 
 
 def pin_cores(rank_info: RankInfo, config: Config) -> None:
-    """On the CPU, --device-ids names processors."""
-    if not (named := config.parallel.device_ids):
+    """Pins a CPU rank to its part of the cores that --device-ids lists."""
+    if not (core_ids := config.parallel.device_ids):
         return
-    if not set(named) <= (usable := os.sched_getaffinity(0)) or len(named) < rank_info.local_count:
+    if not set(core_ids) <= (usable := os.sched_getaffinity(0)) or len(core_ids) < rank_info.local_count:
         raise ConfigError(
             f"On the CPU, --device-ids names processors, at least one for each of the "
             f"{rank_info.local_count} "
             f"ranks: choose from {', '.join(map(str, sorted(usable)))}."
         )
-    each = len(named) // rank_info.local_count
-    os.sched_setaffinity(0, named[rank_info.local_index * each :][:each])
+    cores_per_rank = len(core_ids) // rank_info.local_count
+    os.sched_setaffinity(0, core_ids[rank_info.local_index * cores_per_rank :][:cores_per_rank])

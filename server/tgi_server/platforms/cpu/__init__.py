@@ -1,1 +1,1 @@
-"""The CPU: 16-bit weights, float32 arithmetic, and kernels built for the processor at hand."""
+"""The CPU back end: 16-bit weights, float32 arithmetic, and C++ kernels compiled for the host's processor."""

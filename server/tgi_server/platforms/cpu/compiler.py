@@ -1,4 +1,4 @@
-"""torch.compile on the CPU."""
+"""Compiles decoder layers with torch.compile, for `--execution compile` on the CPU."""
 
 import sysconfig
 from pathlib import Path
@@ -12,17 +12,17 @@ from tgi_server.platforms.cpu.native_build import NO_COMPILER, find_compiler
 from tgi_server.platforms.interface import Function
 
 _OPTIONS: dict[str, Any] = {
-    # Checks of sizes that the guards have already made, on every call of every layer.
+    # These asserts would repeat the guards' size checks on every call of every layer.
     "size_asserts": False,
     "alignment_asserts": False,
-    # A layer has a handful of small loops: a pool of compiling processes costs more than it saves.
+    # A layer has only a few small loops, so a pool of compiler processes costs more than it saves.
     "compile_threads": 1,
     "cpp.dynamic_threads": True,
 }
 
 
 def obstacle() -> str | None:
-    """Why torch.compile cannot work here, if it cannot."""
+    """Returns the reason why torch.compile cannot work on this host, or None if it can."""
     if find_compiler() is None:
         return NO_COMPILER
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
@@ -31,8 +31,11 @@ def obstacle() -> str | None:
 
 
 def compile_layer(run_layer: Function) -> Function:
-    """With the token count left symbolic: a static graph takes seconds, and there are dozens of shapes."""
+    """Compiles a layer with a dynamic token count.
+
+    A static graph takes seconds to compile, and there are dozens of buckets.
+    """
     dynamo.configure()
-    # Sizes that happen to be equal in the first shape must not be taken as always equal.
+    # Dimensions that happen to be equal in the first bucket must not be assumed to be always equal.
     shape_config.use_duck_shape = False
     return torch.compile(run_layer, fullgraph=True, dynamic=True, options=_OPTIONS)  # type: ignore[return-value]

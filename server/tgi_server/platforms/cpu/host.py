@@ -1,10 +1,11 @@
-"""What the machine, or the container, really offers."""
+"""Reads the memory and CPU limits of the host, including those of a container's cgroup."""
 
 from pathlib import Path
 
 import psutil
 
-# (limit, usage, statistics, the statistic of cache that can be dropped), for cgroups 2 and 1.
+# For cgroups v2 and v1: the limit file, the usage file, the statistics file, and the statistic that counts
+# reclaimable page cache.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     (
@@ -19,19 +20,23 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
+    """Returns the bytes of memory that can still be allocated, within any cgroup limit."""
     free = psutil.virtual_memory().available
-    for limit_file, usage_file, statistics_file, droppable in _MEMORY_FILES:
+    for limit_file, usage_file, statistics_file, reclaimable in _MEMORY_FILES:
         try:
             limit, usage = (int((cgroup / name).read_text()) for name in (limit_file, usage_file))
             statistics = dict(map(str.split, (cgroup / statistics_file).read_text().splitlines()))
         except (OSError, ValueError):
             continue  # the other version of cgroups, or no limit
-        free = min(free, limit - usage + int(statistics.get(droppable, 0)))
+        free = min(free, limit - usage + int(statistics.get(reclaimable, 0)))
     return free
 
 
 def core_quota(cgroup: Path = _CGROUP) -> int | None:
-    """A container sees every core of its host, and threads beyond its quota only stall the others."""
+    """Returns the cgroup's CPU quota in whole cores, or None if there is none.
+
+    A container sees every core of its host, but threads beyond its quota only stall the others.
+    """
     for names in _CPU_FILES:
         try:
             quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
@@ -43,6 +48,7 @@ def core_quota(cgroup: Path = _CGROUP) -> int | None:
 
 
 def peak_resident_memory() -> int:
-    # Not getrusage, whose figure a process inherits from the one that started it.
+    """Returns the peak resident memory of this process, in bytes."""
+    # getrusage is unsuitable, because a process inherits its parent's peak there.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024

@@ -1,4 +1,4 @@
-"""The CPU's packed linear layers."""
+"""The CPU's linear layers, whose weights are repacked at load time for the kernel that reads them."""
 
 from collections.abc import Callable
 
@@ -11,23 +11,24 @@ from tgi_server.layers.quantizer import Packer, Quantizer
 from tgi_server.platforms.cpu import operators
 from tgi_server.platforms.cpu.native import PANEL, STRIP
 
-_PANELS_AT_ONCE = 32
+_PANELS_PER_CHUNK = 32
 
 
 class NativeLinear(PackedLinear):
-    """Keeps the weight at its own size, in the order in which our kernel reads it.
+    """A linear layer that runs on the C++ kernel. Its weight keeps its width, and is packed into panels.
 
-    bfloat16 is kept as float16, which widens in fewer instructions, times a power of two for each output.
-    That is exact for every value within 2**31 of its output's largest.
+    A bfloat16 weight is stored as float16, which converts to float32 in fewer instructions, with a
+    power-of-two scale for each output channel. That is exact for every value within a factor of 2**31 of its
+    channel's largest.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._outputs, scales = len(weight), None
         if weight.dtype == torch.bfloat16:
-            scales = torch.exp2((_peaks(weight).frexp().exponent - 15).clamp(min=-126).float())
-            weight = _converted(weight, scales, torch.float16, lambda rows: rows)
-        self.panels, self.scales, self.bias = _panels(weight), _by_output(scales), _by_output(bias)
+            scales = torch.exp2((_row_absmax(weight).frexp().exponent - 15).clamp(min=-126).float())
+            weight = _scale_and_convert(weight, scales, torch.float16, lambda rows: rows)
+        self.panels, self.scales, self.bias = _pack_panels(weight), _pad_channels(scales), _pad_channels(bias)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         return operators.linear(inputs, self.panels, self.scales, self.bias, self._outputs)
@@ -37,29 +38,35 @@ class NativeLinear(PackedLinear):
         return (weight if self.scales is None else weight * self.scales[:, None])[: self._outputs]
 
     def multiply_back(self, gradient: Tensor) -> Tensor:
-        """A few panels at a time, which are widened within the cache."""
+        """Returns the gradient of the input. It converts a few panels at a time, to stay in the CPU cache."""
         rows = gradient.reshape(-1, self._outputs)
         rows = rows if self.scales is None else rows * self.scales[: self._outputs]
         total = rows.new_zeros(len(rows), self.panels.shape[1])
-        widened = rows.new_empty(self.panels.shape[1], _PANELS_AT_ONCE, PANEL)
+        converted = rows.new_empty(self.panels.shape[1], _PANELS_PER_CHUNK, PANEL)
         for panels, part in zip(
-            self.panels.split(_PANELS_AT_ONCE), rows.split(_PANELS_AT_ONCE * PANEL, 1), strict=True
+            self.panels.split(_PANELS_PER_CHUNK), rows.split(_PANELS_PER_CHUNK * PANEL, 1), strict=True
         ):
-            widened[:, : len(panels)] = panels.transpose(0, 1)
-            total.addmm_(part, widened.flatten(1)[:, : part.shape[1]].T)
+            converted[:, : len(panels)] = panels.transpose(0, 1)
+            total.addmm_(part, converted.flatten(1)[:, : part.shape[1]].T)
         return total.view(*gradient.shape[:-1], -1)
 
 
 class Int8Linear(PackedLinear):
-    """One scale for each output. Inputs keep 16 bits and are scaled by row, so neighbours cannot matter."""
+    """A linear layer with int8 weights and a scale for each output channel.
+
+    The kernel quantizes each input row to int16 with its own scale, so other tokens in the batch cannot
+    affect a token's result.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        scales = (_peaks(weight) / 127).clamp(min=1e-30)
-        codes = functional.pad(_converted(weight, scales, torch.int8, torch.round), (0, self._inputs % 2))
-        self.panels = frozen(_panels(codes.view(torch.int16)).view(torch.int8))
-        self.scales, self.bias = _by_output(scales), _by_output(bias)
+        scales = (_row_absmax(weight) / 127).clamp(min=1e-30)
+        codes = functional.pad(
+            _scale_and_convert(weight, scales, torch.int8, torch.round), (0, self._inputs % 2)
+        )
+        self.panels = frozen(_pack_panels(codes.view(torch.int16)).view(torch.int8))
+        self.scales, self.bias = _pad_channels(scales), _pad_channels(bias)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         return operators.linear(inputs, self.panels, self.scales, self.bias, self._outputs)
@@ -71,6 +78,8 @@ class Int8Linear(PackedLinear):
 
 
 class Int8Quantizer(Quantizer):
+    """Quantizes the named linear layers to int8 as they load."""
+
     def __init__(self, names: frozenset[str]) -> None:
         self._names = names
 
@@ -78,37 +87,46 @@ class Int8Quantizer(Quantizer):
         return Int8Linear if self._names.issuperset(names) else None
 
 
-def _peaks(weight: Tensor) -> Tensor:
+def _row_absmax(weight: Tensor) -> Tensor:
     return torch.maximum(weight.amax(1), -weight.amin(1)).float()
 
 
-def _converted(weight: Tensor, scales: Tensor, dtype: torch.dtype, fit: Callable[[Tensor], Tensor]) -> Tensor:
-    """In pieces, as a float32 copy of the head would be the peak of the whole run."""
+def _scale_and_convert(
+    weight: Tensor, scales: Tensor, dtype: torch.dtype, rounding: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Divides each row by its scale and converts it to `dtype`.
+
+    It works in chunks, because a float32 copy of the LM head would be the process's peak memory use.
+    """
     codes = torch.empty(weight.shape, dtype=dtype)
-    for rows, own_codes, own_scales in zip(
+    for rows, chunk_codes, chunk_scales in zip(
         *(each.split(128) for each in (weight, codes, scales)), strict=True
     ):
-        own_codes.copy_(fit(rows / own_scales[:, None]))
+        chunk_codes.copy_(rounding(rows / chunk_scales[:, None]))
     return codes
 
 
-def _panels(weight: Tensor) -> Tensor:
-    """In whole strips, and with no copy but the result."""
+def _pack_panels(weight: Tensor) -> Tensor:
+    """Packs a weight as [panels, inputs, PANEL], padded to whole strips, without a temporary copy."""
     outputs, inputs = weight.shape
     panels = weight.new_zeros((outputs + -outputs % STRIP) // PANEL, inputs, PANEL)
-    rows, (whole, rest) = panels.transpose(1, 2), divmod(outputs, PANEL)
-    rows[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL))
+    rows, (full_panels, rest) = panels.transpose(1, 2), divmod(outputs, PANEL)
+    rows[:full_panels] = weight[: full_panels * PANEL].unflatten(0, (full_panels, PANEL))
     if rest:
-        rows[whole, :rest] = weight[whole * PANEL :]
+        rows[full_panels, :rest] = weight[full_panels * PANEL :]
     return frozen(panels)
 
 
-def _by_output(vector: Tensor | None) -> Tensor | None:
+def _pad_channels(vector: Tensor | None) -> Tensor | None:
+    """Pads a per-channel vector to whole strips, in float32."""
     return None if vector is None else frozen(functional.pad(vector.float(), (0, -len(vector) % STRIP)))
 
 
 class OneDnnLinear(PackedLinear):
-    """torch's own packed form, in float32: its 16-bit kernels are slow without hardware for them."""
+    """A linear layer in oneDNN's packed format, for when the C++ kernels are unavailable.
+
+    It uses float32, because torch's 16-bit kernels are slow without hardware support.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()

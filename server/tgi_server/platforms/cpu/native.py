@@ -1,4 +1,4 @@
-"""The compiled kernels: their arguments, as in kernels/kernels.h, and their entry points."""
+"""The ctypes bindings of the C++ kernels. The argument structures mirror kernels/kernels.h."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-PANEL = 16
-STRIP = 4 * PANEL
+PANEL = 16  # the output channels in one panel of a packed weight
+STRIP = 4 * PANEL  # the output channels that one thread computes at a time
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 _kernels: Any = None
@@ -30,8 +30,8 @@ class _Linear(Structure):
 
 class _Lora(Structure):
     _fields_ = (
-        *_fields(c_void_p, "base input output down up ranks slots"),
-        *_fields(c_int64, "base_stride input_stride output_stride inputs outputs most_rank"),
+        *_fields(c_void_p, "base input output lora_a lora_b ranks slots"),
+        *_fields(c_int64, "base_stride input_stride output_stride inputs outputs max_rank"),
     )
 
 
@@ -39,22 +39,24 @@ class _Heads(Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "token_stride head_stride"))
 
 
-class Places(Structure):
-    _fields_ = _fields(c_void_p, "tables table_starts positions")
+class PagedMetadata(Structure):
+    """Pointers to the attention inputs that change with every step."""
+
+    _fields_ = _fields(c_void_p, "block_table table_starts positions")
 
 
 class _Attention(Structure):
     _fields_ = (
         *_fields(_Heads, "query key value output"),
         *_fields(c_void_p, "keys values"),
-        ("places", POINTER(Places)),
+        ("metadata", POINTER(PagedMetadata)),
         *_fields(c_int64, "heads kv_heads head_dim block_size window dtype"),
         *_fields(c_float, "scale softcap"),
     )
 
 
 def load(library: Path) -> None:
-    """After torch, so that the kernels share its OpenMP threads."""
+    """Loads the compiled library. torch must be imported first, so that both share one OpenMP pool."""
     global _kernels
     kernels: Any = ctypes.CDLL(str(library))
     kernels.tgi_linear.argtypes = [POINTER(_Linear), c_int64, c_int64]
@@ -66,6 +68,7 @@ def load(library: Path) -> None:
 
 
 def linear_workspace(rows: int, inputs: int) -> Tensor:
+    """Allocates the buffer in which the int8 kernel stores its quantized input rows."""
     return torch.empty(rows, (inputs + 1) // 2 + PANEL)
 
 
@@ -77,7 +80,10 @@ def linear_arguments(
     output: Tensor,
     workspace: Tensor,
 ) -> Structure:
-    """`inputs` and `output` are matrices. `scales` and `bias` fill whole strips."""
+    """Builds the linear kernel's arguments.
+
+    `inputs` and `output` are matrices, and `scales` and `bias` are padded to whole strips.
+    """
     tensors = (inputs, output, panels, scales, bias, workspace)
     return _Linear(
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
@@ -89,27 +95,34 @@ def attention_arguments(
     heads: Sequence[Tensor],
     keys: Tensor,
     values: Tensor,
-    places: Places,
+    metadata: PagedMetadata,
     scale: float,
     window: int,
     softcap: float = 0,
 ) -> Structure:
-    """`heads` are the query, key, value and output, each [tokens, heads, head_dim]."""
+    """Builds the attention kernel's arguments.
+
+    `heads` holds the query, key, value and output, each of shape [tokens, heads, head_dim].
+    """
     _, kv_heads, block_size, head_dim = values.shape
     return _Attention(
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
-        *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(places)),
+        *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(metadata)),
         *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale, softcap),
     )
 
 
 def lora_arguments(matrices: Sequence[Tensor], slots: Sequence[Tensor]) -> Structure:
-    """The base, the input and the output; and the two factors, the ranks and the tokens' slots."""
-    down, up, _, _ = slots
+    """Builds the LoRA kernel's arguments.
+
+    `matrices` holds the base output, the input and the output. `slots` holds lora_a, lora_b, each slot's rank
+    and each token's slot.
+    """
+    lora_a, lora_b, _, _ = slots
     return _Lora(
         *(tensor.data_ptr() for tensor in (*matrices, *slots)),
         *(matrix.stride(0) for matrix in matrices),
-        *(down.shape[2], up.shape[2], down.shape[1]),
+        *(lora_a.shape[2], lora_b.shape[2], lora_a.shape[1]),
     )
 
 
@@ -126,6 +139,7 @@ def attention(arguments: Structure, tokens: int) -> None:
 
 
 def replay(stages: NDArray[Any], frames: Tensor, constants: Tensor, scratch_size: int) -> None:
+    """Runs recorded stages for every row of `frames`, in one OpenMP parallel region."""
     _kernels.tgi_replay(
         *(stages.ctypes.data, len(stages), frames.data_ptr(), frames.stride(0), len(frames)),
         *(constants.data_ptr(), scratch_size, torch.get_num_threads()),

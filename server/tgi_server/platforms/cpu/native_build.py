@@ -1,4 +1,7 @@
-"""Compiles the kernels for this very processor, once. They use no torch header, so it takes seconds."""
+"""Compiles the C++ kernels for the host's processor and caches the library.
+
+The kernels include no torch header, so a build takes only seconds.
+"""
 
 import hashlib
 import os
@@ -14,11 +17,11 @@ NO_COMPILER = "there is no C++ compiler (install g++, or name one in CXX)"
 
 _SOURCES = Path(__file__).with_name("kernels")
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
-_BUILD_SECONDS = 300
+_BUILD_TIMEOUT_SECONDS = 300
 
 
 class BuildError(Exception):
-    """The message completes the sentence "The CPU kernels are off, as ..."."""
+    """The kernels cannot be built. The message is a clause that gives the reason."""
 
 
 def find_compiler() -> str | None:
@@ -26,6 +29,7 @@ def find_compiler() -> str | None:
 
 
 def start(cache: Path) -> "Future[Path]":
+    """Starts `build` in a background thread."""
     executor = ThreadPoolExecutor(max_workers=1)
     future = executor.submit(build, cache)
     executor.shutdown(wait=False)
@@ -33,11 +37,12 @@ def start(cache: Path) -> "Future[Path]":
 
 
 def build(cache: Path, target: str = "-march=native") -> Path:
+    """Returns the path of the compiled library, and builds it first unless `cache` has an intact copy."""
     compiler = find_compiler()
     if compiler is None:
         raise BuildError(NO_COMPILER)
-    # The predefined macros name the compiler's release and every instruction set in use, so machines
-    # that share a cache never load each other's code.
+    # The predefined macros identify the compiler's version and every instruction set in use, so machines that
+    # share a cache never load each other's code.
     key = hashlib.sha256(_run([compiler, target, "-dM", "-E", "-x", "c++", os.devnull]))
     key.update(" ".join(_FLAGS).encode())
     for source in sorted(_SOURCES.iterdir()):
@@ -54,7 +59,7 @@ def build(cache: Path, target: str = "-march=native") -> Path:
                 checksum.write_bytes(_digest(built))
                 built.replace(library)
     except OSError as error:
-        raise BuildError(f"they cannot be written to {library.parent} ({error.strerror})") from None
+        raise BuildError(f"the kernels cannot be written to {library.parent} ({error.strerror})") from None
     return library
 
 
@@ -65,12 +70,12 @@ def _digest(path: Path) -> bytes:
 def _run(command: list[str]) -> bytes:
     try:
         result = subprocess.run(
-            command, capture_output=True, timeout=_BUILD_SECONDS, stdin=subprocess.DEVNULL
+            command, capture_output=True, timeout=_BUILD_TIMEOUT_SECONDS, stdin=subprocess.DEVNULL
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"{command[0]} does not run ({error})") from None
     if result.returncode:
         lines = result.stderr.decode(errors="replace").splitlines()
         cause = next((line for line in lines if "error" in line), f"exit status {result.returncode}")
-        raise BuildError(f"{command[0]} cannot build them ({cause})")
+        raise BuildError(f"{command[0]} cannot build the kernels ({cause})")
     return result.stdout

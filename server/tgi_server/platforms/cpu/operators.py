@@ -1,4 +1,4 @@
-"""The kernels as torch operators, so that torch.compile and the recorder can see them."""
+"""Registers the C++ kernels as torch operators, so that torch.compile and the recorder can trace them."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
 _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
 _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
-    "Tensor tables, Tensor table_starts, Tensor positions, "
+    "Tensor block_table, Tensor table_starts, Tensor positions, "
     "float scale, int window, float softcap=0) -> Tensor"
 )
 _OPERATORS.define(
-    "lora(Tensor base, Tensor input, Tensor down, Tensor up, Tensor ranks, Tensor slots) -> Tensor"
+    "lora(Tensor base, Tensor input, Tensor lora_a, Tensor lora_b, Tensor ranks, Tensor slots) -> Tensor"
 )
 
 
@@ -29,7 +29,7 @@ def _linear(
     width = inputs.shape[-1]
     depth = (width + 1) // 2 if panels.dtype == torch.int8 else width
     if inputs.dtype != torch.float32 or panels.dtype == torch.bfloat16 or panels.shape[1] != depth:
-        raise TypeError(f"{inputs.dtype} rows of {width} do not suit panels of {tuple(panels.shape)}")
+        raise TypeError(f"{inputs.dtype} rows of {width} do not match panels of {tuple(panels.shape)}")
     rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
     workspace = native.linear_workspace(len(rows), width)
     native.linear(
@@ -38,12 +38,12 @@ def _linear(
     return output
 
 
-def _like_the_first(first: Tensor, *_: Any) -> Tensor:
+def _empty_like_first(first: Tensor, *_: Any) -> Tensor:
     return first.new_empty(first.shape)
 
 
 def _lora(base: Tensor, inputs: Tensor, *slots: Tensor) -> Tensor:
-    output = _like_the_first(base)
+    output = _empty_like_first(base)
     matrices = [tensor.contiguous().view(-1, tensor.shape[-1]) for tensor in (base, inputs, output)]
     if not base.dtype == inputs.dtype == torch.float32 or len(matrices[0]) > len(slots[-1]):
         raise TypeError(f"Expected float32, and a slot for each row; got {base.dtype} {tuple(base.shape)}")
@@ -56,11 +56,14 @@ def _attention(
 ) -> Tensor:
     if not query.dtype == key.dtype == value.dtype == torch.float32:
         raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
-    lists, settings = others[:3], others[3:]
+    index_tensors, settings = others[:3], others[3:]
     heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
-    output, places = _like_the_first(query), native.Places(*(tensor.data_ptr() for tensor in lists))
+    output, metadata = (
+        _empty_like_first(query),
+        native.PagedMetadata(*(tensor.data_ptr() for tensor in index_tensors)),
+    )
     native.attention(
-        native.attention_arguments([*heads, output], keys, values, places, *settings), len(query)
+        native.attention_arguments([*heads, output], keys, values, metadata, *settings), len(query)
     )
     return output
 
@@ -68,9 +71,9 @@ def _attention(
 _OPERATORS.impl("linear", _linear, "CPU")
 _OPERATORS.impl("attention", _attention, "CPU")
 torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
-torch.library.register_fake("tgi_cpu::attention", _like_the_first, lib=_OPERATORS)
+torch.library.register_fake("tgi_cpu::attention", _empty_like_first, lib=_OPERATORS)
 _OPERATORS.impl("lora", _lora, "CPU")
-torch.library.register_fake("tgi_cpu::lora", _like_the_first, lib=_OPERATORS)
+torch.library.register_fake("tgi_cpu::lora", _empty_like_first, lib=_OPERATORS)
 
 linear = torch.ops.tgi_cpu.linear.default
 lora = torch.ops.tgi_cpu.lora.default

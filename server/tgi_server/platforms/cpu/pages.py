@@ -1,4 +1,4 @@
-"""Large buffers of zeros. Their pages are taken a little later, as that would cost a start seconds."""
+"""Allocates large zero-filled buffers lazily, because faulting their pages in would slow startup."""
 
 import contextlib
 import ctypes
@@ -10,28 +10,30 @@ import weakref
 import torch
 from torch import Tensor
 
-# Linux 5.14's MADV_POPULATE_WRITE. It changes no content. Without it, a page is taken at its first use.
-_POPULATE = 23
+# This is MADV_POPULATE_WRITE (Linux 5.14), which faults pages in without changing their content. On older
+# kernels, each page is faulted in at its first use.
+_MADV_POPULATE_WRITE = 23
 _DELAY_SECONDS = 5
 _LARGE_BYTES = 2**23
 
-_one_at_a_time = threading.Lock()
+_populate_lock = threading.Lock()
 
 
 def zeros(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Returns a tensor of zeros. If it is large, a background thread faults its pages in a little later."""
     if (length := math.prod(size) * dtype.itemsize) < _LARGE_BYTES:
         return torch.zeros(size, dtype=dtype)
     memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    timer = threading.Timer(_DELAY_SECONDS, _take_pages, [weakref.ref(memory)])
+    timer = threading.Timer(_DELAY_SECONDS, _populate, [weakref.ref(memory)])
     timer.daemon = True
     timer.start()
-    return torch.frombuffer(memory, dtype=dtype).view(size).detach()  # no view, for the compiler
+    return torch.frombuffer(memory, dtype=dtype).view(size).detach()  # torch.compile must not see a view
 
 
-def _take_pages(reference: "weakref.ref[mmap.mmap]") -> None:
-    with _one_at_a_time:
+def _populate(reference: "weakref.ref[mmap.mmap]") -> None:
+    with _populate_lock:
         if (memory := reference()) is not None:
             start = ctypes.byref(ctypes.c_char.from_buffer(memory))
-            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(len(memory)), _POPULATE)
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)

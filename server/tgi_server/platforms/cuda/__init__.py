@@ -1,1 +1,1 @@
-"""NVIDIA GPUs."""
+"""The back end for NVIDIA GPUs."""

@@ -1,4 +1,4 @@
-"""A GPU as a device."""
+"""The CUDA implementation of the device interface."""
 
 from typing import cast
 
@@ -16,6 +16,8 @@ from tgi_server.platforms.interface import Device, Function
 
 
 class CudaDevice(Device):
+    """An NVIDIA GPU, which runs steps as CUDA graphs, through torch.compile, or eagerly."""
+
     torch_device = torch.device("cuda")
     steps_in_flight = 2
     collectives = Collectives("nccl")

@@ -1,4 +1,4 @@
-"""CUDA graphs: one for each region and shape, all in one memory pool."""
+"""Captures and replays CUDA graphs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,22 +8,27 @@ from torch import Tensor
 
 
 class _Graph(NamedTuple):
+    """A captured graph, with the static buffers that it reads and writes."""
+
     graph: Any
     inputs: tuple[Any, ...]
     outputs: Tensor | tuple[Tensor, ...]
 
 
 class GraphPool:
+    """CUDA graphs that share one memory pool, with one graph for each region and input shape."""
+
     def __init__(self) -> None:
         self.captures = 0
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
     def wrap(self, region: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a function that captures `region` at the first call with a shape, and then replays it."""
         graphs: dict[tuple[Any, ...], _Graph] = {}
 
         def run(*arguments: Any) -> Any:
-            key = tuple((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in arguments)
+            key = tuple((item.shape, item.dtype) if isinstance(item, Tensor) else item for item in arguments)
             if key not in graphs:
                 graphs[key], result = self._capture(region, arguments)
                 return result
@@ -32,14 +37,18 @@ class GraphPool:
                 if isinstance(buffer, Tensor):
                     buffer.copy_(argument)
             graph.replay()
-            return _copy(outputs)
+            return _clone_outputs(outputs)
 
         return run
 
     def _capture(self, region: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[_Graph, Any]:
-        """A capture computes nothing. The run before it does, and lets libraries set up on the stream."""
+        """Runs the region once and then captures it.
+
+        Capturing computes nothing, so the first run supplies the result. It also lets libraries initialize on
+        the capture stream.
+        """
         self.captures += 1
-        inputs = tuple(each.clone() if isinstance(each, Tensor) else each for each in arguments)
+        inputs = tuple(item.clone() if isinstance(item, Tensor) else item for item in arguments)
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             result = region(*inputs)
@@ -47,9 +56,9 @@ class GraphPool:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             outputs = region(*inputs)
-        return _Graph(graph, inputs, outputs), _copy(result)
+        return _Graph(graph, inputs, outputs), _clone_outputs(result)
 
 
-def _copy(outputs: Tensor | tuple[Tensor, ...]) -> Any:
-    """Any graph of the pool may write where another's outputs lie."""
-    return outputs.clone() if isinstance(outputs, Tensor) else tuple(each.clone() for each in outputs)
+def _clone_outputs(outputs: Tensor | tuple[Tensor, ...]) -> Any:
+    """Clones a graph's outputs, because any other graph in the pool may overwrite them."""
+    return outputs.clone() if isinstance(outputs, Tensor) else tuple(item.clone() for item in outputs)

@@ -1,4 +1,4 @@
-"""What a plan needs to know of a GPU."""
+"""Describes an NVIDIA GPU to the planner. This works without a GPU and without importing torch."""
 
 from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
@@ -25,6 +25,6 @@ def cuda_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceS
         default_prefill_tokens=2048,
         default_cache_bytes=None,
         graph_kinds=("prefill", "decode", "sample") if execution == "graphs" else (),
-        # With a mask and grouped heads, torch may choose the attention that holds them.
+        # With a mask and grouped-query attention, torch may choose the kernel that materializes the scores.
         prefill_keeps_scores=True,
     )

@@ -1,1 +1,1 @@
-"""Intel Gaudi, through habana_frameworks."""
+"""The back end for Intel Gaudi, built on Intel's PyTorch bridge (habana_frameworks)."""

@@ -1,4 +1,4 @@
-"""Loads Intel's PyTorch bridge, which reads its settings once, as torch is imported."""
+"""Configures and loads Intel's PyTorch bridge, which reads its settings once, when torch is imported."""
 
 import importlib
 import importlib.metadata
@@ -20,11 +20,12 @@ from tgi_server.protocol.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _RECIPE_CACHE_MEGABYTES = 8192
-_CARD_TYPES = "class/accel/accel*/device/device_type"
+_CARD_TYPE_FILES = "class/accel/accel*/device/device_type"
 _is_in_use = False
 
 
 def is_in_use() -> bool:
+    """Returns whether `load` has found a usable card in this process."""
     return _is_in_use
 
 
@@ -40,14 +41,14 @@ def software_version() -> str | None:
 
 
 def load(config: Config, cache: Path) -> str | None:
-    """Returns why no card can be used, or None. It does not yet take the card."""
+    """Loads the bridge without acquiring a card. Returns why no card can be used, or None on success."""
     global _is_in_use
     if not is_installed():
         return "Intel's Gaudi software (habana_frameworks) is not installed; the image has it"
-    # Before the bridge loads: on an unfit driver it may hang, or fail without naming the cause.
-    doubts = [finding for finding in driver.examine(software_version()) if finding.verdict != "pass"]
-    if unfit := next((finding for finding in doubts if finding.verdict == "fail"), None):
-        return f"{unfit.detail}; {unfit.fix}"
+    # Check the driver first: with an unsupported one, the bridge may hang or fail without giving the cause.
+    problems = [finding for finding in driver.run_checks(software_version()) if finding.verdict != "pass"]
+    if failure := next((finding for finding in problems if finding.verdict == "fail"), None):
+        return f"{failure.detail}; {failure.fix}"
     mode = choose_mode(config)
     if "habana_frameworks.torch" not in sys.modules:
         _export_settings(config, mode, cache)
@@ -61,8 +62,8 @@ def load(config: Config, cache: Path) -> str | None:
         return f"the Gaudi software does not load ({type(error).__name__}: {error})"
     if not has_card:
         return "none is visible; a container needs --runtime=habana, and the host a working hl-smi"
-    for doubt in doubts:
-        logger.warning("Carrying on, though %s: %s.", doubt.detail, doubt.fix)
+    for problem in problems:
+        logger.warning("Carrying on, though %s: %s.", problem.detail, problem.fix)
     if is_lazy != mode.is_lazy:
         raise ConfigError(
             f"Execution {mode.execution} needs PT_HPU_LAZY_MODE={mode.is_lazy:d}, but torch was imported "
@@ -73,7 +74,7 @@ def load(config: Config, cache: Path) -> str | None:
 
 
 def _export_settings(config: Config, mode: Mode, cache: Path) -> None:
-    # Always explicit: releases differ on what unset means.
+    # Always set the mode, because releases of the bridge differ in their default.
     environment.export({"PT_HPU_LAZY_MODE": f"{mode.is_lazy:d}"})
     defaults = {"PT_HPU_WEIGHT_SHARING": "0"}  # sharing costs memory once weights are quantized
     if mode.is_lazy:
@@ -89,12 +90,15 @@ def _export_settings(config: Config, mode: Mode, cache: Path) -> None:
 
 
 def _recipe_folder(config: Config, mode: Mode, cache: Path) -> Path:
-    """Named by all that invalidates a recipe, so that releases and cards can share a volume."""
+    """Returns the cache folder for recipes, which are Gaudi's compiled graphs.
+
+    Its name holds everything that invalidates a recipe, so different releases and cards can share a volume.
+    """
     if "," in str(cache):
         raise ConfigError(
             f"The Gaudi software cannot keep recipes in {cache}: give a --compile-cache with no comma."
         )
-    cards = sorted({path.read_text().strip() for path in Path("/sys").glob(_CARD_TYPES)})
+    cards = sorted({path.read_text().strip() for path in Path("/sys").glob(_CARD_TYPE_FILES)})
     torch_version = f"torch{importlib.metadata.version('torch')}"
     parts = [
         software_version() or "unknown",

@@ -1,4 +1,4 @@
-"""A Gaudi card as a device. Import this only after bridge.load has found one."""
+"""The Gaudi implementation of the device interface. Import it only after `bridge.load` has found a card."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import ModelSpec
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.hpu import bridge, fused
-from tgi_server.platforms.hpu.fp8 import card as fp8
+from tgi_server.platforms.hpu.fp8 import setup as fp8
 from tgi_server.platforms.hpu.spec import hpu_spec, recomputes_attention, uses_fused_attention
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import StartupError
@@ -33,12 +33,16 @@ logger = logging.getLogger(__name__)
 
 
 class _Hccl(Collectives):
+    """Collectives over HCCL, Gaudi's communication library."""
+
     def _prepare(self) -> None:
         core.mark_step()  # without it, lazy collectives can give wrong results
 
 
 class HpuDevice(Device):
-    # One process drives one card, which has no index.
+    """A Gaudi card, which runs steps as HPU graphs in lazy mode, through torch.compile, or eagerly."""
+
+    # Each process uses one card, so the torch device has no index.
     torch_device = torch.device("hpu")
     steps_in_flight = 2
     collectives = _Hccl("hccl")
@@ -49,20 +53,20 @@ class HpuDevice(Device):
         self._config = config
         self._captures = 0
         self._is_rehearsing = False
-        self.card_name, free = _take_card()
+        self.card_name, free = _acquire_card()
         self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free))
         self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
         self._is_lazy = self.spec.execution == "graphs"
 
     def compilations(self) -> int:
-        """Recipes, torch.compile's traces and graph captures: each stalls a step."""
-        return _total("graph_compilation") + dynamo.compilations() + self._captures
+        """Counts recipe compilations, torch.compile traces and graph captures, which all stall a step."""
+        return _metric_total("graph_compilation") + dynamo.compilations() + self._captures
 
     def hardware(self) -> str:
         return f"{self.card_name}, one of {hpu.device_count()} visible"
 
     def cpu_fallbacks(self) -> int:
-        return _total("cpu_fallback")
+        return _metric_total("cpu_fallback")
 
     def peak_memory(self) -> int:
         hpu.synchronize()
@@ -88,14 +92,14 @@ class HpuDevice(Device):
         return None if self._config.platform.disable_custom_kernels else fused.OPERATORS
 
     def accelerate_layer(self, run_layer: Function) -> Function:
-        # Ending a graph at each layer lets identical layers share one recipe.
+        # Ending the lazy graph after each layer lets identical layers share one recipe.
         return _then_mark_step(run_layer) if self._is_lazy else self.compile(run_layer)
 
     def compile(self, region: Function) -> Function:
         if self.spec.execution != "compile":
             return region
         dynamo.configure()
-        # Not `fullgraph`: the bridge may break a graph at one of its own operators, which is harmless.
+        # `fullgraph` is off, because the bridge may harmlessly break a graph at one of its own operators.
         return cast(Function, torch.compile(region, backend="hpu_backend", dynamic=False))
 
     def capture(self, region: Function, kind: BucketKind) -> Function:
@@ -105,13 +109,13 @@ class HpuDevice(Device):
             return _between_mark_steps(region)
 
         def counted(*arguments: Any) -> Any:
-            self._captures += 1  # a replay runs no Python
+            self._captures += 1  # only a capture gets here, because a replay runs no Python
             return region(*arguments)
 
         # Without the tensor cache, a graph's intermediates are freed between replays.
         graph = hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True)
-        plain = _between_mark_steps(region)
-        return cast(Function, lambda *arguments: (plain if self._is_rehearsing else graph)(*arguments))
+        uncaptured = _between_mark_steps(region)
+        return cast(Function, lambda *arguments: (uncaptured if self._is_rehearsing else graph)(*arguments))
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -127,7 +131,7 @@ class HpuDevice(Device):
 
 
 class _Region(nn.Module):
-    """Graphs wrap modules."""
+    """Wraps a function in a module, which `wrap_in_hpu_graph` requires."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -147,7 +151,10 @@ def _then_mark_step(function: Function) -> Function:
 
 
 def _between_mark_steps(function: Function) -> Function:
-    """A recipe is all that was recorded since the last mark, so it must not take in what came before."""
+    """Surrounds a function with `mark_step`, so that its recipe includes no earlier operations.
+
+    In lazy mode, a recipe holds everything that was recorded since the last `mark_step`.
+    """
     then_mark = _then_mark_step(function)
 
     def marked(*arguments: Any) -> Any:
@@ -160,19 +167,19 @@ def _between_mark_steps(function: Function) -> Function:
 _lazy_clone = _between_mark_steps(Tensor.clone)
 
 
-def _total(metric: str) -> int:
+def _metric_total(metric: str) -> int:
     return int(dict(metric_global(metric).stats())["TotalNumber"])
 
 
-def _take_card() -> tuple[str, int]:
-    """Its name, and its free bytes."""
+def _acquire_card() -> tuple[str, int]:
+    """Acquires the card, and returns its name and its free bytes."""
     try:
         hpu.init()
         name, (free, _) = hpu.get_device_name(), hpu.mem_get_info()
     except Exception as error:
         raise StartupError(
             f"The Gaudi card cannot be opened ({error}): check with hl-smi that no other process holds it, "
-            f"and that the driver suits Gaudi software {bridge.software_version()}. "
+            f"and that the driver matches Gaudi software {bridge.software_version()}. "
             "To use another card, give --device-ids."
         ) from None
     logger.info(

@@ -1,4 +1,7 @@
-"""Gaudi's fused operators, in the layouts that they are known to take. Arguments must be positional."""
+"""Calls Gaudi's fused operators, in the tensor layouts that they are known to accept.
+
+These operators take only positional arguments.
+"""
 
 from typing import Any
 
@@ -16,7 +19,9 @@ _ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_pytorch_tanh": "gelu"}
 def attention(
     recompute: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
-    # The mask is already causal. The exact softmax, since the fast one costs some families accuracy.
+    """Computes masked attention with FusedSDPA."""
+    # The mask is already causal. The exact softmax is used, because the fast one costs some families
+    # accuracy.
     dropout, is_causal, softmax_mode = 0.0, False, "None"
     return FusedSDPA.apply(query, key, value, mask, dropout, is_causal, scale, softmax_mode, recompute)
 
@@ -27,24 +32,27 @@ def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if heads.requires_grad:  # the fused form has no backward
+    if heads.requires_grad:  # the fused operator has no backward pass
         first, second = heads.chunk(2, -1)
         return heads * cos + torch.cat([-second, first], -1) * sin
     return apply_rotary_pos_emb(heads, cos, sin, None, 0, RotaryPosEmbeddingMode.BLOCKWISE)
 
 
 def _experts(
-    layers: list[tuple[Any, Any]], hidden: Tensor, chosen: Tensor, weights: Tensor, activation: str
+    layers: list[tuple[Any, Any]], hidden: Tensor, expert_ids: Tensor, weights: Tensor, activation: str
 ) -> Tensor | None:
-    """It takes bare 16- or 32-bit weights: no bias, no FP8, no adapter, and no gradient."""
+    """Runs the fused mixture-of-experts operator, or returns None if it does not support these layers.
+
+    It needs plain 16- or 32-bit weights: no bias, no FP8, no LoRA adapter and no gradient.
+    """
     pairs = [(getattr(gate, "whole", None), down) for gate, down in layers]
-    are_bare = all(type(layer) is PlainLinear and layer.bias is None for pair in pairs for layer in pair)
-    if not are_bare or activation not in _ACTIVATIONS or hidden.requires_grad:
+    are_plain = all(type(layer) is PlainLinear and layer.bias is None for pair in pairs for layer in pair)
+    if not are_plain or activation not in _ACTIVATIONS or hidden.requires_grad:
         return None
     gates_and_ups, downs = ([layer.weight for layer in side] for side in zip(*pairs, strict=True))
-    routing, is_permuted, last = (chosen.long(), weights.to(hidden.dtype)), True, len(layers) - 1
+    routing, is_permuted, last_expert = (expert_ids.long(), weights.to(hidden.dtype)), True, len(layers) - 1
     return torch.ops.hpu.mixture_of_experts(
-        hidden, *routing, gates_and_ups, downs, is_permuted, _ACTIVATIONS[activation], 0, last
+        hidden, *routing, gates_and_ups, downs, is_permuted, _ACTIVATIONS[activation], 0, last_expert
     )
 
 

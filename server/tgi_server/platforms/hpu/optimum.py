@@ -1,4 +1,4 @@
-"""optimum-habana's model classes, for the fallback runner on a card."""
+"""Lets the fallback runner use optimum-habana's model classes on Gaudi."""
 
 import importlib
 import importlib.metadata
@@ -10,13 +10,17 @@ from tgi_server.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# Its classes differ in how they are called and how they lay out their cache. These two are tested;
-# its Bloom, CodeGen and GPT-J have other ways, and so transformers' own serve those.
+# optimum-habana's classes differ in their signatures and KV cache layouts. These two families are tested.
+# Its Bloom, CodeGen and GPT-J follow other conventions, so those use transformers' own classes.
 FAMILIES = ("falcon", "mpt")
 
 
 def choose_fallback(family: str) -> RunnerKind:
-    """Its patch changes transformers for the whole process, and would disconnect the paged attention."""
+    """Chooses whose model classes the fallback runner uses, and activates optimum-habana's if chosen.
+
+    Call this only for a model that needs the fallback runner: optimum-habana patches transformers for the
+    whole process, which would disconnect paged attention.
+    """
     if not (bridge.is_in_use() and any(importlib.metadata.distributions(name="optimum-habana"))):
         return "dense"
     if family not in FAMILIES:

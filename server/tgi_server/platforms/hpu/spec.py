@@ -1,10 +1,10 @@
-"""What a plan needs to know of a Gaudi card. It needs neither the card nor its software."""
+"""Describes a Gaudi card to the planner. This works without a card and without the Gaudi software."""
 
 from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.hpu.mode import choose_mode
 
-# Config fields that mean nothing on another device.
+# These settings have no effect on other devices.
 GAUDI_SETTINGS = (
     "pt_hpu_lazy_mode",
     "enable_hpu_graph",
@@ -13,7 +13,7 @@ GAUDI_SETTINGS = (
     "flash_attention_recompute",
 )
 
-# A card sold as 96 GiB gives its memory pool 94.62. On a real card, this is room for recipes.
+# A card sold as 96 GiB has a memory pool of 94.62 GiB. On a real card, this reserve is for recipes.
 _RUNTIME_BYTES = 3 * 2**29
 
 

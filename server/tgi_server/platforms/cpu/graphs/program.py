@@ -1,4 +1,7 @@
-"""A recorded step. Every value is a few floats for each token, so one program serves any number of tokens."""
+"""The intermediate representation of a recorded step.
+
+Every value is a vector of floats for each token, so one program serves any number of tokens.
+"""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -8,11 +11,11 @@ from torch import Tensor
 
 
 class NotRecordableError(Exception):
-    """The message completes the sentence "The model cannot be recorded, as ..."."""
+    """The model cannot be recorded. The message completes "The model cannot be recorded, because ..."."""
 
 
-class Code(IntEnum):
-    """As in kernels/replay.cpp."""
+class OpCode(IntEnum):
+    """The arithmetic operations of the replay. The numbers match kernels/replay.cpp."""
 
     COPY = 0
     ADD = 1
@@ -25,19 +28,25 @@ class Code(IntEnum):
 
 
 class Span(NamedTuple):
+    """A range of elements within one value."""
+
     value: int
     start: int
     size: int
-    step: int = 1  # 0 repeats one element
+    step: int = 1  # 0 broadcasts one element
 
 
 class Arithmetic(NamedTuple):
-    code: Code
+    """An elementwise operation, or a sum."""
+
+    code: OpCode
     reads: tuple[Span, ...]
     writes: tuple[Span]
 
 
 class Linear(NamedTuple):
+    """A call of the linear kernel."""
+
     panels: Tensor
     scales: Tensor | None
     bias: Tensor | None
@@ -46,41 +55,49 @@ class Linear(NamedTuple):
 
 
 class Lora(NamedTuple):
-    slots: tuple[Tensor, ...]  # they are updated in place
+    """A call of the LoRA kernel."""
+
+    slots: tuple[Tensor, ...]  # lora_a, lora_b, the ranks and the tokens' slots, all updated in place
     reads: tuple[Span, ...]  # base, input
     writes: tuple[Span]
 
 
 class Attention(NamedTuple):
+    """A call of the paged attention kernel."""
+
     keys: Tensor
     values: Tensor
-    places: tuple[int, ...]  # the inputs that are the block tables, their starts and the positions
+    metadata_inputs: tuple[int, ...]  # the input indices of the block table, its starts and the positions
     settings: tuple[Any, ...]  # the scale, the window and the soft cap
     reads: tuple[Span, ...]  # query, key, value
     writes: tuple[Span]
 
 
-class Call(NamedTuple):
-    """An operator that has no kernel, and runs in torch between two stretches of the replay."""
+class TorchCall(NamedTuple):
+    """An operator that has no kernel, and runs in torch between two native segments of the replay."""
 
     name: str
-    function: Callable[[list[Tensor]], list[Tensor]]  # each is [tokens, size]
+    function: Callable[[list[Tensor]], list[Tensor]]  # every tensor is [tokens, size]
     reads: tuple[Span, ...]
     writes: tuple[Span, ...]
 
 
-Node = Arithmetic | Linear | Lora | Attention | Call
+Node = Arithmetic | Linear | Lora | Attention | TorchCall
 
 
-class Feed(NamedTuple):
+class InputBinding(NamedTuple):
+    """Says which span of the tokens' frames an input tensor is copied to before a replay."""
+
     input: int
     token_axis: int
     span: Span
 
 
 class Program(NamedTuple):
-    sizes: list[int]  # by value
-    constants: dict[int, Tensor]  # by value
-    feeds: list[Feed]
+    """A recorded step: its values, its inputs, its operations in order, and its result."""
+
+    sizes: list[int]  # indexed by value
+    constants: dict[int, Tensor]  # indexed by value
+    bindings: list[InputBinding]
     nodes: list[Node]
     result: Span

@@ -1,8 +1,10 @@
-"""Measures and quantizes with Intel Neural Compressor (INC).
+"""Calibrates and quantizes with Intel Neural Compressor (INC).
 
-INC works in a private folder, on a config written here. In the user's folder it would need to write, and
-would reuse the scales that it left there earlier, even for another card or newer statistics. It swaps modules
-by their class, so the chosen layers are the model's only nn.Linear, and it needs no list of names.
+INC runs in a temporary folder, with a config that is written here. In the user's folder it would need write
+access, and it would reuse scales from an earlier run even for another card or newer statistics.
+
+INC replaces modules by class. The selected layers are the model's only nn.Linear modules, so it needs no list
+of names.
 """
 
 import contextlib
@@ -32,11 +34,13 @@ logger = logging.getLogger(__name__)
 
 _DTYPES = {"bfloat16": "BF16", "float32": "FP32"}
 _STATS_NAME = "measure"
-# Wide enough for rounding to 16 bits, and for most fine-tuning.
+# This tolerance allows for rounding to 16 bits, and for most fine-tuning.
 _WEIGHT_TOLERANCE = 0.05
 
 
 class IncQuantizer(Quantizer):
+    """Converts the selected linear layers to FP8 with INC, as QUANT_CONFIG describes."""
+
     def __init__(self, config: Config, selection: Selection, dtype: str) -> None:
         assert selection.quant_config is not None
         self._config = config
@@ -44,7 +48,7 @@ class IncQuantizer(Quantizer):
         self._statistics = selection.statistics
         self._options = _options(selection.quant_config, "QUANTIZE", dtype)
         self._inc = _import_inc()
-        # INC judges a config only as it converts, which would be after the weights have loaded.
+        # INC validates its config only when it converts, so convert a dummy layer before the weights load.
         self._convert(nn.Sequential(nn.Linear(8, 8)))
 
     def wants_stock(self, name: str) -> bool:
@@ -61,32 +65,39 @@ class IncQuantizer(Quantizer):
         with tempfile.TemporaryDirectory(prefix="tgi-inc-") as folder:
             if self._statistics is not None:
                 shutil.copyfile(self._statistics.path, statistics.file_for_one_card(_stats_path(folder)))
-            with _explained():
+            with _translate_inc_errors():
                 self._inc.convert(model, _write_config(self._inc, self._options, folder))
 
     def _check_weights(self, model: nn.Module, measured: Statistics) -> None:
-        """Models of one depth share their names, and INC's usual folder is the same for all."""
+        """Rejects statistics that were measured on different weights.
+
+        Models of the same depth have the same layer names, and INC's default folder is the same for all.
+        """
         weights = {name.removesuffix(".weight"): weight for name, weight in model.named_parameters()}
         peaks = {
             name: measured.weight_peaks[name]
             for name in self._linears & {*measured.weight_peaks} & {*weights}
         }
-        # A shard's slice may well lack the largest value.
-        least = 0 if (self._config.parallel.num_shard or 1) > 1 else 1 - _WEIGHT_TOLERANCE
-        strays = sum(
-            not least * peak <= weights[name].abs().max().item() <= (1 + _WEIGHT_TOLERANCE) * peak
+        # A tensor-parallel rank's slice may not contain the largest value, so it has no lower bound.
+        min_ratio = 0 if (self._config.parallel.num_shard or 1) > 1 else 1 - _WEIGHT_TOLERANCE
+        mismatches = sum(
+            not min_ratio * peak <= weights[name].abs().max().item() <= (1 + _WEIGHT_TOLERANCE) * peak
             for name, peak in peaks.items()
         )
-        if 2 * strays > len(peaks):
-            cause = f"{measured.path} was measured on other weights ({strays} of {len(peaks)} layers differ)"
+        if 2 * mismatches > len(peaks):
+            cause = (
+                f"{measured.path} was measured on other weights ({mismatches} of {len(peaks)} layers differ)"
+            )
             raise unfit(self._config, UnfitError(cause))
 
 
 class IncMeasurer(Measurer):
+    """Collects INC's calibration statistics while the unquantized model runs."""
+
     def __init__(self, quant_config: QuantConfig, linears: tuple[str, ...], dtype: str) -> None:
         self._linears = linears
         self._stats_path = quant_config.stats_path
-        # How scales are made from the statistics has no part in measuring them.
+        # The scale method does not affect the statistics, so the default options are used.
         self._options = _options(QuantConfig(), "MEASURE", dtype)
         self._inc = _import_inc()
         _require_writable(statistics.file_for_one_card(self._stats_path).parent)
@@ -96,20 +107,20 @@ class IncMeasurer(Measurer):
         return name in self._linears
 
     def finish(self, model: nn.Module) -> None:
-        with _explained():
+        with _translate_inc_errors():
             self._inc.prepare(model, _write_config(self._inc, self._options, self._folder.name))
         self._model = model
         self._children = [(module, dict(module.named_children())) for module in model.modules()]
 
     def save(self) -> str:
-        # INC names what it measured by walking the model, whose layers have been taken out to be run.
+        # INC finds the layers' names by walking the model, so put back the layers that the runner took out.
         for module, children in self._children:
             for name, child in children.items():
                 module.add_module(name, child)
         with self._folder as folder:
-            with _explained():
+            with _translate_inc_errors():
                 self._inc.finalize_calibration(self._model)
-            # INC does not report a file that it failed to write.
+            # INC does not report a failed write, so read the file back.
             try:
                 measured = statistics.read(statistics.find(_stats_path(folder)))
                 statistics.check_covers(measured, list(self._linears), [])
@@ -118,14 +129,15 @@ class IncMeasurer(Measurer):
             self._publish(_stats_path(folder))
         return str(statistics.file_for_one_card(self._stats_path))
 
-    def _publish(self, private_path: str) -> None:
+    def _publish(self, temporary_path: str) -> None:
+        """Copies the statistics to the user's folder, and keeps any earlier files as backups."""
         for ending in (".npz", ".json", "_mod_list.json"):
             target = statistics.file_for_one_card(self._stats_path, ending)
             if target.exists():
                 # Earlier files may have entries that only optimum-habana can measure.
-                kept = target.with_name(f"{target.name}.{time.strftime('%Y%m%d-%H%M%S')}.bak")
-                logger.info("The earlier %s is kept as %s.", target.name, target.rename(kept).name)
-            shutil.copyfile(statistics.file_for_one_card(private_path, ending), target)
+                backup = target.with_name(f"{target.name}.{time.strftime('%Y%m%d-%H%M%S')}.bak")
+                logger.info("The earlier %s is kept as %s.", target.name, target.rename(backup).name)
+            shutil.copyfile(statistics.file_for_one_card(temporary_path, ending), target)
 
 
 def _import_inc() -> Any:
@@ -144,7 +156,7 @@ def _options(quant_config: QuantConfig, mode: str, dtype: str) -> dict[str, Any]
         "observer": "maxabs",
         "hp_dtype": _DTYPES[dtype],
         "allowlist": {"types": ["Linear"], "names": []},
-        "seperate_measure_files": False,  # INC's spelling; no rank in the files' names
+        "seperate_measure_files": False,  # INC's spelling; keeps the rank out of file names
     }
 
 
@@ -166,12 +178,13 @@ def _require_writable(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _translate_inc_errors() -> Iterator[None]:
+    """Turns any exception from INC into a StartupError that suggests a fix."""
     try:
         yield
     except Exception as error:
         logger.debug("Intel Neural Compressor failed.", exc_info=True)
         raise StartupError(
             f"Intel Neural Compressor failed ({type(error).__name__}: {error}). Check QUANT_CONFIG, and that "
-            "its release suits the Gaudi software, or give --quantize fp8 in its place."
+            "its release matches the Gaudi software, or give --quantize fp8 in its place."
         ) from error

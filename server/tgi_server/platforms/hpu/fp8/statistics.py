@@ -1,7 +1,8 @@
-"""INC's files of statistics: for each module's name, the largest magnitude of its input and of its weight.
+"""Finds, reads and validates INC's calibration statistics.
 
-optimum-habana keeps transformers' names for linear layers, and feeds them the same values, so its entries for
-those apply as they are. Its other entries are for attention modules of its own, and go unused.
+A statistics file maps each module's name to the largest magnitude of its input and of its weight.
+optimum-habana uses transformers' names for linear layers and gives them the same inputs, so its entries for
+them apply unchanged. Its other entries are for its own attention modules, and are ignored.
 """
 
 import glob
@@ -16,39 +17,43 @@ from numpy.lib import format as npy
 
 SUFFIX = "_hooks_maxabs"
 
-_ARRAY_MAKERS = {"_reconstruct", "ndarray", "dtype", "scalar"}
+_ARRAY_CONSTRUCTORS = {"_reconstruct", "ndarray", "dtype", "scalar"}
 _ARRAY_MODULES = {"numpy", "numpy.core.multiarray", "numpy._core.multiarray"}
 
 
 class UnfitError(Exception):
-    """Measuring again is the cure."""
+    """The statistics are missing or do not match the model, so it must be measured again."""
 
 
 class Statistics(NamedTuple):
+    """The largest magnitudes that were measured, by module name."""
+
     path: Path
     input_peaks: dict[str, float]
     weight_peaks: dict[str, float]
 
 
-def file_for_one_card(stats_path: str, ending: str = ".npz") -> Path:
-    return Path(stats_path + SUFFIX + ending).expanduser()
+def file_for_one_card(stats_path: str, suffix: str = ".npz") -> Path:
+    """Returns the path of a statistics file whose name has no rank in it."""
+    return Path(stats_path + SUFFIX + suffix).expanduser()
 
 
-def find(stats_path: str, shard: int = 0, shards: int = 1) -> Path:
-    """A name ends in _RANK_WORLDSIZE if the measuring process had a rank, even as the only one.
+def find(stats_path: str, rank: int = 0, world_size: int = 1) -> Path:
+    """Returns the statistics file for a tensor-parallel rank.
 
-    What one card measured bounds the values of every shard, so it serves any number of them.
+    A file's name ends in _RANK_WORLDSIZE if the measuring process had a rank, even if it was the only one.
+    Statistics from a single card bound the values on every rank, so they serve any tensor-parallel size.
     """
     plain = file_for_one_card(stats_path)
-    endings = [f"_{shard}_{shards}.npz"] * (shards > 1) + [".npz", "_0_1.npz"]
-    for path in (file_for_one_card(stats_path, ending) for ending in endings):
+    suffixes = [f"_{rank}_{world_size}.npz"] * (world_size > 1) + [".npz", "_0_1.npz"]
+    for path in (file_for_one_card(stats_path, suffix) for suffix in suffixes):
         if path.is_file():
             return path
     names = [path.name for path in plain.parent.glob(f"{glob.escape(plain.stem)}_*.npz")]
     if sizes := {match[1] for name in names if (match := re.search(rf"{SUFFIX}_\d+_(\d+)\.npz$", name))}:
         raise UnfitError(
             f"the statistics in {plain.parent} were measured on {' and '.join(sorted(sizes))} cards, "
-            f"and this server runs on {shards if shards > 1 else 'one'}"
+            f"and this server runs on {world_size if world_size > 1 else 'one'}"
         )
     raise UnfitError(f"there are no statistics at {plain.absolute()}")
 
@@ -68,27 +73,30 @@ def read(path: Path) -> Statistics:
 
 
 def check_covers(statistics: Statistics, names: list[str], all_names: list[str]) -> None:
-    """`names` are the layers to quantize, of the model's `all_names`."""
+    """Checks that the statistics are from this model, and have a finite entry for each layer in `names`.
+
+    `all_names` lists all of the model's linear layers.
+    """
     peaks, path = statistics.input_peaks, statistics.path
     if missing := [name for name in names if name not in peaks]:
         raise UnfitError(f"{path} lacks {len(missing)} of {len(names)} linear layers, such as {missing[0]}")
-    # A deeper model's file has all the names of a shallower one's.
-    kinds, own = set(map(_without_numbers, all_names)), set(all_names)
-    if strays := [name for name in peaks if name not in own and _without_numbers(name) in kinds]:
-        raise UnfitError(f"{path} was measured on another model, which has {strays[0]}")
-    if unsound := [name for name in names if not math.isfinite(peaks[name])]:
-        raise UnfitError(f"{path} holds {peaks[unsound[0]]} for {unsound[0]}")
+    # A deeper model's file has all the names of a shallower model, so look for extra layers too.
+    kinds, known = set(map(_without_layer_index, all_names)), set(all_names)
+    if extra := [name for name in peaks if name not in known and _without_layer_index(name) in kinds]:
+        raise UnfitError(f"{path} was measured on another model, which has {extra[0]}")
+    if non_finite := [name for name in names if not math.isfinite(peaks[name])]:
+        raise UnfitError(f"{path} holds {peaks[non_finite[0]]} for {non_finite[0]}")
 
 
-def _without_numbers(name: str) -> str:
+def _without_layer_index(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """The file is a pickle, and INC would run any code in it."""
+    """Unpickles only numpy arrays. The file is a pickle, and INC would run any code that it holds."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module not in _ARRAY_MODULES or name not in _ARRAY_MAKERS:
+        if module not in _ARRAY_MODULES or name not in _ARRAY_CONSTRUCTORS:
             raise pickle.UnpicklingError(f"it holds {module}.{name}, which is not an array")
         return super().find_class(module, name)
 

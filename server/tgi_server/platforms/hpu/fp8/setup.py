@@ -1,4 +1,4 @@
-"""Sets a card up for the FP8 that the settings ask for, or refuses, before any weight loads."""
+"""Prepares a card for the FP8 settings, or rejects them, before any weight is loaded."""
 
 import torch
 from habana_frameworks.torch import core
@@ -8,10 +8,8 @@ from tgi_server.layers.attention import cache_codecs
 from tgi_server.layers.attention.backend import CacheCodec
 from tgi_server.layers.quantizer import Measurer, Quantizer
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
-from tgi_server.platforms.hpu.fp8.cache import Fp8Codec
-from tgi_server.platforms.hpu.fp8.formats import has_fp8, largest_value
 from tgi_server.platforms.hpu.fp8.inc import IncMeasurer, IncQuantizer
-from tgi_server.platforms.hpu.fp8.linear import DynamicQuantizer
+from tgi_server.platforms.hpu.fp8.operators import DynamicQuantizer, Fp8Codec, has_fp8, max_fp8_value
 from tgi_server.platforms.hpu.fp8.quant_config import read_quant_config
 from tgi_server.platforms.hpu.fp8.selection import chosen_linears, refuse, select, with_fp8
 from tgi_server.protocol.errors import ConfigError
@@ -20,6 +18,7 @@ from tgi_server.protocol.errors import ConfigError
 def set_up(
     config: Config, model: ModelSpec, spec: DeviceSpec, card_name: str
 ) -> tuple[DeviceSpec, Quantizer]:
+    """Returns the device spec with the FP8 settings applied, and the quantizer for the weights."""
     if not has_fp8(card_name):
         refuse(config, f"this card, a {card_name}, has no FP8", "use a Gaudi 2 or 3")
     selection = select(config, model)
@@ -33,6 +32,7 @@ def set_up(
 
 
 def make_measurer(path: str, model: ModelSpec, spec: DeviceSpec, card_name: str) -> Measurer:
+    """Returns the calibrator for the `measure` command. `path` is the QUANT_CONFIG file."""
     if not has_fp8(card_name):
         raise ConfigError(f"This card, a {card_name}, has no FP8: measure on a Gaudi 2 or 3.")
     if spec.dtype == "float16":
@@ -46,9 +46,12 @@ def cache_codec(spec: DeviceSpec, card_name: str) -> CacheCodec:
     if not spec.cache_dtype.startswith("float8"):
         return cache_codecs.cache_codec(spec)
     dtype = getattr(torch, spec.cache_dtype)
-    return Fp8Codec(dtype, largest_value(card_name, dtype))
+    return Fp8Codec(dtype, max_fp8_value(card_name, dtype))
 
 
 def _enter_inference_mode() -> None:
-    """The graph compiler's mode for FP8. Older releases have another name for the call."""
+    """Enables the graph compiler's inference mode, which FP8 needs.
+
+    Older releases name the call differently.
+    """
     (getattr(core, "hpu_inference_set_env", None) or core.hpu_set_env)()

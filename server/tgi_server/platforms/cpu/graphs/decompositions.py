@@ -1,4 +1,7 @@
-"""Operators in terms of the few that the replay has. One that returns NotImplemented is left to torch."""
+"""Decomposes torch operators into the few that the replay implements.
+
+A decomposition that returns NotImplemented leaves its operator to run in torch.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -44,7 +47,7 @@ def _layer_norm(
     return scaled if bias is None else scaled + bias, mean, factor
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.neg.default: lambda values: values * -1,
     aten.silu.default: lambda values: values * values.sigmoid(),
     aten.tanh.default: lambda values: (values * 2).sigmoid() * 2 - 1,
