@@ -1,4 +1,4 @@
-"""The report on a made-up checkout, which has a little of each kind."""
+"""Tests of the TGI report, on a small synthetic checkout with a few items of each kind."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tgi_rebase.errors import RebaseError
+from tgi_rebase import RebaseError
 from tgi_rebase.tgi import report
 from tgi_rebase.tgi.waivers import WAIVERS, waiver
 from tgi_server import protocol
@@ -56,7 +56,7 @@ PROTO = "proto/v3/generate.proto"
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """It is on record, and saved as on Windows."""
+    """Returns a checkout that is already recorded. Its files have a byte-order mark and CRLF line ends."""
     files = {
         "router/src/server.rs": ROUTER,
         "backends/v3/src/queue.rs": 'metrics::gauge!("tgi_queue_size").set(0.0);',
@@ -194,7 +194,7 @@ def test_a_change_is_listed_and_fails_unless_it_is_supported_or_waived(
     assert passes == (status != "UNSUPPORTED") == (report.RECORD.read_text() != record)
 
 
-def test_a_source_that_cannot_be_read_never_passes_for_an_empty_report(checkout):
+def test_an_unreadable_source_is_an_error_and_not_an_empty_report(checkout):
     (checkout / "router/src/server.rs").write_text("fn main() {}")
     with pytest.raises(RebaseError, match="routes finds nothing"):
         report.read_interface(checkout)

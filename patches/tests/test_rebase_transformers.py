@@ -1,4 +1,4 @@
-"""The four verdicts, and what a launch does with each, on edited copies of the installed transformers."""
+"""Tests of the audit's four verdicts and of startup's reaction, on edited copies of transformers."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from tgi_patches.fingerprint import installed_release, read_records
-from tgi_rebase.errors import RebaseError
+from tgi_rebase import RebaseError
 from tgi_rebase.patch_queue.rebase import describe, refreshed, requirement, run_audit
 
 STOCK = Path(transformers.__file__).parent
@@ -107,9 +107,9 @@ def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_
     _, llama, mistral, mixtral = run.stdout.decode().split("Family ")[:4]
     assert "patch fused_rope was probed: still needed, and equal to the original. It is applied." in llama
     assert "Patch fused_rope is applied" in llama
-    assert re.search("patch fused_rms_norm was probed: it moves mistral's logits .* It is left out", mistral)
+    assert re.search("patch fused_rms_norm was probed: it changes mistral's logits .* It is skipped", mistral)
     assert "Patch fused_rms_norm is applied" not in mistral
-    assert re.search(f"PatchError: .* patch {EXPERTS} was probed: it moves .*Install transformers", mixtral)
+    assert re.search(f"PatchError: .* patch {EXPERTS} was probed: it changes .*Install transformers", mixtral)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,6 @@ def test_a_release_may_be_named_in_part(wanted, text):
     assert requirement(wanted) == f"transformers{text}"
 
 
-def test_anything_else_is_refused():
+def test_a_malformed_release_is_rejected():
     with pytest.raises(RebaseError, match="give a release"):
         requirement("5; --pre")

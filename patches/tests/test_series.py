@@ -7,7 +7,7 @@ from references import Reference
 from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_patches.fingerprint import fingerprint, installed_release, is_recorded, read_records
 from tgi_patches.patch import Setting
-from tgi_patches.probe import _PLAIN_OPERATORS, Outcome, probe
+from tgi_patches.probe import _PLAIN_OPERATORS, ProbeResult, probe
 from tgi_patches.series import apply_series, read_series
 from tgi_server.protocol.messages import Request
 
@@ -27,7 +27,7 @@ def long_rope(trained):
 
 @pytest.mark.parametrize("name", SERIES)
 def test_each_patch_is_needed_takes_effect_and_equals_the_original(name):
-    assert probe(SERIES[name]) == Outcome(is_needed=True, fault=None)
+    assert probe(SERIES[name]) == ProbeResult(is_needed=True, failure=None)
     assert installed_release() not in read_records() or all(map(is_recorded, SERIES[name].targets))
 
 
@@ -43,10 +43,11 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
         assert repr(model) != layout
     finally:
         edits.undo()
-    assert (torch.equal(model(batch).logits, stock), repr(model)) == (True, layout)
-    own = [name for name in SERIES if name not in ("plain_linears", "real_rope")]  # those are other families'
-    assert all(SERIES[name].is_needed(model) for name in own)
-    assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == own
+    assert torch.equal(model(batch).logits, stock)
+    assert repr(model) == layout
+    applied = [name for name in SERIES if name not in ("plain_linears", "real_rope")]  # for other families
+    assert all(SERIES[name].is_needed(model) for name in applied)
+    assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == applied
 
 
 @pytest.mark.parity
@@ -62,7 +63,7 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
     ],
     ids=["dynamic", "short LongRoPE", "long LongRoPE", "mixtral", "qwen2_moe", "qwen3_moe"],
 )
-def test_a_crowd_on_a_patched_model_equals_transformers(tmp_path, caplog, family, overrides, lengths):
+def test_a_batch_on_a_patched_model_equals_transformers(tmp_path, caplog, family, overrides, lengths):
     if family == "qwen2_moe" and "listed_experts" in SERIES:
         pytest.skip("needs transformers 5")
     folder = save_model(tmp_path, family, **overrides)
@@ -76,8 +77,8 @@ def test_a_crowd_on_a_patched_model_equals_transformers(tmp_path, caplog, family
     ):
         answer = token_ids(outputs)
         assert answer == stock.greedy_choices(request.prompt_ids, answer)
-        wanted = stock.logprobs([*request.prompt_ids, *answer])[-len(answer) :]
-        assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=1e-3)
+        expected = stock.logprobs([*request.prompt_ids, *answer])[-len(answer) :]
+        assert [output.token.logprob for output in outputs] == pytest.approx(expected, abs=1e-3)
     assert caplog.text.count("long factors apply to every request") == (lengths[0] == 33)
 
 
@@ -98,7 +99,7 @@ SOURCE = "def f(a, b=1):\n    return g(a) + b\n"
         (f"@wrapped\n{SOURCE}", False),
     ],
 )
-def test_a_fingerprint_follows_meaning_and_not_layout(other, is_same):
+def test_a_fingerprint_depends_on_the_code_and_not_its_layout(other, is_same):
     assert (fingerprint(other) == fingerprint(SOURCE)) == is_same
 
 

@@ -1,1 +1,1 @@
-"""Run-time patches to transformers: what a static, fast step needs it to do differently."""
+"""Run-time patches that make stock transformers models run on static shapes, and faster."""

@@ -1,4 +1,4 @@
-"""What the two patches for experts share."""
+"""The routing code and the probe examples that the two mixture-of-experts (MoE) patches share."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tgi_patches.patch import Example, Setting
 
-# Each family, and how the names of its classes start.
+# This maps each MoE family to the prefix of its class names.
 FAMILIES = {
     "mixtral": "Mixtral",
     "qwen2_moe": "Qwen2Moe",
@@ -16,9 +16,9 @@ FAMILIES = {
     "deepseek_v2": "DeepseekV2",
     "deepseek_v3": "DeepseekV3",
 }
-# An expert's gate, up and down layers, as checkpoints and transformers 4 name them.
-_STORED_LAYERS = {"mixtral": ("w1", "w3", "w2")}
-_USUAL_LAYERS = ("gate_proj", "up_proj", "down_proj")
+# These are the names of an expert's gate, up and down projections in checkpoints and in transformers 4.
+_LAYER_NAMES = {"mixtral": ("w1", "w3", "w2")}
+_DEFAULT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj")
 _QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 DEEPSEEK = {
     "num_key_value_heads": 2,
@@ -39,32 +39,38 @@ EXAMPLES = (
 )
 
 
-class Mixer:
-    """`chosen` and `weights` are [tokens, experts for each]."""
+class ExpertDispatcher:
+    """Runs the experts on static shapes, and sums their outputs by routing weight.
+
+    It uses the device's fused operator where that applies. `expert_ids` and `weights` are [tokens, top_k].
+    """
 
     def __init__(self, model: Any, setting: Setting) -> None:
-        self.layer_names = _STORED_LAYERS.get(model.config.model_type, _USUAL_LAYERS)
+        self.layer_names = _LAYER_NAMES.get(model.config.model_type, _DEFAULT_LAYER_NAMES)
         self._fused = setting.operators and setting.operators.experts
         self._activation = model.config.hidden_act
 
     def __call__(
-        self, experts: Iterable[nn.Module], hidden: Tensor, chosen: Tensor, weights: Tensor
+        self, experts: Iterable[nn.Module], hidden: Tensor, expert_ids: Tensor, weights: Tensor
     ) -> Tensor:
         if self._fused:
             gate, _, down = self.layer_names
             layers = [(getattr(expert, gate), getattr(expert, down)) for expert in experts]
-            if (output := self._fused(layers, hidden, chosen, weights, self._activation)) is not None:
+            if (output := self._fused(layers, hidden, expert_ids, weights, self._activation)) is not None:
                 return output
-        return _mix_densely(experts, hidden, chosen, weights)
+        return _run_all_experts(experts, hidden, expert_ids, weights)
 
 
-def _mix_densely(experts: Iterable[nn.Module], hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Every expert runs on every token."""
+def _run_all_experts(
+    experts: Iterable[nn.Module], hidden: Tensor, expert_ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Runs every expert on every token, and masks out the experts that were not selected."""
     total = torch.zeros_like(hidden)
     for index, expert in enumerate(experts):
-        is_chosen = chosen == index
-        weight = (weights * is_chosen).sum(-1, keepdim=True)
-        # Not times zero: an expert may overflow on a token that it was never trained for.
-        share = torch.where(is_chosen.any(-1, keepdim=True), expert(hidden) * weight, 0)
-        total = total + share.to(total.dtype)
+        is_selected = expert_ids == index
+        weight = (weights * is_selected).sum(-1, keepdim=True)
+        # Multiplying by zero is not enough, because an expert may overflow on a token that is not routed to
+        # it.
+        contribution = torch.where(is_selected.any(-1, keepdim=True), expert(hidden) * weight, 0)
+        total = total + contribution.to(total.dtype)
     return total

@@ -1,4 +1,8 @@
-"""A target's code, and a digest of it that comments, docstrings, annotations and layout do not change."""
+"""Fingerprints the transformers code that patches depend on, to detect when a release changes it.
+
+A fingerprint is a digest of the syntax tree, so comments, docstrings, annotations and layout do not affect
+it.
+"""
 
 import ast
 import hashlib
@@ -12,9 +16,9 @@ from pathlib import Path
 from tgi_patches.patch import Target
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef)
-_NO_EFFECT = ("annotation", "ctx", "kind", "returns", "type_comment")
+_IGNORED_FIELDS = ("annotation", "ctx", "kind", "returns", "type_comment")
 
-# By release of transformers, and then by target.
+# The recorded fingerprints, by transformers release and then by target.
 Records = dict[str, dict[str, str]]
 
 
@@ -28,13 +32,16 @@ def read_records() -> Records:
 
 
 def is_recorded(target: Target) -> bool:
-    """Whether some accepted release, whatever its number, has this very code."""
+    """Returns whether the installed code of a target matches its fingerprint in any recorded release."""
     digest = fingerprint(source_of(target))
     return digest is not None and any(each.get(str(target)) == digest for each in read_records().values())
 
 
 def source_of(target: Target, packages: Path | None = None) -> str | None:
-    """From the file, since a decorator or a patch may have replaced the object. None if it is gone."""
+    """Returns a target's source code, or None if the target does not exist.
+
+    It reads the file, because a decorator or a patch may have replaced the imported object.
+    """
     path = (packages or _installed_packages()).joinpath(*target.module.split(".")).with_suffix(".py")
     if not path.is_file():
         return None
@@ -53,20 +60,21 @@ def source_of(target: Target, packages: Path | None = None) -> str | None:
 def fingerprint(source: str | None) -> str | None:
     if source is None:
         return None
-    # Within a block, a method parses as it is, whatever the indentation of its strings and comments.
+    # Wrapping a method in a block lets it parse without dedenting, which its strings and comments could
+    # defeat.
     tree = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source)
     definition = next(node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS))
-    return hashlib.sha256(repr(_meaning(definition)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(_canonical(definition)).encode()).hexdigest()[:16]
 
 
-def _meaning(value: object) -> object:
-    """Not ast.dump, whose text differs between releases of Python."""
+def _canonical(value: object) -> object:
+    """Returns a canonical form of a syntax tree. `ast.dump` is unsuitable, as it varies between Pythons."""
     if isinstance(value, list):
-        return [_meaning(item) for item in value if not _is_bare_string(item)]
+        return [_canonical(item) for item in value if not _is_bare_string(item)]
     if not isinstance(value, ast.AST):
         return value
-    fields = sorted(field for field in ast.iter_fields(value) if field[0] not in _NO_EFFECT)
-    return type(value).__name__, [(name, _meaning(item)) for name, item in fields if item not in (None, [])]
+    fields = sorted(field for field in ast.iter_fields(value) if field[0] not in _IGNORED_FIELDS)
+    return type(value).__name__, [(name, _canonical(item)) for name, item in fields if item not in (None, [])]
 
 
 def _is_bare_string(node: object) -> bool:

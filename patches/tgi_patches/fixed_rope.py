@@ -1,4 +1,4 @@
-"""Dynamic RoPE and LongRoPE, with the frequencies of the served context in every step."""
+"""Fixes the frequencies of dynamic RoPE and LongRoPE to those of the served context length."""
 
 import logging
 from typing import Any
@@ -19,16 +19,16 @@ _LONG = {
 
 
 def _find(model: Any, setting: Setting) -> list[nn.Module]:
-    def branches(kind: object) -> bool:
+    def depends_on_length(kind: object) -> bool:
         return any(word in str(kind) for word in ("dynamic", "longrope"))
 
-    return [part for part in model.modules() if branches(getattr(part, "rope_type", ""))]
+    return [module for module in model.modules() if depends_on_length(getattr(module, "rope_type", ""))]
 
 
 def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
     if not isinstance(rotary.rope_type, str):
-        raise NotImplementedError("its layers differ in their RoPE, and one kind depends on the length")
-    # Dynamic RoPE changes nothing within the model's positions, and the plan never goes beyond them.
+        raise NotImplementedError("its layers use different RoPE types, and one depends on the length")
+    # Dynamic RoPE has no effect within the model's trained length, which the server never exceeds.
     if rotary.rope_type == "longrope":
         compute = ROPE_INIT_FUNCTIONS["longrope"]
         short, served = (compute(rotary.config, "cpu", seq_len=n)[0] for n in (1, setting.context_tokens))
@@ -42,7 +42,7 @@ def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
 
 
 def _is_needed(model: Any) -> bool:
-    """Whether a far position in the same call changes the angles of a near one."""
+    """Returns whether a distant position in the same call changes the angles of a nearby one."""
     rotary, hidden = model.base_model.rotary_emb, torch.zeros(1)
     near, far = (rotary(hidden, torch.tensor([[3, other]]))[0][0, 0] for other in (4, 1000))
     return not torch.equal(near, far)
@@ -52,7 +52,7 @@ PATCH = Patch(
     targets=(Target("transformers.modeling_rope_utils", "dynamic_rope_update"),),
     reason="stock RoPE takes its frequencies from a call's last position, which may be another request's",
     releases=">=4.55",
-    can_go_when="a token's angles depend on its own position alone",
+    remove_when="a token's angles depend on its own position alone",
     find=_find,
     apply=_apply,
     examples=(Example("llama", _DYNAMIC, 64), Example("phi3", _LONG, 16), Example("phi3", _LONG, 17)),

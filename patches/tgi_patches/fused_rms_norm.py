@@ -1,10 +1,10 @@
-"""RMSNorm as one fused operator."""
+"""Replaces RMSNorm with the device's fused operator."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target, parts_named
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
@@ -12,8 +12,8 @@ _TARGETS = tuple(Target.of(family, f"{family.title()}RMSNorm.forward") for famil
 
 
 def _find(model: Any, setting: Setting) -> list[nn.Module]:
-    """One norm stands for its class."""
-    return parts_named(model, _TARGETS)[:1] if setting.operators else []
+    """Returns at most one norm, because the patch replaces a method of its class."""
+    return find_target_modules(model, _TARGETS)[:1] if setting.operators else []
 
 
 def _apply(model: Any, norm: Any, setting: Setting, edits: Edits) -> None:
@@ -28,13 +28,13 @@ def _apply(model: Any, norm: Any, setting: Setting, edits: Edits) -> None:
 
 PATCH = Patch(
     targets=_TARGETS,
-    reason="the stock norm is a chain of small operators, and the card has one for it",
+    reason="the stock norm is a chain of small operators, and the device has a fused one",
     releases=">=4.55",
-    can_go_when="transformers calls torch's rms_norm, which a backend can fuse",
+    remove_when="transformers calls torch's rms_norm, which a backend can fuse",
     find=_find,
     apply=_apply,
-    # A large epsilon, so that a change in its use shows.
+    # A large epsilon makes any change in how it is used visible in the logits.
     examples=tuple(Example(family, {"rms_norm_eps": 0.01}) for family in _FAMILIES),
     is_needed=lambda model: not functions_called(model)["rms_norm"],
-    only_for_speed=True,
+    is_optimization=True,
 )

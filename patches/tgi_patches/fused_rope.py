@@ -1,4 +1,4 @@
-"""Rotary position embedding as one fused operator."""
+"""Replaces the rotary position embedding with the device's fused operator."""
 
 import sys
 from typing import Any
@@ -14,7 +14,7 @@ _TARGETS = tuple(Target.of(family, name) for family in _FAMILIES for name in (_F
 
 
 def _find(model: Any, setting: Setting) -> list[nn.Module]:
-    return [model] if setting.operators and any(target.bears_on(model) for target in _TARGETS) else []
+    return [model] if setting.operators and any(target.applies_to(model) for target in _TARGETS) else []
 
 
 def _apply(model: Any, _: Any, setting: Setting, edits: Edits) -> None:
@@ -35,12 +35,12 @@ def _apply(model: Any, _: Any, setting: Setting, edits: Edits) -> None:
 
 PATCH = Patch(
     targets=_TARGETS,
-    reason="the stock rotation slices, negates and joins, and the card has one operator for it",
+    reason="the stock rotation is a chain of small operators, and the device has a fused one",
     releases=">=4.55",
-    can_go_when="transformers rotates with one operator of torch's, which a backend can fuse",
+    remove_when="transformers rotates with one operator of torch's, which a backend can fuse",
     find=_find,
     apply=_apply,
     examples=tuple(map(Example, _FAMILIES)),
     is_needed=lambda model: functions_called(model)["neg"] > 0,
-    only_for_speed=True,
+    is_optimization=True,
 )

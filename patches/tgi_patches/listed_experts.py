@@ -1,43 +1,43 @@
-"""Static routing for transformers 4, where a block holds a list of experts and routes by itself."""
+"""Routes MoE tokens on static shapes in transformers 4, where a block holds a list of experts."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, Mixer
-from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
+from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
+from tgi_patches.patch import Edits, Patch, Setting, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
-# In these releases Qwen 2's mixture bypasses the attention interface, and cannot be served at all.
+# In these releases, Qwen2-MoE bypasses the attention interface and cannot be served at all.
 _FAMILIES = ("mixtral", "qwen3_moe")
 _TARGETS = tuple(Target.of(family, f"{FAMILIES[family]}SparseMoeBlock") for family in _FAMILIES)
 
 
 class _StaticBlock(nn.Module):
-    """Takes the place of the stock block's class, and so keeps its layers and their names."""
+    """Replaces the class of a stock MoE block, which therefore keeps its layers and their names."""
 
     def forward(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         rows = hidden_states.flatten(0, 1)
         router_logits = self.gate(rows)
-        weights, chosen = router_logits.softmax(-1, dtype=torch.float32).topk(self.top_k)
+        weights, expert_ids = router_logits.softmax(-1, dtype=torch.float32).topk(self.top_k)
         if getattr(self, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
-        output = self.mix(self.experts, rows, chosen, weights.to(rows.dtype))
+        output = self.dispatch(self.experts, rows, expert_ids, weights.to(rows.dtype))
         return output.view(hidden_states.shape), router_logits
 
 
 def _apply(model: Any, block: Any, setting: Setting, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
-    edits.set(block, "mix", Mixer(model, setting))
+    edits.set(block, "mix", ExpertDispatcher(model, setting))
 
 
 PATCH = Patch(
     targets=_TARGETS,
     reason="stock routing gathers each expert's tokens, so its shapes depend on the data",
     releases=">=4.55,<5.0.0.dev0",
-    can_go_when="transformers 4 is no longer supported",
-    find=lambda model, _: parts_named(model, _TARGETS),
+    remove_when="transformers 4 is no longer supported",
+    find=lambda model, _: find_target_modules(model, _TARGETS),
     apply=_apply,
     examples=tuple(example for example in EXAMPLES if example.family in _FAMILIES),
     is_needed=lambda model: functions_called(model)["nonzero"] > 0,

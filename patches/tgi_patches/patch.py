@@ -1,4 +1,4 @@
-"""What a patch states about itself, and what it is given."""
+"""Defines a patch: its targets, its probe, and the context in which it is applied."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -9,26 +9,26 @@ from torch import Tensor, nn
 
 
 class FusedOperators(NamedTuple):
-    """A device's own operators, so that no patch names a device."""
+    """The fused operators that a device supplies, so that patches need not know any device."""
 
-    # (hidden, weight, epsilon)
+    # Takes (hidden, weight, epsilon).
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    # (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]); it rotates halves, as Llama does
+    # Takes (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]), and rotates halves as Llama does.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
-    # (each expert's gate and down layers, hidden, chosen, weights, the activation's name in a config).
-    # None, if it does not take such layers.
+    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name).
+    # Returns None if it does not support those layers.
     experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str], Tensor | None] | None = None
 
 
 class Setting(NamedTuple):
-    """How the model is served."""
+    """What a patch needs to know about the server: the context length and the device's operators."""
 
     context_tokens: int
     operators: FusedOperators | None = None
 
 
 class Target(NamedTuple):
-    """Code that a patch replaces, or whose workings it relies on."""
+    """A function or class of transformers that a patch replaces or relies on."""
 
     module: str
     definition: str  # a function or a class, dotted if it is nested
@@ -40,13 +40,13 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         return f"{self.module.rpartition('.')[2]}.{self.definition}"
 
-    def bears_on(self, model: nn.Module) -> bool:
-        """Shared code does on every model."""
+    def applies_to(self, model: nn.Module) -> bool:
+        """Returns whether the model may use this code. Code outside `models/` applies to every model."""
         return ".models." not in self.module or self.module == type(model).__module__
 
 
 class Example(NamedTuple):
-    """A small model for the probe."""
+    """A small random model on which a patch is probed."""
 
     family: str
     config: Mapping[str, Any] = {}
@@ -54,39 +54,45 @@ class Example(NamedTuple):
 
 
 class Edits:
-    """Assignments that can be taken back."""
+    """Sets attributes and remembers their old values, so that a patch can be undone."""
 
     def __init__(self) -> None:
-        self._reversals = contextlib.ExitStack()
+        self._undo_stack = contextlib.ExitStack()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         if hasattr(owner, name):
-            self._reversals.callback(setattr, owner, name, getattr(owner, name))
+            self._undo_stack.callback(setattr, owner, name, getattr(owner, name))
         else:
-            self._reversals.callback(delattr, owner, name)
+            self._undo_stack.callback(delattr, owner, name)
         setattr(owner, name, value)
 
     def undo(self) -> None:
-        self._reversals.close()
+        self._undo_stack.close()
 
 
 class Patch(NamedTuple):
+    """A run-time patch to transformers. Each patch module defines one, named PATCH."""
+
     targets: tuple[Target, ...]
-    reason: str
-    releases: str  # of transformers. Give an upper bound only once a release makes the patch obsolete
-    can_go_when: str
-    find: Callable[[Any, Setting], list[nn.Module]]  # the parts of a model that it changes
-    apply: Callable[[Any, Any, Setting, Edits], None]  # (model, one such part, ...)
-    # The probe: on each example, `is_needed` holds before the patch and not after, and the logits stay.
+    reason: str  # why the stock code is unsuitable; logged when the patch is applied
+    releases: str  # transformers versions; set an upper bound only once the patch is obsolete
+    remove_when: str  # the condition under which the patch can be deleted
+    find: Callable[[Any, Setting], list[nn.Module]]  # returns the modules that the patch changes
+    apply: Callable[[Any, Any, Setting, Edits], None]  # patches one of those modules
+    # The probe checks on each example that `is_needed` holds before the patch and not after it, and that the
+    # logits do not change.
     examples: tuple[Example, ...]
     is_needed: Callable[[Any], bool]
-    only_for_speed: bool = False  # so a model is served without it, should it no longer fit
+    # if true, a patch that fails its probe is skipped instead of stopping startup
+    is_optimization: bool = False
 
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.releases).contains(release, prereleases=True)
 
 
-def parts_named(model: nn.Module, targets: tuple[Target, ...]) -> list[nn.Module]:
-    """The modules whose class is a target, or has a method that is."""
+def find_target_modules(model: nn.Module, targets: tuple[Target, ...]) -> list[nn.Module]:
+    """Returns the modules whose class is a target or has a method that is a target."""
     classes = {(target.module, target.definition.partition(".")[0]) for target in targets}
-    return [part for part in model.modules() if (type(part).__module__, type(part).__name__) in classes]
+    return [
+        module for module in model.modules() if (type(module).__module__, type(module).__name__) in classes
+    ]

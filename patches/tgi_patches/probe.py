@@ -1,4 +1,4 @@
-"""Tries a patch on small random models, on the CPU: are the logits the same, and is it still needed?"""
+"""Probes a patch on small random models on the CPU: is it still needed, and does it preserve the logits?"""
 
 import copy
 import logging
@@ -28,63 +28,67 @@ _SIZES: dict[str, Any] = {
 }
 
 
-class Outcome(NamedTuple):
+class ProbeResult(NamedTuple):
+    """The result of probing a patch."""
+
     is_needed: bool
-    fault: str | None  # why the patched code cannot stand for the original
+    failure: str | None  # why the patched model does not match the original, if it does not
 
     def __str__(self) -> str:
         if not self.is_needed:
-            return "the need is gone"
-        return self.fault or "still needed, and equal to the original"
+            return "not needed with this release"
+        return self.failure or "still needed, and equal to the original"
 
 
-def probe(patch: Patch, family: str | None = None) -> Outcome:
-    """With `family`, on that family's examples alone, if there are some."""
+def probe(patch: Patch, family: str | None = None) -> ProbeResult:
+    """Probes a patch on its examples. With `family`, it uses only that family's, if there are any."""
     examples = [each for each in patch.examples if each.family == family] or patch.examples
-    # What is logged of an example would be taken to be about the user's model.
-    silenced = logging.root.manager.disable
+    # Logging is disabled, because users would take messages about an example to be about their model.
+    previous_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        outcomes = [_try(patch, example) for example in examples]
+        outcomes = [_probe_example(patch, example) for example in examples]
     finally:
-        logging.disable(silenced)
+        logging.disable(previous_level)
     needed = [outcome for outcome in outcomes if outcome.is_needed]
-    return Outcome(bool(needed), next(filter(None, (outcome.fault for outcome in outcomes)), None))
+    return ProbeResult(bool(needed), next(filter(None, (outcome.failure for outcome in outcomes)), None))
 
 
 def functions_called(model: Any) -> Counter[str]:
-    """The torch functions of one forward pass, for a patch's `is_needed`."""
+    """Counts the torch functions that one forward pass calls, for use in a patch's `is_needed`."""
     calls: Counter[str] = Counter()
 
-    class Watch(TorchFunctionMode):
+    class CallCounter(TorchFunctionMode):
         def __torch_function__(
             self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             calls[getattr(function, "__name__", "")] += 1
             return function(*args, **(kwargs or {}))
 
-    with Watch():
+    with CallCounter():
         _logits(model, 4)
     return calls
 
 
-def _try(patch: Patch, example: Example) -> Outcome:
+def _probe_example(patch: Patch, example: Example) -> ProbeResult:
     edits, setting = Edits(), Setting(example.context_tokens, _PLAIN_OPERATORS)
     is_needed = True
     try:
-        # Two models, as running one can change it: stock RoPE keeps the frequencies of its last call.
+        # Use two models, because running one can change it: stock RoPE keeps its last call's frequencies.
         stock, model = _build(example), _build(example)
-        wanted = _logits(stock, example.context_tokens)
+        expected = _logits(stock, example.context_tokens)
         is_needed = patch.is_needed(stock)
-        for part in patch.find(model, setting):
-            patch.apply(model, part, setting, edits)
-        error = (_logits(model, example.context_tokens) - wanted).abs().max().item()
+        for module in patch.find(model, setting):
+            patch.apply(model, module, setting, edits)
+        error = (_logits(model, example.context_tokens) - expected).abs().max().item()
         if not error <= _TOLERANCE:
-            return Outcome(is_needed, f"it moves {example.family}'s logits by {error:.2g}")
-        return Outcome(is_needed, f"it has no effect on {example.family}" if patch.is_needed(model) else None)
+            return ProbeResult(is_needed, f"it changes {example.family}'s logits by {error:.2g}")
+        return ProbeResult(
+            is_needed, f"it has no effect on {example.family}" if patch.is_needed(model) else None
+        )
     except Exception as error:  # an unknown release can fail in any way
         cause = str(error).partition("\n")[0]
-        return Outcome(is_needed, f"it fails on {example.family} ({type(error).__name__}: {cause})")
+        return ProbeResult(is_needed, f"it fails on {example.family} ({type(error).__name__}: {cause})")
     finally:
         edits.undo()
 

@@ -1,4 +1,4 @@
-"""DeepSeek 2's rotary embedding, without complex numbers."""
+"""Computes DeepSeek-V2's rotary embedding without complex numbers."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tgi_patches.experts import DEEPSEEK
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target, parts_named
+from tgi_patches.patch import Edits, Example, Patch, Setting, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 _FUNCTION = "apply_rotary_emb"
@@ -21,7 +21,11 @@ class _RealRotary(nn.Module):
 
 
 def _rotate_both(query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, ...]:
-    """Neighbours are pairs. Their results come apart, alike in both, which no dot product can tell."""
+    """Rotates adjacent pairs of channels.
+
+    The result has all real parts first and then all imaginary parts. The query and the key are permuted
+    alike, so their dot product is unchanged.
+    """
     cos, sin = angles.chunk(2, -1)
 
     def rotate(heads: Tensor) -> Tensor:
@@ -37,7 +41,7 @@ def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
     stock = getattr(vars(module)[_FUNCTION], "stock", vars(module)[_FUNCTION])
 
     def rotate(query: Tensor, key: Tensor, angles: Tensor) -> Any:
-        """The process may have a stock model too."""
+        """Keeps the stock function for complex angles, as the process may also hold an unpatched model."""
         return (stock if angles.is_complex() else _rotate_both)(query, key, angles)
 
     vars(rotate)["stock"] = stock
@@ -46,10 +50,10 @@ def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
 
 PATCH = Patch(
     targets=_TARGETS,
-    reason="the stock rotation multiplies complex numbers, which a card does not have",
+    reason="the stock rotation multiplies complex numbers, which Gaudi does not support",
     releases=">=5.0.0.dev0",
-    can_go_when="DeepSeek 2 rotates with a cosine and a sine, as DeepSeek 3 does",
-    find=lambda model, _: parts_named(model, _TARGETS),
+    remove_when="DeepSeek 2 rotates with a cosine and a sine, as DeepSeek 3 does",
+    find=lambda model, _: find_target_modules(model, _TARGETS),
     apply=_apply,
     examples=(Example("deepseek_v2", DEEPSEEK),),
     is_needed=lambda model: functions_called(model)["polar"] > 0,

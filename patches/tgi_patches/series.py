@@ -1,4 +1,4 @@
-"""Applies the patches in the order of the series file, reversibly."""
+"""Applies the patches to a model, in the order of the `series` file."""
 
 import importlib
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class PatchError(Exception):
-    """The model needs a patch that does not fit the installed transformers."""
+    """The model needs a patch that does not work with the installed transformers."""
 
 
 @cache
@@ -25,14 +25,17 @@ def read_series() -> dict[str, Patch]:
 
 
 def apply_series(model: Any, setting: Setting, *, log_level: int = logging.INFO) -> Edits:
-    """The model needs no weights yet. Fused operators are set for its whole family, in this process."""
+    """Applies every patch that concerns the model, and returns the edits so that they can be undone.
+
+    The model does not need weights yet. Fused operators are patched in for its whole family, in this process.
+    """
     edits = Edits()
     try:
         for name, patch in read_series().items():
-            parts = patch.find(model, setting) if patch.covers(installed_release()) else []
-            if parts and _fits(name, patch, model):
-                for part in parts:
-                    patch.apply(model, part, setting, edits)
+            modules = patch.find(model, setting) if patch.covers(installed_release()) else []
+            if modules and _should_apply(name, patch, model):
+                for module in modules:
+                    patch.apply(model, module, setting, edits)
                 logger.log(log_level, "Patch %s is applied: %s.", name, patch.reason)
     except BaseException:
         edits.undo()
@@ -40,8 +43,11 @@ def apply_series(model: Any, setting: Setting, *, log_level: int = logging.INFO)
     return edits
 
 
-def _fits(name: str, patch: Patch, model: Any) -> bool:
-    drifted = [str(target) for target in patch.targets if target.bears_on(model) and not is_recorded(target)]
+def _should_apply(name: str, patch: Patch, model: Any) -> bool:
+    """Returns whether to apply a patch: either its targets are unchanged, or it passes its probe."""
+    drifted = [
+        str(target) for target in patch.targets if target.applies_to(model) and not is_recorded(target)
+    ]
     return not drifted or _passes_probe(name, model.config.model_type, ", ".join(drifted))
 
 
@@ -52,8 +58,8 @@ def _passes_probe(name: str, family: str, drifted: str) -> bool:
     finding = (
         f"transformers {installed_release()} has changed {drifted}, so patch {name} was probed: {outcome}"
     )
-    if outcome.is_needed and outcome.fault and not patch.only_for_speed:
+    if outcome.is_needed and outcome.failure and not patch.is_optimization:
         raise PatchError(f"{finding}. Install transformers {' or '.join(read_records())}")
-    fits = outcome.is_needed and not outcome.fault
-    logger.warning("%s. It is %s.", finding, "applied" if fits else "left out")
-    return fits
+    should_apply = outcome.is_needed and not outcome.failure
+    logger.warning("%s. It is %s.", finding, "applied" if should_apply else "skipped")
+    return should_apply

@@ -1,18 +1,20 @@
-"""Static routing for transformers 5, whose experts are slices of two tensors."""
+"""Routes MoE tokens on static shapes in transformers 5, whose experts are slices of two stacked tensors."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, Mixer
-from tgi_patches.patch import Edits, Patch, Setting, Target, parts_named
+from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
+from tgi_patches.patch import Edits, Patch, Setting, Target, find_target_modules
 
 _TARGETS = tuple(Target.of(family, f"{prefix}Experts") for family, prefix in FAMILIES.items())
-# Checkpoints store each expert apart, as transformers 4 held them.
-_STORED_BLOCKS = {"mixtral": (".mlp.", ".block_sparse_moe.")}
+# Checkpoints use transformers 4's names, which differ for these families.
+_CHECKPOINT_NAMES = {"mixtral": (".mlp.", ".block_sparse_moe.")}
 
 
 class _Expert(nn.Module):
+    """One expert, as three linear layers whose weights are views of the stacked tensors."""
+
     def __init__(self, names: tuple[str, ...], weights: tuple[Tensor, ...], activation: Any) -> None:
         super().__init__()
         self._names, self.activation = names, activation
@@ -27,31 +29,33 @@ class _Expert(nn.Module):
 
 
 class _Experts(nn.ModuleList):
-    mix: Mixer
+    """Replaces the stock module of stacked experts, and has the same signature."""
+
+    dispatch: ExpertDispatcher
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.mix(self, hidden_states, top_k_index, top_k_weights)
+        return self.dispatch(self, hidden_states, top_k_index, top_k_weights)
 
 
 def _apply(model: Any, stack: Any, setting: Setting, edits: Edits) -> None:
-    family, mix = model.config.model_type, Mixer(model, setting)
+    family, dispatch = model.config.model_type, ExpertDispatcher(model, setting)
     experts = _Experts(
-        _Expert(mix.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
+        _Expert(dispatch.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
         for gate_and_up, down in zip(stack.gate_up_proj, stack.down_proj, strict=True)
     )
-    block = next(part for part in model.modules() if getattr(part, "experts", None) is stack)
-    experts.mix = mix
+    block = next(module for module in model.modules() if getattr(module, "experts", None) is stack)
+    experts.dispatch = dispatch
     edits.set(block, "experts", experts)
-    if family in _STORED_BLOCKS:
-        edits.set(model, "stored_spelling", _STORED_BLOCKS[family])
+    if family in _CHECKPOINT_NAMES:
+        edits.set(model, "stored_spelling", _CHECKPOINT_NAMES[family])
 
 
 PATCH = Patch(
     targets=_TARGETS,
-    reason="stock experts are routed by shapes that depend on the data, and are not linear layers to pack",
+    reason="stock routing has data-dependent shapes, and stacked experts cannot be packed as linear layers",
     releases=">=5.0.0.dev0",
-    can_go_when="experts are linear layers again, routed on static shapes",
-    find=lambda model, _: parts_named(model, _TARGETS),
+    remove_when="experts are linear layers again, routed on static shapes",
+    find=lambda model, _: find_target_modules(model, _TARGETS),
     apply=_apply,
     examples=EXAMPLES,
     is_needed=lambda model: any(weight.dim() == 3 for weight in model.parameters()),

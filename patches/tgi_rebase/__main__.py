@@ -1,14 +1,15 @@
-"""`make rebase`. Make's variables arrive in the environment, where no shell can misread them."""
+"""The entry point of `make rebase`. It reads make's variables from the environment, to avoid quoting."""
 
 import sys
 from pathlib import Path
 
 from tgi_benchmark.errors import BenchmarkError
-from tgi_rebase.errors import RebaseError
+from tgi_rebase import RebaseError
 from tgi_server.config import environment
 
 
 def rebase() -> bool:
+    """Runs the rebase that the variables select, and returns whether it passed."""
     variables = environment.variables()
     release, checkout = variables.get("TRANSFORMERS"), variables.get("TGI")
     accept = variables.get("ACCEPT", "0").lower()
@@ -22,7 +23,7 @@ def rebase() -> bool:
         from tgi_rebase.tgi.report import rebase_tgi
 
         return rebase_tgi(Path(checkout).expanduser(), accept=accept == "1")
-    raise RebaseError("Give one of TRANSFORMERS=RELEASE and TGI=PATH, as in make rebase TRANSFORMERS=latest.")
+    raise RebaseError("Give either TRANSFORMERS=RELEASE or TGI=PATH, as in make rebase TRANSFORMERS=latest.")
 
 
 if __name__ == "__main__":

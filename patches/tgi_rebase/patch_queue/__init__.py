@@ -1,1 +1,1 @@
-"""Moves the patch queue to another release of transformers."""
+"""Checks the patch series against another release of transformers, and records that release."""

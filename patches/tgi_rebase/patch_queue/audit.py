@@ -1,4 +1,7 @@
-"""Each patch against the transformers that this Python imports. As a program, it writes that to a file."""
+"""Checks each patch against the installed transformers.
+
+The rebase tool runs this module in a scratch environment, where it writes its result to the given file.
+"""
 
 import sys
 from pathlib import Path
@@ -15,41 +18,45 @@ Verdict = Literal["clean", "drifted", "obsolete", "gone", "not covered"]
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """The verdict on one patch."""
+
     patch: str
     verdict: Verdict
     detail: str
     passes: bool = True
     fingerprints: dict[str, str] = {}  # by target
-    changed: dict[str, str] = {}  # the source of each target that is not on record; empty if it is gone
+    changed: dict[str, str] = {}  # each changed target's source; empty if the target is gone
 
 
 class Audit(msgspec.Struct, frozen=True):
+    """The verdicts on all patches, for one release of transformers."""
+
     release: str
     findings: list[Finding]
 
 
 def audit() -> Audit:
-    return Audit(installed_release(), [_examine(name, patch) for name, patch in read_series().items()])
+    return Audit(installed_release(), [_audit_patch(name, patch) for name, patch in read_series().items()])
 
 
-def _examine(name: str, patch: Patch) -> Finding:
+def _audit_patch(name: str, patch: Patch) -> Finding:
     if not patch.covers(installed_release()):
         return Finding(patch=name, verdict="not covered", detail=f"it is for {patch.releases}")
     sources = {str(target): source_of(target) or "" for target in patch.targets}
     changed = {str(target): sources[str(target)] for target in patch.targets if not is_recorded(target)}
     if gone := [target for target, source in sources.items() if not source]:
-        detail = f"there is no {', '.join(gone)}: retarget the patch, or end its `releases`"
+        detail = f"there is no {', '.join(gone)}: retarget the patch, or bound its `releases`"
         return Finding(patch=name, verdict="gone", detail=detail, passes=False, changed=changed)
     outcome = probe(patch)
     if not outcome.is_needed:
-        detail = f"it can go when {patch.can_go_when}, and that has come: end its `releases`"
+        detail = f"it can be removed now that {patch.remove_when}: set an upper bound in `releases`"
         return Finding(patch=name, verdict="obsolete", detail=detail, changed=changed)
     return Finding(
         patch=name,
-        # A probe can also fail through code that is no target.
-        verdict="drifted" if changed or outcome.fault else "clean",
+        # A probe can also fail because of a change in code that is not a target.
+        verdict="drifted" if changed or outcome.failure else "clean",
         detail=f"probe: {outcome}",
-        passes=outcome.fault is None,
+        passes=outcome.failure is None,
         fingerprints={target: fingerprint(source) or "" for target, source in sources.items()},
         changed=changed,
     )

@@ -1,1 +1,1 @@
-"""Follows TGI by its interface: what a release has, against our record and against what we implement."""
+"""Compares the public interface of a TGI release with the recorded release and with this server's."""

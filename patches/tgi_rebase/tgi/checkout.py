@@ -1,15 +1,27 @@
-"""A TGI source tree, read as text. Nothing in it is built or run."""
+"""Reads a TGI source tree as text, and defines the items that are extracted from it."""
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from tgi_rebase.errors import RebaseError
+from tgi_rebase import RebaseError
+
+
+class Item(NamedTuple):
+    """One element of TGI's interface, such as a route, a flag or a metric."""
+
+    name: str  # starts with the kind of item, as in `flag --port`
+    form: str  # its type, default or signature; a difference counts as a change
+    gap: str | None  # how this server differs, or None if it implements the item in this form
+
 
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*"|\'"\')|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _TESTS = re.compile(r"^#\[cfg\(test\)\]\s*mod \w+ \{.*", re.DOTALL | re.MULTILINE)
 
 
 class Checkout:
+    """A TGI source tree. Nothing in it is built or run."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -22,7 +34,7 @@ class Checkout:
         return _read(self.path(name))
 
     def rust(self, folder: str) -> str:
-        """The folder's code, without comments and tests."""
+        """Returns all Rust code in a folder, without comments and tests."""
         texts = (_TESTS.sub("", _read(path)) for path in sorted(self.path(folder).rglob("*.rs")))
         return "\n".join(_STRING_OR_COMMENT.sub(lambda match: match[1] or "", text) for text in texts)
 

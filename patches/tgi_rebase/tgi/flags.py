@@ -1,12 +1,11 @@
-"""The launcher's flags, their defaults and their choices, from its clap declarations."""
+"""Compares the launcher's flags, defaults and choices, using the clap declarations of TGI's launcher."""
 
 import argparse
 import re
 from collections.abc import Iterator
 
-from tgi_rebase.errors import RebaseError
-from tgi_rebase.tgi.checkout import Checkout
-from tgi_rebase.tgi.item import Item
+from tgi_rebase import RebaseError
+from tgi_rebase.tgi.checkout import Checkout, Item
 from tgi_server.config.arguments import add_flags, read_settings
 from tgi_server.config.config import Config, flag_name
 from tgi_server.config.tgi_options import OTHER_FLAGS
@@ -20,13 +19,13 @@ def read_flags(checkout: Checkout) -> Iterator[Item]:
     code = checkout.rust("launcher/src")
     if (arguments := _body(code, "struct Args")) is None:
         raise RebaseError(
-            f"{checkout.root}/launcher/src has no `struct Args`: teach {__name__} its new form."
+            f"{checkout.root}/launcher/src has no `struct Args`: update {__name__} for the new source."
         )
     for options, name, kind in _FIELD.findall(arguments):
         flag = f"--{_option(options, 'long')}" if _option(options, "long") else flag_name(name)
         default = _option(options, "default_value")
         form = kind if default is None else f"{kind} = {default}"
-        yield Item(f"flag {flag}", form, _gap(flag) or _other_default(flag, default))
+        yield Item(f"flag {flag}", form, _gap(flag) or _default_gap(flag, default))
         for choice in _choices(code, kind):
             yield Item(f"flag {flag} {choice}", "", _gap(flag, choice))
 
@@ -61,7 +60,7 @@ def _gap(flag: str, value: str | None = None) -> str | None:
     return None
 
 
-def _other_default(flag: str, default: str | None) -> str | None:
+def _default_gap(flag: str, default: str | None) -> str | None:
     try:
         is_ours = default is None or _configure(f"{flag}={default}") == _configure()
     except ConfigError:

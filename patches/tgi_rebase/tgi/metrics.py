@@ -1,10 +1,9 @@
-"""Metrics and their label values, from the calls that record them."""
+"""Compares Prometheus metrics and their label values, using the calls in TGI that record them."""
 
 import re
 from collections.abc import Iterator
 
-from tgi_rebase.tgi.checkout import Checkout
-from tgi_rebase.tgi.item import Item
+from tgi_rebase.tgi.checkout import Checkout, Item
 from tgi_server.frontend.metrics import Metrics, RouterState
 
 _RECORDING = re.compile(r'\b(counter|gauge|histogram)!\(\s*"(\w+)"([^)]*)')

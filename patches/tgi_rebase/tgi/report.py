@@ -1,30 +1,31 @@
-"""`make rebase TGI=PATH`."""
+"""Implements `make rebase TGI=PATH`."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tgi_rebase.errors import RebaseError
-from tgi_rebase.tgi.checkout import Checkout
+from tgi_rebase import RebaseError
+from tgi_rebase.tgi.checkout import Checkout, Item
 from tgi_rebase.tgi.fields import read_fields
 from tgi_rebase.tgi.flags import read_flags
-from tgi_rebase.tgi.item import Item
 from tgi_rebase.tgi.metrics import read_metrics
 from tgi_rebase.tgi.routes import read_routes
 from tgi_rebase.tgi.shard import read_shard_protocol
 from tgi_rebase.tgi.waivers import waiver
 
-# The names and forms of the items of the last release that was accepted.
+# This file holds the name and form of every item in the last accepted release.
 RECORD = Path(__file__).with_name("record.json")
 _READERS = (read_routes, read_fields, read_flags, read_metrics, read_shard_protocol)
 
 
 class Line(NamedTuple):
+    """One line of the report."""
+
     change: str  # added, changed, removed or unchanged
     name: str
     detail: str
-    status: str  # supported, waived or UNSUPPORTED; none for a removal, which we never follow
+    status: str  # supported, waived or UNSUPPORTED; empty for a removal, which this server never follows
     reason: str
 
 
@@ -32,9 +33,9 @@ def read_interface(root: Path) -> dict[str, Item]:
     items: dict[str, Item] = {}
     for reader in _READERS:
         found = list(reader(Checkout(root)))
-        # An empty list would pass for a release that we follow in full.
+        # An empty result would be mistaken for a fully supported release.
         if not found:
-            raise RebaseError(f"{reader.__module__} finds nothing in {root}: teach it the source's new form.")
+            raise RebaseError(f"{reader.__module__} finds nothing in {root}: update it for the new source.")
         for item in found:
             if item.name not in items or item.gap:
                 items[item.name] = item
@@ -42,7 +43,7 @@ def read_interface(root: Path) -> dict[str, Item]:
 
 
 def compare(items: Mapping[str, Item], record: Mapping[str, str]) -> list[Line]:
-    """Leaves out what is both unchanged and supported."""
+    """Returns a report line for every item, except those that are both unchanged and supported."""
     lines = []
     for name, (_, form, gap) in sorted(items.items()):
         change = "added" if name not in record else "unchanged" if record[name] == form else "changed"
@@ -57,11 +58,12 @@ def compare(items: Mapping[str, Item], record: Mapping[str, str]) -> list[Line]:
 
 
 def rebase_tgi(root: Path, *, accept: bool) -> bool:
+    """Prints the report for a TGI checkout, and returns whether every item is supported or waived."""
     items = read_interface(root)
     lines = compare(items, json.loads(RECORD.read_bytes()))
     old_waivers = [line for line in lines if (line.change, line.status) == ("unchanged", "waived")]
-    news = [line for line in lines if line not in old_waivers]
-    for title, group in (("Waived, as before", old_waivers), ("Against the recorded release", news)):
+    changes = [line for line in lines if line not in old_waivers]
+    for title, group in (("Waived, as before", old_waivers), ("Against the recorded release", changes)):
         print(f"{title}: {len(group)}")
         for line in group:
             print(_printable(_describe(line)))

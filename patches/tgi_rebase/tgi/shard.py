@@ -1,4 +1,4 @@
-"""RPCs and protobuf field numbers, from the .proto files."""
+"""Compares the shard protocol's RPCs and protobuf field numbers, using TGI's .proto files."""
 
 import subprocess
 import sys
@@ -9,9 +9,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from tgi_rebase.errors import RebaseError
-from tgi_rebase.tgi.checkout import Checkout
-from tgi_rebase.tgi.item import Item
+from tgi_rebase import RebaseError
+from tgi_rebase.tgi.checkout import Checkout, Item
 from tgi_server.protocol import shard_wire
 
 
@@ -20,15 +19,15 @@ def read_shard_protocol(checkout: Checkout) -> Iterator[Item]:
     for file in _parse(checkout.path("proto").absolute()):
         for service in file.services_by_name.values():
             for method in service.methods:
-                own = ours.get(service.full_name, {}).get(method.name)
+                our_version = ours.get(service.full_name, {}).get(method.name)
                 form = f"{method.input_type.name} -> {method.output_type.name}"
                 form += ", streamed" * (method.client_streaming or method.server_streaming)
-                gap = "we lack it" if own is None else "ours is not streamed" if "," in form else None
+                gap = "we lack it" if our_version is None else "ours is not streamed" if "," in form else None
                 yield Item(f"rpc {file.package}.{method.name}", form, gap)
-                for message, own_class in zip(
-                    (method.input_type, method.output_type), own or (), strict=False
+                for message, our_class in zip(
+                    (method.input_type, method.output_type), our_version or (), strict=False
                 ):
-                    yield from _fields(message, own_class.DESCRIPTOR, ())
+                    yield from _fields(message, our_class.DESCRIPTOR, ())
 
 
 def _parse(folder: Path) -> list[Any]:
@@ -53,18 +52,29 @@ def _parse(folder: Path) -> list[Any]:
 
 
 def _fields(message: Any, ours: Any, seen: tuple[str, ...]) -> Iterator[Item]:
-    """Messages are paired by where they travel, since their names do not."""
+    """Compares two messages by field number.
+
+    Messages are paired by position, as names are not on the wire.
+    """
     for field in message.fields:
-        own = ours.fields_by_number.get(field.number)
-        # A new name on an old number may be a new meaning.
-        gap = "we lack it" if own is None else None if _form(own) == _form(field) else f"ours is {_form(own)}"
+        our_version = ours.fields_by_number.get(field.number)
+        # A new name for an existing number may indicate a new meaning, so names are compared too.
+        gap = (
+            "we lack it"
+            if our_version is None
+            else None
+            if _form(our_version) == _form(field)
+            else f"ours is {_form(our_version)}"
+        )
         yield Item(f"proto {message.full_name} #{field.number}", _form(field), gap)
-        if own is None or own.type != field.type:
+        if our_version is None or our_version.type != field.type:
             continue
         if field.message_type and message.full_name not in seen:
-            yield from _fields(field.message_type, own.message_type, (*seen, message.full_name))
+            yield from _fields(field.message_type, our_version.message_type, (*seen, message.full_name))
         for value in field.enum_type.values if field.enum_type else ():
-            is_ours = getattr(own.enum_type.values_by_number.get(value.number), "name", None) == value.name
+            is_ours = (
+                getattr(our_version.enum_type.values_by_number.get(value.number), "name", None) == value.name
+            )
             name = f"proto {field.enum_type.full_name} #{value.number}"
             yield Item(name, value.name, None if is_ours else "we lack it")
 

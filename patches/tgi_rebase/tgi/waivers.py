@@ -1,6 +1,6 @@
-"""What TGI has and we do not implement, each with the reason.
+"""Lists the parts of TGI's interface that this server does not implement, each with its reason.
 
-A key is a pattern over an item's name, or over its name and form where only that form is waived.
+A key is a glob pattern that matches an item's name, or "name: form" if only that form is waived.
 """
 
 from fnmatch import fnmatchcase
@@ -32,6 +32,7 @@ WAIVERS = {
 
 
 def waiver(name: str, form: str) -> str | None:
+    """Returns the reason why an item is waived, or None."""
     for pattern, reason in WAIVERS.items():
         if fnmatchcase(name, pattern) or fnmatchcase(f"{name}: {form}", pattern):
             return reason
