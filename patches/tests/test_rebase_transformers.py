@@ -12,7 +12,7 @@ import transformers
 
 from tgi_patches.fingerprint import installed_release, read_records
 from tgi_rebase import RebaseError
-from tgi_rebase.patch_queue.rebase import describe, refreshed, requirement, run_audit
+from tgi_rebase.patch_queue.rebase import ROOT, describe, refreshed, requirement, run_audit
 
 STOCK = Path(transformers.__file__).parent
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
@@ -100,7 +100,7 @@ def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_
             * (EXPERTS[0] == "s")
         ),
     )
-    env = os.environ | {"PYTHONPATH": str(folder)}
+    env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'patches'}"}
     run = subprocess.run(
         [sys.executable, "-c", LAUNCH], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
