@@ -71,6 +71,6 @@ def test_flags_that_do_not_go_together_are_refused(words, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
-def test_tgis_own_line_without_an_engine_says_where_it_looked(tmp_path, capsys):
+def test_tgis_command_line_without_an_engine_names_the_socket(tmp_path, capsys):
     assert main(["--tokenizer-name", "m", "--master-shard-uds-path", str(tmp_path / "shard-0")]) == 1
     assert f"error: No engine answers at {tmp_path}/shard-0" in capsys.readouterr().err

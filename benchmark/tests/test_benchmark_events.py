@@ -32,12 +32,15 @@ def test_a_chats_role_alone_is_not_its_first_token():
 
 def test_usage_may_come_with_the_last_token():
     request = read(TOKEN, usage(choices=b'[{"text":"a"}]'))
-    assert (request.last_token_seconds, request.output_tokens, request.error) == (2, 3, None)
+    assert request.error is None
+    assert request.last_token_seconds == 2
+    assert request.output_tokens == 3
 
 
 def test_the_network_may_cut_the_stream_anywhere():
     request = read(*(bytes([byte]) for byte in TOKEN + usage()))
-    assert (request.output_tokens, request.error) == (3, None)
+    assert request.error is None
+    assert request.output_tokens == 3
 
 
 @pytest.mark.parametrize(
@@ -53,5 +56,5 @@ def test_the_network_may_cut_the_stream_anywhere():
         ([b"data: {oops\n\n", TOKEN, usage()], "malformed event"),
     ],
 )
-def test_a_request_that_departs_from_the_workload_fails(pieces, reason):
+def test_a_response_that_does_not_match_the_workload_fails(pieces, reason):
     assert reason in read(*pieces).error

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tgi_benchmark.errors import BenchmarkError
-from tgi_benchmark.process import started
+from tgi_benchmark.process import start_process
 
 
 def wait_for(condition):
@@ -26,19 +26,22 @@ def has_ended(process):
 
 def test_an_early_exit_is_reported_with_the_last_line_of_the_log():
     script = "import os; print('loading', flush=True); exit('threads: ' + os.environ['OMP_NUM_THREADS'])"
-    with socket.socket() as not_listening, started([sys.executable, "-c", script], threads=3) as server:
+    with socket.socket() as not_listening, start_process([sys.executable, "-c", script], threads=3) as server:
         not_listening.bind(("127.0.0.1", 0))
         with pytest.raises(BenchmarkError, match=r"status 1 before it was ready: threads: 3$"):
             server.wait_until_ready(not_listening.getsockname()[1], "/ready")
 
 
 def test_stopping_also_ends_the_workers():
-    with started(["sh", "-c", "sleep 600 & wait"], threads=1) as server:
+    with start_process(["sh", "-c", "sleep 600 & wait"], threads=1) as server:
         (worker,) = wait_for(psutil.Process(server.process.pid).children)
     assert server.process.returncode is not None
     assert wait_for(lambda: has_ended(worker))
 
 
 def test_a_missing_program_is_named(tmp_path):
-    with pytest.raises(BenchmarkError, match=r"Cannot run .*absent"), started([str(tmp_path / "absent")], 1):
+    with (
+        pytest.raises(BenchmarkError, match=r"Cannot run .*absent"),
+        start_process([str(tmp_path / "absent")], 1),
+    ):
         pass

@@ -1,4 +1,4 @@
-"""The statistics, on seeded runs whose true ratio is known."""
+"""Tests of the comparison's statistics, on seeded runs whose true ratio is known."""
 
 import random
 import statistics
@@ -18,12 +18,12 @@ def run(seconds):
 
 
 def trials(slowdown, noise):
-    """The machine's speed wanders far more than one pair's runs differ."""
-    chance = random.Random(0)
+    """Yields 100 comparisons, on a machine whose speed drifts far more than a pair's runs differ."""
+    rng = random.Random(0)
     for _ in range(100):
-        machine = [chance.uniform(1, 2) for _ in range(10)]
+        machine = [rng.uniform(1, 2) for _ in range(10)]
         old, new = (
-            [run(factor * pace * chance.lognormvariate(0, noise)) for pace in machine]
+            [run(factor * pace * rng.lognormvariate(0, noise)) for pace in machine]
             for factor in (1, slowdown)
         )
         yield paired_ratios(old, new, tolerance=0.05)

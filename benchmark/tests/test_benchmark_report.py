@@ -6,9 +6,10 @@ import pytest
 
 from tgi_benchmark.cli import main
 from tgi_benchmark.display import show_report
-from tgi_benchmark.results import Report
+from tgi_benchmark.modes import MODES
+from tgi_benchmark.results import Report, read_report
 
-# Made-up values that use every field. Never edited: it stands for the files that users have kept.
+# Synthetic values that use every field. Never edit this file: it represents results that users have stored.
 STORED = Path(__file__).with_name("report_version_1.json").read_bytes()
 
 
@@ -25,6 +26,13 @@ def test_every_field_of_version_1_is_still_read_and_written():
     assert includes(msgspec.json.decode(written), msgspec.json.decode(STORED))
 
 
+@pytest.mark.parametrize("mode", sorted(MODES.keys() - {"report"}))
+def test_the_results_of_every_mode_can_be_read_back(tmp_path, mode):
+    stored = tmp_path / "results.json"
+    stored.write_bytes(msgspec.json.encode(msgspec.json.decode(STORED) | {"mode": mode}))
+    assert read_report(stored).mode == mode
+
+
 def test_the_table_shows_figures_failures_and_the_ratio(capsys):
     show_report(msgspec.json.decode(STORED, type=Report))
     shown = capsys.readouterr().out
@@ -33,7 +41,7 @@ def test_the_table_shows_figures_failures_and_the_ratio(capsys):
     assert re.search(r"one work +peer, float32 +2.00 +50%.*2 threads +27.50", shown, re.DOTALL)
 
 
-def test_the_page_has_the_figures_and_plots_and_keeps_a_servers_words_as_text(tmp_path):
+def test_the_page_has_tables_and_charts_and_escapes_server_messages(tmp_path):
     stored, page = tmp_path / "results.json", tmp_path / "report.html"
     stored.write_text(STORED.decode().replace("[/red]", "<script>"), encoding="utf-16")
     assert main(["report", str(stored), "--html", str(page)]) == 1

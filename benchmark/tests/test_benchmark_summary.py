@@ -32,23 +32,25 @@ def test_one_token_has_no_time_between_tokens():
     assert summarize([], [run(1, answer(tokens=1))]).time_between_tokens_ms is None
 
 
-def test_a_failed_request_is_counted_and_earns_nothing():
+def test_a_failed_request_is_counted_but_adds_no_tokens_or_latencies():
     summary = summarize([], [run(2, answer(), answer(first=0.1, tokens=4, error="short"))])
     assert (summary.requests, summary.failed_requests) == (2, 1)
-    assert (summary.output_tokens_per_second, summary.time_to_first_token_ms.min) == (5.5, 1000)
+    assert summary.output_tokens_per_second == 5.5
+    assert summary.time_to_first_token_ms.min == 1000
 
 
 def test_the_warmup_adds_failures_and_no_figures():
     summary = summarize([run(50, answer(first=40, last=50), Request(error="HTTP 429"))], [run(2, answer())])
     assert (summary.requests, summary.failed_requests) == (3, 1)
-    assert (summary.output_tokens_per_second, summary.time_to_first_token_ms.max) == (5.5, 1000)
+    assert summary.output_tokens_per_second == 5.5
+    assert summary.time_to_first_token_ms.max == 1000
 
 
 def test_goodput_counts_the_answers_that_meet_both_targets():
     sizes = {"streams": 1, "input_tokens": 1, "output_tokens": 11, "runs": 1, "seed": 0}
     workload = Workload(**sizes, max_first_token_ms=1000, max_between_tokens_ms=150)
-    late, halting = answer(1.1, 2), answer(1, 3)
-    summary = summarize([], [run(2, answer(), late, halting, answer(error="short"))], workload)
+    late, slow_decode = answer(1.1, 2), answer(1, 3)
+    summary = summarize([], [run(2, answer(), late, slow_decode, answer(error="short"))], workload)
     assert (summary.requests_per_second, summary.goodput_per_second) == (1.5, 0.5)
     assert summary.share_within_target == 0.25
 
@@ -61,7 +63,8 @@ def test_percentiles_interpolate():
 def test_the_ratio_is_to_the_fastest_peer():
     peers = [measured("slow", run(20, answer())), measured("fast", run(6, answer()))]
     comparison = compare_with_best(measured("ours", run(2, answer())), peers)
-    assert (comparison.best_peer.name, comparison.throughput_ratio) == ("fast", pytest.approx(3))
+    assert comparison.best_peer.name == "fast"
+    assert comparison.throughput_ratio == pytest.approx(3)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +75,6 @@ def test_the_ratio_is_to_the_fastest_peer():
     ],
 )
 def test_any_failure_withholds_the_ratio(failed):
-    sound = measured("sound", run(2, answer()))
-    assert compare_with_best(sound, [sound, failed]) is None
-    assert compare_with_best(failed, [sound]) is None
+    healthy = measured("sound", run(2, answer()))
+    assert compare_with_best(healthy, [healthy, failed]) is None
+    assert compare_with_best(failed, [healthy]) is None

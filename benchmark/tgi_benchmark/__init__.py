@@ -1,1 +1,1 @@
-"""Load generation and measurement."""
+"""The `text-generation-benchmark` command: load generation, measurement and reports."""

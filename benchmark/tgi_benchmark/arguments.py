@@ -1,4 +1,4 @@
-"""The command line. Without a mode, it is that of TGI's own benchmark."""
+"""Parses the command line. Without a mode, it accepts the flags of TGI's own benchmark."""
 
 import argparse
 import math
@@ -10,29 +10,30 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from tgi_benchmark.compare import ROLES, is_server
-from tgi_benchmark.peers import PEERS, WEIGHT_BYTES
+from tgi_benchmark.peers.benchmark import PEERS, WEIGHT_BYTES
+from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.results import Api
-from tgi_benchmark.works import WORKS
 from tgi_server.config.parsers import parse_secret
 from tgi_server.config.socket_paths import DEFAULT_PREFIX
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _MODES = {
-    "static": "time whole batches on the engine that runs here; the default",
-    "serving": "measure a running TGI or OpenAI server",
-    "peers": "start and measure tgi-hpu and its peers in turn",
+    "static": "time prefill and decode by batch size on the engine running on this host (default)",
+    "serving": "send load to a running TGI or OpenAI-compatible server, and measure throughput and latency",
+    "peers": "compare tgi-hpu with llama.cpp, OpenVINO GenAI and transformers on the CPU",
     "compare": "measure two servers or releases in alternating runs, and fail on a regression",
-    "quality": "compare each precision's perplexity and likeliest tokens with float32's",
-    "host": "measure all but the model, which a 10 ms wait replaces",
-    "padding": "work out how much of a Gaudi card's work would be padding, on a chat-like trace",
-    "replicas": "measure replicas of one processor each against one",
-    "adapters": "measure streams that use several LoRA adapters against the base model alone",
-    "training": "measure fine-tuning's throughput against the latency of requests beside it",
-    "library": "measure LLM.generate against transformers' batched generate",
-    "start": "measure the time from a launch to the first token, from an artifact and without",
-    "report": "show stored results again",
+    "quality": "compare each precision with float32, by perplexity and top-1 agreement",
+    "host": "measure the server's host overhead, with a 10 ms wait in place of each model step",
+    "padding": "simulate a chat-like trace, and report how much of Gaudi's work is bucket padding",
+    "replicas": "measure data-parallel scaling: several single-threaded replicas against one",
+    "adapters": "compare throughput with several LoRA adapters against the base model alone",
+    "training": "measure fine-tuning throughput against the latency of concurrent requests",
+    "library": "compare LLM.generate with transformers' batched generate",
+    "start": "measure the time from launch to first token, with and without an exported artifact",
+    "report": "show the results that --output stored",
 }
 _SIZES = ("streams", "input_tokens", "output_tokens")
+_REPEATABLE = "repeatable (default: all)"
 _MODEL_HELP = "Hub id or local folder of the model"
 
 
@@ -53,30 +54,34 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     for name in ("quality", "host", "padding", "replicas", "adapters", "training", "library", "start"):
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
-        "--prompts", type=Path, metavar="FILE", help="texts (default: Python's docs)"
+        "--prompts", type=Path, metavar="FILE", help="texts to score (default: Python's language reference)"
     )
-    _add_count(modes["quality"], "--tokens", 8192, "the most tokens to score")
+    _add_count(modes["quality"], "--tokens", 8192, "maximum number of tokens to score")
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     _add_workload(modes["replicas"], runs=3)
-    _add_count(modes["replicas"], "--replicas", 2, "each gets --streams streams")
+    _add_count(
+        modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"
+    )
     _add_workload(modes["adapters"], runs=3)
-    _add_count(modes["adapters"], "--adapters", 8, "adapters in use at once")
-    _add_count(modes["adapters"], "--rank", 16, "their rank")
+    _add_count(modes["adapters"], "--adapters", 8, "number of LoRA adapters in use at once")
+    _add_count(modes["adapters"], "--rank", 16, "LoRA rank of each adapter")
     _add_training(modes["training"])
-    _add_count(modes["library"], "--requests", 200, "prompts, of 16 to 256 tokens, that get 16 to 64")
-    _add_count(modes["library"], "--batch-size", 32, "of transformers")
+    _add_count(modes["library"], "--requests", 200, "prompts, with 16-256 input and 16-64 output tokens")
+    _add_count(modes["library"], "--batch-size", 32, "batch size for transformers")
     for name in ("library", "start"):
-        _add_count(modes[name], "--runs", 2, "runs of each side, in turns")
-    modes["report"].add_argument("results", type=Path, metavar="FILE", help="what --output wrote")
+        _add_count(modes[name], "--runs", 2, "runs of each variant, alternating")
+    modes["report"].add_argument("results", type=Path, metavar="FILE", help="a file that --output wrote")
     for mode in modes.values():
-        mode.add_argument("--html", type=_writable_file, metavar="FILE", help="write a report with plots")
+        mode.add_argument(
+            "--html", type=_writable_file, metavar="FILE", help="write an HTML report with plots"
+        )
         if mode is not modes["report"]:
             mode.add_argument(
                 "--output", type=_writable_file, metavar="FILE", help="write the results as JSON"
             )
             mode.add_argument(
-                "--seed", type=int, metavar="N", help="seed of the prompts (default: a new one)"
+                "--seed", type=int, metavar="N", help="random seed for the prompts (default: random)"
             )
     is_static = not words or (words[0].startswith("-") and words[0] not in ("-h", "--help"))
     arguments = parser.parse_args(["static", *words] if is_static else words)
@@ -85,46 +90,47 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def given_sizes(arguments: argparse.Namespace) -> dict[str, int]:
+def custom_sizes(arguments: argparse.Namespace) -> dict[str, int]:
+    """Returns the scenario sizes that were set on the command line."""
     return {name: size for name in _SIZES if (size := getattr(arguments, name))}
 
 
 def _conflict(arguments: argparse.Namespace) -> str | None:
-    given = {name for name, value in vars(arguments).items() if value is not None}
-    written = [
-        getattr(arguments, name).resolve() for name in given & {"html", "output", "results", "prompts"}
-    ]
-    if len(set(written)) < len(written):
+    """Returns an error message if some flags cannot be combined."""
+    passed = {name for name, value in vars(arguments).items() if value is not None}
+    paths = [getattr(arguments, name).resolve() for name in passed & {"html", "output", "results", "prompts"}]
+    if len(set(paths)) < len(paths):
         return "one file is named twice, and would be overwritten: give each its own name"
-    if "work" in given and given_sizes(arguments):
-        return "--work has sizes of its own: leave it out, or the sizes"
+    if "work" in passed and custom_sizes(arguments):
+        return "--work sets its own sizes: leave out either --work, or --streams and the token counts"
     if getattr(arguments, "replicas", None) == 1:
         return "--replicas must be at least 2"
     if arguments.mode not in ("serving", "compare"):
         return None
-    if {"prompts", "input_tokens"} <= given:
-        return "--input-tokens is for made-up prompts: leave it out with --prompts"
-    if not given & {"model", "prompts"}:
+    if {"prompts", "input_tokens"} <= passed:
+        return "--input-tokens is for synthetic prompts: leave it out with --prompts"
+    if not passed & {"model", "prompts"}:
         return f"give {'--tokenizer-name' if arguments.mode == 'serving' else '--model-id'}, or --prompts"
-    if "served_model" in given and arguments.api == "tgi":
+    if "served_model" in passed and arguments.api == "tgi":
         return "--served-model is for OpenAI's routes: leave it out with --api tgi"
     if arguments.mode == "compare":
-        if "model" not in given and not all(is_server(getattr(arguments, role)) for role in ROLES):
+        if "model" not in passed and not all(is_server(getattr(arguments, role)) for role in ROLES):
             return "a release needs --model-id, the model to start it with"
         if arguments.runs < 3:
-            return "--runs must be at least 3, for an interval"
+            return "--runs must be at least 3, to compute a confidence interval"
     return None
 
 
 def _add_static(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--tokenizer-name", metavar="NAME", help="no effect: the prompts are token ids")
-    parser.add_argument("--revision", help="no effect, likewise")
-    text = f"repeatable (default: those of {', '.join(map(str, BATCH_SIZES))} that the engine can hold)"
+    parser.add_argument("-t", "--tokenizer-name", metavar="NAME", help="ignored: the prompts are token ids")
+    parser.add_argument("--revision", help="ignored, like --tokenizer-name")
+    sizes = ", ".join(map(str, BATCH_SIZES))
+    text = f"batch size to measure; repeatable (default: those of {sizes} that the engine can hold)"
     parser.add_argument("-b", "--batch-size", type=_count, action="append", metavar="N", help=text)
     _add_count(parser, "-s --sequence-length", 10, "tokens in each prompt")
-    _add_count(parser, "-d --decode-length", 8, "tokens in each answer")
-    _add_count(parser, "-r --runs", 10, "measured runs of each size")
-    text = "runs before those (default: 1)"
+    _add_count(parser, "-d --decode-length", 8, "tokens to generate for each request")
+    _add_count(parser, "-r --runs", 10, "measured runs of each batch size")
+    text = "warm-up runs of each batch size (default: 1)"
     parser.add_argument("-w", "--warmups", type=_whole_number, default=1, metavar="N", help=text)
     parser.add_argument(
         "-m",
@@ -143,54 +149,63 @@ def _add_static(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_serving(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", type=_url, required=True, help="such as http://127.0.0.1:3000")
-    parser.add_argument("--tokenizer-name", dest="model", help=f"{_MODEL_HELP}, to make prompts with")
+    parser.add_argument(
+        "--url", type=_url, required=True, help="the server's URL, such as http://127.0.0.1:3000"
+    )
+    parser.add_argument("--tokenizer-name", dest="model", help=f"{_MODEL_HELP}, to generate prompts")
     _add_workload(parser, runs=3)
     _add_client(parser)
     arrivals = parser.add_mutually_exclusive_group()
-    text = "Poisson arrivals a second, in place of fixed streams; repeatable"
+    text = "requests per second with Poisson arrivals, instead of a fixed concurrency; repeatable"
     arrivals.add_argument("--rate", type=_positive, action="append", metavar="X", help=text)
-    text = "after the fixed streams, try N rates up to just beyond what those reached"
+    text = "measure at a fixed concurrency, and then at N request rates up to 1.2 times the rate it reached"
     arrivals.add_argument("--sweep", type=_count, metavar="N", help=text)
 
 
 def _add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
-    parser.add_argument("--llama-server", type=_program, metavar="FILE", help="one built for this CPU")
-    text = "of an environment that has openvino-genai and optimum-intel"
+    parser.add_argument(
+        "--llama-server", type=_program, metavar="FILE", help="llama.cpp's llama-server, built for this CPU"
+    )
+    text = "the Python of an environment that has openvino-genai and optimum-intel"
     parser.add_argument("--openvino-python", type=_program, metavar="FILE", help=text)
-    every = "repeatable (default: all)"
-    parser.add_argument("--work", action="append", choices=WORKS, help=every)
-    parser.add_argument("--precision", action="append", choices=WEIGHT_BYTES, help=every)
+    parser.add_argument("--work", action="append", choices=SCENARIOS, help=f"scenario to run; {_REPEATABLE}")
+    parser.add_argument(
+        "--precision", action="append", choices=WEIGHT_BYTES, help=f"weight precision; {_REPEATABLE}"
+    )
     formats = {name: None for peer in PEERS.values() for names in peer.dtypes.values() for name in names}
-    text = "a peer, or a peer's format, to leave out; repeatable"
+    text = "a peer, or one of its weight formats, to skip; repeatable"
     parser.add_argument("--skip", action="append", choices=[*PEERS, *formats], help=text)
     for name in _SIZES:
         parser.add_argument(
-            f"--{name.replace('_', '-')}", type=_count, metavar="N", help="for a work of your own"
+            f"--{name.replace('_', '-')}", type=_count, metavar="N", help="defines a custom scenario"
         )
-    _add_count(parser, "--runs", 1, "measured runs of each work")
+    _add_count(parser, "--runs", 1, "measured runs of each scenario")
 
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
-    text = "a bound on waiting, in mean gaps between requests; repeatable (default: 0.5, 1 and 2)"
+    text = (
+        "how long training may defer a request, as a multiple of the mean time between requests; "
+        "repeatable (default: 0.5, 1 and 2)"
+    )
     parser.add_argument("--bound", type=_positive, action="append", metavar="X", help=text)
     text = (
-        "also try bound 1 with this pause between a stream's tokens, in mean gaps; repeatable (default: 0.25)"
+        "also run --bound 1 with training allowed to pause a stream for this long, in the same unit; "
+        "repeatable (default: 0.25)"
     )
     parser.add_argument("--pause", type=_positive, action="append", metavar="X", help=text)
-    text = "leave out the shared passes, or the separate process; repeatable"
+    text = "skip the run with shared forward passes, or the run with a separate PEFT process; repeatable"
     parser.add_argument("--skip", action="append", choices=("shared", "peft"), help=text)
     _add_count(parser, "--requests", 54, "requests in a run")
-    _add_count(parser, "--runs", 2, "runs of each setting, in turns")
+    _add_count(parser, "--runs", 2, "runs of each setting, alternating")
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
     for role in ROLES:
-        text = "a server's URL; or a release, as an environment's folder or anything that pip installs"
+        text = "a server's URL, or a release: a virtual environment's folder or anything that pip can install"
         parser.add_argument(role, type=lambda side: _url(side) if is_server(side) else side, help=text)
     parser.add_argument("--model-id", "--tokenizer-name", dest="model", help=_MODEL_HELP)
-    text = "a smaller loss is no regression (default: 5)"
+    text = "the largest slowdown that does not count as a regression (default: 5)"
     parser.add_argument("--tolerance", type=_positive, default=5, metavar="PERCENT", help=text)
     _add_workload(parser, runs=10)
     _add_client(parser)
@@ -199,28 +214,36 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
 def _add_workload(
     parser: argparse.ArgumentParser, *, runs: int, streams: int = 16, output_tokens: int = 128
 ) -> None:
-    _add_count(parser, "--streams", streams, "requests in progress at once")
+    _add_count(parser, "--streams", streams, "number of concurrent requests")
     parser.add_argument(
         "--input-tokens", type=_count, metavar="N", help="tokens in each prompt (default: 128)"
     )
-    _add_count(parser, "--output-tokens", output_tokens, "tokens in each answer")
+    _add_count(parser, "--output-tokens", output_tokens, "tokens to generate for each request")
     _add_count(parser, "--runs", runs, "measured runs")
 
 
 def _add_client(parser: argparse.ArgumentParser) -> None:
-    text = "requests in a run (default: one a stream, or four with --rate and --sweep)"
+    text = "requests in a run (default: one per stream, or four with --rate and --sweep)"
     parser.add_argument("--requests", type=_count, metavar="N", help=text)
     parser.add_argument(
         "--prompts", type=Path, metavar="FILE", help="JSON Lines, ShareGPT, CSV or plain text"
     )
-    text = "/v1/completions, /v1/chat/completions or /generate_stream (default: completions)"
+    text = (
+        "the route to call: /v1/completions, /v1/chat/completions or /generate_stream (default: completions)"
+    )
     parser.add_argument("--api", choices=get_args(Api), default="completions", help=text)
-    parser.add_argument("--served-model", metavar="NAME", help="`model` in requests (default: none)")
-    parser.add_argument("--api-key", type=_key, metavar="KEY", help="a bearer token; it is not stored")
-    text = "let answers end early, for a server that cannot ignore end tokens"
+    parser.add_argument(
+        "--served-model", metavar="NAME", help="the `model` field of requests (default: omitted)"
+    )
+    parser.add_argument(
+        "--api-key", type=_api_key, metavar="KEY", help="bearer token; it is not stored in the results"
+    )
+    text = "let responses end early, for a server that does not support ignore_eos"
     parser.add_argument("--stop-at-eos", action="store_true", help=text)
     for name in ("first-token", "between-tokens"):
-        parser.add_argument(f"--max-{name}-ms", type=_positive, metavar="X", help="a target, for goodput")
+        parser.add_argument(
+            f"--max-{name}-ms", type=_positive, metavar="X", help="latency target for goodput"
+        )
 
 
 def _add_count(parser: argparse.ArgumentParser, flags: str, default: int, text: str) -> None:
@@ -243,7 +266,7 @@ def _positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
 
 
-def _key(text: str) -> str:
+def _api_key(text: str) -> str:
     try:
         return parse_secret(text)
     except ValueError as error:  # argparse would quote the key
@@ -273,7 +296,7 @@ def _program(text: str) -> Path:
 
 
 def _writable_file(text: str) -> Path:
-    """Checked now, not after minutes of measuring."""
+    """Checks an output path up front, so that minutes of measuring are not lost."""
     path = Path(text)
     if (
         path.is_dir()

@@ -1,4 +1,4 @@
-"""`text-generation-benchmark`."""
+"""The entry point of `text-generation-benchmark`."""
 
 import signal
 import sys
@@ -15,28 +15,30 @@ from tgi_server.protocol.errors import StartupError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    # These unwind as Ctrl-C does, which stops a server that was started here. nohup ignores the second.
-    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]
-    previous_handlers = {each: signal.signal(each, signal.default_int_handler) for each in stops}
+    # Treat these like Ctrl-C, so that any server started here is stopped. Under nohup, SIGHUP stays ignored.
+    stop_signals = [
+        signum for signum in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(signum) != signal.SIG_IGN
+    ]
+    previous_handlers = {signum: signal.signal(signum, signal.default_int_handler) for signum in stop_signals}
     try:
         report = MODES[arguments.mode](arguments)
         show_report(report)
         if getattr(arguments, "output", None):
-            _store(report.to_json(), arguments.output)
+            _write_file(report.to_json(), arguments.output)
         if arguments.html:
-            _store(render_page(report).encode(), arguments.html)
+            _write_file(render_page(report).encode(), arguments.html)
     except (BenchmarkError, StartupError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)
+        for signum, handler in previous_handlers.items():
+            signal.signal(signum, handler)
     return 0 if report.passed else 1
 
 
-def _store(content: bytes, path: Path) -> None:
+def _write_file(content: bytes, path: Path) -> None:
     try:
         path.write_bytes(content)
     except OSError as error:

@@ -1,12 +1,12 @@
-"""The error that the command prints as one line, without a traceback."""
+"""The benchmark's error type, and helpers that shorten other programs' messages."""
 
 
 class BenchmarkError(Exception):
-    """Nothing can be measured. The message names the cause and, where there is one, the fix."""
+    """A failure that the command prints as one line. The message gives the cause and any fix."""
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """Other programs' messages, such as a proxy's error page, can be any length."""
+    """Collapses a message, such as a proxy's error page, to one line of at most `limit` characters."""
     line = " ".join(str(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 

@@ -1,4 +1,4 @@
-"""Reads the server-sent events of one streamed answer into a record of the request."""
+"""Parses the server-sent events of one streamed response into a record of the request."""
 
 from typing import Any
 
@@ -29,15 +29,15 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
     @property
-    def only_opens(self) -> bool:
-        """Some servers announce a chat's role before they have computed anything."""
+    def is_role_only(self) -> bool:
+        """Whether this only announces the chat role, which some servers do before computing a token."""
         return bool(self.delta and self.delta.role and not self.delta.content and not self.finish_reason)
 
 
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    token: msgspec.Raw = msgspec.Raw()  # TGI's, like the next
+    token: msgspec.Raw = msgspec.Raw()  # `token` and `details` are from TGI's own API
     details: _Details | None = None
     error: Any = None
 
@@ -46,10 +46,13 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class CompletionReader:
-    """An event can hold several tokens or none, so events give only times, and usage gives the counts."""
+    """Collects the timings and token counts of one streamed response.
+
+    An event can hold several tokens or none, so events supply only the times, and usage supplies the counts.
+    """
 
     def __init__(self) -> None:
-        self.texts: list[str] = []  # of a completion
+        self.texts: list[str] = []  # only filled for /v1/completions
         self._unfinished_line = b""
         self._first_token_seconds: float | None = None
         self._last_token_seconds: float | None = None
@@ -59,7 +62,7 @@ class CompletionReader:
         self._error: str | None = None
 
     def feed(self, data: bytes, seconds: float) -> None:
-        """Takes bytes as the network cut them, with the time since the request was sent."""
+        """Consumes a chunk of bytes, cut anywhere, that arrived `seconds` after the request was sent."""
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
         for line in lines:
             field, _, value = line.partition(b":")
@@ -67,7 +70,10 @@ class CompletionReader:
                 self._read_event(value, seconds)
 
     def fail(self, reason: str) -> None:
-        """The first reason is kept: later ones tend to be its consequences."""
+        """Marks the request as failed.
+
+        Only the first reason is kept, as later ones tend to follow from it.
+        """
         self._error = self._error or one_line(reason)
 
     def finish(self, workload: Workload, sent_seconds: float | None = None) -> Request:
@@ -76,7 +82,7 @@ class CompletionReader:
             last_token_seconds=self._last_token_seconds,
             input_tokens=self._input_tokens,
             output_tokens=self._output_tokens,
-            error=self._error or self._departure_from(workload),
+            error=self._error or self._mismatch(workload),
             sent_seconds=sent_seconds,
             longest_pause_seconds=self._longest_pause_seconds,
         )
@@ -92,8 +98,8 @@ class CompletionReader:
                 event.error.get("message", event.error) if isinstance(event.error, dict) else event.error
             )
             self.fail(f"error event: {message}")
-        if len(event.token) or any(not choice.only_opens for choice in event.choices or ()):
-            self._note_token(seconds)
+        if len(event.token) or any(not choice.is_role_only for choice in event.choices or ()):
+            self._record_token(seconds)
         self.texts += (choice.text for choice in event.choices or () if choice.text)
         if event.usage:
             self._input_tokens, self._output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
@@ -103,7 +109,7 @@ class CompletionReader:
                 event.details.generated_tokens,
             )
 
-    def _note_token(self, seconds: float) -> None:
+    def _record_token(self, seconds: float) -> None:
         if self._last_token_seconds is None:
             self._first_token_seconds = seconds
         else:
@@ -111,9 +117,10 @@ class CompletionReader:
             self._longest_pause_seconds = max(self._longest_pause_seconds or 0, pause)
         self._last_token_seconds = seconds
 
-    def _departure_from(self, workload: Workload) -> str | None:
+    def _mismatch(self, workload: Workload) -> str | None:
+        """Returns how the response differs from what the workload asked for, or None."""
         if self._first_token_seconds is None:
-            return "the answer held no token events"
+            return "the response held no token events"
         if self._output_tokens is None:
             return "the stream ended without usage"
         # A chat's template adds tokens of its own.
@@ -125,6 +132,6 @@ class CompletionReader:
             )
         is_short = self._output_tokens < workload.output_tokens
         if self._output_tokens > workload.output_tokens or (is_short and not workload.stop_at_eos):
-            hint = "; if the server cannot ignore end tokens, give --stop-at-eos" * is_short
+            hint = "; if the server does not support ignore_eos, give --stop-at-eos" * is_short
             return f"{self._output_tokens} output tokens, not {workload.output_tokens}{hint}"
         return None

@@ -1,37 +1,45 @@
-"""One run: requests go out in a fixed number of streams, or at given times. It ends with the last answer."""
+"""Sends one run of requests, at a fixed concurrency or at given arrival times."""
 
 import asyncio
+import json
 import time
+import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
 import aiohttp
 
+from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.events import CompletionReader
 from tgi_benchmark.results import Request, Run, Workload
 from tgi_server.frontend.data_files.prompts_file import Prompt, plain_text
 
-# A peer at a precision that the CPU lacks can take many minutes to reach its last prompt.
-SILENCE_LIMIT_SECONDS = 1800
-CONNECT_LIMIT_SECONDS = 10
+# A peer that runs in a precision without hardware support can take many minutes to reach its last prompt.
+READ_TIMEOUT_SECONDS = 1800
+CONNECT_TIMEOUT_SECONDS = 10
 
-_Answer = tuple[Request, str]
+_Response = tuple[Request, str]
 _ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "tgi": "/generate_stream"}
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address, and the server-specific parts of a request."""
+
     url: str
-    # OpenAI's API cannot ask for an exact length, so each server has request fields of its own for it.
+    # OpenAI's API cannot ask for an exact output length, so each server has its own fields for that.
     exact_length_fields: Mapping[str, object] = field(default_factory=lambda: {"ignore_eos": True})
-    # Unless the user gives one: servers name theirs differently, and TGI would take it for an adapter's.
+    # This is omitted by default: servers name their models differently, and TGI would read it as an adapter
+    # id.
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
-        """Results get shared, so a password in the URL stays out of it."""
+        """The host and port. Any password in the URL is left out, because results get shared."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
     def address(self, workload: Workload) -> str:
@@ -61,13 +69,16 @@ async def send_run(
     arrivals: Sequence[float] | None,
     on_events: Callable[[int], None],
 ) -> tuple[Run, list[str]]:
-    """With the answers' texts. `arrivals` are in seconds from the start; without them, each stream sends as
-    soon as it is answered."""
-    timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_LIMIT_SECONDS, sock_read=SILENCE_LIMIT_SECONDS)
+    """Sends the prompts, and returns the run with the generated texts after the last response ends.
+
+    `arrivals` are seconds from the start of the run. Without them, each stream sends its next request as soon
+    as the previous one is answered.
+    """
+    timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SECONDS, sock_read=READ_TIMEOUT_SECONDS)
     headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     streams = asyncio.Semaphore(workload.streams)
 
-    async def send(prompt: Prompt, due: float) -> _Answer:
+    async def send(prompt: Prompt, due: float) -> _Response:
         reader = CompletionReader()
 
         def receive(data: bytes) -> None:
@@ -80,12 +91,13 @@ async def send_run(
             reader.fail(problem.replace(endpoint.api_key, "[hidden]") if endpoint.api_key else problem)
         return reader.finish(workload, due), "".join(reader.texts)
 
-    async def in_turn(prompt: Prompt) -> _Answer:
+    async def send_when_free(prompt: Prompt) -> _Response:
         async with streams:
             return await send(prompt, time.perf_counter() - start)
 
-    async def on_time(prompt: Prompt, due: float) -> _Answer:
-        # Timed from when it was due, so that a client that falls behind cannot flatter the server.
+    async def send_on_schedule(prompt: Prompt, due: float) -> _Response:
+        # Latency counts from the scheduled time, so a client that falls behind cannot make the server look
+        # faster.
         await asyncio.sleep(start + due - time.perf_counter())
         return await send(prompt, due)
 
@@ -93,15 +105,15 @@ async def send_run(
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
         start = time.perf_counter()
-        work = map(in_turn, prompts) if arrivals is None else map(on_time, prompts, arrivals)
-        requests, texts = zip(*await asyncio.gather(*work), strict=True)
+        sends = map(send_when_free, prompts) if arrivals is None else map(send_on_schedule, prompts, arrivals)
+        requests, texts = zip(*await asyncio.gather(*sends), strict=True)
         return Run(seconds=time.perf_counter() - start, requests=list(requests)), list(texts)
 
 
 async def _post(
     session: aiohttp.ClientSession, address: str, body: object, receive: Callable[[bytes], None]
 ) -> str | None:
-    """What went wrong, if anything did."""
+    """Streams a response into `receive`. Returns an error message, or None on success."""
     try:
         async with session.post(address, json=body, allow_redirects=False) as response:
             if response.status != 200:
@@ -113,3 +125,17 @@ async def _post(
     except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def request_json(url: str, body: Any = None, content_type: str = "application/json") -> Any:
+    """Sends a GET request, or a POST if there is a body, and returns the JSON response."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            urllib.request.Request(url, data, {"content-type": content_type})
+        ) as reply:
+            return json.load(reply)
+    except HTTPError as error:
+        raise BenchmarkError(f"{url} returned an error: {error.read().decode(errors='replace')}") from None
+    except OSError as error:
+        raise BenchmarkError(f"{url} does not answer: {error}") from None

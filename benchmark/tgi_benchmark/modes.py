@@ -1,6 +1,7 @@
-"""Each mode, from its arguments to its report."""
+"""Runs each benchmark mode, from its parsed arguments to its report."""
 
 import importlib.util
+import platform
 import random
 import secrets
 from argparse import Namespace
@@ -11,24 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from tgi_benchmark import static
-from tgi_benchmark.arguments import BATCH_SIZES, given_sizes
+from tgi_benchmark.arguments import BATCH_SIZES, custom_sizes
 from tgi_benchmark.compare import measure_both
 from tgi_benchmark.display import warn
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.host.client import measure_host
 from tgi_benchmark.load import Endpoint
-from tgi_benchmark.machine import cpu_name
-from tgi_benchmark.measure import Meter, measure_loads
+from tgi_benchmark.measure import LoadGenerator, measure_loads
 from tgi_benchmark.padding import measure_padding
-from tgi_benchmark.peers import WEIGHT_BYTES, Contest
+from tgi_benchmark.peers.benchmark import WEIGHT_BYTES, PeerBenchmark
+from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_questions
 from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
 from tgi_benchmark.replicas import measure_replicas
 from tgi_benchmark.results import Report, Server, Workload, read_report
 from tgi_benchmark.start import measure_start
-from tgi_benchmark.training.experiment import measure_training, settings_for
-from tgi_benchmark.works import WORKS
+from tgi_benchmark.training.experiment import measure_training, training_setups
 from tgi_server.config import environment
 from tgi_server.config.arguments import read_settings
 from tgi_server.config.socket_paths import DEFAULT_PREFIX, socket_path
@@ -37,34 +37,38 @@ from tgi_server.frontend.data_files.prompts_file import Prompt, plain_text
 from tgi_server.frontend.options import Options
 
 _INPUT_TOKENS = 128
-_PACED_REQUESTS_A_STREAM = 4
+_RATE_REQUESTS_PER_STREAM = 4
 _CLIENT_FIELDS = ("api", "stop_at_eos", "max_first_token_ms", "max_between_tokens_ms")
 _SAMPLING_FIELDS = ("top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "top_n_tokens")
 
 
 def _serving(arguments: Namespace) -> Report:
-    is_paced = arguments.rate or arguments.sweep
-    workload = _workload(arguments, _PACED_REQUESTS_A_STREAM * arguments.streams if is_paced else None)
+    has_rate = arguments.rate or arguments.sweep
+    workload = _workload(arguments, _RATE_REQUESTS_PER_STREAM * arguments.streams if has_rate else None)
     endpoint = Endpoint(arguments.url, model=arguments.served_model, api_key=arguments.api_key)
     prompts = _prompts(arguments, workload, loads=len(arguments.rate or ()) or 1 + (arguments.sweep or 0))
-    meter = Meter(Server(name=endpoint.name), endpoint, workload, prompts)
-    return _report(arguments, workload, measurements=measure_loads(meter, arguments.rate, arguments.sweep))
+    generator = LoadGenerator(Server(name=endpoint.name), endpoint, workload, prompts)
+    return _report(
+        arguments, workload, measurements=measure_loads(generator, arguments.rate, arguments.sweep)
+    )
 
 
 def _peers(arguments: Namespace) -> Report:
-    works = [WORKS[name] for name in dict.fromkeys(arguments.work or WORKS)]
-    if sizes := given_sizes(arguments):
-        works = [WORKS["batch"]._replace(**sizes)]
+    scenarios = [SCENARIOS[name] for name in dict.fromkeys(arguments.work or SCENARIOS)]
+    if sizes := custom_sizes(arguments):
+        scenarios = [SCENARIOS["batch"]._replace(**sizes)]
     programs = {"llama.cpp": arguments.llama_server, "openvino": arguments.openvino_python}
     peers = {name: path for name, path in programs.items() if path} | {"transformers": None}
     skipped = arguments.skip or ()
     if missing := programs.keys() - peers.keys():
-        warn(f"{' and '.join(sorted(missing))} is left out: see --llama-server and --openvino-python.")
-    contest = Contest(model_id=arguments.model, works=works, runs=arguments.runs, seed=_seed(arguments))
-    kept = {name: path for name, path in peers.items() if name not in skipped}
-    contest.run(list(dict.fromkeys(arguments.precision or WEIGHT_BYTES)), kept, skipped)
-    results = {name: getattr(contest, name) for name in ("measurements", "comparisons", "figures")}
-    return _report(arguments, _own_workload(contest.seed, runs=contest.runs), **results)
+        warn(f"{' and '.join(sorted(missing))} will be skipped: see --llama-server and --openvino-python.")
+    benchmark = PeerBenchmark(
+        model_id=arguments.model, scenarios=scenarios, runs=arguments.runs, seed=_seed(arguments)
+    )
+    selected = {name: path for name, path in peers.items() if name not in skipped}
+    benchmark.run(list(dict.fromkeys(arguments.precision or WEIGHT_BYTES)), selected, skipped)
+    results = {name: getattr(benchmark, name) for name in ("measurements", "comparisons", "figures")}
+    return _report(arguments, _placeholder_workload(benchmark.seed, runs=benchmark.runs), **results)
 
 
 def _quality(arguments: Namespace) -> Report:
@@ -72,7 +76,7 @@ def _quality(arguments: Namespace) -> Report:
     texts = list(map(plain_text, read_questions(file))) if file else default_texts()
     random.Random(seed).shuffle(texts)
     figures = {"Precision": measure_quality(arguments.model, texts, arguments.tokens)}
-    return _report(arguments, _own_workload(seed, prompts_file=file and file.name), figures=figures)
+    return _report(arguments, _placeholder_workload(seed, prompts_file=file and file.name), figures=figures)
 
 
 def _host(arguments: Namespace) -> Report:
@@ -97,12 +101,12 @@ def _adapters(arguments: Namespace) -> Report:
 def _training(arguments: Namespace) -> Report:
     skipped = arguments.skip or ()
     if "peft" not in skipped and importlib.util.find_spec("peft") is None:
-        raise BenchmarkError('This needs peft: run `pip install ".[benchmark]"`, or give --skip peft.')
+        raise BenchmarkError('This mode needs peft: run `pip install ".[benchmark]"`, or give --skip peft.')
     sizes = {"input_tokens": 512, "output_tokens": 32, "requests": arguments.requests, "runs": arguments.runs}
     workload = Workload(streams=1, seed=_seed(arguments), **sizes)
     figures = measure_training(
         arguments.model,
-        settings_for(arguments.bound or (0.5, 1, 2), arguments.pause or (0.25,), skipped),
+        training_setups(arguments.bound or (0.5, 1, 2), arguments.pause or (0.25,), skipped),
         workload,
     )
     return _report(arguments, workload, figures={"Training beside serving": figures})
@@ -111,14 +115,14 @@ def _training(arguments: Namespace) -> Report:
 def _library(arguments: Namespace) -> Report:
     from tgi_benchmark.library import measure_library  # it needs torch
 
-    workload = _own_workload(_seed(arguments), arguments.runs, requests=arguments.requests)
+    workload = _placeholder_workload(_seed(arguments), arguments.runs, requests=arguments.requests)
     figures = measure_library(arguments.model, arguments.batch_size, workload)
     return _report(arguments, workload, figures={"Seconds for all prompts": figures})
 
 
 def _start(arguments: Namespace) -> Report:
     figures = {"Seconds to the first token": measure_start(arguments.model, arguments.runs)}
-    return _report(arguments, _own_workload(_seed(arguments), arguments.runs), figures=figures)
+    return _report(arguments, _placeholder_workload(_seed(arguments), arguments.runs), figures=figures)
 
 
 def _padding(arguments: Namespace) -> Report:
@@ -127,24 +131,27 @@ def _padding(arguments: Namespace) -> Report:
     figures = measure_padding(
         create_engine_config(config, plan_only=True).plan, config, arguments.requests, seed
     )
-    return _report(arguments, _own_workload(seed, requests=arguments.requests), figures={"Padding": figures})
+    return _report(
+        arguments, _placeholder_workload(seed, requests=arguments.requests), figures={"Padding": figures}
+    )
 
 
-def _own_workload(seed: int, runs: int = 1, **spec: Any) -> Workload:
-    return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **spec)
+def _placeholder_workload(seed: int, runs: int = 1, **fields: Any) -> Workload:
+    """Returns the stored workload of a mode that chooses its own concurrency and lengths."""
+    return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **fields)
 
 
 def _compare(arguments: Namespace) -> Report:
     workload = _workload(arguments)
     prompts = _prompts(arguments, workload)
-    # A file's prompts differ in cost, so both sides get the same. Made-up ones are never repeated.
+    # A file's prompts differ in cost, so both servers get the same ones. Synthetic prompts never repeat.
     both = tee(prompts) if arguments.prompts else (prompts, prompts)
     client = Endpoint("", model=arguments.served_model, api_key=arguments.api_key)
     old, new = measure_both(
         (arguments.baseline, arguments.candidate), arguments.model, client, workload, both
     )
-    are_whole = old.succeeded and new.succeeded
-    ratios = paired_ratios(old.runs, new.runs, arguments.tolerance / 100) if are_whole else []
+    both_succeeded = old.succeeded and new.succeeded
+    ratios = paired_ratios(old.runs, new.runs, arguments.tolerance / 100) if both_succeeded else []
     return _report(arguments, workload, measurements=[old, new], ratios=ratios)
 
 
@@ -152,11 +159,11 @@ def _static(arguments: Namespace) -> Report:
     if arguments.tokenizer_name or arguments.revision:
         warn("--tokenizer-name and --revision have no effect: the prompts are token ids.")
     length, new_tokens, seed = arguments.sequence_length, arguments.decode_length, _seed(arguments)
-    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(arguments, name)) is not None}
-    is_sampled = arguments.do_sample or given.keys() & {"top_k", "top_p", "typical_p"}
+    values = {name: value for name in _SAMPLING_FIELDS if (value := getattr(arguments, name)) is not None}
+    is_sampled = arguments.do_sample or values.keys() & {"top_k", "top_p", "typical_p"}
     temperature = arguments.temperature if arguments.temperature not in (None, 1) else float(bool(is_sampled))
-    given |= {"temperature": temperature} | ({"watermark": True} if arguments.watermark else {})
-    options = Options(max_new_tokens=new_tokens, ignore_eos=True, **given)
+    values |= {"temperature": temperature} | ({"watermark": True} if arguments.watermark else {})
+    options = Options(max_new_tokens=new_tokens, ignore_eos=True, **values)
     prefix = environment.variables().get("SHARD_UDS_PATH", DEFAULT_PREFIX)
     with static.attach(arguments.master_shard_uds_path or socket_path(prefix)) as engine:
         info, largest = engine.info, max(static.largest_batch(engine.info, length + new_tokens), 1)
@@ -171,23 +178,23 @@ def _static(arguments: Namespace) -> Report:
     workload = Workload(
         streams=max(sizes), input_tokens=length, output_tokens=new_tokens, runs=arguments.runs, seed=seed
     )
-    spec = {"device": info.device, "dtype": info.dtype, "execution": info.execution, **given}
-    described = {name: str(value) for name, value in spec.items()}
+    settings = {"device": info.device, "dtype": info.dtype, "execution": info.execution, **values}
+    described = {name: str(value) for name, value in settings.items()}
     return _report(arguments, workload, model=info.model_id, batches=batches, engine=described)
 
 
 def _workload(arguments: Namespace, requests: int | None = None) -> Workload:
-    given = vars(arguments)
-    file: Path | None = given.get("prompts")
+    values = vars(arguments)
+    file: Path | None = values.get("prompts")
     return Workload(
         streams=arguments.streams,
         input_tokens=None if file else arguments.input_tokens or _INPUT_TOKENS,
         output_tokens=arguments.output_tokens,
         runs=arguments.runs,
         seed=_seed(arguments),
-        requests=given.get("requests") or requests,
+        requests=values.get("requests") or requests,
         prompts_file=file.name if file else None,
-        **{name: given[name] for name in _CLIENT_FIELDS if name in given},
+        **{name: values[name] for name in _CLIENT_FIELDS if name in values},
     )
 
 
@@ -209,11 +216,20 @@ def _report(arguments: Namespace, workload: Workload, model: str | None = None, 
     return Report(
         mode=arguments.mode,
         created=datetime.now(timezone.utc).replace(microsecond=0),
-        cpu=cpu_name(),
+        cpu=_cpu_name(),
         model=model or arguments.model or arguments.served_model or "the served model",
         workload=workload,
         **results,
     )
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+        key, _, value = line.partition(":")
+        if key.strip() == "model name":
+            return value.strip()
+    return platform.processor() or platform.machine()
 
 
 MODES: dict[str, Callable[[Namespace], Report]] = {

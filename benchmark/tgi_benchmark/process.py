@@ -1,4 +1,4 @@
-"""Starts a server, waits until it is ready, and leaves none of its processes behind."""
+"""Starts servers, waits until they are ready, and stops them with all of their child processes."""
 
 import http.client
 import os
@@ -17,26 +17,32 @@ import psutil
 from tgi_benchmark.errors import BenchmarkError, last_line
 
 HOST = "127.0.0.1"
-# A first start may download the weights and compile every shape.
-START_LIMIT_SECONDS = 3600
-STOP_LIMIT_SECONDS = 20
+# A first start may download the weights and compile every bucket.
+START_TIMEOUT_SECONDS = 3600
+STOP_TIMEOUT_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class ServerProcess:
+    """A running child process, and the file that holds its output."""
+
     process: subprocess.Popen[bytes]
     log: IO[bytes]
 
     def wait_until_ready(self, port: int, path: str) -> None:
-        deadline = time.monotonic() + START_LIMIT_SECONDS
+        deadline = time.monotonic() + START_TIMEOUT_SECONDS
         while not _answers_ok(port, path):
             if (status := self.process.poll()) is not None:
-                raise BenchmarkError(f"Exited with status {status} before it was ready: {self.last_words()}")
+                raise BenchmarkError(
+                    f"Exited with status {status} before it was ready: {self.last_log_line()}"
+                )
             if time.monotonic() > deadline:
-                raise BenchmarkError(f"Not ready after {START_LIMIT_SECONDS} seconds: {self.last_words()}")
+                raise BenchmarkError(
+                    f"Not ready after {START_TIMEOUT_SECONDS} seconds: {self.last_log_line()}"
+                )
             time.sleep(0.25)
 
-    def last_words(self) -> str:
+    def last_log_line(self) -> str:
         self.log.seek(0)
         return last_line(self.log.read().decode(errors="replace"))
 
@@ -48,7 +54,8 @@ def free_port() -> int:
 
 
 @contextmanager
-def started(command: list[str], threads: int) -> Iterator[ServerProcess]:
+def start_process(command: list[str], threads: int) -> Iterator[ServerProcess]:
+    """Runs a command with the given number of threads until the context exits."""
     # This environment's commands come first, whether or not it is activated.
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     environment = {
@@ -80,17 +87,44 @@ def _answers_ok(port: int, path: str) -> bool:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """A worker that outlived its server would take cores from the next one."""
+    """Stops a process and its descendants. A leftover worker would take cores from the next server."""
     if process.poll() is not None:
         return
     workers = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
     try:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_LIMIT_SECONDS)
+            process.wait(STOP_TIMEOUT_SECONDS)
     finally:  # also on a second Ctrl-C
         process.kill()
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
         process.wait()
+
+
+def server_threads() -> int:
+    """Returns OMP_NUM_THREADS if it is set, or else the physical cores that this process may use."""
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal() and int(requested) > 0:
+        return int(requested)
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def launcher_command(
+    model_id: str, *flags: str, launcher: str = "text-generation-launcher", warmup: str = "full"
+) -> list[str]:
+    """Returns the launcher's command line, up to and including `--port`."""
+    return [launcher, "--model-id", model_id, *flags, "--warmup", warmup, "--hostname", HOST, "--port"]
+
+
+@contextmanager
+def start_server(model_id: str, *flags: str, warmup: str = "full") -> Iterator[str]:
+    """Runs tgi-hpu until the context exits, and yields its URL once it is ready."""
+    port = free_port()
+    with start_process(
+        [*launcher_command(model_id, *flags, warmup=warmup), str(port)], server_threads()
+    ) as server:
+        server.wait_until_ready(port, "/ready")
+        yield f"http://{HOST}:{port}"

@@ -1,4 +1,4 @@
-"""Prompts: a user's own, or seeded ones of an exact length in tokens, none of which starts like another."""
+"""Loads prompts from a file, or generates seeded prompts of an exact token length with distinct prefixes."""
 
 import functools
 import itertools
@@ -18,6 +18,7 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def read_questions(path: Path) -> list[Prompt]:
+    """Reads a prompt file, and drops any answers that it holds."""
     try:
         return read_prompts(path, to_answer=True)
     except ConfigError as error:
@@ -25,6 +26,7 @@ def read_questions(path: Path) -> list[Prompt]:
 
 
 def file_prompts(path: Path, seed: int, needed: int) -> Iterator[Prompt]:
+    """Cycles through a file's shuffled prompts, and warns if there are fewer than `needed`."""
     prompts = read_questions(path)
     if len(prompts) < needed:
         warn(f"{needed} requests will share {len(prompts)} prompts, which a prefix cache will speed up.")
@@ -49,23 +51,26 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def make_prompts(tokenizer: Tokenizer, workload: Workload) -> Iterator[str]:
-    """As many as are taken."""
+    """Yields synthetic prompts of the workload's input length, without end."""
     assert workload.input_tokens is not None
     words = _one_token_words(tokenizer)
-    generator = random.Random(workload.seed)
+    rng = random.Random(workload.seed)
     # A prefix cache matches from the start, so the first words are drawn without replacement.
-    first_words = itertools.cycle(generator.sample(words, len(words)))
+    first_words = itertools.cycle(rng.sample(words, len(words)))
     for first in first_words:
-        rest = generator.choices(words, k=workload.input_tokens - 1)
+        rest = rng.choices(words, k=workload.input_tokens - 1)
         yield _cut_to_length(tokenizer, [first, *rest], workload.input_tokens)
 
 
 @functools.lru_cache(maxsize=1)
 def _one_token_words(tokenizer: Tokenizer) -> list[str]:
-    """Random ids would not do: decoded and encoded again, they merge and split."""
+    """Returns the words that encode to one token.
+
+    Random token ids would not work, because tokens merge and split when their text is encoded again.
+    """
     pieces = tokenizer.decode_batch([[token_id] for token_id in range(tokenizer.get_vocab_size())])
     candidates = sorted({word for piece in pieces if (word := piece.strip()).isascii() and word.isalpha()})
-    # Each is tried after another word, since tokenizers treat the start of a text differently.
+    # Each word is encoded after another one, because tokenizers treat the start of a text differently.
     lead_length = len(tokenizer.encode("a"))
     encodings = tokenizer.encode_batch([f"a {word}" for word in candidates])
     words = [
@@ -77,7 +82,7 @@ def _one_token_words(tokenizer: Tokenizer) -> list[str]:
 
 
 def _cut_to_length(tokenizer: Tokenizer, words: list[str], length: int) -> str:
-    """The length includes what the tokenizer adds, such as a start token, as servers count that too."""
+    """Joins words into a prompt of `length` tokens, including special tokens, which servers count too."""
     # Byte-level vocabularies hold a word together with the space before it; others add that space.
     text = min((lead + words[0] for lead in ("", " ")), key=lambda start: len(tokenizer.encode(start)))
     shortest = len(tokenizer.encode(text))

@@ -1,4 +1,4 @@
-"""The stored format. Fields may be added; none is ever renamed, removed or given a new meaning."""
+"""The format of stored results. Fields may be added, but none is ever renamed, removed or redefined."""
 
 import json
 from datetime import datetime
@@ -17,12 +17,14 @@ Verdict = Literal["regression", "improvement", "no change", "too noisy"]
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
-    streams: int  # 0 where the mode has works of its own, like the output tokens
+    """The load that was sent."""
+
+    streams: int  # the concurrency; 0, like output_tokens, in modes that choose their own sizes
     input_tokens: int | None  # None for prompts from a file
     output_tokens: int
     runs: int
     seed: int
-    requests: int | None = None  # in a run; None is one for each stream
+    requests: int | None = None  # per run; None means one per stream
     prompts_file: str | None = None
     api: Api = "completions"
     stop_at_eos: bool = False
@@ -35,7 +37,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
-    """Times count from when the request was due to be sent. Token counts are the server's own."""
+    """One request's result. Times count from its scheduled send time, and token counts are the server's."""
 
     first_token_seconds: float | None = None
     last_token_seconds: float | None = None
@@ -47,6 +49,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """One run: its duration, and the result of each request."""
+
     seconds: float
     requests: list[Request]
 
@@ -61,7 +65,10 @@ class Distribution(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """The two counts include the warm-up, so that no failure goes unreported. The figures do not."""
+    """The metrics of a set of runs.
+
+    Only the two request counts include the warm-up, so no failure is hidden.
+    """
 
     requests: int
     failed_requests: int
@@ -70,12 +77,12 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     time_between_tokens_ms: Distribution | None
     longest_pause_ms: Distribution | None = None
     requests_per_second: float | None = None
-    goodput_per_second: float | None = None  # None without a latency target, like the next
+    goodput_per_second: float | None = None  # this and the next are None without a latency target
     share_within_target: float | None = None
 
 
 class Server(msgspec.Struct, frozen=True, kw_only=True):
-    """Only a server that the benchmark started itself has more than a name."""
+    """Identifies a measured server. Only the name is known unless the benchmark started it."""
 
     name: str
     version: str | None = None
@@ -89,16 +96,16 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
-    """Has either an error, when the server could not be measured at all, or a summary."""
+    """The results for one server and load: a summary, or an error if it could not be measured at all."""
 
     server: Server
     error: str | None = None
     summary: Summary | None = None
     warmups: list[Run] = []
     runs: list[Run] = []
-    rate: float | None = None  # of Poisson arrivals, a second; None for a fixed number of streams
-    work: str | None = None  # in `peers`, like the next
-    resident_bytes: int | None = None  # of the server's largest process, afterwards
+    rate: float | None = None  # Poisson arrivals per second; None for a fixed concurrency
+    work: str | None = None  # the scenario, in the `peers` mode
+    resident_bytes: int | None = None  # in `peers`: of the server's largest process, after the runs
 
     @property
     def label(self) -> str:
@@ -110,6 +117,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    """tgi-hpu's throughput in one scenario, relative to the fastest peer and to the roofline limit."""
+
     best_peer: Server
     throughput_ratio: float
     work: str | None = None
@@ -117,7 +126,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Ratio(msgspec.Struct, frozen=True, kw_only=True):
-    """The candidate's figure over the baseline's, with its confidence interval."""
+    """The candidate's metric divided by the baseline's, with its confidence interval."""
 
     figure: str
     ratio: float
@@ -132,11 +141,15 @@ class BatchRun(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Batch(msgspec.Struct, frozen=True, kw_only=True):
+    """The `static` mode's runs of one batch size."""
+
     size: int
     runs: list[BatchRun]
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that one invocation measured. `--output` stores it as JSON."""
+
     format_version: int = FORMAT_VERSION
     mode: Literal[
         "serving",
@@ -149,6 +162,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "replicas",
         "adapters",
         "training",
+        "library",
+        "start",
     ]
     created: datetime
     cpu: str
@@ -159,7 +174,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     figures: Figures = {}
     ratios: list[Ratio] = []
     batches: list[Batch] = []
-    engine: dict[str, str] = {}  # in static mode: its device, and the sampling that was asked for
+    engine: dict[str, str] = {}  # in `static`: the engine's device and the sampling parameters
 
     @property
     def passed(self) -> bool:

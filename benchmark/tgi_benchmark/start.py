@@ -1,4 +1,4 @@
-"""From a launch to the first token, each time with an empty compile cache."""
+"""The `start` mode: measures the time from launch to the first token, always with an empty compile cache."""
 
 import subprocess
 import sysconfig
@@ -6,10 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tgi_benchmark.contenders.ours import serving
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError, last_line
-from tgi_benchmark.training.trainers import call
+from tgi_benchmark.load import request_json
+from tgi_benchmark.process import start_server
 
 
 def measure_start(model_id: str, runs: int) -> dict[str, dict[str, float]]:
@@ -25,17 +25,17 @@ def measure_start(model_id: str, runs: int) -> dict[str, dict[str, float]]:
         if export.returncode:
             raise BenchmarkError(f"The export failed: {last_line(export.stderr)}")
         for number in range(1, runs + 1):
-            plain, exported = map(_seconds_to_a_token, (model_id, artifact))
+            plain, exported = map(_seconds_to_first_token, (model_id, artifact))
             rows[f"run {number}"] = {"Checkpoint": plain, "Artifact": exported, "Ratio": plain / exported}
             advance(1)
     return rows
 
 
-def _seconds_to_a_token(model_id: str) -> float:
+def _seconds_to_first_token(model_id: str) -> float:
     started = time.perf_counter()
     with (
         tempfile.TemporaryDirectory() as cache,
-        serving(model_id, "--compile-cache", cache, warmup="early") as url,
+        start_server(model_id, "--compile-cache", cache, warmup="early") as url,
     ):
-        call(f"{url}/generate", {"inputs": "Hello", "parameters": {"max_new_tokens": 1}})
+        request_json(f"{url}/generate", {"inputs": "Hello", "parameters": {"max_new_tokens": 1}})
         return time.perf_counter() - started

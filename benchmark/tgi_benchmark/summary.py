@@ -1,4 +1,4 @@
-"""Turns records of requests into figures."""
+"""Computes throughput and latency statistics from the records of requests."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from tgi_benchmark.results import Comparison, Distribution, Measurement, Request
 
 
 def summarize(warmups: Sequence[Run], runs: Sequence[Run], workload: Workload | None = None) -> Summary:
-    """A failed request adds its time and none of its tokens or latencies, and misses every target."""
+    """Summarizes runs. A failed request adds its time but no tokens or latencies, and misses every target."""
     requests = [request for run in runs for request in run.requests]
     answered = [request for request in requests if not request.error]
     seconds = sum(run.seconds for run in runs)
@@ -30,8 +30,8 @@ def summarize(warmups: Sequence[Run], runs: Sequence[Run], workload: Workload | 
     )
 
 
-def latencies(runs: Sequence[Run], figure: Callable[[Request], float | None]) -> list[float]:
-    values = (figure(request) for run in runs for request in run.requests if not request.error)
+def latencies(runs: Sequence[Run], metric: Callable[[Request], float | None]) -> list[float]:
+    values = (metric(request) for run in runs for request in run.requests if not request.error)
     return [value for value in values if value is not None]
 
 
@@ -72,7 +72,10 @@ def count_failures(runs: Sequence[Run]) -> Counter[str]:
 
 
 def compare_with_best(ours: Measurement, peers: Sequence[Measurement]) -> Comparison | None:
-    """None after any failure: the peer that failed might have been the best."""
+    """Compares with the fastest peer.
+
+    Returns None after any failure, as a failed peer might be the fastest.
+    """
     if not peers or not all(measurement.succeeded for measurement in (ours, *peers)):
         return None
     best = max(peers, key=_throughput)

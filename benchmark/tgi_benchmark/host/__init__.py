@@ -1,1 +1,1 @@
-"""Whether the host outruns a card: the whole server, with a wait in place of the model."""
+"""The `host` mode: measures whether the host can keep up with a card, by replacing each step with a wait."""

@@ -1,4 +1,4 @@
-"""The launcher, with the waiting engine. Its argument is the Config, as JSON."""
+"""Runs the launcher with the simulated engine. Its one argument is the Config, as JSON."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""The servers that `peers` starts: one module each, with the settings that it gets."""
+"""The `peers` mode, which compares tgi-hpu with other CPU inference servers. Each peer has a module here."""

@@ -49,7 +49,7 @@ def export(model_id: str, path: Path, kind: str) -> None:
     assert weights is not None
     for name in weights:
         tensor = weights.read(name)
-        # llama.cpp rotates neighbouring pairs, where transformers rotates the two halves of a head.
+        # llama.cpp's RoPE rotates adjacent pairs, whereas transformers' rotates the two halves of a head.
         if groups := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             tensor = tensor.unflatten(0, (groups, 2, -1)).transpose(1, 2).flatten(0, 2)
         dtype = gguf.GGMLQuantizationType[kind.upper() if tensor.ndim == 2 else "F32"]

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous batching, in an environment of its own. It pays for no HTTP."""
+"""Runs OpenVINO GenAI's continuous batching in a separate environment, without any HTTP overhead."""
 
 import contextlib
 import json
@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tgi_benchmark.contenders.recipe import Launch, Recipe, Running
 from tgi_benchmark.errors import BenchmarkError, last_line
+from tgi_benchmark.peers.backend import Backend, LaunchConfig, RunningServer
 from tgi_benchmark.results import Request, Run, Workload
 
 _WORKER = Path(__file__).with_name("openvino_worker.py")
 
 
 @contextlib.contextmanager
-def _start(launch: Launch) -> Iterator[Running]:
+def _start(launch: LaunchConfig) -> Iterator[RunningServer]:
     weights = str(launch.folder / "model")
-    # Its telemetry is off where CI is set.
+    # Setting CI turns OpenVINO's telemetry off.
     variables = os.environ | {"CI": "true"}
     export = [str(launch.program), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
     export += ["--model", launch.model_id, "--task", "text-generation-with-past"]
@@ -53,9 +53,9 @@ def _start(launch: Launch) -> Iterator[Running]:
             return Run(seconds=seconds, requests=requests), answers
 
         try:
-            yield Running(send, command, reply(), worker.pid)
+            yield RunningServer(send, command, reply(), worker.pid)
         finally:
             worker.kill()
 
 
-RECIPE = Recipe(name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",)}, start=_start)
+BACKEND = Backend(name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",)}, start=_start)

@@ -1,4 +1,7 @@
-"""Runs in OpenVINO's environment, so it imports nothing of ours. It answers each JSON line with one."""
+"""The OpenVINO worker process, which answers each JSON line on stdin with one on stdout.
+
+It runs in OpenVINO's environment, so it imports nothing from this project.
+"""
 
 import json
 import sys

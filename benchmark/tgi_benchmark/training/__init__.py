@@ -1,1 +1,4 @@
-"""The experiment of FineInfer (He, Lu and Alonso, EuroMLSys 2024): training against latency."""
+"""The `training` mode: fine-tuning throughput against request latency.
+
+It follows the experiment of FineInfer (He, Lu and Alonso, EuroMLSys 2024).
+"""

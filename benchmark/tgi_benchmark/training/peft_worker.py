@@ -1,4 +1,4 @@
-"""PEFT, training for ever in a process of its own. It appends a byte to a file after each step."""
+"""A process that trains with PEFT until it is stopped. It appends one byte to a file after each step."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ import transformers
 def main(model_id: str, rank: str, tokens: str, targets: str, steps_file: str) -> None:
     import peft
 
-    # In float32, as ours computes. torch's 16-bit kernels are slower on most processors.
+    # Use float32, as tgi-hpu does, because torch's 16-bit kernels are slower on most CPUs.
     base = transformers.AutoModelForCausalLM.from_pretrained(model_id).float()
     model = peft.get_peft_model(base, peft.LoraConfig(r=int(rank), target_modules=targets.split(",")))
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 3e-4)

@@ -1,4 +1,4 @@
-"""A report as lines and tables of text, which the terminal and the page both show."""
+"""Formats a report as lines and tables of text, for both the terminal and the HTML page."""
 
 import shlex
 from collections.abc import Iterator
@@ -10,47 +10,51 @@ from tgi_benchmark.ratios import CONFIDENCE
 from tgi_benchmark.results import Batch, Comparison, Distribution, Measurement, Report, Workload
 from tgi_benchmark.summary import count_failures, distribution
 
-REASONS_SHOWN = 5
+_MAX_REASONS_SHOWN = 5
 
 
 class Row(NamedTuple):
+    """A table row. `is_bad` highlights a failure or a regression."""
+
     cells: tuple[str, ...]
     is_bad: bool = False
 
 
-class Sheet(NamedTuple):
+class TextTable(NamedTuple):
     headers: tuple[str, ...]
     rows: list[Row]
 
 
 def heading(report: Report) -> list[str]:
-    work = report.workload
-    spec = {
-        "streams": None if report.batches else work.streams,
-        "requests a run": work.requests,
-        "tokens in": work.input_tokens,
-        "prompts": work.prompts_file,
-        "tokens out": f"up to {work.output_tokens}" if work.stop_at_eos else work.output_tokens,
-        "runs": work.runs,
-        "seed": work.seed,
-        "target for the first token": work.max_first_token_ms and f"{work.max_first_token_ms:g} ms",
-        "target between tokens": work.max_between_tokens_ms and f"{work.max_between_tokens_ms:g} ms",
+    """Returns two lines that describe the model, the machine and the workload."""
+    workload = report.workload
+    output_tokens = f"up to {workload.output_tokens}" if workload.stop_at_eos else workload.output_tokens
+    fields = {
+        "streams": None if report.batches else workload.streams,
+        "requests per run": workload.requests,
+        "input tokens": workload.input_tokens,
+        "prompts": workload.prompts_file,
+        "output tokens": output_tokens,
+        "runs": workload.runs,
+        "seed": workload.seed,
+        "target for the first token": workload.max_first_token_ms and f"{workload.max_first_token_ms:g} ms",
+        "target between tokens": workload.max_between_tokens_ms and f"{workload.max_between_tokens_ms:g} ms",
         **report.engine,
     }
-    settings = ", ".join(f"{name}: {value}" for name, value in spec.items() if value or name == "seed")
+    settings = ", ".join(f"{name}: {value}" for name, value in fields.items() if value or name == "seed")
     return [f"{report.model} on {report.cpu}", settings]
 
 
-def tables(report: Report) -> Iterator[Sheet]:
+def tables(report: Report) -> Iterator[TextTable]:
     if report.batches:
         yield from _batch_tables(report)
         return
     headers = "Output\ntokens/s", "First token\nms, p50 / p99", "Between tokens\nms, p50 / p99", "Failed"
-    for work, group in groupby(report.measurements, lambda measurement: measurement.work):
-        yield Sheet((work or "Server", *headers), list(map(_speed_row, group)))
+    for scenario, group in groupby(report.measurements, lambda measurement: measurement.work):
+        yield TextTable((scenario or "Server", *headers), list(map(_throughput_row, group)))
     if loads := [row for each in report.measurements if not each.work and (row := _load_row(each))]:
-        headers = "Answers/s", "Longest pause\nms, p50 / p99", "Goodput,\nanswers/s", "Within\ntarget"
-        yield Sheet(("Server", *headers), loads)
+        headers = "Requests/s", "Longest pause\nms, p50 / p99", "Goodput,\nrequests/s", "Within\ntarget"
+        yield TextTable(("Server", *headers), loads)
     if report.ratios:
         rows = [
             Row(
@@ -59,14 +63,14 @@ def tables(report: Report) -> Iterator[Sheet]:
             )
             for r in report.ratios
         ]
-        yield Sheet(("Candidate over baseline", "Ratio", f"{CONFIDENCE:.0%} interval", "Verdict"), rows)
+        yield TextTable(("Candidate over baseline", "Ratio", f"{CONFIDENCE:.0%} interval", "Verdict"), rows)
     if report.comparisons:
-        headers = "Work", "Best peer", "Our ratio\nto it", "Our share\nof the limit"
-        yield Sheet(headers, list(map(_comparison_row, report.comparisons)))
+        headers = "Scenario", "Best peer", "Throughput\nratio", "Share of\nroofline"
+        yield TextTable(headers, list(map(_comparison_row, report.comparisons)))
     for title, table in report.figures.items():
         columns = list(dict.fromkeys(column for row in table.values() for column in row))
         rows = [Row((name, *(_number(row.get(each)) for each in columns))) for name, row in table.items()]
-        yield Sheet((title, *(fill(column, 14) for column in columns)), rows)
+        yield TextTable((title, *(fill(column, 14) for column in columns)), rows)
 
 
 def failures(report: Report) -> Iterator[str]:
@@ -75,6 +79,7 @@ def failures(report: Report) -> Iterator[str]:
 
 
 def conclusion(report: Report) -> str | None:
+    """Returns the one-line outcome of a comparison, or None if there is nothing to say."""
     if report.mode in ("peers", "compare") and not all(each.succeeded for each in report.measurements):
         return "A ratio needs every request to every server to succeed."
     if not report.ratios:
@@ -86,33 +91,36 @@ def conclusion(report: Report) -> str | None:
     return "No regression."
 
 
-def batch_figures(batch: Batch, workload: Workload) -> dict[str, list[float]]:
-    """Of each run. The first token comes from the prefill, so decoding gives one fewer than was asked."""
+def batch_metrics(batch: Batch, workload: Workload) -> dict[str, list[float]]:
+    """Returns each metric's value in every run.
+
+    The first token comes from the prefill, so decode produces one token fewer than the output length.
+    """
     prefills = [run.prefill_seconds for run in batch.runs if run.prefill_seconds]
     decodes = [run.decode_seconds for run in batch.runs if run.decode_seconds]
     steps = max(workload.output_tokens - 1, 1)
     return {
         "Prefill, ms": [1000 * seconds for seconds in prefills],
-        "Decode, ms a token": [1000 * seconds / steps for seconds in decodes],
-        "Decode, ms in all": [1000 * seconds for seconds in decodes],
+        "Decode, ms per token": [1000 * seconds / steps for seconds in decodes],
+        "Decode, total ms": [1000 * seconds for seconds in decodes],
         "Prefill, tokens/s": [batch.size * (workload.input_tokens or 0) / seconds for seconds in prefills],
         "Decode, tokens/s": [batch.size * steps / seconds for seconds in decodes],
     }
 
 
-def _batch_tables(report: Report) -> Iterator[Sheet]:
-    figures = [(batch.size, batch_figures(batch, report.workload)) for batch in report.batches]
+def _batch_tables(report: Report) -> Iterator[TextTable]:
+    figures = [(batch.size, batch_metrics(batch, report.workload)) for batch in report.batches]
     for title in figures[0][1]:
         rows = []
         for size, values in figures:
-            if spread := distribution(values[title]):
-                numbers = spread.mean, spread.min, spread.max, spread.p50, spread.p90, spread.p99
+            if stats := distribution(values[title]):
+                numbers = stats.mean, stats.min, stats.max, stats.p50, stats.p90, stats.p99
                 rows.append(Row((f"batch of {size}", *(f"{number:,.1f}" for number in numbers))))
         if rows:
-            yield Sheet((title, "Average", "Lowest", "Highest", "p50", "p90", "p99"), rows)
+            yield TextTable((title, "Average", "Lowest", "Highest", "p50", "p90", "p99"), rows)
 
 
-def _speed_row(measurement: Measurement) -> Row:
+def _throughput_row(measurement: Measurement) -> Row:
     if (summary := measurement.summary) is None:
         return Row((measurement.label, "-", "-", "-", "all"), is_bad=True)
     cells = (
@@ -158,9 +166,9 @@ def _failures(measurement: Measurement) -> Iterator[str]:
     if measurement.error:
         yield measurement.error
         if measurement.server.command:
-            yield f"for its whole log, run: {shlex.join(measurement.server.command)}"
+            yield f"to see its full log, run: {shlex.join(measurement.server.command)}"
     reasons = count_failures([*measurement.warmups, *measurement.runs]).most_common()
-    for reason, count in reasons[:REASONS_SHOWN]:
+    for reason, count in reasons[:_MAX_REASONS_SHOWN]:
         yield f"{count} failed: {reason}"
-    if others := sum(count for _, count in reasons[REASONS_SHOWN:]):
+    if others := sum(count for _, count in reasons[_MAX_REASONS_SHOWN:]):
         yield f"{others} failed for other reasons"
