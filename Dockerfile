@@ -1,4 +1,4 @@
-# Three targets: `gaudi`, the default, `gaudi-optimum` and `cpu`. docs/image.md has the arguments.
+# The targets are `gaudi` (the default), `gaudi-optimum` and `cpu`. The docs describe the build arguments.
 
 ARG HABANA_VERSION=1.24.1
 ARG PYTORCH_VERSION=2.11.0
@@ -7,7 +7,7 @@ ARG CPU_BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${CPU_BASE} AS cpu
 
-# The kernels are built at the first launch, for the processor that is found there.
+# g++ is needed at run time, because the first launch compiles the kernels for the host's processor.
 # Debian's archive drops a version once it is patched, so a pin would only break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -17,7 +17,7 @@ RUN apt-get update \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
-# With +cpu in its version, no source can supply the CUDA build, which is several GB.
+# The +cpu suffix keeps pip from choosing the CUDA build, which is several GB.
 ARG CPU_TORCH=2.13.0+cpu
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --no-deps --index-url "${CPU_TORCH_INDEX}" "torch==${CPU_TORCH}"
@@ -38,18 +38,19 @@ HEALTHCHECK --interval=15s --timeout=10s --start-period=2h CMD ["python3", "-m",
 ENTRYPOINT ["text-generation-launcher"]
 CMD ["--json-output"]
 
-# Intel publishes a release's image under `latest`; the release is in the name.
+# Intel tags each release's image as `latest`, and puts the version in the image's name.
 # hadolint ignore=DL3007
 FROM vault.habana.ai/gaudi-docker/${HABANA_VERSION}/${GAUDI_OS}/habanalabs/pytorch-installer-${PYTORCH_VERSION}:latest AS gaudi
 
-# Into the system's Python, as that is where Intel's torch is.
+# Install into the system's Python, because Intel's torch is installed there.
 ARG EXTRAS=otel
 COPY . /tmp/source
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[${EXTRAS}]" \
     && ln -s "$(command -v text-generation-launcher)" /tgi-entrypoint.sh \
     && rm -rf /tmp/source
 
-# DEVICE makes a missing card fatal. PT_HPU_LAZY_MODE stays unset: it would overrule ENABLE_HPU_GRAPH.
+# DEVICE=hpu makes a missing card an error. PT_HPU_LAZY_MODE stays unset, or it would override
+# ENABLE_HPU_GRAPH.
 ENV DEVICE=hpu \
     HABANA_VISIBLE_DEVICES=all \
     OMPI_MCA_btl_vader_single_copy_mechanism=none \
@@ -63,7 +64,7 @@ HEALTHCHECK --interval=15s --timeout=10s --start-period=2h CMD ["python3", "-m",
 ENTRYPOINT ["text-generation-launcher"]
 CMD ["--json-output"]
 
-# It holds transformers at 4.55, which is why it is not in the default.
+# optimum-habana pins transformers to 4.55, so it is not in the default image.
 FROM gaudi AS gaudi-optimum
 COPY . /tmp/source
 RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 /tmp/source/deploy/image/install.py "/tmp/source[optimum-habana]" \

@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python-version: ["3.10", "3.12"] # those of Intel's two base images
+        python-version: ["3.10", "3.12"] # the versions in Intel's two base images
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     steps:

@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - name: The tag must be the version in pyproject.toml
+      - name: Check that the tag matches the version in pyproject.toml
         run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
   tests:
     needs: version
@@ -35,7 +35,7 @@ jobs:
       TARGET: ${{ matrix.target }}
     steps:
       - uses: actions/checkout@v4
-      - name: Make room for Intel's base image
+      - name: Free disk space for Intel's base image
         if: matrix.target == 'gaudi'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: make image

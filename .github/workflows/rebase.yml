@@ -13,7 +13,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: make rebase TRANSFORMERS=latest ACCEPT=1
-      - name: Offer the refreshed records
+      - name: Upload the refreshed records
         uses: actions/upload-artifact@v4
         with:
           name: records

@@ -13,7 +13,7 @@ jobs:
       - uses: ./.github/actions/setup
       - run: make release-tests
   gaudi:
-    # The variable is the label of a self-hosted runner that has a card.
+    # GAUDI_RUNNER is the label of a self-hosted runner that has a Gaudi card.
     if: vars.GAUDI_RUNNER
     runs-on: ${{ vars.GAUDI_RUNNER }}
     timeout-minutes: 480

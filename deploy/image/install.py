@@ -1,4 +1,4 @@
-"""`pip install`, for an image whose torch must stay: Intel's bridge loads with no other build."""
+"""Runs `pip install` without replacing the image's torch, as Intel's bridge loads with no other build."""
 
 import importlib.metadata
 import re
@@ -7,21 +7,22 @@ import sys
 import tempfile
 from typing import NamedTuple
 
-_KEPT = re.compile(r"torch|torchaudio|torchvision|habana-.*|neural-compressor.*")
+_PROTECTED = re.compile(r"torch|torchaudio|torchvision|habana-.*|neural-compressor.*")
 
 
 class Package(NamedTuple):
     name: str
     version: str
-    files: str | None  # with their hashes, which tell two builds of one version apart
+    files: str | None  # the RECORD file, whose hashes distinguish two builds of one version
 
 
 def kept_packages() -> set[Package]:
+    """Returns the installed packages that must not be replaced."""
     importlib.invalidate_caches()
     found: dict[str, Package] = {}
     for distribution in importlib.metadata.distributions():
         name = re.sub(r"[-_.]+", "-", distribution.metadata["Name"] or "").lower()
-        if _KEPT.fullmatch(name):
+        if _PROTECTED.fullmatch(name):
             # The first on the path is the one that is imported.
             found.setdefault(name, Package(name, distribution.version, distribution.read_text("RECORD")))
     return set(found.values())

@@ -1,4 +1,4 @@
-# Two replicas of eight Gaudi cards each, under KubeRay 1.6 or later. See docs/parallel.md.
+# Two data-parallel replicas with tensor parallelism over eight Gaudi cards each. Needs KubeRay 1.6 or later.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -6,7 +6,7 @@ metadata:
   annotations:
     ray.io/overwrite-container-cmd: "true"
 spec:
-  rayVersion: 2.61.0 # that of the image
+  rayVersion: 2.61.0 # must match the Ray version in the image
   authOptions: {mode: token}
   headGroupSpec:
     rayStartParams: {}
@@ -19,7 +19,7 @@ spec:
         containers:
           - name: launcher
             image: tgi-hpu:gaudi # built with ARGS="--build-arg EXTRAS=otel,ray"
-            # It holds no rank. The arguments after this script are the launcher's.
+            # The head runs the launcher and no model rank. The `args` below go to the launcher.
             command:
               - bash
               - -c
@@ -56,7 +56,7 @@ spec:
               periodSeconds: 10
               timeoutSeconds: 5
               failureThreshold: 6
-            # Not /ready: the workers must reach this pod before the model can load.
+            # /ready would deadlock, because the workers must reach this pod before the model can load.
             readinessProbe:
               tcpSocket: {port: gcs-server}
   workerGroupSpecs:
@@ -107,7 +107,7 @@ spec:
   ports:
     - {name: http, port: 80, targetPort: http}
 ---
-# The ranks' collectives have no authentication and nothing is encrypted, so only these pods may reach them.
+# Traffic between ranks is neither authenticated nor encrypted, so only the HTTP port is open to other pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

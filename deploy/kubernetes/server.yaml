@@ -1,10 +1,10 @@
-# One Gaudi card for each pod. docs/operations.md explains the figures.
+# An autoscaled deployment with one Gaudi card for each pod.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: tgi-hpu-data
 spec:
-  # Weights and compiled recipes, shared so that a new pod neither downloads nor compiles.
+  # Pods share the weights and the compiled recipes, so that a new pod neither downloads nor compiles.
   accessModes: [ReadWriteMany]
   resources:
     requests:
@@ -24,14 +24,14 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8080"
     spec:
-      # The pause before SIGTERM, the drain, and the launcher's own five seconds.
+      # This covers the preStop sleep, the graceful termination timeout, and the launcher's own five seconds.
       terminationGracePeriodSeconds: 110
-      # Kubernetes' variables for services could be taken for the launcher's.
+      # The launcher could mistake Kubernetes' service variables for its own settings.
       enableServiceLinks: false
       hostIPC: true
       containers:
         - name: server
-          image: tgi-hpu:gaudi # as `make image` builds it: push it, and name your registry here
+          image: tgi-hpu:gaudi # from `make image`: push it, and put your registry here
           args:
             - --model-id=meta-llama/Llama-3.1-8B-Instruct
             - --max-total-tokens=4096
@@ -55,7 +55,7 @@ spec:
           securityContext:
             capabilities:
               add: [SYS_NICE]
-          # /live answers from the first seconds on, and through any download or compilation.
+          # /live answers within seconds of the start, and also during downloads and compilation.
           startupProbe:
             httpGet: {path: /live, port: http}
             periodSeconds: 2
@@ -72,7 +72,7 @@ spec:
             failureThreshold: 1
           lifecycle:
             preStop:
-              # Until the service has stopped sending new requests, which a draining server would refuse.
+              # Wait until the service stops sending new requests, which a draining server would reject.
               exec:
                 command: [sleep, "10"]
           volumeMounts:
@@ -104,6 +104,6 @@ spec:
         metric: {name: tgi_load}
         target: {type: AverageValue, averageValue: 700m}
   behavior:
-    # A pod takes minutes to load and warm up, so it is not given up lightly.
+    # A pod takes minutes to load and warm up, so scale down slowly.
     scaleDown:
       stabilizationWindowSeconds: 900

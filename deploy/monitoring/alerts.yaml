@@ -6,12 +6,12 @@ groups:
         for: 30m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has taken no request for 30 minutes. Its log says what it is doing."
+          summary: "{{ $labels.instance }} has not been ready for 30 minutes. Check its log."
       - alert: TgiEngineRestarting
         expr: increase(tgi_engine_restarts_total[30m]) > 1.5
         labels: {severity: warning}
         annotations:
-          summary: "The engine of {{ $labels.instance }} keeps dying or stalling. Its log has the cause."
+          summary: "The engine of {{ $labels.instance }} keeps crashing or stalling. Its log has the cause."
       - alert: TgiRequestsFailing
         expr: |
           sum without (err) (rate(tgi_request_failure{err=~"generation|timeout"}[5m]))
@@ -43,4 +43,4 @@ groups:
         expr: increase(tgi_cpu_fallbacks_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "The card of {{ $labels.instance }} hands operators back to the host. Run doctor."
+          summary: "Operators on {{ $labels.instance }} are falling back from Gaudi to the CPU. Run doctor."

@@ -1,8 +1,8 @@
 name: Set up
-description: Python, torch's CPU builds, and the models that the tests use
+description: Sets up Python, the index of torch's CPU builds, and a cache of the models that the tests use
 inputs:
   python-version:
-    description: The Python to test on
+    description: The Python version to test with
     default: "3.12"
 runs:
   using: composite
@@ -10,7 +10,7 @@ runs:
     - uses: actions/setup-python@v5
       with:
         python-version: ${{ inputs.python-version }}
-    # pip prefers the +cpu build of a version, which spares several GB.
+    # pip prefers the +cpu build of a version, which saves several GB.
     - run: echo "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >> "$GITHUB_ENV"
       shell: bash
     - uses: actions/cache@v4
