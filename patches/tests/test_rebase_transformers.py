@@ -1,4 +1,7 @@
-"""Tests of the audit's four verdicts and of startup's reaction, on edited copies of transformers."""
+"""Tests of the audit's verdicts, and of what startup does with a patch whose targets have changed.
+
+The quick tests alter a patch. The release tests edit a copy of the installed transformers.
+"""
 
 import os
 import re
@@ -10,8 +13,11 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tgi_patches.fingerprint import installed_release, read_records
+from tgi_patches import probe, series
+from tgi_patches.fingerprint import installed_release, read_records, source_of
+from tgi_patches.patch import Setting, Target
 from tgi_rebase import RebaseError
+from tgi_rebase.patch_queue import audit
 from tgi_rebase.patch_queue.rebase import ROOT, describe, refreshed, requirement, run_audit
 
 STOCK = Path(transformers.__file__).parent
@@ -19,6 +25,63 @@ FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
 EXPERTS = "listed_experts" if installed_release().startswith("4.") else "stacked_experts"
 
 pytestmark = pytest.mark.skipif(installed_release() not in read_records(), reason="needs a release on record")
+
+
+PATCH = series.read_series()["plain_linears"]
+UNRECORDED = {"targets": (Target.of("falcon", "FalconMLP"),)}
+
+
+def zero_the_weight(model, layer, setting, edits):
+    layer.weight.zero_()
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "passes"),
+    [
+        ({}, "clean", True),
+        (UNRECORDED, "drifted", True),
+        ({"apply": zero_the_weight}, "drifted", False),
+        ({"is_needed": lambda model: False}, "obsolete", True),
+        ({"targets": (Target.of("falcon", "Removed"),)}, "gone", False),
+        ({"releases": "<1"}, "not covered", True),
+    ],
+)
+def test_the_audit_gives_each_verdict(monkeypatch, changes, verdict, passes):
+    monkeypatch.setattr(audit, "read_series", lambda: {"altered": PATCH._replace(**changes)})
+    [finding] = audit.audit().findings
+    assert finding.verdict == verdict
+    assert finding.passes == passes
+
+
+def test_a_changed_target_is_shown_as_a_diff_and_can_be_recorded():
+    [target] = PATCH.targets
+    finding = audit.Finding(
+        patch="plain_linears",
+        verdict="drifted",
+        detail="",
+        fingerprints={str(target): "new"},
+        changed={str(target): source_of(target) + "    added = 1\n"},
+    )
+    result = audit.Audit("99.0", [finding])
+    assert re.search(r"\n +\+ +added = 1$", "\n".join(describe(result, lambda release: STOCK.parent)))
+    assert refreshed(read_records(), result) == read_records() | {"99.0": {str(target): "new"}}
+
+
+def is_applied_at_startup(monkeypatch, **changes):
+    monkeypatch.setattr(series, "read_series", lambda: {"altered": PATCH._replace(**UNRECORDED, **changes)})
+    series._passes_probe.cache_clear()
+    model = probe._build(PATCH.examples[0])
+    series.apply_series(model, Setting(8))
+    return not PATCH.is_needed(model)
+
+
+def test_startup_applies_a_drifted_patch_only_if_its_probe_passes(monkeypatch, caplog):
+    assert is_applied_at_startup(monkeypatch)
+    assert "was probed: still needed, and equal to the original. It is applied." in caplog.text
+    assert not is_applied_at_startup(monkeypatch, apply=zero_the_weight)
+    assert re.search("was probed: it changes falcon's logits .* It is skipped", caplog.text)
+    with pytest.raises(series.PatchError, match=r"it changes falcon's logits .*Install transformers"):
+        is_applied_at_startup(monkeypatch, apply=zero_the_weight, is_optimization=False)
 
 
 def modeling(family):
@@ -41,6 +104,7 @@ def audit_of(folder):
     return result, {finding.patch: finding for finding in result.findings}
 
 
+@pytest.mark.release
 def test_each_edit_gets_its_verdict(tmp_path):
     fused = "return torch.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)"
     folder = edited_copy(
@@ -89,6 +153,7 @@ for family in "llama", "mistral", "mixtral":
 """
 
 
+@pytest.mark.release
 def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_path):
     folder = edited_copy(
         tmp_path,

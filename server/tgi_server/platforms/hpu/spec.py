@@ -4,15 +4,6 @@ from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.hpu.mode import choose_mode
 
-# These settings have no effect on other devices.
-GAUDI_SETTINGS = (
-    "pt_hpu_lazy_mode",
-    "enable_hpu_graph",
-    "limit_hpu_graph",
-    "use_flash_attention",
-    "flash_attention_recompute",
-)
-
 # A card sold as 96 GiB has a memory pool of 94.62 GiB. On a real card, this reserve is for recipes.
 _RUNTIME_BYTES = 3 * 2**29
 
