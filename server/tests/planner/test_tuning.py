@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from sample_facts import FLAT, GIB, LLAMA_7B, configs, devices
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import Bucket, multiples, with_shapes
+from tgi_server.planner.buckets import Bucket, bucket_multiples, with_shapes
 from tgi_server.planner.planner import make_plan
 from tgi_server.planner.tuning.needs import Needs, binned
 from tgi_server.planner.tuning.store import Store, with_tuned_shapes
 from tgi_server.protocol.errors import ConfigError
-from tgi_server.tools.tune.command import tune, waste
+from tgi_server.tools.tune.command import padding_fraction, tune
 from tgi_server.tools.tune.search import best_shapes
 
 
@@ -31,7 +31,7 @@ def test_no_other_choice_of_sizes_has_less_padding(seed):
     histogram = Needs({Bucket("decode", rows, rows): rng.randint(1, 9) ** 3 for rows in range(1, 17)})
 
     def padding(buckets):
-        return waste(histogram, with_shapes(plan.buckets, buckets), plan)
+        return padding_fraction(histogram, with_shapes(plan.buckets, buckets), plan)
 
     minimum = min(map(padding, combinations(histogram, 3)))
     assert padding(best_shapes(histogram, plan, config, 5)) == pytest.approx(minimum, abs=5e-3)
@@ -60,7 +60,9 @@ def test_tuned_buckets_are_few_keep_the_multiples_and_hold_every_step(config, de
     assert len(tuned.prefill + tuned.decode) <= 10
     assert tuned.prefill[-1] == plan.buckets.prefill[-1]
     assert tuned.decode[-1] == plan.buckets.decode[-1]
-    for buckets, multiple in zip((tuned.prefill, tuned.decode), multiples(config, plan.limits), strict=True):
+    for buckets, multiple in zip(
+        (tuned.prefill, tuned.decode), bucket_multiples(config, plan.limits), strict=True
+    ):
         assert all(bucket.tokens % multiple == 0 or bucket.tokens == buckets[-1].tokens for bucket in buckets)
 
 

@@ -17,7 +17,7 @@ from tgi_server.model.lora.sources import fetch_adapters
 from tgi_server.model.quantized.reader import DequantizingReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
 from tgi_server.model.tokenizer import load_tokenizer
-from tgi_server.model.vision.families import TEXT_ONLY, TOWERS
+from tgi_server.model.vision.families import TEXT_ONLY_FAMILIES, TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Checkpoint(Repository):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         self.vision_config = full_config if full_config.model_type in TOWERS else None
         self.model_config = full_config
-        if self.vision_config or full_config.model_type in TEXT_ONLY:
+        if self.vision_config or full_config.model_type in TEXT_ONLY_FAMILIES:
             self.model_config = copy.deepcopy(full_config.text_config)
             vars(self.model_config).update(
                 {key: vars(full_config)[key] for key in DTYPE_KEYS if vars(full_config).get(key)}

@@ -82,7 +82,7 @@ def training_lengths(model: ModelSpec, device: DeviceSpec) -> list[int]:
     return bucket_sizes(max_tokens, multiple, spacing) if max_tokens else []
 
 
-def multiples(config: Config, limits: Limits) -> tuple[int, int]:
+def bucket_multiples(config: Config, limits: Limits) -> tuple[int, int]:
     """Returns the multiples that a prefill's tokens and a decode's rows are rounded up to."""
     token_multiple = config.buckets.pad_sequence_to_multiple_of or min(limits.block_size, 32)
     return token_multiple, config.buckets.batch_bucket_size or 1
@@ -183,12 +183,12 @@ def plan_buckets(
     generate = _in_place_buckets if attends_in_place else _flat_buckets
     if runner != "paged":
         generate = partial(_fallback_buckets, whole_prompts=runner == "optimum-habana")
-    spacing, size_multiples = -1, multiples(config, limits)
-    while len(buckets := sorted(generate(limits, size_multiples, spacing))) > MAX_MODEL_BUCKETS:
+    spacing, multiples = -1, bucket_multiples(config, limits)
+    while len(buckets := sorted(generate(limits, multiples, spacing))) > MAX_MODEL_BUCKETS:
         spacing += 1
     prefill, decode = ([each for each in buckets if each.kind == kind] for kind in ("prefill", "decode"))
     prompt_rows_multiple = config.buckets.prefill_batch_bucket_size or 1
-    sample_rows = set(bucket_sizes(limits.decode_rows, size_multiples[1], max(spacing, 0)))
+    sample_rows = set(bucket_sizes(limits.decode_rows, multiples[1], max(spacing, 0)))
     sample_rows.update(bucket_sizes(limits.max_batch_size, prompt_rows_multiple, max(spacing, 1)))
     return Buckets(
         prefill=tuple(prefill),

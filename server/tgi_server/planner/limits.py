@@ -28,7 +28,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def decode_rows(self) -> int:
         """The most rows that a decode step can have, including draft tokens."""
-        return min(rows_with_drafts(self.max_batch_size, self.draft_tokens), self.pool_blocks)
+        return min(decode_rows_with_drafts(self.max_batch_size, self.draft_tokens), self.pool_blocks)
 
     @property
     def blocks_per_request(self) -> int:
@@ -44,7 +44,7 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def rows_with_drafts(requests: int, draft_tokens: int) -> int:
+def decode_rows_with_drafts(requests: int, draft_tokens: int) -> int:
     """Returns the rows that a decode step of `requests` may take, including their draft tokens."""
     return max(requests, min(requests * (1 + draft_tokens), DRAFT_ROWS))
 

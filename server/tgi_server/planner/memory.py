@@ -22,7 +22,7 @@ _GRAPH_PERCENT = {"prefill": 3, "decode": 7}
 _GRAPH_LOGITS = 31
 
 
-class Memory(Struct, frozen=True, kw_only=True):
+class MemoryPlan(Struct, frozen=True, kw_only=True):
     """One rank's memory plan, in bytes. The field names are keys of `plan --json`."""
 
     weights: int
@@ -59,7 +59,7 @@ def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
     )
 
 
-def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> Memory:
+def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:
     weights = weight_bytes(model, device)
     block = limits.block_size * cache_bytes_per_token(model, device)
     kv_cache = limits.pool_blocks * block
@@ -67,7 +67,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> Memory:
     graphs = _graph_bytes(limits, model, device)
     adapters = model.adapters.slots * _adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
-    return Memory(
+    return MemoryPlan(
         weights=weights,
         kv_cache=kv_cache,
         workspace=workspace,

@@ -11,13 +11,13 @@ from tgi_server.planner.buckets import Buckets, apply_manual_buckets, plan_bucke
 from tgi_server.planner.limits import (
     Limits,
     ceil_div,
+    decode_rows_with_drafts,
     derive_limits,
     min_cache_tokens,
     requested_batch_size,
     requested_context,
-    rows_with_drafts,
 )
-from tgi_server.planner.memory import Memory, cache_bytes_per_token, plan_memory, weight_bytes
+from tgi_server.planner.memory import MemoryPlan, cache_bytes_per_token, plan_memory, weight_bytes
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.utils.sizes import format_bytes
@@ -38,7 +38,7 @@ class RankPlan(Struct, frozen=True):
 
     first_layer: int
     last_layer: int
-    memory: Memory
+    memory: MemoryPlan
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -48,7 +48,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     device: DeviceSpec
     limits: Limits
     buckets: Buckets
-    memory: Memory  # for one rank, as `model` is
+    memory: MemoryPlan  # for one rank, as `model` is
     mesh: ParallelLayout = ParallelLayout()
     ranks: tuple[RankPlan, ...] = ()  # one replica's ranks; empty if the server has a single rank
 
@@ -76,7 +76,9 @@ def _default_cache_tokens(config: Config, model: ModelSpec, device: DeviceSpec) 
     """Returns the default --max-batch-total-tokens: enough for a full batch, or else as much as fits."""
     block_size = config.cache.block_size or device.default_block_size
     request_blocks = ceil_div(requested_context(config, model), block_size)
-    blocks = rows_with_drafts(requested_batch_size(config), config.scheduler.speculate) * request_blocks
+    blocks = (
+        decode_rows_with_drafts(requested_batch_size(config), config.scheduler.speculate) * request_blocks
+    )
     if device.default_cache_bytes is not None:
         capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device))
         blocks = max(min(blocks, capped), 1)
@@ -104,7 +106,7 @@ def _max_cache_tokens(
 
 
 def _does_not_fit_error(
-    config: Config, limits: Limits, memory: Memory, model: ModelSpec, device: DeviceSpec
+    config: Config, limits: Limits, memory: MemoryPlan, model: ModelSpec, device: DeviceSpec
 ) -> DoesNotFitError:
     problem = (
         f"The plan needs {format_bytes(memory.total)} (weights {format_bytes(memory.weights)}, "

@@ -12,7 +12,7 @@ NEWLINE = -1  # in `arrange`'s result, a token that takes the newline embedding
 class Tower(ABC):
     """One family's vision encoder. `model` is the stock base model. A tile is [1, channels, side, side]."""
 
-    text_part: str  # the attribute of `model` that holds the text model
+    text_model_name: str  # the attribute of `model` that holds the text model
     on_host: tuple[str, ...]  # the submodules and parameters that stay on the host, in float32
 
     def __init__(self, model: Any) -> None:
@@ -41,7 +41,7 @@ class Tower(ABC):
 class LlavaNext(Tower):
     """LLaVA-NeXT."""
 
-    text_part = "language_model"
+    text_model_name = "language_model"
     on_host = ("image_newline",)
 
     def encode(self, prepared: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class LlavaNext(Tower):
 class Idefics3(Tower):
     """Idefics3 and SmolVLM. Their processor fills every tile, so no patch is masked."""
 
-    text_part = "text_model"
+    text_model_name = "text_model"
     # The position embeddings are looked up with operators that Gaudi lacks.
     on_host = ("vision_model.embeddings",)
 
@@ -81,4 +81,4 @@ class Idefics3(Tower):
 
 TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3, "llava_next": LlavaNext, "smolvlm": Idefics3}
 # Families whose text model is served, but whose images are refused.
-TEXT_ONLY = ("gemma3",)
+TEXT_ONLY_FAMILIES = ("gemma3",)

@@ -45,7 +45,7 @@ def load_tower(engine_config: EngineConfig) -> Tower:
     )
     # The text model's tensors were checked when it loaded.
     refuse_unused_tensors(
-        model, source, reader, config, [rf"(^|\.)({encoder.text_part}|lm_head)\.", *_POOLING]
+        model, source, reader, config, [rf"(^|\.)({encoder.text_model_name}|lm_head)\.", *_POOLING]
     )
     on_host = tuple(f"model.{name}" for name in encoder.on_host)
     for name, _ in list(model.named_parameters()):
@@ -63,6 +63,6 @@ def _build_without_text_model(whole_config: Any, attention: str) -> Any:
     config.text_config = safe_copy(config.text_config)
     with parameters_on_meta():
         model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
-    setattr(model.model, TOWERS[config.model_type].text_part, None)
+    setattr(model.model, TOWERS[config.model_type].text_model_name, None)
     model.lm_head = None
     return model.eval().requires_grad_(False)

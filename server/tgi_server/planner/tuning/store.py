@@ -13,14 +13,20 @@ from msgspec.structs import replace
 
 from tgi_server.config.compile_cache import configured_cache
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Bucket, has_manual_buckets, multiples, with_shapes
+from tgi_server.planner.buckets import (
+    MAX_MODEL_BUCKETS,
+    Bucket,
+    bucket_multiples,
+    has_manual_buckets,
+    with_shapes,
+)
 from tgi_server.planner.planner import Plan
 from tgi_server.utils.atomic_files import write_whole
 
 logger = logging.getLogger(__name__)
 
 
-class Record(msgspec.Struct, kw_only=True):
+class TuningRecord(msgspec.Struct, kw_only=True):
     """The content of a tuning file. The field names are a stored format."""
 
     format_version: Literal[1] = 1
@@ -34,22 +40,22 @@ class Store:
     def __init__(self, config: Config, plan: Plan) -> None:
         folder = Path(config.model.model_id)
         model = str(folder.resolve()) if folder.is_dir() else config.model.model_id
-        sizes = plan.device.attends_in_place, plan.limits.block_size, multiples(config, plan.limits)
+        sizes = plan.device.attends_in_place, plan.limits.block_size, bucket_multiples(config, plan.limits)
         name = hashlib.sha256(repr((model, plan.device.name, sizes)).encode(errors="replace")).hexdigest()
         self.path = configured_cache(config) / "shapes" / f"{name[:24]}.json"
 
-    def read(self) -> Record:
+    def read(self) -> TuningRecord:
         """Returns the record, which is empty if there is no file.
 
         Raises OSError, or msgspec's DecodeError for a file that is damaged or from a later release.
         """
         try:
-            return msgspec.json.decode(self.path.read_bytes(), type=Record)
+            return msgspec.json.decode(self.path.read_bytes(), type=TuningRecord)
         except (FileNotFoundError, NotADirectoryError):
-            return Record()
+            return TuningRecord()
 
     @contextlib.contextmanager
-    def edit(self) -> Iterator[Record]:
+    def edit(self) -> Iterator[TuningRecord]:
         """Yields the record and then writes it back, under a lock because replicas may share the folder."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.with_suffix(".lock").open("w") as lock:

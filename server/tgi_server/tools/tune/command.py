@@ -39,12 +39,16 @@ def tune(plan: Plan, config: Config, count: int) -> Plan:
     logger.info(
         "Padding was about %.1f%% of the work of %d steps on the planned buckets, and is %.1f%% on these. "
         "The next launch uses them.",
-        *(100 * waste(histogram, plan.buckets, plan), histogram.total(), 100 * waste(histogram, tuned, plan)),
+        *(
+            100 * padding_fraction(histogram, plan.buckets, plan),
+            histogram.total(),
+            100 * padding_fraction(histogram, tuned, plan),
+        ),
     )
     return replace(plan, buckets=tuned)
 
 
-def waste(histogram: Needs, buckets: Buckets, plan: Plan) -> float:
+def padding_fraction(histogram: Needs, buckets: Buckets, plan: Plan) -> float:
     """Returns the fraction of the histogram's cost on `buckets` that is padding."""
     manager = BucketManager.all_warm(buckets)
     largest = {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]}

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import Bucket, max_context_blocks, multiples
+from tgi_server.planner.buckets import Bucket, bucket_multiples, max_context_blocks
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.planner.tuning.needs import Needs, cost
@@ -31,7 +31,7 @@ def best_shapes(histogram: Needs, plan: Plan, config: Config, count: int) -> lis
         largest = (plan.buckets.prefill if bucket.kind == "prefill" else plan.buckets.decode)[-1]
         unseen = _UNSEEN_FRACTION * work / cost(largest, plan) / len(planned)
         weights[bucket] = weights.get(bucket, 0) + unseen
-    token_multiple, row_multiple = multiples(config, plan.limits)
+    token_multiple, row_multiple = bucket_multiples(config, plan.limits)
     prefill = _Search(weights, plan, plan.buckets.prefill[-1], token_multiple, count - 2)
     decode = _Search(weights, plan, plan.buckets.decode[-1], row_multiple, count - 2)
     prefill_count = int(np.argmin(prefill.costs + decode.costs[::-1]))
