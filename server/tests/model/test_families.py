@@ -14,15 +14,25 @@ from tgi_server.protocol.errors import StartupError
 
 pytestmark = pytest.mark.parity
 
+# Every family runs with flat attention by default. These, one of each design, also run on the CPU's kernels
+# and graph replay, and the others do so with --release.
+QUICK_ON_CPU_KERNELS = ("Llama 3", "Gemma 2", "Phi-3", "GPT-2", "Falcon", "Mixtral", "DeepSeek 3", "Bloom")
 
-@pytest.mark.parametrize("family", families.FAMILIES, ids=lambda family: family.name)
-def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, family, caplog):
+
+def family_cases():
+    for family in families.FAMILIES:
+        yield pytest.param(family, {"disable_custom_kernels": True}, id=f"{family.name}-flat")
+        marks = () if family.name in QUICK_ON_CPU_KERNELS else pytest.mark.release
+        yield pytest.param(family, {"execution": None}, id=f"{family.name}-best", marks=marks)
+
+
+@pytest.mark.parametrize(("family", "settings"), list(family_cases()))
+def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, family, settings, caplog):
     folder = save_family(tmp_path, family)
-    for settings in ({"execution": None}, {"disable_custom_kernels": True}):
-        engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
-        assert engine.plan.model.runner == family.runner
-        check_a_crowd(engine, folder)
-        assert engine.status().preemptions > 0 or family.runner == "dense"
+    engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
+    assert engine.plan.model.runner == family.runner
+    check_a_crowd(engine, folder)
+    assert engine.status().preemptions > 0 or family.runner == "dense"
     assert "cannot be recorded" not in caplog.text or family.name.startswith("DeepSeek")
 
 

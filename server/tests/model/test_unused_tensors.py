@@ -164,7 +164,9 @@ def test_an_artifact_that_was_exported_without_the_check_still_opens(llama, tmp_
     no_settings = {name: {} for name in ("settings", "device_settings", "limits")}
     (tmp_path / "compiled").mkdir()
     seal(tmp_path, Manifest(source=llama, releases={}, device="hpu", replica=(1, 1), **no_settings))
-    assert_matches(Reference(llama), run(open_engine(str(tmp_path)), REQUEST)[0])
+    # The artifact's compile cache is empty, and building the CPU kernels into it would take most of the time.
+    engine = open_engine(str(tmp_path), disable_custom_kernels=True)
+    assert_matches(Reference(llama), run(engine, REQUEST)[0])
     assert "extra_head.weight" in caplog.text
 
 
