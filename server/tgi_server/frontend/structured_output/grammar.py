@@ -65,9 +65,9 @@ def translate_grammar(grammar: Grammar) -> str:
     return _translate(grammar)[0]
 
 
-def lark_json(schema: dict[str, Any], field: str = "tools") -> str:
-    """Returns a Lark expression that matches JSON of this schema."""
-    return f"%json {json.dumps(_prepare_schema(json.dumps(schema), f'`{field}`', closed=False))}"
+def lark_json(schema: dict[str, Any]) -> str:
+    """Returns a Lark expression that matches a tool's arguments."""
+    return f"%json {json.dumps(_prepare_schema(json.dumps(schema), '`tools`', closed=False))}"
 
 
 def can_guide(tokenizer_json: str) -> bool:

@@ -120,7 +120,7 @@ def _refuse_unenforced(subschema: Schema, field: str, *, is_root: bool) -> None:
 
 
 def _is_misplaced_property(subschema: Schema, key: str, *, is_root: bool) -> bool:
-    """Returns whether an unknown key looks like a property outside `properties`, not an annotation."""
+    """Returns whether an unknown key looks like a misplaced property rather than an annotation."""
     if key in _ANNOTATIONS or key.startswith(("$", "x-")):
         return False
     if _ENFORCED.isdisjoint(subschema):

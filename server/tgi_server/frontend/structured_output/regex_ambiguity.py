@@ -40,7 +40,7 @@ def find_too_ambiguous(grammars: Mapping[str, str]) -> str | None:
 
 
 def _has_large_counts(pattern: str) -> bool:
-    """Returns whether counted repetitions, the only way to outgrow a pattern's length, make it large."""
+    """Returns whether counts such as `{1,50}` give the pattern far more states than it has characters."""
     product = 1
     for count in _COUNT.findall(pattern):
         if (product := product * max(int(count), 1)) > _MAX_SAFE_COUNT_PRODUCT:
