@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.load import Endpoint
-from tgi_benchmark.prompts import load_tokenizer, read_questions
+from tgi_benchmark.prompts import load_tokenizer, read_prompt_file
 from tgi_benchmark.prompts import make_prompts as endless_prompts
 from tgi_benchmark.results import Workload
 
@@ -95,7 +95,7 @@ def test_stored_truncation_and_padding_are_switched_off(tmp_path):
 )
 def test_a_files_prompt_is_sent_whole_and_without_its_answer(tmp_path, record, texts):
     (path := tmp_path / "prompts.jsonl").write_text(json.dumps(record))
-    [prompt] = read_questions(path)
+    [prompt] = read_prompt_file(path)
     chat, plain = (
         Endpoint("").body(
             Workload(streams=1, input_tokens=None, output_tokens=1, runs=1, seed=0, api=api), prompt

@@ -22,7 +22,7 @@ from tgi_benchmark.measure import LoadGenerator, measure_loads
 from tgi_benchmark.padding import measure_padding
 from tgi_benchmark.peers.benchmark import WEIGHT_BYTES, PeerBenchmark
 from tgi_benchmark.peers.scenarios import SCENARIOS
-from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_questions
+from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_prompt_file
 from tgi_benchmark.quality import default_texts, measure_quality
 from tgi_benchmark.ratios import paired_ratios
 from tgi_benchmark.replicas import measure_replicas
@@ -73,7 +73,7 @@ def _peers(arguments: Namespace) -> Report:
 
 def _quality(arguments: Namespace) -> Report:
     seed, file = _seed(arguments), arguments.prompts
-    texts = list(map(plain_text, read_questions(file))) if file else default_texts()
+    texts = list(map(plain_text, read_prompt_file(file))) if file else default_texts()
     random.Random(seed).shuffle(texts)
     figures = {"Precision": measure_quality(arguments.model, texts, arguments.tokens)}
     return _report(arguments, _placeholder_workload(seed, prompts_file=file and file.name), figures=figures)

@@ -17,7 +17,7 @@ from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
 from tgi_server.protocol.errors import ConfigError
 
 
-def read_questions(path: Path) -> list[Prompt]:
+def read_prompt_file(path: Path) -> list[Prompt]:
     """Reads a prompt file, and drops any answers that it holds."""
     try:
         return read_prompts(path, to_answer=True)
@@ -27,7 +27,7 @@ def read_questions(path: Path) -> list[Prompt]:
 
 def file_prompts(path: Path, seed: int, needed: int) -> Iterator[Prompt]:
     """Cycles through a file's shuffled prompts, and warns if there are fewer than `needed`."""
-    prompts = read_questions(path)
+    prompts = read_prompt_file(path)
     if len(prompts) < needed:
         warn(f"{needed} requests will share {len(prompts)} prompts, which a prefix cache will speed up.")
     random.Random(seed).shuffle(prompts)

@@ -15,9 +15,13 @@ def read_metrics(checkout: Checkout) -> Iterator[Item]:
     kinds = dict(re.findall(r"^# TYPE (\w+) (\w+)$", ours, re.MULTILINE))
     for kind, name, labels in _RECORDING.findall(checkout.rust("router/src") + checkout.rust("backends/v3")):
         gap = (
-            None if kinds.get(name) == kind else f"ours is a {kinds[name]}" if name in kinds else "we lack it"
+            None
+            if kinds.get(name) == kind
+            else f"ours is a {kinds[name]}"
+            if name in kinds
+            else "not exported"
         )
         yield Item(f"metric {name}", kind, gap)
         for label in (f'{key}="{value}"' for key, value in _LABEL.findall(labels)):
             is_ours = re.search(rf"^{name}(_count)?\{{{re.escape(label)}\}}", ours, re.MULTILINE)
-            yield Item(f"metric {name}{{{label}}}", kind, None if is_ours else "we lack this label")
+            yield Item(f"metric {name}{{{label}}}", kind, None if is_ours else "the label is not exported")

@@ -16,4 +16,4 @@ def read_routes(checkout: Checkout) -> Iterator[Item]:
     ours = {(each.method, _PARAMETER.sub("{}", each.path)) for group in groups for each in group}
     for declared_path, verb in _ROUTE.findall(checkout.rust("router/src")):
         method, path = verb.upper(), _PARAMETER.sub("{}", declared_path)
-        yield Item(f"route {method} {path}", "", None if (method, path) in ours else "we have no such route")
+        yield Item(f"route {method} {path}", "", None if (method, path) in ours else "not implemented")

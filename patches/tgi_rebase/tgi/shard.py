@@ -22,7 +22,13 @@ def read_shard_protocol(checkout: Checkout) -> Iterator[Item]:
                 our_version = ours.get(service.full_name, {}).get(method.name)
                 form = f"{method.input_type.name} -> {method.output_type.name}"
                 form += ", streamed" * (method.client_streaming or method.server_streaming)
-                gap = "we lack it" if our_version is None else "ours is not streamed" if "," in form else None
+                gap = (
+                    "not implemented"
+                    if our_version is None
+                    else "ours is not streamed"
+                    if "," in form
+                    else None
+                )
                 yield Item(f"rpc {file.package}.{method.name}", form, gap)
                 for message, our_class in zip(
                     (method.input_type, method.output_type), our_version or (), strict=False
@@ -60,7 +66,7 @@ def _fields(message: Any, ours: Any, seen: tuple[str, ...]) -> Iterator[Item]:
         our_version = ours.fields_by_number.get(field.number)
         # A new name for an existing number may indicate a new meaning, so names are compared too.
         gap = (
-            "we lack it"
+            "not implemented"
             if our_version is None
             else None
             if _form(our_version) == _form(field)
@@ -76,7 +82,7 @@ def _fields(message: Any, ours: Any, seen: tuple[str, ...]) -> Iterator[Item]:
                 getattr(our_version.enum_type.values_by_number.get(value.number), "name", None) == value.name
             )
             name = f"proto {field.enum_type.full_name} #{value.number}"
-            yield Item(name, value.name, None if is_ours else "we lack it")
+            yield Item(name, value.name, None if is_ours else "not implemented")
 
 
 def _form(field: Any) -> str:
