@@ -47,8 +47,7 @@ image:
 	$(DOCKER) build --target $(TARGET) --tag $(IMAGE) $(ARGS) .
 
 protos: $(VENV)/.dev
-	cd server/tgi_server/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=engine.desc engine.proto \
-		&& $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto
+	cd server/tgi_server/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto
 
 $(VENV)/.product: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

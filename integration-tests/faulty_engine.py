@@ -5,7 +5,6 @@ It imports no torch, and so restarts in a moment. Tokens are given and returned 
 
 import contextlib
 import ctypes
-import json
 import os
 import sys
 import tempfile
@@ -14,11 +13,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from byte_tokenizer import byte_tokenizer_json
-from paper_device import EOS, PlanningDevice
+from fake_executor import FakeExecutor, fake_info
 from sample_facts import IN_PLACE, LLAMA_7B
-from tgi_server.engine.plugin import Plugin
-from tgi_server.protocol.messages import EngineInfo, TokenizerFiles
 
 CRASH, HANG, SPIN, SLOW = range(250, 254)
 # While the file that this variable names exists, the engine does what it says as it warms up.
@@ -34,25 +30,19 @@ cli.main()
 """
 
 
-class FaultyDevice(PlanningDevice):
-    def warm(self, shape):
-        if (path := Path(os.environ.get(AT_START, "/none"))).exists() and not self.warm_shapes:
+class FaultyExecutor(FakeExecutor):
+    def warm_up(self, bucket):
+        if (path := Path(os.environ.get(AT_START, "/none"))).exists() and not self.warm_buckets:
             suffer(int(path.read_text()), seconds=5)
-        super().warm(shape)
+        super().warm_up(bucket)
 
-    def collect(self, ticket):
+    def collect(self, handle):
         for chunk in self.steps.pop(0).chunks:
-            first_token = self.cache.get((chunk.block_ids[0], 0)) if chunk.start else chunk.token_ids[0]
+            first_token = (
+                self.cache.get((0, chunk.block_tables[0][0], 0)) if chunk.start else chunk.token_ids[0]
+            )
             suffer(first_token, seconds=600)
-        return super().collect(ticket)
-
-
-class PaperIdentity(Plugin):
-    """With --fine-tuning, the router asks which model this is before it turns ready."""
-
-    def remote_calls(self):
-        identity = dict.fromkeys(("weights", "config", "tokenizer", "dtype"), "paper")
-        return {"model identity": lambda _: json.dumps(identity).encode()}
+        return super().collect(handle)
 
 
 def suffer(fault, seconds):
@@ -68,20 +58,15 @@ def suffer(fault, seconds):
             pass
 
 
-def assemble(config):
+def start_engine(arguments):
     from tgi_server.engine.core import EngineCore
     from tgi_server.planner.planner import make_plan
 
+    config = arguments.config
     plan = make_plan(config, LLAMA_7B, IN_PLACE)
     if ON_HOST in os.environ:
         plan = replace(plan, device=replace(plan.device, computes_on_host=True))
-    limits = {name: getattr(plan.limits, name) for name in EngineInfo.__struct_fields__ if "max_" in name}
-    files = TokenizerFiles(tokenizer_json=byte_tokenizer_json())
-    names = dict.fromkeys(("dtype", "device", "execution"), "paper")
-    info = EngineInfo(model_id=config.model.model_id, vocab_size=256, tokenizer=files, **names, **limits)
-    engine = EngineCore(config, plan, FaultyDevice(plan), frozenset([EOS]))
-    engine.plugins.append(PaperIdentity())
-    return engine, info
+    return EngineCore(config, plan, fake_info(config, plan), FaultyExecutor(plan))
 
 
 @contextlib.contextmanager
@@ -108,4 +93,4 @@ if __name__ == "__main__":
     from tgi_server.executor.engine_process import main
     from tgi_server.executor.supervision.child_main import run_child
 
-    run_child(lambda child_arguments: main(child_arguments, assemble))
+    run_child(lambda child_arguments: main(child_arguments, start_engine))

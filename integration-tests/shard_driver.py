@@ -223,11 +223,11 @@ class Router:
 
 
 class Shard:
-    def __init__(self, process, folder):
+    def __init__(self, process, socket_path, log_folder):
         self.process = process
-        self.socket_path = folder / "shard-0"
+        self.socket_path = socket_path
         self.routers = []
-        self._folder = folder
+        self._folder = log_folder
 
     def log(self):
         """As the launcher reads it."""
@@ -264,11 +264,11 @@ def start_shard(model_id, *flags, env=None, folder=None):
         variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
         variables |= {"CUDA_MEMORY_FRACTION": "1", "CUDA_GRAPHS": "1,2,4", "HF_HUB_ENABLE_HF_TRANSFER": "1"}
         variables |= {"ATTENTION": "flashinfer", "PREFIX_CACHING": "true", "USE_PREFIX_CACHING": "true"}
-        with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
-            process = subprocess.Popen(
-                command, env=os.environ | variables | (env or {}), stdout=stdout, stderr=stderr
-            )
-        shard = Shard(process, folder)
+        variables |= env or {}
+        logs = Path(temporary)
+        with (logs / "stdout").open("w") as stdout, (logs / "stderr").open("w") as stderr:
+            process = subprocess.Popen(command, env=os.environ | variables, stdout=stdout, stderr=stderr)
+        shard = Shard(process, folder / f"shard-{variables['RANK']}", logs)
         try:
             yield shard
         finally:

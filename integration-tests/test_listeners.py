@@ -18,7 +18,7 @@ from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import ChildArguments
 from tgi_server.executor.supervision.child_process import Child
 from tgi_server.executor.supervision.janitor import Janitor
-from tgi_server.protocol import wire
+from tgi_server.protocol import rpc
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.heartbeat import create_page, open_page
 
@@ -94,17 +94,19 @@ def test_an_engine_on_a_tcp_port_answers_only_calls_with_the_secret(tmp_path, mo
         stack.enter_context(
             contextlib.closing(Child("faulty_engine", child_arguments, janitor, lines.append))
         )
-        channel = stack.enter_context(grpc.insecure_channel(address, wire.CHANNEL_OPTIONS))
+        channel = stack.enter_context(grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS))
         grpc.channel_ready_future(channel).result(120)
 
         def status(method, *metadata):
-            call = channel.unary_stream(f"/{wire.SERVICE}/{method}")(b"", timeout=60, metadata=metadata)
+            call = channel.unary_stream(rpc.method_path(method))(
+                rpc.encode(()), timeout=60, metadata=metadata
+            )
             with contextlib.suppress(grpc.RpcError):
                 list(call)
             return call.code()
 
-        for method in ("Info", "Generate", "Join", "Ask", "Export"):
+        for method in ("info", "add_adapter", rpc.GENERATE, rpc.JOIN, rpc.EXPORT_BLOCKS):
             assert status(method) == grpc.StatusCode.UNAUTHENTICATED
-        assert status("Info", *wire.call_metadata(secret[:-1])) == grpc.StatusCode.UNAUTHENTICATED
-        assert status("Info", *wire.call_metadata(secret)) == grpc.StatusCode.OK
+        assert status("info", *rpc.call_metadata(secret[:-1])) == grpc.StatusCode.UNAUTHENTICATED
+        assert status("info", *rpc.call_metadata(secret)) == grpc.StatusCode.OK
     assert secret.decode() not in "".join(lines)

@@ -12,7 +12,7 @@ from harness import SMALL_LIMITS, SMOLLM, assert_all_end, launch, local_only, re
 from mesh_checks import DATA, PIPELINE, TENSOR, assert_right_answers, survives
 from ray_cluster import ray_cluster, rerun_in_own_network
 from small_models import save_model
-from tgi_server.protocol import wire
+from tgi_server.protocol import rpc
 
 pytestmark = [pytest.mark.release, local_only]
 
@@ -52,8 +52,8 @@ def test_engines_hand_over_with_their_secret_and_refuse_others(cluster, tmp_path
         exposed = [each for rank in ranks() for each in listening(rank) if not each.ip.endswith("127.0.0.1")]
         assert [each.ip.removeprefix("::ffff:") for each in exposed] == ["127.0.0.2"] * 2
         for address in exposed:
-            with grpc.insecure_channel(f"127.0.0.2:{address.port}", wire.CHANNEL_OPTIONS) as channel:
-                call = channel.unary_unary(wire.INFO_METHOD).future(b"", timeout=60)
+            with grpc.insecure_channel(f"127.0.0.2:{address.port}", rpc.CHANNEL_OPTIONS) as channel:
+                call = channel.unary_unary(rpc.method_path("info")).future(rpc.encode(()), timeout=60)
                 assert call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 

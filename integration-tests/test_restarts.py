@@ -8,9 +8,9 @@ from itertools import islice
 import psutil
 import pytest
 
+from fake_executor import expected_answer
 from faulty_engine import AT_START, CRASH, HANG, ON_HOST, SLOW, SPIN, launch_faulty
 from harness import SMALL_LIMITS, assert_all_end, launch, local_only
-from paper_device import expected_answer
 from tgi_server.protocol.messages import Request
 
 pytestmark = local_only

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.engine.bucket_stats import exact_need
+from tgi_server.engine.kv_cache.manager import KVCacheManager
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
 from tgi_server.planner.bucket_manager import BucketManager
@@ -63,7 +64,11 @@ def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
 
 
 def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
-    scheduler = Scheduler(plan, BucketManager.all_warm(plan.buckets), frozenset(), prefix_caching=False)
+    limits = plan.limits
+    kv_cache = KVCacheManager(
+        plan.model.cache_groups, limits.pool_blocks, limits.block_size, prefix_caching=False
+    )
+    scheduler = Scheduler(plan, BucketManager.all_warm(plan.buckets), kv_cache, frozenset())
     coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))
     while coming or scheduler.running or scheduler.waiting:
         while coming and coming[0].seconds <= now:

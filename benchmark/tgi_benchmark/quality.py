@@ -10,7 +10,7 @@ from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.prompts import load_tokenizer
 from tgi_server.config.config import Config
 from tgi_server.config.groups import Dtype
-from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Request, ScoredToken
 
@@ -54,7 +54,7 @@ def measure_quality(model_id: str, texts: Iterable[str], tokens: int) -> dict[st
 def _score(name: str, config: Config, windows: Sequence[tuple[int, ...]]) -> list[ScoredToken]:
     scores: list[ScoredToken] = []
     with progress(name, len(windows)) as advance:
-        engine = build_engine(create_engine_config(config))[0]
+        engine = create_engine(create_engine_config(config))
         while not engine.warmup.ready:
             engine.warmup.warm_next()
         for window in windows:

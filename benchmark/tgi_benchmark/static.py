@@ -18,7 +18,7 @@ from tgi_benchmark.results import Batch, BatchRun
 from tgi_server.config.config import Config
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.validation import Validator
-from tgi_server.protocol import wire
+from tgi_server.protocol import rpc
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import FIRST_GUEST_ID, Command, EngineInfo, Request, Update
 
@@ -30,11 +30,12 @@ _INFO_SECONDS = 60
 
 class EngineConnection:
     def __init__(self, channel: grpc.Channel) -> None:
-        ask = channel.unary_unary(wire.INFO_METHOD, response_deserializer=wire.decoder(EngineInfo))
-        self.info: EngineInfo = ask(b"", timeout=_INFO_SECONDS)
+        info = rpc.signature(rpc.EngineCalls.info)
+        call = channel.unary_unary(rpc.method_path(info.name), rpc.encode, info.decode_result)
+        self.info: EngineInfo = call((), timeout=_INFO_SECONDS)
         self.has_other_work = False
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
-        join = channel.stream_stream(wire.JOIN_METHOD, wire.encode, wire.decoder(Update))
+        join = channel.stream_stream(rpc.method_path(rpc.JOIN), rpc.encode_command, rpc.decode_update)
         self._updates: Iterator[Update] = join(iter(self._commands.get, None))
 
     def close(self) -> None:
@@ -69,7 +70,7 @@ class EngineConnection:
 def attach(path: Path) -> Iterator[EngineConnection]:
     try:
         with (
-            grpc.insecure_channel(f"unix://{quote(str(path.absolute()))}", wire.CHANNEL_OPTIONS) as channel,
+            grpc.insecure_channel(f"unix://{quote(str(path.absolute()))}", rpc.CHANNEL_OPTIONS) as channel,
             contextlib.closing(EngineConnection(channel)) as engine,
         ):
             yield engine

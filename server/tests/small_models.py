@@ -10,10 +10,8 @@ import transformers
 
 from references import GPT2, Reference
 from tgi_server.config.config import Config
-from tgi_server.engine.lora_manager import LoRAManager
-from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.executor.startup import assemble
 from tgi_server.protocol.messages import Request
 
 VOCABULARY = 301
@@ -79,18 +77,14 @@ def open_engine(model_id, steps_in_flight=1, **settings):
     engine_config = create_engine_config(
         Config.from_settings(model_id=model_id, **_ENGINE_DEFAULTS | settings)
     )
-    engine_config.device.steps_in_flight = steps_in_flight
-    return build_engine(engine_config)[0]
+    engine_config.device.steps_in_flight = steps_in_flight or engine_config.device.steps_in_flight
+    return create_engine(engine_config)
 
 
-def open_equipped(model_id, **settings):
-    """With its adapters and its trainer. Returns their versions too."""
-    engine, info = assemble(Config.from_settings(model_id=model_id, **_ENGINE_DEFAULTS | settings))
-    return engine, info.adapters
-
-
-def lora_manager_of(engine):
-    return next(plugin for plugin in engine.plugins if isinstance(plugin, LoRAManager))
+def open_with_adapters(model_id, **settings):
+    """Returns an engine with the device's own step overlap, and the versions of its adapters by name."""
+    engine = open_engine(model_id, None, **settings)
+    return engine, engine.info.adapters
 
 
 def run(engine, *requests):

@@ -6,7 +6,7 @@ import shutil
 from msgspec import msgpack
 
 from small_models import random_prompt
-from tgi_server.protocol.training import Example, JobFolder, Order, Progress, Task, TrainingSettings
+from tgi_server.protocol.training import Example, JobFolder, Task, TrainingSettings
 from tgi_server.training.batches import step_examples
 
 _CHANCE = random.Random(0)
@@ -45,12 +45,12 @@ def batches_of(task):
 
 def work(engine, folder, between=lambda: None, until=None):
     """The job's progress, up to its end or to the step `until`."""
-    trainer, order, news = engine.plugins[-1], msgpack.encode(Order(str(folder.path))), []
+    trainer, news = engine.trainer, []
     while not any(each.kind in ("succeeded", "failed") or each.step == until for each in news[-3:]):
-        news += msgpack.decode(trainer.remote_calls()["train"](order), type=list[Progress])
+        news += trainer.train(str(folder.path), lambda function: function())
         between()
-        if not trainer.take_turn():
-            trainer.after_step(engine.step())
+        if not trainer.run_unit():
+            engine.step()
     return news
 
 

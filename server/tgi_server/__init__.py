@@ -1,4 +1,4 @@
-"""The engine: plan, scheduler, model wrapper, sampling and devices. These names are the library."""
+"""The inference server. The names that this module exports are its public Python library."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

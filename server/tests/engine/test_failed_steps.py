@@ -2,7 +2,7 @@
 
 import pytest
 
-from paper_device import drain, expected_answer, make_engine, request
+from fake_executor import drain, expected_answer, make_engine, request
 from tgi_server.protocol.errors import StartupError
 
 CROWD = [request(number, 10 + 7 * number, 30, first=number + 1, score_prompt=True) for number in range(8)]
@@ -13,7 +13,7 @@ def serve(engine, requests):
     for each in requests:
         engine.add(each)
     outputs = drain(engine)
-    assert engine.scheduler.pool.available == engine.scheduler.pool.size
+    assert all(pool.num_free == pool.size for pool in engine.kv_cache.pools)
     return {each.id: [output for output in outputs if output.request_id == each.id] for each in requests}
 
 
@@ -32,10 +32,10 @@ def test_out_of_memory_preempts_and_goes_on(depth, speculate):
             failures.append(step)
             raise MemoryError
 
-    (engine, paper), failures = make_engine(depth=depth, speculate=speculate), []
+    (engine, executor), failures = make_engine(depth=depth, speculate=speculate), []
     while not engine.warmup.done:
         engine.warmup.warm_next()
-    paper.fault = lack_memory
+    executor.fault = lack_memory
     answers = serve(engine, CROWD)
     assert all(is_right(answers[each.id], each) for each in CROWD)
     assert engine.status().preemptions > 0
@@ -44,15 +44,15 @@ def test_out_of_memory_preempts_and_goes_on(depth, speculate):
 
 def test_steps_grow_back_once_memory_is_free_again():
     def fail_once(step):
-        paper.fault = lambda step: None
+        executor.fault = lambda step: None
         raise MemoryError
 
-    engine, paper = make_engine()
-    paper.fault = fail_once
+    engine, executor = make_engine()
+    executor.fault = fail_once
     for _ in range(2):
-        paper.steps.clear()
+        executor.steps.clear()
         serve(engine, CROWD)
-    assert max(len(step.chunks) for step in paper.steps) == len(CROWD)
+    assert max(len(step.chunks) for step in executor.steps) == len(CROWD)
 
 
 @depths
@@ -62,16 +62,16 @@ def test_a_request_that_breaks_steps_fails_alone(depth, position):
         if any(chunk.request_id == 3 and chunk.end > position for chunk in step.chunks):
             raise IndexError
 
-    engine, paper = make_engine(depth=depth)
-    paper.fault = break_on_it
+    engine, executor = make_engine(depth=depth)
+    executor.fault = break_on_it
     answers = serve(engine, CROWD)
     assert "IndexError" in answers[3][-1].error
     assert [each.id for each in CROWD if not is_right(answers[each.id], each)] == [3]
 
 
 def test_a_broken_device_ends_the_engine_and_blames_no_request():
-    engine, paper = make_engine(depth=2)
-    paper.fault, outputs = lambda step: 1 / 0, []
+    engine, executor = make_engine(depth=2)
+    executor.fault, outputs = lambda step: 1 / 0, []
     for each in CROWD:
         engine.add(each)
     with pytest.raises(ZeroDivisionError):  # noqa: PT012
@@ -84,7 +84,7 @@ def test_out_of_memory_in_warmup_names_the_flags():
     def lack_memory(step):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes.")
 
-    engine, paper = make_engine()
-    paper.fault = lack_memory
+    engine, executor = make_engine()
+    executor.fault = lack_memory
     with pytest.raises(StartupError, match="lower --cuda-memory-fraction"):
         engine.warmup.warm_next()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from references import GPT2, reference
 from small_models import open_engine, random_prompt, run, save_model, token_ids
-from tgi_server.engine import structured_output as guides
+from tgi_server.engine import structured_output
 from tgi_server.engine.core_loop import EngineCoreLoop
 from tgi_server.frontend.options import Grammar
 from tgi_server.frontend.structured_output.grammar import compile_grammar
@@ -45,8 +45,8 @@ def test_a_grammar_holds_through_preemption_overlap_and_a_resumed_answer(folder)
 
 def test_steps_go_on_while_a_grammar_compiles_and_it_can_be_cancelled_meanwhile(folder):
     engine, may_compile, updates = open_engine(folder), threading.Event(), queue.SimpleQueue()
-    make_guide = engine.guides.guide
-    engine.guides.guide = lambda request: may_compile.wait(60) and make_guide(request)
+    compile_now = engine.grammars.compile
+    engine.grammars.compile = lambda request: may_compile.wait(60) and compile_now(request)
     loop = EngineCoreLoop(engine)
     loop.attach(updates.put)
     threading.Thread(target=loop.run, daemon=True).start()
@@ -71,8 +71,10 @@ def test_steps_go_on_while_a_grammar_compiles_and_it_can_be_cancelled_meanwhile(
 
 def test_a_grammar_does_not_wait_for_slow_ones_to_compile(folder):
     engine, may_compile, updates = open_engine(folder), threading.Event(), queue.SimpleQueue()
-    make_guide = engine.guides.guide
-    engine.guides.guide = lambda request: (request.id == 0 or may_compile.wait(30)) and make_guide(request)
+    compile_now = engine.grammars.compile
+    engine.grammars.compile = lambda request: (
+        (request.id == 0 or may_compile.wait(30)) and compile_now(request)
+    )
     loop = EngineCoreLoop(engine)
     loop.attach(updates.put)
     threading.Thread(target=loop.run, daemon=True).start()
@@ -88,10 +90,10 @@ def test_a_slow_mask_holds_up_only_its_own_request_and_changes_no_token(folder, 
     request, may_mask = guided(1, sampling=Sampling(temperature=1, seed=1)), threading.Event()
     engine = open_engine(folder)
     [wanted] = run(engine, request)
-    next_mask = guides.LLGuidanceMatcher._next_mask
-    monkeypatch.setattr(guides, "_SLOW_MASK_SECONDS", -1)
+    next_mask = structured_output.GrammarMatcher._next_mask
+    monkeypatch.setattr(structured_output, "_SLOW_MASK_SECONDS", -1)
     monkeypatch.setattr(
-        guides.LLGuidanceMatcher, "_next_mask", lambda *args: may_mask.wait(30) and next_mask(*args)
+        structured_output.GrammarMatcher, "_next_mask", lambda *args: may_mask.wait(30) and next_mask(*args)
     )
     engine.add(request)
     engine.add(Request(id=0, prompt_ids=(5, 6), max_new_tokens=6, ignore_eos=True))
@@ -108,7 +110,7 @@ def test_an_answer_outlasts_llguidances_limit_on_states(folder, monkeypatch):
     request = replace(guided(1), grammar=compile_grammar(Grammar("regex", "[a-z]*a[a-z]{300}")))
     [wanted] = run(engine, request)
     # Each of its 40 masks makes some hundred new states.
-    monkeypatch.setattr(guides, "PARSER_LIMITS", LLParserLimits(max_lexer_states=3000))
+    monkeypatch.setattr(structured_output, "PARSER_LIMITS", LLParserLimits(max_lexer_states=3000))
     [outputs] = run(engine, request)
     assert token_ids(outputs) == token_ids(wanted)
 

@@ -6,12 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paper_device import EOS, drain, expected_answer, make_engine, next_token, request, requests, stops_at_eos
+from fake_executor import (
+    EOS,
+    drain,
+    expected_answer,
+    make_engine,
+    next_token,
+    request,
+    requests,
+    stops_at_eos,
+)
 from sample_facts import FLAT, devices
-from tgi_server.engine.drafts import Matcher
-from tgi_server.engine.step import PENDING
+from tgi_server.engine.proposer import NgramIndex
+from tgi_server.engine.step import PLACEHOLDER
 from tgi_server.protocol.errors import ValidationError
-from tgi_server.protocol.messages import Request, Sampling, ScoredToken
+from tgi_server.protocol.messages import Beams, Request, Sampling, ScoredToken
 
 
 @settings(max_examples=300)
@@ -23,15 +32,20 @@ from tgi_server.protocol.messages import Request, Sampling, ScoredToken
     rows=st.integers(1, 9),
     prefix_caching=st.booleans(),
     speculate=st.sampled_from([0, 0, 1, 5]),
+    groups=st.integers(1, 2),
+    is_pipeline=st.booleans(),
     actions=st.lists(
         requests() | requests() | st.integers(1, 30) | st.tuples(st.integers(0, 20)), max_size=30
     ),
 )
-def test_any_traffic_gets_right_answers_on_warm_shapes_and_leaves_the_pool_whole(
-    device, depth, pool, prefill, rows, prefix_caching, speculate, actions
+def test_any_traffic_gets_right_answers_on_warm_buckets_and_leaves_the_pool_whole(
+    device, depth, pool, prefill, rows, prefix_caching, speculate, groups, is_pipeline, actions
 ):
     limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
-    engine, _ = make_engine(device, depth, prefix_caching=prefix_caching, speculate=speculate, **limits)
+    limits["pipeline_parallel_size"] = depth if is_pipeline else 1
+    engine, _ = make_engine(
+        device, depth, groups, prefix_caching=prefix_caching, speculate=speculate, **limits
+    )
     sent, cancelled, outputs = [], set(), []
     for action in actions:
         if isinstance(action, dict):
@@ -57,8 +71,8 @@ def test_any_traffic_gets_right_answers_on_warm_shapes_and_leaves_the_pool_whole
             scored = range(1, len(each.prompt_ids)) if each.score_prompt and not each.generated_ids else []
             wanted = [ScoredToken(each.prompt_ids[at], next_token(each.prompt_ids[:at])) for at in scored]
             assert list(own[0].prompt_scores) == wanted
-    blocks, status = engine.scheduler.pool, engine.status()
-    assert blocks.free + blocks.cached == blocks.size
+    status = engine.status()
+    assert all(pool.num_free == pool.size for pool in engine.kv_cache.pools)
     assert (status.running, status.waiting, status.kv_cache_usage) == (0, 0, 0)
 
 
@@ -86,14 +100,14 @@ def test_a_prefix_is_reused_under_its_own_salt_only():
 
 
 def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
-    engine, paper = make_engine(FLAT, max_batch_total_tokens=256)
+    engine, executor = make_engine(FLAT, max_batch_total_tokens=256)
     engine.add(request(99, 65, 1))
     drain(engine)
     for number in range(5):
         engine.add(request(number, 66, 10))
     drain(engine)
     batches = [
-        {chunk.request_id for chunk in step.chunks} for step in paper.steps if step.bucket.kind == "decode"
+        {chunk.request_id for chunk in step.chunks} for step in executor.steps if step.bucket.kind == "decode"
     ]
     assert max(map(len, batches)) == 3
     turns = [[turn for turn, batch in enumerate(batches) if number in batch] for number in range(5)]
@@ -101,44 +115,105 @@ def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
 
 
 def test_a_long_prompt_takes_turns_with_running_streams():
-    engine, paper = make_engine(max_batch_prefill_tokens=16)
+    engine, executor = make_engine(max_batch_prefill_tokens=16)
     engine.add(request(0, 4, 50))
     engine.step()
     engine.add(request(1, 64, first=2))
     drain(engine)
-    assert [step.bucket.kind for step in paper.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
+    assert [step.bucket.kind for step in executor.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
 
 
 def test_the_next_step_is_scheduled_on_placeholders():
-    engine, paper = make_engine(depth=2)
+    engine, executor = make_engine(depth=2)
     engine.add(request(0, 4, 3))
     drain(engine)
-    assert [step.chunks[0].token_ids for step in paper.steps] == [(1, 1, 2, 3), (PENDING,), (PENDING,)]
+    assert [step.chunks[0].token_ids for step in executor.steps] == [
+        (1, 1, 2, 3),
+        (PLACEHOLDER,),
+        (PLACEHOLDER,),
+    ]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"grammar": "quick"}, {"sampling": Sampling(watermark=True)}], ids=["grammar", "watermark"]
+)
+def test_a_request_that_needs_its_last_token_keeps_its_pace_and_the_overlap_of_steps(fields):
+    engine, executor = make_engine(depth=2)
+    both = [request(0, 6, 20, **fields), request(1, 4, 20, first=2)]
+    for each in both:
+        engine.add(each)
+    outputs = drain(engine)
+    for each in both:
+        assert [out.token.id for out in outputs if out.request_id == each.id] == expected_answer(each)
+    assert [[chunk.token_ids for chunk in step.chunks] for step in executor.steps[1:]] == [
+        [(PLACEHOLDER,), (PLACEHOLDER,)]
+    ] * 19
+
+
+def test_speculation_keeps_a_pipeline_full():
+    engine, executor = make_engine(depth=2, pipeline_parallel_size=2, speculate=3)
+    crowd = [request(number, 4, 80, first=number + 1) for number in range(4)]
+    for each in crowd:
+        engine.add(each)
+    outputs = [output for _ in range(10) for output in engine.step().outputs]
+    assert len(executor.writers) == 1  # besides the step that has just ended
+    outputs += drain(engine)
+    for each in crowd:
+        assert [out.token.id for out in outputs if out.request_id == each.id] == expected_answer(each)
+    assert engine.status().accepted_draft_tokens > 0
+
+
+@settings(max_examples=60)
+@given(
+    pool=st.integers(96, 200),
+    rows=st.integers(1, 6),
+    depth=st.integers(1, 2),
+    prefix_caching=st.booleans(),
+    searches=st.lists(st.tuples(st.integers(1, 50), st.integers(1, 40), st.integers(1, 4)), max_size=3),
+)
+def test_beams_that_fork_in_a_small_pool_find_what_they_find_alone_in_a_large_one(
+    pool, rows, depth, prefix_caching, searches
+):
+    def hypotheses(engine, requests):
+        for each in requests:
+            engine.add(each)
+        found = {output.request_id: output.hypotheses for output in drain(engine) if output.finish_reason}
+        assert (engine.status().kv_cache_usage, engine.request_ids()) == (0, [])
+        return {request_id: sorted(each.score for each in own) for request_id, own in found.items()}
+
+    sent = [
+        request(number, length, new_tokens, first=number + 1, beams=Beams(width=width))
+        for number, (length, new_tokens, width) in enumerate(searches)
+    ]
+    limits = {"max_batch_total_tokens": pool, "max_batch_size": rows, "prefix_caching": prefix_caching}
+    crowded = hypotheses(make_engine(depth=depth, groups=2, **limits)[0], [request(9, 3, 70), *sent])
+    assert crowded.pop(9) == []
+    assert crowded == {each.id: hypotheses(make_engine()[0], [each])[each.id] for each in sent}
 
 
 @pytest.mark.parametrize("stages", [2, 3])
 def test_a_pipeline_has_a_step_for_each_stage_with_an_even_share_of_the_rows(stages):
-    engine, paper = make_engine(depth=stages, pipeline_parallel_size=stages)
+    engine, executor = make_engine(depth=stages, pipeline_parallel_size=stages)
     for number in range(6):
         engine.add(request(number, 4, 50, first=number + 1))
     for _ in range(30):
         engine.step()
-    assert len(paper.writers) == stages - 1  # besides the one that has just ended
-    assert {len(step.chunks) for step in paper.steps[-10:]} == {6 // stages}
+    assert len(executor.writers) == stages - 1  # besides the one that has just ended
+    assert {len(step.chunks) for step in executor.steps[-10:]} == {6 // stages}
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-def test_right_guesses_save_steps_and_wrong_ones_change_nothing(rows):
-    engine, paper = make_engine(speculate=3, max_batch_size=rows)
+def test_right_drafts_save_steps_and_wrong_ones_change_nothing(rows):
+    engine, executor = make_engine(speculate=3, max_batch_size=rows)
     engine.add(sent := request(0, 4, 90))
     assert [output.token.id for output in drain(engine)] == expected_answer(sent)
     status = engine.status()
     assert 0 < status.accepted_draft_tokens < status.draft_tokens
-    assert len(paper.steps) == 90 - status.accepted_draft_tokens
+    assert len(executor.steps) == 90 - status.accepted_draft_tokens
 
 
 @pytest.mark.parametrize(
-    ("text", "guess"),
+    ("text", "draft"),
     [
         ([1], []),
         ([1, 2, 3, 2], []),
@@ -148,13 +223,13 @@ def test_right_guesses_save_steps_and_wrong_ones_change_nothing(rows):
         ([9, 1, 2, 5, 1, 2, 6, 9, 1, 2], [5, 1, 2]),  # the longer match wins over the later
     ],
 )
-def test_a_guess_continues_the_last_match(text, guess):
-    growing = Matcher()
-    guesses = [growing.propose(text[:end], 3) for end in range(1, len(text) + 1)]
-    assert guesses[-1] == Matcher().propose(text, 3) == guess
+def test_a_draft_continues_the_last_match(text, draft):
+    growing = NgramIndex()
+    drafts = [growing.continuation(text[:end], 3) for end in range(1, len(text) + 1)]
+    assert drafts[-1] == NgramIndex().continuation(text, 3) == draft
 
 
-def test_a_guide_that_fails_takes_only_its_own_request():
+def test_a_grammar_that_fails_takes_only_its_own_request():
     engine, _ = make_engine(depth=2)
     engine.add(request(0, 4, grammar="fails"))
     engine.add(request(1, 4))

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from paper_device import drain, expected_answer, make_engine, request, requests
+from fake_executor import drain, expected_answer, make_engine, request, requests
 from sample_facts import devices
 from tgi_server.protocol.messages import Request
 
@@ -35,10 +35,10 @@ class Traffic(RuleBasedStateMachine):
     def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline):
         limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
         limits["pipeline_parallel_size"] = depth if is_pipeline else 1
-        self.engine, self.paper = make_engine(device, depth, speculate=speculate, **limits)
+        self.engine, self.executor = make_engine(device, depth, groups=2, speculate=speculate, **limits)
         self.live, self.tokens, self.waited, self.failures_left = {}, {}, 0, 2
         # Time for all that run to read a whole context, in turns with decoding; and again after each failure.
-        self.patience = 2 * (rows + 1) * (96 // min(prefill, BLOCK) + depth)
+        self.max_wait = 2 * (rows + 1) * (96 // min(prefill, BLOCK) + depth)
 
     @rule(fields=requests())
     def arrive(self, fields):
@@ -59,12 +59,12 @@ class Traffic(RuleBasedStateMachine):
     @rule(first=st.integers(1, 200), length=st.integers(1, 80))
     def flood(self, first, length):
         """Newcomers keep coming, and evict every cached prefix. All that came before must end even so."""
-        last, before = max(self.live), self.engine.scheduler.pool._block_by_key.keys() | set()
+        last, before = max(self.live), self.engine.kv_cache.pools[0]._block_by_hash.keys() | set()
         while self.live and min(self.live) <= last:
             while len(self.engine.scheduler.waiting) < 2:
                 self.add(request(len(self.tokens), length, 6, first=(first + len(self.tokens)) % 256))
             self.step()
-        SEEN["evictions"] += bool(before - self.engine.scheduler.pool._block_by_key.keys())
+        SEEN["evictions"] += bool(before - self.engine.kv_cache.pools[0]._block_by_hash.keys())
 
     @precondition(lambda self: self.live)
     @rule(choice=st.integers(0, 50))
@@ -79,20 +79,21 @@ class Traffic(RuleBasedStateMachine):
     @rule()
     def run_out_of_memory(self):
         def fail_once(step):
-            self.paper.fault, self.waited = lambda step: None, 0
+            self.executor.fault, self.waited = lambda step: None, 0
             SEEN["failures"] += 1
             raise MemoryError
 
-        self.paper.fault = fail_once
+        self.executor.fault = fail_once
         self.failures_left -= 1
 
     @invariant()
     def each_block_and_slot_is_counted_once(self):
         scheduler = self.engine.scheduler
         holders = {*scheduler.running.values(), *(each for step in scheduler._in_flight for each in step)}
-        owners = Counter(block for sequence in holders for block in sequence.blocks)
-        assert owners == +Counter(dict(enumerate(scheduler.pool._owners)))
-        assert len(owners) + scheduler.pool.available == scheduler.pool.size
+        for group, pool in enumerate(scheduler.kv_cache.pools):
+            owners = Counter(block for each in holders for block in each.block_tables.groups[group])
+            assert owners == +Counter(dict(enumerate(pool.ref_counts)))
+            assert len(owners) + pool.num_free == pool.size
         slots = [*scheduler._free_slots, *(sequence.slot for sequence in holders)]
         assert sorted(slots) == list(range(self.engine.plan.limits.max_batch_size))
 
@@ -121,7 +122,7 @@ class Traffic(RuleBasedStateMachine):
             if output.request_id == oldest:
                 self.waited = 0
         self.waited *= oldest is not None
-        assert self.waited <= self.patience
+        assert self.waited <= self.max_wait
 
 
 @pytest.mark.parametrize("examples", [100, pytest.param(1500, marks=pytest.mark.release)])

@@ -70,11 +70,11 @@ def test_on_real_weights():
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_four_beams_hold_the_prompts_blocks_once_and_a_cancelled_search_holds_none(folder, prefix_caching):
     engine, held = open_engine(folder, 2, prefix_caching=prefix_caching), []
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler, pool = engine.scheduler, engine.kv_cache.pools[0]
     record = scheduler.record
 
     def watch(step, results):
-        held.append((len(scheduler.running), pool.size - pool.available))
+        held.append((len(scheduler.running), pool.size - pool.num_free))
         return record(step, results)
 
     scheduler.record = watch
@@ -93,4 +93,4 @@ def test_four_beams_hold_the_prompts_blocks_once_and_a_cancelled_search_holds_no
     engine.cancel(2)
     while engine.has_work:
         assert not engine.step().outputs
-    assert (pool.available, engine.request_ids()) == (pool.size, [])
+    assert (pool.num_free, engine.request_ids()) == (pool.size, [])

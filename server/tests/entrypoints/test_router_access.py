@@ -10,6 +10,7 @@ from openapi_spec_validator import validate
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.http.app import create_app
 from tgi_server.entrypoints.http.service import Service
+from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.heartbeat import Heartbeat
 
@@ -26,7 +27,7 @@ def starting():
     loop = asyncio.new_event_loop()
 
     async def build(peer, settings):
-        service = Service(Config.from_settings(model_id="org/model", **settings), [Heartbeat()])
+        service = Service(AsyncLLM(Config.from_settings(model_id="org/model", **settings), [Heartbeat()]))
         transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False, client=(peer, 1))
         return httpx.AsyncClient(transport=transport, base_url="http://localhost:8080")
 
@@ -94,11 +95,9 @@ def test_without_a_key_only_local_clients_manage_files_jobs_and_adapters(
     call = starting(peer, adapter_dir=str(tmp_path), fine_tuning=True)
     for method, path in management_routes(call):
         response = call(method, path, headers=headers)
-        assert (response.status_code, cause in response.text, "--api-key" in response.text) == (
-            403,
-            True,
-            True,
-        )
+        assert response.status_code == 403
+        assert cause in response.text
+        assert "--api-key" in response.text
     assert call("POST", "/generate", json={"inputs": "Hi"}, headers=headers).status_code == 503
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from tgi_server.executor.rank_rpc import Ranks, follow, gather_workers
+from tgi_server.executor.rank_rpc import accept_workers, serve_worker
 
 SECRET = b"0123456789abcdef"
 
@@ -20,15 +20,25 @@ class Finished(Exception):
     pass
 
 
-def test_only_ranks_with_the_secret_join_and_other_callers_delay_nobody():
-    def finish(argument):
+class Worker:
+    def __init__(self, rank):
+        self._rank = rank
+
+    def add_rank(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return (*numbers, self._rank)
+
+    def finish(self) -> None:
         raise Finished
 
+    def counters(self):
+        return 10 * self._rank, 0
+
+
+def test_only_ranks_with_the_secret_join_and_other_callers_delay_nobody():
     published = queue.SimpleQueue()
-    runner = SimpleNamespace(compilations=int, cpu_fallbacks=int)
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
         store = SimpleNamespace(set=lambda _, value: published.put(value))
-        gathering = pool.submit(gather_workers, store, 2, ("127.0.0.1", 0), SECRET)
+        gathering = pool.submit(accept_workers, store, 2, ("127.0.0.1", 0), SECRET)
         line = published.get(timeout=60)
         address = tuple(msgspec.msgpack.decode(line))
         stack.enter_context(socket.create_connection(address))  # it stays silent
@@ -36,10 +46,10 @@ def test_only_ranks_with_the_secret_join_and_other_callers_delay_nobody():
         with pytest.raises(AuthenticationError):
             Client(address, authkey=SECRET[:-1])
         for rank in (2, 1):
-            handlers = {"rank": lambda _, rank=rank: b"%d" % rank, "finish": finish}
-            pool.submit(follow, SimpleNamespace(get=lambda _: line), rank, handlers, runner, SECRET)
+            pool.submit(serve_worker, SimpleNamespace(get=lambda _: line), rank, Worker(rank), SECRET)
         workers = gathering.result(60)
-        answers = Ranks({"rank": lambda _: b"0"}, workers).call("rank", b"")
+        answers = [worker.call(Worker.add_rank, (7,)).result(60) for worker in workers]
         for worker in workers:
-            worker.ask("finish", b"")
-    assert answers == [b"0", b"1", b"2"]
+            worker.call(Worker.finish)
+    assert answers == [(7, 1), (7, 2)]
+    assert [worker.compilations for worker in workers] == [10, 20]

@@ -21,19 +21,20 @@ def answer_with(text, finish_reason="length", **text_side):
 
 
 @pytest.mark.parametrize(
-    ("stop", "keep_stop", "text", "ending", "tokens"),
+    ("stop", "stop_mode", "text", "ending", "tokens"),
     [
-        ("ursd", False, " Tuesday, Th", "stop_sequence", 3),
-        ("ursd", True, " Tuesday, Thursday", "stop_sequence", 3),
-        ("day, Thu", False, " Tues", "stop_sequence", 3),
-        ("Friday", False, " Tuesday, Thursday, ", "stop_sequence", 5),
-        ("Friday", True, " Tuesday, Thursday, Friday", "length", 5),
-        ("Friday night", False, " Tuesday, Thursday, Friday", "length", 5),
-        ("Monday, Tue", False, " Tuesday, Thursday, Friday", "length", 5),
+        ("ursd", "exclude", " Tuesday, Th", "stop_sequence", 3),
+        ("ursd", "whole_token", " Tuesday, Thursday", "stop_sequence", 3),
+        ("ursd", "include", " Tuesday, Thursd", "stop_sequence", 3),
+        ("day, Thu", "exclude", " Tues", "stop_sequence", 3),
+        ("Friday", "exclude", " Tuesday, Thursday, ", "stop_sequence", 5),
+        ("Friday", "whole_token", " Tuesday, Thursday, Friday", "length", 5),
+        ("Friday night", "exclude", " Tuesday, Thursday, Friday", "length", 5),
+        ("Monday, Tue", "exclude", " Tuesday, Thursday, Friday", "length", 5),
     ],
 )
-def test_stop_strings(stop, keep_stop, text, ending, tokens):
-    answer = answer_with(" Tuesday, Thursday, Friday", stop=(stop,), keep_stop=keep_stop)
+def test_stop_strings(stop, stop_mode, text, ending, tokens):
+    answer = answer_with(" Tuesday, Thursday, Friday", stop=(stop,), stop_mode=stop_mode)
     assert (answer.text, answer.ending, len(answer.tokens)) == (text, ending, tokens)
 
 

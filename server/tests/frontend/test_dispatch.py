@@ -1,4 +1,4 @@
-"""Requests across an engine's deaths."""
+"""Requests survive engine crashes, and a poison request is quarantined."""
 
 import pytest
 from hypothesis import given
@@ -50,43 +50,43 @@ class CountingEngine:
         return outputs
 
 
-def ask(number, seed=0):
+def make_request(number, seed=0):
     return Request(id=number, prompt_ids=(number,), max_new_tokens=LENGTH, sampling=Sampling(seed=seed))
 
 
 def serve(dispatcher, is_fatal):
-    """The number of deaths."""
-    deaths = steps = 0
+    """Steps engines until every request has ended, and returns the number of crashes."""
+    crashes = steps = 0
     dispatcher.attach(replica := Replica(engine := CountingEngine()))
     while engine.running:
         if is_fatal(steps := steps + 1, engine.running.values()):
-            deaths += 1
-            assert deaths < 10
+            crashes += 1
+            assert crashes < 10
             dispatcher.detach(replica)
             dispatcher.attach(replica := Replica(engine := CountingEngine()))
         else:
             for output in engine.step():
                 dispatcher.deliver(output)
     assert dispatcher.held == 0
-    return deaths
+    return crashes
 
 
-def crowd(dispatcher):
+def submit_six(dispatcher):
     readers = [Reader() for _ in range(6)]
     for number, reader in enumerate(readers):
-        dispatcher.submit(ask(number), reader)
+        dispatcher.submit(make_request(number), reader)
     return readers
 
 
 @given(st.sets(st.integers(1, 150), max_size=3))
-def test_chance_deaths_lose_and_repeat_no_token(fatal_steps):
-    readers = crowd(dispatcher := Dispatcher())
+def test_chance_crashes_lose_and_repeat_no_token(fatal_steps):
+    readers = submit_six(dispatcher := Dispatcher())
     serve(dispatcher, lambda step, _: step in fatal_steps)
     assert [(reader.error, reader.tokens) for reader in readers] == [(None, list(range(LENGTH)))] * 6
 
 
 @pytest.mark.parametrize(
-    ("kills", "deaths"),
+    ("is_poisonous", "crashes"),
     [
         (lambda request, count: True, 4),
         (lambda request, count: count >= 30, 4),
@@ -95,28 +95,32 @@ def test_chance_deaths_lose_and_repeat_no_token(fatal_steps):
     ],
     ids=["in prefill", "at one token", "in any decode", "after a while"],
 )
-@pytest.mark.parametrize("culprit", [0, 4])
-def test_a_request_that_keeps_killing_fails_alone_and_is_not_tried_again(culprit, kills, deaths):
+@pytest.mark.parametrize("poison", [0, 4])
+def test_a_request_that_keeps_crashing_the_engine_fails_alone_and_is_not_tried_again(
+    poison, is_poisonous, crashes
+):
     def is_fatal(_, running):
-        return any(request.prompt_ids == (culprit,) and kills(request, count) for request, count in running)
+        return any(
+            request.prompt_ids == (poison,) and is_poisonous(request, count) for request, count in running
+        )
 
-    readers = crowd(dispatcher := Dispatcher())
-    assert serve(dispatcher, is_fatal) == deaths
-    assert "keeps crashing" in str(readers.pop(culprit).error)
+    readers = submit_six(dispatcher := Dispatcher())
+    assert serve(dispatcher, is_fatal) == crashes
+    assert "keeps crashing" in str(readers.pop(poison).error)
     assert [(reader.error, reader.tokens) for reader in readers] == [(None, list(range(LENGTH)))] * 5
     with pytest.raises(GenerationError, match="keeps crashing"):
-        dispatcher.submit(ask(culprit, seed=9), Reader())
-    dispatcher.submit(ask(5), Reader())
+        dispatcher.submit(make_request(poison, seed=9), Reader())
+    dispatcher.submit(make_request(5), Reader())
 
 
-def test_a_client_that_leaves_during_its_trial_holds_nobody_up():
+def test_a_client_that_leaves_while_it_runs_alone_holds_nobody_up():
     dispatcher, stays = Dispatcher(), Reader()
-    leaves = dispatcher.submit(ask(0), Reader())
+    leaves = dispatcher.submit(make_request(0), Reader())
     for _ in range(2):
         dispatcher.attach(replica := Replica(CountingEngine()))
         dispatcher.detach(replica)
     dispatcher.attach(replica := Replica(engine := CountingEngine()))
-    dispatcher.submit(ask(1), stays)
+    dispatcher.submit(make_request(1), stays)
     assert (len(engine.running), dispatcher.held) == (1, 1)
     dispatcher.cancel(leaves)
     for output in engine.step():

@@ -5,7 +5,6 @@ import http.server
 import threading
 
 import pytest
-from msgspec import msgpack
 
 from tgi_server.config.config import Config
 from tgi_server.frontend import image_fetcher
@@ -43,11 +42,11 @@ def mock_at():
 
 
 def fetch(url, **settings):
-    async def ask(name, data):
-        return msgpack.encode([1])
+    async def tokenize(data):
+        return [1]
 
     fetcher = image_fetcher.ImageFetcher(
-        Config.from_settings(model_id="any", max_image_bytes=100, **settings), ask
+        Config.from_settings(model_id="any", max_image_bytes=100, **settings), tokenize
     )
     prompt, [image] = asyncio.run(fetcher.read(f"a![]({url})b", "<image>"))
     assert prompt == "a<image>b"
@@ -63,7 +62,7 @@ def test_a_private_address_is_not_reached_however_it_is_spelled(mock_at, host):
     assert fetch(server.url, allow_private_image_urls=True) == CONTENT
 
 
-def test_nor_by_a_redirect(mock_at, monkeypatch, tmp_path):
+def test_a_redirect_reaches_no_private_address_and_no_file(mock_at, monkeypatch, tmp_path):
     outside, inside = mock_at("127.0.0.1"), mock_at("127.0.0.2")
     monkeypatch.setattr(image_fetcher, "is_public", lambda host: host == "127.0.0.1")
     (tmp_path / "secret").write_bytes(CONTENT)

@@ -1,6 +1,6 @@
 import asyncio
 
-from tgi_server.frontend.routing.pacer import Pacer
+from tgi_server.frontend.routing.engine_client import Pacer
 from tgi_server.protocol.messages import Output, ScoredToken
 
 

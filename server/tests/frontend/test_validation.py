@@ -11,13 +11,13 @@ from tgi_server.frontend.chat.prompt import Chat, ChatWriter
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.frontend.validation import Limits, Validator
-from tgi_server.protocol import wire
+from tgi_server.protocol import rpc
 from tgi_server.protocol.errors import ValidationError
-from tgi_server.protocol.messages import Request, Sampling
+from tgi_server.protocol.messages import Command, Sampling
 
 TEMPLATE = "{{ bos_token }}{{ messages[0].content }}"
 LENIENT = Dialect()
-STRICT = Dialect(min_new_tokens=1, accepts_open_filters=False)
+STRICT = Dialect(min_new_tokens=1, strict_ranges=True)
 IDS = Dialect(text_is_ids=True)
 
 
@@ -65,7 +65,7 @@ def test_a_bad_value_is_refused_by_name(field, value):
 
 
 @pytest.mark.parametrize("options", [{"top_p": 1.0}, {"typical_p": 1.0}, {"top_k": 0}, {"top_k": -1}])
-def test_an_open_filter_depends_on_the_dialect(options):
+def test_only_tgi_refuses_a_filter_that_keeps_every_token(options):
     assert validate(temperature=1.0, seed=3, **options).sampling == Sampling(temperature=1.0, seed=3)
     with pytest.raises(ValidationError):
         validate(dialect=STRICT, **options)
@@ -158,7 +158,7 @@ def test_whatever_is_accepted_crosses_the_wire_and_suits_float32(temperature, fi
         request = validate(temperature=temperature, **{field: data.draw(_FIELDS[field])})
     except ValidationError:
         return
-    assert wire.decoder(Request)(wire.encode(request)) == request
+    assert rpc.decode_command(rpc.encode_command(Command(submit=(request,)))).submit == (request,)
     sampling = request.sampling
     assert 1e-30 < (sampling.temperature or 1) * sampling.repetition_penalty < 1e30
 

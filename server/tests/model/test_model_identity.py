@@ -1,17 +1,15 @@
 import json
 import shutil
 
-import msgspec
 import pytest
 import safetensors.torch
 
-from small_models import open_equipped, save_model
-from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
+from small_models import open_with_adapters, save_model
 
 
 def identity_of(folder, **settings):
-    engine, _ = open_equipped(str(folder), **{"dtype": "float32"} | settings)
-    return msgspec.json.decode(engine.remote_calls()[GET_MODEL_IDENTITY](b""), type=ModelIdentity)
+    engine, _ = open_with_adapters(str(folder), **{"dtype": "float32"} | settings)
+    return engine.executor.model_identity()
 
 
 @pytest.fixture(scope="module")

@@ -12,16 +12,14 @@ from references import Reference
 from small_models import random_prompt, run, save_model, token_ids
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.engine.core import EngineCore
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers import collectives
-from tgi_server.model.loading import load_model
-from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.model.parallel.planning import plan_mesh, try_shard
 from tgi_server.planner.report import as_json
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.messages import Request
-from tgi_server.worker.model_runner import ModelRunner
+from tgi_server.worker.worker import Worker
 
 GIB = 2**30
 IS_4 = transformers.__version__.startswith("4")
@@ -49,12 +47,8 @@ def serve_in_shards(folder, shards, request, monkeypatch, **settings):
     try_shard(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
     for rank_info in ParallelLayout(tensor=shards).rank_infos(0):
         plan = plan_mesh(config, engine_config.structure, engine_config.device.spec, rank_info)
-        parts = load_model(
-            engine_config._replace(plan=plan), RankPartition(engine_config.structure, rank_info)
-        )
-        engines.append(
-            EngineCore(config, plan, ModelRunner(parts, plan, engine_config.device, config), frozenset())
-        )
+        worker = Worker(engine_config._replace(plan=plan), rank_info)
+        engines.append(create_engine(worker.engine_config, worker))
     monkeypatch.setattr(collectives, "_joined", threads := Threads(shards), raising=False)
 
     def serve(rank):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from peft_reference import adapted, save_adapter
 from references import Reference
-from small_models import SIZES, greedy, open_engine, open_equipped, run, save_model, token_ids
+from small_models import SIZES, greedy, open_engine, open_with_adapters, run, save_model, token_ids
 from test_quantized_checkpoints import quantize, set_quantization_config
 from test_shards import serve_in_shards
 from tgi_server.config.config import Config
@@ -96,7 +96,7 @@ def test_awq_activation_scales_are_split_under_tensor_parallelism(starcoder, mon
 def test_an_adapter_sees_the_scaled_activation(starcoder, tmp_path):
     stored, dequantized, add_scales = starcoder
     adapter = save_adapter(dequantized, tmp_path, size=0.1, target_modules=["c_proj"])
-    engine, versions = open_equipped(stored, lora_adapters=(adapter,))
+    engine, versions = open_with_adapters(stored, lora_adapters=(adapter,))
     request = greedy(0, 20, 4, score_prompt=True, adapter=versions[adapter])
     assert_matches(add_scales(adapted(dequantized, adapter)), run(engine, request)[0])
 

@@ -6,7 +6,7 @@ import torch
 import families
 from peft_reference import adapted, error_of_change, save_adapter, train
 from references import Reference
-from small_models import check_a_crowd, greedy, open_equipped, run, save_family, save_model, token_ids
+from small_models import check_a_crowd, greedy, open_with_adapters, run, save_family, save_model, token_ids
 from tgi_server.protocol.messages import Sampling
 from training_runs import batches_of, losses, work, write_job
 
@@ -21,7 +21,7 @@ def llama(tmp_path_factory):
 
 
 def open_warm(folder, **settings):
-    engine, versions = open_equipped(folder, **ON_GPU | {"warmup": "full"} | settings)
+    engine, versions = open_with_adapters(folder, **ON_GPU | {"warmup": "full"} | settings)
     while not engine.warmup.done:
         engine.warmup.warm_next()
     return engine, versions

@@ -51,8 +51,8 @@ def serve(folder, settings):
 
 def observe(folder, settings):
     engine, observed = serve(folder, settings)
-    runner = engine._runner
-    parts, state, memory = runner._model._parts, runner.state, engine.plan.memory
+    runner = engine.executor.worker.runner
+    parts, state, memory = runner.forward.parts, runner.state, engine.plan.memory
     weights = {*parts.model.parameters(), *parts.layers.parameters()}
     codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
     return observed | {
@@ -69,15 +69,18 @@ def observe(folder, settings):
 def observe_cache(device, plan):
     """Runs one prefill of two requests, where the first has large keys and the second an infinite one."""
     from tgi_server.engine.step import Chunk, Step
-    from tgi_server.layers.attention.token_layout import TokenLayout
+    from tgi_server.layers.attention.token_layout import TokenLayout, flat_block_table
     from tgi_server.planner.buckets import Bucket
 
     attention, group = device.make_attention(plan.limits), plan.model.cache_groups[0]
     cache = attention.allocate(group, torch.float32, device.torch_device)
-    chunks = tuple(Chunk(request_id=n, slot=n, start=0, token_ids=(5, 6), block_ids=(n,)) for n in (0, 1))
+    chunks = tuple(
+        Chunk(request_id=n, slot=n, start=0, token_ids=(5, 6), block_tables=((n,),)) for n in (0, 1)
+    )
     step = Step(bucket=Bucket("prefill", 4, 0), chunks=chunks, sample_rows=0)
-    description = attention.describe(step, TokenLayout.of(step))
-    prepared = attention.prepare("prefill", 4, 0, device.upload(description), torch.arange(4) % 2, group)
+    arrays = attention.build_metadata(step.bucket, TokenLayout.of(chunks), flat_block_table(chunks, 0))
+    metadata = {name: device.upload(arrays[name]) for name in attention.metadata_sizes(step.bucket)}
+    prepared = attention.prepare("prefill", metadata, torch.arange(4) % 2, group)
     key = torch.tensor([1e6, -1e6, 1, torch.inf])[:, None, None].expand(4, group.kv_heads, group.head_dim)
     output = attention.attend(cache, prepared, torch.ones(4, group.heads, group.head_dim), key, key, 1e-6)
     return {

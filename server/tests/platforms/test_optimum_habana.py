@@ -73,7 +73,7 @@ def serve(folder, execution, with_optimum):
         "answers": [[each.token.id for each in outputs if each.request_id == number] for number in (0, 1)],
         "max_batch_size": max(update.step.requests for update in updates if update.step),
         "compilations": engine.status().serving_compilations,
-        "classes": type(engine._runner._model._parts.model).__module__.partition(".")[0],
+        "classes": type(engine.executor.worker.runner.forward.model).__module__.partition(".")[0],
     }
 
 

@@ -14,7 +14,7 @@ from families import BY_NAME
 from references import SMOLLM, reference
 from small_models import check_a_crowd, greedy, open_engine, run, save_family, token_ids
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Sampling
@@ -56,7 +56,7 @@ def open_warm(model_id, cache):
     engine_config = create_engine_config(
         Config.from_settings(model_id=model_id, device="xla", compile_cache=cache, **SHAPES, **LIMITS)
     )
-    engine = build_engine(engine_config)[0]
+    engine = create_engine(engine_config)
     while not engine.warmup.done:
         engine.warmup.warm_next()
     return engine, engine_config.device
@@ -66,7 +66,7 @@ def serve_small(folder, cache):
     engine, device = open_warm(folder, cache)
 
     def addresses():
-        stored = (each for cache in engine._runner.state.caches for each in cache)
+        stored = (each for cache in engine.executor.worker.runner.state.caches for each in cache)
         return [device.twins.arrays[id(each)].unsafe_buffer_pointer() for each in stored]
 
     before = addresses()

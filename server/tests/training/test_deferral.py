@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from paper_device import make_engine, request
+from fake_executor import make_engine, request
 from tgi_server.protocol.messages import StepReport
 from tgi_server.training.deferral import Deferral
 

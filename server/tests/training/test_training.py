@@ -16,7 +16,7 @@ import tgi_server
 from gaudi import run_on_card
 from peft_reference import adapted, error_of_change, factors, save_adapter, train
 from references import GPT2, reference
-from small_models import lora_manager_of, open_equipped, random_prompt, run, save_model, token_ids
+from small_models import open_with_adapters, random_prompt, run, save_model, token_ids
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Request
@@ -56,7 +56,9 @@ def test_twenty_steps_are_pefts(tmp_path, family, sizes, settings):
     model = save_model(tmp_path / "model", family, **sizes)
     targets = {"target_modules": ["q_proj", "down_proj", "lm_head"]} if family == "mistral" else {}
     folder, task = write_job(tmp_path / "job", save_adapter(model, tmp_path / "start", **targets))
-    assert_as_peft(model, folder, task, losses(work(open_equipped(model, **TUNING | settings)[0], folder)))
+    assert_as_peft(
+        model, folder, task, losses(work(open_with_adapters(model, **TUNING | settings)[0], folder))
+    )
 
 
 @pytest.mark.parametrize("schedule", ["cosine", pytest.param("linear", marks=pytest.mark.release)])
@@ -66,7 +68,7 @@ def test_so_are_schedules_decay_clipping_accumulation_and_the_validation_loss(
     settings = {"lr_schedule": schedule, "warmup_steps": 3, "weight_decay": 0.5, "max_grad_norm": 0.3}
     sizes = {"batch_size": 2, "gradient_accumulation_steps": 3, "learning_rate": 2e-3}
     folder, task = write_job(tmp_path / "job", start, EXAMPLES[:1], **settings, **sizes)
-    news = work(open_equipped(llama, **TUNING)[0], folder)
+    news = work(open_with_adapters(llama, **TUNING)[0], folder)
     scheduler = partial(transformers.get_scheduler, schedule, num_warmup_steps=3, num_training_steps=20)
     assert_as_peft(
         llama, folder, task, losses(news), schedule=scheduler, lr=2e-3, weight_decay=0.5, max_grad_norm=0.3
@@ -82,7 +84,7 @@ def test_traffic_changes_neither_the_training_nor_its_own_answers(
     llama, start, tmp_path, monkeypatch, shares
 ):
     settings = {"training_shares_passes": shares, "lora_adapters": (start,), "training_defer_seconds": 0.03}
-    engine, versions = open_equipped(llama, **TUNING, **settings)
+    engine, versions = open_with_adapters(llama, **TUNING, **settings)
     requests = [
         Request(id=0, prompt_ids=random_prompt(12, 0), max_new_tokens=3, ignore_eos=True, adapter=version)
         for version in ("", versions[start])
@@ -114,7 +116,7 @@ def test_a_job_resumes_to_the_same_bits_even_with_dropout(llama, tmp_path, is_da
         write_job(tmp_path / name, **settings | own)[0]
         for name, own in (("whole", {}), ("cut", {}), ("plain", {"lora_dropout": 0}))
     )
-    engine = open_equipped(llama, **TUNING)[0]
+    engine = open_with_adapters(llama, **TUNING)[0]
     wanted = losses(work(engine, whole))
     assert losses(work(engine, plain)) != wanted
     work(engine, cut, until=15)
@@ -122,7 +124,7 @@ def test_a_job_resumes_to_the_same_bits_even_with_dropout(llama, tmp_path, is_da
         time.sleep(0.01)
     if is_damaged:
         (cut.checkpoint(12) / "optimizer.safetensors").write_bytes(b"")
-    assert losses(work(open_equipped(llama, **TUNING)[0], cut)) == wanted[6 if is_damaged else 12 :]
+    assert losses(work(open_with_adapters(llama, **TUNING)[0], cut)) == wanted[6 if is_damaged else 12 :]
     assert torch.equal(*(factors(adapted(llama, each.result).model) for each in (whole, cut)))
     assert whole.checkpoint_steps() == [12, 18, 20]
 
@@ -130,7 +132,7 @@ def test_a_job_resumes_to_the_same_bits_even_with_dropout(llama, tmp_path, is_da
 def test_over_16_bit_and_int8_weights_it_stays_close(llama, start, tmp_path):
     for name, settings in {"half": {"dtype": "bfloat16"}, "int8": {"quantize": "int8"}}.items():
         folder, task = write_job(tmp_path / name, start, max_steps=5)
-        own = losses(work(open_equipped(llama, **TUNING, **settings)[0], folder))
+        own = losses(work(open_with_adapters(llama, **TUNING, **settings)[0], folder))
         wanted, before, after = train(llama, start, batches_of(task))
         assert own == pytest.approx(wanted, abs=0.02)
         assert error_of_change(llama, folder.result, before, after) < 0.25
@@ -138,14 +140,14 @@ def test_over_16_bit_and_int8_weights_it_stays_close(llama, start, tmp_path):
 
 def train_and_serve_on_the_card(model, job, execution):
     settings = {"device": "hpu", "dtype": "float32", "execution": execution, "warmup": "full"}
-    engine, _ = open_equipped(model, **TUNING | settings | {"compile_cache": job, "max_batch_size": 2})
+    engine, _ = open_with_adapters(model, **TUNING | settings | {"compile_cache": job, "max_batch_size": 2})
     while not engine.warmup.done:
         engine.warmup.warm_next()
     folder = JobFolder(Path(job))
     turns = []
 
     def note_turn():
-        turns.append((engine.plugins[-1].may_compile, engine.warmup.compilations))
+        turns.append((engine.trainer.may_compile, engine.warmup.compilations))
 
     news = work(engine, folder, note_turn, until=8)
     compiled = engine.warmup.compilations
@@ -153,7 +155,7 @@ def train_and_serve_on_the_card(model, job, execution):
     # The watchdog allows more time only to the turns that are announced as ones that may compile.
     assert all(may_compile for (may_compile, before), (_, after) in pairwise(turns) if after > before)
     assert sum(may_compile for may_compile, _ in turns) < len(turns) / 2
-    version = lora_manager_of(engine).add(AdapterFiles.read(folder.result))
+    version = engine.lora.add(AdapterFiles.read(folder.result))
     requests = [
         Request(id=len(each), prompt_ids=(5, 6, 7), max_new_tokens=8, adapter=each) for each in ("", version)
     ]

@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save_file
 from peft_reference import adapted, save_adapter
 from references import Reference
 from small_models import (
-    lora_manager_of,
     open_engine,
-    open_equipped,
+    open_with_adapters,
     random_prompt,
     run,
     save_model,
@@ -75,7 +74,7 @@ def assert_as(stock, request, outputs, tolerance=1e-3):
     ids=str,
 )
 def test_three_adapters_and_the_base_share_a_batch(llama, folders, settings, tolerance):
-    engine, versions = open_equipped(llama, lora_adapters=listed(folders), warmup="full", **settings)
+    engine, versions = open_with_adapters(llama, lora_adapters=listed(folders), warmup="full", **settings)
     while not engine.warmup.done:
         engine.warmup.warm_next()
     names = [*folders, None, *folders]
@@ -87,7 +86,7 @@ def test_three_adapters_and_the_base_share_a_batch(llama, folders, settings, tol
 
 
 def test_neither_slots_nor_neighbours_change_a_bit(llama, folders):
-    engine, versions = open_equipped(llama, lora_adapters=listed(folders), execution="graphs")
+    engine, versions = open_with_adapters(llama, lora_adapters=listed(folders), execution="graphs")
     requests = [ask(number, version) for number, version in enumerate(["", *versions.values()])]
     alone = [
         run(open_engine(llama, execution="graphs"), requests[0]),
@@ -104,7 +103,7 @@ def test_an_adapter_as_the_model_is_merged_into_its_base(tmp_path, family):
     base = save_model(tmp_path / "base", family)
     folder = save_adapter(base, tmp_path / "adapter", size=0.1)
     assert_as(adapted(base, folder), ask(0, ""), run(open_engine(folder), ask(0, ""))[0])
-    engine, versions = open_equipped(base, lora_adapters=(folder,), execution="graphs")
+    engine, versions = open_with_adapters(base, lora_adapters=(folder,), execution="graphs")
     assert_as(adapted(base, folder), ask(0, ""), run(engine, ask(0, versions[folder]))[0])
 
 
@@ -127,7 +126,7 @@ def edit_tensors(change):
 
 @pytest.fixture(scope="module")
 def shelf(llama):
-    return lora_manager_of(open_equipped(llama, adapter_dir=".", max_lora_rank=8)[0])
+    return open_with_adapters(llama, adapter_dir=".", max_lora_rank=8)[0].lora
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def test_a_rank_above_the_slots_names_the_flag(llama, folders, shelf):
     with pytest.raises(ValidationError, match="rank is 9, and --max-lora-rank is 8"):
         shelf.add(AdapterFiles.read(Path(folders["patterns"])))
     with pytest.raises(StartupError, match="patterns has rank 9: raise --max-lora-rank"):
-        open_equipped(llama, lora_adapters=listed(folders), max_lora_rank=8)
+        open_with_adapters(llama, lora_adapters=listed(folders), max_lora_rank=8)
 
 
 def test_a_config_saved_on_windows_reads_the_same(llama, shelf, tmp_path):
@@ -197,7 +196,7 @@ def test_a_stored_head_that_differs_from_the_bases_is_refused_on_every_way_in(ll
     with pytest.raises(ValidationError, match=message):
         shelf.add(AdapterFiles.read(tmp_path))
     with pytest.raises(StartupError, match=message):
-        open_equipped(llama, lora_adapters=(folder,))
+        open_with_adapters(llama, lora_adapters=(folder,))
     with pytest.raises(StartupError, match=message):
         open_engine(folder)
 

@@ -7,20 +7,19 @@ import weakref
 
 import PIL.Image
 import pytest
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from families import VISION_FAMILIES
 from small_models import token_ids
 from tgi_server.config.config import Config
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.executor.startup import assemble_from
 from tgi_server.frontend.images import SeenImage
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.validation import Validator
 from tgi_server.model.vision.families import TOWERS
-from tgi_server.protocol import wire
-from tgi_server.protocol.messages import READ_IMAGE, Command, Image, Request
+from tgi_server.protocol import rpc
+from tgi_server.protocol.messages import Command, Image, Request
 from vision_models import VisionReference, picture, png, save_vision_model
 
 STREAM = Request(id=0, prompt_ids=(5, 6), max_new_tokens=250, ignore_eos=True)
@@ -32,14 +31,14 @@ class Served:
         config = Config.from_settings(
             model_id=folder, dtype="float32", execution="eager", warmup="off", **limits
         )
-        self.engine, info = assemble_from(engine_config := create_engine_config(config))
+        self.engine = create_engine(engine_config := create_engine_config(config))
         self.processor = engine_config.checkpoint.processor
         self.tower = TOWERS[family.model_type]
         self.stock = VisionReference(folder)
-        self._validator = Validator.for_engine(info, config)
+        self._validator = Validator.for_engine(self.engine.info, config)
 
     def read(self, image):
-        return msgpack.decode(self.engine.remote_calls()[READ_IMAGE](png(image)))
+        return self.engine.executor.read_image(png(image))
 
     def request(self, request_id, image):
         """Its tokens come from the reference, so the engine has not seen the image yet."""
@@ -158,7 +157,7 @@ def test_a_file_that_cannot_be_decoded_fails_its_request_alone(served):
 def test_the_choices_of_a_request_share_one_copy_of_an_image_on_the_wire_and_in_the_engine():
     images = Image(data=b"a" * 100_000, places=(0,)), Image(data=b"b" * 50_000, places=(1,))
     command = Command(submit=tuple(replace(STREAM, id=at, images=images[at % 2 :]) for at in range(16)))
-    sent = wire.encode(command)
-    received = wire.decoder(Command)(sent)
+    sent = rpc.encode_command(command)
+    received = rpc.decode_command(sent)
     assert (len(sent) < 160_000, received == command) == (True, True)
     assert len({id(image.data) for request in received.submit for image in request.images}) == 2

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from small_models import VOCABULARY, save_model
 from tgi_server.config.config import Config
+from tgi_server.config.groups import SamplingConfig
 from tgi_server.engine.step import Chunk, History
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Sampling
-from tgi_server.worker.input_batch import Transfers, scored_token
-from tgi_server.worker.sampling.logits_processors import Watermark
+from tgi_server.worker.outputs import report_rows, scored_token
 from tgi_server.worker.sampling.sampler import Sampler
 from tgi_server.worker.state import allocate_state
 
@@ -40,20 +40,26 @@ def sample(tmp_path_factory):
         Config.from_settings(model_id=save_model(tmp_path_factory.mktemp("model")), max_batch_size=ROWS)
     )
     attention = device.make_attention(plan.limits)
-    state, transfers = allocate_state(plan, attention, device.torch_device), Transfers(plan, attention)
-    sampler = Sampler(state, device, VOCABULARY, Watermark(gamma=0.25, delta=3.0))
+    state = allocate_state(plan, attention, device)
+    sampler = Sampler(
+        state, device, SamplingConfig(max_top_n_tokens=VOCABULARY, watermark_gamma=0.25, watermark_delta=3.0)
+    )
 
     def sample(logits, samplings, position=8, top=VOCABULARY, mask=None):
         """The mask is for the first row."""
         chunks = []
         for slot, sampling in enumerate(samplings):
             sampler.start_slot(slot, HISTORY)
-            fields = {"token_ids": (5,), "block_ids": (), "sampling": sampling, "top_n_tokens": top}
+            fields = {"token_ids": (5,), "block_tables": (), "sampling": sampling, "top_n_tokens": top}
             if mask and not slot:
-                fields["allowed"] = sum(1 << token for token in mask).to_bytes(VOCABULARY // 8 + 1, "little")
+                fields["grammar_mask"] = sum(1 << token for token in mask).to_bytes(
+                    VOCABULARY // 8 + 1, "little"
+                )
             chunks.append(Chunk(request_id=slot, slot=slot, start=position, **fields))
-        sampler.load([], chunks)
-        rows = transfers.rows_of(sampler.sample(logits.expand(ROWS, -1), chunks).tolist(), ROWS)
+        sampler.load_rows([], chunks)
+        rows = report_rows(
+            sampler.sample(logits.expand(ROWS, -1), chunks).tolist(), ROWS, len(state.is_finite)
+        )
         return [scored_token(row, top) for row in rows][: len(chunks)]
 
     return sample

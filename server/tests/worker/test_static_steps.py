@@ -1,4 +1,4 @@
-"""A step's operators depend on its shape alone, and are all ones that a Gaudi card runs."""
+"""A step's operators depend on its bucket alone, and are all ones that a Gaudi card runs."""
 
 import functools
 import random
@@ -13,12 +13,11 @@ from gaudi import run_on_card
 from gaudi_operators import objection
 from small_models import VOCABULARY, open_engine, save_family
 from tgi_server.config.config import Config
-from tgi_server.engine.step import PENDING, Chunk, History, Step
+from tgi_server.engine.step import PLACEHOLDER, Chunk, History, Step
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.model.loading import load_model
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.protocol.messages import Request, Sampling
-from tgi_server.worker.model_runner import ModelRunner
+from tgi_server.worker.worker import Worker
 
 LIMITS = {
     "device": "hpu",
@@ -37,18 +36,19 @@ def open_runner(folder, plan_only=False, **settings):
     engine_config = create_engine_config(
         Config.from_settings(model_id=folder, **LIMITS | settings), plan_only=plan_only
     )
-    config, _, _, device, plan = engine_config
-    return ModelRunner(load_model(engine_config), plan, device, config), plan
+    worker = Worker(engine_config)
+    worker.load_model()
+    return worker.runner, engine_config.plan
 
 
-def random_step(plan, shape, sample_rows, chance):
+def random_step(plan, bucket, sample_rows, chance):
     """Random requests, lengths, blocks and settings. Some row uses each stage of the sampler."""
-    rows = chance.randint(1, min(sample_rows, shape.tokens, shape.blocks or 3))
+    rows = chance.randint(1, min(sample_rows, bucket.tokens, bucket.blocks or 3))
     pool = chance.sample(range(plan.limits.pool_blocks), plan.limits.pool_blocks)
     chunks = []
     for row in range(rows):
-        count = 1 if shape.kind == "decode" else chance.randint(1, shape.tokens // rows)
-        start = chance.randint(0, max(min(shape.blocks // rows, 3) * 16 - 1, 0))
+        count = 1 if bucket.kind == "decode" else chance.randint(1, bucket.tokens // rows)
+        start = chance.randint(0, max(min(bucket.blocks // rows, 3) * 16 - 1, 0))
         sampling = Sampling(
             temperature=chance.uniform(0.5, 2),
             top_k=chance.randint(1, 50),
@@ -63,23 +63,24 @@ def random_step(plan, shape, sample_rows, chance):
             request_id=row,
             slot=row,
             start=start,
-            token_ids=tuple(chance.choice([PENDING, chance.randrange(VOCABULARY)]) for _ in range(count)),
-            block_ids=tuple(pool.pop() for _ in range(-(-(start + count) // 16))),
+            token_ids=tuple(chance.choice([PLACEHOLDER, chance.randrange(VOCABULARY)]) for _ in range(count)),
+            block_tables=(tuple(pool.pop() for _ in range(-(-(start + count) // 16))),)
+            * len(plan.model.cache_groups),
             sampling=chance.choice([sampling, Sampling()]) if row else sampling,
             top_n_tokens=chance.randint(0 if row else 1, 5),
             score_ids=() if row else (chance.randrange(VOCABULARY),),
             score_start=start + 1,
             history=None if row else History((1, 2), (chance.randrange(VOCABULARY),)),
-            allowed=None if row else chance.randbytes(VOCABULARY // 8),
+            grammar_mask=None if row else chance.randbytes(VOCABULARY // 8),
         )
         chunks.append(chunk)
-    return Step(bucket=shape, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)
+    return Step(bucket=bucket, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)
 
 
 def step_pairs(plan):
     chance, sample = random.Random(0), plan.buckets.sample
-    for index, shape in enumerate(plan.buckets.prefill + plan.buckets.decode):
-        yield [random_step(plan, shape, sample[index % len(sample)].tokens, chance) for _ in range(2)]
+    for index, bucket in enumerate(plan.buckets.prefill + plan.buckets.decode):
+        yield [random_step(plan, bucket, sample[index % len(sample)].tokens, chance) for _ in range(2)]
 
 
 def trace_every_bucket(cases):

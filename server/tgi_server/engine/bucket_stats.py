@@ -1,15 +1,14 @@
-"""Counts the shapes that a server's steps need, and adds them to the store from time to time."""
+"""Records the sizes of a server's steps, from which `plan --tune` fits the buckets to the traffic."""
 
 import logging
 import queue
 import threading
 import time
-from typing import Any
 
 import msgspec
 
 from tgi_server.config.config import Config
-from tgi_server.engine.step import Runner, RunnerWrapper, Step
+from tgi_server.engine.step import Step
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
@@ -21,21 +20,17 @@ logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 3
 
 
-def with_counting(runner: Runner, config: Config, plan: Plan) -> Runner:
-    return _CountingRunner(runner, Store(config, plan), plan.limits.block_size)
+class BucketStats:
+    """Counts steps by their unpadded size, and adds the counts to the store on a thread of its own."""
 
-
-class _CountingRunner(RunnerWrapper):
-    def __init__(self, runner: Runner, store: Store, block_size: int) -> None:
-        super().__init__(runner)
-        self._store = store
-        self._block_size = block_size
+    def __init__(self, config: Config, plan: Plan) -> None:
+        self._store = Store(config, plan)
+        self._block_size = plan.limits.block_size
         self._unsaved: queue.SimpleQueue[Bucket] = queue.SimpleQueue()
-        threading.Thread(target=self._keep_saving, name="shapes", daemon=True).start()
+        threading.Thread(target=self._keep_saving, name="bucket stats", daemon=True).start()
 
-    def submit(self, step: Step) -> Any:
+    def count(self, step: Step) -> None:
         self._unsaved.put(exact_need(step, self._block_size))
-        return super().submit(step)
 
     def _keep_saving(self) -> None:
         has_warned = False
@@ -48,12 +43,13 @@ class _CountingRunner(RunnerWrapper):
                     record.needs = list(needs.items())
             except (OSError, msgspec.DecodeError) as error:
                 if not has_warned:
-                    logger.warning("The needed shapes cannot be saved in %s (%s).", self._store.path, error)
+                    logger.warning("Bucket statistics cannot be saved in %s (%s).", self._store.path, error)
                 has_warned = True
 
 
 def exact_need(step: Step, block_size: int) -> Bucket:
+    """Returns the bucket that would hold the step with no padding."""
     if step.bucket.kind == "decode":
-        return Bucket("decode", len(step.chunks), sum([len(chunk.block_ids) for chunk in step.chunks]))
+        return Bucket("decode", len(step.chunks), sum([len(chunk.block_tables[0]) for chunk in step.chunks]))
     context = sum(ceil_div(chunk.start, block_size) for chunk in step.chunks)
     return Bucket("prefill", step.bucket.tokens - step.padding_tokens, context)

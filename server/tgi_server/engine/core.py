@@ -1,4 +1,4 @@
-"""Schedule, run, record. The engine has no thread of its own: whoever holds it steps it."""
+"""The engine core: schedule a step, run it on the executor, and record its results."""
 
 import contextlib
 import time
@@ -6,175 +6,217 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from tgi_server.config.config import Config
-from tgi_server.engine.dense import DenseScheduler
-from tgi_server.engine.drafts import DraftingScheduler
-from tgi_server.engine.guide import GrammarCompiler, GrammarMatcher
-from tgi_server.engine.pipeline import PipelineScheduler
-from tgi_server.engine.plugin import Plugin, RemoteCalls
-from tgi_server.engine.recovery import Recovery
+from tgi_server.engine.beams import BeamSearch
+from tgi_server.engine.bucket_stats import BucketStats
+from tgi_server.engine.interfaces import Executor, Trainer
+from tgi_server.engine.kv_cache.connector import RemoteKVConnector
+from tgi_server.engine.kv_cache.manager import KVCacheManager
+from tgi_server.engine.lora_manager import LoRAManager
+from tgi_server.engine.recovery import StepRecovery
 from tgi_server.engine.scheduler import Scheduler
-from tgi_server.engine.step import ChunkResult, Runner, Step
+from tgi_server.engine.step import ChunkResult, Step
+from tgi_server.engine.structured_output import GrammarCompiler, GrammarMatcher
 from tgi_server.engine.warmup import Warmup
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import ValidationError
-from tgi_server.protocol.messages import MAX_BIASED_TOKENS, Request, Status, StepReport, Update
+from tgi_server.protocol.messages import MAX_BIASED_TOKENS, EngineInfo, Request, Status, StepReport, Update
 
 
-class _Flight(NamedTuple):
+class _InFlight(NamedTuple):
+    """A submitted step, with the executor's handle or with the error that submitting raised."""
+
     step: Step
-    ticket: Any
-    failure: Exception | None
-
-
-def _scheduler_type(plan: Plan) -> type[Scheduler]:
-    if plan.model.uses_fallback:
-        return DenseScheduler
-    if plan.limits.draft_tokens:
-        return DraftingScheduler
-    return PipelineScheduler if plan.mesh.pipeline > 1 else Scheduler
+    handle: Any
+    error: Exception | None = None
 
 
 class EngineCore:
+    """One replica's engine. It has no thread of its own: its owner calls `step`."""
+
     def __init__(
         self,
         config: Config,
         plan: Plan,
-        runner: Runner,
-        eos_ids: frozenset[int],
-        steps_in_flight: int = 1,
-        guides: GrammarCompiler | None = None,
+        info: EngineInfo,
+        executor: Executor,
+        grammars: GrammarCompiler | None = None,
+        bucket_stats: BucketStats | None = None,
     ) -> None:
-        shapes = BucketManager(plan.buckets)
+        limits, eos_ids = plan.limits, frozenset(info.tokenizer.eos_ids)
+        self.config = config
         self.plan = plan
-        self.warmup = Warmup(shapes, runner, config.platform.warmup)
-        self.guides = guides
-        self.plugins: list[Plugin] = []
-        self.scheduler = _scheduler_type(plan)(plan, shapes, eos_ids, config.cache.prefix_caching)
-        self._shapes = shapes
-        self._runner = runner
-        self._recovery = Recovery(self.scheduler, runner, shapes)
-        self._depth = steps_in_flight
-        self._flights: deque[_Flight] = deque()
+        self.info = info
+        self.executor = executor
+        self.grammars = grammars
+        self.trainer: Trainer | None = None
+        self._bucket_stats = bucket_stats
+        self._buckets = BucketManager(plan.buckets)
+        self.warmup = Warmup(self._buckets, executor, config.platform.warmup)
+        self.lora = LoRAManager(plan.model.adapters, executor)
+        self.kv_cache = KVCacheManager(
+            plan.model.cache_groups, limits.pool_blocks, limits.block_size, config.cache.prefix_caching
+        )
+        self.connector: RemoteKVConnector | None = None
+        if plan.mesh.prefill_replicas:
+            layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
+            self.connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
+        self.scheduler = Scheduler(
+            plan,
+            self._buckets,
+            self.kv_cache,
+            eos_ids,
+            steps_in_flight=executor.steps_in_flight,
+            connector=self.connector,
+            lora=self.lora,
+            encoder_budget=executor.encoder_budget,
+        )
+        self._beam_search = BeamSearch(self.scheduler, eos_ids)
+        self._recovery = StepRecovery(self.scheduler, executor, self._buckets)
+        self._in_flight: deque[_InFlight] = deque()
         self._padding_tokens = self._prefill_tokens = 0
-        self._compilations_at_start = runner.compilations()
+        self._compilations_at_start = executor.compilations()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
+        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
-    def remote_calls(self) -> RemoteCalls:
-        return {name: call for plugin in self.plugins for name, call in plugin.remote_calls().items()}
-
-    def make_guide(self, request: Request) -> GrammarMatcher | None:
-        """Slow for a grammar, so a server calls it on another thread and passes the result to `add`."""
+    def compile_grammar(self, request: Request) -> GrammarMatcher | None:
+        """Returns the request's matcher. It is slow, so a server calls it on another thread before `add`."""
         if request.grammar is None:
             return None
-        if self.guides is None:
+        if self.grammars is None:
             raise ValidationError("This engine takes no grammars: it runs with --disable-grammar-support.")
-        return self.guides.guide(request)
+        return self.grammars.compile(request)
 
     def add(
-        self, request: Request, guide: GrammarMatcher | None = None, arrived_at: float | None = None
+        self, request: Request, matcher: GrammarMatcher | None = None, arrived_at: float | None = None
     ) -> None:
-        """Refuses only what would harm other requests: the text layer has made the user's checks."""
-        known = request.prompt_ids + request.generated_ids
-        if not request.prompt_ids or min(known) < 0 or max(known) >= self.plan.model.vocab_size:
-            raise ValidationError(f"A prompt needs token ids, each below {self.plan.model.vocab_size}.")
-        if request.generated_ids and len(request.generated_ids) >= request.max_new_tokens:
-            raise ValidationError("The request already has all the tokens that it asks for.")
-        limit = self.plan.limits.max_total_tokens
-        if len(request.prompt_ids) + max(request.max_new_tokens, 1) > limit:
-            raise ValidationError(f"The prompt and the answer may have {limit} tokens in all.")
-        biased = request.sampling.bias_ids
-        if len(biased) > MAX_BIASED_TOKENS or not all(
-            0 <= each < self.plan.model.vocab_size for each in biased
-        ):
-            raise ValidationError(f"At most {MAX_BIASED_TOKENS} of the model's tokens may have a bias.")
-        for plugin in self.plugins:
-            plugin.check(request)
-        if not any(plugin.take(request) for plugin in self.plugins):
-            self.scheduler.add(request, guide or self.make_guide(request), arrived_at)
+        self._check(request)
+        if request.beams is not None:
+            self._beam_search.add(request, request.beams)
+        else:
+            self.scheduler.add(request, matcher or self.compile_grammar(request), arrived_at)
 
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
-        for plugin in self.plugins:
-            plugin.cancel(request_id)
+        self._beam_search.cancel(request_id)
 
     def request_ids(self) -> list[int]:
+        """Returns the ids of all the requests for which the engine holds anything."""
         waiting = (sequence.request.id for sequence in self.scheduler.waiting)
-        return [*self.scheduler.running, *waiting, *(each for one in self.plugins for each in one.held_ids())]
+        return [*self.scheduler.running, *waiting, *self.kv_cache.retained, *self._beam_search.searches]
+
+    def drop_adapter(self, version: str) -> None:
+        """Removes an adapter and its requests, whose cancellations may still be on their way."""
+        for sequence in (*self.scheduler.running.values(), *self.scheduler.waiting):
+            if sequence.request.adapter == version:
+                self.scheduler.cancel(sequence.request.id)
+        self.lora.files.pop(version, None)
 
     def step(self) -> Update:
-        """Fills the pipeline, and returns the results of its oldest step."""
+        """Submits as many steps as may be in flight, and returns the results of the oldest."""
         started = time.perf_counter()
-        # A device that runs ahead may report one step's failure at another's.
-        depth = 1 if self._recovery.is_wary else self._depth
-        while len(self._flights) < depth and (step := self.scheduler.schedule()):
-            self._flights.append(self._submit(step))
-        if not self._flights:
+        self._submit_steps()
+        if not self._in_flight:
             return Update(status=self.status())
-        flight = self._flights.popleft()
+        step = (oldest := self._in_flight.popleft()).step
         try:
-            results = self._collect(flight)
+            results = self._collect(oldest)
         except Exception as error:
-            self._discard_flights()
-            outputs = self._recovery.after_failure(flight.step, error)
+            self._discard_steps_in_flight()
+            outputs = self._recovery.after_failure(step, error)
         else:
-            outputs = self.scheduler.record(flight.step, results)
+            outputs = self.scheduler.record(step, results)
             self._recovery.after_success()
-        for plugin in self.plugins:
-            outputs = plugin.translate(outputs)
-        self._padding_tokens += (padding := flight.step.padding_tokens)
-        if flight.step.bucket.kind == "prefill":
-            self._prefill_tokens += flight.step.bucket.tokens - padding
+            self._sample_deferred_step()
+        self._padding_tokens += (padding := step.padding_tokens)
+        if step.bucket.kind == "prefill":
+            self._prefill_tokens += step.bucket.tokens - padding
+        outputs = self._beam_search.process_outputs(outputs)
         report = StepReport(
-            kind="prefill" if flight.step.bucket.kind == "prefill" else "decode",
-            requests=len({chunk.request_id for chunk in flight.step.chunks}),
+            kind="prefill" if step.bucket.kind == "prefill" else "decode",
+            requests=len({chunk.request_id for chunk in step.chunks}),
             seconds=time.perf_counter() - started,
         )
-        return Update(status=self.status(), outputs=tuple(outputs), step=report)
+        update = Update(status=self.status(), outputs=tuple(outputs), step=report)
+        if self.trainer is not None:
+            self.trainer.after_step(update)
+        return update
 
     def status(self) -> Status:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        compilations = self._runner.compilations() - self._compilations_at_start
-        status = Status(
+        scheduler, connector = self.scheduler, self.connector
+        compilations = self.executor.compilations() - self._compilations_at_start
+        return Status(
             ready=self.warmup.ready,
-            warmup_progress=self._shapes.progress,
+            warmup_progress=self._buckets.progress,
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             running_max_tokens=sum(
                 len(sequence.request.prompt_ids) + sequence.request.max_new_tokens
                 for sequence in scheduler.running.values()
             ),
-            kv_cache_usage=1 - pool.available / pool.size,
+            kv_cache_usage=self.kv_cache.usage,
             warmup_compilations=self.warmup.compilations,
             serving_compilations=compilations - self.warmup.compilations,
-            cpu_fallbacks=self._runner.cpu_fallbacks(),
+            cpu_fallbacks=self.executor.cpu_fallbacks(),
             padding_tokens=self._padding_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
             draft_tokens=scheduler.draft_tokens,
             accepted_draft_tokens=scheduler.accepted_draft_tokens,
             prefill_tokens=self._prefill_tokens,
+            imported_blocks=connector.loaded_blocks if connector else 0,
+            recomputed_blocks=connector.recomputed_blocks if connector else 0,
         )
-        for plugin in self.plugins:
-            status = plugin.report(status)
-        return status
 
-    def _submit(self, step: Step) -> _Flight:
+    def _check(self, request: Request) -> None:
+        """Refuses only what would harm other requests. The front end has made the user's checks."""
+        vocab_size, max_tokens = self.plan.model.vocab_size, self.plan.limits.max_total_tokens
+        known, biased = request.prompt_ids + request.generated_ids, request.sampling.bias_ids
+        if not request.prompt_ids or min(known) < 0 or max(known) >= vocab_size:
+            raise ValidationError(f"A prompt needs token ids, each below {vocab_size}.")
+        if request.generated_ids and len(request.generated_ids) >= request.max_new_tokens:
+            raise ValidationError("The request already has all the tokens that it asks for.")
+        if len(request.prompt_ids) + max(request.max_new_tokens, 1) > max_tokens:
+            raise ValidationError(f"The prompt and the answer may have {max_tokens} tokens in all.")
+        if len(biased) > MAX_BIASED_TOKENS or not all(0 <= token_id < vocab_size for token_id in biased):
+            raise ValidationError(f"At most {MAX_BIASED_TOKENS} of the model's tokens may have a bias.")
+        if request.adapter and request.adapter not in self.lora.files:
+            raise ValidationError("Its adapter could not be loaded again after the engine's restart.")
+
+    def _submit_steps(self) -> None:
+        # A forward pass overwrites the hidden states, so none may follow a step that is yet to sample.
+        while not (self._in_flight and self._in_flight[-1].step.defers_sampling):
+            if (step := self.scheduler.schedule()) is None:
+                return
+            if self._bucket_stats is not None:
+                self._bucket_stats.count(step)
+            try:
+                self._in_flight.append(_InFlight(step, self.executor.submit(step)))
+            except Exception as error:
+                self._in_flight.append(_InFlight(step, None, error))
+
+    def _sample_deferred_step(self) -> None:
+        """Starts the sampling of a deferred step as soon as all the tokens before it are known."""
+        if not (self._in_flight and self._in_flight[0].step.defers_sampling):
+            return
+        step, handle, error = self._in_flight.popleft()
+        step = self.scheduler.complete_deferred(step)
         try:
-            return _Flight(step, self._runner.submit(step), None)
-        except Exception as error:
-            return _Flight(step, None, error)
+            if error is None:
+                self.executor.sample(step)
+        except Exception as sampling_error:
+            error = sampling_error
+        self._in_flight.append(_InFlight(step, handle, error))
 
-    def _collect(self, flight: _Flight) -> list[ChunkResult]:
-        if flight.failure is not None:
-            raise flight.failure
-        return self._runner.collect(flight.ticket)
+    def _collect(self, in_flight: _InFlight) -> list[ChunkResult]:
+        if in_flight.error is not None:
+            raise in_flight.error
+        return self.executor.collect(in_flight.handle)
 
-    def _discard_flights(self) -> None:
-        """They built on the step that failed."""
-        while self._flights:
+    def _discard_steps_in_flight(self) -> None:
+        """Waits for the steps that built on a failed one, and drops their results."""
+        while self._in_flight:
             with contextlib.suppress(Exception):
-                self._collect(self._flights.popleft())
+                self._collect(self._in_flight.popleft())

@@ -1,282 +1,375 @@
-"""Chooses each step's work, and records its results."""
+"""The continuous-batching scheduler, which chooses each step's tokens and records its results."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
+from typing import NamedTuple
 
-from tgi_server.engine.guide import GrammarMatcher
-from tgi_server.engine.image_pacing import ImagePacing
-from tgi_server.engine.kv_cache.block_pool import BlockPool
+from msgspec.structs import replace
+
+from tgi_server.engine.interfaces import EncoderBudget
+from tgi_server.engine.kv_cache.connector import KVConnector
+from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
+from tgi_server.engine.lora_manager import LoRAManager
+from tgi_server.engine.packing import Packed, Packing, Padded
+from tgi_server.engine.proposer import NgramProposer, Proposer
 from tgi_server.engine.sequence import Sequence
-from tgi_server.engine.step import Chunk, ChunkResult, Step
+from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
+from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.planner.bucket_manager import BucketManager
-from tgi_server.planner.buckets import Bucket
-from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.limits import DRAFT_ROWS, ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import RequestError
-from tgi_server.protocol.messages import FinishReason, Output, Request
+from tgi_server.protocol.messages import FinishReason, Output, Request, Sampling
+
+
+class StepBudget(NamedTuple):
+    """The most that the scheduler puts in one step, and the most steps that it keeps in flight."""
+
+    requests: int
+    prefill_tokens: int
+    steps_in_flight: int
 
 
 class Scheduler:
-    """First come, first served. Prefill and decode take turns, so that neither stalls the other."""
+    """Serves requests first come, first served. Prefill and decode steps alternate, so neither starves."""
 
     def __init__(
-        self, plan: Plan, shapes: BucketManager, eos_ids: frozenset[int], prefix_caching: bool
+        self,
+        plan: Plan,
+        buckets: BucketManager,
+        kv_cache: KVCacheManager,
+        eos_ids: frozenset[int],
+        *,
+        steps_in_flight: int = 1,
+        connector: KVConnector | None = None,
+        lora: LoRAManager | None = None,
+        encoder_budget: EncoderBudget | None = None,
     ) -> None:
-        self.pool = BlockPool(plan.limits.pool_blocks)
+        self.kv_cache = kv_cache
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[int, Sequence] = {}  # the oldest first
-        self.prefix_hit_tokens = 0
-        self.preemptions = 0
-        self.draft_tokens = self.accepted_draft_tokens = 0
-        # Of one step. They are lowered after a step has failed.
-        self.most_requests = plan.limits.max_batch_size
-        self.most_prefill_tokens = plan.buckets.prefill[-1].tokens
-        self.make_sequence: Callable[[Request, int, GrammarMatcher | None], Sequence] = Sequence
-        # Readies what a request needs besides blocks, or says that it must wait.
-        self.prepare: Callable[[Request], bool] = lambda _: True
-        self.image_pacing: ImagePacing | None = None
+        self.running: dict[int, Sequence] = {}  # by request id, the oldest first
+        self.prefix_hit_tokens = self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
+        self._stages = plan.mesh.pipeline
+        self._proposer: Proposer | None = NgramProposer() if plan.limits.draft_tokens else None
+        if self._stages > 1:
+            steps_in_flight = self._stages
+        elif self._proposer is not None:  # drafts start from the last token, so no step could run ahead
+            steps_in_flight = 1
+        self.budget = StepBudget(plan.limits.max_batch_size, plan.buckets.prefill[-1].tokens, steps_in_flight)
         self._plan = plan
-        self._shapes = shapes
-        self._largest_prefill = plan.buckets.prefill[-1]
-        self._largest_decode = plan.buckets.decode[-1]
-        self._limits = plan.limits
+        self._block_size = plan.limits.block_size
+        self._buckets = buckets
+        self._packing: Packing = Padded(plan, buckets) if plan.model.uses_fallback else Packed(plan)
         self._eos_ids = eos_ids
-        self._prefix_caching = prefix_caching
+        self._connector = connector
+        self._lora = lora
+        self._encoder_budget = encoder_budget
         self._free_slots = list(reversed(range(plan.limits.max_batch_size)))
-        self._in_flight: deque[list[Sequence]] = deque()
-        self._turn = 0
-        self._decode_is_due = False
+        self._in_flight: deque[list[Sequence]] = deque()  # for each step, the sequence of each chunk
+        self._num_steps = 0
+        self._is_decode_due = False
 
     def add(
-        self, request: Request, guide: GrammarMatcher | None = None, arrived_at: float | None = None
+        self,
+        request: Request,
+        matcher: GrammarMatcher | None = None,
+        arrived_at: float | None = None,
+        parent_id: int | None = None,
     ) -> None:
-        self.waiting.append(sequence := self.make_sequence(request, self._limits.block_size, guide))
+        """Queues a request. One with a `parent_id` continues that request from its retained blocks."""
+        sequence = Sequence(request, self._block_size, matcher, parent_id)
         sequence.arrived_at = arrived_at or sequence.arrived_at
+        # A fork goes first, or each token of a beam would wait for the whole queue.
+        (self.waiting.append if parent_id is None else self.waiting.appendleft)(sequence)
 
     def cancel(self, request_id: int) -> None:
+        """Removes a request wherever it is, and frees any blocks that were retained for it."""
+        was_retained = self.kv_cache.release(request_id)
         if sequence := self.running.get(request_id):
             self._finish(sequence)
-        else:
+        elif not was_retained:
             self.waiting = deque(other for other in self.waiting if other.request.id != request_id)
 
     def schedule(self) -> Step | None:
-        """None when nothing can run until a step in flight is recorded, or a request arrives."""
-        if self._must_wait():
+        """Returns the next step, or None if nothing can run until a step is recorded or a request comes."""
+        if len(self._in_flight) >= self.budget.steps_in_flight:
             return None
         for sequence in self.running.values():
             if sequence.awaits_mask:
-                sequence.poll_guide()
-        if self._decode_is_due:
-            if not self._make_room_to_decode():
+                sequence.poll_mask()
+        if self._is_decode_due:
+            if not self._allocate_decode_blocks():
                 return None
             if step := self._schedule_decode():
                 return step
         if step := self._schedule_prefill():
             return step
-        self._decode_is_due = True
-        return self._schedule_decode() if self._make_room_to_decode() else None
+        self._is_decode_due = True
+        return self._schedule_decode() if self._allocate_decode_blocks() else None
+
+    def complete_deferred(self, step: Step) -> Step:
+        """Fills in the tokens and masks of the last step, once every step before it has been recorded."""
+        chunks = list(step.chunks)
+        for index, sequence in enumerate(self._in_flight[-1]):
+            if not sequence.needs_last_token:
+                continue
+            if sequence.is_finished:  # its result will be dropped
+                chunks[index] = replace(chunks[index], sampling=Sampling(), grammar_mask=None)
+            else:
+                mask = sequence.matcher.mask if sequence.matcher else None
+                chunks[index] = replace(chunks[index], token_ids=(sequence.token_ids[-1],), grammar_mask=mask)
+        return replace(step, chunks=tuple(chunks), defers_sampling=False)
 
     def record(self, step: Step, results: list[ChunkResult]) -> list[Output]:
-        """Takes the results of the oldest step in flight."""
+        """Applies the results of the oldest step in flight, and returns the requests' outputs."""
         outputs = []
         for sequence, chunk, result in zip(self._in_flight.popleft(), step.chunks, results, strict=True):
-            sequence.steps_in_flight -= 1
-            if sequence.finished:
-                self._release_when_idle(sequence)
+            if chunk.is_draft:
+                if not sequence.accept_draft(chunk):
+                    continue
+                self.accepted_draft_tokens += 1
+            else:
+                sequence.steps_in_flight -= 1
+            if sequence.is_finished:
+                self._free_when_idle(sequence)
             elif output := self._record_chunk(sequence, chunk, result):
                 outputs.append(output)
         return outputs
 
-    def take_back(self) -> None:
-        """Preempts the requests of every step in flight, whose results are lost."""
+    def preempt_steps_in_flight(self) -> None:
+        """Preempts the requests of every step in flight, whose results have been lost."""
         lost = {sequence for sequences in self._in_flight for sequence in sequences}
         self._in_flight.clear()
         for sequence in sorted(lost, key=lambda each: each.arrived_at, reverse=True):
-            sequence.forget_flights()
-            if sequence.finished:
-                self._release_when_idle(sequence)
+            sequence.discard_steps_in_flight()
+            if sequence.is_finished:
+                self._free_when_idle(sequence)
             else:
                 self._preempt(sequence)
 
-    def _must_wait(self) -> bool:
-        """Going on without such a row would halve its pace, where waiting costs the others a little."""
-        return bool(self._in_flight) and any(sequence.needs_last_token for sequence in self._in_flight[-1])
-
     def _schedule_prefill(self) -> Step | None:
-        tokens_left, context_left = self.most_prefill_tokens, self._largest_prefill.blocks
+        max_prompts = min(self.budget.requests, self._packing.max_prompts)
+        tokens = blocks = 0
+        ends: dict[Sequence, int] = {}
         prompts = self._prompts()
-        work: list[tuple[Sequence, int]] = []
-        while tokens_left and len(work) < self.most_requests and (sequence := next(prompts, None)):
-            context = ceil_div(sequence.scheduled, self._limits.block_size)
-            if context > context_left:
+        while tokens < self.budget.prefill_tokens and len(ends) < max_prompts:
+            if (sequence := next(prompts, None)) is None:
                 break
-            wanted = min(sequence.outstanding, tokens_left)
-            if count := self._within_image_time(sequence, wanted):
-                work.append((sequence, count))
-                tokens_left -= count
-                context_left -= context
+            start = sequence.num_scheduled
+            wanted = min(sequence.num_unscheduled, self.budget.prefill_tokens - tokens)
+            if (
+                blocks + self._packing.prefill_blocks(start, start + wanted)
+                > self._plan.buckets.prefill[-1].blocks
+            ):
+                break
+            if count := self._within_encoder_budget(sequence, wanted):
+                ends[sequence] = start + count
+                tokens += count
+                blocks += self._packing.prefill_blocks(start, start + count)
             if count < wanted:  # later prompts keep their place, and may yet find this one's blocks cached
                 break
-        if not work:
+        if not ends:
             return None
-        tokens, blocks = self.most_prefill_tokens - tokens_left, self._largest_prefill.blocks - context_left
-        return self._prefill_step(work, self._shapes.fit("prefill", tokens, blocks))
-
-    def _prompts(self) -> Iterator[Sequence]:
-        """Those half read, and then new ones, each admitted as it is asked for."""
-        if self.image_pacing is not None:
-            self.image_pacing.start_step(has_streams=any(each.generated for each in self.running.values()))
-        candidates = chain(list(self.running.values()), iter(self._admit, None))
-        # One token is a decode row, whatever its origin.
-        return (sequence for sequence in candidates if sequence.outstanding > 1)
-
-    def _within_image_time(self, sequence: Sequence, count: int) -> int:
-        """Cuts a chunk short before the first image token that this step cannot have."""
-        if self.image_pacing is not None:
-            for part in sequence.images_within(sequence.scheduled, sequence.scheduled + count):
-                if (taken := self.image_pacing.take(part)) < len(part.offsets):
-                    return part.offsets[taken]
-        return count
-
-    def _prefill_step(self, work: list[tuple[Sequence, int]], shape: Bucket) -> Step:
-        self._decode_is_due = True
-        chunks = self._launch(work)
+        bucket = self._buckets.fit("prefill", tokens, blocks)
+        for sequence in ends:
+            sequence.num_scheduled = self._packing.prefill_start(sequence.num_scheduled, bucket)
+        chunks = tuple(each.schedule_chunk(end - each.num_scheduled) for each, end in ends.items())
+        self._start_step(list(ends), is_decode=False)
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
         return Step(
-            bucket=shape,
+            bucket=bucket,
             chunks=chunks,
-            sample_rows=sampled and self._shapes.fit_prompt_rows(sampled).tokens,
-            score_rows=scored and self._shapes.fit_prompt_rows(scored).tokens,
+            sample_rows=sampled and self._buckets.fit_prompt_rows(sampled).tokens,
+            score_rows=scored and self._buckets.fit_prompt_rows(scored).tokens,
         )
 
-    def _ready_to_decode(self) -> list[Sequence]:
-        ready = [sequence for sequence in self.running.values() if sequence.outstanding == 1]
-        # A shared block is listed once for each owner, so the list can outgrow the pool. Those
-        # left out then go first the next time.
-        return sorted(ready, key=lambda sequence: sequence.last_turn)
+    def _prompts(self) -> Iterator[Sequence]:
+        """Yields the partly computed prompts and then new ones, admitting each only when it is asked for."""
+        if self._encoder_budget is not None:
+            has_streams = any(sequence.num_generated for sequence in self.running.values())
+            self._encoder_budget.start_step(has_streams=has_streams)
+        candidates = chain(list(self.running.values()), iter(self._admit, None))
+        # A single token is a decode row, even if it is the end of a prompt.
+        return (sequence for sequence in candidates if sequence.num_unscheduled > 1)
+
+    def _within_encoder_budget(self, sequence: Sequence, count: int) -> int:
+        """Shortens a chunk so that it ends before the first image token that this step cannot encode."""
+        if self._encoder_budget is not None:
+            for part in sequence.images_within(sequence.num_scheduled, sequence.num_scheduled + count):
+                if (reserved := self._encoder_budget.reserve(part)) < len(part.offsets):
+                    return part.offsets[reserved]
+        return count
 
     def _schedule_decode(self) -> Step | None:
-        work, listed = [], 0
-        for sequence in self._ready_to_decode()[: self.most_requests]:
-            if listed + len(sequence.blocks) > self._largest_decode.blocks:
-                break
-            work.append((sequence, 1))
-            listed += len(sequence.blocks)
-        if not work:
+        sequences: list[Sequence] = []
+        blocks = 0
+        for sequence in self._decode_candidates():
+            grown = self._packing.add_decode_row(len(sequences), blocks, sequence.block_tables.num_blocks)
+            if grown is not None:
+                sequences.append(sequence)
+                blocks = grown
+        if not sequences:
             return None
-        self._decode_is_due = False
-        return self._decode_step(self._launch(work), listed)
-
-    def _decode_step(self, chunks: tuple[Chunk, ...], listed: int) -> Step:
+        defers_sampling = any(each.needs_last_token and each.num_placeholders for each in sequences)
+        chunks = [sequence.schedule_chunk(1) for sequence in sequences]
+        if self._proposer is not None:
+            blocks = self._add_drafts(self._proposer, sequences, chunks, blocks)
+        self._start_step(sequences, is_decode=True)
         return Step(
-            bucket=self._shapes.fit("decode", len(chunks), listed),
-            chunks=chunks,
-            sample_rows=self._shapes.fit("sample", len(chunks)).tokens,
+            bucket=self._buckets.fit("decode", len(chunks), blocks),
+            chunks=tuple(chunks),
+            sample_rows=self._buckets.fit("sample", len(chunks)).tokens,
+            defers_sampling=defers_sampling,
         )
 
-    def _launch(self, work: list[tuple[Sequence, int]]) -> tuple[Chunk, ...]:
-        self._turn += 1
-        self._in_flight.append([sequence for sequence, _ in work])
-        for sequence, _ in work:
-            sequence.last_turn = self._turn
-        return tuple(sequence.take_chunk(count) for sequence, count in work)
+    def _decode_candidates(self) -> list[Sequence]:
+        decoding = [sequence for sequence in self.running.values() if sequence.num_unscheduled == 1]
+        ready = [each for each in decoding if not each.num_placeholders or self._can_run_ahead(each)]
+        ready.sort(key=lambda sequence: sequence.last_step)  # those that a step left out go first in the next
+        # Each of a pipeline's steps in flight takes an even share of the rows.
+        return ready[: min(self.budget.requests, ceil_div(len(decoding), self._stages))]
+
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        """Returns whether the sequence's next row may start from a placeholder for its last token."""
+        # In a pipeline the last stage samples the token, and the first one needs it. A slow grammar mask
+        # would hold up the sampling of every other row.
+        return self._stages == 1 and not (sequence.matcher and sequence.matcher.is_slow)
+
+    def _add_drafts(
+        self, proposer: Proposer, sequences: list[Sequence], chunks: list[Chunk], blocks: int
+    ) -> int:
+        """Appends draft rows, which take only spare rows and blocks, and returns the step's blocks."""
+        plain_rows = self._buckets.fit("decode", len(chunks), blocks).tokens
+        max_rows = min(max(DRAFT_ROWS, plain_rows), self._plan.buckets.decode[-1].tokens)
+        for sequence, chunk in list(zip(sequences, chunks, strict=True)):
+            request, tables = sequence.request, sequence.block_tables
+            tokens_left = request.max_new_tokens - sequence.num_generated - 1
+            count = min(self._plan.limits.draft_tokens, max_rows - len(chunks), tokens_left)
+            # Penalty counts and grammars advance by one token a step.
+            if count <= 0 or request.sampling.has_penalty or sequence.matcher is not None:
+                continue
+            for position, token_id in enumerate(proposer.propose(sequence, count), chunk.end):
+                row_blocks = ceil_div(position + 1, self._block_size)
+                if (grown := self._packing.add_decode_row(len(chunks), blocks, row_blocks)) is None:
+                    break
+                if row_blocks > tables.num_blocks:
+                    if self.kv_cache.num_free_blocks <= len(self.running):
+                        break
+                    self.kv_cache.append_block(tables)
+                draft = replace(chunk, start=position, token_ids=(token_id,), images=(), is_draft=True)
+                chunks.append(replace(draft, block_tables=tables.ids(row_blocks)))
+                sequences.append(sequence)
+                blocks = grown
+                self.draft_tokens += 1
+        return blocks
+
+    def _start_step(self, sequences: list[Sequence], *, is_decode: bool) -> None:
+        self._is_decode_due = not is_decode
+        self._num_steps += 1
+        self._in_flight.append(sequences)
+        for sequence in sequences:
+            sequence.last_step = self._num_steps
 
     def _admit(self) -> Sequence | None:
-        """Starts the first waiting request, with blocks for all its known tokens."""
+        """Starts the first waiting request. If it must wait, so do all behind it, and none starves."""
         if not self.waiting or not self._free_slots:
             return None
         sequence = self.waiting[0]
-        shares = self._prefix_caching or sequence.needs_sharing
-        reused = self.pool.find_prefix(sequence.reusable_keys()) if shares else []
-        fresh = ceil_div(len(sequence.token_ids), self._limits.block_size) - len(reused)
-        # Each running request keeps a block in reserve, or the newcomer would be preempted at once.
-        if fresh + self.pool.count_unowned(reused) + len(self.running) > self.pool.available:
+        adapter, lora = sequence.request.adapter, self._lora if sequence.request.adapter else None
+        in_use = [each.request.adapter for each in self.running.values()] if lora else []
+        if lora and not lora.can_activate(adapter, in_use):
             return None
-        if not self.prepare(sequence.request):
+        tables = self._allocate(sequence)
+        if tables is None and not self.running and not self._in_flight and self.kv_cache.reclaim():
+            tables = self._allocate(sequence)
+        if tables is None:
             return None
-        self.waiting.popleft()
-        self.pool.share(reused)
         if sequence.started_at is None:
-            self.prefix_hit_tokens += len(reused) * self._limits.block_size
-        blocks = reused + [self.pool.allocate() for _ in range(fresh)]
-        sequence.start(self._free_slots.pop(), blocks, len(reused))
-        self.running[sequence.request.id] = sequence
+            self.prefix_hit_tokens += tables.num_cached * self._block_size
+        lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
+        sequence.start(self._free_slots.pop(), lora_slot, tables)
+        self.running[sequence.request.id] = self.waiting.popleft()
+        if self._connector is not None:
+            self._connector.start_load(sequence)
         return sequence
 
-    def _make_room_to_decode(self) -> bool:
-        """False if that takes a preemption, which must wait until no step is using the blocks."""
+    def _allocate(self, sequence: Sequence) -> BlockTables | None:
+        # A block stays free for each running request, or the new one would be preempted at once.
+        num_tokens, watermark = len(sequence.token_ids), len(self.running)
+        if sequence.parent_id is not None and sequence.parent_id in self.kv_cache.retained:
+            return self.kv_cache.fork(sequence.parent_id, num_tokens, watermark)
+        return self.kv_cache.allocate(num_tokens, sequence.prefix_hashes(), watermark)
+
+    def _allocate_decode_blocks(self) -> bool:
+        """Gives each sequence room for its next token. Returns False if a preemption must wait for a step."""
         for sequence in list(self.running.values()):
-            while sequence.blocks and self._needs_block(sequence):
-                if self.pool.available:
-                    sequence.blocks.append(self.pool.allocate())
+            tables = sequence.block_tables
+            while (
+                0 < tables.num_blocks * self._block_size < sequence.num_scheduled + sequence.num_unscheduled
+            ):
+                if self.kv_cache.num_free_blocks:
+                    self.kv_cache.append_block(tables)
                 elif self._in_flight:
                     return False
-                else:
+                elif not self.kv_cache.reclaim():
                     self._preempt(next(reversed(self.running.values())))
         return True
 
-    def _needs_block(self, sequence: Sequence) -> bool:
-        return sequence.scheduled + sequence.outstanding > len(sequence.blocks) * self._limits.block_size
-
-    def _preempt(self, sequence: Sequence) -> None:
-        del self.running[sequence.request.id]
-        self._release_when_idle(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
-
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
-        request = sequence.request
+        request, token = sequence.request, result.token
         if result.error is not None:
             return self._fail(sequence, result.error)
-        self._publish_blocks(sequence, chunk.end)
+        self.kv_cache.cache_blocks(sequence.block_tables, chunk.end, sequence.block_hash)
         sequence.prompt_scores += result.prompt_scores
-        if result.token is not None:
+        if token is not None:
             try:
-                sequence.append(result.token.id)
+                sequence.append(token.id)
             except RequestError as error:
                 return self._fail(sequence, str(error))
         elif chunk.end < len(sequence.token_ids):
             return None
 
         finish_reason: FinishReason | None = None
-        if result.token is not None and result.token.id in self._eos_ids and sequence.stops_at_eos:
+        if token is not None and token.id in self._eos_ids and sequence.stops_at_eos:
             finish_reason = "eos_token"
-        elif sequence.generated >= request.max_new_tokens:
+        elif sequence.num_generated >= request.max_new_tokens:
             finish_reason = "length"
         if finish_reason is not None:
+            if request.keeps_blocks and token is not None:
+                is_beam = request.beams is not None
+                self.kv_cache.retain(request.id, sequence.block_tables, chunk.end, is_reclaimable=is_beam)
             self._finish(sequence)
         if sequence.has_output:
-            return Output(request_id=request.id, token=result.token, finish_reason=finish_reason)
+            return Output(request_id=request.id, token=token, finish_reason=finish_reason)
         sequence.has_output = True
         assert sequence.started_at is not None
         return Output(
             request_id=request.id,
-            token=result.token,
+            token=token,
             finish_reason=finish_reason,
             queued_seconds=sequence.started_at - sequence.arrived_at,
             prompt_scores=tuple(sequence.prompt_scores),
         )
 
-    def _publish_blocks(self, sequence: Sequence, computed: int) -> None:
-        if self._prefix_caching or sequence.needs_sharing:
-            for index in range(sequence.published_blocks, computed // self._limits.block_size):
-                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
-                sequence.published_blocks = index + 1
+    def _preempt(self, sequence: Sequence) -> None:
+        del self.running[sequence.request.id]
+        self._free_when_idle(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
 
     def _fail(self, sequence: Sequence, error: str) -> Output:
         self._finish(sequence)
         return Output(request_id=sequence.request.id, error=error)
 
     def _finish(self, sequence: Sequence) -> None:
-        sequence.finished = True
+        sequence.is_finished = True
         del self.running[sequence.request.id]
-        self._release_when_idle(sequence)
+        self._free_when_idle(sequence)
 
-    def _release_when_idle(self, sequence: Sequence) -> None:
-        """A step in flight still writes to the blocks and the slot; the last one frees them."""
+    def _free_when_idle(self, sequence: Sequence) -> None:
+        """Frees the sequence's blocks and slot, unless a step in flight still writes to them."""
         if not sequence.steps_in_flight:
-            self.pool.release(sequence.blocks)
+            self.kv_cache.free(sequence.block_tables)
             self._free_slots.append(sequence.slot)
-            sequence.blocks = []

@@ -1,6 +1,6 @@
-"""The plain, serialisable records between the scheduler and whatever runs the model."""
+"""The scheduler's output and the workers' results: plain, serialisable records that hold no tensor."""
 
-from typing import Any, Protocol
+from itertools import accumulate
 
 from msgspec import Struct
 
@@ -8,40 +8,45 @@ from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.messages import Sampling, ScoredToken
 
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
-PENDING = -1
+PLACEHOLDER = -1
+NO_LORA_SLOT = -1
+
+# The ids of a request's KV blocks in token order, with one table for each layer group.
+BlockIds = tuple[tuple[int, ...], ...]
 
 
 class History(Struct, frozen=True):
-    """What a slot's penalty counts start from."""
+    """The tokens from which a slot's penalty counts are initialised."""
 
     prompt_ids: tuple[int, ...]
     generated_ids: tuple[int, ...]
 
 
 class ImagePart(Struct, frozen=True):
-    """Of an image, the tokens from its `first` on, which lie at these offsets in a chunk."""
+    """The part of an image that falls within one chunk."""
 
-    data: bytes
-    first: int
-    offsets: tuple[int, ...]
+    data: bytes  # the image's file
+    first: int  # the index, among the image's tokens, of the first one in the chunk
+    offsets: tuple[int, ...]  # where those tokens lie in the chunk
 
 
 class Chunk(Struct, frozen=True, kw_only=True, gc=False):
-    """One request's part of a step."""
+    """One request's tokens in a step: a piece of its prompt, its next token, or one draft token."""
 
     request_id: int
-    slot: int  # its row in the state that stays on the device between steps
-    start: int  # tokens already in the cache
+    slot: int  # the request's row in the state that stays on the device between steps
+    start: int  # the number of its tokens that are already in the cache
     token_ids: tuple[int, ...]
-    block_ids: tuple[int, ...]  # from its first token to the last of this chunk
-    sampling: Sampling | None = None  # set when the chunk ends in a new token
+    block_tables: BlockIds  # these cover its tokens up to the end of this chunk
+    sampling: Sampling | None = None  # set when a new token is sampled after the chunk
     top_n_tokens: int = 0
-    score_ids: tuple[int, ...] = ()  # prompt tokens to score, from position `score_start` on
-    score_start: int = 0
+    score_ids: tuple[int, ...] = ()  # prompt tokens whose log-probabilities are wanted
+    score_start: int = 0  # the position of the first of them
     history: History | None = None
-    adapter: str = ""
-    allowed: bytes | None = None  # one bit for each token that may be sampled; None allows all
+    lora_slot: int = NO_LORA_SLOT
+    grammar_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
     images: tuple[ImagePart, ...] = ()
+    is_draft: bool = False
 
     @property
     def end(self) -> int:
@@ -49,58 +54,26 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Step(Struct, frozen=True, kw_only=True):
+    """One forward pass, padded to a bucket. vLLM calls this record the `SchedulerOutput`."""
+
     bucket: Bucket
     chunks: tuple[Chunk, ...]
-    sample_rows: int  # padded; 0 when no chunk samples
-    score_rows: int = 0  # padded; prompt tokens are scored this many at a time
+    sample_rows: int  # the padded number of rows to sample; 0 when no chunk samples
+    score_rows: int = 0  # the padded number of prompt tokens that are scored at a time
+    # Set when a grammar mask or a watermark depends on a token that is still in flight. The forward pass
+    # starts at once, and sampling waits for `Executor.sample`.
+    defers_sampling: bool = False
 
     @property
     def padding_tokens(self) -> int:
         return self.bucket.tokens - sum(len(chunk.token_ids) for chunk in self.chunks)
+
+    def first_rows(self) -> list[int]:
+        """Returns where each chunk's tokens begin among the step's packed tokens."""
+        return list(accumulate((len(chunk.token_ids) for chunk in self.chunks), initial=0))[:-1]
 
 
 class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):
     token: ScoredToken | None = None
     prompt_scores: tuple[ScoredToken, ...] = ()
     error: str | None = None
-
-
-class Runner(Protocol):
-    """Steps run, and are collected, in the order of their submission."""
-
-    def submit(self, step: Step) -> Any:
-        """Starts a step, and returns a ticket for it."""
-
-    def collect(self, ticket: Any) -> list[ChunkResult]:
-        """Waits for a step: one result for each of its chunks."""
-
-    def warm(self, shape: Bucket) -> None:
-        """Runs a shape on padding alone, which touches no request's state."""
-
-    def compilations(self) -> int:
-        """How often the device's compiler has run so far."""
-
-    def cpu_fallbacks(self) -> int:
-        """How many operators the device has handed back to the host so far."""
-
-
-class RunnerWrapper:
-    """A runner around another, for a feature to add to."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
-    def submit(self, step: Step) -> Any:
-        return self._runner.submit(step)
-
-    def collect(self, ticket: Any) -> list[ChunkResult]:
-        return self._runner.collect(ticket)
-
-    def warm(self, shape: Bucket) -> None:
-        self._runner.warm(shape)
-
-    def compilations(self) -> int:
-        return self._runner.compilations()
-
-    def cpu_fallbacks(self) -> int:
-        return self._runner.cpu_fallbacks()

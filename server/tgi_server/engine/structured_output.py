@@ -1,4 +1,4 @@
-"""Follows a request's grammar over the model's vocabulary, with llguidance."""
+"""The engine's side of structured output: llguidance turns a request's grammar into token masks."""
 
 import logging
 import time
@@ -17,42 +17,47 @@ logger = logging.getLogger(__name__)
 
 # An ordinary mask takes about a millisecond, which is not worth a change of thread.
 _SLOW_MASK_SECONDS = 0.02
-_PATIENCE_SECONDS = 0.005
+_MASK_WAIT_SECONDS = 0.005
 
 
-class LLGuidanceMatcher:
-    """Once a mask has been slow, later ones are computed in the background while other requests go on."""
+class GrammarMatcher:
+    """Follows one request's grammar. Its `mask` has one bit for each token that may come next, lowest first.
+
+    Once a mask has been slow, later ones are computed in the background while other requests continue.
+    """
 
     def __init__(self, new_matcher: Callable[[], LLMatcher], generated_ids: tuple[int, ...]) -> None:
         self._new_matcher = new_matcher
         self._token_ids = list(generated_ids)
-        self._coming: Future[bytes] | None = None
+        self._pending_mask: Future[bytes] | None = None
         self._failure: BaseException | None = None
         started = time.thread_time()
-        self.allowed = self._start_matcher()
+        self.mask = self._start_matcher()
         # A grammar that is slow to compile has slow masks too, though perhaps not at its start.
-        self._is_slow = time.thread_time() - started > 5 * _SLOW_MASK_SECONDS
+        self.is_slow = time.thread_time() - started > 5 * _SLOW_MASK_SECONDS
 
     def advance(self, token_id: int) -> None:
+        """Consumes a token. Unless `is_slow` was set, `mask` is up to date on return."""
         if self._failure is not None:
             raise GenerationError(str(self._failure))
         self._token_ids.append(token_id)
-        if self._is_slow:
-            self._coming = run_in_background(self._next_mask, token_id)
-            wait([self._coming], _PATIENCE_SECONDS)
+        if self.is_slow:
+            self._pending_mask = run_in_background(self._next_mask, token_id)
+            wait([self._pending_mask], _MASK_WAIT_SECONDS)
         else:
             started = time.thread_time()
-            self.allowed = self._next_mask(token_id)
-            self._is_slow = time.thread_time() - started > _SLOW_MASK_SECONDS
+            self.mask = self._next_mask(token_id)
+            self.is_slow = time.thread_time() - started > _SLOW_MASK_SECONDS
 
     def poll(self) -> bool:
-        if self._coming is not None and self._coming.done():
+        """Returns, without waiting, whether `mask` has caught up with the last `advance`."""
+        if self._pending_mask is not None and self._pending_mask.done():
             # After a failure the old mask stays for one step, whose token `advance` then discards.
-            self._failure = self._coming.exception()
+            self._failure = self._pending_mask.exception()
             if self._failure is None:
-                self.allowed = self._coming.result()
-            self._coming = None
-        return self._coming is None
+                self.mask = self._pending_mask.result()
+            self._pending_mask = None
+        return self._pending_mask is None
 
     def _next_mask(self, token_id: int) -> bytes:
         self._matcher.consume_token(token_id)
@@ -61,7 +66,7 @@ class LLGuidanceMatcher:
         return self._start_matcher() if self._matcher.is_error() else mask
 
     def _start_matcher(self) -> bytes:
-        """Returns the mask after the tokens so far."""
+        """Replays the tokens so far on a new matcher, and returns its mask."""
         self._matcher = self._new_matcher()
         self._matcher.consume_tokens(self._token_ids)
         mask = self._matcher.compute_bitmask()
@@ -70,8 +75,8 @@ class LLGuidanceMatcher:
         return mask
 
 
-class LLGuidanceCompiler:
-    """Safe to share between threads."""
+class GrammarCompiler:
+    """Compiles grammars for one model's vocabulary. It is safe to share between threads."""
 
     def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
         self._files = files
@@ -79,19 +84,19 @@ class LLGuidanceCompiler:
         self._compiling: dict[str, Future[LLMatcher]] = {}
 
     def load(self) -> None:
-        """A server calls this at its start: indexing the vocabulary holds every Python thread up."""
+        """Indexes the vocabulary. A server does so at its start, since it blocks every Python thread."""
         if isinstance(self._vocabulary, str):
             logger.warning("%s Requests with a grammar or tools will fail.", self._vocabulary)
 
-    def guide(self, request: Request) -> LLGuidanceMatcher:
+    def compile(self, request: Request) -> GrammarMatcher:
         assert request.grammar is not None
         if isinstance(self._vocabulary, str):
             raise GenerationError(self._vocabulary)
-        return LLGuidanceMatcher(
-            partial(self._compile, self._vocabulary, request.grammar), request.generated_ids
+        return GrammarMatcher(
+            partial(self._new_matcher, self._vocabulary, request.grammar), request.generated_ids
         )
 
-    def _compile(self, vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    def _new_matcher(self, vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
         """Callers that overlap, as a request's choices do, share one compilation."""
         own: Future[LLMatcher] = Future()
         if (shared := self._compiling.setdefault(grammar, own)) is own:
@@ -104,7 +109,7 @@ class LLGuidanceCompiler:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer | str:
-        """Or the reason why there is none."""
+        """llguidance's form of the tokenizer, or the reason why it cannot be made."""
         text, eos_ids = self._files.tokenizer_json, list(self._files.eos_ids)
         try:
             # An end token may lie in the padding that a model adds to its tokenizer's vocabulary.

@@ -1,4 +1,4 @@
-"""text-generation-server."""
+"""The `text-generation-server` command and its subcommands."""
 
 import argparse
 import json
@@ -28,11 +28,13 @@ logger = logging.getLogger(__name__)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="text-generation-server", description="The engine's own commands.")
+    parser = argparse.ArgumentParser(
+        prog="text-generation-server", description="Commands for models and the engine."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands)
     download.add_command(commands)
-    summary = "print the shapes and the memory that a launch would use, without loading weights"
+    summary = "print the buckets and the memory that a launch would use, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.add_argument("--json", action="store_true", help="print it as JSON")
     text = f"fit at most N buckets (default: {MAX_MODEL_BUCKETS}) to past traffic, for later launches"
@@ -54,8 +56,8 @@ def main() -> None:
 
 def _print_plan(flags: argparse.Namespace) -> None:
     config = configure(flags, environment.variables())
-    mesh = ParallelLayout.of(config)
-    rank_info = RankInfo(mesh) if config.parallel.ray_address else mesh.rank_infos(0)[0]
+    layout = ParallelLayout.of(config)
+    rank_info = RankInfo(layout) if config.parallel.ray_address else layout.rank_infos(0)[0]
     if flags.tune is None:
         plan = create_engine_config(config, plan_only=True, rank_info=rank_info).plan
     else:

@@ -1,4 +1,7 @@
-"""Writes an artifact. Its workers are replicas, which share out the shapes through their compile cache."""
+"""`text-generation-server export` writes an artifact: a model with its plan and its compiled code.
+
+Its workers are replicas, which divide the buckets between them through a shared compile cache.
+"""
 
 import asyncio
 import contextlib
@@ -19,7 +22,8 @@ from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
 from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.entrypoints.llm.session import Session, open_session
+from tgi_server.entrypoints.engines import open_async_llm, wait_until_warm
+from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.model.artifacts import opening
 from tgi_server.model.artifacts.manifest import (
     ADAPTERS,
@@ -46,7 +50,7 @@ _PARTS = (MANIFEST, draft_of(Path(MANIFEST)).name, PLAN, MODEL, COMPILED, ADAPTE
 def add_command(commands: Any) -> None:
     summary = "write a model, its plan and its compiled code to one folder, which then serves as --model-id"
     parser = commands.add_parser("export", help=summary, description=summary)
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty folder")
     text = "replicas that compile at once (default: as many as the cards hold, or 1)"
     parser.add_argument("--workers", type=int, metavar="N", help=text)
     add_flags(parser)
@@ -57,7 +61,8 @@ def add_command(commands: Any) -> None:
     )
 
 
-async def export(config: Config, folder: Path, workers: int | None, running: Session | None = None) -> Path:
+async def export(config: Config, folder: Path, workers: int | None, running: AsyncLLM | None = None) -> Path:
+    """Writes the artifact. If `running` holds an accelerator, the compiled code is taken from it."""
     folder = folder.expanduser().absolute()
     refuse_settings({"--ray-address": config.parallel.ray_address}, "an artifact is compiled on this machine")
     refuse_settings(
@@ -71,13 +76,13 @@ async def export(config: Config, folder: Path, workers: int | None, running: Ses
         raise ConfigError("--workers must be at least 1.")
     try:
         with _exporting_to(folder):
-            if running is None or running.backend.info.device == "cpu":
+            if running is None or running.model.info.device == "cpu":
                 plan = await _compile(config, folder / COMPILED, workers)
             else:
                 refuse_settings({"`workers`": workers}, "this LLM holds the device, and compiles by itself")
-                plan = await _take_compiled(running, config, folder / COMPILED)
+                plan = await _copy_compiled(running, config, folder / COMPILED)
             (folder / PLAN).write_text(json.dumps(plan, indent=1))
-            await asyncio.to_thread(_write_the_rest, config, folder, plan)
+            await asyncio.to_thread(_write_model_and_manifest, config, folder, plan)
     except OSError as error:
         raise StartupError(f"The artifact cannot be written to {folder} ({error.strerror}).") from None
     logger.info("The artifact is in %s.", folder)
@@ -118,42 +123,42 @@ async def _compile(config: Config, cache: Path, workers: int | None) -> dict[str
         )
     cards = len(visible_cards(config, "hpu")) if config.platform.device in ("auto", "hpu") else 0
     count = workers or max(cards // ParallelLayout.of(config).replica_size, 1)
-    logger.info("Compiling, with %d at work.", count)
-    own = config.with_settings(
+    logger.info("Compiling on %d replicas.", count)
+    compiling = config.with_settings(
         compile_cache=str(cache), warmup="full", data_parallel_size=count, prefill_replicas=0
     )
-    async with open_session(own, apart=True) as session:
-        return await session.plan()
+    async with open_async_llm(compiling, multiprocess=True) as llm:
+        return await llm.plan()
 
 
-async def _take_compiled(session: Session, config: Config, cache: Path) -> dict[str, Any]:
-    await session.backend.finish_warmup()
+async def _copy_compiled(llm: AsyncLLM, config: Config, cache: Path) -> dict[str, Any]:
+    await wait_until_warm(llm)
     others = shutil.ignore_patterns("artifacts", "shapes")
     await asyncio.to_thread(shutil.copytree, compile_cache(config), cache, ignore=others, dirs_exist_ok=True)
-    return await session.plan()
+    return await llm.plan()
 
 
-def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
+def _write_model_and_manifest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
     environment.prepare_hub_client()
     from tgi_server.model.artifacts.weights import write_model  # these import torch
     from tgi_server.model.checkpoint import Checkpoint
 
-    checkpoint, given, mesh = Checkpoint(config), config.shown(), ParallelLayout.of(config)
+    checkpoint, values, layout = Checkpoint(config), config.shown(), ParallelLayout.of(config)
     write_model(folder / MODEL, checkpoint, config, plan["dtype"])
     for number, files in enumerate(checkpoint.adapters.values()):
         write_folder(folder / ADAPTERS / str(number), files.by_name())
-        given["lora_adapters"] = [f"{name}={ADAPTERS}/{at}" for at, name in enumerate(checkpoint.adapters)]
+        values["lora_adapters"] = [f"{name}={ADAPTERS}/{at}" for at, name in enumerate(checkpoint.adapters)]
     if config.model.tokenizer_config_path is not None:
         shutil.copyfile(Path(config.model.tokenizer_config_path).expanduser(), folder / _TOKENIZER_CONFIG)
-        given["tokenizer_config_path"] = _TOKENIZER_CONFIG
+        values["tokenizer_config_path"] = _TOKENIZER_CONFIG
     # These only say how the checkpoint was stored, and the artifact's weights are not stored so.
     if config.model.quantize in STORED_QUANTIZATIONS or (
         config.model.quantize == "fp8" and plan["device"] != "hpu"
     ):
-        del given["quantize"]
-    given |= {name: plan[name] for name in (*opening.PLANNED_LIMITS, "dtype")}
+        del values["quantize"]
+    values |= {name: plan[name] for name in (*opening.PLANNED_LIMITS, "dtype")}
     settings, device_settings, limits = (
-        {name: given[name] for name in names if name in given}
+        {name: values[name] for name in names if name in values}
         for names in (opening.SETTINGS, opening.DEVICE_SETTINGS, opening.LIMITS)
     )
     manifest = Manifest(
@@ -161,7 +166,7 @@ def _write_the_rest(config: Config, folder: Path, plan: dict[str, Any]) -> None:
         releases={"tgi-hpu": VERSION}
         | {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         device=plan["device"],
-        replica=(mesh.tensor, mesh.pipeline),
+        replica=(layout.tensor, layout.pipeline),
         settings=settings,
         device_settings=device_settings,
         limits=limits,

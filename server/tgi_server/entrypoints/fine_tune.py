@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tgi_server.config.config import Config, group_settings
-from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.create_engine import engine_info
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.validation import Validator
@@ -65,9 +65,9 @@ def fine_tune(
     engine_config = create_engine_config(config)
     from tgi_server.model.identity import identify_model
     from tgi_server.training.job import DISK_SECONDS, WAITING, Job
-    from tgi_server.worker.worker import load_rank  # torch must follow the device's preparation
+    from tgi_server.worker.worker import Worker  # torch must follow the device's preparation
 
-    info = describe_engine(engine_config)
+    info = engine_info(engine_config)
     limit = engine_config.plan.model.adapters.training_tokens
     reader = ExampleReader(
         Validator.for_engine(info, config), info.tokenizer.eos_ids, limit, training.truncate
@@ -83,8 +83,9 @@ def fine_tune(
         if on_step is not None and progress.kind == "step":
             on_step(progress)
 
-    rig = load_rank(engine_config).rig
-    assert rig is not None
+    worker = Worker(engine_config)
+    worker.load_model()
+    rig = worker.training_rig()
     for piece in Job(folder, rig, config.model.model_id, tell).pieces():
         rig.device.synchronize()
         if piece == WAITING:

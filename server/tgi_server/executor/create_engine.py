@@ -1,42 +1,68 @@
-"""Builds an engine."""
+"""The one way to build an engine, for the server, the library, `doctor`, `serve` and the tests.
 
-from collections.abc import Callable
+torch is imported only inside the functions, since it must load after the device has been prepared.
+"""
 
-from tgi_server.engine.beams import BeamSearch
+import logging
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tgi_server.engine.bucket_stats import BucketStats
 from tgi_server.engine.core import EngineCore
-from tgi_server.engine.plan_call import PlanCall
-from tgi_server.engine.step import Runner
+from tgi_server.engine.structured_output import GrammarCompiler
 from tgi_server.model.engine_config import EngineConfig
+from tgi_server.planner.report import describe
 from tgi_server.protocol.messages import EngineInfo
 
+if TYPE_CHECKING:
+    from tgi_server.executor.rendezvous import ReplicaGroup
+    from tgi_server.worker.worker import Worker
 
-def load_runner(engine_config: EngineConfig) -> Runner:
-    from tgi_server.worker.worker import load_rank
-
-    return load_rank(engine_config).runner
-
-
-def build_engine(
-    engine_config: EngineConfig, make_runner: Callable[[EngineConfig], Runner] = load_runner
-) -> tuple[EngineCore, EngineInfo]:
-    """The engine is not yet warm."""
-    from tgi_server.engine.structured_output import LLGuidanceCompiler
-
-    (config, _, _, device, plan), info = engine_config, describe_engine(engine_config)
-    runner = make_runner(engine_config)
-    grammars = (
-        None
-        if config.sampling.disable_grammar_support
-        else LLGuidanceCompiler(info.tokenizer, info.vocab_size)
-    )
-    depth = plan.mesh.pipeline if plan.mesh.pipeline > 1 else device.steps_in_flight
-    eos_ids = frozenset(info.tokenizer.eos_ids)
-    engine = EngineCore(config, plan, runner, eos_ids, depth, grammars)
-    engine.plugins += BeamSearch(engine.scheduler, eos_ids, plan.limits.block_size), PlanCall(plan)
-    return engine, info
+logger = logging.getLogger(__name__)
 
 
-def describe_engine(engine_config: EngineConfig) -> EngineInfo:
+def create_engine(
+    engine_config: EngineConfig,
+    worker: "Worker | None" = None,
+    group: "ReplicaGroup | None" = None,
+    *,
+    records_bucket_stats: bool = False,
+) -> EngineCore:
+    """Loads the model, and returns an engine that is not yet warm.
+
+    A replica of several ranks gives the first rank's `worker`, and the `group` that it has joined. A server
+    records bucket statistics for `plan --tune`.
+    """
+    from tgi_server.executor.executor import ReplicaExecutor
+    from tgi_server.model.identity import fingerprint_model
+    from tgi_server.model.lora.sources import given_at_start
+    from tgi_server.training.trainer import Trainer
+    from tgi_server.worker.worker import Worker
+
+    config, checkpoint, _, _, plan = engine_config
+    for name, text in describe(plan):
+        logger.info("%s: %s", name, text)
+    info = engine_info(engine_config)  # before the weights load, so that a bad tokenizer shows at once
+    worker = worker or Worker(engine_config)
+    worker.load_model()
+    executor = ReplicaExecutor(worker, group.accept_workers() if group else ())
+    versions = {name: files.version() for name, files in checkpoint.adapters.items()}
+    info = replace(info, model_fingerprint=fingerprint_model(engine_config), adapters=versions)
+    has_grammars = not config.sampling.disable_grammar_support
+    grammars = GrammarCompiler(info.tokenizer, info.vocab_size) if has_grammars else None
+    stats = BucketStats(config, plan) if records_bucket_stats else None
+    engine = EngineCore(config, plan, info, executor, grammars, stats)
+    for name, files in checkpoint.adapters.items():
+        with given_at_start(name):
+            engine.lora.add(files)
+    if config.training.fine_tuning:
+        engine.trainer = worker.trainer = Trainer(engine, worker.training_rig(), executor.model_identity())
+    return engine
+
+
+def engine_info(engine_config: EngineConfig) -> EngineInfo:
+    """Returns what can be told of an engine before its weights load."""
     from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
 
     config, checkpoint, _, _, plan = engine_config
@@ -44,6 +70,7 @@ def describe_engine(engine_config: EngineConfig) -> EngineInfo:
     eos_ids = checkpoint.eos_ids(tokenizer)
     if plan.model.vision and config.model.tokenizer_override is None:
         tokenizer.chat_template = checkpoint.processor.chat_template or tokenizer.chat_template
+    files = export_tokenizer(tokenizer, eos_ids)
     return EngineInfo(
         model_id=config.model.model_id,
         model_sha=checkpoint.sha,
@@ -56,8 +83,7 @@ def describe_engine(engine_config: EngineConfig) -> EngineInfo:
         max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
-        tokenizer=with_tokenizer_config(
-            export_tokenizer(tokenizer, eos_ids), config.model.tokenizer_config_path
-        ),
+        tokenizer=with_tokenizer_config(files, config.model.tokenizer_config_path),
+        training_tokens=plan.model.adapters.training_tokens,
         image_token=checkpoint.image_token(tokenizer),
     )

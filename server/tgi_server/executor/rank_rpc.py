@@ -1,69 +1,60 @@
-"""The line from a replica's first rank to the others: it calls, and each answers in order."""
+"""Typed calls from a replica's first rank to the workers of its other ranks, which answer in order."""
 
 import contextlib
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import msgspec
+from msgspec import Raw, msgpack
 
-from tgi_server.engine.step import Runner
+from tgi_server.protocol.rpc import Signature, encode, signature
 
-Handlers = Mapping[str, Callable[[bytes], bytes]]
+P = ParamSpec("P")
+ResultT = TypeVar("ResultT")
 
 _ACCEPT_SECONDS = 0.05
-_encode = msgspec.msgpack.encode
+_ADDRESS_KEY = "rank rpc address"
+# A call is a method's name and its arguments. A reply is the result and the worker's two counters.
+_decode_call = msgpack.Decoder(tuple[str, Raw]).decode
+_decode_reply = msgpack.Decoder(tuple[Raw, tuple[int, int]]).decode
 
 
-class _Reply(NamedTuple):
-    result: bytes
-    compilations: int
-    cpu_fallbacks: int
-
-
-class Worker:
-    """Another rank, as the first sees it."""
+class RemoteWorker:
+    """The first rank's connection to the worker of another rank."""
 
     def __init__(self, connection: Connection) -> None:
-        self.last_reply = _Reply(b"", 0, 0)
+        self.compilations = self.cpu_fallbacks = 0  # as of its last reply
         self._connection = connection
-        self._asked: deque[Future[bytes]] = deque()
-        # Or it could block on a long reply while this rank blocks on sending it more.
-        threading.Thread(target=self._read_replies, name="rank", daemon=True).start()
+        self._pending: deque[tuple[Signature, Future[Any]]] = deque()
+        # Without a reader, the rank could block on a long reply while this one blocks on sending it more.
+        threading.Thread(target=self._read_replies, name="rank replies", daemon=True).start()
 
-    def ask(self, name: str, argument: bytes) -> "Future[bytes]":
-        self._asked.append(future := Future[bytes]())
-        self._connection.send_bytes(_encode((name, argument)))
+    def call(
+        self, method: Callable[Concatenate[Any, P], ResultT], *args: P.args, **kwargs: P.kwargs
+    ) -> "Future[ResultT]":
+        """Starts a method of the remote worker. Its arguments are positional."""
+        assert not kwargs
+        self._pending.append((signature(method), future := Future[ResultT]()))
+        self._connection.send_bytes(encode((method.__name__, args)))
         return future
 
     def _read_replies(self) -> None:
-        """If the rank dies, they stop coming, and the launcher ends this one too."""
+        # If the rank dies the replies stop, and the supervisor ends this process too.
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self.last_reply = msgspec.msgpack.decode(self._connection.recv_bytes(), type=_Reply)
-                self._asked.popleft().set_result(self.last_reply.result)
+                result, (self.compilations, self.cpu_fallbacks) = _decode_reply(self._connection.recv_bytes())
+                called, future = self._pending.popleft()
+                future.set_result(called.decode_result(result))
 
 
-class Ranks:
-    """All of a replica's, this one included."""
-
-    def __init__(self, handlers: Handlers, workers: Sequence[Worker] = ()) -> None:
-        self.workers = workers
-        self._handlers = handlers
-
-    def call(self, name: str, arguments: bytes | Sequence[bytes]) -> list[bytes]:
-        """With one argument for all, or one for each."""
-        own, *others = [arguments] * (1 + len(self.workers)) if isinstance(arguments, bytes) else arguments
-        futures = [worker.ask(name, each) for worker, each in zip(self.workers, others, strict=True)]
-        return [self._handlers[name](own), *(future.result() for future in futures)]
-
-
-def gather_workers(store: Any, count: int, address: str | tuple[str, int], secret: bytes) -> list[Worker]:
+def accept_workers(
+    store: Any, count: int, address: str | tuple[str, int], secret: bytes
+) -> list[RemoteWorker]:
     """Waits for `count` ranks that know the secret. Other callers are dropped, and delay nobody."""
     joined: dict[int, Connection] = {}
 
@@ -76,24 +67,25 @@ def gather_workers(store: Any, count: int, address: str | tuple[str, int], secre
 
     family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
     with socket.create_server(address, family=family) as listener:
-        store.set("line", _encode(listener.getsockname()))
+        store.set(_ADDRESS_KEY, encode(listener.getsockname()))
         listener.settimeout(_ACCEPT_SECONDS)
         while len(joined) < count:
             with contextlib.suppress(TimeoutError, ConnectionError):
                 connection = Connection(listener.accept()[0].detach())
                 threading.Thread(target=admit, args=(connection,), daemon=True).start()
-    return [Worker(joined[rank]) for rank in sorted(joined)]
+    return [RemoteWorker(joined[rank]) for rank in sorted(joined)]
 
 
-def follow(store: Any, rank: int, handlers: Handlers, runner: Runner, secret: bytes) -> None:
-    """Answers the first rank for as long as that lives."""
-    address = msgspec.msgpack.decode(store.get("line"), type=str | tuple[str, int])
+def serve_worker(store: Any, rank: int, worker: Any, secret: bytes) -> None:
+    """Connects to the first rank, and runs its calls on `worker` for as long as that rank lives."""
+    address = msgpack.decode(store.get(_ADDRESS_KEY), type=str | tuple[str, int])
     connection = _without_delay(Client(address, authkey=secret or None))
     connection.send_bytes(b"%d" % rank)
     while True:
-        name, argument = msgspec.msgpack.decode(connection.recv_bytes(), type=tuple[str, bytes])
-        result = handlers[name](argument)
-        connection.send_bytes(_encode(_Reply(result, runner.compilations(), runner.cpu_fallbacks())))
+        name, arguments = _decode_call(connection.recv_bytes())
+        method = getattr(type(worker), name)
+        result = method(worker, *signature(method).decode_arguments(arguments))
+        connection.send_bytes(encode((result, worker.counters())))
 
 
 def _without_delay(connection: Connection) -> Connection:

@@ -1,4 +1,4 @@
-"""Adapters by name. Each engine is given every version that a name or a request still holds."""
+"""Resolves the names of LoRA adapters, and loads them on the engines."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,9 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
-import grpc
-from msgspec import msgpack
-
-from tgi_server.config import environment, launch_adapters
+from tgi_server.config import launch_adapters
 from tgi_server.config.config import Config
-from tgi_server.frontend.routing.engine_client import EngineClient
+from tgi_server.frontend.routing.engine_client import EngineClient, EngineLostError
 from tgi_server.protocol.adapters import FINE_TUNED_PREFIX, AdapterFiles
 from tgi_server.protocol.errors import (
     RESTARTING,
@@ -22,6 +19,7 @@ from tgi_server.protocol.errors import (
     UnknownModelError,
     ValidationError,
 )
+from tgi_server.protocol.rpc import EngineCalls
 from tgi_server.utils.atomic_files import write_folder
 
 logger = logging.getLogger(__name__)
@@ -30,32 +28,37 @@ logger = logging.getLogger(__name__)
 _NO_NAME = ("", "tgi", "dummy")
 
 
-class Version:
-    """It lasts for as long as anything refers to it."""
+class AdapterVersion:
+    """One adapter's content. It stays loaded for as long as a name or a request refers to this object."""
 
     def __init__(self, digest: str, copy: Path | AdapterFiles) -> None:
         self.digest = digest
-        # For engines yet to come, whatever happens to the user's files. It is in memory if TMPDIR was full.
-        self.copy = copy
+        # Restarted engines load this copy, whatever has happened to the user's files.
+        self._copy = copy
 
-    def encoded(self) -> bytes:
-        return msgpack.encode(AdapterFiles.read(self.copy) if isinstance(self.copy, Path) else self.copy)
+    def read(self) -> AdapterFiles:
+        return AdapterFiles.read(self._copy) if isinstance(self._copy, Path) else self._copy
 
 
-class Adapters:
-    def __init__(self, config: Config) -> None:
-        self.names: dict[str, Version] = {}
+class AdapterRegistry:
+    """Maps names to LoRA adapters, and keeps every engine supplied with the versions that are in use.
+
+    Its copies of the adapters are in `scratch_dir`, or in memory if there is none or it is full.
+    """
+
+    def __init__(self, config: Config, scratch_dir: str | None) -> None:
+        self.names: dict[str, AdapterVersion] = {}
         self._config = config
-        self._scratch = environment.variables().get(environment.SCRATCH_NAME, "")
-        # The versions that the first engine read. They are held, as every engine starts with them.
-        self._at_launch: dict[str, Version] | None = None
-        self._loaded: weakref.WeakValueDictionary[str, Version] = weakref.WeakValueDictionary()
-        self._given: dict[EngineClient, set[str]] = {}
+        self._scratch_dir = scratch_dir
+        # The versions that the first engine read. They are never freed, as every engine starts with them.
+        self._at_launch: dict[str, AdapterVersion] | None = None
+        self._loaded: weakref.WeakValueDictionary[str, AdapterVersion] = weakref.WeakValueDictionary()
+        self._digests_of: dict[EngineClient, set[str]] = {}
         self._copies: set[Path] = set()
-        self._changing = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def refuse_unknown_result(self, name: str | None) -> None:
-        """The name of a fine-tuning job's result never stands for the base model."""
+        """Refuses the name of a job's result that is not served: it never stands for the base model."""
         if (
             name
             and name.startswith(FINE_TUNED_PREFIX)
@@ -73,17 +76,17 @@ class Adapters:
             logger.warning("%s is not served any more, as it was trained on the earlier model.", name)
             del self.names[name]
 
-    def choose(self, adapter_id: str | None, model: str | None) -> tuple[str, Version] | None:
-        """Without adapters, any other `model` means the base, as it cannot be meant as an adapter."""
+    def resolve(self, adapter_id: str | None, model: str | None) -> tuple[str, AdapterVersion] | None:
+        """Returns the adapter that a request names, with its name, or None for the base model.
+
+        On a server without adapters, any `model` means the base, as it cannot be meant as an adapter.
+        """
         self.refuse_unknown_result(model)
         self.refuse_unknown_result(adapter_id)
-        base, is_strict = (
-            self._config.model.model_id,
-            self._config.lora.lora_adapters or self._config.lora.adapter_dir,
-        )
+        base, lora = self._config.model.model_id, self._config.lora
         if model is not None and model not in self.names:
             is_base = model in (base, *_NO_NAME) or model.startswith(("http://", "https://"))
-            if is_strict and not is_base:
+            if (lora.lora_adapters or lora.adapter_dir) and not is_base:
                 raise UnknownModelError(f"`model` must be {base} or an adapter that /v1/models lists")
             model = None
         if adapter_id and adapter_id not in self.names and adapter_id != base:
@@ -94,82 +97,84 @@ class Adapters:
         return (name, self.names[name]) if name in self.names else None
 
     async def load(self, name: str, files: AdapterFiles) -> None:
-        """Requests that run on an earlier one of that name keep theirs."""
+        """Loads an adapter on every engine. Requests that run on an earlier one of that name keep theirs."""
         if name in (self._config.model.model_id, *_NO_NAME):
             raise ValidationError("that name stands for the base model")
-        digest, payload = await asyncio.to_thread(lambda: (files.version(), msgpack.encode(files)))
-        async with self._changing:
+        digest = await asyncio.to_thread(files.version)
+        async with self._lock:
             if (version := self._loaded.get(digest)) is None:
-                self._copies.add(folder := Path(self._scratch, digest))
-                version = await _keep_copy(digest, files, folder)
-            if not sum([await self._give(engine, digest, payload) for engine in list(self._given)]):
+                version = await self._keep_copy(digest, files)
+            if not sum([await self._send(engine, digest, files) for engine in list(self._digests_of)]):
                 raise UnavailableError(RESTARTING)
             self.names[name] = self._loaded[digest] = version
 
-    async def files(self, version: Version) -> AdapterFiles:
-        for engine in list(self._given):
-            with contextlib.suppress(grpc.RpcError):
-                return await _fetch(engine, version.digest)
+    async def files(self, version: AdapterVersion) -> AdapterFiles:
+        for engine in list(self._digests_of):
+            with contextlib.suppress(EngineLostError):
+                return await engine.call(EngineCalls.get_adapter, version.digest)
         raise UnavailableError(RESTARTING)
 
-    async def welcome(self, engine: EngineClient, at_launch: Mapping[str, str]) -> None:
-        """Gives an engine the versions in force, before it gets a request. `at_launch` are those it has."""
-        async with self._changing:
+    async def add_engine(self, engine: EngineClient, at_launch: Mapping[str, str]) -> None:
+        """Sends a new engine the versions in use. `at_launch` has the digests of those it read itself."""
+        async with self._lock:
             if self._at_launch is None:
                 self._at_launch = await self._copy_from(engine, at_launch)
                 self.names.update(self._at_launch)
                 self._loaded.update({version.digest: version for version in self._at_launch.values()})
-            self._given[engine] = set(at_launch.values())
-            for version in [each for each in self._loaded.values() if each.digest not in self._given[engine]]:
+            self._digests_of[engine] = present = set(at_launch.values())
+            for version in [each for each in self._loaded.values() if each.digest not in present]:
                 try:
-                    await self._give(engine, version.digest, await asyncio.to_thread(version.encoded))
+                    await self._send(engine, version.digest, await asyncio.to_thread(version.read))
                 except RequestError as error:
                     logger.error("An adapter could not be loaded again: %s", error)
 
-    def forget(self, engine: EngineClient) -> None:
-        self._given.pop(engine, None)
+    def remove_engine(self, engine: EngineClient) -> None:
+        self._digests_of.pop(engine, None)
 
-    async def tidy(self) -> None:
-        """Frees the versions that nothing holds any more."""
-        async with self._changing:
-            held = set(self._loaded)
-            for engine, given in list(self._given.items()):
-                for digest in given - held:
-                    given.remove(digest)
-                    with contextlib.suppress(grpc.RpcError):
-                        await engine.ask("drop adapter", digest.encode())
+    async def free_unused(self) -> None:
+        """Frees the versions to which no name and no request refers."""
+        async with self._lock:
+            in_use = set(self._loaded)
+            for engine, digests in list(self._digests_of.items()):
+                for digest in digests - in_use:
+                    digests.remove(digest)
+                    with contextlib.suppress(EngineLostError):
+                        await engine.call(EngineCalls.drop_adapter, digest)
             for copy in [copy for copy in self._copies if copy.name not in self._loaded]:
                 self._copies.remove(copy)
                 await asyncio.to_thread(shutil.rmtree, copy, ignore_errors=True)
 
-    async def _give(self, engine: EngineClient, digest: str, payload: bytes) -> bool:
-        given = self._given.get(engine, set())
+    async def _send(self, engine: EngineClient, digest: str, files: AdapterFiles) -> bool:
+        """Returns False if the engine was lost. Its successor gets every version in `add_engine`."""
+        digests = self._digests_of.get(engine, set())
         try:
-            if digest not in given:
-                await engine.ask("add adapter", payload)
-        except grpc.RpcError:  # its successor gets all
+            if digest not in digests:
+                await engine.call(EngineCalls.add_adapter, files)
+        except EngineLostError:
             return False
-        given.add(digest)
+        digests.add(digest)
         return True
 
-    async def _copy_from(self, engine: EngineClient, digests: Mapping[str, str]) -> dict[str, Version]:
-        versions: dict[str, Version] = {}
+    async def _copy_from(self, engine: EngineClient, digests: Mapping[str, str]) -> dict[str, AdapterVersion]:
+        versions: dict[str, AdapterVersion] = {}
         for name, digest in digests.items():
-            files = await _fetch(engine, digest)
-            version = await _keep_copy(digest, files, launch_adapters.copy_folder(self._scratch, name))
+            files = await engine.call(EngineCalls.get_adapter, digest)
+            version = await self._keep_copy(digest, files, name)
             # Two names may have the same content, and so share one version.
             versions[name] = next((each for each in versions.values() if each.digest == digest), version)
         return versions
 
-
-async def _fetch(engine: EngineClient, digest: str) -> AdapterFiles:
-    return msgpack.decode(await engine.ask("get adapter", digest.encode()), type=AdapterFiles)
-
-
-async def _keep_copy(digest: str, files: AdapterFiles, folder: Path) -> Version:
-    try:
-        await asyncio.to_thread(write_folder, folder, files.by_name())
-    except OSError as error:
-        logger.warning("An adapter is kept in memory, as TMPDIR cannot take it (%s).", error.strerror)
-        return Version(digest, files)
-    return Version(digest, folder)
+    async def _keep_copy(
+        self, digest: str, files: AdapterFiles, launch_name: str | None = None
+    ) -> AdapterVersion:
+        if self._scratch_dir is not None:
+            if launch_name is None:
+                self._copies.add(folder := Path(self._scratch_dir, digest))
+            else:  # a restarted engine looks for it here
+                folder = launch_adapters.copy_folder(self._scratch_dir, launch_name)
+            try:
+                await asyncio.to_thread(write_folder, folder, files.by_name())
+                return AdapterVersion(digest, folder)
+            except OSError as error:
+                logger.warning("An adapter is kept in memory, as TMPDIR cannot take it (%s).", error.strerror)
+        return AdapterVersion(digest, files)

@@ -1,6 +1,7 @@
-"""The bounds on work in progress. What would pass one is refused at once, and never queued."""
+"""Limits the work in progress. Work that would exceed a limit is refused at once, and never queued."""
 
 import asyncio
+import sys
 from bisect import bisect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,15 @@ from tgi_server.protocol.errors import OverloadedError
 
 ResultT = TypeVar("ResultT")
 
-# Bytes of a body. Tokenizing takes about a second for each megabyte.
-_LANE_STARTS = (2**15, 2**19)
+# The body sizes, in bytes, at which the next pool takes over. Tokenizing takes about a second a megabyte.
+_POOL_THRESHOLDS = (2**15, 2**19)
 _QUICK_TEMPLATE_SECONDS = 0.05
 
 
 class Budget:
-    def __init__(self, limit: int, unit: str) -> None:
+    """Counts how much of something is in use, and refuses more than `limit`."""
+
+    def __init__(self, limit: int = sys.maxsize, unit: str = "") -> None:
         self.limit = limit
         self.taken = 0
         self._unit = unit
@@ -30,25 +33,25 @@ class Budget:
             )
         self.taken += count
 
-    def give_back(self, count: int) -> None:
+    def release(self, count: int) -> None:
         self.taken -= count
 
 
-class Workers:
-    """Threads for templates, tokens and grammars, in lanes by size: no request waits for a far larger one."""
+class TokenizerPool:
+    """Threads for chat templates and tokenizing, pooled by size: no request waits for a far larger one."""
 
     def __init__(self, threads: int) -> None:
         # The largest go one at a time, as each can take hundreds of megabytes.
-        self._lanes = [ThreadPoolExecutor(count, "tokenize") for count in (threads, threads, 1)]
+        self._pools = [ThreadPoolExecutor(count, "tokenize") for count in (threads, threads, 1)]
         self._slow_templates = ThreadPoolExecutor(1, "slow-template")
 
     async def run(self, body_bytes: int, work: Callable[[], ResultT]) -> ResultT:
-        """Runs the work, and starts it again in a lane apart if its chat template turns out to be slow."""
+        """Runs the work, and starts it again on a separate thread if its chat template proves slow."""
         loop, short_limit = asyncio.get_running_loop(), Context()
         short_limit.run(time_limit.set, _QUICK_TEMPLATE_SECONDS)
         try:
             return await loop.run_in_executor(
-                self._lanes[bisect(_LANE_STARTS, body_bytes)], short_limit.run, work
+                self._pools[bisect(_POOL_THRESHOLDS, body_bytes)], short_limit.run, work
             )
         except TemplateLimitError:
             return await loop.run_in_executor(self._slow_templates, work)

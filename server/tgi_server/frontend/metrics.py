@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from tgi_server.frontend.timings import Timings
 from tgi_server.protocol.errors import (
     DeadlineError,
     OverloadedError,
@@ -34,7 +33,7 @@ _FAILURES: tuple[tuple[type[BaseException], str], ...] = (
 )
 _CLIENT_LEFT = "dropped"
 _NEVER_HAPPENS = "incomplete"  # an answer ends with a reason or with an error
-_JOIN_REASONS = ("backpressure", "wait_exceeded", "chunking")
+_CONCAT_REASONS = ("backpressure", "wait_exceeded", "chunking")
 
 # prometheus_client appends `_total` to every counter and adds `_created` series. TGI does neither.
 _TGI_COUNTER = re.compile(
@@ -43,15 +42,30 @@ _TGI_COUNTER = re.compile(
 _CREATED_LINE = re.compile(rb"^(?:# \w+ )?\w+_created\b.*\n", re.MULTILINE)
 
 
+class Timings(NamedTuple):
+    """The seconds that one answer spent in each phase."""
+
+    validation: float
+    queue: float
+    inference: float
+    per_token: float
+
+    @property
+    def total(self) -> float:
+        return self.validation + self.queue + self.inference
+
+
 class RouterState(NamedTuple):
+    """What the gauges need to know of the HTTP server."""
+
     is_ready: bool
     slots_taken: int
     slots: int
     held: int  # admitted, and waiting for an engine
-    writers: int = 1  # replicas that are ready to decode
+    decode_replicas: int = 1  # replicas that are ready to decode
 
 
-class _Totals(Collector):
+class _BulkSummary(Collector):
     """A summary that takes many observations at once: the library's takes two locks for each."""
 
     def __init__(self, name: str, text: str) -> None:
@@ -67,9 +81,11 @@ class _Totals(Collector):
 
 
 class Metrics:
+    """The front end's registry. It also holds the engines' metrics, which come with their updates."""
+
     def __init__(self, router_state: Callable[[], RouterState], replicas: int = 1) -> None:
         self._registry = CollectorRegistry()
-        self._router_state = router_state
+        self.router_state = router_state
         self._batch_size = 1
         self._statuses = [Status()] * replicas
         self._add_request_metrics()
@@ -82,7 +98,7 @@ class Metrics:
         return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", generate_latest(self._registry)))
 
     def set_limits(self, info: EngineInfo) -> None:
-        """The buckets of the token counts follow from limits that only the engine knows."""
+        """Rebuilds the histograms of token counts, whose buckets depend on the engine's limits."""
         self._batch_size = info.max_batch_size
         self._pool_tokens.set(info.max_batch_total_tokens)
         for histogram in (self._input_length, self._generated_tokens, self._max_new_tokens):
@@ -98,7 +114,7 @@ class Metrics:
 
     @contextlib.contextmanager
     def counting_refusal(self) -> Iterator[None]:
-        """For the checks that come before a request is admitted and counted."""
+        """Counts a refusal by the checks that come before a request is admitted, and so before it counts."""
         try:
             yield
         except RequestError as error:
@@ -128,29 +144,31 @@ class Metrics:
             return
         failed = any(output.error is not None for output in update.outputs)
         self._steps.labels(step.kind).inc()
-        (self._failed_steps if failed else self._good_steps).labels(step.kind).inc()
+        (self._failed_steps if failed else self._successful_steps).labels(step.kind).inc()
         for histogram in self._step_durations:
             histogram.labels(step.kind).observe(step.seconds)
         if step.kind == "prefill":
             self._prefill_size.observe(step.requests)
             if update.status.running > step.requests:
-                self._joins.labels("chunking").inc()
-        owners = [output.request_id for output in update.outputs if output.token is not None]
-        self._skipped_tokens.add(count := len(set(owners)), len(owners) - count)
-        self._generated_by[replica].inc(len(owners))
+                self._concats.labels("chunking").inc()
+        request_ids = [output.request_id for output in update.outputs if output.token is not None]
+        self._skipped_tokens.add(count := len(set(request_ids)), len(request_ids) - count)
+        self._generated_by[replica].inc(len(request_ids))
 
     def count_engine_loss(self) -> None:
         self._engine_losses.inc()
 
     def forget_engine(self, replica: int = 0) -> None:
-        """Its gauges no longer hold, and another engine would count from zero."""
+        """Resets a lost engine's gauges. Its successor's counters start from zero."""
         self._statuses[replica] = Status()
 
     def _load(self) -> float:
-        """The demand on whatever runs out first. Past 1, requests wait."""
-        state, running = self._router_state(), self._total("running")
+        """Returns the demand on batch slots or the KV cache, whichever is higher. Past 1, requests wait."""
+        state, running = self.router_state(), self._total("running")
         cache = self._mean("kv_cache_usage") * (running + self._total("waiting")) / max(running, 1)
-        return max(state.slots_taken / min(state.slots, self._batch_size * max(state.writers, 1)), cache)
+        return max(
+            state.slots_taken / min(state.slots, self._batch_size * max(state.decode_replicas, 1)), cache
+        )
 
     def _total(self, field: str) -> float:
         return sum(getattr(status, field) for status in self._statuses)
@@ -175,24 +193,28 @@ class Metrics:
 
     def _add_step_metrics(self) -> None:
         self._steps = self._counter("batch_inference_count", "Engine steps", "method")
-        self._good_steps = self._counter("batch_inference_success", "Steps that failed no request", "method")
+        self._successful_steps = self._counter(
+            "batch_inference_success", "Steps that failed no request", "method"
+        )
         self._failed_steps = self._counter("batch_inference_failure", "Steps that failed a request", "method")
         self._step_durations = [
             self._histogram(name, "Seconds for a step", "method")
             for name in ("batch_inference_duration", "batch_forward_duration")
         ]
         self._prefill_size = self._histogram("batch_next_size", "Requests in a prefill", buckets=_BATCH_SIZES)
-        for metric in (self._steps, self._good_steps, self._failed_steps, *self._step_durations):
+        for metric in (self._steps, self._successful_steps, self._failed_steps, *self._step_durations):
             for method in _METHODS:
                 metric.labels(method)
-        self._joins = self._counter("batch_concat", "Prefills beside other running requests", "reason")
-        for reason in _JOIN_REASONS:
-            self._joins.labels(reason)
-        self._skipped_tokens = _Totals("tgi_request_skipped_tokens", "A request's tokens in a step, less one")
+        self._concats = self._counter("batch_concat", "Prefills beside other running requests", "reason")
+        for reason in _CONCAT_REASONS:
+            self._concats.labels(reason)
+        self._skipped_tokens = _BulkSummary(
+            "tgi_request_skipped_tokens", "A request's tokens in a step, less one"
+        )
         self._registry.register(self._skipped_tokens)
 
     def _add_absent_stages(self) -> None:
-        """Dashboards made for TGI ask for these series."""
+        """Adds empty series for the stages that only TGI has, as its dashboards ask for them."""
         for stage, methods in (("decode", _METHODS), ("filter", _METHODS), ("concat", ("decode",))):
             histogram = self._histogram(
                 f"batch_{stage}_duration", "Empty: a step has no such stage", "method"
@@ -202,7 +224,7 @@ class Metrics:
 
     def _add_status_metrics(self) -> None:
         self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
-        state = self._router_state
+        state = self.router_state
         self._gauge("ready", "1 when /ready answers 200").set_function(lambda: state().is_ready)
         self._gauge("load", "Demand as a share of capacity").set_function(self._load)
         self._gauge("queue_size", "Requests waiting").set_function(
@@ -210,24 +232,26 @@ class Metrics:
         )
         self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
         self._status_gauge("batch_current_size", "Requests running", "running")
-        self._status_gauge("batch_current_max_tokens", "Tokens that they may grow to", "running_max_tokens")
+        self._status_gauge(
+            "batch_current_max_tokens", "Tokens that running requests may grow to", "running_max_tokens"
+        )
         self._status_gauge("kv_cache_usage", "Share of the KV cache that requests hold", "kv_cache_usage")
-        self._status_gauge("warmup_progress", "Share of the planned shapes that is warm", "warmup_progress")
+        self._status_gauge("warmup_progress", "Share of the planned buckets that is warm", "warmup_progress")
         compilations = self._counter("compilations_total", "Programs compiled", "phase")
         counters = {
             "warmup_compilations": compilations.labels("warmup"),
             "serving_compilations": compilations.labels("serving"),
             "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
-            "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a shape"),
+            "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a bucket"),
             "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
             "preemptions": self._counter("preemptions_total", "Requests paused for lack of memory"),
-            "draft_tokens": self._counter("draft_tokens_total", "Tokens that speculation proposed"),
-            "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Those that were right"),
+            "draft_tokens": self._counter("draft_tokens_total", "Draft tokens proposed"),
+            "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Draft tokens accepted"),
             "imported_blocks": self._counter(
-                "handover_blocks_total", "Cache blocks that a replica took over"
+                "handover_blocks_total", "KV cache blocks received from a prefill replica"
             ),
             "recomputed_blocks": self._counter(
-                "handover_recomputed_blocks_total", "Those that it computed again"
+                "handover_recomputed_blocks_total", "KV cache blocks computed again after a failed transfer"
             ),
         }
         replicas = range(len(self._statuses))
@@ -251,9 +275,8 @@ class Metrics:
         return Gauge(f"tgi_{name}", text, registry=self._registry)
 
     def _status_gauge(self, name: str, text: str, field: str) -> None:
-        combine = (
-            self._mean if isinstance(getattr(Status(), field), float) else self._total
-        )  # shares, or counts
+        # Over the replicas, fractions are averaged and counts are added.
+        combine = self._mean if isinstance(getattr(Status(), field), float) else self._total
         self._gauge(name, text).set_function(lambda: combine(field))
 
     def _histogram(self, name: str, text: str, *labels: str, buckets: Sequence[float] = ()) -> Histogram:

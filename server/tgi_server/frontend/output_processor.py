@@ -1,4 +1,4 @@
-"""One request's answer, built from the engine's outputs."""
+"""Turns one request's tokens into text and tool calls, and finds its stop strings."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -12,14 +12,16 @@ from tgi_server.frontend.tool_calls.reader import Call, CallDelta, CallReader
 from tgi_server.frontend.validation import ValidRequest
 from tgi_server.protocol.messages import Output, ScoredToken
 
-Ending = Literal["length", "eos_token", "stop_sequence"]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 class TokenDelta(Struct, frozen=True, gc=False):
+    """What one output of the engine adds to an answer."""
+
     token: ScoredToken | None  # None when the request only reads its prompt
     text: str  # the characters that the token completes; none for a special token
     released: str  # what the reader may see now: `text`, unless stop strings or calls are cut
-    ending: Ending | None
+    ending: FinishReason | None
     calls: Sequence[CallDelta] = ()
 
 
@@ -30,19 +32,23 @@ class PromptToken(Struct, frozen=True):
 
 
 class OutputProcessor:
+    """Builds one answer from the engine's outputs, as they arrive."""
+
     def __init__(self, tokenizer: TextTokenizer, valid: ValidRequest) -> None:
         self.valid = valid
-        self.pieces: list[TokenDelta] = []  # those with a token
-        self.ending: Ending | None = None
+        self.pieces: list[TokenDelta] = []  # only those that have a token
+        self.ending: FinishReason | None = None
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
-        self._matcher = StopMatcher(valid.stop, includes_match=valid.include_stop) if valid.stop else None
+        self._matcher = (
+            StopMatcher(valid.stop, includes_match=valid.stop_mode == "include") if valid.stop else None
+        )
         self._reader = CallReader(valid.call_syntax) if valid.call_syntax else None
         self._prompt_scores: tuple[ScoredToken, ...] = ()
 
     @property
     def text(self) -> str:
-        return "".join(piece.released for piece in self.pieces)
+        return "".join(delta.released for delta in self.pieces)
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -50,25 +56,25 @@ class OutputProcessor:
 
     @property
     def tokens(self) -> list[ScoredToken]:
-        return [piece.token for piece in self.pieces if piece.token is not None]
+        return [delta.token for delta in self.pieces if delta.token is not None]
 
     @property
     def mean_logprob(self) -> float:
         return sum(token.logprob for token in self.tokens) / max(len(self.pieces), 1)
 
     def push(self, output: Output) -> TokenDelta:
-        """If the piece has an ending and the output has none, the caller must cancel the request."""
+        """Adds an output. If a stop ends the answer here, the caller must cancel the engine's request."""
         if output.prompt_scores:
             self._prompt_scores = output.prompt_scores
         token = output.token
-        ending: Ending | None = output.finish_reason
+        ending: FinishReason | None = output.finish_reason
         if token is None:
             self.ending = ending
             return TokenDelta(None, "", "", ending)
         is_stop_token = token.id in self.valid.stop_token_ids
         if is_stop_token:
             ending = "eos_token"
-        is_shown = self.valid.include_stop or not is_stop_token
+        is_shown = not is_stop_token or self.valid.stop_mode != "exclude"
         text = released = self._detokenizer.push(token.id) if is_shown else ""
         if ending is not None:
             text = released = text + self._detokenizer.flush()
@@ -81,13 +87,13 @@ class OutputProcessor:
                 # Stop strings are for prose. Inside a call, one would leave its arguments broken.
                 released += self._matcher.flush()
                 self._matcher = None
-        piece = TokenDelta(token, text, released, ending, calls)
-        self.pieces.append(piece)
+        delta = TokenDelta(token, text, released, ending, calls)
+        self.pieces.append(delta)
         self.ending = ending
-        return piece
+        return delta
 
     def prompt_tokens(self) -> list[PromptToken]:
-        """With scores once the first output is in, if the request asked for them."""
+        """Returns the prompt's tokens. If the request asked for scores, the first output brings them."""
         ids = self.valid.request.prompt_ids
         scores = (None, *self._prompt_scores) if self._prompt_scores else (None,) * len(ids)
         detokenizer = Detokenizer(self._tokenizer)
@@ -97,12 +103,12 @@ class OutputProcessor:
         ]
 
     def _apply_stops(
-        self, matcher: StopMatcher, token_id: int, text: str, ending: Ending | None
-    ) -> tuple[str, Ending | None]:
+        self, matcher: StopMatcher, token_id: int, text: str, ending: FinishReason | None
+    ) -> tuple[str, FinishReason | None]:
         released = matcher.push(text)
         # Users name an end-of-turn token as a stop string, though it never shows in the text.
         stopped = matcher.matched or self._tokenizer.special_tokens.get(token_id) in self.valid.stop
-        if self.valid.keep_stop:
+        if self.valid.stop_mode == "whole_token":
             return text, ending or ("stop_sequence" if stopped else None)
         if stopped:
             ending = "stop_sequence"

@@ -1,4 +1,4 @@
-"""The fields of TGI, OpenAI and vLLM that change an answer. Each entry point uses one or refuses it.
+"""Lists the fields of TGI, OpenAI and vLLM that change an answer, so that none is silently ignored.
 
 Any other field, such as `user`, `store` or `metadata`, is accepted and has no effect.
 """
@@ -74,16 +74,17 @@ _SYNONYMS = (
 )
 
 
-def unused_field(given: Mapping[str, Any], used: Collection[str]) -> str | None:
+def unused_field(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
     """Returns the first field that would change the answer, and is not among those `used`."""
-    for name, value in given.items():
+    for name, value in fields.items():
         if name in NEUTRAL_VALUES and name not in used and value not in (None, *NEUTRAL_VALUES[name]):
             return name
     return None
 
 
-def refuse_unused_fields(given: Mapping[str, Any], used: Collection[str]) -> None:
-    if (name := unused_field(given, used)) is None:
+def refuse_unused_fields(fields: Mapping[str, Any], used: Collection[str]) -> None:
+    """Refuses a field that the entry point would ignore, and names a synonym that it takes, if any."""
+    if (name := unused_field(fields, used)) is None:
         return
     synonyms = (other for names in _SYNONYMS if name in names for other in names if other in used)
     fix = f"send `{other}` instead" if (other := next(synonyms, None)) else "leave it out"

@@ -7,23 +7,23 @@ from torch import Tensor
 
 
 class LayerCall(NamedTuple):
-    """What the model passes to a layer, besides the hidden states."""
+    """The arguments that the stock model passes to a layer, besides the hidden states."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class LayerInputs(NamedTuple):
-    """All that the layers read of a step."""
+    """Everything that the layers read in one step."""
 
     hidden: Tensor
     calls: list[LayerCall]  # by layer
-    prepared: dict[int, Any]  # by layer: the attention's tensors
+    prepared: dict[int, Any]  # by layer: the result of `AttentionBackend.prepare` for its group
 
 
 class Layers(NamedTuple):
-    """All of a step's layers, for a device that runs them as one."""
+    """All of a rank's decoder layers, for a device that runs them as one unit."""
 
     run: Callable[[LayerInputs], Tensor]
-    example: Callable[[int], LayerInputs]  # that many tokens of padding
+    example: Callable[[int], LayerInputs]  # returns the inputs of that many tokens of padding
     max_tokens: int

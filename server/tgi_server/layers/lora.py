@@ -1,11 +1,10 @@
-"""One linear layer's low-rank terms, in slots allocated once. A load changes values, and no shape."""
+"""LoRA layers. The adapters' weights lie in slots that are allocated once, so loading changes no shape."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-NO_SLOT = -1
 
 
 class LoRASlotSizes(NamedTuple):
@@ -16,34 +15,57 @@ class LoRASlotSizes(NamedTuple):
 
 
 class LoRASlots(nn.Module):
-    """Ordinary operators: every token meets every slot, and keeps its own."""
+    """One linear layer's adapters. Every token is multiplied with every slot, and keeps only its own."""
 
-    down: Tensor
-    up: Tensor
-    ranks: Tensor
+    lora_a: Tensor  # [slots, rank, inputs]
+    lora_b: Tensor  # [slots, rank, outputs], with the adapter's scale folded in
+    ranks: Tensor  # [slots]
 
     def __init__(self, sizes: LoRASlotSizes, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        for name, width in (("down", sizes.inputs), ("up", sizes.outputs)):
-            self.register_buffer(
-                name, torch.zeros((sizes.slots, sizes.rank, width), dtype=dtype, device=device)
-            )
+        for name, width in (("lora_a", sizes.inputs), ("lora_b", sizes.outputs)):
+            weights = torch.zeros((sizes.slots, sizes.rank, width), dtype=dtype, device=device)
+            self.register_buffer(name, weights)
         self.register_buffer("ranks", torch.zeros(sizes.slots, dtype=torch.int32, device=device))
 
-    def fill(self, slot: Tensor, down: Tensor, up: Tensor) -> None:
-        """From the host's [rank, inputs] and [rank, outputs], of any rank that fits, and also of none."""
-        for buffer, rows in ((self.down, down), (self.up, up)):
-            with torch.inference_mode(False):
-                padded = torch.zeros((1, *buffer.shape[1:]), dtype=buffer.dtype)
-                padded[0, : len(rows)] = rows
-                rank = torch.tensor([len(rows)], dtype=torch.int32)
-            buffer.index_copy_(0, slot, padded.to(buffer.device))
-        self.ranks.index_copy_(0, slot, rank.to(self.ranks.device))
-
     def forward(self, base: Tensor, inputs: Tensor, token_slots: Tensor) -> Tensor:
-        rows, (slots, rank, _) = inputs.flatten(0, -2), self.down.shape
-        narrow = (rows @ self.down.flatten(0, 1).T).view(len(rows), slots, rank)
+        rows, (slots, rank, _) = inputs.flatten(0, -2), self.lora_a.shape
+        shrunk = (rows @ self.lora_a.flatten(0, 1).T).view(len(rows), slots, rank)
         is_own = token_slots[: len(rows), None] == torch.arange(slots, device=rows.device)
-        # Not times zero: a slot may overflow on a token that is not its own.
-        narrow = torch.where(is_own[..., None], narrow, 0).flatten(1)
-        return base + (narrow @ self.up.flatten(0, 1)).view(base.shape)
+        # Multiplying by zero would not do, since a slot may overflow on a token that is not its own.
+        shrunk = torch.where(is_own[..., None], shrunk, 0).flatten(1)
+        return base + (shrunk @ self.lora_b.flatten(0, 1)).view(base.shape)
+
+
+class LoRAMapping:
+    """Tells all the LoRA layers of a model which slot each token uses."""
+
+    def __init__(self, token_slots: Tensor, sampling_rows: Tensor) -> None:
+        """Both tensors belong to the worker's `State`, and are updated in place at the start of a step."""
+        self.token_slots = token_slots
+        self.sampling_rows = sampling_rows  # its first column says which tokens the head's rows are
+        # While a training pass runs, this computes (layer, base output, input) -> output instead.
+        self.override: Callable[[LoRALinear, Tensor, Tensor], Tensor] | None = None
+
+
+class LoRALinear(nn.Module):
+    """Replaces a linear layer, and adds each token's adapter to that layer's output."""
+
+    def __init__(
+        self, name: str, base: nn.Module, slots: LoRASlots, mapping: LoRAMapping, is_head: bool
+    ) -> None:
+        super().__init__()
+        self.name, self.base, self.slots = name, base, slots
+        self._mapping = mapping
+        self._is_head = is_head
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if (override := self._mapping.override) is not None:
+            return override(self, self.base(inputs), inputs)
+        return self.add_served(self.base(inputs), inputs)
+
+    def add_served(self, base: Tensor, inputs: Tensor) -> Tensor:
+        token_slots = self._mapping.token_slots
+        if self._is_head:
+            token_slots = token_slots.index_select(0, self._mapping.sampling_rows[:, 0].long())
+        return self.slots(base, inputs, token_slots)

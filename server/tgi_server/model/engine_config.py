@@ -1,4 +1,4 @@
-"""All that is known of an engine before its weights load."""
+"""The result of planning an engine."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class EngineConfig(NamedTuple):
+    """All that is known of an engine before its weights load."""
+
     config: Config
     checkpoint: "Checkpoint"
     structure: "ModelStructure"

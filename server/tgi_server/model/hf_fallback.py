@@ -1,4 +1,4 @@
-"""One call of a whole model, with a cache in the form that its classes take."""
+"""The fallback runner's call of a whole model, with a KV cache in the form that its classes take."""
 
 import inspect
 from collections.abc import Sequence
@@ -21,14 +21,16 @@ def call_model(
     positions: Tensor | None,
     mask: Tensor,
     past: Sequence[Pair] | None,
+    embeddings: Tensor | None = None,
 ) -> tuple[Tensor, list[Pair]]:
-    """`mask` covers the past and the new tokens. Returns the logits, and the new tokens' keys and values."""
-    inputs = {"input_ids": token_ids, "attention_mask": mask, "use_cache": True, "return_dict": True}
+    """Returns the logits, and the new tokens' keys and values. `mask` covers the past and the new tokens."""
+    tokens = {"input_ids": token_ids} if embeddings is None else {"inputs_embeds": embeddings}
+    inputs = {**tokens, "attention_mask": mask, "use_cache": True, "return_dict": True}
     if positions is not None and "position_ids" in inspect.signature(model.forward).parameters:
         inputs["position_ids"] = positions
     if runner == "optimum-habana":
-        return _call_with_shared_position(model, inputs, past)
-    cache = _NotingCache()
+        return _call_with_shared_position(model, inputs, past, token_ids.shape[1])
+    cache = _RecordingCache()
     for layer, pair in enumerate(past or ()):
         cache.update(*pair, layer)
     cache.latest.clear()
@@ -37,11 +39,11 @@ def call_model(
 
 
 def cache_argument(model: Any, cache: DynamicCache) -> dict[str, DynamicCache]:
-    """The cache, under the name that this release of transformers gives the argument."""
+    """Returns the cache under the name that this release of transformers gives the argument."""
     return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
-class _NotingCache(DynamicCache):  # type: ignore[misc]
+class _RecordingCache(DynamicCache):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.latest: dict[int, Pair] = {}
@@ -52,10 +54,10 @@ class _NotingCache(DynamicCache):  # type: ignore[misc]
 
 
 def _call_with_shared_position(
-    model: Any, inputs: dict[str, Any], past: Sequence[Pair] | None
+    model: Any, inputs: dict[str, Any], past: Sequence[Pair] | None, count: int
 ) -> tuple[Tensor, list[Pair]]:
-    """optimum-habana writes every row's token to one place, which is here the last."""
-    mask, count = inputs["attention_mask"], inputs["input_ids"].shape[1]
+    """Calls an optimum-habana model, which writes every row's token at one position: here, the last."""
+    mask = inputs["attention_mask"]
     with_room = (
         tuple([functional.pad(each, (0, 0, 0, 1)) for each in pair] for pair in past) if past else None
     )

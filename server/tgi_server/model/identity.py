@@ -1,6 +1,5 @@
 """Works out the `ModelIdentity` of the model that an engine has loaded."""
 
-import functools
 import hashlib
 import json
 import os
@@ -9,13 +8,10 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
-
-from tgi_server.engine.plugin import Plugin, RemoteCalls
 from tgi_server.model.artifacts.manifest import file_record
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.files.repository import read_json
-from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
+from tgi_server.protocol.model_identity import ModelIdentity
 
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
@@ -26,22 +22,8 @@ _IGNORED_KEYS = ("transformers_version", "_name_or_path")
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 
 
-class IdentityCall(Plugin):
-    """Answers `GET_MODEL_IDENTITY`. The files are read at the first use, as most engines never need it."""
-
-    def __init__(self, engine_config: EngineConfig) -> None:
-        self._engine_config = engine_config
-
-    @functools.cached_property
-    def identity(self) -> ModelIdentity:
-        return identify_model(self._engine_config)
-
-    def remote_calls(self) -> RemoteCalls:
-        return {GET_MODEL_IDENTITY: lambda _: msgspec.json.encode(self.identity)}
-
-
 def identify_model(engine_config: EngineConfig) -> ModelIdentity:
-    """Reads every weight file once: sizes and dates miss a change, and differ between copies."""
+    """Digests every weight file, since sizes and dates can miss a change and differ between copies."""
     config, checkpoint = engine_config.config, engine_config.checkpoint
     tokenizer = {path for pattern in _TOKENIZER_FILES for path in checkpoint.tokenizer_folder.glob(pattern)}
     others = [checkpoint.folder / "generation_config.json"]

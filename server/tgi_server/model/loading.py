@@ -1,4 +1,4 @@
-"""Loading as a stream: each weight is read, passed on, packed and placed before the next is read."""
+"""Streams the weights in: each is read, converted, packed and placed before the next is read."""
 
 from itertools import accumulate
 from typing import Any
@@ -21,9 +21,10 @@ from tgi_server.model.unused_tensors import parts_not_served, refuse_unused_tens
 from tgi_server.platforms.interface import Device
 
 
-def load_model(
-    engine_config: EngineConfig, share: ModelPartition = WHOLE, quantizer: Quantizer | None = None
-) -> ModelParts:
+def load_weights(
+    engine_config: EngineConfig, partition: ModelPartition = WHOLE, quantizer: Quantizer | None = None
+) -> Any:
+    """Returns the stock model with the weights of this rank's part loaded."""
     config, checkpoint, structure, device, plan = engine_config
     quantizer = quantizer or device.quantizer
     model_config = checkpoint.model_config
@@ -33,13 +34,13 @@ def load_model(
         model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
     apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
     merge, reader = read_merged(config, checkpoint, structure), checkpoint.weights()
-    source = Source(model, reader, getattr(torch, device.spec.dtype), share, merge)
-    add_activation_scales(model, source, reader, share, getattr(torch, device.spec.activation_dtype))
+    source = Source(model, reader, getattr(torch, device.spec.dtype), partition, merge)
+    add_activation_scales(model, source, reader, partition, getattr(torch, device.spec.activation_dtype))
     not_served = parts_not_served(model, source, checkpoint.whole_config, structure.layers_name, config)
     refuse_unused_tensors(model, source, reader, config, not_served)
-    share.strip(model)
+    partition.strip(model)
     # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
-    for group in reversed([group for group in structure.linear_groups if share.holds(group[0])]):
+    for group in reversed([group for group in structure.linear_groups if partition.holds(group[0])]):
         if group[0].startswith(structure.layers_name):
             _load_parameters(model.get_submodule(structure.table_name), structure.table_name, source, device)
         for name in filter(quantizer.wants_stock, group):
@@ -48,7 +49,14 @@ def load_model(
             load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
     load_the_rest(model, source, device)
     quantizer.finish(model)
-    return share.take_apart(model, structure)
+    return model
+
+
+def load_model(
+    engine_config: EngineConfig, partition: ModelPartition = WHOLE, quantizer: Quantizer | None = None
+) -> ModelParts:
+    """Returns the loaded model in its three parts, for a caller that runs it without a worker."""
+    return ModelParts(load_weights(engine_config, partition, quantizer), engine_config.structure)
 
 
 def _load_stock_linear(model: Any, name: str, source: Source) -> None:
@@ -82,7 +90,7 @@ def load_linears(model: Any, names: tuple[str, ...], source: Source, pack: Packe
 
 
 def _load_parameters(module: nn.Module, module_name: str, source: Source, device: Device) -> None:
-    """Those of its own that are yet to load."""
+    """Loads those of the module's own parameters that have not been loaded yet."""
     activation_dtype = getattr(torch, device.spec.activation_dtype)
     for name, parameter in list(module.named_parameters(recurse=False)):
         if source.holds(parameter):

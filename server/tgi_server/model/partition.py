@@ -1,16 +1,13 @@
-"""The seam through which a rank loads only its part of a model."""
+"""The interface through which a rank loads only its part of a model."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgi_server.model.parts import ModelParts
-from tgi_server.model.structure import ModelStructure
-
 
 class Cut(NamedTuple):
-    """These stretches of one axis, side by side. A linear weight's axes are [outputs, inputs]."""
+    """The ranges of one axis that a rank holds. A linear weight's axes are [outputs, inputs]."""
 
     axis: int
     spans: tuple[range, ...]
@@ -24,22 +21,18 @@ class Cut(NamedTuple):
 
 
 class ModelPartition:
-    """The defaults are the whole."""
+    """The part of a model that a rank loads. This base class is the whole model."""
 
     def holds(self, name: str) -> bool:
-        """Of a module or a parameter."""
+        """Returns whether the rank has the module or parameter of this name."""
         return True
 
     def cut(self, name: str) -> Cut | None:
-        """Of a parameter."""
+        """Returns the rank's slice of a parameter, or None if it has all of it."""
         return None
 
     def strip(self, model: Any) -> None:
-        """Removes what it does not hold, before the weights load."""
-
-    def take_apart(self, model: Any, structure: ModelStructure) -> ModelParts:
-        """Once they have loaded."""
-        return ModelParts(model, structure)
+        """Removes what the rank does not hold, before the weights load."""
 
 
 WHOLE = ModelPartition()

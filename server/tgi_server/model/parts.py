@@ -15,7 +15,7 @@ from tgi_server.model.structure import ModelStructure
 
 
 class _Exchange:
-    """Holds tensors only within one call of the stock `forward`."""
+    """What the stand-ins receive and return. It holds tensors only during one call of the stock model."""
 
     def __init__(self) -> None:
         self.inputs: list[tuple[Tensor, LayerCall]] = []
@@ -23,6 +23,8 @@ class _Exchange:
 
 
 class _StandIn(nn.Module):
+    """Takes a decoder layer's place in the stock model, and records how the model calls it."""
+
     def __init__(self, layer: nn.Module, exchange: _Exchange, returns_tuple: bool) -> None:
         super().__init__()
         # Some models read a layer's plain attributes, such as its kind of attention.
@@ -38,30 +40,40 @@ class _StandIn(nn.Module):
 
 
 class ModelParts:
-    """Hidden states are [1, tokens, hidden_size]."""
+    """A rank's layers, with the stock code before and after them. Hidden states are [1, tokens, size]."""
 
-    def __init__(self, model: Any, structure: ModelStructure) -> None:
+    def __init__(self, model: Any, structure: ModelStructure, layers: slice = slice(None)) -> None:
+        """`layers` selects those of one pipeline stage."""
+        all_layers = model.get_submodule(structure.layers_name)
         self.model = model
-        self.layers = model.get_submodule(structure.layers_name)
+        self.layers = all_layers[layers]
+        self.embedding = model.get_submodule(structure.table_name)
+        self._layer_slice = layers
         self._embedding_size = structure.parameters[f"{structure.table_name}.weight"][1]
         self._exchange = _Exchange()
-        stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in self.layers]
+        stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in all_layers]
         model.set_submodule(structure.layers_name, nn.ModuleList(stand_ins))
 
-    def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
-        inputs = self._call(
-            self.model.base_model, None, input_ids=token_ids[None], position_ids=positions[None]
-        )[1]
-        return inputs[0][0], [call for _, call in inputs]
+    def embed(
+        self, token_ids: Tensor, positions: Tensor, embeddings: Tensor | None = None
+    ) -> tuple[Tensor, list[LayerCall]]:
+        """Returns the first layer's input, and each layer's other arguments. `embeddings` replace the ids."""
+        tokens = {"input_ids": token_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
+        inputs = self._call(self.model.base_model, None, **tokens, position_ids=positions[None])[1]
+        return inputs[0][0], [call for _, call in inputs[self._layer_slice]]
+
+    def layer_calls(self, hidden: Tensor, positions: Tensor) -> list[LayerCall]:
+        """Returns each layer's other arguments, for a pipeline stage that is given its hidden states."""
+        return self.embed(positions, positions, self._like_embeddings(hidden).clone())[1]
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Logits, [tokens, vocabulary], from what the last layer gave."""
+        """Returns the logits of the last layer's output, as [tokens, vocabulary]."""
         positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         inputs = self._like_embeddings(hidden)
         return self._call(self.model, hidden, inputs_embeds=inputs, position_ids=positions)[0].logits[0]
 
     def _like_embeddings(self, hidden: Tensor) -> Tensor:
-        """For a call whose input plays no part. Some models embed in fewer dimensions than their layers'."""
+        """Returns an input whose values play no part. Some models' embeddings are narrower than `hidden`."""
         return hidden[..., : self._embedding_size]
 
     def _call(
@@ -76,7 +88,7 @@ class ModelParts:
 
 def call_layer(layer: nn.Module, hidden: Tensor, call: LayerCall, attend: Attend) -> Tensor:
     BOUND.attend = attend
-    # Straight to `forward`: a layer's `__call__` only adds gradient checkpointing.
+    # A layer's `__call__` is skipped, since it only adds gradient checkpointing.
     output = layer.forward(hidden, *call.args, **call.kwargs)
     BOUND.attend = None
     return output[0] if isinstance(output, tuple) else output

@@ -90,6 +90,14 @@ class Device(ABC):
         """What runs meanwhile is compiled, and not captured."""
         yield
 
+    def register_state(self, tensors: Sequence[Tensor]) -> None:  # noqa: B027
+        """Tells the device of every tensor that a region may write."""
+
+    def write_row(self, buffer: Tensor, row: int, values: Tensor) -> None:
+        """Overwrites one row of a state tensor, between steps, with [1, ...] values from the host."""
+        with torch.inference_mode():
+            buffer.index_copy_(0, self.upload(np.array([row])), values.to(buffer.device))
+
     def keep(self, output: Tensor) -> Tensor:
         """A region's output, safe from the region's next call."""
         return output

@@ -1,4 +1,4 @@
-"""What the router and the engine say to each other. All of it is already validated."""
+"""The messages between the front end and an engine. The front end has validated all that they hold."""
 
 from typing import Literal
 
@@ -8,12 +8,11 @@ FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
 MAX_BIASED_TOKENS = 1024
-READ_IMAGE = "read image"  # a call that takes its file, and returns the token ids that stand for it
-FIRST_GUEST_ID = 2**62  # a router's requests count up from 1, and never get this far
+FIRST_GUEST_ID = 2**62  # a guest's request ids start here, which the front end's never reach
 
 
 class Sampling(Struct, frozen=True, kw_only=True, cache_hash=True):
-    """The defaults change nothing, and choose greedily."""
+    """A request's sampling parameters. The defaults leave the logits alone, and choose greedily."""
 
     temperature: float = 0.0  # 0 is greedy: the three filters and the seed then play no part
     top_k: int = 0  # 0 keeps all; below 2**31
@@ -33,7 +32,7 @@ class Sampling(Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 class Source(Struct, frozen=True, kw_only=True):
-    """Another engine's request, which has kept its cache blocks."""
+    """A request on a prefill replica whose KV blocks can be loaded from there."""
 
     address: str
     request_id: int
@@ -42,7 +41,6 @@ class Source(Struct, frozen=True, kw_only=True):
 class Image(Struct, frozen=True, kw_only=True):
     data: bytes  # its file
     places: tuple[int, ...]  # the positions in the prompt that it fills, in order
-    file: int = 0  # on the wire, `data` is empty, and this is its index in the command's `files`
 
 
 class Beams(Struct, frozen=True, kw_only=True):
@@ -52,6 +50,8 @@ class Beams(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    """One tokenized generation request, as the engine takes it."""
+
     id: int  # unique among the engine's live requests
     prompt_ids: tuple[int, ...]
     max_new_tokens: int  # counts `generated_ids`; 0 only reads the prompt
@@ -64,7 +64,7 @@ class Request(Struct, frozen=True, kw_only=True):
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
     adapter: str = ""  # its version, which must be the salt too
-    keeps_blocks: bool = False  # after its one new token, and until it is cancelled
+    keeps_blocks: bool = False  # its KV blocks are retained after it ends, until it is cancelled
     source: Source | None = None  # has the blocks of all its known tokens but the last
     images: tuple[Image, ...] = ()  # their content must be in the salt
     beams: Beams | None = None  # it then has one output, with the hypotheses
@@ -84,7 +84,7 @@ class Hypothesis(Struct, frozen=True):
 
 
 class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """News of one request. One with a `finish_reason` or an `error` is its last."""
+    """What one step produced for one request. An output with a `finish_reason` or an `error` is the last."""
 
     request_id: int
     token: ScoredToken | None = None  # None on an error, and when `max_new_tokens` is 0
@@ -125,7 +125,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 class Update(Struct, frozen=True, kw_only=True):
-    """One message a step, for all requests; and one whenever the status changes between steps."""
+    """The engine's message after each step, and whenever its status changes between steps."""
 
     status: Status
     outputs: tuple[Output, ...] = ()
@@ -133,20 +133,19 @@ class Update(Struct, frozen=True, kw_only=True):
 
 
 class Command(Struct, frozen=True, kw_only=True):
+    """The front end's message to an engine: requests to start and requests to cancel."""
+
     submit: tuple[Request, ...] = ()
     cancel: tuple[int, ...] = ()  # ids that have already finished are ignored
-    files: tuple[bytes, ...] = ()  # only on the wire
 
 
-class ExportRequest(Struct, frozen=True, kw_only=True):
+class BlockRange(Struct, frozen=True, kw_only=True):
+    """The part of a request's block tables that a KV consumer asks of the producer."""
+
     request_id: int
-    first_block: int
-    end_block: int
+    first: int
+    end: int
     layout: str
-
-
-class BlockPiece(Struct, frozen=True, kw_only=True):
-    parts: tuple[bytes, ...]  # by rank
 
 
 class TokenizerFiles(Struct, frozen=True, kw_only=True):
@@ -160,6 +159,8 @@ class TokenizerFiles(Struct, frozen=True, kw_only=True):
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What the front end needs to know of an engine's model."""
+
     model_id: str
     model_sha: str | None = None
     model_fingerprint: str = ""  # of samples of its files, as a folder has no commit
@@ -176,10 +177,3 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str] = {}  # the versions of those that the launch names
     training_tokens: int = 0  # of the longest example
     image_token: str = ""  # marks an image in a prompt's text; empty if the model takes none
-
-
-class Call(Struct, frozen=True, kw_only=True):
-    """To a plugin. The reply is another, with no name."""
-
-    name: str = ""
-    data: bytes = b""

@@ -3,9 +3,6 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-# The engine's remote call that returns its `ModelIdentity`, in JSON.
-GET_MODEL_IDENTITY = "model identity"
-
 
 class ModelIdentity(Struct, frozen=True, kw_only=True):
     """Everything about a model that changes its results. Limits, the device and the paths do not.

@@ -83,12 +83,6 @@ class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
 
 
-class Order(Struct, frozen=True):
-    """The job that the engine should be at, if any. The reply is its progress since the last order."""
-
-    folder: str | None
-
-
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -53,13 +53,13 @@ class Deferral:
         if not scheduler.running:
             return min(self._latest_starts(), default=math.inf) - now
         # A queue beside running streams is at its limit, or is about to join them.
-        if scheduler.waiting or any(sequence.outstanding > 1 for sequence in scheduler.running.values()):
+        if scheduler.waiting or any(sequence.num_unscheduled > 1 for sequence in scheduler.running.values()):
             return -math.inf
         return self._stepped_at + _USABLE_SHARE * self._pause - self._timings.of("decode") - now
 
     def _latest_starts(self) -> list[float]:
         """For each waiting request, when serving must begin for it to start in time behind the others."""
-        starts, ahead, most = [], 0, self._scheduler.most_prefill_tokens
+        starts, ahead, most = [], 0, self._scheduler.budget.prefill_tokens
         for sequence in self._scheduler.waiting:
             starts.append(
                 sequence.arrived_at + _USABLE_SHARE * self._bound - self._seconds_to_read(ahead, most)

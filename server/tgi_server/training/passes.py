@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from tgi_server.layers.attention.flat import matmul_attention, torch_attention, with_softcap
 from tgi_server.layers.linear import leading_rows_frozen
-from tgi_server.model.lora.partition import LoRALinear, LoRAMapping
+from tgi_server.layers.lora import LoRALinear, LoRAMapping
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.planner.specs import TRAINING_HEAD_ROWS, ModelSpec
 from tgi_server.platforms.interface import Device
@@ -30,12 +30,12 @@ class Riders(NamedTuple):
 
     token_ids: Tensor
     positions: Tensor
-    attend: Callable[..., Tensor]  # (layer, query, key, value, scale)
+    attention_of: Callable[[int], Callable[..., Tensor]]  # by layer
 
 
 class Rig(NamedTuple):
     parts: ModelParts
-    routing: LoRAMapping
+    lora_mapping: LoRAMapping
     model: ModelSpec
     device: Device
 
@@ -133,8 +133,8 @@ class Pass:
         if self._riders is None:
             return output
         with torch.no_grad():
-            theirs = self._riders.attend(
-                layer, *(heads[: self._front] for heads in (query, key, value)), scale
+            theirs = self._riders.attention_of(layer)(
+                *(heads[: self._front] for heads in (query, key, value)), scale
             )
         return torch.cat([theirs, output])
 
@@ -161,9 +161,9 @@ class Pass:
             own = self._learner.add_term(layer.name, base[..., front:, :], inputs[..., front:, :])
             return torch.cat([theirs, own], -2)
 
-        self._rig.routing.override = add_terms
+        self._rig.lora_mapping.override = add_terms
         try:
             with leading_rows_frozen(front):
                 yield
         finally:
-            self._rig.routing.override = None
+            self._rig.lora_mapping.override = None

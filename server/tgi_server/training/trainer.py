@@ -5,18 +5,19 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from pathlib import Path
 
-from msgspec import msgpack
+import torch
+from torch import Tensor
 
-from tgi_server.config.config import Config
 from tgi_server.engine.core import EngineCore
-from tgi_server.engine.plugin import Plugin, RemoteCalls
+from tgi_server.engine.step import Step
+from tgi_server.layers.attention.token_layout import TokenLayout
 from tgi_server.protocol.errors import RequestError, is_full_disk
 from tgi_server.protocol.messages import Update
 from tgi_server.protocol.model_identity import ModelIdentity
-from tgi_server.protocol.training import JobFolder, Order, Progress
+from tgi_server.protocol.training import JobFolder, Progress
 from tgi_server.training.deferral import Deferral, Timings
 from tgi_server.training.job import (
     DISK_SECONDS,
@@ -26,13 +27,14 @@ from tgi_server.training.job import (
     first_adapter,
     pin_base_model,
 )
-from tgi_server.training.passes import Pass, Rig, Unit
+from tgi_server.training.passes import Riders, Rig, Unit
 
 logger = logging.getLogger(__name__)
 
 
-class Trainer(Plugin):
-    def __init__(self, engine: EngineCore, rig: Rig, config: Config, identity: ModelIdentity) -> None:
+class Trainer:
+    def __init__(self, engine: EngineCore, rig: Rig, identity: ModelIdentity) -> None:
+        config = engine.config
         self._identity = identity
         self._engine = engine
         self._rig = rig
@@ -51,11 +53,8 @@ class Trainer(Plugin):
         self._repeats = 0  # of the next piece's name, in a row: it tells the layers of a pass apart
         self._compiled: set[Hashable] = set()  # the job's turns that have once run without compiling
 
-    def remote_calls(self) -> RemoteCalls:
-        return {"check job": self._check, "train": self._take_order}
-
     @property
-    def is_busy(self) -> bool:
+    def has_job(self) -> bool:
         return self._job is not None
 
     @property
@@ -67,15 +66,31 @@ class Trainer(Plugin):
         self._job, self._pieces = job, job.pieces() if job else None
         self._next = next(self._pieces) if self._pieces else WAITING
 
-    def offered_pass(self) -> Pass | None:
-        """One that the next prefill can share, if that keeps the requests' promises."""
+    def shared_pass(self, step: Step) -> Callable[[Callable[[int], Callable[..., Tensor]]], Tensor] | None:
+        """Returns a run of the layers that a prefill step shares with training, if the requests can wait."""
         scheduler, current = self._engine.scheduler, self._job.current if self._job else None
         if not (self._shares_passes and current and current.takes_riders) or scheduler.waiting:
             return None
-        # All its layers run at once, which no stream could wait for.
-        return None if any(sequence.has_output for sequence in scheduler.running.values()) else current
+        # All the layers run at once, which no stream could wait for.
+        if step.bucket.kind != "prefill" or any(each.has_output for each in scheduler.running.values()):
+            return None
+        token_ids = [token_id for chunk in step.chunks for token_id in chunk.token_ids]
+        columns = token_ids, TokenLayout.of(step.chunks).positions.tolist()
 
-    def take_turn(self) -> bool:
+        def run_layers(attention_of: Callable[[int], Callable[..., Tensor]]) -> Tensor:
+            with torch.inference_mode(False):
+                token_ids, positions = (
+                    self._rig.device.upload_ints(each, step.bucket.tokens).long() for each in columns
+                )
+            try:
+                return current.forward_with(Riders(token_ids, positions, attention_of))
+            except Exception as error:
+                self.fail(error)  # the step is tried again, without the job
+                raise
+
+        return run_layers
+
+    def run_unit(self) -> bool:
         if self._job is None or self._pieces is None:
             return False
         started, timings, scheduler = time.monotonic(), self._timings, self._engine.scheduler
@@ -119,19 +134,20 @@ class Trainer(Plugin):
         current = self._job.current if self._job else None
         return self._next, self._repeats, current and current.variant
 
-    def _check(self, path: bytes) -> bytes:
-        folder = JobFolder(Path(path.decode()))
-        first_adapter(folder, folder.read_task(), self._rig.model, self._base)
-        return b""
+    def check_job(self, folder: str) -> None:
+        job = JobFolder(Path(folder))
+        first_adapter(job, job.read_task(), self._rig.model, self._base)
 
     def _open_job(self, folder: JobFolder) -> Job:
         pin_base_model(folder, self._identity)
         return Job(folder, self._rig, self._base, self._news.append)
 
-    def _take_order(self, argument: bytes) -> bytes:
+    def train(
+        self, folder: str | None, between_steps: Callable[[Callable[[], None]], None]
+    ) -> list[Progress]:
         with self._ordering:
-            if (path := msgpack.decode(argument, type=Order).folder) != self._ordered:
-                self.between_steps(lambda: self.start(None))
+            if (path := folder) != self._ordered:
+                between_steps(lambda: self.start(None))
                 self._ordered, self._news = path, deque()
                 try:
                     job = self._open_job(JobFolder(Path(path))) if path else None
@@ -140,8 +156,8 @@ class Trainer(Plugin):
                 except Exception as error:
                     self._news.append(Progress(kind="failed", error=_explain(error)))
                 else:
-                    self.between_steps(lambda: self.start(job))
-            return msgpack.encode([self._news.popleft() for _ in range(len(self._news))])
+                    between_steps(lambda: self.start(job))
+            return [self._news.popleft() for _ in range(len(self._news))]
 
 
 def _explain(error: Exception) -> str:

@@ -1,116 +1,156 @@
-"""The model's part of a step: tensors in, tensors out, with no host read and no shape but the plan's."""
+"""The model's forward pass: tensors in and tensors out, with no host read and no shape but the bucket's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from tgi_server.engine.step import PENDING, Step
+from tgi_server.engine.step import Step
 from tgi_server.layers.attention.backend import AttentionBackend, LayerCache
+from tgi_server.layers.attention.padded import PaddedRows
 from tgi_server.layers.decoder import LayerCall, LayerInputs, Layers
+from tgi_server.model.hf_fallback import call_model
 from tgi_server.model.parts import ModelParts, call_layer
+from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
-from tgi_server.protocol.messages import StepKind
-from tgi_server.worker.input_batch import Transfers
-from tgi_server.worker.state import State, overwrite
-
-# Takes the attention, whose first argument is a layer's index, and gives the last layer's output.
-OwnLayers = Callable[[Callable[..., Tensor]], Tensor]
+from tgi_server.worker.input_batch import InputBatch, InputBatchFormat
+from tgi_server.worker.state import State
 
 
-class ModelStep:
-    """`state` is the one exception to passing tensors in: it is never rebound, so a graph may hold it."""
+class ModelForward(Protocol):
+    """One way through the stock model. A bucket comes as three scalars, on which a graph cache can key."""
+
+    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
+        """Runs a step, writes its KV cache, and returns the hidden states as [1, tokens, hidden_size]."""
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Returns the logits of some of those hidden states, as [rows, vocabulary]."""
+
+
+class PagedForward:
+    """Runs the decoder layers one by one on packed tokens, and gives each our paged attention."""
 
     def __init__(
         self,
         parts: ModelParts,
         attention: AttentionBackend,
         groups: tuple[KVCacheSpec, ...],
+        batch_format: InputBatchFormat,
         state: State,
         device: Device,
-        transfers: Transfers,
     ) -> None:
-        self._parts = parts
+        self.parts = parts
         self._layers = list(parts.layers)
         self._attention = attention
         self._groups = groups
+        self._format = batch_format
         self._state = state
+        self._device = device
+        self._begin_compiled = device.compile(self.begin)
         self._run_layer = device.accelerate_layer(_run_layer)
-        run_layers = partial(self.run_layers, range(len(self._layers)))
-        self._run_layers = device.accelerate_layers(Layers(run_layers, self._example, len(state.hidden)))
-        self._describe = lambda step: device.upload(transfers.pack(step))
-        self._begin, self._end = device.compile(self.begin), device.compile(self.end)
-        self._forward = {kind: device.capture(self._run_all, kind) for kind in get_args(StepKind)}
-        self.logits = device.capture(device.compile(self._logits), "sample")
+        self._run_layers = device.accelerate_layers(Layers(self._loop, self._example, len(state.hidden)))
 
-    def forward(self, step: Step) -> Tensor:
-        """Leaves the hidden states and the rows' inputs in the state; returns which tokens are finite."""
-        shape = step.bucket
-        return self._forward[shape.kind](shape.kind, shape.tokens, shape.blocks, self._describe(step))
+    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
+        return self._run_layers(self._begin_compiled(kind, tokens, blocks, upload))
 
-    def forward_through(self, step: Step, run_layers: OwnLayers) -> Tensor:
-        """The same, with nothing compiled or captured, and the layers left to the caller."""
-        shape, description = step.bucket, self._describe(step)
-        prepared = self.begin(shape.kind, shape.tokens, shape.blocks, description).prepared
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.parts.head(hidden)
 
-        def attend(layer: int, *arguments: Any) -> Tensor:
-            return self._attention.attend(self._state.caches[layer], prepared[layer], *arguments)
+    def begin(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> LayerInputs:
+        """Does all of a step that comes before the first layer."""
+        batch = self._format.unpack(Bucket(kind, tokens, blocks), upload, self._state)
+        batch.save(self._state)
+        return self._layer_inputs(kind, batch)
 
-        return self.end(run_layers(attend), description)
+    def attention_of(self, inputs: LayerInputs, layer: int) -> Callable[..., Tensor]:
+        """Returns a layer's attention for this step, for a caller that runs the layers itself."""
+        return partial(self._attention.attend, self._state.caches[layer], inputs.prepared[layer])
 
-    def begin(self, kind: BucketKind, tokens: int, blocks: int, description: Tensor) -> LayerInputs:
-        token_ids, positions, contexts = self._read(tokens, description)
+    def _layer_inputs(self, kind: BucketKind, batch: InputBatch) -> LayerInputs:
         prepared = {}
-        for group in self._groups:
-            shared = self._attention.prepare(kind, tokens, blocks, contexts, positions, group)
-            prepared.update(dict.fromkeys(group.layers, shared))
-        hidden, calls = self._parts.embed(token_ids.long(), positions.long())
-        return LayerInputs(hidden, calls, prepared)
+        for index, metadata in batch.attention.items():
+            shared = self._attention.prepare(kind, metadata, batch.positions, self._groups[index])
+            prepared.update(dict.fromkeys(self._groups[index].layers, shared))
+        token_ids, positions = batch.token_ids.long(), batch.positions.long()
+        if batch.stage_input is not None:
+            hidden = batch.stage_input[None].clone()
+            return LayerInputs(hidden, self.parts.layer_calls(hidden, positions), prepared)
+        embeddings = _with_images(self.parts.embedding, token_ids[None], batch)
+        return LayerInputs(*self.parts.embed(token_ids, positions, embeddings), prepared)
 
-    def run_layers(self, indices: Iterable[int], layer_inputs: LayerInputs) -> Tensor:
-        hidden, calls, prepared = layer_inputs
-        for index in indices:
-            layer, cache = self._layers[index], self._state.caches[index]
+    def _loop(self, inputs: LayerInputs) -> Tensor:
+        hidden, calls, prepared = inputs
+        for index, layer in enumerate(self._layers):
+            cache = self._state.caches[index]
             hidden = self._run_layer(layer, self._attention, hidden, calls[index], cache, prepared[index])
         return hidden
 
-    def end(self, hidden: Tensor, description: Tensor) -> Tensor:
-        state, rows = self._state, hidden.squeeze(0)
-        given = description[-self._row_floats(len(rows)) :].view(-1, state.row_inputs.shape[1])
-        # The sampler's shape may have more rows than this one; all of those get the last row, of padding.
-        sources = torch.arange(len(state.row_inputs), device=rows.device).clamp(max=len(given) - 1)
-        overwrite(state.row_inputs, given.index_select(0, sources))
-        overwrite(state.hidden, rows)
-        overwrite(state.finite, finite := rows.float().sum(-1).isfinite().float())
-        return finite
-
-    def _read(self, tokens: int, description: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The token ids, their positions, and the attention's part."""
-        description = description[: -self._row_floats(tokens)].int()
-        token_ids, positions, slots = description[: 3 * tokens].view(3, tokens).unbind()
-        sampled = self._state.last_tokens.index_select(0, slots)
-        return torch.where(token_ids == PENDING, sampled, token_ids), positions, description[3 * tokens :]
-
-    def _row_floats(self, tokens: int) -> int:
-        most_rows, width = self._state.row_inputs.shape
-        return (min(tokens, most_rows) + 1) * width
-
-    def _run_all(self, kind: BucketKind, tokens: int, blocks: int, description: Tensor) -> Tensor:
-        layer_inputs = self._begin(kind, tokens, blocks, description)
-        return self._end(self._run_layers(layer_inputs), description)
-
     def _example(self, tokens: int) -> LayerInputs:
+        # A device asks for this in the middle of a real step, so it must leave the state alone.
         step = Step(bucket=Bucket("prefill", tokens), chunks=(), sample_rows=0)
-        return self.begin("prefill", tokens, 0, self._describe(step))
+        upload = self._device.upload(self._format.pack(step))
+        return self._layer_inputs("prefill", self._format.unpack(step.bucket, upload, self._state))
 
-    def _logits(self, indices: Tensor) -> Tensor:
-        """Applies the head only where logits are needed: for these rows of the state's inputs."""
-        rows = self._state.row_inputs[:, 0].index_select(0, indices).long()
-        return self._parts.head(self._state.hidden.index_select(0, rows)[None]).float()
+
+class FallbackForward:
+    """Calls the whole stock model with its own attention, for models that the paged path cannot serve.
+
+    Keys and values stay in the block pool, and each step copies its rows out. So continuous batching, the
+    prefix cache and preemption need no code of their own here.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        structure: ModelStructure,
+        rows: PaddedRows,
+        batch_format: InputBatchFormat,
+        state: State,
+    ) -> None:
+        self.model = model
+        self._spec = structure.spec
+        self._rows = rows
+        self._format = batch_format
+        self._state = state
+        self._embedding = model.get_submodule(structure.table_name)
+        self._head = model.get_submodule(structure.head_name)
+        # Without its head, the model returns its hidden states as its logits.
+        model.set_submodule(structure.head_name, nn.Identity())
+        groups = enumerate(self._spec.cache_groups)
+        self._group_of_layer = {layer: index for index, group in groups for layer in group.layers}
+
+    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
+        bucket, caches, dtype = Bucket(kind, tokens, blocks), self._state.caches, self._state.hidden.dtype
+        batch = self._format.unpack(bucket, upload, self._state)
+        batch.save(self._state)
+        rows, past_length = self._rows.sizes(bucket)
+        metadata = [batch.attention[self._group_of_layer[layer]] for layer in range(len(caches))]
+        token_ids, positions = (each.long().view(rows, -1) for each in (batch.token_ids, batch.positions))
+        mask, past = torch.ones_like(token_ids), None
+        if past_length:
+            mask = torch.cat([self._rows.past_mask(metadata[0], rows), mask], 1)
+            past = [self._rows.read(*pair, rows, dtype) for pair in zip(caches, metadata, strict=True)]
+        embeddings = _with_images(self._embedding, token_ids, batch)
+        hidden, new = call_model(self.model, self._spec.runner, token_ids, positions, mask, past, embeddings)
+        for cache, layer_metadata, pair in zip(caches, metadata, new, strict=True):
+            self._rows.write(cache, layer_metadata, pair)
+        return hidden.to(dtype).reshape(1, tokens, -1)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)[0]
+
+
+def _with_images(embedding: nn.Module, token_ids: Tensor, batch: InputBatch) -> Tensor | None:
+    """Returns the tokens' embeddings with the images' in their places, or None if the model takes none."""
+    if batch.is_image is None or batch.image_embeddings is None:
+        return None
+    text = embedding(token_ids)
+    is_image = batch.is_image.view(*token_ids.shape, 1) > 0
+    return torch.where(is_image, batch.image_embeddings.view(text.shape), text)
 
 
 def _run_layer(
@@ -121,5 +161,5 @@ def _run_layer(
     cache: LayerCache,
     prepared: Any,
 ) -> Tensor:
-    """The layer and its cache are arguments, so that one compiled graph serves every layer."""
+    """Runs one layer. The layer and its cache are arguments, so that one compiled graph serves them all."""
     return call_layer(layer, hidden, call, attend=partial(attention.attend, cache, prepared))

@@ -1,78 +1,117 @@
-"""The host's side of a step: one array goes to the device, and one list comes back.
+"""A step's inputs, which go to the device as one array and are read there as named views.
 
 Integers travel as float32, which is exact below 2**24.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from tgi_server.engine.step import ChunkResult, Step
-from tgi_server.layers.attention.backend import AttentionBackend
-from tgi_server.layers.attention.token_layout import TokenLayout
+from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Step
+from tgi_server.layers.attention.backend import AttentionMetadata, CacheLayout
+from tgi_server.layers.attention.token_layout import TokenLayout, flat_block_table, padded
+from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import Plan
-from tgi_server.protocol.messages import ScoredToken
-from tgi_server.worker.sampling.settings import RowInputs
-
-_NOT_FINITE = "The model produced NaN or infinity for this request. If --dtype is float16, try bfloat16."
+from tgi_server.worker.sampling.rows import SamplingRows
+from tgi_server.worker.state import State, overwrite
 
 
-class Transfers:
-    def __init__(self, plan: Plan, attention: AttentionBackend) -> None:
-        self._attention = attention
-        self._rows = RowInputs(plan.model.vocab_size, spare_slot=plan.limits.max_batch_size)
-        self._most_rows = plan.buckets.sample[-1].tokens
-        self._max_tokens = plan.buckets.max_tokens
+class InputBatch(NamedTuple):
+    """The device tensors of one step, padded to its bucket. A field is None where its feature is off."""
+
+    token_ids: Tensor  # [tokens], with placeholders replaced by the tokens that were sampled for them
+    positions: Tensor  # [tokens]
+    attention: dict[int, AttentionMetadata]  # by layer group
+    sampling_rows: Tensor  # [sampled rows and one of padding, width]
+    lora_slots: Tensor | None  # [tokens]: the slot of each token's adapter
+    is_image: Tensor | None  # [tokens]: 1 where the token's embedding comes from an image
+    image_embeddings: Tensor | None  # [tokens, hidden_size]
+    stage_input: Tensor | None  # [tokens, hidden_size], from the previous pipeline stage
+
+    def save(self, state: State) -> None:
+        """Copies into the state what the LoRA layers, the head and the sampler read from there."""
+        saved_rows = torch.arange(len(state.sampling_rows), device=self.sampling_rows.device)
+        # The sampler's bucket may have more rows than this step's. Those repeat the row of padding.
+        sources = saved_rows.clamp(max=len(self.sampling_rows) - 1)
+        overwrite(state.sampling_rows, self.sampling_rows.index_select(0, sources))
+        if state.lora_slots is not None and self.lora_slots is not None:
+            overwrite(state.lora_slots, self.lora_slots)
+
+
+class InputBatchFormat:
+    """Declares the fields of the upload once, for `pack` on the host and for `unpack` on the device."""
+
+    def __init__(self, plan: Plan, cache_layout: CacheLayout) -> None:
+        self._cache_layout = cache_layout
+        # A pipeline stage may have no layer of some group.
+        self._groups = [index for index, group in enumerate(plan.model.cache_groups) if group.layers]
+        self._token_fields = ["token_ids", "positions", "slots"]
+        self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
+        self._token_fields += ["is_image"] if plan.model.vision else []
+        self._sampling = SamplingRows(plan.model.vocab_size, spare_slot=plan.limits.max_batch_size)
+        self._max_sampled_rows = plan.buckets.sample[-1].tokens
 
     def pack(self, step: Step) -> NDArray[np.float32]:
-        """Per token: id, position and slot; the attention's part; the sampled rows, and one of padding."""
-        chunks, layout = step.chunks, TokenLayout.of(step)
-        tokens = np.zeros((3, step.bucket.tokens), np.float32)
-        live = tokens[:, : len(layout.owners)]
-        live[0] = [token_id for chunk in chunks for token_id in chunk.token_ids]
-        live[1] = layout.positions
-        live[2] = np.array([chunk.slot for chunk in chunks])[layout.owners]
+        bucket, chunks, layout = step.bucket, step.chunks, TokenLayout.of(step.chunks)
+        sections: list[Mapping[str, NDArray[Any]]] = [self._token_arrays(step, layout)]
+        for group in self._groups:
+            sections.append(
+                self._cache_layout.build_metadata(bucket, layout, flat_block_table(chunks, group))
+            )
+        sizes = self._section_sizes(bucket)
+        arrays = [section[name] for section, fields in zip(sections, sizes, strict=True) for name in fields]
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         last_rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
-        sampled = [chunk for chunk in chunks if chunk.sampling]
-        rows = self._rows.table(min(step.bucket.tokens, self._most_rows) + 1, last_rows, sampled)
-        parts = tokens.ravel(), self._attention.describe(step, layout), rows.ravel()
-        return np.concatenate(parts, dtype=np.float32)
+        num_rows = min(bucket.tokens, self._max_sampled_rows) + 1
+        rows = self._sampling.pack(num_rows, last_rows, [chunk for chunk in chunks if chunk.sampling])
+        return np.concatenate([*arrays, rows.ravel()], dtype=np.float32)
 
-    def unpack(self, step: Step, report: list[float], scorings: Sequence[list[float]]) -> list[ChunkResult]:
-        """Without a sampled row, `report` only says which tokens are finite."""
-        finite = report[-self._max_tokens :]
-        sampled = self.rows_of(report, step.sample_rows)
-        scored = (row for each in scorings for row in self.rows_of(each, step.score_rows))
-        results, at = [], 0
-        for chunk in step.chunks:
-            is_sound = all(finite[at : (at := at + len(chunk.token_ids))])
-            token, top = None, chunk.top_n_tokens
-            scores: tuple[ScoredToken, ...] = ()
-            if chunk.sampling:
-                token = scored_token(next(sampled), top)
-                is_sound = is_sound and math.isfinite(token.logprob)
-            if chunk.score_ids:
-                scores = tuple(scored_token(row, top) for row in islice(scored, len(chunk.score_ids)))
-                is_sound = is_sound and all(math.isfinite(each.logprob) for each in scores)
-            results.append(
-                ChunkResult(token=token, prompt_scores=scores) if is_sound else ChunkResult(error=_NOT_FINITE)
-            )
-        return results
+    def unpack(self, bucket: Bucket, upload: Tensor, state: State) -> InputBatch:
+        sizes = self._section_sizes(bucket)
+        integers = upload[: sum([size for fields in sizes for size in fields.values()])].int()
+        sections: list[dict[str, Tensor]] = []
+        offset = 0
+        for fields in sizes:
+            sections.append({})
+            for name, size in fields.items():
+                sections[-1][name] = integers[offset : offset + size]
+                offset += size
+        tokens, images, stage_input = sections[0], state.image_embeddings, state.stage_input
+        sampled = state.last_tokens.index_select(0, tokens["slots"])
+        return InputBatch(
+            token_ids=torch.where(tokens["token_ids"] == PLACEHOLDER, sampled, tokens["token_ids"]),
+            positions=tokens["positions"],
+            attention={group: sections[1 + index] for index, group in enumerate(self._groups)},
+            sampling_rows=upload[offset:].view(-1, state.sampling_rows.shape[1]),
+            lora_slots=tokens.get("lora_slots"),
+            is_image=tokens.get("is_image"),
+            image_embeddings=None if images is None else images[: bucket.tokens],
+            stage_input=None if stage_input is None else stage_input[: bucket.tokens],
+        )
 
-    def rows_of(self, report: list[float], rows: int) -> Iterator[list[float]]:
-        """Each is an id, its log-probability, and perhaps the top ids and then theirs."""
-        end = len(report) - self._max_tokens
-        width = end // rows
-        for at in range(0, end, width):
-            yield report[at : at + width]
+    def _section_sizes(self, bucket: Bucket) -> list[dict[str, int]]:
+        """Returns the lengths of the integer fields: those by token, and then each group's metadata."""
+        by_token = {name: bucket.tokens for name in self._token_fields}  # noqa: C420 (dynamo traces this)
+        return [by_token, *[self._cache_layout.metadata_sizes(bucket)] * len(self._groups)]
 
-
-def scored_token(row: list[float], top_n_tokens: int) -> ScoredToken:
-    if not top_n_tokens:
-        return ScoredToken(int(row[0]), row[1])
-    logprobs = tuple(each for each in row[len(row) // 2 + 1 :][:top_n_tokens] if each > -math.inf)
-    return ScoredToken(int(row[0]), row[1], tuple(map(int, row[2 : 2 + len(logprobs)])), logprobs)
+    def _token_arrays(self, step: Step, layout: TokenLayout) -> dict[str, NDArray[np.int32]]:
+        chunks, size = step.chunks, step.bucket.tokens
+        arrays = {
+            "token_ids": padded([token_id for chunk in chunks for token_id in chunk.token_ids], size, 0),
+            "positions": padded(layout.positions, size, 0),
+            "slots": padded(np.array([chunk.slot for chunk in chunks], np.int32)[layout.owners], size, 0),
+        }
+        if "lora_slots" in self._token_fields:
+            slots = np.array([chunk.lora_slot for chunk in chunks], np.int32)
+            arrays["lora_slots"] = padded(slots[layout.owners], size, NO_LORA_SLOT)
+        if "is_image" in self._token_fields:
+            arrays["is_image"] = np.zeros(size, np.int32)
+            for chunk, first_row in zip(chunks, step.first_rows(), strict=True):
+                for part in chunk.images:
+                    arrays["is_image"][first_row + np.array(part.offsets)] = 1
+        return arrays

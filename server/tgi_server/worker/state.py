@@ -1,47 +1,70 @@
-"""Every tensor that outlives a step. Each is allocated once, passed in, and updated in place."""
+"""Every tensor, other than the model's own weights, that outlives a step."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgi_server.layers.attention.backend import AttentionBackend, LayerCache
+from tgi_server.layers.attention.backend import CacheLayout, LayerCache
+from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.planner.planner import Plan
-from tgi_server.worker.sampling.settings import row_width
+from tgi_server.platforms.interface import Device
+from tgi_server.worker.sampling.rows import row_width
 
 
 class State(NamedTuple):
-    """The tensors by slot have one more row than there are slots, for padding to write to."""
+    """Each tensor is allocated once and updated in place, so a captured graph may hold its address.
 
-    caches: tuple[LayerCache, ...]  # by layer
-    hidden: Tensor  # the last layer's output, where the head finds it whatever the step's shape was
-    finite: Tensor  # by token of the last step: 1 if its hidden state is
-    row_inputs: Tensor  # by sampled row of the last step: see sampling/settings.py
-    last_tokens: Tensor  # by slot: lets a step start before the host has read the one before
+    The tensors that are indexed by slot have one extra row, to which padding writes.
+    """
+
+    caches: tuple[LayerCache, ...]  # the KV cache, by layer
+    hidden: Tensor  # the last layer's output, where the head finds it whatever the step's bucket was
+    is_finite: Tensor  # for each token of the last step, 1 if its hidden state is finite
+    sampling_rows: Tensor  # for each sampled row of the last step, its settings and its noise
+    last_tokens: Tensor  # by slot: lets a step start before the host has read the previous one
     token_counts: Tensor  # by slot, for the penalties
+    lora_weights: dict[str, LoRASlots]  # by the name of the linear layer
+    lora_slots: Tensor | None  # for each token of the last step, the slot of its adapter
+    image_embeddings: Tensor | None  # for each image token of the last step, the vision encoder's output
+    stage_input: Tensor | None  # the hidden states from the previous pipeline stage
+
+    def tensors(self) -> list[Tensor]:
+        """Returns all the tensors, in an order that is the same in every process."""
+        cached = [tensor for cache in self.caches for tensor in cache]
+        lora = [tensor for slots in self.lora_weights.values() for tensor in slots.buffers()]
+        return [*cached, *lora, *(field for field in self if isinstance(field, Tensor))]
 
 
 def overwrite(buffer: Tensor, rows: Tensor) -> None:
-    """Its first rows."""
+    """Copies `rows` into the start of `buffer` in place, which is safe under graph replay."""
     buffer.index_copy_(0, torch.arange(len(rows), device=rows.device), rows)
 
 
-def allocate_state(plan: Plan, attention: AttentionBackend, device: torch.device) -> State:
-    model, slots = plan.model, plan.limits.max_batch_size + 1
+def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_stage: bool = True) -> State:
+    def zeros(dtype: torch.dtype, *size: int) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=device.torch_device)
+
+    model, lora = plan.model, plan.model.adapters
+    tokens, slots = plan.buckets.max_tokens, plan.limits.max_batch_size + 1
+    dtype = getattr(torch, plan.device.activation_dtype)
     caches = {
-        layer: attention.allocate(group, getattr(torch, plan.device.dtype), device)
+        layer: layout.allocate(group, getattr(torch, plan.device.dtype), device.torch_device)
         for group in model.cache_groups
         for layer in group.layers
     }
-    tokens = plan.buckets.max_tokens
-    activation_dtype = getattr(torch, plan.device.activation_dtype)
     return State(
         caches=tuple(caches[layer] for layer in sorted(caches)),
-        hidden=torch.zeros((tokens, model.hidden_size), dtype=activation_dtype, device=device),
-        finite=torch.zeros(tokens, dtype=torch.float32, device=device),
-        row_inputs=torch.zeros(
-            (plan.buckets.sample[-1].tokens, row_width(model.vocab_size)), dtype=torch.float32, device=device
-        ),
-        last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
-        token_counts=torch.zeros((slots, model.vocab_size), dtype=torch.float32, device=device),
+        hidden=zeros(dtype, tokens, model.hidden_size),
+        is_finite=zeros(torch.float32, tokens),
+        sampling_rows=zeros(torch.float32, plan.buckets.sample[-1].tokens, row_width(model.vocab_size)),
+        last_tokens=zeros(torch.int32, slots),
+        token_counts=zeros(torch.float32, slots, model.vocab_size),
+        lora_weights={
+            each.name: device.make_lora_slots(LoRASlotSizes(lora.slots, lora.rank, each.inputs, each.outputs))
+            for each in (model.adapted_linears if lora.slots else ())
+        },
+        lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
+        image_embeddings=zeros(dtype, tokens, model.hidden_size) if model.vision and is_first_stage else None,
+        stage_input=None if is_first_stage else zeros(dtype, tokens, model.hidden_size),
     )

@@ -1,108 +1,130 @@
-"""Loads a rank with the features that the settings ask for, and plugs those into its engine."""
+"""The worker: one rank's device, its part of the model, and its exchanges with the neighbouring stages."""
 
+import contextlib
 import logging
-from functools import partial
-from typing import NamedTuple
 
+import torch
 from msgspec.structs import replace
 
-from tgi_server.engine.core import EngineCore
-from tgi_server.engine.lora_manager import LoRAManager
-from tgi_server.engine.plugin import Plugin
-from tgi_server.engine.step import Runner
-from tgi_server.executor.rank_rpc import Handlers, Ranks
+from tgi_server.config.parallel import SINGLE_RANK, RankInfo
+from tgi_server.engine.step import BlockIds, ChunkResult, Step
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.identity import IdentityCall, fingerprint_model
-from tgi_server.model.loading import load_model
-from tgi_server.model.lora.base_weights import read_checked
-from tgi_server.model.lora.partition import LoRAPartition
-from tgi_server.model.lora.sources import given_at_start
-from tgi_server.model.partition import WHOLE, ModelPartition
-from tgi_server.model.parts import ModelParts
-from tgi_server.model.vision.loading import load_tower
-from tgi_server.protocol.messages import EngineInfo
+from tgi_server.model.loading import load_weights
+from tgi_server.model.lora.peft_format import read_lora
+from tgi_server.model.parallel.partition import RankPartition
+from tgi_server.planner.buckets import Bucket
+from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.training.passes import Rig
 from tgi_server.training.trainer import Trainer
-from tgi_server.worker.hf_fallback import FallbackPartition, FallbackRunner
-from tgi_server.worker.lora import AdapterRunner
-from tgi_server.worker.model_runner import ModelRunner
-from tgi_server.worker.profiling import with_profiler
-from tgi_server.worker.sharing import SharingRunner
-from tgi_server.worker.vision.cache import ImageCache
-from tgi_server.worker.vision.encoder import VisionRunner
-from tgi_server.worker.vision.preprocessing import ImagePreprocessor
+from tgi_server.utils.sizes import format_bytes
+from tgi_server.worker.block_copier import BlockCopier
+from tgi_server.worker.forward import PagedForward
+from tgi_server.worker.model_runner import ModelRunner, StepOutput
+from tgi_server.worker.precompile import precompile_schedule
+from tgi_server.worker.profiling import StepProfiler
+from tgi_server.worker.vision.encoder import VisionEncoder
 
 logger = logging.getLogger(__name__)
 
 
-class Loaded(NamedTuple):
-    parts: ModelParts
-    model: ModelRunner
-    runner: Runner  # around that
-    peak_while_loading: int
-    handlers: Handlers
-    rig: Rig | None = None
-    sharing: SharingRunner | None = None
-    plugins: tuple[Plugin, ...] = ()
-    vision: VisionRunner | None = None
+class Worker:
+    """Runs steps on one device. The executor calls the same methods on every rank of a replica."""
 
+    runner: ModelRunner  # set by `load_model`, like the next
+    _block_copier: BlockCopier
 
-def load_rank(engine_config: EngineConfig, share: ModelPartition = WHOLE, index: int = 0) -> Loaded:
-    config, _, structure, device, plan = engine_config
-    logger.info("Loading the weights.")
-    share, runner_type = (
-        (FallbackPartition(), FallbackRunner) if plan.model.uses_fallback else (share, ModelRunner)
-    )
-    adapted = LoRAPartition(share, plan, device) if plan.model.adapters.slots else None
-    parts = load_model(engine_config, adapted or share)
-    peak = device.peak_memory()
-    model = runner_type(parts, plan, device, config)
-    loaded = Loaded(parts, model, model, peak, {})
-    if adapted is not None:
-        loaded = _with_adapters(loaded, engine_config, adapted)
-    if plan.model.vision and share.holds(structure.table_name):
-        loaded = _with_vision(loaded, engine_config)
-    return loaded._replace(runner=with_profiler(loaded.runner, config, device, index))
+    def __init__(self, engine_config: EngineConfig, rank_info: RankInfo = SINGLE_RANK) -> None:
+        self.engine_config = engine_config
+        self.rank_info = rank_info
+        self.device = engine_config.device
+        self.vision_encoder: VisionEncoder | None = None
+        self.trainer: Trainer | None = None
+        self._is_last_stage = rank_info.stage == rank_info.mesh.pipeline - 1
+        self._precompile: dict[Bucket, list[Bucket]] = {}
+        self._profiler: StepProfiler | None = None
 
+    def load_model(self) -> None:
+        """Loads this rank's weights, and allocates the KV cache and the rest of the state."""
+        (config, _, structure, device, plan), rank_info = self.engine_config, self.rank_info
+        logger.info("Loading the weights.")
+        partition, peak_before = RankPartition(structure, rank_info), device.peak_memory()
+        model = load_weights(self.engine_config, partition)
+        if rank_info.mesh.size > 1:
+            sizes = map(format_bytes, (plan.memory.weights, peak_before, device.peak_memory()))
+            message = "Rank %d has loaded its %s of weights; its peak went from %s to %s."
+            logging.getLogger("tgi_server.ranks").info(message, rank_info.index, *sizes)
+        self.runner = ModelRunner(self.engine_config, model, partition)
+        self.vision_encoder = self.runner.vision_encoder
+        if rank_info.mesh.prefill_replicas:
+            self._block_copier = BlockCopier(self.runner.state, plan, device)
+        if device.compiles_each_shape:
+            self._precompile = precompile_schedule(plan.buckets, rank_info)
+        if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
+            self._profiler = StepProfiler(config.observability, device, rank_info.index)
 
-def _with_adapters(loaded: Loaded, engine_config: EngineConfig, adapted: LoRAPartition) -> Loaded:
-    _, _, structure, device, plan = engine_config
-    adapted.routing.row_inputs = loaded.model.state.row_inputs
-    sharing = SharingRunner(loaded.model, device)
-    runner = AdapterRunner(sharing, adapted, structure.spec.linears_by_name, device)
-    rig = Rig(loaded.parts, adapted.routing, plan.model, device)
-    return loaded._replace(runner=runner, handlers=runner.handlers(), rig=rig, sharing=sharing)
+    def training_rig(self) -> Rig:
+        assert isinstance(self.runner.forward, PagedForward)
+        assert self.runner.lora_mapping is not None
+        model = self.engine_config.plan.model
+        return Rig(self.runner.forward.parts, self.runner.lora_mapping, model, self.device)
 
+    def submit(self, step: Step) -> StepOutput:
+        """Starts a step on this rank's layers."""
+        self._receive_stage_input(step.bucket)
+        if not self._is_last_stage:  # only that one has the head
+            chunks = tuple(replace(chunk, sampling=None, score_ids=(), history=None) for chunk in step.chunks)
+            step = Step(bucket=step.bucket, chunks=chunks, sample_rows=0)
+        with self._profiler.step(str(step.bucket)) if self._profiler else contextlib.nullcontext():
+            output = self.runner.submit(step, self.trainer.shared_pass(step) if self.trainer else None)
+        self._send_stage_output(step.bucket)
+        return output
 
-def _with_vision(loaded: Loaded, engine_config: EngineConfig) -> Loaded:
-    config, checkpoint, structure, device, plan = engine_config
-    reader = ImagePreprocessor(
-        checkpoint.processor, checkpoint.image_token(checkpoint.processor.tokenizer), config
-    )
-    pictures = ImageCache(reader.read)
-    table = loaded.parts.model.get_submodule(structure.table_name)
-    runner = VisionRunner(loaded.runner, table, load_tower(engine_config), pictures, plan, device)
-    return loaded._replace(runner=runner, plugins=(pictures,), vision=runner)
+    def collect(self, output: StepOutput) -> list[ChunkResult]:
+        return self.runner.collect(output)
 
+    def execute(self, step: Step, returns_results: bool) -> list[ChunkResult]:
+        """Runs a step on a rank other than the first."""
+        output = self.submit(step)
+        return self.collect(output) if returns_results else []
 
-def equip(
-    engine: EngineCore, info: EngineInfo, engine_config: EngineConfig, loaded: Loaded, ranks: Ranks
-) -> EngineInfo:
-    config, checkpoint, structure, _, plan = engine_config
-    info = replace(info, model_fingerprint=fingerprint_model(engine_config))
-    identity_call = IdentityCall(engine_config)
-    engine.plugins += (identity_call, *loaded.plugins)
-    engine.scheduler.image_pacing = loaded.vision
-    if loaded.rig is None or loaded.sharing is None:
-        return info
-    read = partial(read_checked, config, checkpoint, structure)
-    shelf = LoRAManager(engine.scheduler, ranks, plan.model.adapters, read)
-    engine.plugins.append(shelf)
-    if config.training.fine_tuning:
-        loaded.sharing.trainer = Trainer(engine, loaded.rig, config, identity_call.identity)
-        engine.plugins.append(loaded.sharing.trainer)
-    versions = {}
-    for name, files in checkpoint.adapters.items():
-        with given_at_start(name):
-            versions[name] = shelf.add(files)
-    return replace(info, adapters=versions, training_tokens=plan.model.adapters.training_tokens)
+    def sample(self, step: Step) -> None:
+        self.runner.sample(step)
+
+    def warm_up(self, bucket: Bucket) -> None:
+        if (own_share := self._precompile.pop(bucket, None)) is not None:
+            with self.device.rehearsing(), self.device.collectives.muted():
+                for each in own_share:
+                    self.runner.warm_up(each)
+            if self.rank_info.mesh.tensor > 1:  # a barrier, after which the others' buckets are in the cache
+                self.device.collectives.sum(self.device.upload_ints([0], 1).float()).tolist()
+        if bucket.kind != "sample" or self._is_last_stage:
+            self.runner.warm_up(bucket)
+        if bucket.kind != "sample":  # the exchange comes last, so that all stages compile at the same time
+            self._receive_stage_input(bucket)
+            self._send_stage_output(bucket)
+
+    def load_adapter(self, slot: int, files: AdapterFiles) -> None:
+        linears = self.engine_config.structure.spec.linears_by_name
+        self.runner.load_adapter(slot, read_lora(files, linears).layers)
+
+    def read_blocks(self, blocks: BlockIds) -> bytes:
+        return self._block_copier.read(blocks)
+
+    def write_blocks(self, blocks: BlockIds, data: bytes) -> None:
+        self._block_copier.write(blocks, data)
+
+    def counters(self) -> tuple[int, int]:
+        """Returns the device's compilations and CPU fallbacks so far."""
+        return self.device.compilations(), self.device.cpu_fallbacks()
+
+    def _receive_stage_input(self, bucket: Bucket) -> None:
+        if self.rank_info.stage and (buffer := self.runner.state.stage_input) is not None:
+            with torch.inference_mode():
+                source = self.rank_info.rank - self.rank_info.mesh.tensor
+                self.device.collectives.receive(buffer[: bucket.tokens], source)
+
+    def _send_stage_output(self, bucket: Bucket) -> None:
+        if not self._is_last_stage:
+            with torch.inference_mode():
+                destination = self.rank_info.rank + self.rank_info.mesh.tensor
+                self.device.collectives.send(self.runner.state.hidden[: bucket.tokens], destination)

@@ -1,72 +1,60 @@
-"""Reference-counted cache blocks. A released block keeps its content until its place is needed."""
+"""A pool of reference-counted KV blocks, with the prefix cache over them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
+    """A freed block stays in the prefix cache until its place is needed."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._owners = [0] * size
-        self._free = list(reversed(range(size)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # unowned; the least recently used first
-        self._block_by_key: dict[bytes, int] = {}
-        self._key_by_block: dict[int, bytes] = {}
+        self.ref_counts = [0] * size
+        self._empty = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return len(self._free)
-
-    @property
-    def cached(self) -> int:
-        return len(self._cached)
-
-    @property
-    def available(self) -> int:
-        return self.free + self.cached
+    def num_free(self) -> int:
+        """The number of blocks that no request holds, whether they are empty or in the prefix cache."""
+        return len(self._empty) + len(self._evictable)
 
     def allocate(self) -> int:
-        if self._free:
-            block = self._free.pop()
+        if self._empty:
+            block = self._empty.pop()
         else:
-            block, _ = self._cached.popitem(last=False)
-            self.withdraw(block)
-        self._owners[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+        self.ref_counts[block] = 1
         return block
 
-    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
-        blocks = []
-        for key in keys:
-            if (block := self._block_by_key.get(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def lookup(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
 
-    def count_unowned(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._cached for block in blocks)
+    def count_evictable(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._evictable for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
+        """Adds a reference to each block."""
         for block in blocks:
-            self._cached.pop(block, None)
-            self._owners[block] += 1
+            self._evictable.pop(block, None)
+            self.ref_counts[block] += 1
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offers a full block to later requests. Of two blocks with one content, the first stays."""
-        if key not in self._block_by_key:
-            self._block_by_key[key] = block
-            self._key_by_block[block] = key
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache. Of two blocks with the same content, the first stays."""
+        if block_hash not in self._block_by_hash and block not in self._hash_by_block:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
 
-    def withdraw(self, block: int) -> None:
-        """From what is on offer, as its owner is about to change it."""
-        del self._block_by_key[self._key_by_block.pop(block)]
-
-    def release(self, blocks: list[int]) -> None:
-        # Last first, so that a prefix loses its tail before its head.
+    def free(self, blocks: Sequence[int]) -> None:
+        """Removes a reference from each block."""
+        # The last block goes first, so that a cached prefix is evicted from its end.
         for block in reversed(blocks):
-            self._owners[block] -= 1
-            if self._owners[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
-            if block in self._key_by_block:
-                self._cached[block] = None
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
-                self._free.append(block)
+                self._empty.append(block)

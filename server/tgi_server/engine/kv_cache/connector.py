@@ -1,138 +1,110 @@
-"""A prompt's cache blocks, passed from the replica that read it to the one that answers it.
+"""KV connectors, which fill a request's blocks from outside the engine instead of computing them."""
 
-The first keeps them when its request ends, until that is cancelled. The second admits the request as any
-other, and leaves it out of its steps while they arrive. What does not arrive, it computes.
-"""
-
-from collections.abc import Callable, Iterable
+import queue
 from typing import Protocol
 
-from msgspec.structs import replace
-
-from tgi_server.engine.guide import GrammarMatcher
-from tgi_server.engine.plugin import Plugin
-from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.interfaces import Executor
+from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
 from tgi_server.engine.sequence import Sequence
-from tgi_server.planner.limits import ceil_div
+from tgi_server.engine.step import BlockIds
+from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.protocol.errors import GenerationError
-from tgi_server.protocol.messages import ExportRequest, Request, Status
+from tgi_server.protocol.messages import BlockRange
+
+_TRANSFER_TOKENS = 128
 
 
-class Blocks(Protocol):
-    piece: int  # the most that one call takes
-    layout: str  # equal where the bytes mean the same
+class KVConnector(Protocol):
+    def start_load(self, sequence: Sequence) -> None:
+        """Called when a sequence has been given its blocks, to load any that the prefix cache lacked.
 
-    def read(self, blocks: list[int]) -> list[bytes]: ...
-
-    def write(self, blocks: list[int], parts: tuple[bytes, ...]) -> None: ...
-
-
-class Handover(Plugin):
-    fetch: Callable[["Import"], None]  # starts one, on another thread
-
-    def __init__(self, scheduler: Scheduler, blocks: Blocks) -> None:
-        self.blocks = blocks
-        self.imports: set[Import] = set()
-        self.imported = self.recomputed = 0
-        self._pool = scheduler.pool
-        self._kept: dict[int, list[int]] = {}
-        scheduler.make_sequence = self._make_sequence
-
-    def keep(self, request_id: int, blocks: list[int]) -> None:
-        self._pool.share(blocks)
-        self._kept[request_id] = list(blocks)
-
-    def read(self, wanted: ExportRequest, first: int) -> list[bytes]:
-        if wanted.layout != self.blocks.layout or wanted.request_id not in self._kept:
-            raise GenerationError("the blocks are gone, or are of another layout")
-        return self.blocks.read(self._kept[wanted.request_id][first : wanted.end_block][: self.blocks.piece])
-
-    def held_ids(self) -> Iterable[int]:
-        return self._kept
-
-    def cancel(self, request_id: int) -> None:
-        self._pool.release(self._kept.pop(request_id, []))
-
-    def waits_for_others(self) -> bool:
-        return bool(self._kept or self.imports)
-
-    def report(self, status: Status) -> Status:
-        return replace(status, imported_blocks=self.imported, recomputed_blocks=self.recomputed)
-
-    def _make_sequence(self, request: Request, block_size: int, guide: GrammarMatcher | None) -> Sequence:
-        if request.keeps_blocks or request.source is not None:
-            return (_Giver if request.keeps_blocks else _Taker)(self, request, block_size, guide)
-        return Sequence(request, block_size, guide)
+        While it loads, the connector sets `sequence.is_loading`, and the scheduler passes the sequence over.
+        Afterwards it raises `sequence.num_scheduled`. The scheduler computes whatever did not arrive.
+        """
 
 
-class _Party(Sequence):
-    def __init__(
-        self, handover: Handover, request: Request, block_size: int, guide: GrammarMatcher | None
-    ) -> None:
-        super().__init__(request, block_size, guide)
-        self._handover = handover
+def blocks_per_transfer(limits: Limits) -> int:
+    """Returns how many blocks are copied at a time. The copy is compiled for this one size."""
+    return ceil_div(_TRANSFER_TOKENS, limits.block_size)
 
 
-class _Giver(_Party):
-    """It ends with its first token."""
+class RemoteKVConnector:
+    """The connector of disaggregated prefill, on both the producer's and the consumer's side.
 
-    def append(self, token_id: int) -> None:
-        super().append(token_id)
-        self._handover.keep(self.request.id, self.blocks)
+    The producer retains a prompt's blocks until its request is cancelled. The consumer queues a `KVLoad`,
+    which a transport thread carries out.
+    """
 
-
-class _Taker(_Party):
-    arriving: "Import | None" = None
+    def __init__(self, kv_cache: KVCacheManager, executor: Executor, limits: Limits, layout: str) -> None:
+        """Two engines have the same `layout` if their blocks' bytes mean the same."""
+        self.queued_loads: queue.SimpleQueue[KVLoad] = queue.SimpleQueue()
+        self.blocks_per_transfer = blocks_per_transfer(limits)
+        self.loaded_blocks = self.recomputed_blocks = 0
+        self._kv_cache = kv_cache
+        self._executor = executor
+        self._layout = layout
+        self._num_loads = 0
 
     @property
-    def outstanding(self) -> int:
-        return 0 if self.arriving else super().outstanding
+    def waits_for_peer(self) -> bool:
+        """Whether blocks are held for, or awaited from, another engine."""
+        retained = self._kv_cache.retained.values()
+        return self._num_loads > 0 or not all(each.is_reclaimable for each in retained)
 
-    def start(self, slot: int, blocks: list[int], reused_blocks: int) -> None:
-        super().start(slot, blocks, reused_blocks)
-        self.arriving, handover = None, self._handover
-        end = ceil_div(len(self.token_ids) - 1, self._block_size)
-        if self.has_output:  # it was preempted, and the other replica has let go
-            handover.recomputed += end - reused_blocks
-        elif end > reused_blocks:
-            self.arriving = Import(handover, self, reused_blocks, end)
-            handover.imports.add(self.arriving)
-            handover.fetch(self.arriving)
+    def start_load(self, sequence: Sequence) -> None:
+        if (source := sequence.request.source) is None:
+            return
+        block_size = self._kv_cache.block_size
+        first, end = sequence.num_scheduled // block_size, ceil_div(len(sequence.token_ids) - 1, block_size)
+        if sequence.has_output:  # it was preempted, and the producer has since freed the blocks
+            self.recomputed_blocks += end - first
+        elif end > first:
+            sequence.is_loading = True
+            self._num_loads += 1
+            blocks = BlockRange(request_id=source.request_id, first=first, end=end, layout=self._layout)
+            self.queued_loads.put(KVLoad(sequence, source.address, blocks))
 
-    def skip_to(self, block: int) -> None:
-        self.scheduled = min(block * self._block_size, len(self.token_ids) - 1)
+    def read(self, blocks: BlockRange, first: int) -> list[bytes]:
+        """Returns one transfer of the producer's retained blocks, from the block at index `first` on."""
+        if blocks.layout != self._layout or blocks.request_id not in self._kv_cache.retained:
+            raise GenerationError("the blocks are gone, or are of another layout")
+        tables = self._kv_cache.retained[blocks.request_id].tables
+        return self._executor.read_blocks(self._transfer_ids(tables, first, blocks.end))
+
+    def write(self, load: "KVLoad", parts: tuple[bytes, ...]) -> None:
+        """Writes the next transfer of a load into the consumer's blocks."""
+        if load.is_wanted:
+            block_ids = self._transfer_ids(load.tables, load.next_block, load.blocks.end)
+            self._executor.write_blocks(block_ids, parts)
+            self.loaded_blocks += len(block_ids[0])
+            load.next_block += len(block_ids[0])
+
+    def finish(self, load: "KVLoad") -> None:
+        """Ends a load, whether or not all of it arrived."""
+        self._num_loads -= 1
+        if load.is_wanted:
+            sequence = load.sequence
+            self.recomputed_blocks += load.blocks.end - load.next_block
+            loaded_tokens = load.next_block * self._kv_cache.block_size
+            sequence.num_scheduled = min(loaded_tokens, len(sequence.token_ids) - 1)
+            sequence.is_loading = False
+
+    def _transfer_ids(self, tables: BlockTables, first: int, end: int) -> BlockIds:
+        end = min(end, first + self.blocks_per_transfer)
+        return tuple(tuple(table[first:end]) for table in tables.groups)
 
 
-class Import:
-    def __init__(self, handover: Handover, sequence: _Taker, first: int, end: int) -> None:
-        assert sequence.request.source is not None
-        self.address = sequence.request.source.address
-        self.wanted = ExportRequest(
-            request_id=sequence.request.source.request_id,
-            first_block=first,
-            end_block=end,
-            layout=handover.blocks.layout,
-        )
-        self._handover = handover
-        self._sequence = sequence
-        self._next = first
+class KVLoad:
+    """The progress of loading one sequence's blocks from the engine at `address`."""
+
+    def __init__(self, sequence: Sequence, address: str, blocks: BlockRange) -> None:
+        self.sequence = sequence
+        self.tables = sequence.block_tables
+        self.address = address
+        self.blocks = blocks
+        self.next_block = blocks.first
 
     @property
     def is_wanted(self) -> bool:
-        """A sequence that was cancelled or preempted has no blocks, or others."""
-        return self._sequence.arriving is self and bool(self._sequence.blocks)
-
-    def write(self, parts: tuple[bytes, ...]) -> None:
-        if self.is_wanted:
-            handover = self._handover
-            blocks = self._sequence.blocks[self._next : self.wanted.end_block][: handover.blocks.piece]
-            handover.blocks.write(blocks, parts)
-            handover.imported += len(blocks)
-            self._next += len(blocks)
-
-    def finish(self) -> None:
-        self._handover.imports.discard(self)
-        if self.is_wanted:
-            self._handover.recomputed += self.wanted.end_block - self._next
-            self._sequence.skip_to(self._next)
-            self._sequence.arriving = None
+        """False once the sequence has been cancelled or preempted, which frees the tables."""
+        return self.tables.num_blocks > 0

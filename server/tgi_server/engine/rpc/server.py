@@ -1,4 +1,4 @@
-"""Serves engine.proto on threads of its own, so that it answers while a step runs."""
+"""The engine's gRPC server. It has threads of its own, so that it answers while a step runs."""
 
 import contextlib
 import hmac
@@ -13,50 +13,57 @@ import grpc
 from tgi_server.config import tracing
 from tgi_server.config.config import Config
 from tgi_server.engine.core_loop import EngineCoreLoop
-from tgi_server.engine.kv_cache.connector import Handover
-from tgi_server.engine.rpc.kv_transfer import handover_service
+from tgi_server.engine.rpc.kv_transfer import export_handler, start_loaders
 from tgi_server.engine.rpc.tracing import RequestSpans
-from tgi_server.protocol import wire
+from tgi_server.engine.service import EngineService
+from tgi_server.protocol import rpc
 from tgi_server.protocol.errors import RequestError, StartupError
-from tgi_server.protocol.messages import Call, Command, EngineInfo, Update
+from tgi_server.protocol.messages import Command, Update
 
-# A guest hears of every step, and is dropped if it stops reading. The router's requests bound its own.
-_MOST_UNREAD = 10_000
+# A guest is sent every step's update, and is dropped if it stops reading. The front end's backlog is
+# bounded by its own requests.
+_MAX_UNREAD_UPDATES = 10_000
 
 
-def engine_service(info: EngineInfo, loop: EngineCoreLoop) -> grpc.GenericRpcHandler:
+def engine_handler(loop: EngineCoreLoop) -> grpc.GenericRpcHandler:
+    """Returns the gRPC handler of all of an engine's methods."""
+
     def generate(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
         if (tracer := tracing.get_tracer("tgi_server")) is None:
-            return _follow(loop, commands, is_guest=False)
+            return _stream_updates(loop, commands, is_guest=False)
         spans = RequestSpans(tracer)
-        return spans.watch_updates(_follow(loop, spans.watch_commands(commands), is_guest=False))
+        return spans.watch_updates(_stream_updates(loop, spans.watch_commands(commands), is_guest=False))
 
     def join(commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Update]:
-        return _follow(loop, _then_cancel(commands), is_guest=True)
+        return _stream_updates(loop, _then_cancel(commands), is_guest=True)
 
-    calls = loop.engine.remote_calls()
+    service = EngineService(loop)
+    methods = {name: _unary_handler(service, name) for name in vars(rpc.EngineCalls) if name[0] != "_"}
+    for name, stream in ((rpc.GENERATE, generate), (rpc.JOIN, join)):
+        methods[name] = grpc.stream_stream_rpc_method_handler(stream, rpc.decode_command, rpc.encode)
+    if loop.engine.connector is not None:
+        methods[rpc.EXPORT_BLOCKS] = export_handler(loop.engine.connector, loop)
+    return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
 
-    def ask(call: Call, context: grpc.ServicerContext) -> Call:
+
+def _unary_handler(service: rpc.EngineCalls, name: str) -> grpc.RpcMethodHandler:
+    def answer(arguments: tuple[Any, ...], context: grpc.ServicerContext) -> bytes:
         try:
-            return Call(data=calls[call.name](call.data))
+            # It is encoded here, since gRPC takes a result of None for a failure.
+            return rpc.encode(getattr(service, name)(*arguments))
         except RequestError as error:
             return context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
-    methods = {
-        "Ask": grpc.unary_unary_rpc_method_handler(ask, wire.decoder(Call), wire.encode),
-        "Info": grpc.unary_unary_rpc_method_handler(lambda *_: info, response_serializer=wire.encode),
-        "Generate": grpc.stream_stream_rpc_method_handler(generate, wire.decoder(Command), wire.encode),
-        "Join": grpc.stream_stream_rpc_method_handler(join, wire.decoder(Command), wire.encode),
-    }
-    return grpc.method_handlers_generic_handler(wire.SERVICE, methods)
+    signature = rpc.signature(getattr(rpc.EngineCalls, name))
+    return grpc.unary_unary_rpc_method_handler(answer, signature.decode_arguments)
 
 
-def _follow(loop: EngineCoreLoop, commands: Iterator[Command], *, is_guest: bool) -> Iterator[Update]:
+def _stream_updates(loop: EngineCoreLoop, commands: Iterator[Command], *, is_guest: bool) -> Iterator[Update]:
     updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
 
     def listener(update: Update) -> None:
         updates.put(update)
-        if is_guest and updates.qsize() == _MOST_UNREAD:
+        if is_guest and updates.qsize() == _MAX_UNREAD_UPDATES:
             loop.detach(listener)
             updates.put(None)
 
@@ -74,6 +81,7 @@ def _follow(loop: EngineCoreLoop, commands: Iterator[Command], *, is_guest: bool
 
 
 def _then_cancel(commands: Iterator[Command]) -> Iterator[Command]:
+    """Passes a guest's commands on, and cancels its requests when it leaves."""
     submitted: list[int] = []
     with contextlib.suppress(grpc.RpcError):
         for command in commands:
@@ -89,7 +97,7 @@ class _SecretCheck(grpc.ServerInterceptor):  # type: ignore[misc]
         self._secret = secret
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        given = dict(details.invocation_metadata).get(wire.SECRET_METADATA_KEY, b"")
+        given = dict(details.invocation_metadata).get(rpc.SECRET_METADATA_KEY, b"")
         if hmac.compare_digest(given, self._secret):
             return continuation(details)
         # A streaming handler runs before any message is read, whatever kind the method is.
@@ -100,19 +108,15 @@ class _SecretCheck(grpc.ServerInterceptor):  # type: ignore[misc]
         )
 
 
-def start_service(
-    address: str, secret: bytes, info: EngineInfo, loop: EngineCoreLoop, config: Config
-) -> grpc.Server:
+def start_server(address: str, secret: bytes, loop: EngineCoreLoop, config: Config) -> grpc.Server:
     assert secret or address.startswith("unix:"), "only a socket in a private folder may go without a secret"
-    handovers = [plugin for plugin in loop.engine.plugins if isinstance(plugin, Handover)]
-    handlers = [
-        handover_service(each, loop, config.supervision.engine_stall_timeout, secret) for each in handovers
-    ]
+    if loop.engine.connector is not None:
+        start_loaders(loop.engine.connector, loop, config.supervision.engine_stall_timeout, secret)
     server = grpc.server(
         ThreadPoolExecutor(max_workers=32),
-        [engine_service(info, loop), *handlers],
+        [engine_handler(loop)],
         interceptors=[_SecretCheck(secret)] if secret else [],
-        options=wire.CHANNEL_OPTIONS,
+        options=rpc.CHANNEL_OPTIONS,
     )
     try:
         server.add_insecure_port(address)

@@ -1,4 +1,4 @@
-"""The engine's spans. They are made from its commands and updates, on the threads that carry those."""
+"""The engine's trace spans, which are made from its commands and updates on the RPC threads."""
 
 import threading
 import time
@@ -23,7 +23,7 @@ class _Progress:
 
 
 class RequestSpans:
-    """Of one stream: `generate` for each request, over `queue`, `prefill` and `decode`."""
+    """Gives each request of a stream a `generate` span, with `queue`, `prefill` and `decode` under it."""
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer = tracer

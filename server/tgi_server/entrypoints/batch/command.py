@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from tqdm import tqdm
 
 from tgi_server.config import environment
@@ -21,12 +20,15 @@ from tgi_server.config.config import Config, flag_name
 from tgi_server.entrypoints.batch.input_lines import other_fields, read_input, read_line
 from tgi_server.entrypoints.batch.journal import Journal, Origin, open_journal
 from tgi_server.entrypoints.batch.line_settings import read_line_settings
-from tgi_server.entrypoints.llm.session import Session, open_session
+from tgi_server.entrypoints.engines import for_each, open_async_llm
+from tgi_server.entrypoints.llm.params import new_generation
+from tgi_server.entrypoints.llm.results import complete
 from tgi_server.entrypoints.llm.settings import SERVER_ONLY
+from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS
 from tgi_server.frontend.data_files.record import Record
 from tgi_server.protocol.errors import ConfigError, GenerationError, RequestError, StartupError
-from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
+from tgi_server.protocol.rpc import EngineCalls
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +52,21 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--input", type=Path, required=True, metavar="FILE", help="JSON Lines, a JSON list, CSV or plain text"
     )
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a result on each line")
     parser.add_argument(
-        "--max-tokens", type=int, default=256, metavar="N", help="of an answer (default: 256)"
+        "--output", type=Path, required=True, metavar="FILE", help="JSON Lines file for the results"
     )
     parser.add_argument(
-        "--temperature", type=float, default=0.0, metavar="X", help="(default: 0, the likeliest)"
+        "--max-tokens", type=int, default=256, metavar="N", help="most tokens in an answer (default: 256)"
     )
     parser.add_argument(
-        "--seed", type=int, default=0, metavar="N", help="of the lines without one (default: 0)"
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="sampling temperature (default: 0, greedy)",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="seed for the lines without one (default: 0)"
     )
     add_flags(parser)
     parser.set_defaults(run=_run)
@@ -71,10 +79,8 @@ def _run(flags: argparse.Namespace) -> None:
     variables = {
         name: text for name, text in environment.variables().items() if name.lower() not in SERVER_ONLY
     }
-    config, defaults = (
-        configure(flags, variables),
-        {"max_tokens": flags.max_tokens, "temperature": flags.temperature},
-    )
+    config = configure(flags, variables)
+    defaults = {"max_tokens": flags.max_tokens, "temperature": flags.temperature}
     lines = read_input(flags.input)
     if flags.output.resolve() == flags.input.resolve():
         raise ConfigError("--output is the same file as --input: name another.")
@@ -91,13 +97,13 @@ def _run(flags: argparse.Namespace) -> None:
             journal, defaults, {n: (record, keys[n]) for n, record in lines.items() if n not in journal.done}
         )
         try:
-            if journal.done and batch.left and not journal.origins:
+            if journal.done and batch.remaining and not journal.origins:
                 logger.warning("The earlier answers do not state their model, so it cannot be checked.")
             # Even finished results are not passed off as this model's until it is known to be the same.
-            if batch.left or journal.origins:
-                logger.info("%d of %d lines are left to answer.", len(batch.left), len(lines))
+            if batch.remaining or journal.origins:
+                logger.info("%d of %d lines are left to answer.", len(batch.remaining), len(lines))
                 asyncio.run(batch.run(config))
-            journal.put_in_order()
+            journal.sort()
         except KeyboardInterrupt:
             logger.warning(
                 "Stopped after %d of %d lines. The same command goes on.", len(journal.done), len(lines)
@@ -116,48 +122,49 @@ def _run(flags: argparse.Namespace) -> None:
 
 
 class _Batch:
+    """Answers the lines that have no result yet, and writes each result to the journal."""
+
     def __init__(
-        self, journal: Journal, defaults: dict[str, Any], left: dict[int, tuple[Record, str]]
+        self, journal: Journal, defaults: dict[str, Any], remaining: dict[int, tuple[Record, str]]
     ) -> None:
-        self.left = left  # by line: its record, and its key
+        self.remaining = remaining  # by line: its record, and its key
         self._journal = journal
         self._defaults = defaults
-        self._passed_on: set[str] = set()
+        self._copied_fields: set[str] = set()
 
     async def run(self, config: Config) -> None:
         async def answer(line: int) -> None:
-            self._journal.add(line, await self._answer(session, *self.left[line]))
+            self._journal.add(line, await self._answer(llm, *self.remaining[line]))
             bar.update()
 
         done = len(self._journal.done)
-        async with open_session(self._pinned(config)) as session:
-            model = msgspec.json.decode(
-                await session.backend.ask(GET_MODEL_IDENTITY, b""), type=ModelIdentity
-            )
+        async with open_async_llm(self._pinned(config)) as llm:
+            model = await llm.replicas.call(EngineCalls.model_identity)
             settings = {name: value for name, value in config.shown().items() if name in _GENERATION_SETTINGS}
             self._journal.continue_with(Origin(model, settings))
-            with tqdm(initial=done, total=done + len(self.left), unit="prompt", disable=None) as bar:
-                await session.for_each(self.left, answer)
+            with tqdm(initial=done, total=done + len(self.remaining), unit="prompt", disable=None) as bar:
+                await for_each(llm, self.remaining, answer)
 
     def _pinned(self, config: Config) -> Config:
-        """A model from the Hub stays at the commit that gave the earlier answers, though its branch moves."""
+        """Pins a model from the Hub to the commit that gave the earlier answers, as its branch may move."""
         commit = next((origin.model.commit for origin in self._journal.origins), None)
         if commit is None:
             return config
         logger.info("Using commit %s of %s, as the earlier answers did.", commit, config.model.model_id)
         return config.with_settings(revision=commit)
 
-    async def _answer(self, session: Session, record: Record, key: str) -> dict[str, Any]:
+    async def _answer(self, llm: AsyncLLM, record: Record, key: str) -> dict[str, Any]:
         used = frozenset(PROMPT_FIELDS)
         try:
-            prompt, given, used = read_line(record)
-            settings = read_line_settings(given, self._defaults, session.backend.info.adapters)
-            prepared = await session.prepare(settings.apply_to(prompt), settings.params, int(key, 16))
+            prompt, line_fields, used = read_line(record)
+            settings = read_line_settings(line_fields, self._defaults, llm.adapters.names)
+            generation = new_generation(llm, settings.apply_to(prompt), settings.params, int(key, 16))
+            await generation.prepare()
         except GenerationError:  # the engine is gone, and would fail every line
             raise
         except (RequestError, ValueError) as error:
             return self._extra(record, used) | {"error": str(error)}
-        result = await session.complete(prepared)
+        result = await complete(generation, settings.params)
         for error_text in filter(None, (output.error for output in result.outputs)):
             return self._extra(record, used) | {"error": error_text}
         fields = dataclasses.asdict(
@@ -168,8 +175,8 @@ class _Batch:
 
     def _extra(self, record: Record, used: frozenset[str]) -> dict[str, Any]:
         others = other_fields(record, used)
-        if new := others.keys() - self._passed_on:
-            self._passed_on |= new
+        if new := others.keys() - self._copied_fields:
+            self._copied_fields |= new
             logger.info(
                 "These fields are no settings, and are copied to `extra`: %.200s.", ", ".join(sorted(new))
             )

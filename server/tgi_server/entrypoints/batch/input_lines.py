@@ -1,4 +1,4 @@
-"""The lines of a batch's input: each one's prompt, its settings, and the fields that are only copied."""
+"""Reads the lines of a batch's input: each one's prompt, its settings, and the fields that are copied."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def read_input(path: Path) -> dict[int, Record]:
 
 
 def read_line(record: Record) -> BatchLine:
-    fields = fields_of(_unwrapped(record.checked_value()))
+    fields = fields_of(_flatten(record.checked_value()))
     found = read_prompt(fields)
     settings = _settings(fields)
     if found.tools:
@@ -59,7 +59,9 @@ def read_line(record: Record) -> BatchLine:
             raise ValidationError(f'it has both "{_IDS}" and "{beside[0]}": remove or rename one')
         ids = decoded(fields[_IDS], _IDS)
         return BatchLine(
-            read_ids(list(map(_whole, ids)) if isinstance(ids, list) else ids), settings, frozenset({_IDS})
+            read_ids(list(map(_int_if_whole, ids)) if isinstance(ids, list) else ids),
+            settings,
+            frozenset({_IDS}),
         )
     if found.text:
         return BatchLine(found.text, settings, found.used)
@@ -69,11 +71,11 @@ def read_line(record: Record) -> BatchLine:
 
 def other_fields(record: Record, used: frozenset[str]) -> dict[str, Any]:
     """Returns the fields that are neither settings nor among those `used` for the prompt."""
-    given = _unwrapped(record.value, strict=False) if isinstance(record.value, dict) else {}
+    fields = _flatten(record.value, strict=False) if isinstance(record.value, dict) else {}
     known = used | SETTING_NAMES | {"enable_thinking"}
     others = {
         name: value
-        for name, value in given.items()
+        for name, value in fields.items()
         if field_name(name) not in known
         and not (is_empty(value) and field_name(name) in (*INPUT_FIELDS, _IDS))
     }
@@ -81,13 +83,13 @@ def other_fields(record: Record, used: frozenset[str]) -> dict[str, Any]:
     return json.loads(json.dumps(others), parse_constant=lambda _: None)
 
 
-def _unwrapped(value: Any, *, strict: bool = True) -> Any:
+def _flatten(value: Any, *, strict: bool = True) -> Any:
     if not isinstance(value, dict):
         return value
     flat: dict[str, Any] = {}
-    for name, given in value.items():
-        is_wrapper = field_name(name) in _WRAPPERS and isinstance(given, dict)
-        for key, each in _unwrapped(given, strict=strict).items() if is_wrapper else [(name, given)]:
+    for name, item in value.items():
+        is_wrapper = field_name(name) in _WRAPPERS and isinstance(item, dict)
+        for key, each in _flatten(item, strict=strict).items() if is_wrapper else [(name, item)]:
             if flat.get(key) is None:
                 flat[key] = each
             elif strict and each is not None and each != flat[key]:
@@ -96,15 +98,19 @@ def _unwrapped(value: Any, *, strict: bool = True) -> Any:
 
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
-    typed = {name: _typed(name, fields[name]) for name in fields if name in SETTING_NAMES or name == "model"}
+    typed = {
+        name: _parse_setting(name, fields[name])
+        for name in fields
+        if name in SETTING_NAMES or name == "model"
+    }
     typed["chat_template_kwargs"] = template_variables(fields) or None
     return {name: value for name, value in typed.items() if value is not None}
 
 
-def _typed(name: str, value: Any) -> Any:
-    """A table gives every value as text, and an export may write a whole number with a point."""
+def _parse_setting(name: str, value: Any) -> Any:
+    """Returns a setting in its own type: a CSV file has only text, and an export may write 5 as 5.0."""
     if not isinstance(value, str):
-        return _whole(value)
+        return _int_if_whole(value)
     if not value:
         return None
     text = value.strip()
@@ -115,10 +121,10 @@ def _typed(name: str, value: Any) -> Any:
     if text.lower() in ("true", "false"):
         text = text.lower()
     try:
-        return _whole(json.loads(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text))
+        return _int_if_whole(json.loads(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text))
     except (ValueError, RecursionError):
         return value  # if it is not meant as text, the setting's own check names it
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""A batch's results: a line each, added as they come, so that a stop loses none."""
+"""Writes a batch's results, a line each as they come, so that an interrupted run loses none."""
 
 import contextlib
 import fcntl
@@ -25,7 +25,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     """What an answer depends on besides its key. Most of it is known only once the model is loaded."""
 
     model: ModelIdentity
-    settings: dict[str, Any] = {}  # those of the launcher's that steer generation, unless at their defaults
+    settings: dict[str, Any] = {}  # the launcher's settings that affect generation, unless at their defaults
 
     def changes_since(self, earlier: "Origin") -> str | None:
         names = sorted(self.settings.keys() | earlier.settings.keys())
@@ -38,7 +38,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 
 
 class Journal:
-    """`keys` are by line of the input, and change with its text and with the command's settings."""
+    """The output file, with the results of earlier runs.
+
+    `keys` has a digest for each line of the input, of its text and of the command's settings.
+    """
 
     def __init__(self, path: Path, file: FileIO, keys: Mapping[int, str]) -> None:
         self.done: dict[int, bytes] = {}
@@ -49,10 +52,10 @@ class Journal:
         file.seek(0)
         *lines, torn = file.readall().split(b"\n")
         if not (torn.startswith(_START) or _START.startswith(torn)):
-            raise self._foreign("its last line is not a result")
+            raise self._cannot_resume("its last line is not a result")
         for number, line in enumerate(lines, 1):
             if line.strip():
-                self._take(number, line)
+                self._read_result(number, line)
         self._size = file.tell() - len(torn)
         file.truncate(self._size)
 
@@ -73,7 +76,7 @@ class Journal:
             self._append(text + b"\n")
         (self.failed if "error" in fields else self.done)[line] = text
 
-    def put_in_order(self) -> None:
+    def sort(self) -> None:
         records = self.done | self.failed
         content = b"".join(records[line] + b"\n" for line in sorted(records))
         with self._writing():
@@ -106,7 +109,7 @@ class Journal:
                 f"cannot be written ({error.strerror}). {fix} same command goes on."
             ) from None
 
-    def _take(self, number: int, text: bytes) -> None:
+    def _read_result(self, number: int, text: bytes) -> None:
         try:
             record = json.loads(text)
             if record["format_version"] > FORMAT_VERSION:
@@ -114,15 +117,17 @@ class Journal:
             line, key = int(record["line"]), record["key"]
             origin = msgspec.convert(record.get("origin"), Origin | None)
         except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
-            raise self._foreign(f"its line {number} is not a result") from None
+            raise self._cannot_resume(f"its line {number} is not a result") from None
         if "error" not in record:
             if self._keys.get(line) != key:
-                raise self._foreign(f"its answer to line {line} is for another prompt, model or setting")
+                raise self._cannot_resume(
+                    f"its answer to line {line} is for another prompt, model or setting"
+                )
             self.done[line] = text.strip()
             if origin is not None and origin not in self.origins:
                 self.origins.append(origin)
 
-    def _foreign(self, cause: str) -> ConfigError:
+    def _cannot_resume(self, cause: str) -> ConfigError:
         return ConfigError(f"--output {self._path} cannot be resumed, as {cause}: name a new file.")
 
 

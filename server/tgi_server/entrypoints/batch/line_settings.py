@@ -1,4 +1,4 @@
-"""The generation settings on a line of a `batch` file, under our names or OpenAI's, vLLM's or TGI's."""
+"""Reads the generation settings on a line of a `batch` file, under our names, OpenAI's, vLLM's or TGI's."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -11,13 +11,13 @@ from tgi_server.entrypoints.http.openai.conversation import template_variables
 from tgi_server.entrypoints.llm.params import SamplingParams
 from tgi_server.frontend.chat.prompt import Chat
 from tgi_server.frontend.request_fields import NEUTRAL_VALUES, refuse_unused_fields
-from tgi_server.frontend.structured_output.fields import StructuredOutputFields, requested_grammar
+from tgi_server.frontend.structured_output.formats import OpenAIFields, requested_grammar
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.adapters import names_adapter
 from tgi_server.protocol.errors import ValidationError
 
 _PARAMS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-_OTHER_NAMES = {
+_ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "top_logprobs": "logprobs",
@@ -26,7 +26,7 @@ _OTHER_NAMES = {
 }
 
 
-class _OtherFields(StructuredOutputFields, kw_only=True):
+class _OtherFields(OpenAIFields, frozen=True, kw_only=True):
     do_sample: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
@@ -35,7 +35,7 @@ class _OtherFields(StructuredOutputFields, kw_only=True):
     continue_final_message: bool | None = None
 
 
-_USED = _PARAMS | _OTHER_NAMES.keys() | set(_OtherFields.__struct_fields__)
+_USED = _PARAMS | _ALIASES.keys() | set(_OtherFields.__struct_fields__)
 # A line's other fields change nothing, and are copied to its result.
 SETTING_NAMES = _USED | NEUTRAL_VALUES.keys()
 
@@ -70,23 +70,23 @@ def read_line_settings(
     """Reads a line's fields, which have no nulls. `defaults` holds fields of `SamplingParams`."""
     refuse_unused_fields(fields, _USED)
     try:
-        others = msgspec.convert(fields, _OtherFields)
+        others = msgspec.convert({name: fields[name] for name in fields if name not in _PARAMS}, _OtherFields)
     except msgspec.ValidationError as error:
         raise ValidationError(str(error).replace("`$.", "`")) from None
-    given = {name: fields[name] for name in _PARAMS & fields.keys()}
+    params = {name: fields[name] for name in _PARAMS & fields.keys()}
     # OpenAI's chat says only whether, and gives the count in `top_logprobs`.
-    if isinstance(wanted := given.get("logprobs"), bool):
-        given["logprobs"] = fields.get("top_logprobs", 0) if wanted else None
-    for name, own_name in _OTHER_NAMES.items():
-        if name in fields and given.setdefault(own_name, fields[name]) not in (None, fields[name]):
-            raise ValidationError(f"`{name}` and `{own_name}` differ: keep one")
+    if isinstance(wanted := params.get("logprobs"), bool):
+        params["logprobs"] = fields.get("top_logprobs", 0) if wanted else None
+    for name, param_name in _ALIASES.items():
+        if name in fields and params.setdefault(param_name, fields[name]) not in (None, fields[name]):
+            raise ValidationError(f"`{name}` and `{param_name}` differ: keep one")
     if others.do_sample is not None:
-        given.setdefault("temperature", (defaults.get("temperature") or 1.0) if others.do_sample else 0.0)
+        params.setdefault("temperature", (defaults.get("temperature") or 1.0) if others.do_sample else 0.0)
     if (grammar := requested_grammar(others)) is not None:
-        if own_names := given.keys() & {"json_schema", "regex"}:
-            raise ValidationError(f"`{grammar.field}` and `{min(own_names)}` cannot both be set")
-        given["json_schema" if grammar.kind == "json" else "regex"] = grammar.source
+        if param_names := params.keys() & {"json_schema", "regex"}:
+            raise ValidationError(f"`{grammar.field}` and `{min(param_names)}` cannot both be set")
+        params["json_schema" if grammar.kind == "json" else "regex"] = grammar.source
     # As over HTTP, `model` chooses an adapter if it names one.
     if isinstance(model := fields.get("model"), str) and names_adapter(model, adapters):
-        given.setdefault("adapter_id", model)
-    return LineSettings(SamplingParams(**{**defaults, **given}), others)
+        params.setdefault("adapter_id", model)
+    return LineSettings(SamplingParams(**{**defaults, **params}), others)

@@ -1,4 +1,4 @@
-"""Who may call: the API keys, local clients where there is no key, and the origins of web pages."""
+"""Access control: API keys, the rule for local clients on a server without one, and CORS."""
 
 import base64
 import contextlib
@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from tgi_server.config.config import Config
-from tgi_server.entrypoints.http.headers import HEADER_NAMES
+from tgi_server.entrypoints.http.responses import HEADER_NAMES
 
 # A proxy on this host connects from loopback on behalf of any client. These headers give it away.
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
@@ -27,7 +27,7 @@ class UnauthorizedError(HTTPException):
 
 
 class ApiKeys:
-    """Keeps only digests, so that a comparison's time tells nothing, not even a key's length."""
+    """Checks API keys. It compares digests, so that the time it takes reveals not even a key's length."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
@@ -40,7 +40,7 @@ class ApiKeys:
             raise UnauthorizedError("wrong")
 
     def check_page(self, request: Request) -> None:
-        """A browser cannot open a page with a bearer token, so it asks for the key as a password.
+        """Also takes the key as a password, as a browser cannot open a page with a bearer token.
 
         No other route takes that: the browser goes on sending it, whichever site makes the call.
         """
@@ -54,8 +54,8 @@ class ApiKeys:
             )
 
     def _has(self, key: bytes) -> bool:
-        given = hashlib.sha256(key).digest()
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0
+        presented = hashlib.sha256(key).digest()
+        return sum(hmac.compare_digest(presented, digest) for digest in self._digests) > 0
 
 
 def _credentials(request: Request) -> tuple[bytes, bytes]:
@@ -93,7 +93,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _names_this_host(host_header: str, hostname: str) -> bool:
-    """With DNS rebinding, a foreign page reaches loopback as its own origin, and only Host shows that."""
+    """Guards against DNS rebinding, by which a foreign page reaches loopback and only Host shows it."""
     try:
         name = urlsplit(f"//{host_header}").hostname or ""
     except ValueError:
@@ -110,7 +110,7 @@ def _is_from_foreign_page(request: Request, allowed_origins: Sequence[str]) -> b
 
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
-    # Any header, as the clients for browsers add their own.
+    # Any header is allowed, as the clients for browsers add their own.
     return CORSMiddleware(
         app, origins or ("*",), ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=HEADER_NAMES
     )

@@ -15,7 +15,7 @@ from tgi_server.entrypoints.http.service import service_of
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
 
-_MOST_NAMES = 4096
+_MAX_NAMES = 4096
 
 
 class UnloadRequest(Struct):
@@ -30,10 +30,10 @@ async def load(request: Request) -> Response:
     service, folder = service_of(request), _adapter_dir(request)
     body = await read_json(request, LoadRequest)
     service.ready_model()
-    if len(service.adapters.names) >= _MOST_NAMES and body.lora_name not in service.adapters.names:
-        raise ValidationError(f"at most {_MOST_NAMES} adapters can be loaded: unload one")
+    if len(service.adapters.names) >= _MAX_NAMES and body.lora_name not in service.adapters.names:
+        raise ValidationError(f"at most {_MAX_NAMES} adapters can be loaded: unload one")
     try:
-        async with service.loading:  # or as many would be in memory as there are requests
+        async with service.adapter_lock:  # or as many would be in memory as there are requests
             files = await asyncio.to_thread(AdapterFiles.read, folder / body.lora_path, folder)
             await service.adapters.load(body.lora_name, files)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""The HTTP application: the table of routes, behind the key and CORS."""
+"""Builds the HTTP application from the table of routes, behind the API key and CORS."""
 
 import asyncio
 import functools
@@ -16,13 +16,11 @@ from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.docs import openapi, page
 from tgi_server.entrypoints.http.endpoint import Endpoint, Handler
 from tgi_server.entrypoints.http.endpoints import endpoints
-from tgi_server.entrypoints.http.event_stream import DIRECT_SEND
-from tgi_server.entrypoints.http.failures import FAILURES, on_failure, use_openai_errors
+from tgi_server.entrypoints.http.error_responses import FAILURES, on_failure, use_openai_errors
 from tgi_server.entrypoints.http.hosting import kserve
+from tgi_server.entrypoints.http.responses import DIRECT_SEND
 from tgi_server.entrypoints.http.service import Service
 
-# The group of routes that read or change what the server stores: files, jobs and adapters.
-_MANAGEMENT_GROUP = "Adapters"
 _SERVED_WHILE_DRAINING = (status_routes.live, status_routes.metrics, kserve.live)
 
 _Guard = Callable[[Request], None]
@@ -37,7 +35,7 @@ class _App(Starlette):
             await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Starlette answers a crash outside all middleware, and a page could not read that reply."""
+        """Puts CORS outermost: Starlette answers a crash outside all middleware, and a page must read it."""
         return with_cors(super().build_middleware_stack(), self.origins)
 
 
@@ -53,7 +51,7 @@ def create_app(service: Service) -> Starlette:
     def guard_of(endpoint: Endpoint) -> _Guard | None:
         if keys is not None:
             return None if endpoint.is_open else keys.check
-        if endpoint in groups[_MANAGEMENT_GROUP]:
+        if endpoint.is_management:
             return functools.partial(require_local_client, config=config)
         return None
 
@@ -78,7 +76,7 @@ def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
         try:
             return await endpoint.handler(request)
         except asyncio.CancelledError:
-            service.check_not_ended()  # uvicorn cancels what outlasts the drain, and would answer 500
+            service.llm.check_running()  # uvicorn cancels what outlasts the drain, and would answer 500
             raise
 
     return Route(endpoint.path, handle, methods=[endpoint.method])

@@ -1,10 +1,11 @@
-"""JSON in and JSON out."""
+"""Reads JSON bodies within the server's limits, and writes JSON replies."""
 
 import codecs
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -12,18 +13,61 @@ from starlette.responses import Response
 
 from tgi_server.entrypoints.http.errors import BodyError
 from tgi_server.entrypoints.http.service import service_of
+from tgi_server.entrypoints.http.tgi.schema import Parameters
 from tgi_server.frontend.admission import Budget
+from tgi_server.frontend.request_fields import NEUTRAL_VALUES, refuse_unused_fields, unused_field
+from tgi_server.protocol.errors import ValidationError
 
 BodyT = TypeVar("BodyT")
+StructT = TypeVar("StructT", bound=msgspec.Struct)
 
 JSON = "application/json"
 # Twice what a JSON schema may have, and far below what would exhaust the stack of anything that reads it.
 MAX_DEPTH = 128
 
-# These are not counted, so that large uploads which never end cannot shut them out.
+# Smaller bodies are not counted, so that large uploads which never end cannot shut them out.
 _SMALL_BODY_BYTES = 2**16
+_NULL = msgspec.Raw(b"null")
 _STEP_OF_BRACKET = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # 1 and -1
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'[{]}"')
+
+
+class GenerationBody:
+    """The body of a request for generation, in which a field that the route would ignore is refused.
+
+    It is decoded once. One more pass, which builds no values, finds the names of its fields.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        _check_depth(data)
+        self._data = data
+
+    @cached_property
+    def fields(self) -> dict[str, msgspec.Raw]:
+        return _decode(self._data, dict[str, msgspec.Raw])
+
+    def prompt_key(self, keys: Sequence[str]) -> str:
+        """Returns the first of `keys` that is set. Trying each schema in turn would hide the real mistake."""
+        for key in keys:
+            if self.fields.get(key, _NULL) != _NULL:
+                return key
+        raise BodyError(422, f"Input validation error: one of `{'`, `'.join(keys)}` is required")
+
+    def parse(self, schema: type[StructT]) -> StructT:
+        body, used = _decode(self._data, schema), schema.__struct_fields__
+        unused = _decode_unused(self.fields, used)
+        if "parameters" in used:
+            parameters = _decode(self.fields.get("parameters", _NULL), dict[str, msgspec.Raw] | None) or {}
+            names = Parameters.__struct_fields__
+            refuse_unused_fields(_decode_unused(parameters, names), names)
+            if (name := unused_field(unused, used)) in names:
+                raise ValidationError(f"`{name}` must be inside `parameters`")
+        refuse_unused_fields(unused, used)
+        return body
+
+
+async def read_generation_body(request: Request, schema: type[StructT]) -> StructT:
+    return GenerationBody(await read_body(request)).parse(schema)
 
 
 async def read_json(request: Request, schema: type[BodyT]) -> BodyT:
@@ -41,8 +85,19 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_json(data: bytes, schema: type[BodyT]) -> BodyT:
-    if _is_too_deep(data):
-        raise BodyError(400, f"The request body must nest at most {MAX_DEPTH} levels of lists and objects")
+    _check_depth(data)
+    return _decode(data, schema)
+
+
+def _decode_unused(fields: Mapping[str, msgspec.Raw], used: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: _decode(value, Any)
+        for name, value in fields.items()
+        if name in NEUTRAL_VALUES and name not in used
+    }
+
+
+def _decode(data: bytes | msgspec.Raw, schema: Any) -> Any:
     try:
         return msgspec.json.decode(data, type=schema)
     except msgspec.ValidationError as error:
@@ -55,14 +110,15 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
     return Response(msgspec.json.encode(body), status, headers, JSON)
 
 
-def _is_too_deep(data: bytes) -> bool:
-    """On the bytes, so that it covers the fields that a schema ignores. Each pass is linear, and in C."""
+def _check_depth(data: bytes) -> None:
+    """Works on the bytes, so that it covers fields that a schema ignores. Each pass is linear, and in C."""
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        return False
+        return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(_STEP_OF_BRACKET, _PLAIN_BYTES).replace(b'""', b"")
     outside_strings = b"".join(marks.split(b'"')[::2])
-    return MAX_DEPTH + 1 in accumulate(array("b", outside_strings))
+    if MAX_DEPTH + 1 in accumulate(array("b", outside_strings)):
+        raise BodyError(400, f"The request body must nest at most {MAX_DEPTH} levels of lists and objects")
 
 
 async def _read_bytes(request: Request, limit: int, uploads: Budget) -> bytes:
@@ -80,5 +136,5 @@ async def _read_bytes(request: Request, limit: int, uploads: Budget) -> bytes:
                 uploads.take(len(data) - taken)
                 taken = len(data)
     finally:
-        uploads.give_back(taken)
+        uploads.release(taken)
     return bytes(data)

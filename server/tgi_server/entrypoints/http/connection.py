@@ -1,4 +1,4 @@
-"""The bounds on one HTTP connection. uvicorn has none on a request's head, and none on time."""
+"""Limits each HTTP connection. uvicorn has no limit on the size of a request's head, and none on time."""
 
 import asyncio
 import math
@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tgi_server.entrypoints.http.errors import ErrorBody
 
 MAX_HEAD_BYTES = 2**16
-# Clients whose unread bytes wait in this process, beyond what the kernel holds for them.
+# At most this many clients may have unread bytes in this process, beyond what the kernel holds for them.
 MAX_BACKLOGS = 1024
 _SWEEP_SECONDS = 0.5
 
@@ -22,6 +22,8 @@ class _HeadTooLargeError(Exception):
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's protocol, with those limits. It uses uvicorn's internals, so that has an upper bound."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.backlog_since = math.inf
@@ -71,6 +73,7 @@ class Connection(HttpToolsProtocol):
             self._refuse(400, "The request is not valid HTTP")
 
     def check(self, now: float, timeout: float) -> None:
+        """Ends the connection if its client has been too slow to send or to read."""
         backlog = self.transport.get_write_buffer_size()
         if not backlog:
             self.backlog_since = self._backlog_shrank_at = math.inf
@@ -105,7 +108,7 @@ class Connection(HttpToolsProtocol):
 
 
 async def sweep(groups: Iterable[set[Any]], timeout: float) -> None:
-    """One timer for all connections, where one each would cost time for every token."""
+    """Checks all connections on one timer, as a timer for each would cost time for every token."""
     loop = asyncio.get_running_loop()
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)

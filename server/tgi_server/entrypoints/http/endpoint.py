@@ -1,4 +1,4 @@
-"""What is known of a route: enough to serve it, to guard it and to document it."""
+"""Declares a route, with all that is needed to serve it, to guard it and to document it."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
@@ -11,7 +11,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Endpoint(Struct, frozen=True):
-    """Where types are listed, a value fits at least one of them."""
+    """One route. Where types are listed, a value fits at least one of them."""
 
     method: Literal["GET", "POST", "DELETE"]
     path: str
@@ -24,3 +24,4 @@ class Endpoint(Struct, frozen=True):
     statuses: tuple[int, ...] = ()  # of failures, other than those of any body or key
     error_forms: tuple[Literal["tgi", "openai"], ...] = ("tgi",)  # the first holds until the body is read
     is_open: bool = False  # needs no key: for probes and metrics alone
+    is_management: bool = False  # reads or changes files, jobs or adapters; without a key it is local only

@@ -151,6 +151,7 @@ _ADAPTERS = tuple(
         bodies=(body,),
         replies=(model_routes.ModelInfo,),
         statuses=(403, 404, 503),
+        is_management=True,
         error_forms=("openai",),
     )
     for verb, handler, body, summary in (
@@ -198,7 +199,7 @@ _MONITORING = (
 
 
 def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
-    """By the title of their group."""
+    """Returns the routes, by the title of their group in the OpenAPI document."""
     return {
         "TGI": _TGI,
         "OpenAI": _OPENAI,

@@ -1,4 +1,4 @@
-"""How a failure looks over HTTP: a status, and TGI's JSON body."""
+"""Maps each kind of failure to an HTTP status and TGI's JSON body."""
 
 from msgspec import Struct
 

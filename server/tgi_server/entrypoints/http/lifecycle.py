@@ -1,4 +1,4 @@
-"""The router from start to exit: serve HTTP at once, reach the engine, and drain on SIGTERM."""
+"""Runs the HTTP server's process: it listens at once, connects to the engines, and drains on SIGTERM."""
 
 import asyncio
 import contextlib
@@ -16,14 +16,15 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from tgi_server.config import tracing
+from tgi_server.config import environment, tracing
 from tgi_server.entrypoints.http import status_routes
 from tgi_server.entrypoints.http.app import create_app
 from tgi_server.entrypoints.http.connection import Connection, sweep
 from tgi_server.entrypoints.http.service import Service
+from tgi_server.entrypoints.http.tracing import with_tracing
 from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, ChildArguments
-from tgi_server.frontend.tracing import with_tracing
-from tgi_server.protocol.errors import StartupError
+from tgi_server.frontend.async_llm import AsyncLLM
+from tgi_server.protocol.errors import StartupError, UnavailableError
 from tgi_server.protocol.heartbeat import open_page
 from tgi_server.utils.heap import return_free_memory
 
@@ -32,8 +33,9 @@ _KEEP_ALIVE_SECONDS = 620
 # After the drain, only the last bytes of finished replies are left to send.
 _LAST_WRITES_SECONDS = 1
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
-_TIDY_SECONDS = 10
-_CROWD, _TURNS_IN_A_CROWD = 64, 30
+_GC_SECONDS = 10
+_BUSY_REQUESTS = 64
+_BUSY_GC_SECONDS = 300
 
 
 class _HttpServer(uvicorn.Server):
@@ -51,7 +53,7 @@ def serve(child_arguments: ChildArguments) -> None:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     # While a thread works on a large prompt, the loop would wait 5 ms after each of its system calls.
     sys.setswitchinterval(0.0005)
-    # The usual limit of 1,024 would let a crowd of idle connections shut the probes out.
+    # The usual limit of 1,024 would let many idle connections shut the probes out.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     uvloop.run(_serve(child_arguments))
@@ -60,10 +62,12 @@ def serve(child_arguments: ChildArguments) -> None:
 
 async def _serve(child_arguments: ChildArguments) -> None:
     terminated = asyncio.Event()
-    service = Service(child_arguments.config, list(map(open_page, child_arguments.heartbeat_fds)))
+    heartbeats = list(map(open_page, child_arguments.heartbeat_fds))
+    scratch_dir = environment.variables().get(environment.SCRATCH_NAME)
+    service = Service(llm := AsyncLLM(child_arguments.config, heartbeats, scratch_dir=scratch_dir))
 
     def abandon() -> None:
-        service.end("the engine has stopped")
+        llm.shut_down(UnavailableError("the engine has stopped"))
         terminated.set()
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
@@ -76,14 +80,15 @@ async def _serve(child_arguments: ChildArguments) -> None:
         for descriptors, server in servers.items()
     }
     connections = [server.server_state.connections for server in servers.values()]
-    chores = {
+    background = {
+        asyncio.create_task(llm.replicas.run()),
         asyncio.create_task(service.run()),
-        asyncio.create_task(_keep_tidy(service)),
+        asyncio.create_task(_collect_garbage(service)),
         asyncio.create_task(sweep(connections, child_arguments.config.server.client_timeout)),
     }
     termination = asyncio.create_task(terminated.wait())
 
-    done, _ = await asyncio.wait({*http, *chores, termination}, return_when=asyncio.FIRST_COMPLETED)
+    done, _ = await asyncio.wait({*http, *background, termination}, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()  # a fault in one of them ends the process
 
@@ -91,17 +96,17 @@ async def _serve(child_arguments: ChildArguments) -> None:
     for server in servers.values():
         server.should_exit = True
     await asyncio.gather(*http)
-    for task in chores:
+    for task in background:
         task.cancel()
-    await asyncio.wait(chores)
+    await asyncio.wait(background)
 
 
-async def _keep_tidy(service: Service) -> None:
-    """Errors leave cycles, which would pile up for hours between the full collections."""
-    for turn in itertools.count(1):
-        await asyncio.sleep(_TIDY_SECONDS)
-        # It looks at every token of every open answer, which a crowd would notice.
-        if service.slots.taken < _CROWD or not turn % _TURNS_IN_A_CROWD:
+async def _collect_garbage(service: Service) -> None:
+    """Collects the cycles that errors leave, which would otherwise pile up for hours."""
+    for seconds in itertools.count(_GC_SECONDS, _GC_SECONDS):
+        await asyncio.sleep(_GC_SECONDS)
+        # A collection visits every token of every open answer, which would stall a busy server.
+        if service.slots.taken < _BUSY_REQUESTS or not seconds % _BUSY_GC_SECONDS:
             gc.collect()
             return_free_memory()
 

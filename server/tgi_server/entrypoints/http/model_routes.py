@@ -1,12 +1,11 @@
-"""What the model is called, and the prompt that it would get: /v1/models and /chat_tokenize."""
+"""GET /v1/models, and POST /chat_tokenize, which shows the prompt that a chat becomes."""
 
 from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response
-from tgi_server.entrypoints.http.generation_bodies import read_generation_body
+from tgi_server.entrypoints.http.bodies import json_response, read_generation_body
 from tgi_server.entrypoints.http.openai import chat
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
 from tgi_server.entrypoints.http.service import service_of

@@ -1,27 +1,25 @@
-"""What all routes share: the engine, the tokenizer, readiness and the bounds on work."""
+"""The HTTP server's state on top of its `AsyncLLM`: readiness, draining and the limits on requests."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
-from tgi_server.config.config import Config
 from tgi_server.entrypoints.http.fine_tuning.jobs import Jobs
 from tgi_server.entrypoints.http.fine_tuning.store import Store
-from tgi_server.frontend.adapters import Adapters
-from tgi_server.frontend.admission import Budget, Workers
+from tgi_server.entrypoints.http.tracing import current_traceparent
+from tgi_server.frontend.admission import Budget
+from tgi_server.frontend.async_llm import AsyncLLM, Generation, RequestContext
 from tgi_server.frontend.image_fetcher import image_budget
-from tgi_server.frontend.metrics import Metrics, RouterState
-from tgi_server.frontend.routing.dispatch import Dispatcher
+from tgi_server.frontend.metrics import RouterState
+from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
-from tgi_server.frontend.routing.replica_pool import Model, ReplicaPool
-from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS
-from tgi_server.protocol.errors import RESTARTING, GenerationError, UnavailableError, ValidationError
-from tgi_server.protocol.heartbeat import Heartbeat
+from tgi_server.frontend.routing.replica_pool import Model
+from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt
+from tgi_server.protocol.errors import RESTARTING, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -31,27 +29,24 @@ _STARTING = "the model is loading or warming up; try again when /ready answers 2
 _STALLED = "the engine has stalled"
 _DRAINING = "the server is shutting down"
 _POLL_SECONDS = 0.05
-_TIDY_SECONDS = 1
+_FREE_ADAPTERS_SECONDS = 1
 
 
 class Service:
-    def __init__(self, config: Config, heartbeats: Sequence[Heartbeat]) -> None:
-        self.config = config
-        self.dispatcher = Dispatcher()
-        self.request_ids = itertools.count(1)
-        self.workers = Workers(config.server.validation_workers)
-        self.slots = Budget(config.server.max_concurrent_requests, "requests")
-        self.uploads = Budget(
-            config.server.max_concurrent_requests * config.server.payload_limit, "bytes of bodies"
-        )
-        self.image_bytes = Budget(image_budget(config), "bytes of images")
-        # An engine decodes one image at a time. More calls would only hold copies of files, and its threads.
-        self._image_reads = asyncio.Semaphore(2 * len(heartbeats))
-        self.metrics = Metrics(self._state, len(heartbeats))
-        self._tokenizations = Budget(config.server.max_concurrent_requests, "texts to tokenize")
-        self.adapters = Adapters(config)
-        self.loading = asyncio.Lock()  # of an adapter
-        self._replica_pool = ReplicaPool(config, heartbeats, self.dispatcher, self.metrics, self.adapters)
+    """What all routes share. It answers 503 until `run` has seen the replicas start."""
+
+    def __init__(self, llm: AsyncLLM) -> None:
+        self.llm = llm
+        self.config = config = llm.config
+        self.metrics = llm.metrics
+        self.metrics.router_state = self._state
+        self.adapters = llm.adapters
+        self.adapter_lock = asyncio.Lock()
+        max_requests = config.server.max_concurrent_requests
+        self.slots = Budget(max_requests, "requests")
+        self.uploads = Budget(max_requests * config.server.payload_limit, "bytes of bodies")
+        self._image_bytes = Budget(image_budget(config), "bytes of images")
+        self._tokenizations = Budget(max_requests, "texts to tokenize")
         self.jobs: Jobs | None = None
         if config.training.fine_tuning and config.lora.adapter_dir is not None:
             store = Store(config.lora.adapter_dir, config.model.model_id)
@@ -59,14 +54,30 @@ class Service:
         self._has_started = False
         self._draining = False
         self._open_requests = 0
-        self._ending: str | None = None
 
-    async def ask_engine(self, name: str, data: bytes) -> bytes:
-        async with self._image_reads:
-            return await self._replica_pool.ask(name, data)
+    def generate(
+        self, request: Request, prompts: Sequence[Prompt], options: Options, dialect: Dialect
+    ) -> Generation:
+        """Returns a generation under the server's limits, which ends if its client disconnects."""
+
+        async def watch_client() -> Exception:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            return ClientDisconnect()
+
+        self.ready_model()
+        context = RequestContext(
+            slots=self.slots,
+            image_bytes=self._image_bytes,
+            timeout=self.config.server.request_timeout,
+            body_bytes=request.state.body_bytes,
+            traceparent=current_traceparent.get(),
+            watch_client=watch_client,
+        )
+        return self.llm.generate(prompts, options, dialect, context)
 
     def check_live(self) -> None:
-        if self._replica_pool.is_stalled:
+        if self.llm.replicas.is_stalled:
             raise UnavailableError(_STALLED)
 
     def check_not_draining(self) -> None:
@@ -85,32 +96,19 @@ class Service:
             self._open_requests -= count
 
     def ready_model(self) -> Model:
-        """Tests that the engine is ready, for the probes and for new work."""
+        """Returns the model, or refuses a probe or a new request while no engine is ready."""
         self.check_live()
-        if (obstacle := self._obstacle()) or self._replica_pool.model is None:
-            raise UnavailableError(obstacle)
-        return self._replica_pool.model
-
-    def check_not_ended(self) -> None:
-        """For work that is already admitted, which outlasts a restart and which a drain lets finish."""
-        if self._ending is not None:
-            raise UnavailableError(self._ending)
-
-    def take_slots(self, count: int) -> None:
-        if count > self.slots.limit:  # trying again would never help
-            raise ValidationError(
-                f"the prompts times `n` or `best_of` must be at most {self.slots.limit} "
-                f"(--max-concurrent-requests). Given: {count}"
-            )
-        self.slots.take(count)
+        if reason := self._unready_reason():
+            raise UnavailableError(reason)
+        return self.llm.model
 
     async def tokenize(self, request: Request, work: Callable[[], ResultT]) -> ResultT:
-        """For the routes that take no slot."""
+        """Runs the work in the tokenizer pool, for the routes that generate nothing and so take no slot."""
         self._tokenizations.take(1)
         try:
-            return await self.workers.run(request.state.body_bytes, work)
+            return await self.llm.tokenizer_pool.run(request.state.body_bytes, work)
         finally:
-            self._tokenizations.give_back(1)
+            self._tokenizations.release(1)
 
     async def run(self) -> None:
         if self.config.sampling.text_generation_server_ignore_eos_token:
@@ -121,31 +119,28 @@ class Service:
             )
         if self.config.lora.adapter_dir is not None and not self.config.server.api_key:
             logger.info("Without --api-key, only local clients may manage files, jobs and adapters.")
-        await asyncio.gather(self._replica_pool.run(), self._open(), self._tidy_adapters())
+        await asyncio.gather(self._start_serving(), self._free_unused_adapters())
 
     async def drain(self) -> None:
+        """Refuses new requests, and gives the open ones --graceful-termination-timeout to finish."""
         self._draining = True
         seconds, loop = self.config.supervision.graceful_termination_timeout, asyncio.get_running_loop()
         deadline = loop.time() + seconds
-        if self._open_requests and self._ending is None:
+        if self._open_requests and not self.llm.is_shut_down.is_set():
             logger.info("Waiting up to %d s for %d running requests.", seconds, self._open_requests)
-        while self._open_requests and self._ending is None:
+        while self._open_requests and not self.llm.is_shut_down.is_set():
             if loop.time() >= deadline:
-                logger.warning("Ending %d requests that did not finish in time.", self._open_requests)
-                self.end(_DRAINING)
+                logger.warning("FinishReason %d requests that did not finish in time.", self._open_requests)
+                self.llm.shut_down(UnavailableError(_DRAINING))
             await asyncio.sleep(_POLL_SECONDS)
 
-    def end(self, reason: str) -> None:
-        self._ending = reason
-        self.dispatcher.fail_all(GenerationError(reason))
-
-    async def _tidy_adapters(self) -> None:
+    async def _free_unused_adapters(self) -> None:
         while self.config.lora.adapter_dir is not None:
-            await asyncio.sleep(_TIDY_SECONDS)
-            await self.adapters.tidy()
+            await asyncio.sleep(_FREE_ADAPTERS_SECONDS)
+            await self.adapters.free_unused()
 
-    async def _open(self) -> None:
-        await self._replica_pool.started.wait()
+    async def _start_serving(self) -> None:
+        await self.llm.replicas.started.wait()
         if self.jobs is not None:
             await self.jobs.open()
         self._has_started = True
@@ -158,18 +153,18 @@ class Service:
             await self.jobs.run()
 
     def _training_engine(self) -> EngineClient | None:
-        """No job starts beside a suspect's trial, or a crash of its own would convict that request."""
-        return None if self.dispatcher.holds_trial else self._replica_pool.first_engine()
+        """Returns no engine while a request is retried alone, as a job's crash would be blamed on it."""
+        return None if self.llm.dispatcher.is_isolating else self.llm.replicas.first_engine()
 
-    def _obstacle(self) -> str | None:
+    def _unready_reason(self) -> str | None:
         if not self._has_started:
             return _STARTING
-        return None if self._replica_pool.serving else RESTARTING
+        return None if self.llm.replicas.serving else RESTARTING
 
     def _state(self) -> RouterState:
-        writers = sum(replica.role != "prefill" for replica in self._replica_pool.serving)
-        is_ready = not (self._draining or self._obstacle())
-        return RouterState(is_ready, self.slots.taken, self.slots.limit, self.dispatcher.held, writers)
+        decoders = sum(replica.role != "prefill" for replica in self.llm.replicas.serving)
+        is_ready = not (self._draining or self._unready_reason())
+        return RouterState(is_ready, self.slots.taken, self.slots.limit, self.llm.dispatcher.held, decoders)
 
 
 def service_of(request: Request) -> Service:

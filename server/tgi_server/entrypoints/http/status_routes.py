@@ -1,4 +1,4 @@
-"""Probes, /info and /metrics. None of them waits for the engine."""
+"""Serves the health probes, /info and /metrics. None of them waits for the engine."""
 
 from msgspec import Struct
 from starlette.requests import Request

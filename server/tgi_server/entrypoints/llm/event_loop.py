@@ -14,7 +14,9 @@ ResultT = TypeVar("ResultT")
 CLOSED = "this LLM is closed"
 
 
-class Host:
+class EventLoopThread:
+    """Runs coroutines for any thread, and cancels them when it is closed."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stack = contextlib.AsyncExitStack()
@@ -24,7 +26,7 @@ class Host:
         self._thread.start()
 
     def enter(self, context: contextlib.AbstractAsyncContextManager[ResultT]) -> ResultT:
-        """Until `close`."""
+        """Enters the context on the loop, and leaves it in `close`."""
         try:
             return self.wait(self._stack.enter_async_context(context))
         except BaseException:
@@ -40,7 +42,7 @@ class Host:
         return call
 
     def wait(self, work: Coroutine[Any, Any, ResultT]) -> ResultT:
-        """Ctrl-C cancels the work, and leaves all else as it was."""
+        """Runs the work and returns its result. Ctrl-C cancels that work, and nothing else."""
         call = self.start(work)
         try:
             return call.result()

@@ -1,4 +1,4 @@
-"""`LLM`."""
+"""`LLM`, the blocking interface to an `AsyncLLM` that runs on a thread of its own."""
 
 import asyncio
 import contextlib
@@ -15,19 +15,19 @@ from tqdm.auto import tqdm
 
 from tgi_server.config.config import Config
 from tgi_server.entrypoints import export
-from tgi_server.entrypoints.llm.event_loop import CLOSED, Host
-from tgi_server.entrypoints.llm.params import SamplingParams, copies_of
+from tgi_server.entrypoints.engines import for_each, open_async_llm
+from tgi_server.entrypoints.llm.event_loop import CLOSED, EventLoopThread
+from tgi_server.entrypoints.llm.params import SamplingParams, new_generation
 from tgi_server.entrypoints.llm.prompts import listed_chats, listed_prompts, read_chat, read_prompt
 from tgi_server.entrypoints.llm.question_answering import Questions, answers_questions
-from tgi_server.entrypoints.llm.results import RequestOutput
-from tgi_server.entrypoints.llm.session import Prepared, Session, open_session
+from tgi_server.entrypoints.llm.results import RequestOutput, complete
 from tgi_server.entrypoints.llm.settings import read_arguments
+from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.chat.prompt import Chat
 from tgi_server.frontend.validation import Prompt
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.protocol.errors import (
     ConfigError,
-    GenerationError,
     RequestError,
     UnavailableError,
     ValidationError,
@@ -38,17 +38,18 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model, ready to answer. `settings` are the launcher's flags, with underscores: see docs/library.md.
+    """Runs a model from a Python program, with continuous batching and without a server.
 
+    `settings` are the launcher's flags, with underscores: see docs/library.md.
     `seed` makes the answers of a program the same in each run. Any thread may call any method.
     """
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any) -> None:
         self._config = config = read_arguments(model, settings)
         self._seeds = random.Random(seed)
-        self._host = Host()
-        self._close = weakref.finalize(self, self._host.close)
-        self._worker: Session | Questions | None = self._host.enter(_open(config))
+        self._thread = EventLoopThread()
+        self._close = weakref.finalize(self, self._thread.close)
+        self._backend: AsyncLLM | Questions | None = self._thread.enter(_open(config))
 
     @classmethod
     def from_artifacts(cls, folder: str | os.PathLike[str], **settings: Any) -> "LLM":
@@ -59,7 +60,7 @@ class LLM:
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """For one prompt or several, each as text or token ids. The results are in their order."""
+        """Answers one prompt or several, each as text or token ids, and returns the results in that order."""
         return self._run(listed_prompts(prompts), read_prompt, sampling_params, use_tqdm)
 
     def chat(
@@ -72,11 +73,11 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
     ) -> list[RequestOutput]:
-        """For one conversation or several, through the model's chat template."""
+        """Answers one conversation or several, through the model's chat template."""
 
-        def read(given: Any) -> Chat:
+        def read(conversation: Any) -> Chat:
             return replace(
-                read_chat(given),
+                read_chat(conversation),
                 variables=chat_template_kwargs or {},
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -87,55 +88,58 @@ class LLM:
     async def stream_generate(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncIterator[str]:
-        """The text of one answer, to a prompt or a conversation, as it comes. Leaving early cancels it."""
-        session, [params] = self._session(), _listed_params(sampling_params, 1)
-        if copies_of(params) > 1 or params.use_beam_search:
+        """Yields the text of one answer to a prompt or a conversation. Leaving early cancels it."""
+        llm, [params] = self._async_llm(), _listed_params(sampling_params, 1)
+        if (params.best_of or params.n) > 1 or params.use_beam_search:
             raise ValidationError("a stream is one answer: leave out `n`, `best_of` and `use_beam_search`")
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        read, seed = (read_chat if is_chat else read_prompt)(prompt), self._seeds.getrandbits(64)
-        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        prompt, seed = (read_chat if is_chat else read_prompt)(prompt), self._seeds.getrandbits(64)
+        texts: asyncio.Queue[str | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def pass_on(piece: str | None) -> None:
+        def put(text: str | None) -> None:
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+                loop.call_soon_threadsafe(texts.put_nowait, text)
 
-        async def run() -> RequestOutput:
-            return await session.complete(await session.prepare(read, params, seed), pass_on)
+        async def run() -> None:
+            async for _, delta in (generation := new_generation(llm, prompt, params, seed)):
+                if delta.released:
+                    put(delta.released)
+            if (error := generation.choices[0].error) is not None:
+                raise error
 
-        call = self._host.start(run())
-        call.add_done_callback(lambda _: pass_on(None))
+        call = self._thread.start(run())
+        call.add_done_callback(lambda _: put(None))
         try:
-            while (piece := await pieces.get()) is not None:
-                yield piece
+            while (text := await texts.get()) is not None:
+                yield text
             if call.cancelled():
                 raise UnavailableError(CLOSED)
-            if error := call.result().outputs[0].error:
-                raise GenerationError(error)
+            call.result()
         finally:
             call.cancel()
 
     def answer(
         self, questions: str | Sequence[str], contexts: str | Sequence[str], *, max_answer_tokens: int = 15
     ) -> list[Span]:
-        """With a question-answering encoder: for each question, the likeliest span of its context."""
-        if not isinstance(worker := self._open_worker(), Questions):
+        """Returns the likeliest span of each question's context. It needs a question-answering encoder."""
+        if not isinstance(backend := self._open_backend(), Questions):
             raise ValidationError("`answer` needs a question-answering encoder; this model generates text")
-        return self._host.wait(worker.answer(questions, contexts, max_answer_tokens))
+        return self._thread.wait(backend.answer(questions, contexts, max_answer_tokens))
 
     def export(self, folder: str | os.PathLike[str], *, workers: int | None = None) -> Path:
         """Writes an artifact, which starts without the Hub and without compiling."""
-        return self._host.wait(export.export(self._config, Path(folder), workers, self._session()))
+        return self._thread.wait(export.export(self._config, Path(folder), workers, self._async_llm()))
 
     @property
     def plan(self) -> dict[str, Any]:
-        """As `text-generation-server plan --json` prints it."""
-        return self._host.wait(self._session().plan())
+        """The buckets and the memory plan, as `text-generation-server plan --json` prints them."""
+        return self._thread.wait(self._async_llm().plan())
 
     def close(self) -> None:
-        """Ends what is running, and frees the model. It is also done at exit."""
+        """Cancels what is running, and frees the model. This also happens at exit."""
         self._close()
-        self._worker = None
+        self._backend = None
         gc.collect()
 
     def __enter__(self) -> "LLM":
@@ -144,52 +148,52 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_worker(self) -> Session | Questions:
-        if self._worker is None:
+    def _open_backend(self) -> AsyncLLM | Questions:
+        if self._backend is None:
             raise UnavailableError(CLOSED)
-        return self._worker
+        return self._backend
 
-    def _session(self) -> Session:
-        if not isinstance(worker := self._open_worker(), Session):
+    def _async_llm(self) -> AsyncLLM:
+        if not isinstance(backend := self._open_backend(), AsyncLLM):
             raise ValidationError("this model is a question-answering encoder: it has only `answer`")
-        return worker
+        return backend
 
     def _run(
-        self, given: list[Any], read: Callable[[Any], Prompt], params: Params, shows: bool
+        self, prompts: list[Any], read: Callable[[Any], Prompt], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        session, all_params = self._session(), _listed_params(params, len(given))
-        seeds = [self._seeds.getrandbits(64) for _ in given]
+        llm, all_params = self._async_llm(), _listed_params(params, len(prompts))
+        seeds = [self._seeds.getrandbits(64) for _ in prompts]
+        generations: dict[int, Generation] = {}
         results: dict[int, RequestOutput] = {}
 
-        async def prepare() -> list[Prepared]:
-            """All of them first, so that a bad one costs no work."""
-            prepared = []
-            for index, prompt in enumerate(given):
+        async def prepare_all() -> None:
+            """Validates every prompt before any runs, so that a bad one costs no work."""
+            for index, prompt in enumerate(prompts):
                 try:
-                    prepared.append(await session.prepare(read(prompt), all_params[index], seeds[index]))
+                    generations[index] = new_generation(llm, read(prompt), all_params[index], seeds[index])
+                    await generations[index].prepare()
                 except RequestError as error:
                     raise type(error)(f"Prompt {index}: {error}") from None
-            return prepared
 
-        async def complete(index: int) -> None:
-            results[index] = await session.complete(prepared[index])
+        async def run(index: int) -> None:
+            results[index] = await complete(generations.pop(index), all_params[index])
             bar.update()
 
-        prepared = self._host.wait(prepare())
-        with tqdm(total=len(given), unit="prompt", disable=not shows) as bar:
-            self._host.wait(session.for_each(range(len(given)), complete))
-        return [results[index] for index in range(len(given))]
+        self._thread.wait(prepare_all())
+        with tqdm(total=len(prompts), unit="prompt", disable=not use_tqdm) as bar:
+            self._thread.wait(for_each(llm, range(len(prompts)), run))
+        return [results[index] for index in range(len(prompts))]
 
 
-def _open(config: Config) -> contextlib.AbstractAsyncContextManager[Session | Questions]:
-    return Questions.open(config) if answers_questions(config) else open_session(config)
+def _open(config: Config) -> contextlib.AbstractAsyncContextManager[AsyncLLM | Questions]:
+    return Questions.open(config) if answers_questions(config) else open_async_llm(config)
 
 
-def _listed_params(given: Params, count: int) -> list[SamplingParams]:
+def _listed_params(params: Params, count: int) -> list[SamplingParams]:
     listed: list[Any] = (
-        list(given)
-        if isinstance(given, list | tuple)
-        else [SamplingParams() if given is None else given] * count
+        list(params)
+        if isinstance(params, list | tuple)
+        else [SamplingParams() if params is None else params] * count
     )
     if len(listed) != count or not all(isinstance(each, SamplingParams) for each in listed):
         raise ValidationError(

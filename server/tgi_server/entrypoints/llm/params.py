@@ -1,4 +1,4 @@
-"""How to answer a prompt."""
+"""`SamplingParams`, and the request to an `AsyncLLM` that they stand for."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,21 +7,24 @@ from typing import Any, Literal, get_type_hints
 
 import msgspec
 
+from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.options import Dialect, Grammar, Options
+from tgi_server.frontend.sampling import sampling_fields
+from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Beams
 
-_FOR_BEAMS = ("length_penalty", "early_stopping")
-_ALSO_WITH_BEAMS = (
+_BEAM_ONLY = ("length_penalty", "early_stopping")
+_ALLOWED_WITH_BEAMS = (
     *("n", "best_of", "use_beam_search", "max_tokens", "ignore_eos", "truncate_prompt_tokens"),
     *("temperature", "seed", "adapter_id", "add_special_tokens", "cache_salt"),
 )
-_MOST_COPIES = 1024
+_MAX_BEST_OF = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The names and defaults are vLLM's. docs/library.md describes them."""
+    """How to answer a prompt. The names and defaults are vLLM's, and docs/library.md describes them."""
 
     n: int = 1
     best_of: int | None = None
@@ -53,22 +56,22 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, kind in _TYPES.items():
-            given = getattr(self, name)
+            value = getattr(self, name)
             try:
                 # numpy's and torch's numbers and arrays are taken as plain ones.
-                plain = given.tolist() if hasattr(given, "tolist") else given
+                plain = value.tolist() if hasattr(value, "tolist") else value
                 object.__setattr__(self, name, msgspec.convert(plain, kind, str_keys=True))
             except msgspec.ValidationError as error:
                 raise ValidationError(f"`{name}` cannot be used: {error}") from None
-        if not 1 <= self.n <= copies_of(self) <= _MOST_COPIES:
-            raise ValidationError(f"`n` must be at least 1, and `best_of` from `n` to {_MOST_COPIES}")
+        if not 1 <= self.n <= _generated_count(self) <= _MAX_BEST_OF:
+            raise ValidationError(f"`n` must be at least 1, and `best_of` from `n` to {_MAX_BEST_OF}")
         if self.json_schema is not None and self.regex is not None:
             raise ValidationError("`json_schema` and `regex` cannot go together: give one")
         changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
         for name in changed:
-            if self.use_beam_search and name not in _FOR_BEAMS + _ALSO_WITH_BEAMS:
+            if self.use_beam_search and name not in _BEAM_ONLY + _ALLOWED_WITH_BEAMS:
                 raise ValidationError(f"`{name}` cannot go with `use_beam_search`: leave it out")
-            if not self.use_beam_search and name in _FOR_BEAMS:
+            if not self.use_beam_search and name in _BEAM_ONLY:
                 raise ValidationError(f"`{name}` needs `use_beam_search`")
         if self.use_beam_search and (self.temperature not in (0, 1) or not abs(self.length_penalty) <= 32):
             raise ValidationError("beam search takes no `temperature`, and a `length_penalty` from -32 to 32")
@@ -77,40 +80,45 @@ class SamplingParams:
 _TYPES = get_type_hints(SamplingParams)
 
 
-def copies_of(params: SamplingParams) -> int:
+def _generated_count(params: SamplingParams) -> int:
     return params.n if params.best_of is None else params.best_of
 
 
-def beams_of(params: SamplingParams) -> Beams | None:
-    if not params.use_beam_search:
-        return None
-    stopping = str(params.early_stopping).lower()
-    return Beams(width=copies_of(params), length_penalty=params.length_penalty, early_stopping=stopping)
+def new_generation(llm: AsyncLLM, prompt: Prompt, params: SamplingParams, default_seed: int) -> Generation:
+    """Returns the request that `params` describe. `default_seed` counts if they have no seed."""
+    dialect = Dialect(
+        unknown_adapter="`adapter_id` must be one of `lora_adapters`, which are {names}",
+        min_new_tokens=int(params.use_beam_search),
+        isolates_failures=True,
+    )
+    return llm.generate([prompt], _options(params, default_seed), dialect)
 
 
-def dialect_of(params: SamplingParams) -> Dialect:
-    return Dialect(min_new_tokens=int(params.use_beam_search))
-
-
-def options_of(params: SamplingParams, spare_seed: int | None) -> Options:
+def _options(params: SamplingParams, default_seed: int) -> Options:
     schema, grammar = params.json_schema, None
     if schema is not None:
         grammar = Grammar("json", schema if isinstance(schema, str) else json.dumps(schema), "json_schema")
     elif params.regex is not None:
         grammar = Grammar("regex", params.regex, "regex")
+    beams = None
+    if params.use_beam_search:
+        stopping = str(params.early_stopping).lower()
+        width = _generated_count(params)
+        beams = Beams(width=width, length_penalty=params.length_penalty, early_stopping=stopping)
     return Options(
+        **sampling_fields(
+            params,
+            temperature=0.0 if beams else params.temperature,
+            seed=default_seed if params.seed is None else params.seed,
+        ),
         max_new_tokens=params.max_tokens,
-        temperature=0.0 if params.use_beam_search else params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        typical_p=params.typical_p,
-        repetition_penalty=params.repetition_penalty,
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
-        seed=spare_seed if params.seed is None else params.seed,
+        n=params.n,
+        best_of=params.best_of,
+        beams=beams,
+        adapter_id=params.adapter_id,
         stop=(params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ()),
         stop_token_ids=tuple(params.stop_token_ids or ()),
-        include_stop=params.include_stop_str_in_output,
+        stop_mode="include" if params.include_stop_str_in_output else "exclude",
         add_special_tokens=params.add_special_tokens,
         cache_salt=params.cache_salt,
         top_n_tokens=max(params.logprobs or 0, params.prompt_logprobs or 0, key=abs),

@@ -1,4 +1,4 @@
-"""`LLM.answer`."""
+"""Extractive question answering with an encoder model, for `LLM.answer`."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from tgi_server.platforms.selection import prepare_device
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.question_answering import Span, best_span, windows_of
 
-_HONOURED = (
+_SUPPORTED_SETTINGS = (
     *("model_id", "revision", "trust_remote_code", "huggingface_hub_cache", "weights_cache_override"),
     *("tokenizer_override", "config_override", "random_weights", "device", "device_ids", "dtype", "quantize"),
     *("execution", "disable_custom_kernels", "compile_cache", "rebuild_compile_cache", "warmup"),
@@ -28,7 +28,7 @@ _HONOURED = (
     *("pt_hpu_lazy_mode", "enable_hpu_graph", "log_level", "json_output"),
     "max_stop_sequences",  # the library has a default of its own
 )
-_QUESTIONS_AT_ONCE = 256
+_QUESTIONS_PER_CALL = 256
 
 
 def answers_questions(config: Config) -> bool:
@@ -37,8 +37,10 @@ def answers_questions(config: Config) -> bool:
 
 
 class Questions:
+    """Holds the encoder, and runs it on the one thread that touches the device."""
+
     def __init__(self, config: Config, thread: ThreadPoolExecutor) -> None:
-        unused = {f"`{name}`": name not in _HONOURED for name in config.shown()}
+        unused = {f"`{name}`": name not in _SUPPORTED_SETTINGS for name in config.shown()}
         refuse_settings(unused, "it is not for a question-answering encoder")
         open_device = prepare_device(config)
         from tgi_server.worker.question_answering import Encoder  # torch must follow the device's preparation
@@ -56,7 +58,7 @@ class Questions:
             yield await asyncio.wrap_future(thread.submit(cls, config, thread))
 
     async def answer(self, questions: Any, contexts: Any, max_tokens: int) -> list[Span]:
-        """One context can serve all the questions, and one question all the contexts."""
+        """Returns a span for each pair. A single text, on either side, is paired with all of the other."""
         if not (isinstance(max_tokens, int) and max_tokens > 0):
             raise ValidationError("`max_answer_tokens` must be a whole number above 0")
         lists = [each if isinstance(each, str) else list(each) for each in (questions, contexts)]
@@ -71,17 +73,17 @@ class Questions:
             except ValidationError as error:
                 raise ValidationError(f"Question {index}: {error}") from None
         spans: list[Span] = []
-        for at in range(0, count, _QUESTIONS_AT_ONCE):  # Ctrl-C takes effect between these
-            turn = slice(at, at + _QUESTIONS_AT_ONCE)
+        for at in range(0, count, _QUESTIONS_PER_CALL):  # Ctrl-C takes effect between these
+            chunk = slice(at, at + _QUESTIONS_PER_CALL)
             spans += await asyncio.wrap_future(
-                self._thread.submit(self._find, pairs[turn], windows[turn], max_tokens)
+                self._thread.submit(self._find_spans, pairs[chunk], windows[chunk], max_tokens)
             )
         return spans
 
-    def _find(self, pairs: Sequence[Any], windows: Sequence[list[Any]], max_tokens: int) -> list[Span]:
-        owners = [(index, window) for index, own in enumerate(windows) for window in own]
+    def _find_spans(self, pairs: Sequence[Any], windows: Sequence[list[Any]], max_tokens: int) -> list[Span]:
+        indexed = [(index, window) for index, group in enumerate(windows) for window in group]
         found: list[list[Span]] = [[] for _ in pairs]
-        for number, logits in self.encoder.score([window for _, window in owners]):
-            index, window = owners[number]
+        for number, logits in self.encoder.score([window for _, window in indexed]):
+            index, window = indexed[number]
             found[index].append(best_span(window, logits, pairs[index][1], max_tokens))
         return [max(spans, key=lambda span: span.score) for spans in found]

@@ -1,4 +1,4 @@
-"""`LLM`'s arguments, read as the launcher reads its flags."""
+"""Reads `LLM`'s arguments with the same checks as the launcher's flags."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from tgi_server.config.logs import configure_logging
 from tgi_server.protocol.errors import ConfigError
 
 # vLLM's and furiosa-llm's names.
-_OTHER_NAMES = {
+_ALIASES = {
     "cache_dir": "compile_cache",
     "download_dir": "huggingface_hub_cache",
     "hf_overrides": "config_override",
@@ -39,11 +39,11 @@ _DEFAULTS = {"log_level": "warn", "max_stop_sequences": 256}
 def read_arguments(model: str | os.PathLike[str], arguments: Mapping[str, Any]) -> Config:
     given: dict[str, Any] = {}
     for spelled, value in arguments.items():
-        name = _OTHER_NAMES.get(spelled, spelled)
+        name = _ALIASES.get(spelled, spelled)
         if name in SERVER_ONLY:
             raise ConfigError(f"`{spelled}` cannot be honoured: it is for the server. Remove it.")
         if name not in SETTING_GROUPS or name == "model_id":
-            near = get_close_matches(name, [*SETTING_GROUPS, *_OTHER_NAMES], 1)
+            near = get_close_matches(name, [*SETTING_GROUPS, *_ALIASES], 1)
             raise ConfigError(
                 f"LLM has no argument `{spelled}`: {f'try `{near[0]}`' if near else 'see docs/library.md'}."
             )

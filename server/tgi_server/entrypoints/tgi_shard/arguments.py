@@ -1,7 +1,8 @@
-"""The command line and the environment that TGI's launcher gives a shard, on top of our own flags."""
+"""Reads the command line and the environment that TGI's launcher gives a shard, and our own flags."""
 
 import argparse
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_ONE_RANK = "a shard is one rank. Remove it, or use text-generation-launcher."
 _SWITCHES = ("json_output", "sharded", "trust_remote_code")
 _SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
 _ROUTER_FLAGS = (
@@ -30,6 +30,7 @@ _ROUTER_VARIABLES = frozenset(
 class Arguments(NamedTuple):
     config: Config
     uds_path: str
+    rank: int
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -59,12 +60,16 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     if flags.model and flags.model_id not in (None, flags.model):
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
     flags.model_id = flags.model or flags.model_id
-    if (flags.sharded or "").lower() in _SWITCH_VALUES[::2]:
-        raise ConfigError(f"--sharded cannot be honoured: {_ONE_RANK}")
+    rank, world_size = _read_count(variables, "RANK", 0), _read_count(variables, "WORLD_SIZE", 1)
+    if rank >= world_size:
+        raise ConfigError(f"RANK cannot be {rank}: it must be below WORLD_SIZE, which is {world_size}.")
+    if world_size > 1:
+        if flags.num_shard not in (None, str(world_size)):
+            raise ConfigError(
+                "--num-shard and WORLD_SIZE are one setting: give only one, or make them equal."
+            )
+        flags.num_shard = str(world_size)
     config = configure(flags, variables)
-    for name, only_value in (("WORLD_SIZE", "1"), ("RANK", "0")):
-        if variables.get(name, only_value) != only_value:
-            raise ConfigError(f"{name} cannot be {variables[name]!r}: {_ONE_RANK}")
     if flags.api_key is not None:
         raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
     if config.lora.adapter_dir is not None:
@@ -72,11 +77,17 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     for name in _ROUTER_FLAGS:
         if getattr(flags, name) is not None:
             logger.info("%s has no effect: it is the router's to set.", flag_name(name))
-    return Arguments(config, flags.uds_path or config.server.shard_uds_path)
+    return Arguments(config, flags.uds_path or config.server.shard_uds_path, rank)
+
+
+def _read_count(variables: Mapping[str, str], name: str, default: int) -> int:
+    if not re.fullmatch("[0-9]{1,4}", text := variables.get(name, str(default))):
+        raise ConfigError(f"{name} cannot be {text!r}: expected a whole number.")
+    return int(text)
 
 
 def _find_model(flags: argparse.Namespace) -> None:
-    """TGI's switches take no value and ours may, so one can have taken a MODEL_ID that follows it."""
+    """Takes back a MODEL_ID that was read as a switch's value: TGI's switches take none, and ours may."""
     for name in _SWITCHES:
         value = getattr(flags, name)
         if flags.model is None and value is not None and value.lower() not in _SWITCH_VALUES:

@@ -3,18 +3,23 @@
 import time
 from collections.abc import Sequence
 
-from tgi_server.entrypoints.tgi_shard.batches import Member
-from tgi_server.planner.limits import Limits, ceil_div
+from tgi_server.entrypoints.tgi_shard.batches import BatchEntry
+from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.errors import ConfigError
+from tgi_server.protocol.messages import EngineInfo
 from tgi_server.protocol.shard_wire import Version
 
-# How long a failed request may wait for its batch to empty before the router is made to let it.
-FAILURE_PATIENCE_SECONDS = 30
-_ANY_BUDGET = 2**32 - 1
+# A failed request gets its error once it is alone in its batch. After this long, the batch claims the whole
+# budget, so that the router admits no more requests and the batch empties.
+FAILURE_WAIT_SECONDS = 30
+_WHOLE_BUDGET = 2**32 - 1
 
 
-class Budget:
-    def __init__(self, limits: Limits) -> None:
+class TokenBudget:
+    """The token limits that the shard reports to the router. `limits` are the engine's own."""
+
+    def __init__(self, limits: EngineInfo, block_size: int) -> None:
+        self._block_size = block_size
         self._limits = limits
         self.max_input_tokens = limits.max_input_tokens
         self.max_total_tokens = limits.max_total_tokens
@@ -35,15 +40,18 @@ class Budget:
         # The router insists that its prefill budget fit the total one. The engine queues what does not fit.
         self.max_batch_total_tokens = max(ours.max_batch_total_tokens, max_prefill_tokens)
 
-    def used_by(self, members: Sequence[Member], version: Version) -> int:
-        overdue = time.monotonic() - FAILURE_PATIENCE_SECONDS
-        if any(member.failed_at is not None and member.failed_at <= overdue for member in members):
-            return _ANY_BUDGET
+    def used_by(self, entries: Sequence[BatchEntry], version: Version) -> int:
+        """Returns the tokens of the router's budget that a batch takes."""
+        overdue = time.monotonic() - FAILURE_WAIT_SECONDS
+        if any(entry.error and (entry.failed_at or 0) <= overdue for entry in entries):
+            return _WHOLE_BUDGET
         if version == "v2":
             # tgi-gaudi's router charges this for a request, and with less overruns its own batch size.
-            return min(len(members) * self.max_total_tokens, _ANY_BUDGET)
-        requests = [member.answer.valid.request for member in members if member.answer and not member.error]
-        block_size = self._limits.block_size
+            return min(len(entries) * self.max_total_tokens, _WHOLE_BUDGET)
+        requests = [
+            entry.generation.requests[0].request for entry in entries if entry.generation and not entry.error
+        ]
+        block_size = self._block_size
         used = block_size * sum(
             ceil_div(len(request.prompt_ids) + request.max_new_tokens, block_size) for request in requests
         )

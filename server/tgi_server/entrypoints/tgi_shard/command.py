@@ -1,17 +1,25 @@
-"""`text-generation-server serve`: the engine as the one shard of a TGI router."""
+"""`text-generation-server serve` runs the engine as the one shard of a TGI router.
+
+TGI's launcher starts one such process for each rank, and waits for all their sockets. Rank 0 runs the whole
+model, on as many ranks as WORLD_SIZE says. The other processes only create their sockets, and wait.
+"""
 
 import argparse
+import asyncio
+import gc
 import logging
 import os
 import signal
+import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tgi_server.config import environment
 from tgi_server.config.config import Config
-from tgi_server.engine.core_loop import EngineCoreLoop
+from tgi_server.entrypoints.engines import open_async_llm
 from tgi_server.entrypoints.tgi_shard.arguments import add_parser, read_arguments
+from tgi_server.entrypoints.tgi_shard.service import Shard, make_server
 from tgi_server.entrypoints.tgi_shard.socket_file import SocketFile
-from tgi_server.executor.startup import start_engine
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.protocol.errors import StartupError
 
@@ -23,43 +31,55 @@ def add_command(commands: Any) -> None:
 
 
 def _run(flags: argparse.Namespace) -> None:
-    config, uds_path = read_arguments(flags, environment.variables())
-    socket_file = SocketFile(uds_path)
+    config, uds_path, rank = read_arguments(flags, environment.variables())
+    socket_file = SocketFile(uds_path, rank)
 
-    def leave(status: int) -> NoReturn:
+    def exit_with(status: int) -> NoReturn:
         socket_file.remove()
         # An orderly exit would wait for a compiler, and for calls that wait for the engine.
         os._exit(status)
 
     # There is nothing to drain: the launcher stops the router first.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: leave(0))
+        signal.signal(number, lambda *_: exit_with(0))
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
-        signal.signal(signal.SIGHUP, lambda *_: leave(0))
+        signal.signal(signal.SIGHUP, lambda *_: exit_with(0))
     try:
-        socket_file.make_way()
-        _serve(config, socket_file)
+        socket_file.remove_stale()
+        if rank:
+            _idle(socket_file)
+        asyncio.run(_serve(config, socket_file, exit_with))
     except StartupError as error:
         logger.error("%s", error)
-        leave(EXPLAINED_FAILURE)
+        exit_with(EXPLAINED_FAILURE)
     except Exception:
         logger.exception("The shard failed.")
-        leave(1)
+        exit_with(1)
 
 
-def _serve(config: Config, socket_file: SocketFile) -> None:
-    engine, info = start_engine(config)
-    # The other commands have no need of gRPC and tokenizers.
-    from tgi_server.engine.rpc.server import engine_service
-    from tgi_server.entrypoints.tgi_shard.service import Shard, make_server
+def _idle(socket_file: SocketFile) -> NoReturn:
+    with socket_file.bind_idle() as listener:
+        logger.info("This process only holds %s: that of rank 0 runs all the ranks.", socket_file.path)
+        while True:
+            listener.accept()[0].close()
 
-    loop = EngineCoreLoop(engine)
-    server = make_server(Shard(config, info, engine.plan.limits, loop, socket_file.url))
-    server.add_generic_rpc_handlers([engine_service(info, loop)])  # for the static benchmark
-    # Not left to the Warmup call, which tgi-gaudi's router may skip. The loop warms the finer shapes.
-    while not engine.warmup.ready:
-        engine.warmup.warm_next()
-    socket_file.bind(server)
-    server.start()
-    logger.info("Listening on %s.", socket_file.url)
-    loop.run()
+
+async def _serve(config: Config, socket_file: SocketFile, exit_with: Callable[[int], NoReturn]) -> None:
+    config = config.with_settings(
+        max_stop_sequences=sys.maxsize,  # the router counts them, by a limit that the shard is not told
+        shard_uds_path=f"{socket_file.path}-engine",  # the link to a rank's socket must not replace ours
+    )
+    # This warms the essential buckets, as tgi-gaudi's router may skip its Warmup call.
+    async with open_async_llm(config) as llm:
+        plan = await llm.plan()
+        server = make_server(llm, Shard(llm, plan["block_size"], socket_file.url))
+        # Collecting among the million objects of start-up would stall every stream.
+        gc.collect()
+        gc.freeze()
+        # Tokens pass between threads, each of which would by default wait 5 ms for its turn.
+        sys.setswitchinterval(0.0005)
+        socket_file.bind(server)
+        server.start()
+        logger.info("Listening on %s.", socket_file.url)
+        await llm.is_shut_down.wait()
+        exit_with(1)

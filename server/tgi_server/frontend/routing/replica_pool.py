@@ -1,139 +1,143 @@
-"""Follows each replica through all its lives, and knows the model that they serve."""
+"""Keeps a connection to each replica's engine across its restarts, and knows the model that they serve."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import grpc
 from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.frontend.adapters import Adapters
+from tgi_server.frontend.adapters import AdapterRegistry
 from tgi_server.frontend.metrics import Metrics
 from tgi_server.frontend.routing.balance import Replica
 from tgi_server.frontend.routing.dispatch import Dispatcher
-from tgi_server.frontend.routing.engine_client import EngineClient
+from tgi_server.frontend.routing.engine_client import EngineClient, EngineLostError
 from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import RESTARTING, GenerationError, UnavailableError
 from tgi_server.protocol.heartbeat import Heartbeat
-from tgi_server.protocol.messages import EngineInfo, Update
+from tgi_server.protocol.messages import EngineInfo, Status, Update
+from tgi_server.protocol.rpc import EngineCalls
 
 logger = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+ResultT = TypeVar("ResultT")
+
 _POLL_SECONDS = 0.1
-_IDENTIFYING = ("model_sha", "model_fingerprint", "tokenizer")
-_LIMITS = tuple(name for name in EngineInfo.__struct_fields__ if name.startswith("max_"))
+_IDENTITY_FIELDS = ("model_sha", "model_fingerprint", "tokenizer")
+_LIMIT_FIELDS = tuple(name for name in EngineInfo.__struct_fields__ if name.startswith("max_"))
 
 
 class Model(NamedTuple):
+    """The model that the replicas serve, with the limits that hold on all of them."""
+
     info: EngineInfo
     validator: Validator
 
 
 class ReplicaPool:
+    """Connects to each engine when its heartbeat has an address, and attaches it to the dispatcher."""
+
     def __init__(
         self,
         config: Config,
         heartbeats: Sequence[Heartbeat],
+        connect: Callable[[Heartbeat], EngineClient],
         dispatcher: Dispatcher,
         metrics: Metrics,
-        adapters: Adapters,
+        adapters: AdapterRegistry,
     ) -> None:
         self.model: Model | None = None
-        self.started = asyncio.Event()  # once all have been ready. From then on, one is enough
+        self.started = asyncio.Event()  # set once every replica has been ready. From then on, one is enough
+        self.heartbeats = heartbeats
+        self.statuses = [Status()] * len(heartbeats)  # the last that each replica sent
         self._config = config
-        self._pulses = heartbeats
+        self._connect = connect
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._adapters = adapters
         self._infos: dict[int, EngineInfo] = {}
         self._ready: dict[int, Replica] = {}
-        self._awaited = set(range(len(heartbeats)))
-        self._warm: set[int] = set()  # those that have once been so
-        self._adopting = asyncio.Lock()
+        self._never_ready = set(range(len(heartbeats)))
+        self._model_lock = asyncio.Lock()
 
     @property
     def is_stalled(self) -> bool:
-        return not self.serving and any(heartbeat.is_stalled for heartbeat in self._pulses)
+        return not self.serving and any(heartbeat.is_stalled for heartbeat in self.heartbeats)
 
     @property
     def serving(self) -> list[Replica]:
-        return [replica for index, replica in self._ready.items() if not self._pulses[index].is_stalled]
+        return [replica for index, replica in self._ready.items() if not self.heartbeats[index].is_stalled]
 
     def first_engine(self) -> EngineClient | None:
-        link = self._ready[0].link if 0 in self._ready else None
-        return link if isinstance(link, EngineClient) else None
+        return self._ready[0].client if 0 in self._ready else None
 
-    @property
-    def is_warm(self) -> bool:
-        return len(self._warm) == len(self._pulses)
-
-    async def ask(self, name: str, data: bytes) -> bytes:
-        """Of the least busy replica that answers."""
-        for replica in sorted(self.serving, key=lambda each: each.requests):
-            assert isinstance(replica.link, EngineClient)
-            with contextlib.suppress(grpc.RpcError):
-                return await replica.link.ask(name, data)
+    async def call(
+        self, method: Callable[Concatenate[EngineCalls, P], ResultT], *args: P.args, **kwargs: P.kwargs
+    ) -> ResultT:
+        """Runs a method of `EngineCalls` on the least busy replica that answers."""
+        for replica in sorted(self.serving, key=lambda replica: replica.requests):
+            with contextlib.suppress(EngineLostError):
+                return await replica.client.call(method, *args, **kwargs)
         raise UnavailableError(RESTARTING)
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._follow, range(len(self._pulses))))
+        await asyncio.gather(*map(self._keep_connected, range(len(self.heartbeats))))
 
-    async def _follow(self, index: int) -> None:
-        heartbeat = self._pulses[index]
+    async def _keep_connected(self, index: int) -> None:
+        heartbeat = self.heartbeats[index]
         while True:
-            if address := heartbeat.address.decode():
-                deaths, life = heartbeat.deaths, asyncio.create_task(self._live(index, address))
+            if heartbeat.address:
+                deaths, connection = heartbeat.deaths, asyncio.create_task(self._run_connection(index))
                 try:
-                    while heartbeat.deaths == deaths and not life.done():
-                        await asyncio.wait([life], timeout=_POLL_SECONDS)
+                    while heartbeat.deaths == deaths and not connection.done():
+                        await asyncio.wait([connection], timeout=_POLL_SECONDS)
                 finally:
-                    life.cancel()
-                    await asyncio.wait([life])
-                if not life.cancelled():
-                    life.result()
+                    connection.cancel()
+                    await asyncio.wait([connection])
+                if not connection.cancelled():
+                    connection.result()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _live(self, index: int, address: str) -> None:
+    async def _run_connection(self, index: int) -> None:
         def on_update(update: Update) -> None:
             self._metrics.record_update(update, index)
-            if update.status.warmup_progress == 1:
-                self._warm.add(index)
+            self.statuses[index] = update.status
             if update.status.ready and index not in self._ready:
-                cache_tokens = self._infos[index].max_batch_total_tokens * self._config.cache.prefix_caching
-                self._attach(
-                    index, Replica(engine, ParallelLayout.of(self._config).role(index), address, cache_tokens)
-                )
+                self._attach(index, engine, address)
 
-        engine = EngineClient(address, self._pulses[index].secret)
+        address, engine = self.heartbeats[index].address.decode(), self._connect(self.heartbeats[index])
         try:
-            if not await self._adopt(index, await engine.info()):
+            info = await engine.call(EngineCalls.info)
+            async with self._model_lock:
+                is_same_model = await self._update_model(index, info)
+            del info  # it holds a copy of the tokenizer
+            if not is_same_model:
                 logger.error("Replica %d has another model than the others, and gets no request.", index)
                 await asyncio.Event().wait()
-            await self._adapters.welcome(engine, self._infos[index].adapters)
+            await self._adapters.add_engine(engine, self._infos[index].adapters)
             await engine.stream(on_update, self._dispatcher.deliver)
-        except grpc.RpcError as error:
+        except EngineLostError as error:
             logger.debug("Lost replica %d: %s", index, error)
         finally:
             self._infos.pop(index, None)
-            self._adapters.forget(engine)
+            self._adapters.remove_engine(engine)
             self._metrics.forget_engine(index)
             if (replica := self._ready.pop(index, None)) is not None:
                 self._metrics.count_engine_loss()
                 self._dispatcher.detach(replica)
             await engine.close()
 
-    async def _adopt(self, index: int, info: EngineInfo) -> bool:
-        async with self._adopting:
-            return await self._settle_model(index, info)
+    async def _update_model(self, index: int, info: EngineInfo) -> bool:
+        """Takes in a new engine's model and limits. Returns False if other replicas serve another model.
 
-    async def _settle_model(self, index: int, info: EngineInfo) -> bool:
-        """A new engine plans with the memory that is free then, and a folder's files may have changed."""
+        A new engine plans with the memory that is free then, and a folder's files may have changed.
+        """
         known = self.model and self.model.info
-        if known and any(getattr(known, name) != getattr(info, name) for name in _IDENTIFYING):
+        if known and any(getattr(known, name) != getattr(info, name) for name in _IDENTITY_FIELDS):
             if self._infos:
                 return False
             logger.warning("The model's files have changed since the launch, and the new ones are served.")
@@ -141,20 +145,22 @@ class ReplicaPool:
             if known.model_fingerprint != info.model_fingerprint:
                 self._adapters.unload_results()
         elif known:
-            info = replace(info, tokenizer=known.tokenizer)  # one copy of its megabytes
+            info = replace(info, tokenizer=known.tokenizer)  # keeps one copy of its megabytes
         self._infos[index] = info
-        least = {name: min(getattr(each, name) for each in self._infos.values()) for name in _LIMITS}
-        if (common := replace(info, **least)) != known:
+        limits = {name: min(getattr(each, name) for each in self._infos.values()) for name in _LIMIT_FIELDS}
+        if (common := replace(info, **limits)) != known:
             self.model = Model(common, await asyncio.to_thread(Validator.for_engine, common, self._config))
             self._metrics.set_limits(common)
         return True
 
-    def _attach(self, index: int, replica: Replica) -> None:
-        if index not in self._awaited:
-            name = "The engine" if len(self._pulses) == 1 else f"Replica {index}"
+    def _attach(self, index: int, engine: EngineClient, address: str) -> None:
+        if index not in self._never_ready:
+            name = "The engine" if len(self.heartbeats) == 1 else f"Replica {index}"
             logger.info("%s is back; %d requests were waiting.", name, self._dispatcher.held)
+        cache_tokens = self._infos[index].max_batch_total_tokens * self._config.cache.prefix_caching
+        replica = Replica(engine, ParallelLayout.of(self._config).role(index), address, cache_tokens)
         self._ready[index] = replica
         self._dispatcher.attach(replica)
-        self._awaited.discard(index)
-        if not self._awaited:
+        self._never_ready.discard(index)
+        if not self._never_ready:
             self.started.set()

@@ -1,7 +1,7 @@
-"""The seam between the stock model's attention interface and a paged cache."""
+"""The interface of attention backends, and the function through which stock layers reach them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
-from tgi_server.engine.step import Step
 from tgi_server.layers.attention.token_layout import TokenLayout
-from tgi_server.planner.buckets import BucketKind
+from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.planner.specs import KVCacheSpec
 
 IMPLEMENTATION = "tgi_hpu"
 
 # (query, key, value, scale) -> output. Tensors are [tokens, heads, head_dim].
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+# One layer group's part of an `InputBatch`: integer tensors by the names in `metadata_sizes`.
+AttentionMetadata = Mapping[str, Tensor]
 
 
 class LayerCache(NamedTuple):
@@ -27,7 +28,7 @@ class LayerCache(NamedTuple):
 
 
 class CacheCodec:
-    """How keys and values are stored. The default is a plain cast."""
+    """Converts keys and values to the form in which the cache stores them. The default is a plain cast."""
 
     extra_columns = 0  # after each head's values
 
@@ -35,35 +36,38 @@ class CacheCodec:
         return dtype
 
     def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        """The part of encoding that can overflow, and so must come before the search for NaN."""
+        """Does the part of encoding that can overflow, which must come before the check for NaN."""
         return tensor.to(stored_dtype)
 
     def encode(self, tensor: Tensor) -> Tensor:
-        """The rest, of a tensor that is finite."""
+        """Does the rest of the encoding, on a tensor that is finite."""
         return tensor
 
     def decode(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
         return stored.to(dtype)
 
 
-class AttentionBackend(Protocol):
-    """One layout of the cache, with the attention that reads it. Block `pool_blocks` is for padding."""
+class CacheLayout(Protocol):
+    """One layout of the paged KV cache in memory. The block after the pool's last one is for padding."""
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache: ...
 
-    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
-        """On the host: where each token's context lies. The length depends on the step's shape alone."""
+    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+        """Returns the name and the length of each field of a layer group's metadata. None may be empty."""
+
+    def build_metadata(
+        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+    ) -> dict[str, NDArray[np.int32]]:
+        """Fills those fields on the host, from the group's flattened block table."""
+
+
+class AttentionBackend(CacheLayout, Protocol):
+    """A cache layout, with the attention that reads it."""
 
     def prepare(
-        self,
-        kind: BucketKind,
-        tokens: int,
-        blocks: int,
-        description: Tensor,
-        positions: Tensor,
-        group: KVCacheSpec,
+        self, kind: BucketKind, metadata: AttentionMetadata, positions: Tensor, group: KVCacheSpec
     ) -> Any:
-        """On the device, once a step for each group: the tensors that its layers share."""
+        """Computes on the device, once in each step, the tensors that a group's layers share."""
 
     def attend(
         self, cache: LayerCache, prepared: Any, query: Tensor, key: Tensor, value: Tensor, scale: float
@@ -72,7 +76,7 @@ class AttentionBackend(Protocol):
 
 
 class _Binding(threading.local):
-    """Set only within one call of a layer. Some families' layers would drop a keyword that carried it."""
+    """The attention of the layer call in progress. Some families' layers would drop it as a keyword."""
 
     attend: Attend | None = None
     inspect: Callable[[torch.nn.Module, dict[str, Any]], None] | None = None
@@ -91,7 +95,7 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """A step is one row of packed tokens."""
+    """The attention function that transformers calls. Its batch is one row of packed tokens."""
     assert BOUND.attend is not None
     if BOUND.inspect is not None:
         BOUND.inspect(module, options)
@@ -99,7 +103,7 @@ def _attention(
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if (width := value.shape[-1]) >= key.shape[-1]:
         return BOUND.attend(query, key, value, scale).unsqueeze(0), None
-    # A cache's keys and values are of one width. What fills the values up is cut off again.
+    # The cache stores keys and values at one width, so narrower values are padded and then cut back.
     filled = torch.cat([value, key[..., width:]], -1)
     return BOUND.attend(query, key, filled, scale)[None, ..., :width], None
 

@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.engine.step import Step
-from tgi_server.layers.attention.backend import CacheCodec, LayerCache
-from tgi_server.layers.attention.token_layout import TokenLayout, enumerate_runs
-from tgi_server.planner.buckets import BucketKind
+from tgi_server.layers.attention.backend import AttentionMetadata, CacheCodec, LayerCache
+from tgi_server.layers.attention.token_layout import TokenLayout, enumerate_runs, padded
+from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import KVCacheSpec
 
@@ -33,18 +32,18 @@ _MASKED = -1e30
 
 
 class _Prefill(NamedTuple):
-    write_slots: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens]
     block_ids: Tensor | None  # [blocks]
     mask: Tensor  # [1, 1, tokens, context + tokens]
     softcap: float | None
 
 
 class _Decode(NamedTuple):
-    write_slots: Tensor  # [rows]
+    slot_mapping: Tensor  # [rows]
     block_ids: Tensor  # [blocks]
     owners: Tensor  # [blocks]; padding names row 0, and has no part in `mapping`
     mapping: Tensor  # [rows, blocks]: 1 where the row owns the block
-    hidden: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+    is_masked: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
     softcap: float | None
 
 
@@ -59,7 +58,7 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sca
 def matmul_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None = None
 ) -> Tensor:
-    """Holds every score at once, but needs no fused operator."""
+    """Attends with plain products. It holds every score at once, but needs no fused operator."""
     tokens, kv_heads = query.shape[2], key.shape[1]
     grouped = (query * scale).reshape(kv_heads, -1, query.shape[3])
     scores = _capped(grouped @ key.squeeze(0).transpose(1, 2), softcap).unflatten(1, (-1, tokens)) + mask
@@ -68,11 +67,13 @@ def matmul_attention(
 
 
 def with_softcap(attention: MaskedAttention, softcap: float | None) -> MaskedAttention:
-    """No fused operator caps its scores."""
+    """Returns an attention that applies the soft cap, which no fused operator does."""
     return attention if softcap is None else partial(matmul_attention, softcap=softcap)
 
 
 class FlatAttention:
+    """The backend of Gaudi, CUDA and XLA. A step gathers the blocks that it lists, as one flat list."""
+
     def __init__(
         self,
         limits: Limits,
@@ -92,54 +93,58 @@ class FlatAttention:
         dtype = self._codec.stored_dtype(dtype)
         return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
 
-    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
-        """Per token: its block, place and owner. Per block: its id, owner, first position and the end."""
-        size, shape = self._block_size, step.bucket
-        tokens = np.empty((3, shape.tokens), np.int32)
-        tokens[0], tokens[1], tokens[2] = self._spare_block, np.arange(shape.tokens) % size, _NO_TOKEN_OWNER
-        indices, places = np.divmod(layout.positions, size)
-        written = layout.tables[layout.table_starts[layout.owners] + indices]
-        tokens[:, : len(places)] = written, places, layout.owners
-        # A decode row reads its own token back from the cache; a prefill has its own at hand.
-        ends = layout.starts + (shape.kind == "decode")
+    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+        tokens, blocks = bucket.tokens, bucket.blocks
+        # The slot mapping is sent as blocks and offsets, since a slot's number may not be exact in float32.
+        sizes = {"token_blocks": tokens, "token_offsets": tokens, "token_owners": tokens}
+        if blocks:
+            sizes.update(block_ids=blocks, block_owners=blocks, block_starts=blocks, context_ends=blocks)
+        return sizes
+
+    def build_metadata(
+        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+    ) -> dict[str, NDArray[np.int32]]:
+        size, tokens, blocks = self._block_size, bucket.tokens, bucket.blocks
+        token_indices, offsets = np.divmod(layout.positions, size)
+        token_blocks = block_table[layout.table_starts[layout.owners] + token_indices]
+        token_offsets = np.arange(tokens, dtype=np.int32) % size
+        token_offsets[: len(offsets)] = offsets
+        # A decode row reads its own token back from the cache. A prefill has its own tokens at hand.
+        ends = layout.starts + (bucket.kind == "decode")
         owners, indices = enumerate_runs(-(-ends // size))
-        blocks = np.empty((4, shape.blocks), np.int32)
-        blocks[:] = [[self._spare_block], [_NO_BLOCK_OWNER], [0], [1]]
-        listed = layout.tables[layout.table_starts[owners] + indices]
-        blocks[:, : len(owners)] = listed, owners, indices * size, ends[owners]
-        return np.concatenate([tokens.ravel(), blocks.ravel()])
+        return {
+            "token_blocks": padded(token_blocks, tokens, self._spare_block),
+            "token_offsets": token_offsets,
+            "token_owners": padded(layout.owners, tokens, _NO_TOKEN_OWNER),
+            "block_ids": padded(
+                block_table[layout.table_starts[owners] + indices], blocks, self._spare_block
+            ),
+            "block_owners": padded(owners, blocks, _NO_BLOCK_OWNER),
+            "block_starts": padded(indices * size, blocks, 0),
+            "context_ends": padded(ends[owners], blocks, 1),
+        }
 
     def prepare(
-        self,
-        kind: BucketKind,
-        tokens: int,
-        blocks: int,
-        description: Tensor,
-        positions: Tensor,
-        group: KVCacheSpec,
+        self, kind: BucketKind, metadata: AttentionMetadata, positions: Tensor, group: KVCacheSpec
     ) -> _Prefill | _Decode:
-        device = description.device
-        written, places, token_owners = description[: 3 * tokens].view(3, tokens).unbind()
-        write_slots = written * self._block_size + places
-        if not blocks:  # kept apart, so that no tensor is empty
-            mask = self._mask(token_owners, positions, [], [], group)
-            return _Prefill(write_slots.long(), None, mask, group.softcap)
-        block_ids, owners, firsts, ends = description[3 * tokens :].view(4, blocks).unbind()
-        key_positions = firsts[:, None] + torch.arange(self._block_size, device=device)
-        unwritten = key_positions >= ends[:, None]
-        if kind == "prefill":
-            key_owners = torch.where(unwritten, _NO_BLOCK_OWNER, owners[:, None])
-            mask = self._mask(
-                token_owners, positions, [key_owners.flatten()], [key_positions.flatten()], group
+        device, token_owners = positions.device, metadata["token_owners"]
+        slot_mapping = (metadata["token_blocks"] * self._block_size + metadata["token_offsets"]).long()
+        if "block_ids" not in metadata:  # a prefill without context, in which no tensor may be empty
+            return _Prefill(
+                slot_mapping, None, self._mask(token_owners, positions, [], [], group), group.softcap
             )
-            return _Prefill(write_slots.long(), block_ids, mask, group.softcap)
+        block_ids, owners, ends = metadata["block_ids"], metadata["block_owners"], metadata["context_ends"]
+        key_positions = metadata["block_starts"][:, None] + torch.arange(self._block_size, device=device)
+        is_masked = key_positions >= ends[:, None]
+        if kind == "prefill":
+            key_owners = torch.where(is_masked, _NO_BLOCK_OWNER, owners[:, None]).flatten()
+            mask = self._mask(token_owners, positions, [key_owners], [key_positions.flatten()], group)
+            return _Prefill(slot_mapping, block_ids, mask, group.softcap)
         if group.window is not None:
-            unwritten = unwritten | (key_positions < ends[:, None] - group.window)
-        mapping = (torch.arange(tokens, device=device)[:, None] == owners).float()
-        hidden = unwritten[:, None, None, :]
-        return _Decode(
-            write_slots.long(), block_ids, owners.clamp(min=0).long(), mapping, hidden, group.softcap
-        )
+            is_masked = is_masked | (key_positions < ends[:, None] - group.window)
+        mapping = (torch.arange(len(positions), device=device)[:, None] == owners).float()
+        owners, is_masked = owners.clamp(min=0).long(), is_masked[:, None, None, :]
+        return _Decode(slot_mapping, block_ids, owners, mapping, is_masked, group.softcap)
 
     def _mask(
         self,
@@ -165,25 +170,25 @@ class FlatAttention:
         scale: float,
     ) -> Tensor:
         key, value = self._codec.narrow(key, cache.keys.dtype), self._codec.narrow(value, cache.values.dtype)
-        sound = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
-        key, value = (self._codec.encode(torch.where(sound, tensor, 0)) for tensor in (key, value))
-        cache.keys.index_copy_(0, prepared.write_slots, key)
-        cache.values.index_copy_(0, prepared.write_slots, value)
+        is_finite = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
+        key, value = (self._codec.encode(torch.where(is_finite, tensor, 0)) for tensor in (key, value))
+        cache.keys.index_copy_(0, prepared.slot_mapping, key)
+        cache.values.index_copy_(0, prepared.slot_mapping, value)
         if isinstance(prepared, _Decode):
             output = self._decode(cache, prepared, query, scale)
         else:
             output = self._prefill(cache, prepared, query, key, value, scale)
-        return torch.where(sound, output, torch.nan)
+        return torch.where(is_finite, output, torch.nan)
 
     def _gather(self, stored: Tensor, block_ids: Tensor) -> Tensor:
-        """[blocks, block_size, kv_heads, head_dim]"""
+        """Copies blocks out of the cache, as [blocks, block_size, kv_heads, head_dim]."""
         blocks = stored.unflatten(0, (-1, self._block_size)).index_select(0, block_ids)
         return self._codec.decode(blocks, self._dtype)
 
     def _prefill(
         self, cache: LayerCache, prepared: _Prefill, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        # As they were stored, so that it does not matter where a prompt is cut into chunks.
+        # They are used as they were stored, so that it does not matter where a prompt is chunked.
         key, value = self._codec.decode(key, self._dtype), self._codec.decode(value, self._dtype)
         if prepared.block_ids is not None:
             key = torch.cat([self._gather(cache.keys, prepared.block_ids).flatten(0, 1), key])
@@ -193,12 +198,12 @@ class FlatAttention:
         return attention(query, key, value, prepared.mask, scale).squeeze(0).transpose(0, 1)
 
     def _decode(self, cache: LayerCache, prepared: _Decode, query: Tensor, scale: float) -> Tensor:
-        """A softmax within each block, then rescaled to its owner's largest score and summed by owner."""
+        """Takes a softmax within each block, rescales it to its row's largest score, and sums by row."""
         rows, heads, head_dim = query.shape
         keys, values = (self._gather(stored, prepared.block_ids).transpose(1, 2) for stored in cache)
         queries = (query * scale).index_select(0, prepared.owners).unflatten(1, (keys.shape[1], -1))
         scores = _capped((queries @ keys.transpose(2, 3)).float(), prepared.softcap)
-        scores = scores.masked_fill(prepared.hidden, _MASKED)
+        scores = scores.masked_fill(prepared.is_masked, _MASKED)
         peak = scores.amax(-1, keepdim=True)
         weights = (scores - peak).exp()
         mass = weights.sum(-1).flatten(1)
@@ -206,8 +211,8 @@ class FlatAttention:
 
         # Padding entries look only at the spare block, and must not raise row 0's peak.
         listed = prepared.mapping.sum(0)[:, None] > 0
-        sound = mass.isfinite()
-        counts = sound & listed
+        is_finite = mass.isfinite()
+        counts = is_finite & listed
         peak = torch.where(counts, peak.flatten(1), _MASKED)
         row_peak = peak.new_full((rows, heads), _MASKED).index_reduce(0, prepared.owners, peak, "amax")
         rescale = torch.where(counts, (peak - row_peak.index_select(0, prepared.owners)).exp(), 0)
@@ -215,4 +220,4 @@ class FlatAttention:
         share = rescale / row_mass.index_select(0, prepared.owners).clamp(min=1)
         partial = torch.where(counts[..., None], partial * share[..., None].to(self._dtype), 0)
         output = (prepared.mapping.to(self._dtype) @ partial.flatten(1)).view(rows, heads, head_dim)
-        return torch.where((prepared.mapping @ (~sound).float())[..., None] > 0, torch.nan, output)
+        return torch.where((prepared.mapping @ (~is_finite).float())[..., None] > 0, torch.nan, output)

@@ -1,4 +1,4 @@
-"""A step's chunks as flat arrays, so that describing it takes no Python for each token or block."""
+"""A step's chunks as flat arrays, so that attention metadata is built with no Python loop over tokens."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,30 +7,40 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_server.engine.step import Step
+from tgi_server.engine.step import Chunk
 
 Ints = NDArray[np.int64]
 
 
 class TokenLayout(NamedTuple):
-    starts: Ints  # by chunk, like the next
-    table_starts: Ints
-    tables: NDArray[np.int32]  # the chunks' block ids, one list after another
-    owners: Ints  # by token, like the next: the index of its chunk
-    positions: Ints
+    """Where each token of a step belongs."""
+
+    starts: Ints  # for each chunk, the position of its first token
+    table_starts: Ints  # for each chunk, where its blocks begin in a flattened block table
+    owners: Ints  # for each token, the index of its chunk
+    positions: Ints  # for each token, its position in its request
 
     @classmethod
-    def of(cls, step: Step) -> "TokenLayout":
-        chunks = step.chunks
+    def of(cls, chunks: Sequence[Chunk]) -> "TokenLayout":
         starts = np.array([chunk.start for chunk in chunks], np.int64)
-        listed = np.array([len(chunk.block_ids) for chunk in chunks], np.int64)
-        tables = np.fromiter(chain.from_iterable([chunk.block_ids for chunk in chunks]), np.int32)
-        owners, places = enumerate_runs([len(chunk.token_ids) for chunk in chunks])
-        return cls(starts, listed.cumsum() - listed, tables, owners, starts[owners] + places)
+        num_blocks = np.array([len(chunk.block_tables[0]) for chunk in chunks], np.int64)
+        owners, offsets = enumerate_runs([len(chunk.token_ids) for chunk in chunks])
+        return cls(starts, num_blocks.cumsum() - num_blocks, owners, starts[owners] + offsets)
+
+
+def flat_block_table(chunks: Sequence[Chunk], group: int) -> NDArray[np.int32]:
+    """Returns the chunks' block tables for one layer group, one after another."""
+    return np.fromiter(chain.from_iterable([chunk.block_tables[group] for chunk in chunks]), np.int32)
 
 
 def enumerate_runs(lengths: Sequence[int] | Ints) -> tuple[Ints, Ints]:
-    """For each element of runs of these lengths: its run, and its place in that."""
+    """For consecutive runs of these lengths, returns each element's run and its offset within that run."""
     counts = np.array(lengths, np.int64)
     runs = np.repeat(np.arange(len(counts)), counts)
     return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
+
+
+def padded(values: Sequence[int] | NDArray[np.integer], length: int, padding: int) -> NDArray[np.int32]:
+    array = np.full(length, padding, np.int32)
+    array[: len(values)] = values
+    return array

@@ -1,4 +1,4 @@
-"""One rank's part of the stock model: the layers of its stage, and of those the slices of its shard."""
+"""One rank's part of the stock model: its pipeline stage's layers, sliced for tensor parallelism."""
 
 import copy
 import math
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import nn
 
 from tgi_server.config.parallel import RankInfo
-from tgi_server.layers.decoder import LayerCall
 from tgi_server.layers.linear import frozen
 from tgi_server.layers.tensor_parallel import SharedHead, SharedTable, Summed
 from tgi_server.model.parallel.tensor_plan import Sharding, local_heads, plan_shard
@@ -19,26 +18,6 @@ from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.specs import LinearSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
-
-
-class StageParts(ModelParts):
-    """A later stage starts from `incoming`, a fixed buffer that the stage before it fills."""
-
-    def __init__(self, model: Any, structure: ModelStructure, layers: range) -> None:
-        super().__init__(model, structure)
-        self._own = slice(layers.start, layers.stop)
-        self.layers = self.layers[self._own]
-        self.incoming: Tensor | None = None
-
-    def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, list[LayerCall]]:
-        if self.incoming is None:
-            hidden, calls = super().embed(token_ids, positions)
-        else:
-            hidden = self.incoming[None, : len(token_ids)].clone()
-            # The model still works out what its layers need of the positions.
-            inputs = {"inputs_embeds": self._like_embeddings(hidden).clone(), "position_ids": positions[None]}
-            calls = [call for _, call in self._call(self.model.base_model, None, **inputs)[1]]
-        return hidden, calls[self._own]
 
 
 class RankPartition(ModelPartition):
@@ -72,13 +51,15 @@ class RankPartition(ModelPartition):
         return self._sharding.cuts.get(name)
 
     def spec(self) -> ModelSpec:
+        """Returns the spec of this rank's part, from which its memory is planned."""
         whole, shards = self._structure.spec, self._rank_info.mesh.tensor
         linears = {each.name: self._cut_linear(each) for each in whole.linears if self.holds(each.name)}
         weights, groups = {f"{linear.name}.weight" for linear in whole.linears}, []
         for group in whole.cache_groups:
             heads, kv_heads = local_heads(group, shards)
-            if layers := tuple(index - self.layers.start for index in group.layers if index in self.layers):
-                groups.append(replace(group, layers=layers, heads=heads, kv_heads=kv_heads))
+            # A group stays even if this stage has none of its layers, so that all ranks number them alike.
+            layers = tuple(index - self.layers.start for index in group.layers if index in self.layers)
+            groups.append(replace(group, layers=layers, heads=heads, kv_heads=kv_heads))
         joined = (names for names in self._structure.linear_groups if names[0] in linears)
         return replace(
             whole,
@@ -110,7 +91,7 @@ class RankPartition(ModelPartition):
         if not self.holds(structure.head_name):
             model.set_submodule(structure.head_name, nn.Identity())
         for name in filter(self.holds, self._sharding.summed):
-            if self._rank_info.shard:  # the sum must have it once
+            if self._rank_info.shard:  # the all-reduce must add the bias only once
                 model.get_submodule(name).bias = None
         for name, group in self._sharding.attentions.items():
             if self.holds(name):
@@ -120,7 +101,7 @@ class RankPartition(ModelPartition):
                     group.head_dim,
                 )
 
-    def take_apart(self, model: Any, structure: ModelStructure) -> StageParts:
+    def take_apart(self, model: Any, structure: ModelStructure) -> ModelParts:
         shard, shards = self._rank_info.shard, self._rank_info.mesh.tensor
         for name in dict.fromkeys(
             _summed_at(model, name) for name in self._sharding.summed if self.holds(name)
@@ -133,7 +114,7 @@ class RankPartition(ModelPartition):
             model.set_submodule(
                 name, SharedHead(model.get_submodule(name), structure.spec.vocab_size, shards)
             )
-        return StageParts(model, structure, self.layers)
+        return ModelParts(model, structure, slice(self.layers.start, self.layers.stop))
 
     def _cut_linear(self, linear: LinearSpec) -> LinearSpec:
         outputs, inputs = self.cut_shape(f"{linear.name}.weight", (linear.outputs, linear.inputs))
@@ -141,14 +122,14 @@ class RankPartition(ModelPartition):
 
 
 def _summed_at(model: Any, name: str) -> str:
-    """Experts are mixed by weights that all shards agree on, so one sum serves them all."""
+    """Returns the module to all-reduce. All ranks route alike, so one sum serves all of a block's experts."""
     block, found, _ = name.partition(".experts.")
     is_mixed_there = found and type(model.get_submodule(f"{block}.experts")) is not nn.ModuleList
     return f"{block}.experts" if is_mixed_there else name
 
 
 def _set_heads(attention: Any, heads: int, kv_heads: int, head_dim: int) -> None:
-    """Most families count their heads from a tensor's size. The others read one of these."""
+    """Updates the head counts that some families read, where most take them from a tensor's size."""
     counts = {
         "num_heads": heads,
         "num_attention_heads": heads,

@@ -7,10 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_server.engine.step import Step
-from tgi_server.layers.attention.backend import LayerCache
-from tgi_server.layers.attention.token_layout import TokenLayout
-from tgi_server.planner.buckets import BucketKind
+from tgi_server.layers.attention.backend import AttentionMetadata, LayerCache
+from tgi_server.layers.attention.token_layout import TokenLayout, padded
+from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.cpu import operators, pages
@@ -20,8 +19,8 @@ _PADDING = -1
 
 
 class _Prepared(NamedTuple):
-    tables: Tensor
-    table_starts: Tensor
+    block_table: Tensor
+    table_starts: Tensor  # for each token, where its request's blocks begin in the table
     positions: Tensor
     window: int  # 0 for none, like the next
     softcap: float
@@ -36,6 +35,8 @@ def live_tokens(prepared: _Prepared) -> int:
 
 
 class NativeAttention:
+    """The CPU's attention backend."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
 
@@ -44,26 +45,23 @@ class NativeAttention:
         size = (self._limits.pool_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
         return LayerCache(pages.zeros(size, dtype), pages.zeros(size, dtype))
 
-    def describe(self, step: Step, layout: TokenLayout) -> NDArray[np.int32]:
-        """Per token, where its request's block ids start; then the block ids."""
-        tokens = step.bucket.tokens
-        # Besides the context, a chunk lists at most one new block for each of its tokens.
-        description = np.full(2 * tokens + step.bucket.blocks, _PADDING, np.int32)
-        description[: len(layout.owners)] = layout.table_starts[layout.owners]
-        description[tokens : tokens + len(layout.tables)] = layout.tables
-        return description
+    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+        # Besides its context, a chunk lists at most one new block for each of its tokens.
+        return {"table_starts": bucket.tokens, "block_table": bucket.tokens + bucket.blocks}
+
+    def build_metadata(
+        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+    ) -> dict[str, NDArray[np.int32]]:
+        return {
+            "table_starts": padded(layout.table_starts[layout.owners], bucket.tokens, _PADDING),
+            "block_table": padded(block_table, bucket.tokens + bucket.blocks, _PADDING),
+        }
 
     def prepare(
-        self,
-        kind: BucketKind,
-        tokens: int,
-        blocks: int,
-        description: Tensor,
-        positions: Tensor,
-        group: KVCacheSpec,
+        self, kind: BucketKind, metadata: AttentionMetadata, positions: Tensor, group: KVCacheSpec
     ) -> _Prepared:
-        # Copies, since the compiler would tie a graph to the offsets of views.
-        tables, table_starts = description[tokens:].clone(), description[:tokens].clone()
+        # These are copies, since the compiler would tie a graph to the offsets of views.
+        tables, table_starts = metadata["block_table"].clone(), metadata["table_starts"].clone()
         return _Prepared(tables, table_starts, positions.clone(), group.window or 0, group.softcap or 0.0)
 
     def attend(

@@ -1,4 +1,4 @@
-"""Adapters through our kernel, where a token costs only its own adapter's rank."""
+"""LoRA through our kernel, in which a token costs only its own adapter's rank."""
 
 from torch import Tensor
 
@@ -8,4 +8,4 @@ from tgi_server.platforms.cpu import operators
 
 class NativeLoRASlots(LoRASlots):
     def forward(self, base: Tensor, inputs: Tensor, token_slots: Tensor) -> Tensor:
-        return operators.lora(base, inputs, self.down, self.up, self.ranks, token_slots)
+        return operators.lora(base, inputs, self.lora_a, self.lora_b, self.ranks, token_slots)

@@ -17,7 +17,6 @@ from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.cpu import host
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.platforms.xla.regions import JittedRegion, Twins
-from tgi_server.protocol.errors import ConfigError
 
 _RUNTIME_BYTES = 2**30
 _COMPILED, _FOUND = "/jax/core/compile/backend_compile_duration", "/jax/compilation_cache/cache_hits"
@@ -41,10 +40,6 @@ class XlaDevice(Device):
     encoder_attention = "eager"
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
-        if model.uses_fallback:
-            raise ConfigError(
-                "--device xla runs only the paged runner, which this model cannot use: choose another."
-            )
         self._chip = jax.devices()[0]
         self.twins = Twins()
         is_host, stats = self._chip.platform == "cpu", self._chip.memory_stats() or {}

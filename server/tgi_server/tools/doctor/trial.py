@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import build_engine
+from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.report import as_json
@@ -65,7 +65,7 @@ def try_model(config: Config) -> Iterator[Finding | Figures | Evidence]:
 def _try_engine(engine_config: EngineConfig) -> Iterator[Finding | Figures | Evidence]:
     config, checkpoint, _, device, plan = engine_config
     prose = prose_ids(checkpoint.tokenizer(), plan.model.vocab_size)
-    engine, _ = build_engine(engine_config)
+    engine = create_engine(engine_config)
     while not engine.warmup.done:
         engine.warmup.warm_next()
     warm = engine.status()

@@ -1,48 +1,123 @@
-"""What the host adds to a row's logits: its biases, its watermark and its grammar's mask."""
+"""The logits processors that a request's numeric sampling parameters control, in the order that they run.
 
-from collections.abc import Sequence
+Logits are [rows, vocabulary], and each setting is a column, [rows, 1]. A row with default parameters gets
+the same result whether or not a processor runs. So a processor is skipped when no row needs it, and a
+request's neighbours cannot change its answer.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from tgi_server.planner.limits import ceil_div
-from tgi_server.protocol.messages import MAX_BIASED_TOKENS, Sampling
-from tgi_server.worker.sampling.stages import WORD_BITS
+from tgi_server.protocol.messages import Sampling
 
-# TGI's, after Kirchenbauer et al. (2023), so that the same detectors find the mark.
-_HASH_KEY = 15485863
-
-
-class Watermark(NamedTuple):
-    gamma: float = 0.5
-    delta: float = 2.0
-
-    def favoured(self, previous_id: int, vocab_size: int) -> bytes:
-        """One bit for each token. It is drawn on the host, so that every device gives the same."""
-        generator = torch.Generator().manual_seed(_HASH_KEY * previous_id)
-        with torch.inference_mode(False):  # which marks the device's part of a step
-            order = torch.randperm(vocab_size, generator=generator).numpy()
-        flags = np.zeros(vocab_size, np.bool_)
-        flags[order[: int(self.gamma * vocab_size)]] = True
-        return np.packbits(flags, bitorder="little").tobytes()
+# A slot's count of a token is its count in the answer, plus this if the prompt has it.
+IN_PROMPT = 0.5
+# This is above any sum of probabilities, rounding included.
+_KEEP_ALL = 2.0
+# Factors are held between this and its inverse, where float32 logits cannot overflow.
+_MIN_FACTOR = 1e-20
 
 
-def bit_rows(masks: Sequence[bytes | None], rows: int, vocab_size: int, *, invert: bool) -> NDArray[np.int32]:
-    """[rows, words], 32 times smaller to upload than logits. A row with no mask has no bit set."""
-    table = np.zeros((rows, ceil_div(vocab_size, WORD_BITS) * WORD_BITS // 8), np.uint8)
-    for row, mask in zip(table, masks, strict=False):
-        if mask is not None:
-            row[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(row)]
-            if invert:
-                np.invert(row, out=row)
-    return table.view(np.int32)
+class Context(NamedTuple):
+    """What a processor may use besides its settings."""
+
+    token_counts: Callable[[], Tensor]  # returns how often each row's request has had each token
+    sort_descending: Callable[[Tensor], Tensor]
 
 
-def bias_rows(samplings: Sequence[Sampling], rows: int) -> NDArray[np.float32]:
-    """[2, rows, MAX_BIASED_TOKENS]: ids, then biases. Padding adds zero to token 0."""
-    table = np.zeros((2, rows, MAX_BIASED_TOKENS), np.float32)
-    for row, sampling in enumerate(samplings):
-        table[:, row, : len(sampling.bias_ids)] = sampling.bias_ids, sampling.biases
-    return table
+class LogitsProcessor(NamedTuple):
+    """One stage of sampling. Its parameters are those of `effective_sampling`."""
+
+    is_needed: Callable[[Sampling, int], bool]  # (parameters, vocabulary size)
+    settings: Callable[[Sampling, int], tuple[float, ...]]  # a row's columns, from the same two
+    apply: Callable[..., Tensor]  # (logits, context, *columns) -> logits
+
+
+def _penalize(
+    logits: Tensor, context: Context, repetition: Tensor, frequency: Tensor, presence: Tensor
+) -> Tensor:
+    counts = context.token_counts()
+    repeated = torch.where(logits < 0, logits * repetition, logits / repetition)
+    in_answer = counts.floor()
+    return (
+        torch.where(counts > 0, repeated, logits) - frequency * in_answer - presence * in_answer.clamp(max=1)
+    )
+
+
+def _apply_temperature(logits: Tensor, context: Context, temperature: Tensor) -> Tensor:
+    # With the largest logit at zero, no temperature is small enough to overflow.
+    return (logits - logits.amax(-1, keepdim=True)) / temperature
+
+
+def _keep_top(logits: Tensor, context: Context, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Applies top-k and then top-p. Tokens that tie with the last one kept are kept too."""
+    ranked = context.sort_descending(logits)
+    within_k = ranked >= ranked.gather(-1, top_k.long() - 1)
+    probabilities = torch.where(within_k, ranked, -torch.inf).softmax(-1)
+    kept = within_k & (probabilities.cumsum(-1) - probabilities < top_p)
+    lowest = torch.where(kept, ranked, torch.inf).amin(-1, keepdim=True)
+    return logits.masked_fill(logits < lowest, -torch.inf)
+
+
+def _keep_typical(logits: Tensor, context: Context, typical_p: Tensor) -> Tensor:
+    logprobs = logits.log_softmax(-1)
+    probabilities = logprobs.exp()
+    entropy = -torch.where(probabilities > 0, probabilities * logprobs, 0).sum(-1, keepdim=True)
+    distance = (logprobs + entropy).abs()
+    ranked, order = distance.sort(-1)
+    short_of_mass = probabilities.gather(-1, order).cumsum(-1) < typical_p
+    last = short_of_mass.float().sum(-1, keepdim=True).clamp(max=logits.shape[-1] - 1).long()
+    return logits.masked_fill(distance > ranked.gather(-1, last), -torch.inf)
+
+
+def _factor(value: float) -> float:
+    return min(max(value, _MIN_FACTOR), 1 / _MIN_FACTOR)
+
+
+def _mass(value: float) -> float:
+    return _KEEP_ALL if value >= 1 else max(value, _MIN_FACTOR)
+
+
+PROCESSORS = (
+    LogitsProcessor(
+        is_needed=lambda params, _: params.has_penalty,
+        settings=lambda params, _: (
+            _factor(params.repetition_penalty),
+            params.frequency_penalty,
+            params.presence_penalty,
+        ),
+        apply=_penalize,
+    ),
+    LogitsProcessor(
+        is_needed=lambda params, _: params.temperature > 0,
+        settings=lambda params, _: (_factor(params.temperature or 1),),
+        apply=_apply_temperature,
+    ),
+    LogitsProcessor(
+        is_needed=lambda params, vocab_size: 0 < params.top_k < vocab_size or params.top_p < 1,
+        settings=lambda params, vocab_size: (
+            min(params.top_k or vocab_size, vocab_size),
+            _mass(params.top_p),
+        ),
+        apply=_keep_top,
+    ),
+    LogitsProcessor(
+        is_needed=lambda params, _: params.typical_p < 1,
+        settings=lambda params, _: (_mass(params.typical_p),),
+        apply=_keep_typical,
+    ),
+)
+
+
+def effective_sampling(sampling: Sampling) -> Sampling:
+    """Returns the parameters that take effect: for a greedy request, only its penalties."""
+    if sampling.temperature > 0:
+        return sampling
+    return Sampling(
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+    )

@@ -6,10 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from msgspec import msgpack
-
-from tgi_server.engine.plugin import Plugin, RemoteCalls
-from tgi_server.protocol.messages import READ_IMAGE
 from tgi_server.utils.heap import return_free_memory
 from tgi_server.worker.vision.preprocessing import ProcessedImage
 
@@ -17,10 +13,10 @@ MAX_BYTES = 128 * 2**20
 IDLE_SECONDS = 5.0
 
 
-class ImageCache(Plugin):
-    """An image is read when its request is checked, and again for each step that has a part of it.
+class ImageCache:
+    """Keeps preprocessed images, which are read when a request is checked and again by each of its steps.
 
-    Safe to share between threads.
+    It is safe to share between threads.
     """
 
     def __init__(self, decode: Callable[[bytes], ProcessedImage]) -> None:
@@ -28,16 +24,12 @@ class ImageCache(Plugin):
         # A decoder needs many times the size of its image, and glibc keeps freed memory for each thread.
         self._decoder = ThreadPoolExecutor(1, "image")
         self._lock = threading.Lock()
-        self._entries: OrderedDict[bytes, Future[ProcessedImage]] = (
-            OrderedDict()
-        )  # the least recently used first
+        # The least recently used comes first.
+        self._entries: OrderedDict[bytes, Future[ProcessedImage]] = OrderedDict()
         self._in_use: set[bytes] = set()
         self._held: set[bytes] = set()  # those of them that were held since the last `release`
         self._used_at = 0.0
         self._timer: threading.Timer | None = None
-
-    def remote_calls(self) -> RemoteCalls:
-        return {READ_IMAGE: lambda data: msgpack.encode(self.read(data).token_ids)}
 
     def read(self, data: bytes) -> ProcessedImage:
         with self._lock:
@@ -67,7 +59,7 @@ class ImageCache(Plugin):
 
     def _decode_within_bound(self, data: bytes) -> ProcessedImage:
         try:
-            picture = self._decode(data)
+            image = self._decode(data)
         except BaseException:
             with self._lock:
                 if data not in self._in_use:  # or else the scheduler would wait for it for ever
@@ -79,13 +71,13 @@ class ImageCache(Plugin):
                 for file, entry in self._entries.items()
                 if entry.done()
             }
-            excess = len(data) + picture.nbytes + sum(sizes.values()) - MAX_BYTES
+            excess = len(data) + image.nbytes + sum(sizes.values()) - MAX_BYTES
             for file, size in sizes.items():
                 if excess > 0 and file not in self._in_use:
                     del self._entries[file]
                     excess -= size
         return_free_memory()
-        return picture
+        return image
 
     def _start_timer(self) -> None:
         self._timer = threading.Timer(self._used_at + IDLE_SECONDS - time.monotonic(), self._empty_if_idle)

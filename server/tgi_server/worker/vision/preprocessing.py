@@ -1,4 +1,4 @@
-"""From an image's file to its tiles and its tokens, by the model's own processor."""
+"""Turns an image file into tiles and token ids, with the model's own processor."""
 
 import io
 import warnings
@@ -16,14 +16,14 @@ PIL.Image.init()
 _FORMATS = tuple(
     name for name in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF") if name in PIL.Image.OPEN
 )
-_MOST_ASPECT = 200
+_MAX_ASPECT_RATIO = 200
 
 
 class ProcessedImage(NamedTuple):
     token_ids: list[int]  # what stands for it in a prompt, the frame around its own tokens included
     tiles: Tensor  # [tiles, channels, side, side]
     sizes: Tensor | None  # the processor's `image_sizes`
-    features: dict[int, Any]  # by tile, for those that the tower has encoded
+    features: dict[int, Any]  # by tile, for those that the vision encoder has encoded
 
     @property
     def nbytes(self) -> int:
@@ -34,12 +34,14 @@ class ImagePreprocessor:
     def __init__(self, processor: Any, marker: str, config: Config) -> None:
         self._processor = processor
         self._marker = marker
-        self._most_pixels = config.multimodal.max_image_pixels
-        PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS or 0, self._most_pixels)
+        self._max_pixels = config.multimodal.max_image_pixels
+        # Pillow's own limit is process-wide, so it is raised only if the user has asked for more.
+        if PIL.Image.MAX_IMAGE_PIXELS is not None and self._max_pixels > PIL.Image.MAX_IMAGE_PIXELS:
+            PIL.Image.MAX_IMAGE_PIXELS = self._max_pixels
 
     def read(self, data: bytes) -> ProcessedImage:
         image = self._decode(data)
-        # A picture one or three pixels high would pass for one with its channels first.
+        # An image one or three pixels high would pass for one with its channels first.
         options = {"return_tensors": "pt", "add_special_tokens": False, "input_data_format": "channels_last"}
         try:
             processed = self._processor(text=[self._marker], images=[[image]], **options)
@@ -49,15 +51,15 @@ class ImagePreprocessor:
         return ProcessedImage(token_ids, tiles, processed.get("image_sizes"), {})
 
     def _decode(self, data: bytes) -> PIL.Image.Image:
-        too_large = ValidationError(f"it must have at most {self._most_pixels} pixels (--max-image-pixels)")
+        too_large = ValidationError(f"it must have at most {self._max_pixels} pixels (--max-image-pixels)")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
-                if image.width * image.height > self._most_pixels:
+                if image.width * image.height > self._max_pixels:
                     raise too_large
-                if max(image.size) > _MOST_ASPECT * min(image.size):
-                    raise ValidationError(f"one side must be at most {_MOST_ASPECT} times the other")
+                if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+                    raise ValidationError(f"one side must be at most {_MAX_ASPECT_RATIO} times the other")
                 if image.info.get("default_image"):  # an animated PNG's stand-in, which viewers never show
                     image.seek(1)
                 return to_upright_rgb(image)

@@ -1,4 +1,4 @@
-"""Request bodies for the page, by title. Each is short, and works as it stands."""
+"""Example request bodies for /docs, by title. Each is short, and works as it stands."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The OpenAPI document, from the table of routes and the types that their handlers read and write."""
+"""Builds the OpenAPI document from the table of routes and the types that they read and write."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +10,9 @@ from tgi_server.config.config import Config
 from tgi_server.entrypoints.http.bodies import JSON, MAX_DEPTH
 from tgi_server.entrypoints.http.endpoint import Endpoint
 from tgi_server.entrypoints.http.errors import ErrorBody
-from tgi_server.entrypoints.http.event_stream import EVENT_STREAM
 from tgi_server.entrypoints.http.hosting.vertex import GenerateInstance
 from tgi_server.entrypoints.http.openai.schema import ErrorEnvelope
+from tgi_server.entrypoints.http.responses import EVENT_STREAM
 from tgi_server.utils.version import VERSION
 
 Json = dict[str, Any]
@@ -60,7 +60,7 @@ def document(groups: Mapping[str, Sequence[Endpoint]], config: Config) -> Json:
 
 
 class _Schemas:
-    """Made in one call, so that two types of one name get different ones."""
+    """The JSON schemas of all types. They are made in one call, so that no two get the same name."""
 
     def __init__(self, endpoints: Iterable[Endpoint]) -> None:
         # VertexRequest refers to the first by name alone.

@@ -1,4 +1,4 @@
-"""From a request to a queued job. All that can be found wrong is found here."""
+"""Turns a request into a queued job, after every check that can be made before training."""
 
 import asyncio
 import secrets
@@ -22,7 +22,7 @@ async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
     if body.integrations:
         raise ValidationError("`integrations` is not supported by this server; leave it out")
     (info, validator), store = service.ready_model(), jobs.store
-    start, (settings, shown) = service.adapters.choose(None, body.model), _settings(body)
+    start, (settings, shown) = service.adapters.resolve(None, body.model), _settings(body)
     reader = ExampleReader(validator, info.tokenizer.eos_ids, info.training_tokens, settings.truncate)
 
     files = {"training_file": body.training_file, "validation_file": body.validation_file}
@@ -82,17 +82,17 @@ async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
 
 
 def _settings(body: JobRequest) -> tuple[TrainingSettings, dict[str, Any]]:
-    """With the form in which the job shows them."""
+    """Returns the job's hyperparameters, and the form in which the API shows them."""
     supervised = body.method.supervised if body.method else None
     if body.hyperparameters and supervised and supervised.hyperparameters:
         raise ValidationError("`hyperparameters` and `method` cannot both hold the settings: give one")
-    given = body.hyperparameters or (supervised and supervised.hyperparameters) or {}
-    given = {name: value for name, value in given.items() if value not in (None, "auto")}
-    multiplier = given.pop("learning_rate_multiplier", 1)
+    values = body.hyperparameters or (supervised and supervised.hyperparameters) or {}
+    values = {name: value for name, value in values.items() if value not in (None, "auto")}
+    multiplier = values.pop("learning_rate_multiplier", 1)
     try:
-        settings = msgspec.convert(given, TrainingSettings)
+        settings = msgspec.convert(values, TrainingSettings)
         rate = settings.learning_rate * msgspec.convert(multiplier, float)
-        settings = msgspec.convert(given | {"learning_rate": rate}, TrainingSettings)
+        settings = msgspec.convert(values | {"learning_rate": rate}, TrainingSettings)
     except msgspec.ValidationError as error:
         known = ", ".join(("learning_rate_multiplier", *TrainingSettings.__struct_fields__))
         raise ValidationError(f"`hyperparameters` cannot be used: {error}. They are {known}") from None

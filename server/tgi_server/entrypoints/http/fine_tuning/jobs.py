@@ -1,4 +1,4 @@
-"""Has the first replica train the jobs, one at a time, and serves what they make."""
+"""Runs the fine-tuning jobs on the first replica, one at a time, and serves the resulting adapters."""
 
 import asyncio
 import contextlib
@@ -8,28 +8,27 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import grpc
 import msgspec
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from tgi_server.entrypoints.http.errors import BodyError
 from tgi_server.entrypoints.http.fine_tuning.quota import UploadQuota
 from tgi_server.entrypoints.http.fine_tuning.schema import Event, Job, JobError, Status
 from tgi_server.entrypoints.http.fine_tuning.store import JobRecord, Store, new_event
-from tgi_server.frontend.adapters import Adapters
-from tgi_server.frontend.admission import Workers
-from tgi_server.frontend.routing.engine_client import EngineClient
+from tgi_server.frontend.adapters import AdapterRegistry
+from tgi_server.frontend.admission import TokenizerPool
+from tgi_server.frontend.routing.engine_client import EngineClient, EngineLostError
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import RequestError, UnavailableError, ValidationError
-from tgi_server.protocol.model_identity import GET_MODEL_IDENTITY, ModelIdentity
-from tgi_server.protocol.training import Order, Progress
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.protocol.rpc import EngineCalls
+from tgi_server.protocol.training import Progress
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# From one checkpoint. More would mean that the job itself ends the engine.
-_MOST_STARTS = 5
+# A job may start this often from one checkpoint. More would mean that the job itself crashes the engine.
+_MAX_STARTS = 5
 
 
 def metrics_of(progress: Progress) -> dict[str, float]:
@@ -39,12 +38,12 @@ def metrics_of(progress: Progress) -> dict[str, float]:
 
 
 class Jobs:
-    """A change replaces a job's record in `store.jobs`, once the disk has had its chance to take it."""
+    """The queue of jobs. A changed record is written to disk, if it can be, before the API shows it."""
 
     def __init__(
         self,
         store: Store,
-        adapters: Adapters,
+        adapters: AdapterRegistry,
         engine: Callable[[], EngineClient | None],
         max_stored_bytes: int,
     ) -> None:
@@ -52,12 +51,12 @@ class Jobs:
         self.quota = UploadQuota(max_stored_bytes, (file.bytes for file in store.files.values()))
         self.being_created = 0
         # Reading a job's data has threads of its own, so that no request waits for it.
-        self.readers = Workers(2)
+        self.readers = TokenizerPool(2)
         self._adapters = adapters
         self._engine = engine
-        self._began = (0.0, 0)  # the time and the step at which the running job last started
-        self._ordered: str | None = None
-        self._changing = asyncio.Lock()
+        self._started_at = (0.0, 0)  # the time and the step at which the running job last started
+        self._current: str | None = None  # the job that the engine was last told to train
+        self._lock = asyncio.Lock()
         self._unsaved: set[str] = set()  # jobs whose last change the disk has not taken yet
         self._unsaved_events: dict[str, list[Event]] = {}
         self._refused: set[str] = set()  # shown as failed, but unfinished on disk
@@ -68,22 +67,22 @@ class Jobs:
 
     async def check(self, job_id: str) -> ModelIdentity:
         """Has the engine check a new job against its plan, and returns the model that it will train."""
-        with contextlib.suppress(grpc.RpcError):
+        with contextlib.suppress(EngineLostError):
             if (engine := self._engine()) is not None:
-                await engine.ask("check job", str(self.store.folder(job_id).path).encode())
+                await engine.call(EngineCalls.check_job, str(self.store.folder(job_id).path))
                 return await _identity_of(engine)
         raise UnavailableError("the engine that trains is restarting; try again")
 
     async def cancel(self, job_id: str) -> Job:
-        """Raises OSError, and leaves the job as it was, if the cancellation cannot be stored."""
-        async with self._changing:
+        """Cancels a job. If that cannot be stored, it raises OSError and leaves the job as it was."""
+        async with self._lock:
             record = self.store.jobs[job_id]
             if record.job.finished_at is not None and job_id not in self._refused:
                 raise BodyError(400, f"The job has already ended, as {record.job.status}")
             record = _ended(record, "cancelled", "The job was cancelled")
             await asyncio.to_thread(self.store.save, record)
             self._refused.discard(job_id)
-            self._show(record)
+            self._publish(record)
             return record.job
 
     async def open(self) -> None:
@@ -103,37 +102,37 @@ class Jobs:
             await asyncio.sleep(_POLL_SECONDS)
             await self._save_again()
             job_id = next(iter(self.unfinished), None)
-            if (engine := self._engine()) is None or not (job_id or self._ordered):
+            if (engine := self._engine()) is None or not (job_id or self._current):
                 continue
-            order = Order(str(self.store.folder(job_id).path) if job_id else None)
+            folder = str(self.store.folder(job_id).path) if job_id else None
             try:
-                news = msgpack.decode(await engine.ask("train", msgpack.encode(order)), type=list[Progress])
-            except grpc.RpcError:  # the next engine gets the same order, and resumes
+                reports = await engine.call(EngineCalls.train, folder)
+            except EngineLostError:  # the next engine gets the same job, and resumes it
                 continue
-            previous, self._ordered = self._ordered, job_id
+            previous, self._current = self._current, job_id
             if previous is not None and previous != job_id:
                 await self._restore_step_events(previous)
             if job_id is not None:
-                async with self._changing:
-                    await self._follow(job_id, news)
+                async with self._lock:
+                    await self._apply_reports(job_id, reports)
 
-    async def _follow(self, job_id: str, news: list[Progress]) -> None:
-        for kind, group in itertools.groupby(news, lambda progress: progress.kind):
+    async def _apply_reports(self, job_id: str, reports: list[Progress]) -> None:
+        for kind, group in itertools.groupby(reports, lambda progress: progress.kind):
             if self.store.jobs[job_id].job.finished_at is not None:
                 return
             if kind == "step":
                 await self._add_steps(self.store.jobs[job_id], list(group))
             else:
                 for progress in group:
-                    await self._change(self.store.jobs[job_id], progress)
+                    await self._apply_report(self.store.jobs[job_id], progress)
 
     async def _add_steps(self, record: JobRecord, steps: list[Progress]) -> None:
-        (since, first), now, last = self._began, time.time(), steps[-1]
+        (since, first), now, last = self._started_at, time.time(), steps[-1]
         seconds_left = (now - since) * (record.total_steps - last.step) / (last.step - first)
         record.job.trained_tokens, record.job.estimated_finish = last.trained_tokens, int(now + seconds_left)
         await self._add_events(record.job.id, _step_events(record, steps))
 
-    async def _change(self, record: JobRecord, progress: Progress) -> None:
+    async def _apply_report(self, record: JobRecord, progress: Progress) -> None:
         if progress.kind == "started":
             await self._start(record, progress.step)
         elif progress.kind == "checkpoint":
@@ -149,11 +148,11 @@ class Jobs:
 
     async def _start(self, record: JobRecord, step: int) -> None:
         await self._restore_step_events(record.job.id)
-        starts, self._began = 1 + record.starts * (step == record.starts_at_step), (time.time(), step)
+        starts, self._started_at = 1 + record.starts * (step == record.starts_at_step), (time.time(), step)
         record = replace(
             record, job=replace(record.job, status="running"), starts=starts, starts_at_step=step
         )
-        if starts > _MOST_STARTS:
+        if starts > _MAX_STARTS:
             message = "The job failed: the engine stopped again and again before its next checkpoint"
             await self._save(_ended(record, "failed", message))
         else:
@@ -161,7 +160,7 @@ class Jobs:
             await self._save(replace(record, last_event=new_event(message)))
 
     async def _refuse(self, record: JobRecord, progress: Progress) -> None:
-        """The record on disk stays as it is, so that a launch with the wrong flags costs no job."""
+        """Shows a job as failed, but not on disk, so that a launch with the wrong flags costs no job."""
         message = (
             f"The job cannot go on, as {progress.error}. "
             "It resumes when the server is launched with that model again, unless it is cancelled"
@@ -170,7 +169,7 @@ class Jobs:
         assert record.last_event is not None
         await self._add_events(record.job.id, [record.last_event])
         self._refused.add(record.job.id)
-        self._show(record)
+        self._publish(record)
 
     async def _finish(self, record: JobRecord, progress: Progress) -> None:
         await self._restore_step_events(record.job.id)
@@ -197,7 +196,7 @@ class Jobs:
         await self._adapters.load(record.name, files)
 
     def _check_weights(self, record: JobRecord, identity: ModelIdentity) -> None:
-        """An adapter may be served in another precision, but on other weights it is another model."""
+        """Refuses an adapter that was trained on other weights. Another precision is no obstacle."""
         folder = self.store.folder(record.job.id)
         if (trained_on := folder.read_base_model()) is not None and trained_on.weights != identity.weights:
             raise ValidationError(
@@ -207,7 +206,7 @@ class Jobs:
 
     async def _wait_for_identity(self) -> ModelIdentity:
         while True:
-            with contextlib.suppress(grpc.RpcError):
+            with contextlib.suppress(EngineLostError):
                 if (engine := self._engine()) is not None:
                     return await _identity_of(engine)
             await asyncio.sleep(_POLL_SECONDS)
@@ -232,16 +231,16 @@ class Jobs:
             del self._unsaved_events[job_id]
 
     async def _save(self, record: JobRecord) -> None:
-        """For a change that has happened, whether or not the disk has room to record it."""
+        """Records a change that has happened. If the disk is full, `_save_again` writes it later."""
         try:
             await asyncio.to_thread(self.store.save, record)
         except OSError as error:
             logger.error("The record of %s cannot be written yet (%s).", record.job.id, error.strerror)
             self._unsaved.add(record.job.id)
-        self._show(record)
+        self._publish(record)
 
     async def _save_again(self) -> None:
-        async with self._changing:
+        async with self._lock:
             for job_id in self._unsaved - self._refused:
                 with contextlib.suppress(OSError):
                     await asyncio.to_thread(self.store.save, self.store.jobs[job_id])
@@ -249,14 +248,14 @@ class Jobs:
         for job_id in list(self._unsaved_events):
             await self._add_events(job_id, [])
 
-    def _show(self, record: JobRecord) -> None:
+    def _publish(self, record: JobRecord) -> None:
         assert record.last_event is not None
         logger.info("%s: %s.", record.job.id, record.last_event.message)
         self.store.jobs[record.job.id] = record
 
 
 async def _identity_of(engine: EngineClient) -> ModelIdentity:
-    return msgspec.json.decode(await engine.ask(GET_MODEL_IDENTITY, b""), type=ModelIdentity).for_training()
+    return (await engine.call(EngineCalls.model_identity)).for_training()
 
 
 def _ended(record: JobRecord, status: Status, message: str, **fields: Any) -> JobRecord:

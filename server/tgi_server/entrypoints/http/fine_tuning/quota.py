@@ -10,7 +10,7 @@ MAX_FILES = 100_000
 
 
 class UploadQuota:
-    """It is used on the event loop only, and so needs no lock."""
+    """Counts the uploads and their bytes. It is used on the event loop only, and so needs no lock."""
 
     def __init__(self, max_bytes: int, stored_sizes: Iterable[int]) -> None:
         sizes = list(stored_sizes)

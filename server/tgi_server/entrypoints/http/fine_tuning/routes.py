@@ -32,7 +32,7 @@ from tgi_server.protocol.errors import OverloadedError, ValidationError
 ItemT = TypeVar("ItemT")
 
 MAX_FILE_BYTES = 2**27
-_MOST_QUEUED = 64
+_MAX_QUEUED = 64
 # More than a form adds to its file. Until the form is parsed, the file's size is known only to within this.
 _FORM_BYTES = 2**16
 
@@ -58,7 +58,7 @@ async def upload(request: Request) -> Response:
 
 
 async def _read_form(request: Request, reserve: Callable[[int], None]) -> FormData:
-    """A large file waits in TMPDIR meanwhile, so it counts against the quota from the start."""
+    """Reads an upload. A large file is spooled to TMPDIR, so it counts against the quota from the start."""
     announced, received = int(request.headers.get("content-length", 0)), 0
 
     def check_size() -> None:
@@ -96,7 +96,7 @@ async def file_content(request: Request) -> Response:
 
 
 async def delete_file(request: Request) -> Response:
-    """A job has its own copy of the examples."""
+    """Deletes a file. That affects no job, as each has its own copy of the examples."""
     jobs = _jobs(request)
     file = _find(request, jobs.store.files)
     with _writing():
@@ -109,8 +109,8 @@ async def delete_file(request: Request) -> Response:
 async def create(request: Request) -> Response:
     service, jobs = service_of(request), _jobs(request)
     body = await read_json(request, JobRequest)
-    if len(jobs.unfinished) + jobs.being_created >= _MOST_QUEUED:
-        raise OverloadedError(f"At most {_MOST_QUEUED} jobs can wait; try again later")
+    if len(jobs.unfinished) + jobs.being_created >= _MAX_QUEUED:
+        raise OverloadedError(f"At most {_MAX_QUEUED} jobs can wait; try again later")
     jobs.being_created += 1
     try:
         with _writing():
@@ -191,7 +191,15 @@ def _writing(place: str = "--adapter-dir") -> Iterator[None]:
 def _endpoint(method: Any, path: str, handler: Any, summary: str, reply: Any, **others: Any) -> Endpoint:
     statuses = (400, 403, 422, *others.pop("statuses", ()))
     return Endpoint(
-        method, path, handler, summary, replies=(reply,), statuses=statuses, error_forms=("openai",), **others
+        method,
+        path,
+        handler,
+        summary,
+        replies=(reply,),
+        statuses=statuses,
+        error_forms=("openai",),
+        is_management=True,
+        **others,
     )
 
 

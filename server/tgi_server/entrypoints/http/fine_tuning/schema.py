@@ -1,4 +1,4 @@
-"""OpenAI's objects. Those that are stored are stored as they are sent."""
+"""OpenAI's objects for files and fine-tuning. They are stored in the same form as they are sent."""
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
 

@@ -1,4 +1,4 @@
-"""Files and jobs on disk. Each is a folder whose record is written last, so a half-made one is known."""
+"""Stores files and jobs. Each is a folder whose record is written last, which marks it as complete."""
 
 import contextlib
 import fcntl
@@ -36,7 +36,7 @@ class JobRecord(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     job: Job
     base_model: str
-    name: str  # that its result is served under
+    name: str  # the name that its result is served under
     total_steps: int
     starts_at_step: int = -1  # where it last started, and how often in a row
     starts: int = 0
@@ -50,7 +50,7 @@ RecordT = TypeVar("RecordT", FileRecord, JobRecord)
 
 
 def new_id(prefix: str) -> str:
-    """They sort by age, also when several are made within a microsecond."""
+    """Returns a new id. Ids sort by age, also when several are made within a microsecond."""
     global _last_microsecond
     _last_microsecond = max(time.time_ns() // 1000, _last_microsecond + 1)
     return f"{prefix}-{_last_microsecond:014x}{secrets.token_hex(5)}"
@@ -61,7 +61,7 @@ def new_event(message: str, **fields: Any) -> Event:
 
 
 class Store:
-    """The methods that write wait for the disk, and leave `files` and `jobs` to the event loop."""
+    """The contents of --adapter-dir. Its writes block, and leave `files` and `jobs` to the event loop."""
 
     def __init__(self, folder: str, base_model: str) -> None:
         self.root = Path(folder).expanduser().absolute()
@@ -79,7 +79,7 @@ class Store:
                 else error.strerror
             )
             raise StartupError(f"--adapter-dir {self.root} cannot be used ({cause}): name another.") from None
-        self._remove_half_made()
+        self._remove_incomplete()
         self.files = {record.file.id: record.file for record in self._records("files", FileRecord)}
         # Those of another model stay as they are, for when that is served again.
         self.jobs = {
@@ -120,7 +120,7 @@ class Store:
         append_lines(self.folder(job_id).path / _EVENTS, map(msgspec.json.encode, events))
 
     def events(self, job_id: str) -> list[Event]:
-        """The steps that were done again after a crash are there once."""
+        """Returns a job's events, oldest first. A step that was repeated after a crash is listed once."""
         last = self.jobs[job_id].last_event
         events: dict[object, Event] = {last.id: last} if last else {}
         with contextlib.suppress(FileNotFoundError):
@@ -139,7 +139,7 @@ class Store:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _remove_half_made(self) -> None:
+    def _remove_incomplete(self) -> None:
         """Removes the uploads and jobs that a crash cut short. No client was ever told of them."""
         for folder in (*self.root.glob("files/file-*"), *self.root.glob("jobs/ftjob-*")):
             with contextlib.suppress(OSError):
@@ -161,6 +161,6 @@ class Store:
 
 
 def _close_to_others(folder: Path) -> None:
-    """Protects what is already there. A group's access is the operator's choice, and stays."""
+    """Removes other users' access to a folder. A group's access is the operator's choice, and stays."""
     with contextlib.suppress(OSError):  # a volume may belong to another user, or have no modes
         folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~stat.S_IRWXO)

@@ -1,4 +1,4 @@
-"""Several generations for one HTTP request, which succeed or fail together."""
+"""Runs several generations for one HTTP request, which succeed or fail together."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
@@ -14,7 +14,7 @@ ResultT = TypeVar("ResultT")
 
 
 def check_size(request: Request, field: str, count: int) -> None:
-    """A larger batch would get 429 even from an idle server, and its client would retry for ever."""
+    """Refuses a batch that would get 429 even from an idle server, as its client would retry for ever."""
     limit = service_of(request).config.server.max_concurrent_requests
     if count == 0:
         raise ValidationError(f"`{field}` cannot be empty")
@@ -25,7 +25,7 @@ def check_size(request: Request, field: str, count: int) -> None:
 
 
 async def all_or_none(work: Iterable[Coroutine[Any, Any, ResultT]]) -> list[ResultT]:
-    """The first failure cancels the rest. A client that leaves is such a failure, whichever one sees it."""
+    """Runs all the work at once. The first failure, such as a client that leaves, cancels the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         return await asyncio.gather(*tasks)

@@ -6,8 +6,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response
-from tgi_server.entrypoints.http.generation_bodies import read_generation_body
+from tgi_server.entrypoints.http.bodies import json_response, read_generation_body
 from tgi_server.entrypoints.http.hosting.batch import all_or_none, check_size
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.entrypoints.http.tgi import routes as native

@@ -1,12 +1,10 @@
-"""POST /invocations: the one route that SageMaker calls stands for three."""
+"""POST /invocations, SageMaker's one route, which takes the bodies of `/`, chat and completions."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import read_body
-from tgi_server.entrypoints.http.failures import use_openai_errors
-from tgi_server.entrypoints.http.generation_bodies import parse_generation_body
-from tgi_server.entrypoints.http.hosting.shapes import prompt_key
+from tgi_server.entrypoints.http.bodies import GenerationBody, read_body
+from tgi_server.entrypoints.http.error_responses import use_openai_errors
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai.schema import ChatRequest, CompletionRequest
 from tgi_server.entrypoints.http.tgi import routes as native
@@ -14,11 +12,11 @@ from tgi_server.entrypoints.http.tgi.schema import GenerateOrStreamRequest
 
 
 async def invocations(request: Request) -> Response:
-    data = await read_body(request)
-    key = prompt_key(data, ("inputs", "messages", "prompt"))
+    body = GenerationBody(await read_body(request))
+    key = body.prompt_key(("inputs", "messages", "prompt"))
     if key == "inputs":
-        return await native.answer(request, parse_generation_body(data, GenerateOrStreamRequest))
+        return await native.answer(request, body.parse(GenerateOrStreamRequest))
     use_openai_errors(request, True)
     if key == "messages":
-        return await chat.answer(request, parse_generation_body(data, ChatRequest))
-    return await completions.answer(request, parse_generation_body(data, CompletionRequest))
+        return await chat.answer(request, body.parse(ChatRequest))
+    return await completions.answer(request, body.parse(CompletionRequest))

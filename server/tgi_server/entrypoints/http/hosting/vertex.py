@@ -1,4 +1,4 @@
-"""POST /vertex: Vertex AI's list of instances, and one text for each."""
+"""POST /vertex, which answers each of Vertex AI's instances with one text."""
 
 from typing import Annotated
 
@@ -7,11 +7,9 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response
+from tgi_server.entrypoints.http.bodies import GenerationBody, json_response, read_generation_body
 from tgi_server.entrypoints.http.errors import BodyError
-from tgi_server.entrypoints.http.generation_bodies import parse_generation_body, read_generation_body
 from tgi_server.entrypoints.http.hosting.batch import all_or_none, check_size
-from tgi_server.entrypoints.http.hosting.shapes import prompt_key
 from tgi_server.entrypoints.http.openai import chat
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
 from tgi_server.entrypoints.http.tgi import routes as native
@@ -45,9 +43,10 @@ async def predict(request: Request) -> Response:
 
 def _read_instance(index: int, data: bytes) -> GenerateRequest | ChatRequest:
     try:
-        if prompt_key(data, ("inputs", "messages")) == "messages":
-            return _one_answer(index, parse_generation_body(data, ChatRequest))
-        instance = parse_generation_body(data, GenerateInstance)
+        body = GenerationBody(data)
+        if body.prompt_key(("inputs", "messages")) == "messages":
+            return _one_answer(index, body.parse(ChatRequest))
+        instance = body.parse(GenerateInstance)
     except BodyError as error:
         raise BodyError(error.status, f"{error} (in `instances[{index}]`)") from None
     parameters = instance.parameters or Parameters()

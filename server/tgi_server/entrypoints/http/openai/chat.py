@@ -4,16 +4,15 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import parse_json, read_body
-from tgi_server.entrypoints.http.event_stream import EventStream
-from tgi_server.entrypoints.http.generation import Generation
-from tgi_server.entrypoints.http.generation_bodies import parse_generation_body
-from tgi_server.entrypoints.http.openai.chat_replies import ChatReply, OlderReply
+from tgi_server.entrypoints.http.bodies import GenerationBody, read_body
+from tgi_server.entrypoints.http.error_responses import use_text_generation_errors
+from tgi_server.entrypoints.http.openai.chat_replies import ChatReply, TextGenerationReply
 from tgi_server.entrypoints.http.openai.conversation import read_chat
-from tgi_server.entrypoints.http.openai.errors import use_older_errors
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
-from tgi_server.entrypoints.http.openai.shared import read_counts, read_options
+from tgi_server.entrypoints.http.openai.shared import read_options
+from tgi_server.entrypoints.http.responses import EventStream
 from tgi_server.entrypoints.http.service import service_of
+from tgi_server.frontend.async_llm import Generation
 from tgi_server.frontend.images import take_images
 from tgi_server.frontend.options import Dialect
 from tgi_server.frontend.tool_calls.offer import ToolError
@@ -29,33 +28,32 @@ _OTHER_CLIENTS = ("OpenAI/", "AsyncOpenAI/")
 
 
 async def chat_completions(request: Request) -> Response:
-    data = await read_body(request)
-    body = parse_generation_body(data, ChatRequest)
+    raw = GenerationBody(await read_body(request))
+    body = raw.parse(ChatRequest)
     from_text_generation = (
         body.model == "tgi"
         and not request.headers.get("user-agent", "").startswith(_OTHER_CLIENTS)
-        and parse_json(data, dict[str, msgspec.Raw]).keys() >= _TEXT_GENERATION_FIELDS
+        and raw.fields.keys() >= _TEXT_GENERATION_FIELDS
     )
     return await answer(request, body, from_text_generation=from_text_generation)
 
 
 async def answer(request: Request, body: ChatRequest, *, from_text_generation: bool = False) -> Response:
     if from_text_generation:
-        use_older_errors(request, as_event=bool(body.stream))
-    generation, n = _prepare(request, body)
-    reply = (OlderReply if from_text_generation else ChatReply)(generation, body)
+        use_text_generation_errors(request, as_event=bool(body.stream))
+    generation = _prepare(request, body)
+    reply = (TextGenerationReply if from_text_generation else ChatReply)(generation, body)
     if body.stream:
         return EventStream(generation, reply)
-    return await reply.complete(n)
+    return await reply.complete()
 
 
 async def chat_text(request: Request, body: ChatRequest) -> str:
-    """A whole answer, for the routes that have room for one text only."""
+    """Returns the text of a whole answer, for the routes whose reply holds nothing else."""
     if body.tools and body.tool_choice != "none":
         raise ToolError("`tools` cannot be used on this route, whose reply has no room for calls")
-    generation, _ = _prepare(request, body)
+    generation = _prepare(request, body)
     await generation.complete()
-    generation.keep_best(1)
     return generation.choices[0].answer.text
 
 
@@ -65,13 +63,12 @@ def escaped_prompt(request: Request, body: ChatRequest) -> str:
     return validator.chat_writer.render_escaped(take_images(read_chat(body), info.image_token)[0])
 
 
-def _prepare(request: Request, body: ChatRequest) -> tuple[Generation, int]:
+def _prepare(request: Request, body: ChatRequest) -> Generation:
     dialect, max_tokens = _DIALECT, body.max_tokens
     if body.max_completion_tokens is not None:
         dialect = msgspec.structs.replace(dialect, length_field="max_completion_tokens")
         max_tokens = body.max_completion_tokens
     with service_of(request).metrics.counting_refusal():
-        n, best_of = read_counts(body)
         options = read_options(body, max_tokens=max_tokens, top_n_tokens=body.top_logprobs)
         chat = read_chat(body)
-    return Generation(request, [chat], options, dialect, copies=best_of), n
+    return service_of(request).generate(request, [chat], options, dialect)

@@ -1,12 +1,10 @@
-"""A chat's answer, whole or as events."""
+"""Writes a chat's answer, whole or as events."""
 
 from collections.abc import Iterable
 
 from msgspec import UNSET, UnsetType
 
 from tgi_server.entrypoints.http.errors import describe
-from tgi_server.entrypoints.http.event_stream import event
-from tgi_server.entrypoints.http.generation import Choice, Generation
 from tgi_server.entrypoints.http.openai.schema import (
     AssistantDelta,
     AssistantMessage,
@@ -22,7 +20,9 @@ from tgi_server.entrypoints.http.openai.schema import (
     TopLogprob,
 )
 from tgi_server.entrypoints.http.openai.shared import FINISH_REASONS, Reply, token_label
-from tgi_server.frontend.output_processor import Ending, OutputProcessor, TokenDelta
+from tgi_server.entrypoints.http.responses import event
+from tgi_server.frontend.async_llm import Choice, Generation
+from tgi_server.frontend.output_processor import FinishReason, OutputProcessor, TokenDelta
 from tgi_server.frontend.tool_calls.reader import CallDelta
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import ScoredToken
@@ -38,7 +38,7 @@ class ChatReply(Reply):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(generation, body, id_prefix="chatcmpl", kind=kind)
         self._with_logprobs = bool(body.logprobs or body.top_logprobs)
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._last_calls: dict[int, CallDelta] = {}  # by choice
 
     def whole(self, choice: Choice) -> ChatChoice:
@@ -46,34 +46,38 @@ class ChatReply(Reply):
         logprobs = self._logprobs(answer.tokens) if self._with_logprobs else None
         return ChatChoice(choice.index, _message(answer), logprobs, _finish_reason(answer, answer.ending))
 
-    def piece(self, choice: Choice, piece: TokenDelta) -> bytes:
-        chunks = [ChatDeltaChoice(choice.index, delta, None, None) for delta in self._deltas(choice, piece)]
+    def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
+        chunks = [ChatDeltaChoice(choice.index, each, None, None) for each in self._deltas(choice, delta)]
         if not chunks:
             return b""
-        if choice.index not in self._begun:
-            self._begun.add(choice.index)
+        if choice.index not in self._started:
+            self._started.add(choice.index)
             chunks[0].delta.role = _ROLE
-        if self._with_logprobs and piece.token:
-            chunks[-1].logprobs = self._logprobs([piece.token])
-        chunks[-1].finish_reason = _finish_reason(choice.answer, piece.ending)
+        if self._with_logprobs and delta.token:
+            chunks[-1].logprobs = self._logprobs([delta.token])
+        chunks[-1].finish_reason = _finish_reason(choice.answer, delta.ending)
         return b"".join([event(self._envelope([chunk])) for chunk in chunks])
 
-    def _deltas(self, choice: Choice, piece: TokenDelta) -> list[AssistantDelta]:
-        """In TGI's schema, a delta has either text or calls."""
-        deltas = [AssistantDelta(role=self._later_role, content=piece.released)] if piece.released else []
-        for news in piece.calls:
-            self._last_calls[choice.index] = news
-            deltas.append(self._call_delta(news))
-        is_needed = piece.ending or self._with_logprobs or choice.answer.valid.call_syntax is None
+    def _deltas(self, choice: Choice, delta: TokenDelta) -> list[AssistantDelta]:
+        """Returns a token's text and its calls as separate deltas, as TGI's schema has no room for both."""
+        deltas = [AssistantDelta(role=self._later_role, content=delta.released)] if delta.released else []
+        for call_delta in delta.calls:
+            self._last_calls[choice.index] = call_delta
+            deltas.append(self._call_delta(call_delta))
+        is_needed = delta.ending or self._with_logprobs or choice.answer.valid.call_syntax is None
         if deltas or not is_needed:
             return deltas
         if last := self._last_calls.get(choice.index):
             return [self._call_delta(CallDelta(last.index, last.call, is_first=False, arguments=""))]
         return [AssistantDelta(role=self._later_role, content="")]
 
-    def _call_delta(self, news: CallDelta) -> AssistantDelta:
-        function = FunctionDelta(name=news.call.name if news.is_first else UNSET, arguments=news.arguments)
-        call = ToolCallDelta(index=news.index, id=news.call.id if news.is_first else UNSET, function=function)
+    def _call_delta(self, call_delta: CallDelta) -> AssistantDelta:
+        function = FunctionDelta(
+            name=call_delta.call.name if call_delta.is_first else UNSET, arguments=call_delta.arguments
+        )
+        call = ToolCallDelta(
+            index=call_delta.index, id=call_delta.call.id if call_delta.is_first else UNSET, function=function
+        )
         return AssistantDelta(content=None, tool_calls=[call])
 
     def _logprobs(self, tokens: Iterable[ScoredToken]) -> ChatLogprobs:
@@ -89,8 +93,8 @@ class ChatReply(Reply):
         return TopLogprob(token_label(tokenizer, token_id), logprob, list(tokenizer.token_bytes(token_id)))
 
 
-class OlderReply(ChatReply):
-    """The text-generation client fails on `[DONE]`, and reads only TGI's own errors."""
+class TextGenerationReply(ChatReply):
+    """The reply for the text-generation client, which fails on `[DONE]` and reads only TGI's own errors."""
 
     _later_role = _ROLE
 
@@ -100,9 +104,11 @@ class OlderReply(ChatReply):
     def error(self, error: RequestError) -> bytes:
         return event(describe(error)[1])
 
-    def _call_delta(self, news: CallDelta) -> AssistantDelta:
-        function = FunctionDelta(name=news.call.name if news.is_first else None, arguments=news.arguments)
-        call = ToolCallDelta(index=news.index, id=news.call.id, function=function)
+    def _call_delta(self, call_delta: CallDelta) -> AssistantDelta:
+        function = FunctionDelta(
+            name=call_delta.call.name if call_delta.is_first else None, arguments=call_delta.arguments
+        )
+        call = ToolCallDelta(index=call_delta.index, id=call_delta.call.id, function=function)
         return AssistantDelta(role=_ROLE, content=None, tool_calls=call)
 
 
@@ -113,5 +119,5 @@ def _message(answer: OutputProcessor) -> AssistantMessage:
     )
 
 
-def _finish_reason(answer: OutputProcessor, ending: Ending | None) -> str | None:
+def _finish_reason(answer: OutputProcessor, ending: FinishReason | None) -> str | None:
     return "tool_calls" if ending == "eos_token" and answer.calls else FINISH_REASONS[ending]

@@ -7,21 +7,20 @@ from msgspec.structs import astuple
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_server.entrypoints.http.bodies import read_generation_body
 from tgi_server.entrypoints.http.errors import BatchSizeError, SuffixError
-from tgi_server.entrypoints.http.event_stream import EventStream, event
-from tgi_server.entrypoints.http.generation import Choice, Generation
-from tgi_server.entrypoints.http.generation_bodies import read_generation_body
 from tgi_server.entrypoints.http.openai.schema import CompletionChoice, CompletionLogprobs, CompletionRequest
 from tgi_server.entrypoints.http.openai.shared import (
     FINISH_REASONS,
     Reply,
-    read_counts,
     read_options,
     token_label,
 )
+from tgi_server.entrypoints.http.responses import EventStream, event
 from tgi_server.entrypoints.http.service import Service, service_of
+from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.options import Dialect
-from tgi_server.frontend.output_processor import Ending, OutputProcessor, TokenDelta
+from tgi_server.frontend.output_processor import FinishReason, OutputProcessor, TokenDelta
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import ScoredToken
@@ -39,20 +38,19 @@ async def answer(request: Request, body: CompletionRequest) -> Response:
         if body.suffix:
             raise SuffixError("`suffix` is not supported by this server; leave it out")
         prompts = _prompts(body, service)
-        n, best_of = read_counts(body)
         score_prompt = bool(body.echo) and body.logprobs is not None
         options = read_options(
             body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
         )
-    generation = Generation(request, prompts, options, _DIALECT, copies=best_of)
+    generation = service.generate(request, prompts, options, _DIALECT)
     reply = _CompletionReply(generation, body)
     if body.stream:
         return EventStream(generation, reply, echoes_prompt=bool(body.echo))
-    return await reply.complete(n, echoes_prompt=bool(body.echo))
+    return await reply.complete(echoes_prompt=bool(body.echo))
 
 
 def _prompts(body: CompletionRequest, service: Service) -> list[Prompt]:
-    """`prompt` is a string, a list of token ids, or a list of those."""
+    """Returns the prompts. `prompt` is a string, a list of token ids, or a list of those."""
     if body.prompt is None:
         return [_new_document(service)]
     if isinstance(body.prompt, str):
@@ -82,24 +80,23 @@ class _CompletionReply(Reply):
         self._with_logprobs = body.logprobs is not None
         self._text_offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
         self._is_truncated = body.truncate_prompt_tokens is not None
-        self._echoes: dict[
-            OutputProcessor, tuple[str, CompletionLogprobs]
-        ] = {}  # by each prompt's first answer
+        # Each prompt is echoed once, and is found by its first answer.
+        self._echoes: dict[OutputProcessor, tuple[str, CompletionLogprobs]] = {}
 
     def whole(self, choice: Choice) -> CompletionChoice:
         return self._choice(choice, choice.answer.pieces, choice.answer.ending)
 
-    def piece(self, choice: Choice, piece: TokenDelta) -> bytes:
+    def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
         if self._echo or self._with_logprobs:
-            part = self._choice(choice, (piece,), piece.ending)
+            part = self._choice(choice, (delta,), delta.ending)
         else:
-            part = CompletionChoice(choice.index, piece.released, None, FINISH_REASONS[piece.ending])
+            part = CompletionChoice(choice.index, delta.released, None, FINISH_REASONS[delta.ending])
         return event(self._envelope([part]))
 
     def _choice(
-        self, choice: Choice, pieces: Sequence[TokenDelta], ending: Ending | None
+        self, choice: Choice, deltas: Sequence[TokenDelta], ending: FinishReason | None
     ) -> CompletionChoice:
-        """The next part of a choice. With `echo`, the first part starts with the prompt."""
+        """Returns the next part of a choice. With `echo`, the first part starts with the prompt."""
         logprobs = CompletionLogprobs() if self._with_logprobs else None
         offset = self._text_offsets.get(choice.index)
         text = ""
@@ -110,19 +107,19 @@ class _CompletionReply(Reply):
             if logprobs is not None:
                 logprobs = CompletionLogprobs(*map(list, astuple(of_prompt)))
         offset = offset or len(text)
-        for piece in pieces:
-            if logprobs is not None and piece.token is not None:
-                self._add_token(logprobs, piece.token.id, piece.token, offset)
-            offset += len(piece.text)
-            text += piece.released
+        for delta in deltas:
+            if logprobs is not None and delta.token is not None:
+                self._add_token(logprobs, delta.token.id, delta.token, offset)
+            offset += len(delta.text)
+            text += delta.released
         self._text_offsets[choice.index] = offset
         return CompletionChoice(choice.index, text, logprobs, FINISH_REASONS[ending])
 
     def _echoed_prompt(self, answer: OutputProcessor) -> tuple[str, CompletionLogprobs]:
         tokens, logprobs = answer.prompt_tokens(), CompletionLogprobs()
         names = self._generation.tokenizer.special_tokens
-        given = None if self._is_truncated else answer.valid.prompt_text
-        text = given or "".join(names.get(token.id, token.text) for token in tokens)
+        original = None if self._is_truncated else answer.valid.prompt_text
+        text = original or "".join(names.get(token.id, token.text) for token in tokens)
         if self._with_logprobs:
             offset = 0
             for token in tokens:

@@ -1,4 +1,4 @@
-"""The fields of a chat request that make its prompt: the messages, and the tools."""
+"""Reads the fields of a chat request that make its prompt: the messages and the tools."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def read_chat(body: ChatRequest) -> Chat:
     messages = [_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
     return Chat(
         messages,
-        _offer(body),
+        _tools(body),
         template_variables(body.chat_template_kwargs, body.reasoning_effort, body.guideline, body.documents),
         body.add_generation_prompt,
         body.continue_final_message,
@@ -60,7 +60,7 @@ def _message(message: Message, field: str) -> dict[str, Any]:
 
 
 def _part(part: ContentPart, field: str) -> ContentPart:
-    """An image's `detail` is a hint that has no use here, as the model's own processor chooses the size."""
+    """Checks a content part. An image's `detail` is ignored, as the model's processor chooses the size."""
     if part.type == "refusal" and part.refusal is not None:
         return ContentPart("text", part.refusal)
     if part.type not in ("text", "image_url"):
@@ -77,7 +77,7 @@ def _call(call: EarlierCall) -> dict[str, Any]:
     return written if call.id is None else {"id": str(call.id), **written}
 
 
-def _offer(body: ChatRequest) -> ToolOffer | None:
+def _tools(body: ChatRequest) -> ToolOffer | None:
     choice = "auto" if body.tool_choice is None else body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return None

@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tgi_server.frontend.structured_output.fields import StructuredOutputFields
+from tgi_server.frontend.structured_output.formats import OpenAIFields
 
 ChoiceT = TypeVar("ChoiceT")
 
@@ -13,24 +13,16 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class SharedRequest(StructuredOutputFields, kw_only=True):
+class SharedRequest(OpenAIFields, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    seed: int | None = None
     stop: str | tuple[str, ...] | None = None
     n: int | None = None
     best_of: int | None = None
     logit_bias: dict[str, float] | list[float] | None = None  # TGI's clients know only the list
     # Not OpenAI's.
-    top_k: int | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     watermark: bool | None = None
     adapter_id: str | None = None
@@ -97,7 +89,7 @@ class ToolChoice(NamedTool):
     allowed_tools: AllowedTools | None = None
 
 
-class ChatRequest(SharedRequest, kw_only=True):
+class ChatRequest(SharedRequest, frozen=True, kw_only=True):
     messages: list[Message]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -116,7 +108,7 @@ class ChatRequest(SharedRequest, kw_only=True):
     continue_final_message: bool | None = None
 
 
-class CompletionRequest(SharedRequest, kw_only=True):
+class CompletionRequest(SharedRequest, frozen=True, kw_only=True):
     prompt: str | list[str | int | list[int]] | None  # null starts a new document
     echo: bool | None = None
     logprobs: int | None = None

@@ -11,23 +11,22 @@ from msgspec import Raw
 from starlette.responses import Response
 
 from tgi_server.entrypoints.http.bodies import json_response
+from tgi_server.entrypoints.http.error_responses import error_envelope
 from tgi_server.entrypoints.http.errors import describe
-from tgi_server.entrypoints.http.event_stream import event
-from tgi_server.entrypoints.http.generation import Choice, Generation
-from tgi_server.entrypoints.http.headers import final_headers
-from tgi_server.entrypoints.http.large_replies import build_reply
-from tgi_server.entrypoints.http.openai.errors import error_envelope
 from tgi_server.entrypoints.http.openai.schema import Envelope, SharedRequest, Usage
+from tgi_server.entrypoints.http.responses import build_reply, event, final_headers
+from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.options import Options
-from tgi_server.frontend.output_processor import Ending
-from tgi_server.frontend.structured_output.fields import requested_grammar
+from tgi_server.frontend.output_processor import FinishReason
+from tgi_server.frontend.sampling import sampling_fields
+from tgi_server.frontend.structured_output.formats import requested_grammar
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.protocol.errors import RequestError, ValidationError
 from tgi_server.utils.version import VERSION
 
 ChoiceT = TypeVar("ChoiceT")
 
-FINISH_REASONS: dict[Ending | None, str | None] = {
+FINISH_REASONS: dict[FinishReason | None, str | None] = {
     None: None,
     "length": "length",
     "eos_token": "stop",
@@ -44,20 +43,16 @@ _FINGERPRINT = f"{VERSION}-native"
 def read_options(
     body: SharedRequest, *, max_tokens: int | None, top_n_tokens: int | None, score_prompt: bool = False
 ) -> Options:
+    n, best_of = _read_counts(body)
     return Options(
+        **sampling_fields(body, temperature=1.0 if body.temperature is None else body.temperature),
         max_new_tokens=max_tokens,
-        temperature=1.0 if body.temperature is None else body.temperature,
-        top_k=body.top_k,
-        top_p=body.top_p,
-        typical_p=body.typical_p,
-        repetition_penalty=body.repetition_penalty,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        seed=body.seed,
+        n=n,
+        best_of=best_of,
         # Clients send an empty string for no stop string.
         stop=tuple(filter(None, (body.stop,) if isinstance(body.stop, str) else body.stop or ())),
         stop_token_ids=body.stop_token_ids or (),
-        include_stop=bool(body.include_stop_str_in_output),
+        stop_mode="include" if body.include_stop_str_in_output else "exclude",
         truncate=body.truncate_prompt_tokens,
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
@@ -72,8 +67,8 @@ def read_options(
     )
 
 
-def read_counts(body: SharedRequest) -> tuple[int, int]:
-    """How many choices each prompt gets, and how many are generated to pick them from."""
+def _read_counts(body: SharedRequest) -> tuple[int, int]:
+    """Returns how many choices each prompt gets, and how many are generated to pick them from."""
     n = 1 if body.n is None else body.n
     if not 1 <= n <= MAX_CHOICES:
         raise ValidationError(f"`n` must be >= 1 and <= {MAX_CHOICES}. Given: {n}")
@@ -86,19 +81,19 @@ def read_counts(body: SharedRequest) -> tuple[int, int]:
     return n, best_of
 
 
-def _logit_bias(given: dict[str, float] | list[float] | None) -> dict[int, float] | None:
-    if not given:
+def _logit_bias(biases: dict[str, float] | list[float] | None) -> dict[int, float] | None:
+    if not biases:
         return None
-    if isinstance(given, list):
+    if isinstance(biases, list):
         raise ValidationError('`logit_bias` must map token ids to biases, as in {"504": -100}. Given: a list')
-    for key in given:
+    for key in biases:
         if not _TOKEN_ID.fullmatch(key):
             raise ValidationError(f"`logit_bias` must have token ids as its keys. Given: {key[:40]!r}")
-    return {int(key): bias for key, bias in given.items()}
+    return {int(key): bias for key, bias in biases.items()}
 
 
 def token_label(tokenizer: TextTokenizer, token_id: int) -> str:
-    """Part of a character is spelled in bytes, as OpenAI does, so that such tokens stay distinct."""
+    """Returns a token's text. Part of a character is spelled in bytes, as OpenAI does, to stay distinct."""
     data = tokenizer.token_bytes(token_id)
     try:
         return data.decode()
@@ -107,7 +102,7 @@ def token_label(tokenizer: TextTokenizer, token_id: int) -> str:
 
 
 class Reply(ABC):
-    """A route's reply, less its choices."""
+    """Writes a /v1 reply, whole or as events. A subclass writes its choices."""
 
     def __init__(self, generation: Generation, body: SharedRequest, *, id_prefix: str, kind: str) -> None:
         self._generation = generation
@@ -116,20 +111,18 @@ class Reply(ABC):
         self._kind = kind
         self._created = int(time.time())
         self._model = generation.model_name
-        self._passed_over: list[Choice] = []
 
-    async def complete(self, n: int, *, echoes_prompt: bool = False) -> Response:
+    async def complete(self, *, echoes_prompt: bool = False) -> Response:
         """Runs the generation to its end, and returns the reply that is not streamed."""
         generation = self._generation
         await generation.complete()
-        self._passed_over = generation.keep_best(n)
 
         def build() -> Response:
             # Encoding holds the interpreter lock, so the choices are encoded one by one.
             choices = [Raw(msgspec.json.encode(self.whole(choice))) for choice in generation.choices]
             return json_response(self._envelope(choices, self._usage()), headers=final_headers(generation))
 
-        echoed = n * generation.prompt_tokens if echoes_prompt else 0
+        echoed = generation.options.n * generation.prompt_tokens if echoes_prompt else 0
         return await build_reply(generation.generated_tokens + echoed, build)
 
     @abstractmethod
@@ -147,6 +140,5 @@ class Reply(ABC):
 
     def _usage(self) -> Usage:
         prompt_tokens = self._generation.prompt_tokens
-        choices = (*self._generation.choices, *self._passed_over)
-        completion_tokens = sum(len(choice.answer.pieces) for choice in choices)
+        completion_tokens = self._generation.generated_tokens
         return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)

@@ -1,9 +1,10 @@
-"""What TGI's parameters ask for."""
+"""Turns TGI's `parameters` into `Options`."""
 
 from msgspec.structs import replace
 
 from tgi_server.entrypoints.http.tgi.schema import Parameters
 from tgi_server.frontend.options import Dialect, Options
+from tgi_server.frontend.sampling import FILTERS, sampling_fields
 from tgi_server.frontend.structured_output.formats import read_grammar
 from tgi_server.protocol.errors import ValidationError
 
@@ -13,8 +14,7 @@ DIALECT = Dialect(
     top_n_field="top_n_tokens",
     truncate_field="truncate",
     min_new_tokens=1,
-    accepts_open_filters=False,
-    keep_stop=True,
+    strict_ranges=True,
 )
 ID_DIALECT = replace(DIALECT, text_is_ids=True)
 
@@ -23,15 +23,9 @@ def read_options(parameters: Parameters, *, stream: bool) -> Options:
     if stream and parameters.decoder_input_details:
         raise ValidationError("`decoder_input_details` is not supported when streaming")
     return Options(
+        **sampling_fields(parameters, temperature=_temperature(parameters)),
         max_new_tokens=parameters.max_new_tokens,
-        temperature=_temperature(parameters),
-        top_k=parameters.top_k,
-        top_p=parameters.top_p,
-        typical_p=parameters.typical_p,
-        repetition_penalty=parameters.repetition_penalty,
-        frequency_penalty=parameters.frequency_penalty,
-        presence_penalty=parameters.presence_penalty,
-        seed=parameters.seed,
+        stop_mode="whole_token",
         stop=parameters.stop or (),
         top_n_tokens=parameters.top_n_tokens,
         truncate=parameters.truncate,
@@ -60,8 +54,8 @@ def read_best_of(parameters: Parameters, limit: int, *, stream: bool) -> int:
 
 
 def _temperature(parameters: Parameters) -> float:
-    """Any setting that only sampling uses turns it on. A seed or a penalty does not."""
+    """Returns 0 for a greedy request. A temperature or a filter turns sampling on; a penalty does not."""
     if parameters.temperature is not None and parameters.temperature != 1:
         return parameters.temperature
-    filters = (parameters.top_k, parameters.top_p, parameters.typical_p)
-    return 1.0 if parameters.do_sample or any(value is not None for value in filters) else 0.0
+    has_filter = any(getattr(parameters, name) is not None for name in FILTERS)
+    return 1.0 if parameters.do_sample or has_filter else 0.0

@@ -1,4 +1,4 @@
-"""An answer in TGI's form, whole or as events."""
+"""Writes an answer in TGI's form, whole or as events."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from tgi_server.entrypoints.http.errors import describe
-from tgi_server.entrypoints.http.event_stream import event
-from tgi_server.entrypoints.http.generation import Choice
+from tgi_server.entrypoints.http.responses import event
 from tgi_server.entrypoints.http.tgi.schema import (
     BestOfSequence,
     Details,
@@ -18,6 +17,7 @@ from tgi_server.entrypoints.http.tgi.schema import (
     StreamResponse,
     Token,
 )
+from tgi_server.frontend.async_llm import Choice
 from tgi_server.frontend.id_text import format_ids
 from tgi_server.frontend.output_processor import TokenDelta
 from tgi_server.frontend.tokenizer import TextTokenizer
@@ -34,7 +34,7 @@ class Reply:
         self._events_sent = 0
 
     def whole(self, choice: Choice, others: Sequence[Choice]) -> GenerateResponse:
-        """`others` are those that `best_of` passed over."""
+        """Returns the reply that is not streamed. `others` are the answers that `best_of` passed over."""
         if not self._with_details:
             return GenerateResponse(self._generated_text(choice))
         sequences = [
@@ -44,17 +44,17 @@ class Reply:
         details = Details(best_of_sequences=sequences or UNSET, **asdict(self._details(choice)))
         return GenerateResponse(self._generated_text(choice), details)
 
-    def piece(self, choice: Choice, piece: TokenDelta) -> bytes:
-        assert piece.token is not None  # these routes ask for at least one token
+    def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
+        assert delta.token is not None  # these routes ask for at least one token
         self._events_sent += 1
-        response = StreamResponse(self._events_sent, self._token(piece.token, piece.text))
-        if piece.token.top_ids:
-            response.top_tokens = self._top_tokens(piece.token)
-        if piece.ending is not None:
+        response = StreamResponse(self._events_sent, self._token(delta.token, delta.text))
+        if delta.token.top_ids:
+            response.top_tokens = self._top_tokens(delta.token)
+        if delta.ending is not None:
             response.generated_text = self._generated_text(choice)
             if self._with_details:
                 response.details = StreamDetails(
-                    finish_reason=piece.ending,
+                    finish_reason=delta.ending,
                     generated_tokens=len(choice.answer.pieces),
                     seed=_seed(choice),
                     input_length=len(choice.request.prompt_ids),
@@ -81,7 +81,7 @@ class Reply:
             generated_tokens=len(answer.pieces),
             seed=_seed(choice),
             prefill=self._prefill(choice) if choice.first_answer.valid.request.score_prompt else [],
-            tokens=[self._token(piece.token, piece.text) for piece in answer.pieces if piece.token],
+            tokens=[self._token(delta.token, delta.text) for delta in answer.pieces if delta.token],
             top_tokens=[self._top_tokens(token) for token in answer.tokens]
             if request.top_n_tokens
             else UNSET,
@@ -110,7 +110,7 @@ class Reply:
 
 
 class IdReply(Reply):
-    """Under SKIP_TOKENIZER_IN_TGI, every text is ids, those of special tokens included."""
+    """The reply under SKIP_TOKENIZER_IN_TGI, in which every text is ids, those of special tokens too."""
 
     def _generated_text(self, choice: Choice) -> str:
         answer = format_ids(token.id for token in choice.answer.tokens)

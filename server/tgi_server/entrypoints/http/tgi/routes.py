@@ -4,12 +4,8 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response, read_json
-from tgi_server.entrypoints.http.event_stream import EventStream
-from tgi_server.entrypoints.http.generation import Generation
-from tgi_server.entrypoints.http.generation_bodies import read_generation_body
-from tgi_server.entrypoints.http.headers import final_headers
-from tgi_server.entrypoints.http.large_replies import build_reply
+from tgi_server.entrypoints.http.bodies import json_response, read_generation_body, read_json
+from tgi_server.entrypoints.http.responses import EventStream, build_reply, final_headers
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.entrypoints.http.tgi.parameters import DIALECT, ID_DIALECT, read_best_of, read_options
 from tgi_server.entrypoints.http.tgi.replies import IdReply, Reply
@@ -19,6 +15,7 @@ from tgi_server.entrypoints.http.tgi.schema import (
     GenerateResponse,
     SimpleToken,
 )
+from tgi_server.frontend.async_llm import Generation
 from tgi_server.protocol.adapters import names_adapter
 from tgi_server.protocol.errors import ValidationError
 
@@ -28,7 +25,7 @@ async def generate_or_stream(request: Request) -> Response:
 
 
 async def answer(request: Request, body: GenerateOrStreamRequest) -> Response:
-    """The Inference API's form: the reply is a list, and starts with the prompt unless told otherwise."""
+    """Answers in the Inference API's form: a list, whose text starts with the prompt by default."""
     generation, reply = _prepare(request, body, stream=body.stream, full_text_by_default=True)
     if body.stream:
         return EventStream(generation, reply)
@@ -61,9 +58,10 @@ async def tokenize(request: Request) -> Response:
 
 async def _complete(generation: Generation, reply: Reply) -> GenerateResponse:
     await generation.complete()
-    scored = generation.prompt_tokens if generation.choices[0].request.score_prompt else 0
-    tokens, others = generation.generated_tokens + scored, generation.keep_best(1)
-    return await build_reply(tokens, lambda: reply.whole(generation.choices[0], others))
+    tokens = generation.generated_tokens + (
+        generation.prompt_tokens if generation.options.score_prompt else 0
+    )
+    return await build_reply(tokens, lambda: reply.whole(generation.choices[0], generation.discarded))
 
 
 def _prepare(
@@ -75,11 +73,11 @@ def _prepare(
     )
     with service.metrics.counting_refusal():
         best_of = read_best_of(parameters, service.config.server.max_best_of, stream=stream)
-        options = read_options(parameters, stream=stream)
+        options = replace(read_options(parameters, stream=stream), best_of=best_of)
     # Clients of these routes put any name there, so an unknown one is no error, unless it is a job's result.
     if body.model is not None and names_adapter(body.model, service.adapters.names):
         options = replace(options, model=body.model)
-    generation = Generation(request, [body.inputs], options, dialect, copies=best_of)
+    generation = service.generate(request, [body.inputs], options, dialect)
     full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text
     reply = reply_type(
         generation.tokenizer,

@@ -2,21 +2,14 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tgi_server.frontend.output_processor import Ending
+from tgi_server.frontend.output_processor import FinishReason
+from tgi_server.frontend.sampling import SamplingFields
 from tgi_server.frontend.structured_output.formats import OutputFormat
 
 
-class Parameters(Struct, frozen=True, kw_only=True):
+class Parameters(SamplingFields, frozen=True, kw_only=True):
     max_new_tokens: int | None = None
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    seed: int | None = None
     stop: tuple[str, ...] | None = None
     truncate: int | None = None
     ignore_eos: bool | None = None
@@ -55,7 +48,7 @@ class PrefillToken(Struct, gc=False):
 
 
 class SequenceDetails(Struct, kw_only=True):
-    finish_reason: Ending
+    finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
     prefill: list[PrefillToken]
@@ -77,7 +70,7 @@ class GenerateResponse(Struct):
 
 
 class StreamDetails(Struct, kw_only=True):
-    finish_reason: Ending
+    finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
     input_length: int

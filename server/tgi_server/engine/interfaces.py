@@ -1,0 +1,91 @@
+"""The interfaces through which the engine, which holds no tensor, reaches the model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from tgi_server.engine.step import BlockIds, ChunkResult, ImagePart, Step
+from tgi_server.planner.buckets import Bucket
+from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.messages import Update
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.protocol.training import Progress
+
+
+class EncoderBudget(Protocol):
+    """Limits the vision encoder's work in a prefill step, which the step's token count does not show."""
+
+    def start_step(self, *, has_streams: bool) -> None:
+        """Begins the budget of a prefill step, which is smaller if streams are waiting for it."""
+
+    def reserve(self, part: ImagePart) -> int:
+        """Returns how many of the part's tokens fit in the step: none until its image is decoded."""
+
+
+class Executor(Protocol):
+    """Runs a replica's workers. Steps run, and are collected, in the order of their submission."""
+
+    steps_in_flight: int  # more than one if the device computes while the host prepares the next step
+    encoder_budget: EncoderBudget | None
+
+    def submit(self, step: Step) -> Any:
+        """Starts a step, and returns a handle for `collect`."""
+
+    def sample(self, step: Step) -> None:
+        """Starts the deferred sampling of the last step, which is given again with its masks filled in."""
+
+    def collect(self, handle: Any) -> list[ChunkResult]:
+        """Waits for a step, and returns one result for each of its chunks."""
+
+    def warm_up(self, bucket: Bucket) -> None:
+        """Runs a bucket on padding alone, which touches no request's state."""
+
+    def compilations(self) -> int:
+        """Returns how often the devices' compilers have run so far."""
+
+    def cpu_fallbacks(self) -> int:
+        """Returns how many operators the devices have handed back to the host so far."""
+
+    def load_adapter(self, slot: int, files: AdapterFiles) -> None:
+        """Copies a LoRA adapter into a slot on every rank."""
+
+    def read_blocks(self, blocks: BlockIds) -> list[bytes]:
+        """Copies KV blocks to the host, and returns each rank's part of them."""
+
+    def write_blocks(self, blocks: BlockIds, parts: Sequence[bytes]) -> None:
+        """Overwrites KV blocks with what `read_blocks` returned on a replica of the same layout."""
+
+    # The remaining methods touch no device, and may be called from any thread.
+
+    def check_adapter(self, files: AdapterFiles) -> int:
+        """Checks that a LoRA adapter suits the model, and returns its rank."""
+
+    def read_image(self, data: bytes) -> tuple[int, ...]:
+        """Preprocesses an image file, and returns the token ids that stand for it."""
+
+    def model_identity(self) -> ModelIdentity:
+        """Returns digests of the model's files."""
+
+
+class Trainer(Protocol):
+    """Runs a fine-tuning job between serving steps, in small units of work."""
+
+    @property
+    def has_job(self) -> bool: ...
+
+    @property
+    def may_compile(self) -> bool:
+        """Whether the next unit may compile, and so take longer than the stall timeout."""
+
+    def run_unit(self) -> bool:
+        """Runs the next unit if the requests can wait for it, and returns whether it did."""
+
+    def after_step(self, update: Update) -> None:
+        """Called after every serving step."""
+
+    def check_job(self, folder: str) -> None:
+        """Checks that a job fits this engine. It may be called from any thread."""
+
+    def train(
+        self, folder: str | None, between_steps: Callable[[Callable[[], None]], None]
+    ) -> list[Progress]:
+        """Switches to a job, from any thread, and returns its progress since the previous call."""

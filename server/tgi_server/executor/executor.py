@@ -1,0 +1,118 @@
+"""The executor, which runs each of the engine's calls on every worker of a replica."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from tgi_server.engine.interfaces import EncoderBudget, Executor
+from tgi_server.engine.step import BlockIds, ChunkResult, Step
+from tgi_server.executor.rank_rpc import RemoteWorker
+from tgi_server.model.identity import identify_model
+from tgi_server.model.lora.base_weights import read_checked
+from tgi_server.planner.buckets import Bucket
+from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.worker.model_runner import StepOutput
+from tgi_server.worker.worker import Worker
+
+P = ParamSpec("P")
+ResultT = TypeVar("ResultT")
+
+
+class RanksOutOfSyncError(BaseException):
+    """A step failed on one of several ranks, while the others are still inside it.
+
+    It is not an Exception, so that the engine does not retry the step.
+    """
+
+
+class _Handle(NamedTuple):
+    local: StepOutput
+    remote: "list[Future[list[ChunkResult]]]"
+
+
+class ReplicaExecutor(Executor):
+    """The first rank's worker is in this process. Any others are in processes here or on Ray nodes."""
+
+    def __init__(self, worker: Worker, remote_workers: Sequence[RemoteWorker] = ()) -> None:
+        self.worker = worker
+        self.steps_in_flight = worker.device.steps_in_flight
+        self.encoder_budget: EncoderBudget | None = worker.vision_encoder
+        self._remote_workers = remote_workers
+        # Every rank of the last stage samples the same tokens, and the first of them returns the results.
+        layout = worker.rank_info.mesh
+        self._output_rank = layout.replica_size - layout.tensor
+        self._identity: ModelIdentity | None = None
+        self.collective_rpc(Worker.counters)  # each reply carries the rank's counters so far
+
+    def collective_rpc(
+        self, method: Callable[Concatenate[Worker, P], ResultT], *args: P.args, **kwargs: P.kwargs
+    ) -> list[ResultT]:
+        """Calls a method of `Worker` on every rank, and returns the results in rank order."""
+        futures = [remote.call(method, *args, **kwargs) for remote in self._remote_workers]
+        return [getattr(self.worker, method.__name__)(*args), *(future.result() for future in futures)]
+
+    def submit(self, step: Step) -> _Handle:
+        with self._fatal_on_several_ranks():
+            ranks = enumerate(self._remote_workers, 1)
+            futures = [remote.call(Worker.execute, step, rank == self._output_rank) for rank, remote in ranks]
+            return _Handle(self.worker.submit(step), futures)
+
+    def sample(self, step: Step) -> None:
+        with self._fatal_on_several_ranks():
+            for remote in self._remote_workers:
+                remote.call(Worker.sample, step)
+            self.worker.sample(step)
+
+    def collect(self, handle: _Handle) -> list[ChunkResult]:
+        with self._fatal_on_several_ranks():
+            if self._output_rank:
+                return handle.remote[self._output_rank - 1].result()
+            return self.worker.collect(handle.local)
+
+    def warm_up(self, bucket: Bucket) -> None:
+        self.collective_rpc(Worker.warm_up, bucket)
+
+    def compilations(self) -> int:
+        return self.worker.device.compilations() + sum(each.compilations for each in self._remote_workers)
+
+    def cpu_fallbacks(self) -> int:
+        return self.worker.device.cpu_fallbacks() + sum(each.cpu_fallbacks for each in self._remote_workers)
+
+    def load_adapter(self, slot: int, files: AdapterFiles) -> None:
+        self.collective_rpc(Worker.load_adapter, slot, files)
+
+    def read_blocks(self, blocks: BlockIds) -> list[bytes]:
+        return self.collective_rpc(Worker.read_blocks, blocks)
+
+    def write_blocks(self, blocks: BlockIds, parts: Sequence[bytes]) -> None:
+        pairs = zip(self._remote_workers, parts[1:], strict=True)
+        futures = [remote.call(Worker.write_blocks, blocks, part) for remote, part in pairs]
+        self.worker.write_blocks(blocks, parts[0])
+        for future in futures:
+            future.result()
+
+    def check_adapter(self, files: AdapterFiles) -> int:
+        config, checkpoint, structure, _, _ = self.worker.engine_config
+        return read_checked(config, checkpoint, structure, files).rank
+
+    def read_image(self, data: bytes) -> tuple[int, ...]:
+        if self.worker.vision_encoder is None:
+            raise ValidationError("this model takes no images")
+        return tuple(self.worker.vision_encoder.images.read(data).token_ids)
+
+    def model_identity(self) -> ModelIdentity:
+        # It reads all the weights, and most engines are never asked for it.
+        self._identity = self._identity or identify_model(self.worker.engine_config)
+        return self._identity
+
+    @contextlib.contextmanager
+    def _fatal_on_several_ranks(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._remote_workers:
+                raise
+            raise RanksOutOfSyncError("A step failed on this rank, so its replica must restart.") from error
