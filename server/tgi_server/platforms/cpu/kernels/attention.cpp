@@ -1,4 +1,4 @@
-// Causal attention over a paged cache, read in place. One routine serves prompts and single tokens.
+// Causal paged attention, which reads the KV cache in place. One routine serves both prefill and decode.
 // Keys are [block][kv head][panel of tokens][head_dim][PANEL]; values are [block][kv head][token][head_dim].
 #include <algorithm>
 #include <cmath>
@@ -9,18 +9,18 @@
 
 namespace {
 
-struct Problem : Attention, Places {
+struct Problem : Attention, PagedMetadata {
   int64_t tokens;
 
-  // Where a block of one head starts, in either cache.
+  // Returns the offset of one head's block, which is the same in the key and the value cache.
   int64_t block_offset(int64_t token, int64_t kv_head, int64_t position) const {
-    return (tables[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * head_dim;
+    return (block_table[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * head_dim;
   }
-  // The same for `count` panels from `position` on, without a division for each.
+  // Returns the offsets of `count` panels, starting at `position`, without a division for each panel.
   const int64_t* panel_offsets(int64_t token, int64_t kv_head, int64_t position, int64_t count) const {
     static thread_local std::vector<int64_t> offsets;
     offsets.resize(count);
-    const int32_t* block = tables + table_starts[token] + position / block_size;
+    const int32_t* block = block_table + table_starts[token] + position / block_size;
     int64_t slot = position % block_size;
     for (int64_t& offset : offsets) {
       offset = ((*block * kv_heads + kv_head) * block_size + slot) * head_dim;
@@ -31,28 +31,28 @@ struct Problem : Attention, Places {
   int64_t first_visible(int64_t token) const { return window ? std::max<int64_t>(0, positions[token] + 1 - window) : 0; }
 };
 
-// Rows of one request that share a kv head: row r is token r / group, and query head r % group of the group.
+// Query rows of one request that share a KV head. Row r is token r / group and head r % group of the group.
 struct Rows {
   int64_t first;
   int count;
 };
 
-// To limit * tanh(score / limit).
-void cap(float* scores, int64_t length, float limit) {
+// Soft-caps each score to limit * tanh(score / limit).
+void soft_cap(float* scores, int64_t length, float limit) {
   for (int64_t at = 0; at < length; at += LANES) {
-    const Floats given = load(scores + at), decay = exponential((given < 0 ? given : -given) * (2 / limit));
+    const Floats score = load(scores + at), decay = exponential((score < 0 ? score : -score) * (2 / limit));
     const Floats size = limit * (1 - decay) / (1 + decay);
-    store(scores + at, given < 0 ? -size : size);
+    store(scores + at, score < 0 ? -size : size);
   }
 }
 
-// Turns scores into unnormalised weights, and returns their sum.
-float weigh(float* scores, int64_t length) {
-  Floats peaks = splat(-INFINITY), sums = {};
-  for (int64_t at = 0; at < length; at += LANES) peaks = load(scores + at) > peaks ? load(scores + at) : peaks;
-  const float peak = peak_of_lanes(peaks);
+// Turns scores into unnormalized softmax weights, and returns their sum.
+float softmax_weights(float* scores, int64_t length) {
+  Floats maxima = splat(-INFINITY), sums = {};
+  for (int64_t at = 0; at < length; at += LANES) maxima = load(scores + at) > maxima ? load(scores + at) : maxima;
+  const float maximum = max_of_lanes(maxima);
   for (int64_t at = 0; at < length; at += LANES) {
-    const Floats weights = exponential(load(scores + at) - peak);
+    const Floats weights = exponential(load(scores + at) - maximum);
     store(scores + at, weights);
     sums += weights;
   }
@@ -67,8 +67,8 @@ void store_token(const Problem& p, int64_t token) {
     Stored* keys = static_cast<Stored*>(p.keys) + block + slot / PANEL * PANEL * p.head_dim + slot % PANEL;
     Stored* values = static_cast<Stored*>(p.values) + block + slot * p.head_dim;
     for (int64_t d = 0; d < p.head_dim; d++) {
-      narrow(keys + d * PANEL, p.key.at(token, head)[d]);
-      narrow(values + d, p.value.at(token, head)[d]);
+      store_scalar(keys + d * PANEL, p.key.at(token, head)[d]);
+      store_scalar(values + d, p.value.at(token, head)[d]);
     }
   }
 }
@@ -88,11 +88,11 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
   }
   const int64_t panels = length / PANEL, *offsets = p.panel_offsets(first_token, kv_head, begin, panels);
   const Stored *keys = static_cast<const Stored*>(p.keys), *values = static_cast<const Stored*>(p.values);
-  // A prompt's later tiles find the blocks in the cache.
+  // Only a request's first tile needs prefetching: later tiles find its blocks in the CPU cache.
   const bool is_cold = first_token == 0 || p.table_starts[first_token - 1] != p.table_starts[first_token];
 
   for (int64_t panel = 0; panel < panels; panel++) {
-    // Blocks lie scattered, where the hardware cannot foresee them.
+    // Blocks are scattered in memory, so the hardware prefetcher cannot predict them.
     for (int64_t at = 0; is_cold && at < PANEL * dim; at += 64 / sizeof(Stored)) {
       __builtin_prefetch(keys + offsets[std::min(panel + 2, panels - 1)] + at);
       __builtin_prefetch(values + offsets[panel] + at, 0, 2);
@@ -103,13 +103,13 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
   }
   for (int row = 0; row < ROWS; row++) {
     const int64_t token = (first_row + row) / group;
-    float* own = scores + row * length;
-    if (p.softcap) cap(own, length, p.softcap);
-    std::fill(own, own + p.first_visible(token) - begin, -INFINITY);
-    std::fill(own + p.positions[token] + 1 - begin, own + length, -INFINITY);
-    totals[row] = weigh(own, length);
+    float* row_scores = scores + row * length;
+    if (p.softcap) soft_cap(row_scores, length, p.softcap);
+    std::fill(row_scores, row_scores + p.first_visible(token) - begin, -INFINITY);
+    std::fill(row_scores + p.positions[token] + 1 - begin, row_scores + length, -INFINITY);
+    totals[row] = softmax_weights(row_scores, length);
   }
-  // Only slots that this request wrote are read: what an earlier owner left there may be NaN.
+  // Read only the slots that this request wrote, because stale data in the others may be NaN.
   for (int64_t d = 0; d < dim; d += PANEL) {
     Tile<ROWS, 1> tile;
     for (int64_t panel = 0; panel < panels; panel++)
@@ -147,7 +147,7 @@ void run(const Problem& p) {
 }  // namespace
 
 void attention(const Attention& arguments, int64_t tokens) {
-  const Problem problem{arguments, *arguments.places, tokens};
+  const Problem problem{arguments, *arguments.metadata, tokens};
   if (arguments.dtype == FLOAT32) run<float>(problem);
   else if (arguments.dtype == BFLOAT16) run<BFloat16>(problem);
   else run<Float16>(problem);

@@ -1,5 +1,5 @@
-// The kernels' arguments, mirrored in native.py. Every thread of a parallel region calls a kernel, and all
-// have finished when it returns.
+// The kernels and their arguments, which native.py mirrors. Every thread of an OpenMP parallel region must
+// call a kernel, and all threads have finished their work when it returns.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ struct Linear {
   const float* input;
   float* output;
   const void* panels;
-  const float *scales, *bias;  // by output; either may be null
+  const float *scales, *bias;  // per output channel; either may be null
   void* workspace;
   int64_t input_stride, output_stride, inputs, outputs, dtype;
 };
@@ -19,27 +19,28 @@ struct Heads {  // [token][head][head_dim]
   float* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
 };
 
-struct Places {
-  const int32_t* tables;        // the requests' block ids, one list after another
-  const int32_t* table_starts;  // per token; negative for padding
+// The attention inputs that change with every step.
+struct PagedMetadata {
+  const int32_t* block_table;   // the requests' block ids, concatenated
+  const int32_t* table_starts;  // per token: where its request's block ids start; negative for padding
   const int32_t* positions;     // per token
 };
 
 struct Attention {
   Heads query, key, value, output;
   void *keys, *values;
-  const Places* places;
+  const PagedMetadata* metadata;
   int64_t heads, kv_heads, head_dim, block_size, window, dtype;
-  float scale, softcap;  // the second is 0 for none, like the window
+  float scale, softcap;  // softcap and window are 0 when unused
 };
 
 struct Lora {
   const float *base, *input;
   float* output;
-  const float *down, *up;  // [slot][most_rank][inputs], and [slot][most_rank][outputs]
-  const int32_t* ranks;    // per slot
-  const int32_t* slots;    // per token; negative for none
-  int64_t base_stride, input_stride, output_stride, inputs, outputs, most_rank;
+  const float *lora_a, *lora_b;  // [slot][max_rank][inputs] and [slot][max_rank][outputs]
+  const int32_t* ranks;          // per slot
+  const int32_t* slots;          // per token; negative for no adapter
+  int64_t base_stride, input_stride, output_stride, inputs, outputs, max_rank;
 };
 
 void lora(const Lora& arguments, int64_t tokens);

@@ -1,5 +1,6 @@
-// output = input x weight^T x scales + bias, on a weight packed as [panel][input][PANEL].
-// An int8 weight holds two inputs in each place. Rows are then scaled to int16, each by itself, and summed exactly.
+// Computes output = input x weight^T x scales + bias, for a weight packed as [panel][input][PANEL].
+// An int8 weight is packed in pairs of inputs. Each input row is then quantized to int16 with its own scale,
+// and the products are summed exactly in int32.
 #include <algorithm>
 #include <cmath>
 
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int STRIP_PANELS = 4;  // a thread's unit of work; the packed weight holds whole strips
 constexpr int STRIP = STRIP_PANELS * PANEL;
-constexpr int64_t BAND_ROWS = 48;  // these stay in cache while the weight streams past
+constexpr int64_t BAND_ROWS = 48;  // these input rows stay in cache while the weight is streamed
 constexpr int PREFETCH_BYTES = 2048;
 
 template <class Value>
@@ -19,28 +20,28 @@ struct Rows {
   int64_t stride, depth;
 };
 
-// Writes the row as int16, and after it the size of one step.
-void scale_row(const float* row, int64_t size, int32_t* pairs, int64_t depth) {
-  Floats peaks = {}, sums = {};
-  const auto note = [&](Floats values) {
+// Quantizes a row to int16, and stores its scale after it.
+void quantize_row(const float* row, int64_t size, int32_t* pairs, int64_t depth) {
+  Floats maxima = {}, sums = {};
+  const auto accumulate = [&](Floats values) {
     const Floats magnitudes = (Floats)((Ints)values & 0x7fffffff);
-    peaks = magnitudes > peaks ? magnitudes : peaks;
+    maxima = magnitudes > maxima ? magnitudes : maxima;
     sums += magnitudes;
   };
   const int64_t whole = size / LANES * LANES;
   Floats tail = {};
   std::memcpy(&tail, row + whole, (size - whole) * sizeof(float));
-  for (int64_t at = 0; at < whole; at += LANES) note(load(row + at));
-  note(tail);
-  // The first bound keeps any sum of products within int32. A NaN stays in the step.
-  const float step = std::max(std::max(sum_of_lanes(sums) / (1.6e7f - size), peak_of_lanes(peaks) / 32766), 1e-30f);
+  for (int64_t at = 0; at < whole; at += LANES) accumulate(load(row + at));
+  accumulate(tail);
+  // The first bound keeps any sum of products within int32. A NaN in the row propagates to the scale.
+  const float scale = std::max(std::max(sum_of_lanes(sums) / (1.6e7f - size), max_of_lanes(maxima) / 32766), 1e-30f);
   const auto write = [&](int64_t at, Floats values) {
-    const Shorts codes = __builtin_convertvector((Ints)(values * (1 / step) + ROUNDER), Shorts);
+    const Shorts codes = __builtin_convertvector((Ints)(values * (1 / scale) + ROUNDER), Shorts);
     std::memcpy(pairs + at / 2, &codes, sizeof codes);
   };
   for (int64_t at = 0; at < whole; at += LANES) write(at, load(row + at));
   write(whole, tail);
-  std::memcpy(pairs + depth, &step, sizeof step);
+  std::memcpy(pairs + depth, &scale, sizeof scale);
 }
 
 template <int ROWS, class Value, class Stored>
@@ -51,7 +52,7 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, Rows<Value> rows,
   float sums[ROWS][STRIP];
   for (int panel = 0; panel < STRIP_PANELS; panel += PANELS) {
     Tile<ROWS, PANELS, Value> tile;
-    // One row waits for memory alone, and the hardware then fetches best by itself.
+    // A single row is limited by memory bandwidth, and the hardware prefetcher then does best alone.
     tile.template add<ROWS == 1 ? 0 : PREFETCH_BYTES>(input, rows.stride, strip + panel * rows.depth * PANEL, PANEL, rows.depth * PANEL, rows.depth);
     UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, sums[row] + panel * PANEL);
   }
@@ -74,7 +75,7 @@ void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
   for (int64_t task = 0; task < bands * strips; task++) {
     const int64_t band = task / strips, end = std::min(count, (band + 1) * BAND_ROWS);
     int64_t row = band * BAND_ROWS;
-    // Even tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
+    // Balance the tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
     for (int64_t tiles = (end - row + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
       const int size = (end - row + tiles - 1) / tiles;
       with_rows(size, [&](auto constant) {
@@ -95,6 +96,6 @@ void linear(const Linear& p, int64_t tokens) {
   int32_t* pairs = static_cast<int32_t*>(p.workspace);
 #pragma omp for schedule(guided)
   for (int64_t token = 0; token < tokens; token++)
-    scale_row(p.input + token * p.input_stride, p.inputs, pairs + token * stride, depth);
+    quantize_row(p.input + token * p.input_stride, p.inputs, pairs + token * stride, depth);
   multiply<Int8Pair>(p, Rows<int32_t>{pairs, stride, depth}, tokens);
 }

@@ -1,4 +1,4 @@
-// output = base + input x down[slot]^T x up[slot], with each token's own slot. It reads no other.
+// Computes output = base + input x lora_a[slot]^T x lora_b[slot]. Each token reads only its own adapter slot.
 #include <algorithm>
 
 #include "kernels.h"
@@ -6,28 +6,28 @@
 
 namespace {
 
-constexpr int64_t GROUP_ROWS = 4;  // neighbours with one slot share the reading of it
+constexpr int64_t GROUP_ROWS = 4;  // adjacent tokens with the same slot share its weight loads
 
 template <int ROWS>
-void adapt(const Lora& p, int64_t first, int64_t slot) {
+void apply_adapter(const Lora& p, int64_t first, int64_t slot) {
   const int64_t rank = p.ranks[slot];
-  const float *down = p.down + slot * p.most_rank * p.inputs, *up = p.up + slot * p.most_rank * p.outputs;
+  const float *lora_a = p.lora_a + slot * p.max_rank * p.inputs, *lora_b = p.lora_b + slot * p.max_rank * p.outputs;
   const float *input = p.input + first * p.input_stride, *base = p.base + first * p.base_stride;
-  float *output = p.output + first * p.output_stride, *narrow = thread_buffer<Lora>(ROWS * rank);
-  for (int64_t r = 0; r < rank; r++, down += p.inputs) {
+  float *output = p.output + first * p.output_stride, *low_rank = thread_buffer<Lora>(ROWS * rank);
+  for (int64_t r = 0; r < rank; r++, lora_a += p.inputs) {
     Floats sums[ROWS][2] = {};
     int64_t at = 0;
     for (; at + 2 * LANES <= p.inputs; at += 2 * LANES) {
       UNROLL for (int v = 0; v < 2; v++) {
-        const Floats weights = load(down + at + v * LANES);
+        const Floats weights = load(lora_a + at + v * LANES);
         UNROLL for (int row = 0; row < ROWS; row++)
           sums[row][v] = multiply_add(load(input + row * p.input_stride + at + v * LANES), weights, sums[row][v]);
       }
     }
     for (int row = 0; row < ROWS; row++) {
       float sum = sum_of_lanes(sums[row][0] + sums[row][1]);
-      for (int64_t rest = at; rest < p.inputs; rest++) sum += input[row * p.input_stride + rest] * down[rest];
-      narrow[r * ROWS + row] = sum;
+      for (int64_t rest = at; rest < p.inputs; rest++) sum += input[row * p.input_stride + rest] * lora_a[rest];
+      low_rank[r * ROWS + row] = sum;
     }
   }
   int64_t at = 0;
@@ -35,9 +35,9 @@ void adapt(const Lora& p, int64_t first, int64_t slot) {
     Floats sums[ROWS][2] = {};
     for (int64_t r = 0; r < rank; r++) {
       UNROLL for (int v = 0; v < 2; v++) {
-        const Floats weights = load(up + r * p.outputs + at + v * LANES);
+        const Floats weights = load(lora_b + r * p.outputs + at + v * LANES);
         UNROLL for (int row = 0; row < ROWS; row++)
-          sums[row][v] = multiply_add(splat(narrow[r * ROWS + row]), weights, sums[row][v]);
+          sums[row][v] = multiply_add(splat(low_rank[r * ROWS + row]), weights, sums[row][v]);
       }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
@@ -50,7 +50,7 @@ void adapt(const Lora& p, int64_t first, int64_t slot) {
   for (; at < p.outputs; at++) {
     for (int row = 0; row < ROWS; row++) {
       float sum = 0;
-      for (int64_t r = 0; r < rank; r++) sum += narrow[r * ROWS + row] * up[r * p.outputs + at];
+      for (int64_t r = 0; r < rank; r++) sum += low_rank[r * ROWS + row] * lora_b[r * p.outputs + at];
       output[row * p.output_stride + at] = base[row * p.base_stride + at] + sum;
     }
   }
@@ -65,7 +65,7 @@ void lora(const Lora& p, int64_t tokens) {
       const int32_t slot = p.slots[first];
       for (count = 1; first + count < end && p.slots[first + count] == slot;) count++;
       if (slot >= 0 && p.ranks[slot]) {
-        with_rows<GROUP_ROWS>(count, [&](auto rows) { adapt<rows.value>(p, first, slot); });
+        with_rows<GROUP_ROWS>(count, [&](auto rows) { apply_adapter<rows.value>(p, first, slot); });
         continue;
       }
       for (int64_t token = first; token < first + count; token++)

@@ -1,4 +1,5 @@
-// The library's entry points: one kernel, or a recorded step. The numbers are those of the graphs package.
+// The library's entry points, which run one kernel or replay a recorded step. The enums match the Python
+// package cpu/graphs.
 #include <cmath>
 
 #include "kernels.h"
@@ -6,7 +7,7 @@
 
 namespace {
 
-enum Code { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM };
+enum OpCode { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM };
 enum Kind { ARITHMETIC, LINEAR, ATTENTION, LORA };
 
 struct Operand {
@@ -56,16 +57,18 @@ INLINE Floats square_root(Floats x) {
   return x;
 }
 
-void execute(const Instruction& each, float* const* spaces) {
-  switch (each.code) {
-    case COPY: return apply(each, spaces, [](Floats a, Floats) { return a; });
-    case ADD: return apply(each, spaces, [](Floats a, Floats b) { return a + b; });
-    case SUBTRACT: return apply(each, spaces, [](Floats a, Floats b) { return a - b; });
-    case MULTIPLY: return apply(each, spaces, [](Floats a, Floats b) { return a * b; });
-    case DIVIDE: return apply(each, spaces, [](Floats a, Floats b) { return a / b; });
-    case SQUARE_ROOT: return apply(each, spaces, [](Floats a, Floats) { return square_root(a); });
-    case SIGMOID: return apply(each, spaces, [](Floats a, Floats) { return sigmoid(a); });
-    case SUM: spaces[each.target.space][each.target.offset] = sum(spaces[each.left.space] + each.left.offset, each.size);
+void execute(const Instruction& instruction, float* const* spaces) {
+  switch (instruction.code) {
+    case COPY: return apply(instruction, spaces, [](Floats a, Floats) { return a; });
+    case ADD: return apply(instruction, spaces, [](Floats a, Floats b) { return a + b; });
+    case SUBTRACT: return apply(instruction, spaces, [](Floats a, Floats b) { return a - b; });
+    case MULTIPLY: return apply(instruction, spaces, [](Floats a, Floats b) { return a * b; });
+    case DIVIDE: return apply(instruction, spaces, [](Floats a, Floats b) { return a / b; });
+    case SQUARE_ROOT: return apply(instruction, spaces, [](Floats a, Floats) { return square_root(a); });
+    case SIGMOID: return apply(instruction, spaces, [](Floats a, Floats) { return sigmoid(a); });
+    case SUM:
+      spaces[instruction.target.space][instruction.target.offset] =
+          sum(spaces[instruction.left.space] + instruction.left.offset, instruction.size);
   }
 }
 
@@ -81,7 +84,7 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
       else if (stage->kind == ATTENTION) attention(*static_cast<const Attention*>(stage->arguments), tokens);
       else if (stage->kind == LORA) lora(*static_cast<const Lora*>(stage->arguments), tokens);
       else {
-        // A token passes through all the arithmetic between two kernels while it is in the cache.
+        // Run all the arithmetic between two kernels for one token at a time, while its data is in cache.
 #pragma omp for schedule(guided)
         for (int64_t token = 0; token < tokens; token++) {
           float* const spaces[] = {frames + token * frame_size, scratch, constants};

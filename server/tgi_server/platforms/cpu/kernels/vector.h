@@ -1,4 +1,4 @@
-// The vector type of the processor being compiled for, and the tile that the kernels are made of.
+// SIMD types and operations for the target processor, and the register tile that the kernels build on.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Int8Pair { int8_t first, second; };
 
-// Adding it leaves the nearest integer in the low bits.
+// Adding this to a float leaves the nearest integer in the low bits.
 constexpr float ROUNDER = 1.5f * (1 << 23);
 
 template <class To, class From>
@@ -46,7 +46,7 @@ INLINE To read_as(const From* from) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
-// Spelled out, so that no tile is fused while another is not: their bits would differ.
+// The FMA is explicit, because results would differ in their bits if the compiler fused only some tiles.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -69,7 +69,7 @@ INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
 #elif defined(__AVX512BW__)
   return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-  // Left to itself, the compiler regroups the additions and runs out of registers.
+  // Without this barrier, the compiler regroups the additions and runs out of registers.
   c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
   asm("" : "+x"(c));
   return c;
@@ -96,7 +96,7 @@ INLINE Floats load(const BFloat16* from) {
 #if defined(__AVX512F__)
   return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_as<__m256i>(from)), 16);
 #elif defined(__AVX2__)
-  // One shuffle, where widening and shifting take two steps.
+  // One shuffle replaces a zero-extension and a shift.
   const __m256i spread = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
                                            0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
   return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(from)), spread);
@@ -125,13 +125,13 @@ INLINE float sum_of_lanes(Floats values) {
   return sum;
 }
 
-INLINE float peak_of_lanes(Floats values) {
-  float peak = values[0];
-  UNROLL for (int lane = 1; lane < LANES; lane++) peak = values[lane] > peak ? values[lane] : peak;
-  return peak;
+INLINE float max_of_lanes(Floats values) {
+  float maximum = values[0];
+  UNROLL for (int lane = 1; lane < LANES; lane++) maximum = values[lane] > maximum ? values[lane] : maximum;
+  return maximum;
 }
 
-// For x <= 0. NaN stays NaN.
+// Computes exp(x) for x <= 0. NaN propagates.
 INLINE Floats exponential(Floats x) {
   const Floats round = splat(ROUNDER);
   const Floats shifted = multiply_add(x, splat(1.44269504f), round), power = shifted - round;
@@ -143,7 +143,7 @@ INLINE Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : result;
 }
 
-// Each Owner has its own, which starts on a cache line.
+// Returns a thread-local buffer that is aligned to a cache line. Each Owner type has a separate one.
 template <class Owner>
 float* thread_buffer(size_t size) {
   struct alignas(64) Line { float values[16]; };
@@ -152,14 +152,14 @@ float* thread_buffer(size_t size) {
   return lines.data()->values;
 }
 
-INLINE void narrow(float* to, float value) { *to = value; }
+INLINE void store_scalar(float* to, float value) { *to = value; }
 
-INLINE void narrow(BFloat16* to, float value) {
+INLINE void store_scalar(BFloat16* to, float value) {
   uint32_t bits = read_as<uint32_t>(&value);
-  to->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, then even
+  to->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
 }
 
-INLINE void narrow(Float16* to, float value) {
+INLINE void store_scalar(Float16* to, float value) {
 #if defined(__F16C__)
   to->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
 #else
@@ -168,8 +168,8 @@ INLINE void narrow(Float16* to, float value) {
 #endif
 }
 
-// ROWS x (PANELS * PANEL) sums. Each grows in order of depth whatever the tile's size, so a row's
-// result does not depend on the rows beside it.
+// A tile of ROWS x (PANELS * PANEL) accumulators. Each sums in order of depth for any tile size, so a
+// row's result does not depend on the other rows in the batch.
 template <int ROWS, int PANELS, class Value = float>
 struct Tile {
   static constexpr int VECTORS = PANELS * PANEL_VECTORS;
@@ -180,7 +180,7 @@ struct Tile {
   template <int PREFETCH_BYTES = 0, class Stored>
   INLINE void add(const Value* left, int64_t row_stride, const Stored* right, int64_t depth_stride,
                   int64_t panel_stride, int64_t depth) {
-    // A copy, which the compiler knows that no load can reach, and so keeps in registers.
+    // The compiler can keep a local copy in registers, because no load can alias it.
     Tile local = *this;
     const auto advance = [&](int64_t k) __attribute__((always_inline)) {
       Vector columns[VECTORS];
@@ -211,11 +211,11 @@ struct Tile {
   }
 };
 
-// Few rows take several panels at once, to keep enough independent sums in flight.
-constexpr int panels_for(int rows, int most) {
-  return most == 1 || rows * most * PANEL_VECTORS <= ACCUMULATORS - (LANES == 8 && rows > 1 ? 2 : 0)
-             ? most
-             : panels_for(rows, most / 2);
+// Returns the panels per tile. A tile with few rows takes several, to keep enough independent sums in flight.
+constexpr int panels_for(int rows, int max_panels) {
+  return max_panels == 1 || rows * max_panels * PANEL_VECTORS <= ACCUMULATORS - (LANES == 8 && rows > 1 ? 2 : 0)
+             ? max_panels
+             : panels_for(rows, max_panels / 2);
 }
 
 // Calls body with `rows`, from 1 to TILE_ROWS, as a compile-time constant.
