@@ -19,7 +19,7 @@ VARIABLES = {"EXECUTION": "eager", "WARMUP": "off", "MAX_BATCH_SIZE": "4", "MAX_
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_router_and_the_static_benchmark_are_served_and_sigterm_leaves_nothing(tmp_path, world_size):
-    model, sockets = save_model(tmp_path / "model"), tmp_path / "sockets"
+    model, sockets = save_model(tmp_path / "model", vocab_size=50257), tmp_path / "sockets"
     sockets.mkdir()
     flags = ("--dtype", "float32", *["--sharded"] * (world_size > 1))
     with contextlib.ExitStack() as stack:

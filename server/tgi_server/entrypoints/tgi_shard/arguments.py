@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tgi_server.config.arguments import add_flags, configure
-from tgi_server.config.config import Config, flag_name
+from tgi_server.config.config import Config, flag_name, settings_tagged
+from tgi_server.config.groups import Tag
 from tgi_server.config.logs import log_as_shard
 from tgi_server.config.socket_paths import DEFAULT_PREFIX
 from tgi_server.protocol.errors import ConfigError
@@ -16,10 +17,7 @@ logger = logging.getLogger(__name__)
 
 _SWITCHES = ("json_output", "sharded", "trust_remote_code")
 _SWITCH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
-_ROUTER_FLAGS = (
-    *("hostname", "port", "cors_allow_origin", "payload_limit", "graceful_termination_timeout"),
-    *("max_best_of", "max_stop_sequences", "max_client_batch_size", "validation_workers"),
-)
+_ROUTER_FLAGS = settings_tagged(Tag.TGI_ROUTER)
 # A shard inherits these from TGI's launcher, in forms that only that launcher and its router need accept.
 _ROUTER_VARIABLES = frozenset(
     name.upper()
