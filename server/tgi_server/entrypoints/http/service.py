@@ -111,6 +111,7 @@ class Service:
             self._tokenizations.release(1)
 
     async def run(self) -> None:
+        """Starts serving once the replicas are ready, and runs the fine-tuning jobs. It never returns."""
         if self.config.sampling.text_generation_server_ignore_eos_token:
             logger.warning(
                 "TEXT_GENERATION_SERVER_IGNORE_EOS_TOKEN is set, so answers run on past their end, to %d "
@@ -135,7 +136,7 @@ class Service:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _free_unused_adapters(self) -> None:
-        while self.config.lora.adapter_dir is not None:
+        while True:
             await asyncio.sleep(_FREE_ADAPTERS_SECONDS)
             await self.adapters.free_unused()
 
