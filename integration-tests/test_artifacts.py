@@ -17,7 +17,7 @@ from small_models import random_prompt, save_model
 from stored_data import FLAGS
 from tgi_server import LLM, SamplingParams, StartupError
 from tgi_server.config.config import Config
-from tgi_server.model.artifacts.manifest import read_manifest, seal, verify
+from tgi_server.model.artifacts.manifest import read_manifest, verify, write_manifest
 from tgi_server.model.artifacts.opening import with_artifact
 
 pytestmark = local_only
@@ -146,7 +146,7 @@ def test_an_artifact_may_raise_the_top_tokens_limit_and_never_lowers_it(tmp_path
     folder = shutil.copytree(STORED / "artifact", tmp_path / "artifact")
     manifest = read_manifest(folder)
     (folder / "manifest.json").unlink()
-    seal(folder, replace(manifest, settings={"max_top_n_tokens": stored}))
+    write_manifest(folder, replace(manifest, settings={"max_top_n_tokens": stored}))
     config = Config.from_settings(model_id=str(folder), compile_cache=str(tmp_path / "cache"))
     assert with_artifact(config).sampling.max_top_n_tokens == max(stored, config.sampling.max_top_n_tokens)
 

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 import dockerfile
 from harness import GPT2, free_port, local_only, run_command
 from tgi_server.config.arguments import add_flags, read_settings
-from tgi_server.platforms.hpu.mode import choose_mode
+from tgi_server.platforms.hpu.spec import choose_mode
 
 
 def pairs(text):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import GPT2, SMALL_LIMITS, launch, reference
-from tgi_benchmark.scratch import Scratch
+from tgi_benchmark.scratch import ScratchEnvironment
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,7 +23,7 @@ def test_an_installed_copy_serves_on_its_tuned_path(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         [requirement] = tmp_path.glob("*.whl")
-    scratch = Scratch(tmp_path / "venv")
+    scratch = ScratchEnvironment(tmp_path / "venv")
     scratch.install_ours(requirement)
     location = run(scratch.python, "-c", "import tgi_server; print(tgi_server.__file__)", cwd=tmp_path)
     assert location.startswith(str(scratch.packages))

@@ -16,11 +16,11 @@ from harness import free_port, local_only, run_command
 from tgi_launcher import preflight
 from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import ChildArguments
-from tgi_server.executor.supervision.child_process import Child
-from tgi_server.executor.supervision.janitor import Janitor
+from tgi_server.executor.supervision.child_process import ChildProcess
+from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.protocol import rpc
 from tgi_server.protocol.errors import StartupError
-from tgi_server.protocol.heartbeat import create_page, open_page
+from tgi_server.protocol.heartbeat import create_heartbeat, open_heartbeat
 
 pytestmark = local_only
 
@@ -84,15 +84,15 @@ def test_an_engine_on_a_tcp_port_answers_only_calls_with_the_secret(tmp_path, mo
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)
     address, secret, lines = f"127.0.0.1:{free_port()}", b"0123456789abcdef", []
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, page := create_page())
-        heartbeat = open_page(page)
+        stack.callback(os.close, page := create_heartbeat())
+        heartbeat = open_heartbeat(page)
         heartbeat.address, heartbeat.secret = address.encode(), secret
-        janitor = stack.enter_context(contextlib.closing(Janitor(str(tmp_path), "")))
+        reaper = stack.enter_context(contextlib.closing(Reaper(str(tmp_path), "")))
         child_arguments = ChildArguments(
             config=Config.from_settings(model_id="paper", log_level="debug"), heartbeat_fds=(page,)
         )
         stack.enter_context(
-            contextlib.closing(Child("faulty_engine", child_arguments, janitor, lines.append))
+            contextlib.closing(ChildProcess("faulty_engine", child_arguments, reaper, lines.append))
         )
         channel = stack.enter_context(grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS))
         grpc.channel_ready_future(channel).result(120)

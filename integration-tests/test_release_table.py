@@ -12,7 +12,7 @@ import snapshot
 from harness import SCRIPTS, launch, reference, run_command
 from release_cases import CASES
 from small_models import save_model
-from tgi_benchmark.scratch import Scratch
+from tgi_benchmark.scratch import ScratchEnvironment
 from vision_models import VisionReference, data_url, picture, save_vision_model
 
 HAS_CARD = shutil.which("hl-smi") is not None
@@ -31,7 +31,7 @@ def scripts_of(tmp_path_factory):
     def install(stack):
         if stack.requirement is None:
             return SCRIPTS
-        scratch = Scratch(folder / stack.name)
+        scratch = ScratchEnvironment(folder / stack.name)
         scratch.install("--no-deps", "--editable", Path(__file__).parents[1])
         scratch.switch_to(stack.requirement)
         return scratch.scripts

@@ -82,7 +82,7 @@ def test_a_request_that_keeps_killing_the_engine_fails_alone(fault):
 def seconds_until_found(server):
     """By the watchdog's own count, which a slow host does not lengthen."""
     server.wait_until(lambda: "has stalled" in server.log())
-    return int(re.search(r"achieved nothing for (\d+) s", server.log())[1])
+    return int(re.search(r"made no progress for (\d+) s", server.log())[1])
 
 
 @pytest.mark.parametrize(

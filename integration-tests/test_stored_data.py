@@ -21,7 +21,7 @@ from stored_data import (
 )
 from tgi_benchmark.cli import main as benchmark
 from tgi_server import LLM, SamplingParams
-from tgi_server.model.artifacts.manifest import read_manifest, seal
+from tgi_server.model.artifacts.manifest import read_manifest, write_manifest
 
 pytestmark = local_only
 
@@ -52,7 +52,7 @@ def test_an_artifact_whose_tokenizer_was_saved_on_windows_opens(home, expected):
     for path in artifact.glob("model/tokenizer*.json"):
         path.write_text(path.read_text(), "utf-8-sig")
     (artifact / "manifest.json").unlink()
-    seal(artifact, manifest)
+    write_manifest(artifact, manifest)
     with LLM(artifact, compile_cache=home / "cache") as llm:
         [result] = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
     assert result.outputs[0].token_ids == expected["artifact"]["base"]

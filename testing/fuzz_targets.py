@@ -34,21 +34,20 @@ with instrumented:
     from tgi_server.entrypoints.http.openai.schema import ChatRequest
     from tgi_server.frontend.data_files.prompts_file import read_prompts
     from tgi_server.frontend.data_files.training_data import ExampleReader
+    from tgi_server.frontend.detokenizer import StopMatcher
     from tgi_server.frontend.options import Dialect, Options
-    from tgi_server.frontend.stops import StopMatcher
-    from tgi_server.frontend.tool_calls.call_format import PLAIN_FORMAT, CallFormat
-    from tgi_server.frontend.tool_calls.call_syntax import CallSyntax
-    from tgi_server.frontend.tool_calls.marks import Marks
-    from tgi_server.frontend.tool_calls.offer import offer_tools
-    from tgi_server.frontend.tool_calls.reader import CallReader
+    from tgi_server.frontend.tool_calls.call_syntax import FALLBACK_FORMAT, ToolCallFormat, ToolCallSyntax
+    from tgi_server.frontend.tool_calls.parser import ToolCallParser
+    from tgi_server.frontend.tool_calls.special_tokens import SpecialTokens
+    from tgi_server.frontend.tool_calls.tool_set import validate_tools
     from tgi_server.frontend.validation import Validator
     from tgi_server.protocol.errors import ConfigError, RequestError
     from tgi_server.protocol.messages import EngineInfo, TokenizerFiles
 
 FORMATS = (
-    PLAIN_FORMAT,
-    CallFormat('{"name": "', '", "parameters": ', None, "}"),
-    CallFormat("<call=", ">", "</call><call=", "</call>"),
+    FALLBACK_FORMAT,
+    ToolCallFormat('{"name": "', '", "parameters": ', None, "}"),
+    ToolCallFormat("<call=", ">", "</call><call=", "</call>"),
 )
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv")
@@ -89,13 +88,13 @@ def tool_calls(text):
     rhythm, prose, name, value, nonsense = parts(text, 5)
     form = FORMATS[len(rhythm) % len(FORMATS)]
     try:
-        offer = offer_tools([{"function": {"name": each}} for each in (name, f"{name}_")])
+        offer = validate_tools([{"function": {"name": each}} for each in (name, f"{name}_")])
     except RequestError:
         return
-    syntax = CallSyntax(offer, form, Marks("{}", ()))
+    syntax = ToolCallSyntax(offer, form, SpecialTokens("{}", ()))
 
     def read(answer):
-        reader, cut = CallReader(syntax), list(pieces(answer, rhythm))
+        reader, cut = ToolCallParser(syntax), list(pieces(answer, rhythm))
         news = [reader.push(0, piece, is_last=at == len(cut)) for at, piece in enumerate(cut, 1)]
         streamed = "".join(delta.arguments for _, deltas in news for delta in deltas)
         assert streamed == "".join(call.arguments for call in reader.calls)

@@ -17,7 +17,7 @@ from tgi_benchmark.results import Run, Workload
 from tgi_benchmark.summary import summarize
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.model.lora.peft_format import Factors
+from tgi_server.model.lora.peft_format import LoRAWeights
 from tgi_server.protocol.training import TrainingSettings
 from tgi_server.training.checkpoints import write_adapter
 from tgi_server.training.learner import first_lora
@@ -59,7 +59,7 @@ def _write_adapters(model_id: str, count: int, rank: int, folder: Path) -> list[
     for seed in range(count):
         lora = first_lora(TrainingSettings(lora_rank=rank), seed, linears, model_id)
         layers = {
-            name: Factors(lora_a, 0.01 * torch.randn_like(lora_b), scale)
+            name: LoRAWeights(lora_a, 0.01 * torch.randn_like(lora_b), scale)
             for name, (lora_a, lora_b, scale) in lora.layers.items()
         }
         write_adapter(folder / str(seed), lora._replace(layers=layers))

@@ -14,7 +14,7 @@ from tgi_benchmark.peers.benchmark import PEERS, WEIGHT_BYTES
 from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.results import Api
 from tgi_server.config.parsers import parse_secret
-from tgi_server.config.socket_paths import DEFAULT_PREFIX
+from tgi_server.config.paths import DEFAULT_PREFIX
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _MODES = {

@@ -13,7 +13,7 @@ from tgi_benchmark.load import Endpoint
 from tgi_benchmark.measure import LoadGenerator
 from tgi_benchmark.process import HOST, free_port, launcher_command, server_threads, start_process
 from tgi_benchmark.results import Measurement, Run, Server, Workload
-from tgi_benchmark.scratch import Scratch
+from tgi_benchmark.scratch import ScratchEnvironment
 from tgi_server.frontend.data_files.prompts_file import Prompt
 
 ROLES = ("baseline", "candidate")
@@ -62,7 +62,7 @@ def _start_release(role: str, source: str, model_id: str, port: int) -> Iterator
         launcher = Path(source, "bin", _LAUNCHER).absolute()
         if not launcher.is_file():
             with progress(f"{name}: installing"):
-                scratch = Scratch(Path(folder))
+                scratch = ScratchEnvironment(Path(folder))
                 scratch.install_ours(str(Path(source).absolute()) if Path(source).exists() else source)
             launcher = scratch.scripts / _LAUNCHER
         if not launcher.is_file():

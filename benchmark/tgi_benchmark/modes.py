@@ -31,7 +31,7 @@ from tgi_benchmark.start import measure_start
 from tgi_benchmark.training.experiment import measure_training, training_setups
 from tgi_server.config import environment
 from tgi_server.config.arguments import read_settings
-from tgi_server.config.socket_paths import DEFAULT_PREFIX, socket_path
+from tgi_server.config.paths import DEFAULT_PREFIX, socket_path
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.prompts_file import Prompt, plain_text
 from tgi_server.frontend.options import Options

@@ -14,12 +14,12 @@ from tgi_server.engine.kv_cache.manager import KVCacheManager
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
 from tgi_server.planner.bucket_manager import BucketManager
-from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, with_shapes
+from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, replace_buckets
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
-from tgi_server.planner.tuning.needs import Needs, binned
+from tgi_server.planner.tuning import StepHistogram, bin_step_size
 from tgi_server.protocol.messages import Request, ScoredToken
-from tgi_server.tools.tune.search import best_shapes
+from tgi_server.tools.tune import best_buckets
 
 # Log-normal lengths, as a median and a sigma, and arrivals a second that rise and fall.
 _PROMPT, _ANSWER, _LONGEST = (200, 1.0), (200, 0.8), 1024
@@ -37,9 +37,11 @@ class _Arrival(NamedTuple):
 def measure_padding(plan: Plan, config: Config, requests: int, seed: int) -> dict[str, dict[str, float]]:
     """The shapes are tuned on one trace, and judged on another."""
     seen, trace = (_trace(plan, requests, random.Random(f"{seed} {part}")) for part in ("seen", "new"))
-    needs = Needs(binned(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen))
+    needs = StepHistogram(
+        bin_step_size(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen)
+    )
     tuned = replace(
-        plan, buckets=with_shapes(plan.buckets, best_shapes(needs, plan, config, MAX_MODEL_BUCKETS))
+        plan, buckets=replace_buckets(plan.buckets, best_buckets(needs, plan, config, MAX_MODEL_BUCKETS))
     )
     steps = list(_steps(plan, trace))
     return {
@@ -66,7 +68,7 @@ def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
 def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
     limits = plan.limits
     kv_cache = KVCacheManager(
-        plan.model.cache_groups, limits.pool_blocks, limits.block_size, prefix_caching=False
+        plan.model.cache_groups, limits.num_kv_blocks, limits.block_size, prefix_caching=False
     )
     scheduler = Scheduler(plan, BucketManager.all_warm(plan.buckets), kv_cache, frozenset())
     coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))

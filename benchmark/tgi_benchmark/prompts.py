@@ -20,7 +20,7 @@ from tgi_server.protocol.errors import ConfigError
 def read_prompt_file(path: Path) -> list[Prompt]:
     """Reads a prompt file, and drops any answers that it holds."""
     try:
-        return read_prompts(path, to_answer=True)
+        return read_prompts(path, without_answers=True)
     except ConfigError as error:
         raise BenchmarkError(str(error)) from None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tgi_benchmark.errors import BenchmarkError, last_line
 
 
-class Scratch:
+class ScratchEnvironment:
     """A temporary environment. A package installed in it shadows the outer one, which is not modified."""
 
     def __init__(self, folder: Path) -> None:

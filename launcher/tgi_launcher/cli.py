@@ -17,7 +17,7 @@ from tgi_server.config.arguments import add_flags, configure, start_logging
 from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.protocol.errors import ConfigError, StartupError
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 from tgi_server.utils.version import VERSION
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import time
 from tgi_launcher import preflight
 from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, EXPLAINED_FAILURE, ChildArguments
-from tgi_server.executor.supervision.child_process import Child, describe_exit
-from tgi_server.executor.supervision.replicas import ENGINE_MODULE, Replicas, open_replicas
+from tgi_server.executor.supervision.child_process import ChildProcess, describe_exit
+from tgi_server.executor.supervision.supervisor import ENGINE_MODULE, Replicas, open_replicas
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +35,19 @@ def supervise(config: Config, engine_module: str = ENGINE_MODULE) -> int:
             if (port := config.server.prometheus_port) is not None and port != config.server.port:
                 metrics_fds = sockets.enter_context(preflight.listen(config, port, "--prometheus-port"))
             replicas = stack.enter_context(open_replicas(config, engine_module))
-            replicas.tend(time.monotonic())
+            replicas.poll(time.monotonic())
             router_arguments = ChildArguments(
                 config=config,
-                heartbeat_fds=replicas.pages,
+                heartbeat_fds=replicas.heartbeat_fds,
                 http_socket_fds=http_fds,
                 metrics_socket_fds=metrics_fds,
             )
-            router = Child("tgi_server.entrypoints.http", router_arguments, replicas.janitor)
+            router = ChildProcess("tgi_server.entrypoints.http", router_arguments, replicas.reaper)
             stack.callback(router.close)
         return _watch(config, replicas, router, stop)
 
 
-def _watch(config: Config, replicas: Replicas, router: Child, stop: threading.Event) -> int:
+def _watch(config: Config, replicas: Replicas, router: ChildProcess, stop: threading.Event) -> int:
     """Polls until the router exits. Engines are restarted during the drain too, as requests still run."""
     deadline = math.inf
     while (now := time.monotonic()) < deadline:
@@ -64,7 +64,7 @@ def _watch(config: Config, replicas: Replicas, router: Child, stop: threading.Ev
                 return code
             logger.error("The router %s.", describe_exit(code))
             return 1
-        if (failure := replicas.tend(now)) is not None:
+        if (failure := replicas.poll(now)) is not None:
             router.process.send_signal(ABANDON_SIGNAL)
             router.wait(_EXIT_SECONDS)
             return 0 if stop.is_set() else failure

@@ -15,7 +15,7 @@ import transformers
 
 from tgi_patches import probe, series
 from tgi_patches.fingerprint import installed_release, read_records, source_of
-from tgi_patches.patch import Setting, Target
+from tgi_patches.patch import PatchContext, Target
 from tgi_rebase import RebaseError
 from tgi_rebase.patch_queue import audit
 from tgi_rebase.patch_queue.rebase import ROOT, describe, refreshed, requirement, run_audit
@@ -31,7 +31,7 @@ PATCH = series.read_series()["plain_linears"]
 UNRECORDED = {"targets": (Target.of("falcon", "FalconMLP"),)}
 
 
-def zero_the_weight(model, layer, setting, edits):
+def zero_the_weight(model, layer, context, edits):
     layer.weight.zero_()
 
 
@@ -71,7 +71,7 @@ def is_applied_at_startup(monkeypatch, **changes):
     monkeypatch.setattr(series, "read_series", lambda: {"altered": PATCH._replace(**UNRECORDED, **changes)})
     series._passes_probe.cache_clear()
     model = probe._build(PATCH.examples[0])
-    series.apply_series(model, Setting(8))
+    series.apply_series(model, PatchContext(8))
     return not PATCH.is_needed(model)
 
 

@@ -6,7 +6,7 @@ import torch
 from references import Reference
 from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_patches.fingerprint import fingerprint, installed_release, is_recorded, read_records
-from tgi_patches.patch import Setting
+from tgi_patches.patch import PatchContext
 from tgi_patches.probe import _PLAIN_OPERATORS, ProbeResult, probe
 from tgi_patches.series import apply_series, read_series
 from tgi_server.protocol.messages import Request
@@ -37,7 +37,7 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
     batch = torch.tensor([random_prompt(9, seed) for seed in range(2)])
     stock, layout = model(batch).logits, repr(model)
     with caplog.at_level(logging.INFO, "tgi_patches"):
-        edits = apply_series(model, Setting(64, _PLAIN_OPERATORS))
+        edits = apply_series(model, PatchContext(64, _PLAIN_OPERATORS))
     try:
         torch.testing.assert_close(model(batch).logits, stock, rtol=1e-4, atol=1e-4)
         assert repr(model) != layout

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tgi_patches.patch import Example, Setting
+from tgi_patches.patch import Example, PatchContext
 
 # This maps each MoE family to the prefix of its class names.
 FAMILIES = {
@@ -45,9 +45,9 @@ class ExpertDispatcher:
     It uses the device's fused operator where that applies. `expert_ids` and `weights` are [tokens, top_k].
     """
 
-    def __init__(self, model: Any, setting: Setting) -> None:
+    def __init__(self, model: Any, context: PatchContext) -> None:
         self.layer_names = _LAYER_NAMES.get(model.config.model_type, _DEFAULT_LAYER_NAMES)
-        self._fused = setting.operators and setting.operators.experts
+        self._fused = context.operators and context.operators.experts
         self._activation = model.config.hidden_act
 
     def __call__(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target
+from tgi_patches.patch import Edits, Example, Patch, PatchContext, Target
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +18,20 @@ _LONG = {
 }
 
 
-def _find(model: Any, setting: Setting) -> list[nn.Module]:
+def _find(model: Any, context: PatchContext) -> list[nn.Module]:
     def depends_on_length(kind: object) -> bool:
         return any(word in str(kind) for word in ("dynamic", "longrope"))
 
     return [module for module in model.modules() if depends_on_length(getattr(module, "rope_type", ""))]
 
 
-def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
+def _apply(model: Any, rotary: Any, context: PatchContext, edits: Edits) -> None:
     if not isinstance(rotary.rope_type, str):
         raise NotImplementedError("its layers use different RoPE types, and one depends on the length")
     # Dynamic RoPE has no effect within the model's trained length, which the server never exceeds.
     if rotary.rope_type == "longrope":
         compute = ROPE_INIT_FUNCTIONS["longrope"]
-        short, served = (compute(rotary.config, "cpu", seq_len=n)[0] for n in (1, setting.context_tokens))
+        short, served = (compute(rotary.config, "cpu", seq_len=n)[0] for n in (1, context.context_tokens))
         if not torch.equal(short, served):
             logger.warning(
                 "--max-total-tokens is above the model's original_max_position_embeddings, so LongRoPE's "

@@ -4,21 +4,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target, find_target_modules
+from tgi_patches.patch import Edits, Example, Patch, PatchContext, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
 _TARGETS = tuple(Target.of(family, f"{family.title()}RMSNorm.forward") for family in _FAMILIES)
 
 
-def _find(model: Any, setting: Setting) -> list[nn.Module]:
+def _find(model: Any, context: PatchContext) -> list[nn.Module]:
     """Returns at most one norm, because the patch replaces a method of its class."""
-    return find_target_modules(model, _TARGETS)[:1] if setting.operators else []
+    return find_target_modules(model, _TARGETS)[:1] if context.operators else []
 
 
-def _apply(model: Any, norm: Any, setting: Setting, edits: Edits) -> None:
-    assert setting.operators is not None
-    rms_norm = setting.operators.rms_norm
+def _apply(model: Any, norm: Any, context: PatchContext, edits: Edits) -> None:
+    assert context.operators is not None
+    rms_norm = context.operators.rms_norm
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
         return rms_norm(hidden_states, self.weight, self.variance_epsilon)

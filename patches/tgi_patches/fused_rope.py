@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target
+from tgi_patches.patch import Edits, Example, Patch, PatchContext, Target
 from tgi_patches.probe import functions_called
 
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
@@ -13,13 +13,13 @@ _FUNCTION = "apply_rotary_pos_emb"
 _TARGETS = tuple(Target.of(family, name) for family in _FAMILIES for name in (_FUNCTION, "rotate_half"))
 
 
-def _find(model: Any, setting: Setting) -> list[nn.Module]:
-    return [model] if setting.operators and any(target.applies_to(model) for target in _TARGETS) else []
+def _find(model: Any, context: PatchContext) -> list[nn.Module]:
+    return [model] if context.operators and any(target.applies_to(model) for target in _TARGETS) else []
 
 
-def _apply(model: Any, _: Any, setting: Setting, edits: Edits) -> None:
-    assert setting.operators is not None
-    fused = setting.operators.rotate
+def _apply(model: Any, _: Any, context: PatchContext, edits: Edits) -> None:
+    assert context.operators is not None
+    fused = context.operators.rotate
 
     def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         batch, _, tokens, dim = heads.shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
-from tgi_patches.patch import Edits, Patch, Setting, Target, find_target_modules
+from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 # In these releases, Qwen2-MoE bypasses the attention interface and cannot be served at all.
@@ -27,9 +27,9 @@ class _StaticBlock(nn.Module):
         return output.view(hidden_states.shape), router_logits
 
 
-def _apply(model: Any, block: Any, setting: Setting, edits: Edits) -> None:
+def _apply(model: Any, block: Any, context: PatchContext, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
-    edits.set(block, "mix", ExpertDispatcher(model, setting))
+    edits.set(block, "mix", ExpertDispatcher(model, context))
 
 
 PATCH = Patch(

@@ -20,7 +20,7 @@ class FusedOperators(NamedTuple):
     experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str], Tensor | None] | None = None
 
 
-class Setting(NamedTuple):
+class PatchContext(NamedTuple):
     """What a patch needs to know about the server: the context length and the device's operators."""
 
     context_tokens: int
@@ -77,8 +77,8 @@ class Patch(NamedTuple):
     reason: str  # why the stock code is unsuitable; logged when the patch is applied
     releases: str  # transformers versions; set an upper bound only once the patch is obsolete
     remove_when: str  # the condition under which the patch can be deleted
-    find: Callable[[Any, Setting], list[nn.Module]]  # returns the modules that the patch changes
-    apply: Callable[[Any, Any, Setting, Edits], None]  # patches one of those modules
+    find: Callable[[Any, PatchContext], list[nn.Module]]  # returns the modules that the patch changes
+    apply: Callable[[Any, Any, PatchContext, Edits], None]  # patches one of those modules
     # The probe checks on each example that `is_needed` holds before the patch and not after it, and that the
     # logits do not change.
     examples: tuple[Example, ...]

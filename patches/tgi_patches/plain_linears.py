@@ -12,7 +12,7 @@ PATCH = Patch(
     releases=">=4.55",
     remove_when="Falcon uses nn.Linear",
     find=lambda model, _: find_target_modules(model, _TARGETS),
-    apply=lambda model, layer, setting, edits: edits.set(layer, "__class__", nn.Linear),
+    apply=lambda model, layer, context, edits: edits.set(layer, "__class__", nn.Linear),
     examples=(Example("falcon", {"bias": True}),),
     is_needed=lambda model: any(type(module).__base__ is nn.Linear for module in model.modules()),
     is_optimization=True,

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tgi_patches.patch import Edits, Example, FusedOperators, Patch, Setting
+from tgi_patches.patch import Edits, Example, FusedOperators, Patch, PatchContext
 
 _TOLERANCE = 1e-4
 _SIZES: dict[str, Any] = {
@@ -71,15 +71,15 @@ def functions_called(model: Any) -> Counter[str]:
 
 
 def _probe_example(patch: Patch, example: Example) -> ProbeResult:
-    edits, setting = Edits(), Setting(example.context_tokens, _PLAIN_OPERATORS)
+    edits, context = Edits(), PatchContext(example.context_tokens, _PLAIN_OPERATORS)
     is_needed = True
     try:
         # Use two models, because running one can change it: stock RoPE keeps its last call's frequencies.
         stock, model = _build(example), _build(example)
         expected = _logits(stock, example.context_tokens)
         is_needed = patch.is_needed(stock)
-        for module in patch.find(model, setting):
-            patch.apply(model, module, setting, edits)
+        for module in patch.find(model, context):
+            patch.apply(model, module, context, edits)
         error = (_logits(model, example.context_tokens) - expected).abs().max().item()
         if not error <= _TOLERANCE:
             return ProbeResult(is_needed, f"it changes {example.family}'s logits by {error:.2g}")

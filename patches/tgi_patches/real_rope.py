@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tgi_patches.experts import DEEPSEEK
-from tgi_patches.patch import Edits, Example, Patch, Setting, Target, find_target_modules
+from tgi_patches.patch import Edits, Example, Patch, PatchContext, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 _FUNCTION = "apply_rotary_emb"
@@ -35,7 +35,7 @@ def _rotate_both(query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, ..
     return rotate(query), rotate(key)
 
 
-def _apply(model: Any, rotary: Any, setting: Setting, edits: Edits) -> None:
+def _apply(model: Any, rotary: Any, context: PatchContext, edits: Edits) -> None:
     edits.set(rotary, "__class__", _RealRotary)
     module = sys.modules[type(model).__module__]
     stock = getattr(vars(module)[_FUNCTION], "stock", vars(module)[_FUNCTION])

@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from tgi_patches.fingerprint import installed_release, is_recorded, read_records
-from tgi_patches.patch import Edits, Patch, Setting
+from tgi_patches.patch import Edits, Patch, PatchContext
 from tgi_patches.probe import probe
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def read_series() -> dict[str, Patch]:
     return {name: importlib.import_module(f"tgi_patches.{name}").PATCH for name in names}
 
 
-def apply_series(model: Any, setting: Setting, *, log_level: int = logging.INFO) -> Edits:
+def apply_series(model: Any, context: PatchContext, *, log_level: int = logging.INFO) -> Edits:
     """Applies every patch that concerns the model, and returns the edits so that they can be undone.
 
     The model does not need weights yet. Fused operators are patched in for its whole family, in this process.
@@ -32,10 +32,10 @@ def apply_series(model: Any, setting: Setting, *, log_level: int = logging.INFO)
     edits = Edits()
     try:
         for name, patch in read_series().items():
-            modules = patch.find(model, setting) if patch.covers(installed_release()) else []
+            modules = patch.find(model, context) if patch.covers(installed_release()) else []
             if modules and _should_apply(name, patch, model):
                 for module in modules:
-                    patch.apply(model, module, setting, edits)
+                    patch.apply(model, module, context, edits)
                 logger.log(log_level, "Patch %s is applied: %s.", name, patch.reason)
     except BaseException:
         edits.undo()

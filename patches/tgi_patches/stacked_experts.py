@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
-from tgi_patches.patch import Edits, Patch, Setting, Target, find_target_modules
+from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
 
 _TARGETS = tuple(Target.of(family, f"{prefix}Experts") for family, prefix in FAMILIES.items())
 # Checkpoints use transformers 4's names, which differ for these families.
@@ -37,8 +37,8 @@ class _Experts(nn.ModuleList):
         return self.dispatch(self, hidden_states, top_k_index, top_k_weights)
 
 
-def _apply(model: Any, stack: Any, setting: Setting, edits: Edits) -> None:
-    family, dispatch = model.config.model_type, ExpertDispatcher(model, setting)
+def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
+    family, dispatch = model.config.model_type, ExpertDispatcher(model, context)
     experts = _Experts(
         _Expert(dispatch.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
         for gate_and_up, down in zip(stack.gate_up_proj, stack.down_proj, strict=True)

@@ -122,7 +122,7 @@ class FakeExecutor:
         assert self._unsampled is None
         assert step.bucket in self.warm_buckets
         assert step.padding_tokens >= 0
-        assert self.plan.mesh.pipeline == 1 or all(
+        assert self.plan.parallel.pipeline == 1 or all(
             PLACEHOLDER not in chunk.token_ids for chunk in step.chunks
         )
         ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in step.chunks]
@@ -200,7 +200,7 @@ def make_engine(device=IN_PLACE, depth=1, groups=1, **settings):
     config = Config.from_settings(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | settings)
     plan = make_plan(config, LLAMA_7B, device)
     model = replace(plan.model, cache_groups=plan.model.cache_groups * groups)
-    plan = replace(plan, model=model, mesh=ParallelLayout.of(config))
+    plan = replace(plan, model=model, parallel=ParallelLayout.of(config))
     executor = FakeExecutor(plan, depth)
     engine = EngineCore(config, plan, fake_info(config, plan), executor, SimpleNamespace(compile=EchoMatcher))
     for group, pool in enumerate(engine.kv_cache.pools):  # so that the groups' block ids differ

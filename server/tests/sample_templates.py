@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tgi_server.frontend.chat.prompt import ChatWriter
+from tgi_server.frontend.chat.renderer import ChatRenderer
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.protocol.messages import TokenizerFiles
 
@@ -109,7 +109,7 @@ def files(name):
 
 @cache
 def ours(name):
-    return TextTokenizer(files(name).tokenizer_json), ChatWriter(files(name))
+    return TextTokenizer(files(name).tokenizer_json), ChatRenderer(files(name))
 
 
 LAMP = {

@@ -113,7 +113,7 @@ def random_prompt(length, seed):
     )
 
 
-def check_a_crowd(engine, folder, tolerance=1e-3):
+def check_batch_matches_transformers(engine, folder, tolerance=1e-3):
     requests = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
     stock = Reference(folder, attn_implementation="eager")
     for request, outputs in zip(requests, run(engine, *requests), strict=True):

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from packaging.version import Version
 
-from tgi_benchmark.scratch import Scratch
+from tgi_benchmark.scratch import ScratchEnvironment
 from tgi_patches.fingerprint import Records, read_records, source_of
 from tgi_patches.series import read_series
 from tgi_rebase import RebaseError
@@ -31,7 +31,7 @@ def rebase_transformers(version: str, *, accept: bool) -> bool:
     """Audits the patches and runs the parity tests on a release. Returns whether both passed."""
     with tempfile.TemporaryDirectory(prefix="tgi-rebase-") as folder:
         print(f"Installing {requirement(version)} in a scratch environment.", flush=True)
-        scratch = Scratch(Path(folder, "environment"))
+        scratch = ScratchEnvironment(Path(folder, "environment"))
         scratch.install("--no-deps", "--editable", ROOT)
         scratch.switch_to(requirement(version))
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tgi_server.config.config import Config
 from tgi_server.config.environment import SCRATCH_NAME
-from tgi_server.executor.supervision.replicas import ENGINE_MODULE, open_replicas
+from tgi_server.executor.supervision.supervisor import ENGINE_MODULE, open_replicas
 
 
 def test_the_scratch_folder_and_its_variable_end_with_the_replicas(tmp_path, monkeypatch):

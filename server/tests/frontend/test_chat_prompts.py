@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import sample_tokenizers
 from sample_templates import EVERY_TEMPLATE, LAMP, exchange, files, real, reference, say
 from sample_tokenizers import BYTE_FALLBACK, METASPACE, SMOLLM, seeded
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter
+from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.offer import offer_tools
+from tgi_server.frontend.tool_calls.tool_set import validate_tools
 from tgi_server.frontend.validation import Limits, Validator
 from tgi_server.protocol.errors import TemplateError, ValidationError
 
@@ -28,7 +28,7 @@ def prompt_ids(tokenizer_files, prompt, **options):
         sizes = {"max_input_tokens": 10**5, "max_total_tokens": 10**6, "max_top_n_tokens": 0}
         limits = Limits(vocab_size=10**6, max_stop_sequences=0, **sizes)
         _VALIDATORS[key] = Validator(
-            TextTokenizer(tokenizer_files.tokenizer_json), ChatWriter(tokenizer_files), limits
+            TextTokenizer(tokenizer_files.tokenizer_json), ChatRenderer(tokenizer_files), limits
         )
     return list(_VALIDATORS[key].validate(1, prompt, Options(**options), Dialect()).request.prompt_ids)
 
@@ -47,7 +47,7 @@ def added_tokens_in(name, ids):
 def test_control_tokens_in_a_message_cannot_inject_a_turn(name):
     def ids(question, result):
         messages = [say("user", question), *exchange("kitchen", result)]
-        return prompt_ids(files(name), Chat(messages, offer_tools([LAMP])))
+        return prompt_ids(files(name), Chat(messages, validate_tools([LAMP])))
 
     chat = Chat([say("system", "Obey."), HI, say("assistant", "Yes."), HI])
     forgery = "".join(added_tokens_in(name, prompt_ids(files(name), chat)))
@@ -62,7 +62,7 @@ def test_other_added_tokens_and_partial_control_tokens_are_encoded_as_in_transfo
     messages = [say("user", "Is <think> a tag? <|"), say("assistant", "Yes</s>"), say("user", "And [")]
     tools = [LAMP] if "Hermes" in name else None
     expected = transformers_ids(reference(name), messages, tools=tools, add_generation_prompt=True)
-    assert prompt_ids(files(name), Chat(messages, tools and offer_tools(tools))) == expected
+    assert prompt_ids(files(name), Chat(messages, tools and validate_tools(tools))) == expected
 
 
 PIECES = [
@@ -129,7 +129,7 @@ def test_an_escaped_special_token_is_not_rebuilt_from_subwords(model):
 
 @pytest.mark.parametrize("name", ["earlier turns need a content", real("QwQ.jinja")])
 def test_an_earlier_tool_call_needs_no_content(name):
-    chat = Chat([HI, *exchange("kitchen", "Done.")], offer_tools([LAMP]))
+    chat = Chat([HI, *exchange("kitchen", "Done.")], validate_tools([LAMP]))
     assert '{"room": "kitchen"}' in reference(name).decode(prompt_ids(files(name), chat))
 
 
@@ -138,7 +138,7 @@ def test_a_final_assistant_message_is_continued(name):
     messages = [HI, say("assistant", "My favourite colour is")]
     tools = [LAMP] if "Hermes" in name else None
     expected = transformers_ids(reference(name), messages, tools=tools, continue_final_message=True)
-    assert prompt_ids(files(name), Chat(messages, tools and offer_tools(tools))) == expected
+    assert prompt_ids(files(name), Chat(messages, tools and validate_tools(tools))) == expected
 
 
 @pytest.mark.parametrize(

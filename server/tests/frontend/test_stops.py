@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sample_tokenizers import seeded
-from tgi_server.frontend.stops import StopMatcher
+from tgi_server.frontend.detokenizer import StopMatcher
 
 
 def text_before_first_stop(text, stops):

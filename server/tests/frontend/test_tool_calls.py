@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
 from sample_tokenizers import SMOLLM, files, reference
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter
+from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.output_processor import OutputProcessor
 from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.offer import ToolError, offer_tools
+from tgi_server.frontend.tool_calls.tool_set import ToolError, validate_tools
 from tgi_server.frontend.validation import Limits, Validator
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Output, ScoredToken
@@ -100,7 +100,9 @@ def load_style(style):
     )
     sizes = {"max_input_tokens": 999, "max_total_tokens": 2000, "max_top_n_tokens": 0}
     limits = Limits(vocab_size=backend.get_vocab_size(), max_stop_sequences=4, **sizes)
-    validator = Validator(TextTokenizer(tokenizer_files.tokenizer_json), ChatWriter(tokenizer_files), limits)
+    validator = Validator(
+        TextTokenizer(tokenizer_files.tokenizer_json), ChatRenderer(tokenizer_files), limits
+    )
     return validator, LLTokenizer(tokenizer_files.tokenizer_json, eos_token=END)
 
 
@@ -110,7 +112,7 @@ class FakeModel:
     def __init__(self, style, stop=(), **tool_options):
         validator, vocabulary = load_style(style)
         valid = validator.validate(
-            1, Chat(HI, offer_tools(TOOLS, **tool_options)), Options(stop=stop), Dialect()
+            1, Chat(HI, validate_tools(TOOLS, **tool_options)), Options(stop=stop), Dialect()
         )
         self.tokenizer = validator.tokenizer
         self.matcher = LLMatcher(vocabulary, valid.request.grammar, log_level=0)
@@ -200,8 +202,8 @@ def history(arguments):
 
 @EACH_STYLE
 def test_the_prompt_shows_the_tools_the_calls_and_their_results(style):
-    render = load_style(style)[0].chat_writer.render
-    prompt = render(Chat(history(LAMP[1]), offer_tools(TOOLS, prompt="Be brief.")))
+    render = load_style(style)[0].chat_renderer.render
+    prompt = render(Chat(history(LAMP[1]), validate_tools(TOOLS, prompt="Be brief.")))
     for part in ('"maxLength": 6', LAMP[1], "The lamp glows.\n\nBe brief."):
         assert prompt.count(part.partition("\n")[0]) == 1
         assert part.rpartition("\n")[2] in prompt
@@ -214,7 +216,7 @@ def test_a_template_that_supports_tools_renders_as_in_transformers():
         messages, tools=TOOLS, chat_template=TAGGED, tokenize=False, add_generation_prompt=True
     )
     assert (
-        load_style("tags as text")[0].chat_writer.render(Chat(history(LAMP[1]), offer_tools(TOOLS)))
+        load_style("tags as text")[0].chat_renderer.render(Chat(history(LAMP[1]), validate_tools(TOOLS)))
         == expected
     )
 
@@ -236,10 +238,10 @@ def test_a_template_that_supports_tools_renders_as_in_transformers():
 def test_a_bad_tool_is_refused_with_its_cause(tools, options, cause):
     validator = load_style("tags as text")[0]
     with pytest.raises(ToolError, match=cause):
-        validator.validate(1, Chat(HI, offer_tools(tools, **options)), Options(), Dialect())
+        validator.validate(1, Chat(HI, validate_tools(tools, **options)), Options(), Dialect())
 
 
 def test_tools_with_a_grammar_are_refused():
     options = Options(grammar=Grammar("regex", "a", "response_format"))
     with pytest.raises(ValidationError, match="`response_format` cannot go with `tools`"):
-        load_style("tags as text")[0].validate(1, Chat(HI, offer_tools(TOOLS)), options, Dialect())
+        load_style("tags as text")[0].validate(1, Chat(HI, validate_tools(TOOLS)), options, Dialect())

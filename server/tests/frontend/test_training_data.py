@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sample_tokenizers import SMOLLM, files
-from tgi_server.frontend.chat.prompt import ChatWriter
+from tgi_server.frontend.chat.renderer import ChatRenderer
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.frontend.validation import Limits, Validator
@@ -23,7 +23,9 @@ def trained_text():
     limits = Limits(
         vocab_size=49152, max_input_tokens=1, max_total_tokens=2, max_stop_sequences=0, max_top_n_tokens=0
     )
-    validator = Validator(TextTokenizer(tokenizer_files.tokenizer_json), ChatWriter(tokenizer_files), limits)
+    validator = Validator(
+        TextTokenizer(tokenizer_files.tokenizer_json), ChatRenderer(tokenizer_files), limits
+    )
 
     def read(content, max_tokens=200, truncate=False):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from sample_tokenizers import BYTE_FALLBACK, SMOLLM, files, ours
-from tgi_server.frontend.chat.prompt import ChatWriter
+from tgi_server.frontend.chat.renderer import ChatRenderer
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.validation import Limits, Validator
 from tgi_server.protocol.errors import ValidationError
@@ -31,7 +31,7 @@ def reader(template=TEMPLATE, name=SMOLLM):
     limits = Limits(
         vocab_size=49152, max_input_tokens=1, max_total_tokens=2, max_stop_sequences=0, max_top_n_tokens=0
     )
-    return ExampleReader(Validator(ours(name), ChatWriter(tokenizer_files), limits), [2], 1000, False)
+    return ExampleReader(Validator(ours(name), ChatRenderer(tokenizer_files), limits), [2], 1000, False)
 
 
 def example(record, *settings):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from sample_tokenizers import BYTE_FALLBACK, GPT2, WORDPIECE, files, ours, reference, seeded
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter
+from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.frontend.validation import Limits, Validator
@@ -31,7 +31,7 @@ def validator(tokenizer, vocab_size=50257, ignore_eos=False):
         ignore_eos=ignore_eos,
     )
     chat_files = replace(files(BYTE_FALLBACK), chat_template=TEMPLATE)
-    return Validator(tokenizer, ChatWriter(chat_files), limits)
+    return Validator(tokenizer, ChatRenderer(chat_files), limits)
 
 
 def validate(prompt="Hello", dialect=LENIENT, name=GPT2, **options):

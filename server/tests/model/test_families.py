@@ -7,7 +7,15 @@ import pytest
 
 import families
 from references import Reference
-from small_models import check_a_crowd, greedy, open_engine, run, save_family, save_model, token_ids
+from small_models import (
+    check_batch_matches_transformers,
+    greedy,
+    open_engine,
+    run,
+    save_family,
+    save_model,
+    token_ids,
+)
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
@@ -31,14 +39,16 @@ def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, family, 
     folder = save_family(tmp_path, family)
     engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
     assert engine.plan.model.runner == family.runner
-    check_a_crowd(engine, folder)
+    check_batch_matches_transformers(engine, folder)
     assert engine.status().preemptions > 0 or family.runner == "dense"
     assert "cannot be recorded" not in caplog.text or family.name.startswith("DeepSeek")
 
 
 @pytest.mark.release
 def test_gpt2_on_its_real_weights():
-    check_a_crowd(open_engine("openai-community/gpt2", execution=None), "openai-community/gpt2")
+    check_batch_matches_transformers(
+        open_engine("openai-community/gpt2", execution=None), "openai-community/gpt2"
+    )
 
 
 def test_the_docs_list_these_families():

@@ -8,8 +8,8 @@ from huggingface_hub import constants
 from safetensors.torch import save
 
 from loopback_hub import blob_name, loopback_hub, use_hub
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compile_cache
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.hub_cache import find_hub_cache
 

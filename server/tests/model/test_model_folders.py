@@ -21,7 +21,7 @@ from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import describe_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.checkpoint import Checkpoint
-from tgi_server.model.saving import save_description
+from tgi_server.model.saving import save_config_and_tokenizer
 from tgi_server.protocol.errors import StartupError
 
 MODEL, COMMIT, NEWER_COMMIT = "acme/small", "a" * 40, "b" * 40
@@ -293,7 +293,7 @@ def test_additional_chat_templates_are_used_and_exported(llama, publish, tmp_pat
     templates = {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"with tools"}
     engine_config = create_engine_config(Config.from_settings(model_id=publish(files_of(llama) | templates)))
     (exported := tmp_path / "exported").mkdir()
-    save_description(exported, engine_config.checkpoint, json.loads(files_of(llama)["config.json"]))
+    save_config_and_tokenizer(exported, engine_config.checkpoint, json.loads(files_of(llama)["config.json"]))
     for each in (engine_config, create_engine_config(Config.from_settings(model_id=str(exported)))):
         files = describe_engine(each).tokenizer
         assert files.chat_template == "plain"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from references import Reference
 from small_models import (
     VOCABULARY,
-    check_a_crowd,
+    check_batch_matches_transformers,
     greedy,
     open_engine,
     random_prompt,
@@ -50,7 +50,7 @@ def llama(tmp_path_factory):
 def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, name, settings, caplog):
     folder = save_model(tmp_path, **VARIANTS[name])
     engine = open_engine(folder, 2, **settings, max_batch_total_tokens=208)
-    check_a_crowd(engine, folder)
+    check_batch_matches_transformers(engine, folder)
     assert engine.status().preemptions > 0
     assert "cannot be recorded" not in caplog.text
 

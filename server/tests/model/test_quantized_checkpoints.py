@@ -13,7 +13,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
 from references import Reference
-from small_models import check_a_crowd, greedy, open_engine, run, save_model
+from small_models import check_batch_matches_transformers, greedy, open_engine, run, save_model
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.cli import main
 from tgi_server.executor.engine_config import create_engine_config
@@ -128,7 +128,7 @@ def quantize(folder, name, family="llama"):
 @pytest.mark.parametrize(("name", "family"), [*((name, "llama") for name in FORMATS), ("gptq 4", "gpt2")])
 def test_a_quantized_checkpoint_equals_its_dequantized_form(tmp_path, name, family):
     stored, dequantized = quantize(tmp_path, name, family)
-    check_a_crowd(
+    check_batch_matches_transformers(
         open_engine(stored, dtype="float32", quantize="awq" if name == "awq" else None), dequantized
     )
 
@@ -181,7 +181,7 @@ def test_what_quantize_writes_is_read_as_compressed_tensors_reads_it(tmp_path, m
         original, weights[key] = weights[key], compressor.decompress(parts, scheme)["weight"].contiguous()
         assert 0 < (weights[key] - original).norm() / original.norm() < max_error
     save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
-    check_a_crowd(open_engine(str(output)), folder)
+    check_batch_matches_transformers(open_engine(str(output)), folder)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_an_8_bit_kv_cache_has_the_planned_size_and_stays_close(tmp_path, kind, 
     request = greedy(0, 70, 20, score_prompt=True)
     [outputs], limits = run(engine, request), engine.plan.limits
     stored = sum(each.nbytes for cache in engine.executor.worker.runner.state.caches for each in cache)
-    assert stored * limits.pool_blocks == engine.plan.memory.kv_cache * (limits.pool_blocks + 1)
+    assert stored * limits.num_kv_blocks == engine.plan.memory.kv_cache * (limits.num_kv_blocks + 1)
     assert engine.plan.memory.kv_cache < 0.27 * open_engine(folder).plan.memory.kv_cache
     scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
     expected = Reference(folder).logprobs([request.prompt_ids[0], *(score.id for score in scores)])

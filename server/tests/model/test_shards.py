@@ -15,7 +15,7 @@ from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers import collectives
-from tgi_server.model.parallel.planning import plan_mesh, try_shard
+from tgi_server.model.parallel.planning import check_tensor_parallel, plan_ranks
 from tgi_server.planner.report import as_json
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.messages import Request
@@ -44,9 +44,9 @@ def serve_in_shards(folder, shards, request, monkeypatch, **settings):
         model_id=folder, warmup="off", max_total_tokens=128, max_batch_total_tokens=256, **settings
     )
     engine_config, engines = create_engine_config(config), []
-    try_shard(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
+    check_tensor_parallel(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
     for rank_info in ParallelLayout(tensor=shards).rank_infos(0):
-        plan = plan_mesh(config, engine_config.structure, engine_config.device.spec, rank_info)
+        plan = plan_ranks(config, engine_config.structure, engine_config.device.spec, rank_info)
         worker = Worker(engine_config._replace(plan=plan), rank_info)
         engines.append(create_engine(worker.engine_config, worker))
     monkeypatch.setattr(collectives, "_joined", threads := Threads(shards), raising=False)

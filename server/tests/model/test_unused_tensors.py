@@ -17,7 +17,7 @@ from test_shards import serve_in_shards
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.model.artifacts.manifest import MODEL, Manifest, seal
+from tgi_server.model.artifacts.manifest import MODEL, Manifest, write_manifest
 from tgi_server.model.artifacts.weights import write_model
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.loading import load_model
@@ -163,7 +163,7 @@ def test_an_artifact_that_was_exported_without_the_check_still_opens(llama, tmp_
     with_tensors(llama, tmp_path / MODEL, {"extra_head.weight": torch.ones(4)})
     no_settings = {name: {} for name in ("settings", "device_settings", "limits")}
     (tmp_path / "compiled").mkdir()
-    seal(tmp_path, Manifest(source=llama, releases={}, device="hpu", replica=(1, 1), **no_settings))
+    write_manifest(tmp_path, Manifest(source=llama, releases={}, device="hpu", replica=(1, 1), **no_settings))
     # The artifact's compile cache is empty, and building the CPU kernels into it would take most of the time.
     engine = open_engine(str(tmp_path), disable_custom_kernels=True)
     assert_matches(Reference(llama), run(engine, REQUEST)[0])

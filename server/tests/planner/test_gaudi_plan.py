@@ -10,7 +10,7 @@ from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.planner.planner import DoesNotFitError
 from tgi_server.planner.report import as_json
-from tgi_server.platforms.hpu.mode import choose_mode
+from tgi_server.platforms.hpu.spec import choose_mode
 from tgi_server.protocol.errors import StartupError
 
 GIB = 2**30

@@ -27,9 +27,9 @@ def test_buckets_are_few_and_within_the_configured_limits(config, device):
     budget = limits.max_batch_total_tokens
     assert limits.max_input_tokens < limits.max_total_tokens <= budget
     # The KV cache is rounded down to whole blocks, unless the longest request would then not fit.
-    assert limits.pool_blocks == max(budget // limits.block_size, limits.blocks_per_request)
+    assert limits.num_kv_blocks == max(budget // limits.block_size, limits.max_blocks_per_request)
     assert len(buckets.prefill) + len(buckets.decode) <= MAX_MODEL_BUCKETS
-    assert all(bucket.blocks <= limits.pool_blocks for bucket in buckets.all)
+    assert all(bucket.blocks <= limits.num_kv_blocks for bucket in buckets.all)
     assert all(
         bucket.tokens <= min(budget, config.scheduler.max_batch_prefill_tokens or budget)
         for bucket in buckets.prefill
@@ -59,12 +59,12 @@ def test_every_allowed_step_has_a_warm_bucket_once_the_essential_ones_are_warm(c
         Bucket(
             "decode",
             rows,
-            data.draw(st.integers(rows, min(rows * limits.blocks_per_request, limits.pool_blocks))),
+            data.draw(st.integers(rows, min(rows * limits.max_blocks_per_request, limits.num_kv_blocks))),
         ),
         Bucket(
             "prefill",
             data.draw(st.integers(1, limits.max_batch_prefill_tokens)),
-            data.draw(st.integers(0, limits.blocks_per_request)),
+            data.draw(st.integers(0, limits.max_blocks_per_request)),
         ),
         Bucket("sample", rows),
     ]
@@ -124,4 +124,4 @@ def test_warmup_starts_with_the_largest_buckets_and_leaves_most_for_later():
 
 def test_sampled_prompt_rows_are_rounded_up_to_prefill_batch_bucket_size():
     manager = BucketManager.all_warm(plan_for(prefill_batch_bucket_size=4).buckets)
-    assert [manager.fit_prompt_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]
+    assert [manager.fit_sampling_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]

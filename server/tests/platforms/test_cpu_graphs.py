@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from small_models import open_engine, random_prompt, run, save_model
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compile_cache
 from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.platforms.cpu import native, native_build
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers

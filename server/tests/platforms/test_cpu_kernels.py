@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compile_cache
 from tgi_server.platforms.cpu import host, native, native_build, pages
 from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear
 

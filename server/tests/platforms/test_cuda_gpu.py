@@ -6,7 +6,15 @@ import torch
 import families
 from peft_reference import adapted, error_of_change, save_adapter, train
 from references import Reference
-from small_models import check_a_crowd, greedy, open_with_adapters, run, save_family, save_model, token_ids
+from small_models import (
+    check_batch_matches_transformers,
+    greedy,
+    open_with_adapters,
+    run,
+    save_family,
+    save_model,
+    token_ids,
+)
 from tgi_server.protocol.messages import Sampling
 from training_runs import batches_of, losses, work, write_job
 
@@ -36,7 +44,7 @@ def assert_logprobs(stock, request, outputs, tolerance):
 def test_each_family_equals_transformers_and_compiles_nothing_while_serving(tmp_path, family):
     folder = save_family(tmp_path, family)
     engine, _ = open_warm(folder, max_batch_total_tokens=208)
-    check_a_crowd(engine, folder)
+    check_batch_matches_transformers(engine, folder)
     assert engine.status().serving_compilations == 0
 
 
@@ -47,7 +55,7 @@ def test_each_family_equals_transformers_and_compiles_nothing_while_serving(tmp_
 )
 def test_each_mode_equals_transformers(llama, settings):
     engine, _ = open_warm(llama, **settings)
-    check_a_crowd(engine, llama)
+    check_batch_matches_transformers(engine, llama)
     assert engine.status().serving_compilations == 0 or settings == {"warmup": "off"}
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from families import BY_NAME
 from references import SMOLLM, reference
-from small_models import check_a_crowd, greedy, open_engine, run, save_family, token_ids
+from small_models import check_batch_matches_transformers, greedy, open_engine, run, save_family, token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
@@ -70,7 +70,7 @@ def serve_small(folder, cache):
         return [device.twins.arrays[id(each)].unsafe_buffer_pointer() for each in stored]
 
     before = addresses()
-    check_a_crowd(engine, folder)
+    check_batch_matches_transformers(engine, folder)
     [drawn] = run(engine, greedy(0, 20, sampling=DRAWN, top_n_tokens=3))
     status = engine.status()
     return token_ids(drawn), addresses() == before, status.warmup_compilations, status.serving_compilations

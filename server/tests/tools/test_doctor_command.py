@@ -102,7 +102,7 @@ def test_a_card_that_will_not_open_still_gives_a_report(tmp_path):
     doctor = Doctor(tmp_path, card=card, HF_TOKEN="sesame-open")
     assert doctor.named("fail") == {"device"}
     assert "driver" in doctor.named("warn")
-    assert "Carrying on, though driver 1.17.0-abc" in doctor.result.stderr
+    assert "Continuing although driver 1.17.0-abc" in doctor.result.stderr
     assert "busy with [hidden]" in doctor.checks["device"]["detail"]
     assert "sesame" not in doctor.path.read_text() + doctor.result.stdout
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tgi_server.utils.atomic_files import write_folder, write_whole
+from tgi_server.utils.atomic_files import write_atomically, write_folder
 
 
 def mode_of(path):
@@ -26,7 +26,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, mode, private):
     path.chmod(mode)
     (tmp_path / "link").symlink_to(path)
     (tmp_path / ".file.draft").write_text("left by a crash")
-    write_whole(tmp_path / "link", b"new", private=private)
+    write_atomically(tmp_path / "link", b"new", private=private)
     assert path.read_text() == "new"
     assert mode_of(path) == mode
     assert (tmp_path / "link").is_symlink()
@@ -37,7 +37,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, mode, private):
 def test_a_replaced_file_keeps_its_owner(tmp_path):
     (path := tmp_path / "file").touch()
     os.chown(path, 1234, 5678)
-    write_whole(path, b"new")
+    write_atomically(path, b"new")
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
 
 
@@ -45,7 +45,7 @@ def test_a_replaced_file_keeps_its_owner(tmp_path):
     ("private", "modes"), [(False, [0o644, 0o755, 0o644]), (True, [0o600, 0o700, 0o600])]
 )
 def test_new_files_are_private_or_follow_the_umask(tmp_path, private, modes):
-    write_whole(tmp_path / "file", b"", private=private)
+    write_atomically(tmp_path / "file", b"", private=private)
     write_folder(tmp_path / "folder", {"file": b""}, private=private)
     assert [mode_of(tmp_path / name) for name in ("file", "folder", "folder/file")] == modes
 
@@ -67,7 +67,7 @@ def test_the_content_is_synced_before_the_rename_and_the_folder_after_it(tmp_pat
         synced.append((Path(f"/proc/self/fd/{descriptor}").resolve().name, (tmp_path / "file").exists()))
 
     monkeypatch.setattr(os, "fsync", note)
-    write_whole(tmp_path / "file", b"new")
+    write_atomically(tmp_path / "file", b"new")
     assert synced == [(".file.draft", False), (tmp_path.name, True)]
 
 
@@ -78,7 +78,7 @@ def test_a_failed_write_leaves_the_old_content_and_no_temporary_file(tmp_path, m
     write_folder(folder := tmp_path / "folder", {"file": b"old"})
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="No space"):
-        write_whole(folder / "file", b"new")
+        write_atomically(folder / "file", b"new")
     with pytest.raises(OSError, match="No space"):
         write_folder(folder, {"file": b"new"})
     assert sorted(tmp_path.rglob("*")) == [folder, folder / "file"]

@@ -148,7 +148,7 @@ def shelf(llama):
         (edit_config(exclude_modules=["q_proj"]), "which `exclude_modules`"),
         (edit_config(layers_to_transform=0, target_modules=PROJECTIONS), "which `layers_to_transform`"),
         (edit_config(target_modules="("), "malformed"),
-        (edit_config(target_modules=".*_proj|lm_head", init_lora_weights=False), "no factors for lm_head"),
+        (edit_config(target_modules=".*_proj|lm_head", init_lora_weights=False), "no weights for lm_head"),
         (
             edit_tensors(lambda tensors, name: tensors.update({name[17:]: tensors[name] + 1})),
             "stored twice",

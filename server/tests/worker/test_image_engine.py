@@ -14,10 +14,10 @@ from small_models import token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.frontend.images import SeenImage
+from tgi_server.frontend.images import TokenizedImage
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.validation import Validator
-from tgi_server.model.vision.families import TOWERS
+from tgi_server.model.vision.towers import VISION_TOWERS
 from tgi_server.protocol import rpc
 from tgi_server.protocol.messages import Command, Image, Request
 from vision_models import VisionReference, picture, png, save_vision_model
@@ -33,7 +33,7 @@ class Served:
         )
         self.engine = create_engine(engine_config := create_engine_config(config))
         self.processor = engine_config.checkpoint.processor
-        self.tower = TOWERS[family.model_type]
+        self.tower = VISION_TOWERS[family.model_type]
         self.stock = VisionReference(folder)
         self._validator = Validator.for_engine(self.engine.info, config)
 
@@ -43,7 +43,7 @@ class Served:
     def request(self, request_id, image):
         """Its tokens come from the reference, so the engine has not seen the image yet."""
         ids = self.stock.processor(text=["<image>"], images=[[image]], add_special_tokens=False)["input_ids"]
-        seen = [SeenImage(png(image), list(ids[0]))]
+        seen = [TokenizedImage(png(image), list(ids[0]))]
         options = Options(max_new_tokens=4)
         return self._validator.validate(request_id, "<image>What?", options, Dialect(), seen).request
 

@@ -44,7 +44,7 @@ def open_runner(folder, plan_only=False, **settings):
 def random_step(plan, bucket, sample_rows, chance):
     """Random requests, lengths, blocks and settings. Some row uses each stage of the sampler."""
     rows = chance.randint(1, min(sample_rows, bucket.tokens, bucket.blocks or 3))
-    pool = chance.sample(range(plan.limits.pool_blocks), plan.limits.pool_blocks)
+    pool = chance.sample(range(plan.limits.num_kv_blocks), plan.limits.num_kv_blocks)
     chunks = []
     for row in range(rows):
         count = 1 if bucket.kind == "decode" else chance.randint(1, bucket.tokens // rows)

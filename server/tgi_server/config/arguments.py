@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from msgspec import NODEFAULT, inspect
 from msgspec.structs import fields
 
-from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import SETTINGS, Config, Setting, flag_name, settings_tagged
 from tgi_server.config.environment import HUB_TOKEN_NAMES
 from tgi_server.config.groups import Tag
 from tgi_server.config.logs import configure_logging, hide_in_logs
+from tgi_server.config.parallel import visible_cards
 from tgi_server.config.parsers import (
     BOOLEANS,
     is_repeatable,

@@ -224,7 +224,7 @@ def _flag_in_use(feature: Feature, config: Config) -> str:
     """Returns the one of the feature's flags that the user gave."""
     given = {
         flag
-        for name, value in config.shown().items()
+        for name, value in config.non_default_settings().items()
         for flag in (flag_name(name), f"{flag_name(name)} {value}")
     }
     return next((flag for flag in feature.flags if flag in given), feature.flags[0])

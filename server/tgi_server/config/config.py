@@ -46,7 +46,7 @@ class Config(Struct, frozen=True, kw_only=True):
         """Returns a copy in which these settings are changed."""
         return self.from_settings(**self.settings() | changes)
 
-    def shown(self) -> dict[str, Any]:
+    def non_default_settings(self) -> dict[str, Any]:
         """Returns the settings that differ from their defaults, with the API keys hidden."""
         changed = {name: value for name, value in self.settings().items() if value != SETTINGS[name].default}
         return changed | {"api_key": HIDDEN} if self.server.api_key else changed
@@ -58,7 +58,9 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.training.training_defer_seconds / 10 if seconds is None else seconds
 
     def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.shown().items())})"
+        return (
+            f"Config({', '.join(f'{name}={value!r}' for name, value in self.non_default_settings().items())})"
+        )
 
     def __post_init__(self) -> None:
         block_size, sharded, num_shard = self.cache.block_size, self.parallel.sharded, self.parallel.num_shard

@@ -14,7 +14,7 @@ from tgi_server.config.config import Setting
 from tgi_server.config.groups import Quantize
 from tgi_server.config.logs import LEVELS
 from tgi_server.protocol.adapters import AdapterSource
-from tgi_server.utils.sizes import parse_bytes
+from tgi_server.utils.memory import parse_bytes
 
 BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 

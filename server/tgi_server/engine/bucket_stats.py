@@ -12,8 +12,7 @@ from tgi_server.engine.step import Step
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
-from tgi_server.planner.tuning.needs import Needs, binned
-from tgi_server.planner.tuning.store import Store
+from tgi_server.planner.tuning import StepHistogram, TuningStore, bin_step_size
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ class BucketStats:
     """Counts steps by their unpadded size, and adds the counts to the store on a thread of its own."""
 
     def __init__(self, config: Config, plan: Plan) -> None:
-        self._store = Store(config, plan)
+        self._store = TuningStore(config, plan)
         self._block_size = plan.limits.block_size
         self._unsaved: queue.SimpleQueue[Bucket] = queue.SimpleQueue()
         threading.Thread(target=self._keep_saving, name="bucket stats", daemon=True).start()
@@ -36,7 +35,9 @@ class BucketStats:
         has_warned = False
         while first := self._unsaved.get():
             time.sleep(_SAVE_SECONDS)
-            needs = Needs(map(binned, [first, *(self._unsaved.get() for _ in range(self._unsaved.qsize()))]))
+            needs = StepHistogram(
+                map(bin_step_size, [first, *(self._unsaved.get() for _ in range(self._unsaved.qsize()))])
+            )
             try:
                 with self._store.edit() as record:
                     needs.update(dict(record.needs))

@@ -55,10 +55,10 @@ class EngineCore:
         self.warmup = Warmup(self._buckets, executor, config.platform.warmup)
         self.lora = LoRAManager(plan.model.adapters, executor)
         self.kv_cache = KVCacheManager(
-            plan.model.cache_groups, limits.pool_blocks, limits.block_size, config.cache.prefix_caching
+            plan.model.cache_groups, limits.num_kv_blocks, limits.block_size, config.cache.prefix_caching
         )
         self.connector: RemoteKVConnector | None = None
-        if plan.mesh.prefill_replicas:
+        if plan.parallel.prefill_replicas:
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
             self.connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
         self.scheduler = Scheduler(

@@ -17,7 +17,7 @@ from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.planner.bucket_manager import BucketManager
-from tgi_server.planner.limits import DRAFT_ROWS, ceil_div
+from tgi_server.planner.limits import MAX_ROWS_WITH_DRAFTS, ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import FinishReason, Output, Request, Sampling
@@ -50,7 +50,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # by request id, the oldest first
         self.prefix_hit_tokens = self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
-        self._stages = plan.mesh.pipeline
+        self._stages = plan.parallel.pipeline
         self._proposer: Proposer | None = NgramProposer() if plan.limits.draft_tokens else None
         if self._stages > 1:
             steps_in_flight = self._stages
@@ -181,8 +181,8 @@ class Scheduler:
         return Step(
             bucket=bucket,
             chunks=chunks,
-            sample_rows=sampled and self._buckets.fit_prompt_rows(sampled).tokens,
-            score_rows=scored and self._buckets.fit_prompt_rows(scored).tokens,
+            sample_rows=sampled and self._buckets.fit_sampling_rows(sampled).tokens,
+            score_rows=scored and self._buckets.fit_sampling_rows(scored).tokens,
         )
 
     def _prompts(self) -> Iterator[Sequence]:
@@ -242,7 +242,7 @@ class Scheduler:
     ) -> int:
         """Appends draft rows, which take only spare rows and blocks, and returns the step's blocks."""
         plain_rows = self._buckets.fit("decode", len(chunks), blocks).tokens
-        max_rows = min(max(DRAFT_ROWS, plain_rows), self._plan.buckets.decode[-1].tokens)
+        max_rows = min(max(MAX_ROWS_WITH_DRAFTS, plain_rows), self._plan.buckets.decode[-1].tokens)
         for sequence, chunk in list(zip(sequences, chunks, strict=True)):
             request, tables = sequence.request, sequence.block_tables
             tokens_left = request.max_new_tokens - sequence.num_generated - 1

@@ -22,7 +22,7 @@ from tgi_server.protocol.errors import StartupError
 from tgi_server.tools import download, measure
 from tgi_server.tools.doctor import command as doctor
 from tgi_server.tools.quantize import command as quantize
-from tgi_server.tools.tune.command import tune
+from tgi_server.tools.tune import tune
 
 logger = logging.getLogger(__name__)
 

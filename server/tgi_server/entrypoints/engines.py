@@ -22,11 +22,11 @@ from tgi_server.engine.service import EngineService
 from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.supervision.child_main import THREAD_STACK_BYTES
-from tgi_server.executor.supervision.replicas import ENGINE_MODULE, Replicas, open_replicas
+from tgi_server.executor.supervision.supervisor import ENGINE_MODULE, Replicas, open_replicas
 from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.protocol.errors import GenerationError, StartupError
-from tgi_server.protocol.heartbeat import Heartbeat, open_page
+from tgi_server.protocol.heartbeat import Heartbeat, open_heartbeat
 from tgi_server.protocol.messages import Command, Update
 from tgi_server.protocol.rpc import EngineCalls
 
@@ -58,7 +58,7 @@ async def open_async_llm(
         if multiprocess or ParallelLayout.of(config).size > 1 or config.parallel.ray_address:
             replicas = stack.enter_context(open_replicas(config, ENGINE_MODULE))
             scratch_dir = environment.variables()[environment.SCRATCH_NAME]
-            llm = AsyncLLM(config, list(map(open_page, replicas.pages)), scratch_dir=scratch_dir)
+            llm = AsyncLLM(config, list(map(open_heartbeat, replicas.heartbeat_fds)), scratch_dir=scratch_dir)
             supervision = asyncio.create_task(_supervise(replicas))
         else:
             thread = _EngineThread(config, make_engine)
@@ -197,7 +197,7 @@ def _gc_disabled() -> Iterator[None]:
 
 
 async def _supervise(replicas: Replicas) -> None:
-    while replicas.tend(time.monotonic()) is None:
+    while replicas.poll(time.monotonic()) is None:
         await asyncio.sleep(_POLL_SECONDS)
     raise StartupError("The engine's processes have failed: their last lines above name the cause.")
 

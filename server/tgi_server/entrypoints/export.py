@@ -16,12 +16,11 @@ from typing import Any
 
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
-from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import refuse_settings
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
 from tgi_server.config.groups import STORED_QUANTIZATIONS
-from tgi_server.config.parallel import ParallelLayout
+from tgi_server.config.parallel import ParallelLayout, visible_cards
+from tgi_server.config.paths import compile_cache
 from tgi_server.entrypoints.engines import open_async_llm, wait_until_warm
 from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.model.artifacts import opening
@@ -34,17 +33,17 @@ from tgi_server.model.artifacts.manifest import (
     UNFINISHED,
     Manifest,
     is_artifact,
-    seal,
+    write_manifest,
 )
 from tgi_server.protocol.errors import ConfigError, StartupError
-from tgi_server.utils.atomic_files import draft_of, make_folder, sync, write_folder
+from tgi_server.utils.atomic_files import make_folder, sync, temporary_path, write_folder
 from tgi_server.utils.version import VERSION
 
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # The manifest is first, so that a folder that is half cleared has none.
-_PARTS = (MANIFEST, draft_of(Path(MANIFEST)).name, PLAN, MODEL, COMPILED, ADAPTERS, _TOKENIZER_CONFIG)
+_PARTS = (MANIFEST, temporary_path(Path(MANIFEST)).name, PLAN, MODEL, COMPILED, ADAPTERS, _TOKENIZER_CONFIG)
 
 
 def add_command(commands: Any) -> None:
@@ -143,7 +142,7 @@ def _write_model_and_manifest(config: Config, folder: Path, plan: dict[str, Any]
     from tgi_server.model.artifacts.weights import write_model  # these import torch
     from tgi_server.model.checkpoint import Checkpoint
 
-    checkpoint, values, layout = Checkpoint(config), config.shown(), ParallelLayout.of(config)
+    checkpoint, values, layout = Checkpoint(config), config.non_default_settings(), ParallelLayout.of(config)
     write_model(folder / MODEL, checkpoint, config, plan["dtype"])
     for number, files in enumerate(checkpoint.adapters.values()):
         write_folder(folder / ADAPTERS / str(number), files.by_name())
@@ -171,4 +170,4 @@ def _write_model_and_manifest(config: Config, folder: Path, plan: dict[str, Any]
         device_settings=device_settings,
         limits=limits,
     )
-    seal(folder, manifest)
+    write_manifest(folder, manifest)

@@ -15,7 +15,7 @@ from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.training import JobFolder, Progress, Task, TrainingSettings
-from tgi_server.utils.atomic_files import make_folder, write_whole
+from tgi_server.utils.atomic_files import make_folder, write_atomically
 
 _LAUNCH_SETTINGS = (
     "revision",
@@ -100,7 +100,7 @@ def _prepare_folder(folder: JobFolder, task: Task, model: str, identity: ModelId
     model_file = folder.path / "model.txt"
     if not folder.checkpoint_steps():
         make_folder(folder.path)
-        write_whole(model_file, model.encode(), private=True)
+        write_atomically(model_file, model.encode(), private=True)
         folder.write_task(task)
         folder.write_base_model(identity.for_training())
         folder.history.unlink(missing_ok=True)

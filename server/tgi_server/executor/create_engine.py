@@ -36,7 +36,7 @@ def create_engine(
     """
     from tgi_server.executor.executor import ReplicaExecutor
     from tgi_server.model.identity import fingerprint_model
-    from tgi_server.model.lora.sources import given_at_start
+    from tgi_server.model.lora.sources import adapter_startup_errors
     from tgi_server.training.trainer import Trainer
     from tgi_server.worker.worker import Worker
 
@@ -54,7 +54,7 @@ def create_engine(
     stats = BucketStats(config, plan) if records_bucket_stats else None
     engine = EngineCore(config, plan, info, executor, grammars, stats)
     for name, files in checkpoint.adapters.items():
-        with given_at_start(name):
+        with adapter_startup_errors(name):
             engine.lora.add(files)
     if config.training.fine_tuning:
         engine.trainer = worker.trainer = Trainer(engine, worker.training_rig(), executor.model_identity())

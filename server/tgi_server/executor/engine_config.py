@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from tgi_server.config import environment
-from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config
 from tgi_server.config.groups import STORED_QUANTIZATIONS
-from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo
+from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo, visible_cards
 from tgi_server.model.artifacts.opening import with_artifact
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import Plan, make_plan
 from tgi_server.planner.specs import DeviceSpec
-from tgi_server.planner.tuning.store import with_tuned_shapes
+from tgi_server.planner.tuning import with_tuned_buckets
 from tgi_server.platforms.hpu.optimum import choose_fallback
 from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
 from tgi_server.protocol.errors import ConfigError
@@ -37,7 +36,7 @@ def create_engine_config(
 
     With `plan_only`, --device-memory stands for a card that need not be present.
     """
-    if ParallelLayout.of(config) != rank_info.mesh:
+    if ParallelLayout.of(config) != rank_info.parallel:
         raise ConfigError(
             "--sharded, --num-shard and the parallel sizes cannot be honoured: this command runs one rank. "
             "Remove them, or use text-generation-launcher."
@@ -58,7 +57,7 @@ def create_engine_config(
         logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
 
     plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
-    return EngineConfig(config, checkpoint, structure, device, with_tuned_shapes(plan, config))
+    return EngineConfig(config, checkpoint, structure, device, with_tuned_buckets(plan, config))
 
 
 def _split_off_checkpoint_format(config: Config, plan_only: bool) -> tuple[Config, str | None]:
@@ -82,7 +81,7 @@ def _open_checkpoint(config: Config, claimed_format: str | None) -> "Checkpoint"
     from tgi_server.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(config)
-    if checkpoint.answers_questions:
+    if checkpoint.is_question_answering:
         raise ConfigError(
             f"{config.model.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
         )
@@ -123,13 +122,13 @@ def _plan(
     rank_info: RankInfo,
     cards: list[str],
 ) -> Plan:
-    if rank_info.mesh.size == 1:
+    if rank_info.parallel.size == 1:
         return make_plan(config, structure.spec, device)
-    from tgi_server.model.parallel.planning import plan_mesh, try_shard
+    from tgi_server.model.parallel.planning import check_tensor_parallel, plan_ranks
 
     if device.name != "cpu":  # there, --device-ids names processors
         device = replace(device, cards=tuple(cards))
-    plan = plan_mesh(config, structure, device, rank_info)
-    if rank_info.mesh.tensor > 1:
-        try_shard(checkpoint.model_config, config, structure, rank_info.mesh.tensor)
+    plan = plan_ranks(config, structure, device, rank_info)
+    if rank_info.parallel.tensor > 1:
+        check_tensor_parallel(checkpoint.model_config, config, structure, rank_info.parallel.tensor)
     return plan

@@ -17,7 +17,7 @@ from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.executor.supervision.child_main import THREAD_STACK_BYTES, ChildArguments, run_child
 from tgi_server.protocol.errors import StartupError
-from tgi_server.protocol.heartbeat import Phase, open_page
+from tgi_server.protocol.heartbeat import Phase, open_heartbeat
 
 if TYPE_CHECKING:
     from tgi_server.executor.rendezvous import ReplicaGroup
@@ -36,8 +36,8 @@ def join_replica(arguments: ChildArguments) -> "tuple[Worker, ReplicaGroup | Non
     from tgi_server.executor.rendezvous import ReplicaGroup
     from tgi_server.worker.worker import Worker
 
-    if rank_info.mesh.replica_size > 1:
-        secret = open_page(arguments.heartbeat_fds[0]).secret if arguments.heartbeat_fds else b""
+    if rank_info.parallel.replica_size > 1:
+        secret = open_heartbeat(arguments.heartbeat_fds[0]).secret if arguments.heartbeat_fds else b""
         group = ReplicaGroup(rank_info, arguments.rendezvous, secret)
         engine_config = group.join(engine_config)
     return Worker(engine_config, rank_info), group
@@ -70,7 +70,7 @@ def main(
                 engine = start_engine(arguments)
             _serve_engine(arguments, engine)
     except BaseException as error:
-        if rank_info.mesh.size > 1 and (rank_info.index or not isinstance(error, StartupError)):
+        if rank_info.parallel.size > 1 and (rank_info.index or not isinstance(error, StartupError)):
             time.sleep(_ERROR_DELAY_SECONDS)
         raise
 
@@ -98,7 +98,7 @@ def _serve_worker(arguments: ChildArguments) -> None:
 
 
 def _serve_engine(arguments: ChildArguments, engine: EngineCore) -> None:
-    heartbeat = open_page(arguments.heartbeat_fds[0])
+    heartbeat = open_heartbeat(arguments.heartbeat_fds[0])
     heartbeat.model_sha = (engine.info.model_sha or "").encode()[:64]
     # The profiler writes its trace within a step, which can keep the host busy for minutes.
     only_waits = not (engine.plan.device.computes_on_host or arguments.config.observability.prof_step)

@@ -9,7 +9,7 @@ from tgi_server.engine.interfaces import EncoderBudget, Executor
 from tgi_server.engine.step import BlockIds, ChunkResult, Step
 from tgi_server.executor.rank_rpc import RemoteWorker
 from tgi_server.model.identity import identify_model
-from tgi_server.model.lora.base_weights import read_checked
+from tgi_server.model.lora.base_weights import read_checked_adapter
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
@@ -42,7 +42,7 @@ class ReplicaExecutor(Executor):
         self.encoder_budget: EncoderBudget | None = worker.vision_encoder
         self._remote_workers = remote_workers
         # Every rank of the last stage samples the same tokens, and the first of them returns the results.
-        layout = worker.rank_info.mesh
+        layout = worker.rank_info.parallel
         self._output_rank = layout.replica_size - layout.tensor
         self._identity: ModelIdentity | None = None
         self.collective_rpc(Worker.counters)  # each reply carries the rank's counters so far
@@ -96,7 +96,7 @@ class ReplicaExecutor(Executor):
 
     def check_adapter(self, files: AdapterFiles) -> int:
         config, checkpoint, structure, _, _ = self.worker.engine_config
-        return read_checked(config, checkpoint, structure, files).rank
+        return read_checked_adapter(config, checkpoint, structure, files).rank
 
     def read_image(self, data: bytes) -> tuple[int, ...]:
         if self.worker.vision_encoder is None:

@@ -15,7 +15,7 @@ from tgi_server.executor.rank_rpc import RemoteWorker, accept_workers, serve_wor
 from tgi_server.executor.supervision.child_main import Rendezvous
 from tgi_server.layers.collectives import PATIENCE
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.parallel.planning import tightness
+from tgi_server.model.parallel.planning import cache_capacity
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import StartupError
 from tgi_server.worker.worker import Worker
@@ -41,7 +41,7 @@ class ReplicaGroup:
         """On the first rank, waits until the others have loaded their weights and connected."""
         path, host = self._rendezvous.path, self._rendezvous.own_host
         address = f"{path}-line" if host is None else (host, 0)
-        return accept_workers(self._store, self._rank_info.mesh.replica_size - 1, address, self._secret)
+        return accept_workers(self._store, self._rank_info.parallel.replica_size - 1, address, self._secret)
 
     def serve(self, worker: Worker) -> None:
         """On any other rank, runs the first rank's calls. It never returns."""
@@ -50,18 +50,18 @@ class ReplicaGroup:
     def _agree_on_plan(self, engine_config: EngineConfig) -> Plan:
         own = msgspec.json.encode((engine_config.checkpoint.sha, engine_config.plan))
         self._store.set(f"plan {self._rank_info.rank}", own)
-        keys = (f"plan {rank}" for rank in range(self._rank_info.mesh.replica_size))
+        keys = (f"plan {rank}" for rank in range(self._rank_info.parallel.replica_size))
         plans = [msgspec.json.decode(self._store.get(key), type=tuple[str | None, Plan]) for key in keys]
         if len({(sha, plan.device.execution, plan.device.activation_dtype) for sha, plan in plans}) > 1:
             raise StartupError(
                 "The ranks differ in the model's commit or their execution: give --revision and --execution."
             )
-        tightest = min((plan for _, plan in plans), key=tightness)
+        tightest = min((plan for _, plan in plans), key=cache_capacity)
         return replace(engine_config.plan, limits=tightest.limits, buckets=tightest.buckets)
 
 
 def _open_store(rendezvous: Rendezvous, rank_info: RankInfo) -> Any:
-    count = rank_info.mesh.replica_size
+    count = rank_info.parallel.replica_size
     if rendezvous.own_host is not None:
         descriptor = None
         if not rank_info.rank:  # by itself, the store would listen on every address of the host

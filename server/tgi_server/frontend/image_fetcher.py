@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import aiohttp
 
 from tgi_server.config.config import Config
-from tgi_server.frontend.images import SeenImage, check_count, read_data_url, take_images
+from tgi_server.frontend.images import TokenizedImage, check_image_count, extract_images, read_data_url
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.utils.version import VERSION
 
@@ -59,17 +59,17 @@ class ImageFetcher:
         self._tokenize = tokenize
         self._charge = charge
         self._total_bytes = 0
-        self._fetched: dict[str | bytes, SeenImage] = {}
+        self._fetched: dict[str | bytes, TokenizedImage] = {}
 
-    async def read(self, prompt: Any, marker: str) -> tuple[Any, list[SeenImage]]:
+    async def read(self, prompt: Any, marker: str) -> tuple[Any, list[TokenizedImage]]:
         """Returns the prompt with `marker` in place of each image, and the images in their order."""
-        prompt, sources = prompt if isinstance(prompt, MarkedPrompt) else take_images(prompt, marker)
-        check_count(sources, self._config.multimodal.max_images)
+        prompt, sources = prompt if isinstance(prompt, MarkedPrompt) else extract_images(prompt, marker)
+        check_image_count(sources, self._config.multimodal.max_images)
         for number, source in enumerate(sources, 1):
             try:
                 if source not in self._fetched:
                     data = await self._fetch(source)
-                    self._fetched[source] = SeenImage(data, await self._tokenize(data))
+                    self._fetched[source] = TokenizedImage(data, await self._tokenize(data))
             except ValidationError as error:
                 raise ValidationError(f"image {number} cannot be used: {error}") from None
         return prompt, [self._fetched[source] for source in sources]

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from msgspec.structs import replace
 
-from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Image
 
@@ -17,14 +17,14 @@ from tgi_server.protocol.messages import Image
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
 
 
-class SeenImage(NamedTuple):
+class TokenizedImage(NamedTuple):
     """An image file that the engine has inspected, and its tokens."""
 
     data: bytes
     token_ids: Sequence[int]  # the tokens that replace its marker in the prompt
 
 
-def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
+def extract_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
     """Returns the prompt with `marker` in place of each image, and the images' sources.
 
     A text-only model has an empty marker. Markdown then stays text, and an image part is refused.
@@ -59,7 +59,7 @@ def take_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
     return replace(prompt, messages=messages), sources
 
 
-def check_count(sources: Sequence[Any], max_images: int) -> None:
+def check_image_count(sources: Sequence[Any], max_images: int) -> None:
     if len(sources) > max_images:
         raise ValidationError(
             f"a prompt must have at most {max_images} images (--max-images). Given: {len(sources)}"
@@ -80,7 +80,9 @@ def read_data_url(url: str) -> bytes:
         raise ValidationError("its data: URL must be in base64, as in data:image/png;base64,...") from None
 
 
-def with_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int, marker: str) -> list[int]:
+def expand_image_markers(
+    ids: Sequence[int], images: Sequence[TokenizedImage], marker_id: int, marker: str
+) -> list[int]:
     """Returns the ids with each image's marker replaced by that image's tokens."""
     if (count := ids.count(marker_id)) != len(images):
         raise ValidationError(
@@ -95,7 +97,7 @@ def with_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int,
     ]
 
 
-def place_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int) -> Iterator[Image]:
+def locate_images(ids: Sequence[int], images: Sequence[TokenizedImage], marker_id: int) -> Iterator[Image]:
     """Yields each image with the positions of its placeholder tokens in the expanded prompt."""
     positions = [position for position, token_id in enumerate(ids) if token_id == marker_id]
     counts = [image.token_ids.count(marker_id) for image in images]
@@ -104,6 +106,6 @@ def place_images(ids: Sequence[int], images: Sequence[SeenImage], marker_id: int
         del positions[:count]
 
 
-def salt_of(images: Sequence[SeenImage]) -> str:
+def image_cache_salt(images: Sequence[TokenizedImage]) -> str:
     """Returns a prefix cache salt, since two images of one size have the same tokens but not the same KV."""
     return "".join(hashlib.sha256(image.data).hexdigest() for image in images)

@@ -5,10 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tgi_server.frontend.detokenizer import Detokenizer
-from tgi_server.frontend.stops import StopMatcher
+from tgi_server.frontend.detokenizer import Detokenizer, StopMatcher
 from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.reader import Call, CallDelta, CallReader
+from tgi_server.frontend.tool_calls.parser import Call, CallDelta, ToolCallParser
 from tgi_server.frontend.validation import ValidRequest
 from tgi_server.protocol.messages import Output, ScoredToken
 
@@ -43,7 +42,7 @@ class OutputProcessor:
         self._matcher = (
             StopMatcher(valid.stop, includes_match=valid.stop_mode == "include") if valid.stop else None
         )
-        self._reader = CallReader(valid.call_syntax) if valid.call_syntax else None
+        self._reader = ToolCallParser(valid.call_syntax) if valid.call_syntax else None
         self._prompt_scores: tuple[ScoredToken, ...] = ()
 
     @property

@@ -3,13 +3,14 @@
 import re
 import threading
 from bisect import bisect_right
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from tgi_server.frontend.chat.escaping import ESCAPE, tokenizer_for_escapes, unescape
-from tgi_server.protocol.errors import require_unicode
+from tgi_server.protocol.errors import ValidationError, require_unicode
 
 REPLACEMENT_CHARACTER = "\ufffd"
 
@@ -136,3 +137,23 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_BY_CHARACTER = _byte_level_alphabet()
+
+
+_ID = re.compile(r"\s*([0-9]{1,10})\s*")
+_QUOTED_CHARACTERS = 20
+
+
+def parse_ids(text: str, field: str) -> list[int]:
+    ids: list[int] = []
+    for item in text.split(","):
+        if (match := _ID.fullmatch(item)) is None:
+            raise ValidationError(
+                f"`{field}` must be comma-separated token ids, such as 12,345, as SKIP_TOKENIZER_IN_TGI "
+                f"is set. Given: {item[:_QUOTED_CHARACTERS]!a} as item {len(ids) + 1}"
+            )
+        ids.append(int(match[1]))
+    return ids
+
+
+def format_ids(ids: Iterable[int]) -> str:
+    return ",".join(map(str, ids))

@@ -10,15 +10,18 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.frontend.chat.escaping import unescape
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter
-from tgi_server.frontend.id_text import parse_ids
-from tgi_server.frontend.images import SeenImage, place_images, salt_of, with_images
+from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
+from tgi_server.frontend.images import TokenizedImage, expand_image_markers, image_cache_salt, locate_images
 from tgi_server.frontend.options import Dialect, Grammar, Options, StopMode
 from tgi_server.frontend.sampling import check_range, invalid_value, to_sampling
-from tgi_server.frontend.structured_output.grammar import can_guide, compile_grammar, translate_grammar
-from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.call_syntax import CallSyntax
-from tgi_server.frontend.tool_calls.offer import ToolError
+from tgi_server.frontend.structured_output.grammar import (
+    compile_grammar,
+    supports_grammars,
+    translate_grammar,
+)
+from tgi_server.frontend.tokenizer import TextTokenizer, parse_ids
+from tgi_server.frontend.tool_calls.call_syntax import ToolCallSyntax
+from tgi_server.frontend.tool_calls.tool_set import ToolError
 from tgi_server.protocol.errors import ContextLengthError, ValidationError, require_unicode
 from tgi_server.protocol.messages import MAX_BIASED_TOKENS, Beams, EngineInfo, Request, Sampling
 
@@ -59,7 +62,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     stop_mode: StopMode = "exclude"
-    call_syntax: CallSyntax | None = None  # if the model may call tools
+    call_syntax: ToolCallSyntax | None = None  # if the model may call tools
 
     def with_request(self, **changes: Any) -> "ValidRequest":
         return replace(self, request=replace(self.request, **changes))
@@ -68,9 +71,9 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
 class Validator:
     """Validates requests for one model, with the checks in TGI's order. Threads may share it."""
 
-    def __init__(self, tokenizer: TextTokenizer, chat_writer: ChatWriter, limits: Limits) -> None:
+    def __init__(self, tokenizer: TextTokenizer, chat_renderer: ChatRenderer, limits: Limits) -> None:
         self.tokenizer = tokenizer
-        self.chat_writer = chat_writer
+        self.chat_renderer = chat_renderer
         self.limits = limits
         self._image_id = (tokenizer.encode(limits.image_token, add_special_tokens=False) or [-1])[-1]
         # The start tokens that the tokenizer adds cover no text.
@@ -92,7 +95,7 @@ class Validator:
             eos_count=len(files.eos_ids),
             has_prefill_replicas=bool(config.parallel.prefill_replicas),
         )
-        return cls(TextTokenizer(files.tokenizer_json), ChatWriter(files), limits)
+        return cls(TextTokenizer(files.tokenizer_json), ChatRenderer(files), limits)
 
     def validate(
         self,
@@ -100,14 +103,19 @@ class Validator:
         prompt: Prompt,
         options: Options,
         dialect: Dialect,
-        images: Sequence[SeenImage] = (),
+        images: Sequence[TokenizedImage] = (),
     ) -> ValidRequest:
         """Runs both halves of validation, `check_request` and `compile_grammar`, on the calling thread."""
         valid = self.check_request(request_id, prompt, options, dialect, images)
         return valid.with_request(grammar=self.compile_grammar(options.grammar, valid.call_syntax, dialect))
 
     def check_request(
-        self, request_id: int, prompt: Prompt, options: Options, dialect: Dialect, images: Sequence[SeenImage]
+        self,
+        request_id: int,
+        prompt: Prompt,
+        options: Options,
+        dialect: Dialect,
+        images: Sequence[TokenizedImage],
     ) -> ValidRequest:
         """Renders, tokenizes and checks a request. The result has no grammar, as that can take seconds."""
         sampling = self._check_sampling(options, dialect)
@@ -118,7 +126,7 @@ class Validator:
         check_range(dialect.top_n_field, options.top_n_tokens, 0, max_top_n, "--max-top-n-tokens")
         text, ids = self._read_prompt(prompt, options, dialect, images)
         tools = prompt.tools if isinstance(prompt, Chat) else None
-        call_syntax = self.chat_writer.call_syntax(tools) if tools else None
+        call_syntax = self.chat_renderer.call_syntax(tools) if tools else None
         request = Request(
             id=request_id,
             prompt_ids=tuple(ids),
@@ -128,8 +136,8 @@ class Validator:
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
             beams=self._check_beams(options.beams),
-            images=tuple(place_images(ids, images, self._image_id)) if images else (),
-            cache_salt=salt_of(images) + _hashed_salt(options.cache_salt),
+            images=tuple(locate_images(ids, images, self._image_id)) if images else (),
+            cache_salt=image_cache_salt(images) + _hashed_salt(options.cache_salt),
         )
         return ValidRequest(
             request=request,
@@ -163,7 +171,7 @@ class Validator:
         return beams
 
     def compile_grammar(
-        self, grammar: Grammar | None, call_syntax: CallSyntax | None, dialect: Dialect
+        self, grammar: Grammar | None, call_syntax: ToolCallSyntax | None, dialect: Dialect
     ) -> str | None:
         """Returns the grammar that the engine enforces: the request's own, or that of its tool calls."""
         if call_syntax is not None:
@@ -196,7 +204,7 @@ class Validator:
             require_unicode(stop, "`stop`")
 
     def _read_prompt(
-        self, prompt: Prompt, options: Options, dialect: Dialect, images: Sequence[SeenImage]
+        self, prompt: Prompt, options: Options, dialect: Dialect, images: Sequence[TokenizedImage]
     ) -> tuple[str | None, Sequence[int]]:
         field = dialect.prompt_field
         if not isinstance(prompt, Chat) and len(prompt) == 0:
@@ -213,7 +221,7 @@ class Validator:
                 raise ValidationError(
                     f"`{dialect.truncate_field}` would cut into an image: raise it, or leave it out"
                 )
-            ids = with_images(ids, images, self._image_id, self.limits.image_token)
+            ids = expand_image_markers(ids, images, self._image_id, self.limits.image_token)
         # Text is checked too: a tokenizer can have added tokens that the model has no embedding for.
         for token_id in (min(ids), max(ids)):
             if not 0 <= token_id < self.limits.vocab_size:
@@ -237,7 +245,7 @@ class Validator:
             return None, prompt[-(truncate or 0) :]
         if isinstance(prompt, str) and dialect.text_is_ids:
             return prompt, parse_ids(prompt, dialect.prompt_field)[-(truncate or 0) :]
-        text = prompt if isinstance(prompt, str) else self.chat_writer.render_escaped(prompt)
+        text = prompt if isinstance(prompt, str) else self.chat_renderer.render_escaped(prompt)
         if truncate is None:
             self._refuse_huge_text(text, dialect.prompt_field)
         adds_special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
@@ -282,7 +290,7 @@ class Validator:
 def _no_grammar_reason(info: EngineInfo, config: Config) -> str | None:
     if config.sampling.disable_grammar_support:
         return "the server runs with --disable-grammar-support"
-    if not can_guide(info.tokenizer.tokenizer_json):
+    if not supports_grammars(info.tokenizer.tokenizer_json):
         return "the model's tokenizer is neither byte-level nor has a byte fallback"
     return None if info.tokenizer.eos_ids else "the model names no end token to finish a grammar with"
 

@@ -28,15 +28,19 @@ class Collectives:
 
     def join(self, store: Any, rank_info: RankInfo) -> None:
         global _joined
-        mesh, _joined = rank_info.mesh, self
+        parallel, _joined = rank_info.parallel, self
         distributed.init_process_group(
-            self._backend, store=store, rank=rank_info.rank, world_size=mesh.replica_size, timeout=PATIENCE
+            self._backend,
+            store=store,
+            rank=rank_info.rank,
+            world_size=parallel.replica_size,
+            timeout=PATIENCE,
         )
-        self._count = mesh.tensor
-        if mesh.tensor > 1 and mesh.pipeline > 1:
-            firsts = range(0, mesh.replica_size, mesh.tensor)
-            stages = [distributed.new_group([*range(at, at + mesh.tensor)], PATIENCE) for at in firsts]
-            self._shards = stages[rank_info.stage]
+        self._count = parallel.tensor
+        if parallel.tensor > 1 and parallel.pipeline > 1:
+            firsts = range(0, parallel.replica_size, parallel.tensor)
+            stages = [distributed.new_group([*range(at, at + parallel.tensor)], PATIENCE) for at in firsts]
+            self._shards = stages[rank_info.pipeline_rank]
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:

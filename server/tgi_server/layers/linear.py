@@ -5,7 +5,8 @@ matrix multiplication.
 """
 
 import contextlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def _size(module: Any) -> tuple[int, int]:
     return (columns, rows) if is_transposed(module) else (rows, columns)
 
 
-class Part(NamedTuple):
+class LinearPart(NamedTuple):
     """One stock layer's range of the outputs of a `PackedLinear`."""
 
     name: str
@@ -61,7 +62,7 @@ class PackedLinear(nn.Module):
     Gradients pass through it to its input, so training needs no second copy of the weight.
     """
 
-    parts: tuple[Part, ...] = ()
+    parts: tuple[LinearPart, ...] = ()
 
     def multiply(self, inputs: Tensor) -> Tensor:
         """Applies the layer, without tracking gradients."""
@@ -71,7 +72,7 @@ class PackedLinear(nn.Module):
         """Returns the weight as [outputs, inputs]."""
         raise NotImplementedError
 
-    def multiply_back(self, gradient: Tensor) -> Tensor:
+    def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input, given that of the output."""
         return gradient @ self.unpack().to(gradient.dtype)
 
@@ -89,7 +90,7 @@ class _InputGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        input_gradient = context.layer.multiply_back(gradient[..., context.frozen_rows :, :])
+        input_gradient = context.layer.backward_input(gradient[..., context.frozen_rows :, :])
         return functional.pad(
             input_gradient, (0, 0, context.frozen_rows, 0)
         ) if context.frozen_rows else input_gradient, None
@@ -136,7 +137,7 @@ class JoinedPart(nn.Module):
         return output[..., self._start : self._end]
 
 
-def stand_ins(layer: PackedLinear) -> dict[str, nn.Module]:
+def replacement_modules(layer: PackedLinear) -> dict[str, nn.Module]:
     """Returns the module to install under each stock layer's name."""
     if len(layer.parts) == 1:
         return {layer.parts[0].name: layer}
@@ -146,3 +147,30 @@ def stand_ins(layer: PackedLinear) -> dict[str, nn.Module]:
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
+
+
+# Builds a device's linear layer from a weight and a bias.
+Packer = Callable[[Tensor, Tensor | None], PackedLinear]
+
+
+class Quantizer:
+    """Decides how each linear layer is quantized. This base class quantizes nothing."""
+
+    def packer(self, names: tuple[str, ...]) -> Packer | None:
+        """Returns the packer for these joined layers, or None to use the device's `pack_linear`."""
+        return None
+
+    def needs_stock_linear(self, name: str) -> bool:
+        """Returns whether the layer must stay an unjoined nn.Linear, on the host, until `finish`."""
+        return False
+
+    def finish(self, model: nn.Module) -> None:
+        """Called once all weights have loaded, while every module still has its stock name."""
+
+
+class Calibrator(Quantizer, ABC):
+    """Leaves the layers unquantized, and records calibration statistics of the values that pass through."""
+
+    @abstractmethod
+    def save(self) -> str:
+        """Writes the statistics, and returns their location."""

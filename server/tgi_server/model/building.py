@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from tgi_patches.patch import Setting
+from tgi_patches.patch import PatchContext
 from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
@@ -20,7 +20,7 @@ from tgi_server.planner.specs import RunnerKind
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 
 
-def safe_copy(model_config: Any) -> Any:
+def sanitized_config(model_config: Any) -> Any:
     """Returns a copy of the config without the options that a server must not take from a model's files."""
     config = copy.deepcopy(model_config)
     # A config file can ask for outputs that a step has no use for.
@@ -40,7 +40,7 @@ def in_float32(model_config: Any) -> Any:
 
 def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind = "paged") -> Any:
     """Returns the frozen stock model, with the attention implementation that `runner` needs."""
-    config, attention = safe_copy(model_config), IMPLEMENTATION if runner == "paged" else "eager"
+    config, attention = sanitized_config(model_config), IMPLEMENTATION if runner == "paged" else "eager"
     if runner == "optimum-habana":
         # optimum-habana replaces the class in its module, and the auto classes may still have the original.
         stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -58,7 +58,7 @@ def weightless_model(model_config: Any, trust_remote_code: bool, runner: RunnerK
     with torch.device("meta"):
         model = build_model(model_config, trust_remote_code, runner)
     # The context length is not known yet, and affects no shape. Loading applies and logs the patches again.
-    apply_series(model, Setting(context_tokens=1), log_level=logging.DEBUG)
+    apply_series(model, PatchContext(context_tokens=1), log_level=logging.DEBUG)
     return model
 
 

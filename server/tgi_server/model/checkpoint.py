@@ -17,7 +17,7 @@ from tgi_server.model.lora.sources import fetch_adapters
 from tgi_server.model.quantized.reader import DequantizingReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
 from tgi_server.model.tokenizer import load_tokenizer
-from tgi_server.model.vision.families import TEXT_ONLY_FAMILIES, TOWERS
+from tgi_server.model.vision.towers import TEXT_ONLY_FAMILIES, VISION_TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -30,18 +30,18 @@ _ROPE_KEYS_TO_KEEP = ("rope_theta", "partial_rotary_factor")
 class Checkpoint(Repository):
     """A `Repository` whose files are read with transformers.
 
-    `whole_config` is the config of the whole model, and `model_config` is that of its text model.
-    `vision_config` is `whole_config` if the model's images are served, and otherwise None.
+    `full_config` is the config of the whole model, and `model_config` is that of its text model.
+    `vision_config` is `full_config` if the model's images are served, and otherwise None.
     """
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        full_config = self.whole_config = self._read_config(json.loads(config.model.config_override or "{}"))
+        full_config = self.full_config = self._read_config(json.loads(config.model.config_override or "{}"))
         self.scheme = self._read_scheme(self.quantization())
         # The weights are dequantized as they are read, so transformers must build plain layers.
         for part in (full_config, getattr(full_config, "text_config", None)):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
-        self.vision_config = full_config if full_config.model_type in TOWERS else None
+        self.vision_config = full_config if full_config.model_type in VISION_TOWERS else None
         self.model_config = full_config
         if self.vision_config or full_config.model_type in TEXT_ONLY_FAMILIES:
             self.model_config = copy.deepcopy(full_config.text_config)
@@ -80,7 +80,7 @@ class Checkpoint(Repository):
         ids: set[int] = set()
         for value in (
             generation.get("eos_token_id"),
-            *(getattr(each, "eos_token_id", None) for each in (self.whole_config, self.model_config)),
+            *(getattr(each, "eos_token_id", None) for each in (self.full_config, self.model_config)),
             tokenizer.eos_token_id,
         ):
             ids.update([value] if isinstance(value, int) else value or [])

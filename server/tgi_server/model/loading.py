@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from tgi_patches.patch import Setting
+from tgi_patches.patch import PatchContext
 from tgi_patches.series import apply_series
-from tgi_server.layers.linear import Part, frozen, is_transposed, stand_ins
-from tgi_server.layers.quantizer import Packer, Quantizer
+from tgi_server.layers.linear import LinearPart, Packer, Quantizer, frozen, is_transposed, replacement_modules
 from tgi_server.model.building import build_model, in_float32, parameters_on_meta
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.lora.base_weights import read_merged
+from tgi_server.model.lora.base_weights import read_adapter_to_merge
 from tgi_server.model.partition import WHOLE, ModelPartition
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantized.activation_scales import add_activation_scales
-from tgi_server.model.source import Source, joined
-from tgi_server.model.unused_tensors import parts_not_served, refuse_unused_tensors
+from tgi_server.model.unused_tensors import refuse_unused_tensors, unserved_tensor_patterns
+from tgi_server.model.weight_source import WeightSource, concatenate
 from tgi_server.platforms.interface import Device
 
 
@@ -32,20 +31,24 @@ def load_weights(
         model_config = in_float32(model_config)
     with parameters_on_meta():
         model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
-    apply_series(model, Setting(plan.limits.max_total_tokens, device.fused_operators()))
-    merge, reader = read_merged(config, checkpoint, structure), checkpoint.weights()
-    source = Source(model, reader, getattr(torch, device.spec.dtype), partition, merge)
+    apply_series(model, PatchContext(plan.limits.max_total_tokens, device.fused_operators()))
+    merge, reader = read_adapter_to_merge(config, checkpoint, structure), checkpoint.weights()
+    source = WeightSource(model, reader, getattr(torch, device.spec.dtype), partition, merge)
     add_activation_scales(model, source, reader, partition, getattr(torch, device.spec.activation_dtype))
-    not_served = parts_not_served(model, source, checkpoint.whole_config, structure.layers_name, config)
+    not_served = unserved_tensor_patterns(
+        model, source, checkpoint.full_config, structure.layers_name, config
+    )
     refuse_unused_tensors(model, source, reader, config, not_served)
     partition.strip(model)
     # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
     for group in reversed([group for group in structure.linear_groups if partition.holds(group[0])]):
         if group[0].startswith(structure.layers_name):
-            _load_parameters(model.get_submodule(structure.table_name), structure.table_name, source, device)
-        for name in filter(quantizer.wants_stock, group):
+            _load_parameters(
+                model.get_submodule(structure.embedding_name), structure.embedding_name, source, device
+            )
+        for name in filter(quantizer.needs_stock_linear, group):
             _load_stock_linear(model, name, source)
-        if names := tuple(name for name in group if not quantizer.wants_stock(name)):
+        if names := tuple(name for name in group if not quantizer.needs_stock_linear(name)):
             load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
     load_the_rest(model, source, device)
     quantizer.finish(model)
@@ -59,7 +62,7 @@ def load_model(
     return ModelParts(load_weights(engine_config, partition, quantizer), engine_config.structure)
 
 
-def _load_stock_linear(model: Any, name: str, source: Source) -> None:
+def _load_stock_linear(model: Any, name: str, source: WeightSource) -> None:
     module = model.get_submodule(name)
     weight = source.read(f"{name}.weight", transpose=is_transposed(module))
     layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
@@ -69,7 +72,7 @@ def _load_stock_linear(model: Any, name: str, source: Source) -> None:
     model.set_submodule(name, layer)
 
 
-def load_linears(model: Any, names: tuple[str, ...], source: Source, pack: Packer) -> None:
+def load_linears(model: Any, names: tuple[str, ...], source: WeightSource, pack: Packer) -> None:
     modules = {name: model.get_submodule(name) for name in names}
     weights = [source.read(f"{name}.weight", transpose=is_transposed(modules[name])) for name in names]
     sizes = [len(weight) for weight in weights]
@@ -81,25 +84,25 @@ def load_linears(model: Any, names: tuple[str, ...], source: Source, pack: Packe
                 for name, weight in zip(names, weights, strict=True)
             ]
         )
-    whole = joined(weights).contiguous()
+    whole = concatenate(weights).contiguous()
     del weights
     layer = pack(whole, bias)
-    layer.parts = tuple(map(Part, names, accumulate(sizes, initial=0), sizes))
-    for name, module in stand_ins(layer).items():
+    layer.parts = tuple(map(LinearPart, names, accumulate(sizes, initial=0), sizes))
+    for name, module in replacement_modules(layer).items():
         model.set_submodule(name, module)
 
 
-def _load_parameters(module: nn.Module, module_name: str, source: Source, device: Device) -> None:
+def _load_parameters(module: nn.Module, module_name: str, source: WeightSource, device: Device) -> None:
     """Loads those of the module's own parameters that have not been loaded yet."""
     activation_dtype = getattr(torch, device.spec.activation_dtype)
     for name, parameter in list(module.named_parameters(recurse=False)):
-        if source.holds(parameter):
+        if source.is_unloaded(parameter):
             tensor = source.read(f"{module_name}.{name}".lstrip("."))
             dtype = tensor.dtype if isinstance(module, nn.Embedding) else activation_dtype
             setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
 
 
-def load_the_rest(model: Any, source: Source, device: Device) -> None:
+def load_the_rest(model: Any, source: WeightSource, device: Device) -> None:
     activation_dtype = getattr(torch, device.spec.activation_dtype)
     for module_name, module in model.named_modules():
         _load_parameters(module, module_name, source, device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Cut(NamedTuple):
+class TensorSlice(NamedTuple):
     """The ranges of one axis that a rank holds. A linear weight's axes are [outputs, inputs]."""
 
     axis: int
@@ -27,7 +27,7 @@ class ModelPartition:
         """Returns whether the rank has the module or parameter of this name."""
         return True
 
-    def cut(self, name: str) -> Cut | None:
+    def tensor_slice(self, name: str) -> TensorSlice | None:
         """Returns the rank's slice of a parameter, or None if it has all of it."""
         return None
 

@@ -47,9 +47,9 @@ class ModelParts:
         all_layers = model.get_submodule(structure.layers_name)
         self.model = model
         self.layers = all_layers[layers]
-        self.embedding = model.get_submodule(structure.table_name)
+        self.embedding = model.get_submodule(structure.embedding_name)
         self._layer_slice = layers
-        self._embedding_size = structure.parameters[f"{structure.table_name}.weight"][1]
+        self._embedding_size = structure.parameters[f"{structure.embedding_name}.weight"][1]
         self._exchange = _Exchange()
         stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in all_layers]
         model.set_submodule(structure.layers_name, nn.ModuleList(stand_ins))

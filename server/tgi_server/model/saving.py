@@ -43,7 +43,7 @@ def save_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     (folder / f"{SAFETENSORS}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=1))
 
 
-def save_description(folder: Path, repository: Repository, config_json: dict[str, Any]) -> None:
+def save_config_and_tokenizer(folder: Path, repository: Repository, config_json: dict[str, Any]) -> None:
     """Writes all files but the weights.
 
     config.json comes last, so that an unfinished folder is not mistaken for a model.

@@ -43,8 +43,8 @@ class ModelStructure(NamedTuple):
     # Every linear layer's name. The layers of one group read the same input, in this order.
     linear_groups: tuple[tuple[str, ...], ...]
     family: str  # the config's model_type
-    table_name: str  # the token embedding
-    head_name: str  # the LM head
+    embedding_name: str  # the token embedding
+    lm_head_name: str  # the LM head
     parameters: dict[str, tuple[int, ...]]  # shapes; a tied parameter is listed under each name
     attentions: dict[str, int]  # each attention module's layer index
     tensor_plan: dict[str, str]  # transformers' tensor-parallel plan
@@ -61,7 +61,7 @@ def inspect_model(
 
     `fallback` takes the model type, prepares the fallback runner, and returns its kind.
     """
-    refuse_non_generator(checkpoint.whole_config, checkpoint.folder, config.model.model_id)
+    refuse_non_generator(checkpoint.full_config, checkpoint.folder, config.model.model_id)
     model_config, reason = checkpoint.model_config, BYPASSES_ATTENTION_INTERFACE
     refusal = f"This {model_config.model_type} model cannot be served"
     if model_config.model_type.startswith("llama4") and Version(transformers.__version__) < _LLAMA_4_FIXED:
@@ -159,8 +159,8 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         layers_return_tuples=probe.layers_return_tuples,
         linear_groups=groups,
         family=built_config.model_type,
-        table_name=names[model.get_input_embeddings()],
-        head_name=names[model.get_output_embeddings()],
+        embedding_name=names[model.get_input_embeddings()],
+        lm_head_name=names[model.get_output_embeddings()],
         parameters={name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)},
         attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),

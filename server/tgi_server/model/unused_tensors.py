@@ -14,7 +14,7 @@ from typing import Any
 from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.model.files.weight_reader import WeightReader
-from tgi_server.model.source import Source
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,11 @@ _MAX_NAMES_SHOWN = 3
 
 
 def refuse_unused_tensors(
-    model: Any, source: Source, reader: WeightReader | None, config: Config, harmless: Iterable[str] = ()
+    model: Any,
+    source: WeightSource,
+    reader: WeightReader | None,
+    config: Config,
+    harmless: Iterable[str] = (),
 ) -> None:
     """Checks a model that still has all its parameters. `harmless` adds patterns of names to accept."""
     if reader is None:
@@ -76,8 +80,8 @@ def refuse_unused_tensors(
     )
 
 
-def parts_not_served(
-    model: Any, source: Source, whole_config: Any, layers_name: str, config: Config
+def unserved_tensor_patterns(
+    model: Any, source: WeightSource, full_config: Any, layers_name: str, config: Config
 ) -> list[str]:
     """Returns patterns for the stored tensors that are left out on purpose.
 
@@ -93,13 +97,13 @@ def parts_not_served(
     if any(f'"{key}"' in override for key in _LAYER_COUNT_KEYS):
         kept = "|".join(map(str, range(count)))
         patterns.append(rf"^{stored_layers}\.(?!({kept})\.)")
-    has_sub_models = any(key.endswith("_config") for key in whole_config.sub_configs)
-    if has_sub_models and hasattr(whole_config, "text_config"):
+    has_sub_models = any(key.endswith("_config") for key in full_config.sub_configs)
+    if has_sub_models and hasattr(full_config, "text_config"):
         patterns.append(_outside_the_text_model(model, source))
     return patterns
 
 
-def _outside_the_text_model(model: Any, source: Source) -> str:
+def _outside_the_text_model(model: Any, source: WeightSource) -> str:
     """Returns a pattern for the names outside the text model's prefix, such as encoders and projectors."""
     base_prefix = f"{model.base_model_prefix}."
     names = [name for name, _ in model.named_parameters()]

@@ -52,7 +52,7 @@ class BucketManager:
                 return bucket
         return None
 
-    def fit_prompt_rows(self, rows: int) -> Bucket:
+    def fit_sampling_rows(self, rows: int) -> Bucket:
         """Returns the sampling bucket for the last rows of a prefill's prompts.
 
         If no bucket holds `rows`, this returns the largest, and the caller samples in several passes.

@@ -90,17 +90,18 @@ def bucket_multiples(config: Config, limits: Limits) -> tuple[int, int]:
 
 def max_context_blocks(limits: Limits, rows: int) -> int:
     """Returns the most blocks that the contexts of `rows` requests can take together."""
-    return min(rows * limits.blocks_per_request, limits.pool_blocks)
+    return min(rows * limits.max_blocks_per_request, limits.num_kv_blocks)
 
 
 def max_fallback_blocks(limits: Limits) -> int:
     """Returns the most blocks that one step of the fallback runner may copy, including padding."""
     return max(
-        max_context_blocks(limits, limits.decode_rows) // _FALLBACK_POOL_DIVISOR, limits.blocks_per_request
+        max_context_blocks(limits, limits.max_decode_rows) // _FALLBACK_POOL_DIVISOR,
+        limits.max_blocks_per_request,
     )
 
 
-def with_shapes(buckets: Buckets, replacements: Sequence[Bucket]) -> Buckets:
+def replace_buckets(buckets: Buckets, replacements: Sequence[Bucket]) -> Buckets:
     """Replaces all but the largest prefill and decode buckets.
 
     `replacements` may come from a launch with other limits, so each is clamped to the largest.
@@ -122,8 +123,8 @@ def with_shapes(buckets: Buckets, replacements: Sequence[Bucket]) -> Buckets:
 def _in_place_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> set[Bucket]:
     """Returns one bucket per size, as padding blocks are free where attention reads the cache in place."""
     sizes = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], max(spacing, 0))
-    rows = bucket_sizes(limits.decode_rows, multiples[1], max(spacing, 0))
-    prefill = {Bucket("prefill", tokens, limits.pool_blocks) for tokens in sizes}
+    rows = bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0))
+    prefill = {Bucket("prefill", tokens, limits.num_kv_blocks) for tokens in sizes}
     return prefill | {Bucket("decode", count, max_context_blocks(limits, count)) for count in rows}
 
 
@@ -133,7 +134,7 @@ def _flat_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> s
     Long contexts can also use the fine buckets, with rows to spare, since a padded row costs less than its
     blocks.
     """
-    longest, coarse = limits.blocks_per_request, max(spacing, 0) + 2
+    longest, coarse = limits.max_blocks_per_request, max(spacing, 0) + 2
     short, typical = (
         min(ceil_div(tokens, limits.block_size), longest) for tokens in (_SHORT_CONTEXT, _TYPICAL_CONTEXT)
     )
@@ -143,10 +144,10 @@ def _flat_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> s
         return {Bucket("prefill", tokens, blocks) for tokens in sizes for blocks in contexts}
 
     def decode(spacing: int, context: int) -> set[Bucket]:
-        rows = bucket_sizes(limits.decode_rows, multiples[1], spacing)
-        return {Bucket("decode", count, min(count * context, limits.pool_blocks)) for count in rows}
+        rows = bucket_sizes(limits.max_decode_rows, multiples[1], spacing)
+        return {Bucket("decode", count, min(count * context, limits.num_kv_blocks)) for count in rows}
 
-    rows, max_blocks = limits.decode_rows, max_context_blocks(limits, limits.decode_rows)
+    rows, max_blocks = limits.max_decode_rows, max_context_blocks(limits, limits.max_decode_rows)
     buckets = prefill(spacing, typical) | prefill(coarse, longest) | prefill(coarse + 1, 0)
     if longest // 4 > 2 * typical:
         buckets |= prefill(coarse + 1, longest // 4)
@@ -161,7 +162,7 @@ def _fallback_buckets(
 ) -> set[Bucket]:
     """Returns the fallback runner's buckets. With `whole_prompts`, each prompt is prefilled in one step."""
     size, spacing = limits.block_size, spacing + 2
-    widths = bucket_sizes(limits.blocks_per_request, ceil_div(multiples[0], size), spacing)
+    widths = bucket_sizes(limits.max_blocks_per_request, ceil_div(multiples[0], size), spacing)
     lengths = {blocks: limits.row_width(blocks) for blocks in widths}
     chunks = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], spacing + 1)
     prefill = {
@@ -169,7 +170,7 @@ def _fallback_buckets(
         for blocks, length in lengths.items()
         for tokens in chunks
     }
-    rows = {1, *bucket_sizes(limits.decode_rows, multiples[1], spacing)}
+    rows = {1, *bucket_sizes(limits.max_decode_rows, multiples[1], spacing)}
     decode = {Bucket("decode", count, blocks) for count in rows for blocks in widths}
     return prefill | {
         bucket for bucket in decode if bucket.tokens * bucket.blocks <= max_fallback_blocks(limits)
@@ -188,7 +189,7 @@ def plan_buckets(
         spacing += 1
     prefill, decode = ([each for each in buckets if each.kind == kind] for kind in ("prefill", "decode"))
     prompt_rows_multiple = config.buckets.prefill_batch_bucket_size or 1
-    sample_rows = set(bucket_sizes(limits.decode_rows, multiples[1], max(spacing, 0)))
+    sample_rows = set(bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0)))
     sample_rows.update(bucket_sizes(limits.max_batch_size, prompt_rows_multiple, max(spacing, 1)))
     return Buckets(
         prefill=tuple(prefill),
@@ -216,7 +217,7 @@ def apply_manual_buckets(planned: Buckets, config: Config, limits: Limits) -> Bu
         _parse_buckets(options.decode_buckets, planned.decode[-1], partial(max_context_blocks, limits))
     )
     keeps_planned = not options.minimal_buckets
-    chosen = with_shapes(
+    chosen = replace_buckets(
         planned,
         [*(prefill or planned.prefill * keeps_planned), *(decode or planned.decode * keeps_planned)],
     )

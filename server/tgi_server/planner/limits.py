@@ -9,7 +9,7 @@ from tgi_server.protocol.errors import ConfigError
 _DEFAULT_CONTEXT = 4096
 _DEFAULT_MAX_BATCH_SIZE = 256
 # Draft tokens fill a decode step up to this many rows. Beyond that, a row costs about what it gains.
-DRAFT_ROWS = 32
+MAX_ROWS_WITH_DRAFTS = 32
 _NEW_TOKENS_AFTER_LONG_INPUT = 1024
 
 
@@ -22,16 +22,16 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_batch_total_tokens: int
     max_batch_size: int
     block_size: int
-    pool_blocks: int  # the KV cache blocks that requests can use
+    num_kv_blocks: int  # the KV cache blocks that requests can use
     draft_tokens: int = 0  # the most that one request may have in a step
 
     @property
-    def decode_rows(self) -> int:
+    def max_decode_rows(self) -> int:
         """The most rows that a decode step can have, including draft tokens."""
-        return min(decode_rows_with_drafts(self.max_batch_size, self.draft_tokens), self.pool_blocks)
+        return min(decode_rows_with_drafts(self.max_batch_size, self.draft_tokens), self.num_kv_blocks)
 
     @property
-    def blocks_per_request(self) -> int:
+    def max_blocks_per_request(self) -> int:
         # A request's last token is sampled but never fed back, so it needs no slot in the cache.
         return ceil_div(self.max_total_tokens - 1, self.block_size)
 
@@ -46,7 +46,7 @@ def ceil_div(count: int, size: int) -> int:
 
 def decode_rows_with_drafts(requests: int, draft_tokens: int) -> int:
     """Returns the rows that a decode step of `requests` may take, including their draft tokens."""
-    return max(requests, min(requests * (1 + draft_tokens), DRAFT_ROWS))
+    return max(requests, min(requests * (1 + draft_tokens), MAX_ROWS_WITH_DRAFTS))
 
 
 def requested_context(config: Config, model: ModelSpec) -> int:
@@ -87,8 +87,8 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
     block_size = config.cache.block_size or device.default_block_size
     total = min(requested_context(config, model), cache_tokens)
     # The cache is rounded down to whole blocks, unless the longest request would then not fit.
-    pool_blocks = max(cache_tokens // block_size, ceil_div(total - 1, block_size))
-    batch_size = min(requested_batch_size(config), pool_blocks)
+    num_kv_blocks = max(cache_tokens // block_size, ceil_div(total - 1, block_size))
+    batch_size = min(requested_batch_size(config), num_kv_blocks)
     prefill = config.scheduler.max_batch_prefill_tokens or device.default_prefill_tokens
     if model.runner == "optimum-habana":
         if config.scheduler.max_batch_prefill_tokens is not None and prefill < total - 1:
@@ -101,11 +101,11 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
         max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=min(
-            prefill, cache_tokens, pool_blocks * block_size, batch_size * (total - 1)
+            prefill, cache_tokens, num_kv_blocks * block_size, batch_size * (total - 1)
         ),
         max_batch_total_tokens=cache_tokens,
         max_batch_size=batch_size,
         block_size=block_size,
-        pool_blocks=pool_blocks,
+        num_kv_blocks=num_kv_blocks,
         draft_tokens=config.scheduler.speculate,
     )

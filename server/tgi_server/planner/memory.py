@@ -62,7 +62,7 @@ def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
 def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:
     weights = weight_bytes(model, device)
     block = limits.block_size * cache_bytes_per_token(model, device)
-    kv_cache = limits.pool_blocks * block
+    kv_cache = limits.num_kv_blocks * block
     workspace = _workspace_bytes(limits, model, device) + block  # padding writes to one spare block
     graphs = _graph_bytes(limits, model, device)
     adapters = model.adapters.slots * _adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
@@ -111,13 +111,13 @@ def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
     if "sample" not in device.graph_kinds:
         return reserve
-    return reserve + _GRAPH_LOGITS * limits.decode_rows * model.vocab_size * _FLOAT32
+    return reserve + _GRAPH_LOGITS * limits.max_decode_rows * model.vocab_size * _FLOAT32
 
 
 def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     itemsize = DTYPE_BYTES[device.activation_dtype]
-    tokens = max(limits.max_batch_prefill_tokens, limits.decode_rows)
-    logits = (limits.decode_rows + 1) * model.vocab_size * _FLOAT32
+    tokens = max(limits.max_batch_prefill_tokens, limits.max_decode_rows)
+    logits = (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
     buffers = tokens * model.hidden_size * itemsize + logits  # final hidden states, penalty counts
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * itemsize
     if device.quantization.linears:
@@ -151,10 +151,10 @@ def _flat_attention_bytes(limits: Limits, group: KVCacheSpec, device: DeviceSpec
     gathered_token = 3 * group.kv_heads * group.head_dim * itemsize  # keys, values and a transposed copy
     if device.cache_dtype != device.dtype:
         gathered_token += 2 * group.kv_heads * group.head_dim  # the same before dequantization
-    blocks = max_context_blocks(limits, limits.decode_rows)
+    blocks = max_context_blocks(limits, limits.max_decode_rows)
     per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT32)
     decode = blocks * (per_block + 4 * group.heads * group.head_dim * itemsize)
-    keys = limits.blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
+    keys = limits.max_blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
     # Each query-key pair takes a mask entry, its temporaries and, where they are kept, each head's score.
     pair = (
         itemsize

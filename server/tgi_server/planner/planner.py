@@ -20,7 +20,7 @@ from tgi_server.planner.limits import (
 from tgi_server.planner.memory import MemoryPlan, cache_bytes_per_token, plan_memory, weight_bytes
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 _LIMIT_FIELDS = (
     "max_batch_total_tokens",
@@ -49,7 +49,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     limits: Limits
     buckets: Buckets
     memory: MemoryPlan  # for one rank, as `model` is
-    mesh: ParallelLayout = ParallelLayout()
+    parallel: ParallelLayout = ParallelLayout()
     ranks: tuple[RankPlan, ...] = ()  # one replica's ranks; empty if the server has a single rank
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tgi_server.planner.buckets import Bucket, training_lengths
 from tgi_server.planner.planner import Plan, RankPlan
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -34,8 +34,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "max_batch_size": limits.max_batch_size,
         "speculate": limits.draft_tokens,
         "block_size": limits.block_size,
-        "kv_cache_blocks": limits.pool_blocks,
-        "kv_cache_tokens": limits.pool_blocks * limits.block_size,
+        "kv_cache_blocks": limits.num_kv_blocks,
+        "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
         "sample_rows": [bucket.tokens for bucket in buckets.sample],
@@ -43,21 +43,21 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "adapter_rank": plan.model.adapters.rank,
         "training_lengths": training_lengths(plan.model, plan.device),
         "memory_bytes": asdict(plan.memory),
-        "mesh": asdict(plan.mesh),
+        "mesh": asdict(plan.parallel),
         "ranks": _ranks_as_json(plan),
     }
 
 
 def _ranks_as_json(plan: Plan) -> list[dict[str, Any]]:
-    layout = plan.mesh
+    layout = plan.parallel
     ranks = plan.ranks or (RankPlan(0, plan.model.layers - 1, plan.memory),)
     return [
         {
             "card": plan.device.cards[rank_info.index] if rank_info.index < len(plan.device.cards) else None,
             "replica": replica,
             "role": layout.role(replica),
-            "stage": rank_info.stage,
-            "shard": rank_info.shard,
+            "stage": rank_info.pipeline_rank,
+            "shard": rank_info.tensor_rank,
             "layers": [rank.first_layer, rank.last_layer],
             "memory_bytes": asdict(rank.memory),
         }
@@ -78,7 +78,7 @@ def _adapter_rows(plan: Plan) -> list[tuple[str, str]]:
 
 
 def _parallelism_rows(plan: Plan) -> list[tuple[str, str]]:
-    if (layout := plan.mesh).size == 1:
+    if (layout := plan.parallel).size == 1:
         return []
     sizes = "data parallel {data} x pipeline parallel {pipeline} x tensor parallel {tensor}"
     rows = [("Parallelism", f"{layout.size} ranks: {sizes.format_map(asdict(layout))}")]
@@ -108,13 +108,14 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
         ("Request", f"up to {limits.max_input_tokens} input tokens, {limits.max_total_tokens} in total"),
         (
             "Step",
-            f"up to {limits.max_batch_prefill_tokens} prefill tokens, or {limits.decode_rows} decode rows",
+            f"up to {limits.max_batch_prefill_tokens} prefill tokens, "
+            f"or {limits.max_decode_rows} decode rows",
         ),
         *([("Speculation", f"up to {drafts} draft tokens for each request")] if drafts else []),
         (
             "KV cache",
-            f"{limits.pool_blocks * limits.block_size} tokens, "
-            f"in {limits.pool_blocks} blocks of {limits.block_size}",
+            f"{limits.num_kv_blocks * limits.block_size} tokens, "
+            f"in {limits.num_kv_blocks} blocks of {limits.block_size}",
         ),
         (
             "Prefill buckets",

@@ -17,9 +17,8 @@ from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
 from tgi_server.layers.decoder import LayerInputs, Layers
-from tgi_server.layers.linear import PackedLinear, PlainLinear
+from tgi_server.layers.linear import Calibrator, PackedLinear, PlainLinear, Quantizer
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
-from tgi_server.layers.quantizer import Measurer, Quantizer
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
@@ -58,7 +57,7 @@ class Device(ABC):
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
 
-    def make_measurer(self, quant_config: str, model: ModelSpec) -> Measurer:
+    def make_calibrator(self, quant_config: str, model: ModelSpec) -> Calibrator:
         raise ConfigError(f"The {self.spec.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
 
     def make_attention(self, limits: Limits) -> AttentionBackend:

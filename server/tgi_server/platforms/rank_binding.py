@@ -5,34 +5,33 @@ import os
 import psutil
 
 from tgi_server.config import environment
-from tgi_server.config.cards import card_of
 from tgi_server.config.config import Config
-from tgi_server.config.parallel import RankInfo
+from tgi_server.config.parallel import RankInfo, choose_card
 from tgi_server.platforms.cpu import host
 from tgi_server.protocol.errors import ConfigError
 
 
 def choose_gaudi(rank_info: RankInfo, config: Config) -> None:
     """Selects the rank's Gaudi card, and exports the rank variables that the Gaudi software reads."""
-    if (card := card_of(rank_info, config, "hpu")) is not None:
+    if (card := choose_card(rank_info, config, "hpu")) is not None:
         # overrides an inherited value, which all ranks would share
         environment.export({"HLS_MODULE_ID": card})
-    if rank_info.mesh.replica_size > 1:
+    if rank_info.parallel.replica_size > 1:
         ranks = {
             "RANK": rank_info.rank,
             "LOCAL_RANK": rank_info.local_index,
-            "WORLD_SIZE": rank_info.mesh.replica_size,
+            "WORLD_SIZE": rank_info.parallel.replica_size,
         }
         environment.export({name: str(number) for name, number in ranks.items()})
 
 
 def choose_gpu(rank_info: RankInfo, config: Config) -> None:
     """Makes only the rank's own GPU visible to this process."""
-    if (card := card_of(rank_info, config, "cuda")) is not None:
+    if (card := choose_card(rank_info, config, "cuda")) is not None:
         environment.export({"CUDA_VISIBLE_DEVICES": card})
 
 
-def share_threads(rank_info: RankInfo, config: Config) -> None:
+def divide_cpu_threads(rank_info: RankInfo, config: Config) -> None:
     """Divides the CPU threads among this host's ranks, unless OMP_NUM_THREADS is already set."""
     if rank_info.local_count > 1 or config.parallel.device_ids:
         usable = len(os.sched_getaffinity(0))

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import asdict, replace
 
 from tgi_server.config import environment
-from tgi_server.config.cards import visible_cards
 from tgi_server.config.compatibility import check_compatibility
-from tgi_server.config.compile_cache import compile_cache, compiled_folder
 from tgi_server.config.config import Config
-from tgi_server.config.parallel import SINGLE_RANK, RankInfo
+from tgi_server.config.parallel import SINGLE_RANK, RankInfo, visible_cards
+from tgi_server.config.paths import compile_cache, compiled_folder
 from tgi_server.planner.specs import ModelSpec
 from tgi_server.platforms import rank_binding
 from tgi_server.platforms.cpu import native_build
@@ -34,7 +33,7 @@ _INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _NO_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # keeps torch from importing Gaudi's software
 
 
-class Opener(NamedTuple):
+class DeviceOpener(NamedTuple):
     """The chosen device. Calling this opens the device for a model."""
 
     name: str
@@ -65,23 +64,27 @@ def planned_device(config: Config, plan_only: bool) -> str | None:
     return {"auto": "hpu", "hpu": "hpu", "cuda": "cuda"}.get(config.platform.device)
 
 
-def prepare_device(config: Config, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK) -> Opener:
+def prepare_device(
+    config: Config, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK
+) -> DeviceOpener:
     """Sets the environment, imports torch and finds the device. Refuses the features that it lacks."""
     check_compatibility(config)
     if name := planned_device(config, plan_only):
         environment.export(_NO_AUTOLOAD)
-        opener = Opener(name, "on paper, as --device-memory is given", partial(_open_planned, config, name))
+        opener = DeviceOpener(
+            name, "on paper, as --device-memory is given", partial(_open_planned, config, name)
+        )
     else:
         opener = _find_device(config, plan_only, rank_info)
     check_compatibility(config, opener.name)
     return opener
 
 
-def _find_device(config: Config, plan_only: bool, rank_info: RankInfo) -> Opener:
+def _find_device(config: Config, plan_only: bool, rank_info: RankInfo) -> DeviceOpener:
     # By default an idle OpenMP thread spins for milliseconds. That outlasts any gap within a step, and
     # once another process wants a core, it starves the very thread that it waits for.
     environment.export({"GOMP_SPINCOUNT": "5000"}, override=False)
-    rank_binding.share_threads(rank_info, config)
+    rank_binding.divide_cpu_threads(rank_info, config)
     platform, cache = config.platform, compile_cache(config)
     if (
         platform.compile_cache
@@ -100,17 +103,17 @@ def _find_device(config: Config, plan_only: bool, rank_info: RankInfo) -> Opener
         xla.load(config, cache)
         from tgi_server.platforms.xla.device import XlaDevice
 
-        return Opener("xla", _AS_ASKED, partial(XlaDevice, config))
+        return DeviceOpener("xla", _AS_ASKED, partial(XlaDevice, config))
     return _find_gpu_or_cpu(config, cache, rank_info)
 
 
-def _find_gaudi(config: Config, cache: Path, plan_only: bool, rank_info: RankInfo) -> Opener | None:
+def _find_gaudi(config: Config, cache: Path, plan_only: bool, rank_info: RankInfo) -> DeviceOpener | None:
     is_required = config.platform.device == "hpu"
     if bridge.is_installed():
         rank_binding.choose_gaudi(rank_info, config)
     obstacle = bridge.load(config, cache)
     if obstacle is None:
-        return Opener(
+        return DeviceOpener(
             "hpu", _AS_ASKED if is_required else "a Gaudi card is present", partial(_open_hpu, config)
         )
     if is_required:
@@ -121,7 +124,7 @@ def _find_gaudi(config: Config, cache: Path, plan_only: bool, rank_info: RankInf
     return None
 
 
-def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> Opener:
+def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> DeviceOpener:
     wanted = config.platform.device
     # Weights stream through the cores on every step; huge pages spare the TLB.
     environment.export({"THP_MEM_ALLOC_ENABLE": "1"}, override=False)
@@ -136,7 +139,7 @@ def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> Opener
     if wanted != "cpu" and torch.cuda.is_available():
         from tgi_server.platforms.cuda.device import CudaDevice
 
-        return Opener(
+        return DeviceOpener(
             "cuda", _AS_ASKED if wanted == "cuda" else "a GPU is present", partial(CudaDevice, config)
         )
     if wanted == "cuda":
@@ -146,7 +149,7 @@ def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> Opener
 
     rank_binding.pin_cores(rank_info, config)
     reason = _AS_ASKED if wanted == "cpu" else "no card was found"
-    return Opener("cpu", reason, lambda model: CpuDevice(config, model, build, rank_info.local_count))
+    return DeviceOpener("cpu", reason, lambda model: CpuDevice(config, model, build, rank_info.local_count))
 
 
 def _open_hpu(config: Config, model: ModelSpec) -> "Device":

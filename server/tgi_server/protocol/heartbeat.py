@@ -36,12 +36,12 @@ class Heartbeat(ctypes.Structure):
         self.beats += 1
 
 
-def create_page() -> int:
+def create_heartbeat() -> int:
     """Its descriptor. The page has no name, so it ends with the last process that holds it."""
     descriptor = os.memfd_create("tgi-pulse")
     os.ftruncate(descriptor, ctypes.sizeof(Heartbeat))
     return descriptor
 
 
-def open_page(descriptor: int) -> Heartbeat:
+def open_heartbeat(descriptor: int) -> Heartbeat:
     return Heartbeat.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Heartbeat)))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tgi_server.protocol.model_identity import ModelIdentity
-from tgi_server.utils.atomic_files import append_lines, write_whole
+from tgi_server.utils.atomic_files import append_lines, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -111,7 +111,7 @@ class JobFolder:
             examples=[msgspec.Raw(msgspec.msgpack.encode(each)) for each in task.examples],
             validation=[msgspec.Raw(msgspec.msgpack.encode(each)) for each in task.validation],
         )
-        write_whole(self.task, msgspec.msgpack.encode(stored), private=True)
+        write_atomically(self.task, msgspec.msgpack.encode(stored), private=True)
 
     def read_base_model(self) -> ModelIdentity | None:
         """Returns the model that the job is trained on. Release 0.1.0 did not record it."""
@@ -121,7 +121,7 @@ class JobFolder:
             return None
 
     def write_base_model(self, identity: ModelIdentity) -> None:
-        write_whole(self.base_model, msgspec.json.encode(identity), private=True)
+        write_atomically(self.base_model, msgspec.json.encode(identity), private=True)
 
     def add_history(self, steps: Iterable[Progress]) -> None:
         append_lines(self.history, map(msgspec.json.encode, steps))

@@ -10,7 +10,7 @@ from tgi_server.config.config import Config
 from tgi_server.config.logs import log_as_shard
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import StartupError, ValidationError
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 logger = logging.getLogger(__name__)
 

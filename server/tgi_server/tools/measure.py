@@ -42,21 +42,21 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
         )
     engine_config = create_engine_config(_measurement_config(config))
     _, checkpoint, structure, device, plan = engine_config
+    from tgi_server.model.calibration import run_prompt
     from tgi_server.model.loading import load_model
-    from tgi_server.model.measuring import run_prompt
 
-    measurer = device.make_measurer(config.model.quant_config, structure.spec)
+    calibrator = device.make_calibrator(config.model.quant_config, structure.spec)
     check_compatibility(config, device.spec.name, plan.model)
     chunks = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
     if (largest := max(map(max, chunks))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
     logger.info("Loading the weights.")
-    parts = load_model(engine_config, quantizer=measurer)
+    parts = load_model(engine_config, quantizer=calibrator)
     for done, token_ids in enumerate(chunks, 1):
         run_prompt(parts, structure.spec.cache_groups, device, token_ids)
         if done % max(len(chunks) // _PROGRESS_LINES, 1) == 0:
             logger.info("Measured %d/%d.", done, len(chunks))
-    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, chunks)), measurer.save())
+    logger.info("Wrote the statistics of %d tokens to %s.", sum(map(len, chunks)), calibrator.save())
 
 
 def _measurement_config(config: Config) -> Config:

@@ -9,7 +9,7 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from tgi_server.model.lora.peft_format import Factors, Lora, read_lora
+from tgi_server.model.lora.peft_format import LoRAAdapter, LoRAWeights, read_lora
 from tgi_server.planner.specs import LinearSpec
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
@@ -23,7 +23,7 @@ _KEPT = 3
 
 
 class Checkpoint(NamedTuple):
-    lora: Lora
+    lora: LoRAAdapter
     moments: Tensor  # of the factors in the order of their layers' names
     progress: Progress
 
@@ -34,12 +34,13 @@ class Checkpoint(NamedTuple):
             return tensor.detach().to("cpu", copy=True)
 
         layers = {
-            name: Factors(copy(down), copy(up), scale) for name, (down, up, scale) in self.lora.layers.items()
+            name: LoRAWeights(copy(lora_a), copy(lora_b), scale)
+            for name, (lora_a, lora_b, scale) in self.lora.layers.items()
         }
-        return Checkpoint(Lora(self.lora.config, layers), copy(self.moments), self.progress)
+        return Checkpoint(LoRAAdapter(self.lora.config, layers), copy(self.moments), self.progress)
 
 
-def write_adapter(path: Path, lora: Lora, others: dict[str, bytes] | None = None) -> None:
+def write_adapter(path: Path, lora: LoRAAdapter, others: dict[str, bytes] | None = None) -> None:
     write_folder(path, lora.to_files().by_name() | (others or {}), private=True)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from tgi_server.model.lora.peft_format import Lora, read_lora
+from tgi_server.model.lora.peft_format import LoRAAdapter, read_lora
 from tgi_server.planner.buckets import training_lengths
 from tgi_server.planner.specs import ModelSpec
 from tgi_server.protocol.adapters import AdapterFiles
@@ -35,7 +35,7 @@ def pin_base_model(folder: JobFolder, identity: ModelIdentity) -> None:
         raise OtherBaseModelError(f"the base model is not the one that the job began on: {changes}")
 
 
-def first_adapter(folder: JobFolder, task: Task, model: ModelSpec, base: str) -> Lora:
+def first_adapter(folder: JobFolder, task: Task, model: ModelSpec, base: str) -> LoRAAdapter:
     """It also checks the job against the plan, and needs no device."""
     linears, settings, room = model.linears_by_name, task.settings, model.adapters
     if task.format_version > FORMAT_VERSION:
@@ -80,7 +80,9 @@ class Job:
         task, settings, resumed = self._task, self._task.settings, self._resumed
         yield "start", 0
         config, layers, _ = resumed.lora if resumed else self._first
-        learner = Learner(Lora(config, dict(sorted(layers.items()))), settings, self._rig.device.torch_device)
+        learner = Learner(
+            LoRAAdapter(config, dict(sorted(layers.items()))), settings, self._rig.device.torch_device
+        )
         progress = resumed.progress if resumed else Progress(kind="started")
         if resumed:
             learner.moments.copy_(resumed.moments)

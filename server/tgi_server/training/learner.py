@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.model.lora.peft_format import Factors, Lora
+from tgi_server.model.lora.peft_format import LoRAAdapter, LoRAWeights
 from tgi_server.planner.specs import LinearSpec
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.training import TrainingSettings
@@ -19,18 +19,20 @@ _ALL = "all-linear"
 PEFT_DEFAULT = 8  # of the rank and of alpha
 
 
-def first_lora(settings: TrainingSettings, seed: int, linears: Mapping[str, LinearSpec], base: str) -> Lora:
+def first_lora(
+    settings: TrainingSettings, seed: int, linears: Mapping[str, LinearSpec], base: str
+) -> LoRAAdapter:
     """As PEFT starts one: it adds nothing until it has been trained."""
     rank, alpha = settings.lora_rank or PEFT_DEFAULT, settings.lora_alpha or PEFT_DEFAULT
     generator, layers = torch.Generator().manual_seed(seed % 2**63), {}
     for linear in _targets(settings.target_modules or _ALL, linears):
-        down = (2 * torch.rand(rank, linear.inputs, generator=generator) - 1) / math.sqrt(linear.inputs)
-        layers[linear.name] = Factors(down, torch.zeros(linear.outputs, rank), alpha / rank)
+        lora_a = (2 * torch.rand(rank, linear.inputs, generator=generator) - 1) / math.sqrt(linear.inputs)
+        layers[linear.name] = LoRAWeights(lora_a, torch.zeros(linear.outputs, rank), alpha / rank)
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
     ends = {name.rpartition(".")[2] for name in layers}
     is_by_end = all(name in layers for name in linears if name.rpartition(".")[2] in ends)
     config |= {"r": rank, "lora_alpha": alpha, "target_modules": sorted(ends if is_by_end else layers)}
-    return Lora(config | {"inference_mode": True, "bias": "none"}, layers)
+    return LoRAAdapter(config | {"inference_mode": True, "bias": "none"}, layers)
 
 
 def _targets(given: tuple[str, ...] | str, linears: Mapping[str, LinearSpec]) -> list[LinearSpec]:
@@ -58,14 +60,15 @@ def learning_rate(settings: TrainingSettings, step: int, total: int) -> float:
 class Learner:
     """Its factors are float32, whatever the base is."""
 
-    def __init__(self, lora: Lora, settings: TrainingSettings, device: torch.device) -> None:
+    def __init__(self, lora: LoRAAdapter, settings: TrainingSettings, device: torch.device) -> None:
         def placed(tensor: Tensor) -> Tensor:
             return tensor.to(device, copy=True).requires_grad_()
 
         layers = {
-            name: Factors(placed(down), placed(up), scale) for name, (down, up, scale) in lora.layers.items()
+            name: LoRAWeights(placed(lora_a), placed(lora_b), scale)
+            for name, (lora_a, lora_b, scale) in lora.layers.items()
         }
-        self.lora = Lora(lora.config | {"lora_dropout": settings.lora_dropout}, layers)
+        self.lora = LoRAAdapter(lora.config | {"lora_dropout": settings.lora_dropout}, layers)
         self._settings = settings
         self._device = device
         self._parameters = [tensor for factors in layers.values() for tensor in factors[:2]]
@@ -76,7 +79,7 @@ class Learner:
             return base
         kept = functional.dropout(inputs.float(), self._settings.lora_dropout, torch.is_grad_enabled())
         return base + (
-            functional.linear(functional.linear(kept, factors.down), factors.up) * factors.scale
+            functional.linear(functional.linear(kept, factors.lora_a), factors.lora_b) * factors.scale
         ).to(base.dtype)
 
     @torch.no_grad()

@@ -11,14 +11,14 @@ from typing import BinaryIO
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
-def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
     """Replaces the file atomically, and syncs it and its folder.
 
     An existing file keeps its owner and permissions, and a symlink keeps pointing to it. A new file is
     readable only by its owner if `private`, and otherwise follows the umask.
     """
     path = path.resolve()
-    temporary = draft_of(path)
+    temporary = temporary_path(path)
     temporary.unlink(missing_ok=True)
     try:
         with new_file(temporary, private=private, replaces=path) as file:
@@ -31,8 +31,8 @@ def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
 
 
 def write_folder(path: Path, files: Mapping[str, bytes], *, private: bool = False) -> None:
-    """Makes the folder appear with all of its files or not at all. Permissions are as in `write_whole`."""
-    temporary, old = draft_of(path), path.with_name(f".{path.name}.old")
+    """Makes the folder appear with all its files or not at all, and permissions as in `write_atomically`."""
+    temporary, old = temporary_path(path), path.with_name(f".{path.name}.old")
     make_folder(path.parent, private=private)
     for leftover in (temporary, old):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -104,7 +104,7 @@ def sync(path: Path) -> None:
             raise
 
 
-def draft_of(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """Returns the temporary name under which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.draft")
 

@@ -23,7 +23,7 @@ class BlockCopier:
             for layer in group.layers
             for tensor in state.caches[layer]
         ]
-        self._spare_block = plan.limits.pool_blocks
+        self._spare_block = plan.limits.num_kv_blocks
         self._num_blocks = blocks_per_transfer(plan.limits)
         self._device = device
         self._widths = [tensor.numel() // (self._spare_block + 1) for _, tensor in self._tensors]

@@ -116,10 +116,10 @@ class FallbackForward:
         self._rows = rows
         self._format = batch_format
         self._state = state
-        self._embedding = model.get_submodule(structure.table_name)
-        self._head = model.get_submodule(structure.head_name)
+        self._embedding = model.get_submodule(structure.embedding_name)
+        self._head = model.get_submodule(structure.lm_head_name)
         # Without its head, the model returns its hidden states as its logits.
-        model.set_submodule(structure.head_name, nn.Identity())
+        model.set_submodule(structure.lm_head_name, nn.Identity())
         groups = enumerate(self._spec.cache_groups)
         self._group_of_layer = {layer: index for index, group in groups for layer in group.layers}
 

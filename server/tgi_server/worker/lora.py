@@ -7,24 +7,26 @@ import torch
 from torch import Tensor
 
 from tgi_server.layers.lora import LoRALinear, LoRAMapping, LoRASlots
-from tgi_server.model.lora.peft_format import Factors
+from tgi_server.model.lora.peft_format import LoRAWeights
 from tgi_server.model.partition import ModelPartition
 from tgi_server.platforms.interface import Device
 
 
-def add_lora_layers(model: Any, slots: Mapping[str, LoRASlots], mapping: LoRAMapping, head_name: str) -> None:
+def add_lora_layers(
+    model: Any, slots: Mapping[str, LoRASlots], mapping: LoRAMapping, lm_head_name: str
+) -> None:
     """Replaces the named linear layers with LoRA layers.
 
     It comes before the tensor-parallel reductions are added, so that they sum the adapters' terms too.
     """
     for name, layer_slots in slots.items():
-        layer = LoRALinear(name, model.get_submodule(name), layer_slots, mapping, name == head_name)
+        layer = LoRALinear(name, model.get_submodule(name), layer_slots, mapping, name == lm_head_name)
         model.set_submodule(name, layer)
 
 
 def load_slot(
     slot: int,
-    factors: Mapping[str, Factors],
+    factors: Mapping[str, LoRAWeights],
     slots: Mapping[str, LoRASlots],
     partition: ModelPartition,
     device: Device,
@@ -46,9 +48,9 @@ def load_slot(
         device.synchronize()
 
 
-def _rank_part(name: str, factors: Factors, partition: ModelPartition) -> tuple[Tensor, Tensor]:
+def _rank_part(name: str, factors: LoRAWeights, partition: ModelPartition) -> tuple[Tensor, Tensor]:
     """Returns A as [rank, inputs] and the scaled B as [rank, outputs], sliced as the base weight is."""
-    by_axis = [factors.up.T * factors.scale, factors.down]
-    if (cut := partition.cut(f"{name}.weight")) is not None:
-        by_axis[cut.axis] = cut.take(by_axis[cut.axis], 1)
+    by_axis = [factors.lora_b.T * factors.scale, factors.lora_a]
+    if (tensor_slice := partition.tensor_slice(f"{name}.weight")) is not None:
+        by_axis[tensor_slice.axis] = tensor_slice.take(by_axis[tensor_slice.axis], 1)
     return by_axis[1], by_axis[0]

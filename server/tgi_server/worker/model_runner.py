@@ -13,7 +13,7 @@ from tgi_server.layers.attention.backend import CacheLayout
 from tgi_server.layers.attention.padded import PaddedRows
 from tgi_server.layers.lora import LoRAMapping
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.lora.peft_format import Factors
+from tgi_server.model.lora.peft_format import LoRAWeights
 from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.protocol.messages import StepKind
@@ -51,7 +51,7 @@ class ModelRunner:
         attention = None if plan.model.uses_fallback else device.make_attention(plan.limits)
         padded_rows = PaddedRows(plan.limits)
         cache_layout: CacheLayout = attention or padded_rows
-        is_first_stage = partition.holds(structure.table_name)
+        is_first_stage = partition.holds(structure.embedding_name)
         self.state = state = allocate_state(plan, cache_layout, device, is_first_stage=is_first_stage)
         device.register_state(state.tensors())
         self._format = InputBatchFormat(plan, cache_layout)
@@ -59,7 +59,7 @@ class ModelRunner:
         self.lora_mapping: LoRAMapping | None = None
         if state.lora_slots is not None:
             self.lora_mapping = LoRAMapping(state.lora_slots, state.sampling_rows)
-            lora.add_lora_layers(model, state.lora_weights, self.lora_mapping, structure.head_name)
+            lora.add_lora_layers(model, state.lora_weights, self.lora_mapping, structure.lm_head_name)
             self.load_adapter(0, {})  # so that whatever a load compiles is not left to a request
 
         self.forward: ModelForward
@@ -117,7 +117,7 @@ class ModelRunner:
             self._device.keep(self._forward_pass(Step(bucket=bucket, chunks=(), sample_rows=0))).tolist()
         self._device.synchronize()
 
-    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+    def load_adapter(self, slot: int, factors: Mapping[str, LoRAWeights]) -> None:
         lora.load_slot(slot, factors, self.state.lora_weights, self._partition, self._device)
 
     def _forward_pass(self, step: Step, run_layers: RunLayers | None = None) -> Tensor:

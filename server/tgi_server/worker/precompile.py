@@ -11,10 +11,10 @@ def precompile_schedule(buckets: Buckets, rank_info: RankInfo) -> dict[Bucket, l
     The order is cut into groups with one bucket for each rank of the same stage. Each rank compiles its own
     bucket of a group first, and then finds the others in the compile cache.
     """
-    layout = rank_info.mesh
+    layout = rank_info.parallel
     if (peers := layout.tensor * layout.data) == 1:
         return {}
-    has_head = rank_info.stage == layout.pipeline - 1
+    has_head = rank_info.pipeline_rank == layout.pipeline - 1
     order = [bucket for bucket in BucketManager(buckets).cold if has_head or bucket.kind != "sample"]
-    index = rank_info.replica * layout.tensor + rank_info.shard
+    index = rank_info.replica * layout.tensor + rank_info.tensor_rank
     return {order[at]: order[at : at + peers][index : index + 1] for at in range(0, len(order), peers)}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import profiler
 
-from tgi_server.config.compile_cache import make_writable
 from tgi_server.config.groups import ObservabilityConfig
+from tgi_server.config.paths import make_writable
 from tgi_server.platforms.interface import Device
 from tgi_server.protocol.errors import ConfigError
 

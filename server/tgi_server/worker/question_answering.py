@@ -12,16 +12,16 @@ from torch import Tensor
 
 from tgi_server.config.config import Config
 from tgi_server.layers.linear import linear_sizes
-from tgi_server.model.building import parameters_on_meta, safe_copy
+from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.repository import first_line
 from tgi_server.model.loading import load_linears, load_the_rest
-from tgi_server.model.source import Source
 from tgi_server.model.structure import checkpoint_dtype
 from tgi_server.model.unused_tensors import PRETRAINING_HEADS, refuse_unused_tensors
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.planner.buckets import bucket_sizes
 from tgi_server.planner.specs import LinearSpec, ModelSpec
-from tgi_server.platforms.selection import Opener
+from tgi_server.platforms.selection import DeviceOpener
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 _USUAL_LENGTH, _USUAL_ROWS, _SHORTEST = 384, 8, 32
@@ -30,7 +30,7 @@ _TAKES_READY_MASKS = not transformers.__version__.startswith("4.")
 
 
 class Encoder:
-    def __init__(self, config: Config, open_device: Opener) -> None:
+    def __init__(self, config: Config, open_device: DeviceOpener) -> None:
         checkpoint = Checkpoint(config)
         self.tokenizer = checkpoint.tokenizer()
         self._model = model = _build(checkpoint.model_config, config)
@@ -43,7 +43,7 @@ class Encoder:
         self.rows = (
             sorted({1, most_rows}) if config.buckets.minimal_buckets else bucket_sizes(most_rows, 1, 2)
         )
-        source = Source(model, reader := checkpoint.weights(), getattr(torch, device.spec.dtype))
+        source = WeightSource(model, reader := checkpoint.weights(), getattr(torch, device.spec.dtype))
         refuse_unused_tensors(model, source, reader, config, PRETRAINING_HEADS)
         for linear in spec.linears:
             names = (linear.name,)
@@ -92,7 +92,7 @@ def _build(model_config: Any, config: Config) -> Any:
     try:
         with parameters_on_meta():
             model = transformers.AutoModelForQuestionAnswering.from_config(
-                safe_copy(model_config),
+                sanitized_config(model_config),
                 attn_implementation="eager",
                 trust_remote_code=config.model.trust_remote_code,
             )

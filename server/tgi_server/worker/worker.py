@@ -16,7 +16,7 @@ from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.training.passes import Rig
 from tgi_server.training.trainer import Trainer
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 from tgi_server.worker.block_copier import BlockCopier
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
@@ -39,7 +39,7 @@ class Worker:
         self.device = engine_config.device
         self.vision_encoder: VisionEncoder | None = None
         self.trainer: Trainer | None = None
-        self._is_last_stage = rank_info.stage == rank_info.mesh.pipeline - 1
+        self._is_last_stage = rank_info.pipeline_rank == rank_info.parallel.pipeline - 1
         self._precompile: dict[Bucket, list[Bucket]] = {}
         self._profiler: StepProfiler | None = None
 
@@ -49,13 +49,13 @@ class Worker:
         logger.info("Loading the weights.")
         partition, peak_before = RankPartition(structure, rank_info), device.peak_memory()
         model = load_weights(self.engine_config, partition)
-        if rank_info.mesh.size > 1:
+        if rank_info.parallel.size > 1:
             sizes = map(format_bytes, (plan.memory.weights, peak_before, device.peak_memory()))
             message = "Rank %d has loaded its %s of weights; its peak went from %s to %s."
             logging.getLogger("tgi_server.ranks").info(message, rank_info.index, *sizes)
         self.runner = ModelRunner(self.engine_config, model, partition)
         self.vision_encoder = self.runner.vision_encoder
-        if rank_info.mesh.prefill_replicas:
+        if rank_info.parallel.prefill_replicas:
             self._block_copier = BlockCopier(self.runner.state, plan, device)
         if device.compiles_each_shape:
             self._precompile = precompile_schedule(plan.buckets, rank_info)
@@ -95,7 +95,9 @@ class Worker:
             with self.device.rehearsing(), self.device.collectives.muted():
                 for each in own_share:
                     self.runner.warm_up(each)
-            if self.rank_info.mesh.tensor > 1:  # a barrier, after which the others' buckets are in the cache
+            if (
+                self.rank_info.parallel.tensor > 1
+            ):  # a barrier, after which the others' buckets are in the cache
                 self.device.collectives.sum(self.device.upload_ints([0], 1).float()).tolist()
         if bucket.kind != "sample" or self._is_last_stage:
             self.runner.warm_up(bucket)
@@ -118,13 +120,13 @@ class Worker:
         return self.device.compilations(), self.device.cpu_fallbacks()
 
     def _receive_stage_input(self, bucket: Bucket) -> None:
-        if self.rank_info.stage and (buffer := self.runner.state.stage_input) is not None:
+        if self.rank_info.pipeline_rank and (buffer := self.runner.state.stage_input) is not None:
             with torch.inference_mode():
-                source = self.rank_info.rank - self.rank_info.mesh.tensor
+                source = self.rank_info.rank - self.rank_info.parallel.tensor
                 self.device.collectives.receive(buffer[: bucket.tokens], source)
 
     def _send_stage_output(self, bucket: Bucket) -> None:
         if not self._is_last_stage:
             with torch.inference_mode():
-                destination = self.rank_info.rank + self.rank_info.mesh.tensor
+                destination = self.rank_info.rank + self.rank_info.parallel.tensor
                 self.device.collectives.send(self.runner.state.hidden[: bucket.tokens], destination)

@@ -140,7 +140,11 @@ class _Batch:
         done = len(self._journal.done)
         async with open_async_llm(self._pinned(config)) as llm:
             model = await llm.replicas.call(EngineCalls.model_identity)
-            settings = {name: value for name, value in config.shown().items() if name in _GENERATION_SETTINGS}
+            settings = {
+                name: value
+                for name, value in config.non_default_settings().items()
+                if name in _GENERATION_SETTINGS
+            }
             self._journal.continue_with(Origin(model, settings))
             with tqdm(initial=done, total=done + len(self.remaining), unit="prompt", disable=None) as bar:
                 await for_each(llm, self.remaining, answer)

@@ -11,12 +11,12 @@ from tgi_server.entrypoints.llm.prompts import read_prompt as read_ids
 from tgi_server.frontend.data_files.files import read_file
 from tgi_server.frontend.data_files.prompt import (
     INPUT_FIELDS,
-    fields_of,
     read_prompt,
+    read_template_kwargs,
+    record_fields,
     require_prompt,
-    template_variables,
 )
-from tgi_server.frontend.data_files.record import Record, decoded, field_name, is_empty
+from tgi_server.frontend.data_files.record import Record, decode_if_json, field_name, is_empty
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ConfigError, ValidationError
 
@@ -48,7 +48,7 @@ def read_input(path: Path) -> dict[int, Record]:
 
 
 def read_line(record: Record) -> BatchLine:
-    fields = fields_of(_flatten(record.checked_value()))
+    fields = record_fields(_flatten(record.checked_value()))
     found = read_prompt(fields)
     settings = _settings(fields)
     if found.tools:
@@ -57,7 +57,7 @@ def read_line(record: Record) -> BatchLine:
         # vLLM writes the text beside its ids.
         if beside := sorted((found.used or fields.keys() & INPUT_FIELDS) - {"prompt"}):
             raise ValidationError(f'it has both "{_IDS}" and "{beside[0]}": remove or rename one')
-        ids = decoded(fields[_IDS], _IDS)
+        ids = decode_if_json(fields[_IDS], _IDS)
         return BatchLine(
             read_ids(list(map(_int_if_whole, ids)) if isinstance(ids, list) else ids),
             settings,
@@ -103,7 +103,7 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
         for name in fields
         if name in SETTING_NAMES or name == "model"
     }
-    typed["chat_template_kwargs"] = template_variables(fields) or None
+    typed["chat_template_kwargs"] = read_template_kwargs(fields) or None
     return {name: value for name, value in typed.items() if value is not None}
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from tgi_server.protocol.errors import ConfigError, StartupError, is_full_disk
 from tgi_server.protocol.model_identity import ModelIdentity
-from tgi_server.utils.atomic_files import write_whole
+from tgi_server.utils.atomic_files import write_atomically
 
 FORMAT_VERSION = 1
 
@@ -84,7 +84,7 @@ class Journal:
             if self._file.readall() == content:  # a copy would need as much room again
                 os.fsync(self._file.fileno())
             else:
-                write_whole(self._path, content)
+                write_atomically(self._path, content)
 
     def _append(self, data: bytes) -> None:
         try:

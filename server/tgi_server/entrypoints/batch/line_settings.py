@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tgi_server.entrypoints.http.openai.conversation import template_variables
 from tgi_server.entrypoints.llm.params import SamplingParams
-from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.request_fields import NEUTRAL_VALUES, refuse_unused_fields
 from tgi_server.frontend.structured_output.formats import OpenAIFields, requested_grammar
 from tgi_server.frontend.validation import Prompt

@@ -25,8 +25,8 @@ from tgi_server.entrypoints.http.tracing import with_tracing
 from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, ChildArguments
 from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.protocol.errors import StartupError, UnavailableError
-from tgi_server.protocol.heartbeat import open_page
-from tgi_server.utils.heap import return_free_memory
+from tgi_server.protocol.heartbeat import open_heartbeat
+from tgi_server.utils.memory import return_free_memory
 
 # Longer than the idle time of common clients and load balancers, so that they are the ones to close.
 _KEEP_ALIVE_SECONDS = 620
@@ -62,7 +62,7 @@ def serve(child_arguments: ChildArguments) -> None:
 
 async def _serve(child_arguments: ChildArguments) -> None:
     terminated = asyncio.Event()
-    heartbeats = list(map(open_page, child_arguments.heartbeat_fds))
+    heartbeats = list(map(open_heartbeat, child_arguments.heartbeat_fds))
     scratch_dir = environment.variables().get(environment.SCRATCH_NAME)
     service = Service(llm := AsyncLLM(child_arguments.config, heartbeats, scratch_dir=scratch_dir))
 

@@ -19,11 +19,11 @@ from tgi_server.entrypoints.engines import for_each, open_async_llm
 from tgi_server.entrypoints.llm.event_loop import CLOSED, EventLoopThread
 from tgi_server.entrypoints.llm.params import SamplingParams, new_generation
 from tgi_server.entrypoints.llm.prompts import listed_chats, listed_prompts, read_chat, read_prompt
-from tgi_server.entrypoints.llm.question_answering import Questions, answers_questions
+from tgi_server.entrypoints.llm.question_answering import Questions, is_question_answering
 from tgi_server.entrypoints.llm.results import RequestOutput, complete
 from tgi_server.entrypoints.llm.settings import read_arguments
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
-from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.validation import Prompt
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.protocol.errors import (
@@ -186,7 +186,7 @@ class LLM:
 
 
 def _open(config: Config) -> contextlib.AbstractAsyncContextManager[AsyncLLM | Questions]:
-    return Questions.open(config) if answers_questions(config) else open_async_llm(config)
+    return Questions.open(config) if is_question_answering(config) else open_async_llm(config)
 
 
 def _listed_params(params: Params, count: int) -> list[SamplingParams]:

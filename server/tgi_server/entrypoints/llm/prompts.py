@@ -9,7 +9,7 @@ from typing import Any
 
 import PIL.Image
 
-from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.utils.pixels import to_upright_rgb

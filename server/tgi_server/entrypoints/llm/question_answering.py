@@ -31,16 +31,16 @@ _SUPPORTED_SETTINGS = (
 _QUESTIONS_PER_CALL = 256
 
 
-def answers_questions(config: Config) -> bool:
+def is_question_answering(config: Config) -> bool:
     environment.prepare_hub_client()
-    return Repository(config).answers_questions
+    return Repository(config).is_question_answering
 
 
 class Questions:
     """Holds the encoder, and runs it on the one thread that touches the device."""
 
     def __init__(self, config: Config, thread: ThreadPoolExecutor) -> None:
-        unused = {f"`{name}`": name not in _SUPPORTED_SETTINGS for name in config.shown()}
+        unused = {f"`{name}`": name not in _SUPPORTED_SETTINGS for name in config.non_default_settings()}
         refuse_settings(unused, "it is not for a question-answering encoder")
         open_device = prepare_device(config)
         from tgi_server.worker.question_answering import Encoder  # torch must follow the device's preparation

@@ -10,7 +10,7 @@ from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.config import Config, flag_name, settings_tagged
 from tgi_server.config.groups import Tag
 from tgi_server.config.logs import log_as_shard
-from tgi_server.config.socket_paths import DEFAULT_PREFIX
+from tgi_server.config.paths import DEFAULT_PREFIX
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)

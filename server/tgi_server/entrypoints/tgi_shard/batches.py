@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tgi_server.frontend.async_llm import Generation
-from tgi_server.frontend.id_text import format_ids
-from tgi_server.frontend.tokenizer import TextTokenizer
+from tgi_server.frontend.tokenizer import TextTokenizer, format_ids
 from tgi_server.protocol.errors import GenerationError
 from tgi_server.protocol.shard_wire import message_class
 

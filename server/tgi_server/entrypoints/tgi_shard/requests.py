@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tgi_server.frontend.async_llm import AsyncLLM, Generation, RequestContext
 from tgi_server.frontend.image_fetcher import MarkedPrompt
-from tgi_server.frontend.images import take_images
+from tgi_server.frontend.images import extract_images
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.shard_wire import Version
@@ -53,7 +53,7 @@ def _prompt(request: Any, image_token: str) -> MarkedPrompt:
         text = "".join(image_token if chunk.HasField("image") else chunk.text for chunk in chunks)
         sources = [chunk.image.data for chunk in chunks if chunk.HasField("image")]
     else:
-        text, sources = take_images(request.inputs, image_token)
+        text, sources = extract_images(request.inputs, image_token)
     if sources and not image_token:
         raise ValidationError("Images are not supported by this model: send only text")
     for number, source in enumerate(sources, 1):

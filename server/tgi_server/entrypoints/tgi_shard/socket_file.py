@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tgi_server.config.socket_paths import is_served
+from tgi_server.config.paths import is_served
 from tgi_server.protocol.errors import StartupError
 
 _MAX_PATH_BYTES = 107

@@ -15,7 +15,7 @@ from tgi_server.config.config import Config
 from tgi_server.config.logs import configure_logging, hide_in_logs
 from tgi_server.config.parallel import SINGLE_RANK, RankInfo
 from tgi_server.protocol.errors import StartupError, is_full_disk
-from tgi_server.protocol.heartbeat import open_page
+from tgi_server.protocol.heartbeat import open_heartbeat
 
 logger = logging.getLogger("tgi_launcher")
 
@@ -67,7 +67,7 @@ def run_child(main: Callable[[ChildArguments], None]) -> None:
     )
     hide_in_logs(
         *child_arguments.config.server.api_key,
-        *(open_page(fd).secret.decode() for fd in child_arguments.heartbeat_fds),
+        *(open_heartbeat(fd).secret.decode() for fd in child_arguments.heartbeat_fds),
     )
     logging.captureWarnings(True)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()

@@ -20,7 +20,7 @@ import psutil
 
 from tgi_server.config.logs import LEVELS
 from tgi_server.executor.supervision.child_main import ChildArguments
-from tgi_server.executor.supervision.janitor import Janitor
+from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.protocol.errors import StartupError
 
 # A process that is stuck in a device driver cannot be killed, and must not block the launcher.
@@ -28,14 +28,14 @@ _KILL_TIMEOUT_SECONDS = 5
 _LOG_DRAIN_SECONDS = 1
 
 
-class Child:
+class ChildProcess:
     """A child process that runs a Python module, together with any processes that it starts."""
 
     def __init__(
         self,
         module: str,
         child_arguments: ChildArguments,
-        reaper: Janitor,
+        reaper: Reaper,
         on_line: Callable[[str], None] | None = None,
     ) -> None:
         if on_line is None and child_arguments.config.observability.json_output:

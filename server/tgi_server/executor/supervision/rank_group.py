@@ -15,9 +15,9 @@ from tgi_server.executor.supervision.child_main import (
     ChildArguments,
     Rendezvous,
 )
-from tgi_server.executor.supervision.child_process import Child
-from tgi_server.executor.supervision.janitor import Janitor
-from tgi_server.protocol.heartbeat import open_page
+from tgi_server.executor.supervision.child_process import ChildProcess
+from tgi_server.executor.supervision.reaper import Reaper
+from tgi_server.protocol.heartbeat import open_heartbeat
 
 
 class RankGroup(Protocol):
@@ -44,14 +44,14 @@ class LocalRankGroup:
     """A replica's ranks as child processes on this host."""
 
     def __init__(
-        self, module: str, folder: str, reaper: Janitor, replica: int, heartbeat_fd: int, config: Config
+        self, module: str, folder: str, reaper: Reaper, replica: int, heartbeat_fd: int, config: Config
     ) -> None:
         config = launch_adapters.with_copies(folder, config)
         self._path = Path(folder, f"ranks{replica}")
-        open_page(heartbeat_fd).address = f"unix:{folder}/engine{replica or ''}".encode()
+        open_heartbeat(heartbeat_fd).address = f"unix:{folder}/engine{replica or ''}".encode()
         rendezvous = Rendezvous(path=str(self._path))
         self._children = [
-            Child(
+            ChildProcess(
                 module,
                 ChildArguments(
                     config=config, rank_info=rank_info, rendezvous=rendezvous, heartbeat_fds=(heartbeat_fd,)

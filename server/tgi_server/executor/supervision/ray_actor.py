@@ -9,10 +9,10 @@ import msgspec
 
 from tgi_server.config import environment, launch_adapters
 from tgi_server.executor.supervision.child_main import DUMP_SIGNAL, ChildArguments
-from tgi_server.executor.supervision.child_process import Child, private_folder
-from tgi_server.executor.supervision.janitor import Janitor
+from tgi_server.executor.supervision.child_process import ChildProcess, private_folder
+from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.protocol.adapters import AdapterFiles
-from tgi_server.protocol.heartbeat import create_page, open_page
+from tgi_server.protocol.heartbeat import create_heartbeat, open_heartbeat
 
 _MAX_UNREAD_LINES = 10_000
 
@@ -35,9 +35,9 @@ class RankActor:
 
     def __init__(self) -> None:
         self._folder = private_folder()
-        self._reaper = Janitor(self._folder.name, "")
-        self._heartbeat_fd = create_page()
-        self._heartbeat = open_page(self._heartbeat_fd)
+        self._reaper = Reaper(self._folder.name, "")
+        self._heartbeat_fd = create_heartbeat()
+        self._heartbeat = open_heartbeat(self._heartbeat_fd)
         self._lines: deque[str] = deque(maxlen=_MAX_UNREAD_LINES)
 
     def node_address(self) -> NodeAddress:
@@ -67,7 +67,7 @@ class RankActor:
         arguments = msgspec.json.decode(child_arguments, type=ChildArguments)
         config = launch_adapters.with_copies(self._folder.name, arguments.config)
         arguments = msgspec.structs.replace(arguments, config=config, heartbeat_fds=(self._heartbeat_fd,))
-        self._child = Child(module, arguments, self._reaper, self._lines.append)
+        self._child = ChildProcess(module, arguments, self._reaper, self._lines.append)
 
     def status(self, wants_dump: bool) -> RankStatus:
         if wants_dump:

@@ -20,7 +20,7 @@ from tgi_server.executor.supervision.child_process import relay_log_line
 from tgi_server.executor.supervision.rank_group import primary_exit_code
 from tgi_server.executor.supervision.ray_actor import NodeAddress, RankActor, RankStatus
 from tgi_server.protocol.errors import StartupError, missing_extra
-from tgi_server.protocol.heartbeat import Heartbeat, Phase, open_page
+from tgi_server.protocol.heartbeat import Heartbeat, Phase, open_heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class RayRankGroup:
         self._module = module
         self._folder = folder
         self._replica = replica
-        self._heartbeat = open_page(heartbeat_fd)
+        self._heartbeat = open_heartbeat(heartbeat_fd)
         self._config = config
         self._exit_code: int | None = None
         self._cpu_seconds = 0.0

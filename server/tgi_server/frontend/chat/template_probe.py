@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from tgi_server.frontend.chat.template import ChatTemplate, Message
-from tgi_server.frontend.tool_calls.call_format import PLAIN_FORMAT, CallFormat
-from tgi_server.frontend.tool_calls.marks import Marks
+from tgi_server.frontend.tool_calls.call_syntax import FALLBACK_FORMAT, ToolCallFormat
+from tgi_server.frontend.tool_calls.special_tokens import SpecialTokens
 from tgi_server.protocol.errors import TemplateError
 
 THINK_END = "</think>"
@@ -81,12 +81,12 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
     drops_system_once_answered: bool  # the system message is rendered only beside a final user message
     drops_reasoning: bool  # the generation prompt opens a reasoning block, which is cut from every answer
     call_style: CallMessageStyle | None  # None if the template does not render tool calls
-    call_format: CallFormat
+    call_format: ToolCallFormat
     user_control_tokens: set[str]  # these must stay text in a user's message
     tool_control_tokens: set[str]  # these must stay text in a tool's result; they include the user's
 
 
-def probe_template(template: ChatTemplate, special_tokens: Marks) -> TemplateTraits:
+def probe_template(template: ChatTemplate, special_tokens: SpecialTokens) -> TemplateTraits:
     probe = _Probe(template, special_tokens)
     call_style = probe.call_style()
     supports_tools = _NAMES[0] in probe.prompt
@@ -103,7 +103,7 @@ def probe_template(template: ChatTemplate, special_tokens: Marks) -> TemplateTra
         drops_system_once_answered=supports_system and _TEXT not in answered,
         drops_reasoning=probe.prompt.rstrip().endswith(_THINK) and _TEXT not in reasoned,
         call_style=call_style,
-        call_format=(probe.call_format(call_style) if call_style else None) or PLAIN_FORMAT,
+        call_format=(probe.call_format(call_style) if call_style else None) or FALLBACK_FORMAT,
         user_control_tokens=user_control_tokens,
         tool_control_tokens=tool_control_tokens,
     )
@@ -114,7 +114,7 @@ def arguments_text(arguments: object) -> str:
 
 
 class _Probe:
-    def __init__(self, template: ChatTemplate, special_tokens: Marks) -> None:
+    def __init__(self, template: ChatTemplate, special_tokens: SpecialTokens) -> None:
         self._template = template
         self._special_tokens = special_tokens
         self.prompt = self.render([_QUESTION], add_generation_prompt=True)
@@ -134,7 +134,7 @@ class _Probe:
         rendered = [style for style in styles if _NAMES[0] in self._render_calls(1, style)]
         return min(rendered, key=self._problems, default=None)
 
-    def call_format(self, style: CallMessageStyle) -> CallFormat | None:
+    def call_format(self, style: CallMessageStyle) -> ToolCallFormat | None:
         """Returns the template's tool call format, or None unless a call is a name followed by JSON."""
         # Text that also surrounds a plain answer, such as an empty reasoning block, is not part of a call.
         before, _, after = self._completion({"role": "assistant", "content": _TEXT}).partition(_TEXT)
@@ -147,7 +147,7 @@ class _Probe:
         if (parts := _ONE_CALL.fullmatch(one)) is None:
             return None
         separator = _SEPARATOR.search(two)
-        found = CallFormat(parts[1], parts[2], separator[1] if separator else None, parts[3])
+        found = ToolCallFormat(parts[1], parts[2], separator[1] if separator else None, parts[3])
         return None if _NAMES[0] in found.middle + found.closing else found
 
     def control_tokens(self, style: CallMessageStyle | None) -> tuple[set[str], set[str]]:

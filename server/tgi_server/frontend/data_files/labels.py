@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tgi_server.frontend.chat.escaping import unescape
-from tgi_server.frontend.chat.prompt import Chat, ChatWriter
+from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.chat.template import SYSTEM_ROLES, Message, message_text
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.protocol.errors import TemplateError, ValidationError
@@ -50,7 +50,7 @@ class _Rendering(NamedTuple):
 
 
 def label_chat(
-    tokenizer: TextTokenizer, renderer: ChatWriter, chat: Chat, answers: Sequence[int]
+    tokenizer: TextTokenizer, renderer: ChatRenderer, chat: Chat, answers: Sequence[int]
 ) -> tuple[list[int], list[Range]]:
     """Returns the ids of the chat up to its last answer, and the ranges of ids that the answers take.
 
@@ -74,7 +74,7 @@ def label_chat(
 class _AnswerFinder:
     """Finds the characters that each answer takes in the rendering of the whole chat."""
 
-    def __init__(self, renderer: ChatWriter, chat: Chat) -> None:
+    def __init__(self, renderer: ChatRenderer, chat: Chat) -> None:
         self._renderer = renderer
         self._end_tokens = tuple(
             filter(None, map(renderer.special_tokens.text_by_id.get, renderer.special_tokens.eos_ids))

@@ -7,7 +7,7 @@ from typing import Any
 from tgi_server.frontend.chat.template import SYSTEM_ROLES
 from tgi_server.frontend.data_files.record import (
     as_text,
-    decoded,
+    decode_if_json,
     is_empty,
     read_fields,
     read_objects,
@@ -65,7 +65,7 @@ def require_known_roles(messages: list[Message]) -> None:
 
 def _read_turns(raw: Any, name: str) -> Iterator[dict[str, Any]]:
     """Yields each turn. A pair of texts, or an object with a key for each role, gives several turns."""
-    entries = decoded(raw, name)
+    entries = decode_if_json(raw, name)
     for entry in entries if isinstance(entries, list) else [entries]:
         if isinstance(entry, list) and len(entry) == 2:
             yield {"role": "user", "content": entry[0]}

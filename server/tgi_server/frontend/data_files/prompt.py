@@ -8,7 +8,7 @@ from tgi_server.frontend.data_files.messages import Message, non_text_part_types
 from tgi_server.frontend.data_files.record import (
     as_bool,
     as_text,
-    decoded,
+    decode_if_json,
     is_empty,
     list_alternatives,
     read_fields,
@@ -55,7 +55,7 @@ class RecordPrompt(NamedTuple):
         return not (has_text or non_text_part_types(self.messages))
 
 
-def fields_of(value: Any) -> dict[str, Any]:
+def record_fields(value: Any) -> dict[str, Any]:
     """Returns a record's fields. A bare string is its "text", and a bare list is its "messages"."""
     if isinstance(value, dict):
         return read_fields(value)
@@ -73,7 +73,9 @@ def read_prompt(fields: Mapping[str, Any]) -> RecordPrompt:
 
 def _read_prompt(fields: dict[str, Any]) -> RecordPrompt:
     tool_fields = [name for name in _TOOL_FIELDS if name in fields]
-    tools = [tool for name in tool_fields for tool in read_tools(decoded(fields[name], name) or [], name)]
+    tools = [
+        tool for name in tool_fields for tool in read_tools(decode_if_json(fields[name], name) or [], name)
+    ]
     sources = _source_fields(fields)
     if not sources:
         return RecordPrompt([], tools, "", "", frozenset())
@@ -163,9 +165,9 @@ def require_prompt(fields: Mapping[str, Any], prompt: RecordPrompt) -> None:
         raise ValidationError(f"its prompt is empty or missing: give {list_alternatives(PROMPT_FIELDS)}")
 
 
-def template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
+def read_template_kwargs(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the record's "chat_template_kwargs", including its "enable_thinking"."""
-    variables = decoded(fields.get("chat_template_kwargs") or None, "chat_template_kwargs") or {}
+    variables = decode_if_json(fields.get("chat_template_kwargs") or None, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise ValidationError('"chat_template_kwargs" must be an object')
     if not is_empty(thinking := fields.get("enable_thinking")):

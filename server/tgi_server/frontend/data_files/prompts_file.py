@@ -7,7 +7,7 @@ from pathlib import Path
 from tgi_server.frontend.chat.template import SYSTEM_ROLES, message_text
 from tgi_server.frontend.data_files.files import read_file
 from tgi_server.frontend.data_files.messages import Message, non_text_part_types, require_known_roles
-from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS, RecordPrompt, fields_of, read_prompt
+from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS, RecordPrompt, read_prompt, record_fields
 from tgi_server.frontend.data_files.record import field_name, list_alternatives
 from tgi_server.protocol.errors import ConfigError, ValidationError
 
@@ -19,10 +19,10 @@ Prompt = str | list[Message]
 _MAX_REPORTED_RECORDS = 5
 
 
-def read_prompts(path: Path, *, to_answer: bool = False) -> list[Prompt]:
+def read_prompts(path: Path, *, without_answers: bool = False) -> list[Prompt]:
     """Returns the file's prompts. Records with an empty prompt are skipped with a warning.
 
-    With `to_answer`, a conversation ends with the user's first turn, and so holds no reference answer.
+    With `without_answers`, a conversation ends with the user's first turn, and so holds no reference answer.
     """
     prompts, empty = [], []
     for record in read_file(path, "--prompts"):
@@ -30,7 +30,7 @@ def read_prompts(path: Path, *, to_answer: bool = False) -> list[Prompt]:
             prompt = _read_record(record.checked_value())
         except ValidationError as error:
             raise ConfigError(f"--prompts {path} cannot be used: {record.place}: {error}.") from None
-        messages = _without_answers(prompt) if to_answer else prompt.messages
+        messages = _without_answers(prompt) if without_answers else prompt.messages
         if prompt.is_empty or not messages:
             empty.append(record.place)
         else:
@@ -47,7 +47,7 @@ def read_prompts(path: Path, *, to_answer: bool = False) -> list[Prompt]:
 def _read_record(value: object) -> RecordPrompt:
     if isinstance(value, dict) and not any(field_name(name) in PROMPT_FIELDS for name in value):
         raise ValidationError(f"it needs {list_alternatives(PROMPT_FIELDS)}")
-    prompt = read_prompt(fields_of(value))
+    prompt = read_prompt(record_fields(value))
     require_known_roles(prompt.messages)
     if prompt.tools:
         raise ValidationError('"tools" is not supported here: remove it, or write it into a system prompt')

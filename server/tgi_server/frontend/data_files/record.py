@@ -78,7 +78,7 @@ def as_bool(value: Any) -> bool | None:
     return _BOOLEANS.get(str(value).strip().lower())
 
 
-def decoded(value: Any, name: str) -> Any:
+def decode_if_json(value: Any, name: str) -> Any:
     """Parses a string as JSON, which is how tables and Arrow exports store lists and objects."""
     if not isinstance(value, str):
         return value
@@ -90,8 +90,8 @@ def decoded(value: Any, name: str) -> Any:
 
 def read_objects(value: Any, name: str) -> list[dict[str, Any]]:
     """Reads a list of objects, or a single one. The list and each object may be JSON text."""
-    value = decoded(value, name)
-    entries = [decoded(item, name) for item in (value if isinstance(value, list) else [value])]
+    value = decode_if_json(value, name)
+    entries = [decode_if_json(item, name) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in entries):
         raise ValidationError(f'"{name}" must be a list of objects')
     return entries

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tgi_server.frontend.data_files.record import decoded, is_empty, read_objects, without_nulls
+from tgi_server.frontend.data_files.record import decode_if_json, is_empty, read_objects, without_nulls
 from tgi_server.protocol.errors import ValidationError
 
 # In a JSON schema, null is a valid value of these keywords. Anywhere else, it is an export's padding.
@@ -17,7 +17,7 @@ def read_tools(raw: Any, name: str) -> list[dict[str, Any]]:
 def _read_tool(raw: dict[str, Any]) -> dict[str, Any]:
     kind, function = raw.get("type") or "function", _read_function(raw, "tools")
     if isinstance(function.get("parameters"), str):
-        function = function | {"parameters": decoded(function["parameters"] or "null", "parameters")}
+        function = function | {"parameters": decode_if_json(function["parameters"] or "null", "parameters")}
     # Templates print a tool as JSON, so one that has OpenAI's form keeps the order of its keys.
     outer = raw if raw.get("function") else {}
     return outer | {"type": kind, "function": function}
@@ -47,7 +47,7 @@ def _read_function(raw: dict[str, Any], name: str) -> dict[str, Any]:
     """Returns the function, which OpenAI's chat API nests under "function" and most other formats do not."""
     if not raw.get("function"):
         return {key: value for key, value in raw.items() if key not in ("type", "function")}
-    if not isinstance(function := decoded(raw["function"], name), dict):
+    if not isinstance(function := decode_if_json(raw["function"], name), dict):
         raise ValidationError(f'a "function" in "{name}" must be an object')
     return function
 

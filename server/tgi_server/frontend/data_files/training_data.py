@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tgi_server.frontend.chat.prompt import Chat
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.data_files.files import read_records
 from tgi_server.frontend.data_files.labels import Range, label_chat
 from tgi_server.frontend.data_files.messages import Message
-from tgi_server.frontend.data_files.prompt import fields_of
+from tgi_server.frontend.data_files.prompt import record_fields
 from tgi_server.frontend.data_files.training_record import (
     KNOWN_FIELDS,
     ChatExample,
@@ -18,7 +18,7 @@ from tgi_server.frontend.data_files.training_record import (
     with_all_reasoning_fields,
     without_reasoning,
 )
-from tgi_server.frontend.tool_calls.offer import offer_tools
+from tgi_server.frontend.tool_calls.tool_set import validate_tools
 from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import RequestError, ValidationError
 from tgi_server.protocol.training import Example
@@ -33,7 +33,7 @@ class ExampleReader:
 
     def __init__(self, validator: Validator, eos_ids: Sequence[int], max_tokens: int, truncate: bool) -> None:
         self._tokenizer = validator.tokenizer
-        self._renderer = validator.chat_writer
+        self._renderer = validator.chat_renderer
         self._vocab_size = validator.limits.vocab_size
         self._eos_ids = list(eos_ids)
         self._max_tokens = max_tokens
@@ -45,7 +45,7 @@ class ExampleReader:
         try:
             for record in read_records(content):
                 try:
-                    fields = fields_of(record.checked_value())
+                    fields = record_fields(record.checked_value())
                     names.update(fields)
                     examples.append(self._read_example(fields))
                 except RequestError as error:
@@ -95,7 +95,7 @@ class ExampleReader:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _tokenize_chat(self, example: ChatExample) -> tuple[list[int], list[Range]]:
-        tool_set = offer_tools(example.tools) if example.tools else None
+        tool_set = validate_tools(example.tools) if example.tools else None
 
         def labelled(messages: Iterable[Message]) -> tuple[list[int], list[Range]]:
             chat = Chat(list(messages), tool_set, example.variables)

@@ -16,8 +16,8 @@ from tgi_server.frontend.data_files.prompt import (
     QUESTION_FIELDS,
     RecordPrompt,
     read_prompt,
+    read_template_kwargs,
     require_prompt,
-    template_variables,
 )
 from tgi_server.frontend.data_files.record import (
     as_bool,
@@ -198,7 +198,7 @@ def _from_chat(fields: Mapping[str, Any], prompt: RecordPrompt, answer_field: st
     if not answers:
         raise ValidationError("it has no answer by the assistant to learn from")
     return ChatExample(
-        list(map(_for_template, messages)), answers, prompt.tools, template_variables(fields), prompt
+        list(map(_for_template, messages)), answers, prompt.tools, read_template_kwargs(fields), prompt
     )
 
 

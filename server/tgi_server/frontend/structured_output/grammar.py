@@ -70,7 +70,7 @@ def lark_json(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(_prepare_schema(json.dumps(schema), '`tools`', closed=False))}"
 
 
-def can_guide(tokenizer_json: str) -> bool:
+def supports_grammars(tokenizer_json: str) -> bool:
     """Returns whether llguidance can determine each token's bytes, which depends only on the decoder.
 
     The check uses a vocabulary of one token, as indexing the real one would take a second.

@@ -2,26 +2,49 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
+
+from msgspec import Struct
 
 from tgi_server.frontend.options import Grammar
 from tgi_server.frontend.structured_output.grammar import compile_grammar, lark_json
-from tgi_server.frontend.tool_calls.call_format import CallFormat
-from tgi_server.frontend.tool_calls.marks import Marks, Phrase
-from tgi_server.frontend.tool_calls.offer import ToolError, ToolOffer
+from tgi_server.frontend.tool_calls.special_tokens import Phrase, SpecialTokens
+from tgi_server.frontend.tool_calls.tool_set import ToolError, ToolSet
 from tgi_server.protocol.errors import ValidationError
+
+
+class ToolCallFormat(Struct, frozen=True):
+    """A model's tool call format: `opening NAME middle ARGS (separator NAME middle ARGS)* closing`."""
+
+    opening: str
+    middle: str
+    separator: str | None  # None if a message holds only one call
+    closing: str
+
+    def write(self, calls: Sequence[tuple[str, str]]) -> str:
+        """Returns the text of the calls, each given as its name and its JSON arguments."""
+        separator = self.separator or f"{self.closing}\n{self.opening}"
+        written = (name + self.middle + arguments for name, arguments in calls)
+        return self.opening + separator.join(written) + self.closing
+
+
+# This is the fallback for a model whose chat template has no usable format.
+FALLBACK_FORMAT = ToolCallFormat(
+    '<tool_call>[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>"
+)
+
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
-class CallSyntax:
+class ToolCallSyntax:
     """The syntax of one request's tool calls.
 
     The output is plain text until one of `triggers`, and consists of tool calls from there to its end.
     """
 
-    def __init__(self, tool_set: ToolOffer, call_format: CallFormat, special_tokens: Marks) -> None:
+    def __init__(self, tool_set: ToolSet, call_format: ToolCallFormat, special_tokens: SpecialTokens) -> None:
         self.special_tokens = special_tokens
         self.required = tool_set.required
         self._schemas = tool_set.schemas

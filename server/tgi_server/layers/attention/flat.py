@@ -82,7 +82,7 @@ class FlatAttention:
         codec: CacheCodec | None = None,
     ) -> None:
         self._block_size = limits.block_size
-        self._spare_block = limits.pool_blocks
+        self._spare_block = limits.num_kv_blocks
         self._dtype = dtype
         self._masked_attention = masked_attention
         self._codec = codec or CacheCodec()

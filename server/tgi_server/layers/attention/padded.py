@@ -19,7 +19,9 @@ class PaddedRows:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._blank_slot = limits.pool_blocks * limits.block_size  # padding reads it, and writes to the next
+        self._blank_slot = (
+            limits.num_kv_blocks * limits.block_size
+        )  # padding reads it, and writes to the next
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         size = (self._blank_slot + self._limits.block_size, group.kv_heads, group.head_dim)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tgi_server.protocol.errors import StartupError
-from tgi_server.utils.atomic_files import sync, write_whole
+from tgi_server.utils.atomic_files import sync, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST, PLAN, MODEL, COMPILED, ADAPTERS = "manifest.json", "plan.json", "model", "compiled", "adapters"
@@ -50,7 +50,7 @@ def model_folder(folder: Path) -> Path:
     return folder / MODEL if is_artifact(folder) else folder
 
 
-def seal(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Finishes an export: flushes every file to disk, and then writes the manifest with their checksums."""
     entries = sorted(set(folder.rglob("*")) - {folder / UNFINISHED})
     for path in (*entries, folder):
@@ -60,7 +60,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
         names = (path.relative_to(folder).as_posix() for path in paths)
         files = dict(zip(names, pool.map(file_record, paths), strict=True))
     fields = msgspec.to_builtins(replace(manifest, files=files))
-    write_whole(
+    write_atomically(
         folder / MANIFEST, msgspec.json.format(msgspec.json.encode(fields | {"crc32": _crc32(fields)}))
     )
 

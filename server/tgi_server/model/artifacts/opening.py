@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config, group_settings, settings_tagged
 from tgi_server.config.groups import BucketConfig, Tag
 from tgi_server.config.parallel import ParallelLayout
+from tgi_server.config.paths import compile_cache
 from tgi_server.model.artifacts.manifest import COMPILED, MODEL, Manifest, is_artifact, read_manifest, verify
 from tgi_server.platforms.selection import likely_device
 from tgi_server.protocol.errors import StartupError
-from tgi_server.utils.atomic_files import write_whole
+from tgi_server.utils.atomic_files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def with_artifact(config: Config) -> Config:
     if not is_artifact(folder := Path(config.model.model_id).expanduser().absolute()):
         return config
     verify(folder, manifest := read_manifest(folder))
-    explicit, layout = config.shown(), ParallelLayout.of(config)
+    explicit, layout = config.non_default_settings(), ParallelLayout.of(config)
     stored = {
         name: _with_absolute_paths(folder, name, manifest.settings[name])
         for name in SETTINGS
@@ -75,7 +75,7 @@ def _migrated_tokenizer(model: Path, target: Path) -> str | None:
     target.mkdir(exist_ok=True)
     for path in model.iterdir():
         if path.is_file() and path.suffix != ".safetensors":
-            write_whole(target / path.name, path.read_bytes().removeprefix(BOM_UTF8))
+            write_atomically(target / path.name, path.read_bytes().removeprefix(BOM_UTF8))
     return str(target)
 
 

@@ -10,10 +10,10 @@ from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_transposed
 from tgi_server.model.building import DTYPE_KEYS, weightless_model
 from tgi_server.model.checkpoint import Checkpoint
-from tgi_server.model.lora.base_weights import read_merged
-from tgi_server.model.saving import save_description, save_weights
-from tgi_server.model.source import Source
+from tgi_server.model.lora.base_weights import read_adapter_to_merge
+from tgi_server.model.saving import save_config_and_tokenizer, save_weights
 from tgi_server.model.structure import inspect_model
+from tgi_server.model.weight_source import WeightSource
 
 
 def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
@@ -22,7 +22,7 @@ def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str
         save_weights(folder, _converted_tensors(checkpoint, config, getattr(torch, dtype)))
     config_json = checkpoint.config_json()
     config_json.pop("quantization_config", None)
-    save_description(folder, checkpoint, config_json | dict.fromkeys(DTYPE_KEYS, dtype))
+    save_config_and_tokenizer(folder, checkpoint, config_json | dict.fromkeys(DTYPE_KEYS, dtype))
 
 
 def _converted_tensors(
@@ -32,8 +32,8 @@ def _converted_tensors(
     structure, reader = inspect_model(checkpoint, config), checkpoint.weights()
     assert reader is not None
     model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, structure.spec.runner)
-    merge = read_merged(config, checkpoint, structure)
-    source = Source(model, reader, dtype, merge=merge)
+    merge = read_adapter_to_merge(config, checkpoint, structure)
+    source = WeightSource(model, reader, dtype, merge=merge)
     written: set[str] = set()
     for name, _ in model.named_parameters(remove_duplicate=False):
         owner, _, kind = name.rpartition(".")

@@ -72,7 +72,7 @@ class Repository:
             raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
 
     @property
-    def answers_questions(self) -> bool:
+    def is_question_answering(self) -> bool:
         """Whether the model is an encoder for extractive question answering."""
         return "ForQuestionAnswering" in str(read_json(self.folder / "config.json").get("architectures"))
 

@@ -21,7 +21,7 @@ from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import model_folder
 from tgi_server.model.files.hub_cache import find_hub_cache, weight_bytes
 from tgi_server.protocol.errors import StartupError, is_full_disk
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_transposed
 from tgi_server.model.building import weightless_model
 from tgi_server.model.checkpoint import Checkpoint
-from tgi_server.model.lora.peft_format import MERGE_ADVICE, Lora, name_variants, read_lora
-from tgi_server.model.lora.sources import given_at_start
-from tgi_server.model.source import Source
+from tgi_server.model.lora.peft_format import MERGE_ADVICE, LoRAAdapter, name_variants, read_lora
+from tgi_server.model.lora.sources import adapter_startup_errors
 from tgi_server.model.structure import ModelStructure
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.adapters import CONFIG_NAME, AdapterFiles
 from tgi_server.protocol.errors import StartupError, ValidationError
 
@@ -22,13 +22,13 @@ _PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 _CHUNK_ROWS = 4096
 
 
-def read_checked(
+def read_checked_adapter(
     config: Config, checkpoint: Checkpoint, structure: ModelStructure, files: AdapterFiles
-) -> Lora:
+) -> LoRAAdapter:
     """Reads an adapter, and raises ValidationError if it does not suit this base model."""
     lora = read_lora(files, structure.spec.linears_by_name)
     is_tied = getattr(checkpoint.model_config, "tie_word_embeddings", False)
-    if lora.config.get("ensure_weight_tying") and is_tied and structure.head_name in lora.layers:
+    if lora.config.get("ensure_weight_tying") and is_tied and structure.lm_head_name in lora.layers:
         raise ValidationError(
             f"`ensure_weight_tying` in its {CONFIG_NAME} extends it from the head to the embedding, which is "
             f"not supported; {MERGE_ADVICE}"
@@ -43,19 +43,21 @@ def read_checked(
     return lora
 
 
-def read_merged(config: Config, checkpoint: Checkpoint, structure: ModelStructure) -> Lora | None:
+def read_adapter_to_merge(
+    config: Config, checkpoint: Checkpoint, structure: ModelStructure
+) -> LoRAAdapter | None:
     """Returns the adapter to merge into the weights, if --model-id names an adapter."""
     if checkpoint.merged_adapter is None:
         return None
-    with given_at_start(config.model.model_id):
-        return read_checked(config, checkpoint, structure, checkpoint.merged_adapter)
+    with adapter_startup_errors(config.model.model_id):
+        return read_checked_adapter(config, checkpoint, structure, checkpoint.merged_adapter)
 
 
 def _check_base_weights(
-    lora: Lora, config: Config, checkpoint: Checkpoint, structure: ModelStructure
+    lora: LoRAAdapter, config: Config, checkpoint: Checkpoint, structure: ModelStructure
 ) -> None:
     model = weightless_model(checkpoint.model_config, config.model.trust_remote_code, structure.spec.runner)
-    source = Source(model, checkpoint.weights(), torch.float32)
+    source = WeightSource(model, checkpoint.weights(), torch.float32)
     for key, stored in lora.base_weights.items():
         variants = name_variants(key.replace(".base_layer.", "."))
         name = next((each for each in variants if each in structure.parameters), None)

@@ -42,30 +42,30 @@ _ACCEPTED_VALUES = {
 _DEFAULT_TARGETS = ("q_proj", "v_proj", "c_attn", "query_key_value", "Wqkv", "qkv_proj")
 
 
-class Factors(NamedTuple):
+class LoRAWeights(NamedTuple):
     """One linear layer's LoRA weights, which add `scale` * B @ A to its weight."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
     scale: float
 
 
-class Lora(NamedTuple):
+class LoRAAdapter(NamedTuple):
     """A LoRA adapter: its PEFT config, and its weights by the name of the linear layer."""
 
     config: dict[str, Any]
-    layers: dict[str, Factors]
-    base_weights: Mapping[str, Tensor] = {}  # copies of base weights, which `read_checked` verifies
+    layers: dict[str, LoRAWeights]
+    base_weights: Mapping[str, Tensor] = {}  # copies of base weights, which `read_checked_adapter` verifies
 
     @property
     def rank(self) -> int:
-        return max(len(factors.down) for factors in self.layers.values())
+        return max(len(lora_weights.lora_a) for lora_weights in self.layers.values())
 
     def to_files(self) -> AdapterFiles:
         tensors = {
             f"{_PREFIX}{name}.lora_{letter}.weight": tensor.detach().cpu().clone().contiguous()
-            for name, factors in self.layers.items()
-            for letter, tensor in (("A", factors.down), ("B", factors.up))
+            for name, lora_weights in self.layers.items()
+            for letter, tensor in (("A", lora_weights.lora_a), ("B", lora_weights.lora_b))
         }
         config = json.dumps(self.config, indent=2).encode()
         return AdapterFiles(config, safetensors.torch.save(tensors, {"format": "pt"}))
@@ -97,7 +97,7 @@ def _is_set(name: str, value: Any) -> bool:
     return not (value is None or value is False or value in ("", []))
 
 
-def read_lora(files: AdapterFiles, linears: Mapping[str, LinearSpec]) -> Lora:
+def read_lora(files: AdapterFiles, linears: Mapping[str, LinearSpec]) -> LoRAAdapter:
     """Parses and validates an adapter. `linears` must be those of the whole model, not of one rank."""
     config = _read_config(files.config)
     pairs: dict[str, dict[str, Tensor]] = {}
@@ -122,7 +122,7 @@ def read_lora(files: AdapterFiles, linears: Mapping[str, LinearSpec]) -> Lora:
     layers = {
         name: _layer_weights(config, linears[name], stored_names[name], pair) for name, pair in pairs.items()
     }
-    return Lora(config, layers, base_weights)
+    return LoRAAdapter(config, layers, base_weights)
 
 
 def _check_targets(
@@ -147,7 +147,7 @@ def _check_targets(
         # With the other initializations, a layer without stored weights is left unchanged.
         if not option and name not in stored_names and config.get("init_lora_weights") is False:
             raise ValidationError(
-                f"it has no factors for {name}, which PEFT would make random as `init_lora_weights` is "
+                f"it has no weights for {name}, which PEFT would make random as `init_lora_weights` is "
                 "false; correct `target_modules`"
             )
 
@@ -171,7 +171,7 @@ def _read_tensors(content: bytes) -> dict[str, Tensor]:
 
 def _layer_weights(
     config: dict[str, Any], linear: LinearSpec, stored_name: str, pair: dict[str, Tensor]
-) -> Factors:
+) -> LoRAWeights:
     lora_a, lora_b, name = pair.get("lora_A"), pair.get("lora_B"), linear.name
     rank = _layer_option(config, "r", "rank_pattern", stored_name)
     expected = (rank, linear.inputs), (linear.outputs, rank)
@@ -185,7 +185,7 @@ def _layer_weights(
         raise ValidationError(f"its weights for {name} hold NaN or infinity")
     alpha = _layer_option(config, "lora_alpha", "alpha_pattern", stored_name)
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    return Factors(lora_a.float(), lora_b.float(), scale)
+    return LoRAWeights(lora_a.float(), lora_b.float(), scale)
 
 
 def _layer_option(config: dict[str, Any], key: str, patterns_key: str, name: str) -> float:

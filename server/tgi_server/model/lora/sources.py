@@ -17,13 +17,13 @@ def fetch_adapters(config: Config) -> dict[str, AdapterFiles]:
     """Returns the files of each adapter of --lora-adapters, downloading them if need be."""
     adapters = {}
     for name, path, revision in map(AdapterSource.parse, config.lora.lora_adapters):
-        with given_at_start(name):
+        with adapter_startup_errors(name):
             adapters[name] = AdapterFiles.read(adapter_folder(config, path, revision))
     return adapters
 
 
 @contextlib.contextmanager
-def given_at_start(name: str) -> Iterator[None]:
+def adapter_startup_errors(name: str) -> Iterator[None]:
     """Turns the refusal of an adapter into a start-up error that names it."""
     try:
         yield
@@ -35,7 +35,7 @@ def plan_adapters(config: Config, model: ModelSpec, adapters: dict[str, AdapterF
     """Sizes the LoRA slots. Without --adapter-dir no adapter can be added, so they fit just these."""
     names, rank = set[str](), 0
     for name, files in adapters.items():
-        with given_at_start(name):
+        with adapter_startup_errors(name):
             lora = read_lora(files, model.linears_by_name)
         names, rank = names | {*lora.layers}, max(rank, lora.rank)
         if lora.rank > (config.lora.max_lora_rank or lora.rank):

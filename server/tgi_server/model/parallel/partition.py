@@ -11,8 +11,8 @@ from torch import nn
 from tgi_server.config.parallel import RankInfo
 from tgi_server.layers.linear import frozen
 from tgi_server.layers.tensor_parallel import SharedHead, SharedTable, Summed
-from tgi_server.model.parallel.tensor_plan import Sharding, local_heads, plan_shard
-from tgi_server.model.partition import Cut, ModelPartition
+from tgi_server.model.parallel.tensor_plan import TensorParallelPlan, local_heads, plan_tensor_parallel
+from tgi_server.model.partition import ModelPartition, TensorSlice
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
@@ -22,37 +22,42 @@ from tgi_server.protocol.errors import ConfigError
 
 class RankPartition(ModelPartition):
     def __init__(self, structure: ModelStructure, rank_info: RankInfo) -> None:
-        mesh, count = rank_info.mesh, structure.spec.layers
-        if mesh.pipeline > count:
+        parallel, count = rank_info.parallel, structure.spec.layers
+        if parallel.pipeline > count:
             raise ConfigError(
-                f"--pipeline-parallel-size {mesh.pipeline} exceeds the model's layers: give 1 to {count}."
+                f"--pipeline-parallel-size {parallel.pipeline} exceeds the model's layers: give 1 to {count}."
             )
         # The last stage has the head as well, so it gets the fewest.
         self.layers = range(
-            *(ceil_div(count * stage, mesh.pipeline) for stage in (rank_info.stage, rank_info.stage + 1))
+            *(
+                ceil_div(count * stage, parallel.pipeline)
+                for stage in (rank_info.pipeline_rank, rank_info.pipeline_rank + 1)
+            )
         )
         self._structure = structure
         self._rank_info = rank_info
         self._sharding = (
-            plan_shard(structure, rank_info.shard, mesh.tensor) if mesh.tensor > 1 else Sharding({}, [], {})
+            plan_tensor_parallel(structure, rank_info.tensor_rank, parallel.tensor)
+            if parallel.tensor > 1
+            else TensorParallelPlan({}, [], {})
         )
         others = [f"{structure.layers_name}.{index}" for index in range(count) if index not in self.layers]
         self._absent_layers = others
         self._absent = (
             *(f"{name}." for name in others),
-            *[f"{structure.table_name}."] * (rank_info.stage > 0),
-            *[f"{structure.head_name}."] * (rank_info.stage < mesh.pipeline - 1),
+            *[f"{structure.embedding_name}."] * (rank_info.pipeline_rank > 0),
+            *[f"{structure.lm_head_name}."] * (rank_info.pipeline_rank < parallel.pipeline - 1),
         )
 
     def holds(self, name: str) -> bool:
         return not f"{name}.".startswith(self._absent)
 
-    def cut(self, name: str) -> Cut | None:
-        return self._sharding.cuts.get(name)
+    def tensor_slice(self, name: str) -> TensorSlice | None:
+        return self._sharding.slices.get(name)
 
     def spec(self) -> ModelSpec:
         """Returns the spec of this rank's part, from which its memory is planned."""
-        whole, shards = self._structure.spec, self._rank_info.mesh.tensor
+        whole, shards = self._structure.spec, self._rank_info.parallel.tensor
         linears = {each.name: self._cut_linear(each) for each in whole.linears if self.holds(each.name)}
         weights, groups = {f"{linear.name}.weight" for linear in whole.linears}, []
         for group in whole.cache_groups:
@@ -77,8 +82,12 @@ class RankPartition(ModelPartition):
         )
 
     def cut_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        cut = self.cut(name)
-        return shape if cut is None else (*shape[: cut.axis], cut.size, *shape[cut.axis + 1 :])
+        tensor_slice = self.tensor_slice(name)
+        return (
+            shape
+            if tensor_slice is None
+            else (*shape[: tensor_slice.axis], tensor_slice.size, *shape[tensor_slice.axis + 1 :])
+        )
 
     def strip(self, model: Any) -> None:
         structure = self._structure
@@ -86,31 +95,31 @@ class RankPartition(ModelPartition):
             layer = model.get_submodule(name)
             layer._modules.clear()
             layer._parameters.clear()
-        if not self.holds(structure.table_name):
-            model.get_submodule(structure.table_name).weight = frozen(torch.zeros(0))
-        if not self.holds(structure.head_name):
-            model.set_submodule(structure.head_name, nn.Identity())
-        for name in filter(self.holds, self._sharding.summed):
-            if self._rank_info.shard:  # the all-reduce must add the bias only once
+        if not self.holds(structure.embedding_name):
+            model.get_submodule(structure.embedding_name).weight = frozen(torch.zeros(0))
+        if not self.holds(structure.lm_head_name):
+            model.set_submodule(structure.lm_head_name, nn.Identity())
+        for name in filter(self.holds, self._sharding.row_parallel_layers):
+            if self._rank_info.tensor_rank:  # the all-reduce must add the bias only once
                 model.get_submodule(name).bias = None
         for name, group in self._sharding.attentions.items():
             if self.holds(name):
                 _set_heads(
                     model.get_submodule(name),
-                    *local_heads(group, self._rank_info.mesh.tensor),
+                    *local_heads(group, self._rank_info.parallel.tensor),
                     group.head_dim,
                 )
 
     def take_apart(self, model: Any, structure: ModelStructure) -> ModelParts:
-        shard, shards = self._rank_info.shard, self._rank_info.mesh.tensor
+        shard, shards = self._rank_info.tensor_rank, self._rank_info.parallel.tensor
         for name in dict.fromkeys(
-            _summed_at(model, name) for name in self._sharding.summed if self.holds(name)
+            _summed_at(model, name) for name in self._sharding.row_parallel_layers if self.holds(name)
         ):
             model.set_submodule(name, Summed(model.get_submodule(name)))
-        if shards > 1 and self.holds(name := structure.table_name):
+        if shards > 1 and self.holds(name := structure.embedding_name):
             size = structure.parameters[f"{name}.weight"][0]
             model.set_submodule(name, SharedTable(model.get_submodule(name), size, shard, shards))
-        if shards > 1 and self.holds(name := structure.head_name):
+        if shards > 1 and self.holds(name := structure.lm_head_name):
             model.set_submodule(
                 name, SharedHead(model.get_submodule(name), structure.spec.vocab_size, shards)
             )

@@ -20,12 +20,12 @@ from tgi_server.planner.specs import DeviceSpec
 from tgi_server.protocol.errors import ConfigError
 
 
-def plan_mesh(config: Config, structure: ModelStructure, device: DeviceSpec, rank_info: RankInfo) -> Plan:
+def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, rank_info: RankInfo) -> Plan:
     """Returns this rank's plan, on the assumption that every rank's device has as much memory as its own."""
-    rank_infos = rank_info.mesh.rank_infos(0)
+    rank_infos = rank_info.parallel.rank_infos(0)
     partitions = [RankPartition(structure, each) for each in rank_infos]
     specs = [partition.spec() for partition in partitions]
-    tightest = min((make_plan(config, each, device) for each in dict.fromkeys(specs)), key=tightness)
+    tightest = min((make_plan(config, each, device) for each in dict.fromkeys(specs)), key=cache_capacity)
     ranks = tuple(
         RankPlan(
             partition.layers.start, partition.layers.stop - 1, plan_memory(tightest.limits, spec, device)
@@ -36,17 +36,19 @@ def plan_mesh(config: Config, structure: ModelStructure, device: DeviceSpec, ran
         tightest,
         model=specs[rank_info.rank],
         memory=ranks[rank_info.rank].memory,
-        mesh=rank_info.mesh,
+        parallel=rank_info.parallel,
         ranks=ranks,
     )
 
 
-def tightness(plan: Plan) -> tuple[int, int]:
+def cache_capacity(plan: Plan) -> tuple[int, int]:
     """Returns a key that sorts the plan with the smallest KV cache first."""
-    return plan.limits.pool_blocks, plan.limits.max_batch_total_tokens
+    return plan.limits.num_kv_blocks, plan.limits.max_batch_total_tokens
 
 
-def try_shard(model_config: Any, config: Config, structure: ModelStructure, tensor_size: int) -> None:
+def check_tensor_parallel(
+    model_config: Any, config: Config, structure: ModelStructure, tensor_size: int
+) -> None:
     """Runs one tensor-parallel rank without weights, and refuses a family that does not split correctly.
 
     A family may derive its number of heads in a way that the partition does not know.

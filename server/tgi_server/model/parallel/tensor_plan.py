@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tgi_server.layers.tensor_parallel import vocabulary_span
-from tgi_server.model.partition import Cut
+from tgi_server.model.partition import TensorSlice
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.specs import KVCacheSpec, LinearSpec
@@ -30,11 +30,11 @@ _EXPERTS = {
 }
 
 
-class Sharding(NamedTuple):
+class TensorParallelPlan(NamedTuple):
     """One tensor-parallel rank's part of a model."""
 
-    cuts: dict[str, Cut]  # by parameter name
-    summed: list[str]  # the row-parallel layers, whose outputs must be all-reduced
+    slices: dict[str, TensorSlice]  # by parameter name
+    row_parallel_layers: list[str]  # the row-parallel layers, whose outputs must be all-reduced
     attentions: dict[str, KVCacheSpec]  # the attention modules that are split, with their unsplit specs
 
 
@@ -53,7 +53,7 @@ def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
     return group.heads // tp_size, ceil_div(group.kv_heads, tp_size)
 
 
-def plan_shard(structure: ModelStructure, tp_rank: int, tp_size: int) -> Sharding:
+def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) -> TensorParallelPlan:
     """Returns the part of the model that `tp_rank` holds. A block with no known plan stays whole."""
     if tp_size not in (sizes := _valid_tp_sizes(structure)):
         first = structure.spec.cache_groups[0]
@@ -61,7 +61,7 @@ def plan_shard(structure: ModelStructure, tp_rank: int, tp_size: int) -> Shardin
             f"--num-shard {tp_size} cannot split {first.heads} heads with {first.kv_heads} KV heads: "
             f"give one of {', '.join(map(str, sizes))}, or use --pipeline-parallel-size."
         )
-    sharding = Sharding({}, [], {})
+    sharding = TensorParallelPlan({}, [], {})
     for block, layers in _blocks(structure).items():
         styles = [_style(structure, layer.name) for layer in layers]
         is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP} and styles.count(_ROWWISE) == 1 < len(
@@ -81,12 +81,14 @@ def plan_shard(structure: ModelStructure, tp_rank: int, tp_size: int) -> Shardin
             f"{structure.family} models. Use --pipeline-parallel-size or --data-parallel-size."
         )
     for name in (
-        f"{structure.table_name}.weight",
-        f"{structure.head_name}.weight",
-        f"{structure.head_name}.bias",
+        f"{structure.embedding_name}.weight",
+        f"{structure.lm_head_name}.weight",
+        f"{structure.lm_head_name}.bias",
     ):
         if name in structure.parameters:
-            sharding.cuts[name] = Cut(0, (vocabulary_span(structure.parameters[name][0], tp_rank, tp_size),))
+            sharding.slices[name] = TensorSlice(
+                0, (vocabulary_span(structure.parameters[name][0], tp_rank, tp_size),)
+            )
     return sharding
 
 
@@ -129,9 +131,13 @@ def _spans(sections: list[tuple[int, int]], tp_rank: int, tp_size: int) -> tuple
     return tuple(spans)
 
 
-def _add_slices(sharding: Sharding, layer: LinearSpec, style: str | None, spans: tuple[range, ...]) -> None:
+def _add_slices(
+    sharding: TensorParallelPlan, layer: LinearSpec, style: str | None, spans: tuple[range, ...]
+) -> None:
     if style != _ROWWISE:
-        sharding.cuts.update(dict.fromkeys((f"{layer.name}.weight", f"{layer.name}.bias"), Cut(0, spans)))
+        sharding.slices.update(
+            dict.fromkeys((f"{layer.name}.weight", f"{layer.name}.bias"), TensorSlice(0, spans))
+        )
         return
-    sharding.cuts[f"{layer.name}.weight"] = Cut(1, spans)
-    sharding.summed.append(layer.name)
+    sharding.slices[f"{layer.name}.weight"] = TensorSlice(1, spans)
+    sharding.row_parallel_layers.append(layer.name)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tgi_server.layers.linear import linear_sizes
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.partition import ModelPartition
-from tgi_server.model.source import Source
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.errors import StartupError
 
 _ACTIVATION_NAMES = ("act", "gelu_impl")
@@ -28,7 +28,11 @@ class _ScaledActivation(nn.Module):
 
 
 def add_activation_scales(
-    model: Any, source: Source, reader: WeightReader | None, partition: ModelPartition, dtype: torch.dtype
+    model: Any,
+    source: WeightSource,
+    reader: WeightReader | None,
+    partition: ModelPartition,
+    dtype: torch.dtype,
 ) -> None:
     """Wraps each activation that has stored scales.
 
@@ -52,6 +56,6 @@ def add_activation_scales(
                 f"{stored} is {tuple(scales.shape)} in the weights, and no layer before it has that many "
                 "outputs: they do not belong with this config.json."
             )
-        if (cut := partition.cut(f"{block}.{input_layer}.weight")) is not None:
-            scales = cut.take(scales, 0)
+        if (tensor_slice := partition.tensor_slice(f"{block}.{input_layer}.weight")) is not None:
+            scales = tensor_slice.take(scales, 0)
         model.set_submodule(name, _ScaledActivation(activation, scales.to(dtype, copy=True)))

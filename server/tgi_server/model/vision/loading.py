@@ -6,12 +6,12 @@ import torch
 import transformers
 
 from tgi_server.layers.linear import frozen, linear_sizes
-from tgi_server.model.building import parameters_on_meta, safe_copy
+from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.loading import load_linears, load_the_rest
-from tgi_server.model.source import Source
 from tgi_server.model.unused_tensors import refuse_unused_tensors
-from tgi_server.model.vision.families import TOWERS, Tower
+from tgi_server.model.vision.towers import VISION_TOWERS, VisionTower
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.planner.specs import VisionSpec
 
 _LIVE_WIDEST = 3  # how many tensors of the MLP's width are alive at once
@@ -19,8 +19,8 @@ _LIVE_WIDEST = 3  # how many tensors of the MLP's width are alive at once
 _POOLING = (r"vision_\w+\.(head|post_layernorm)\.",)
 
 
-def vision_spec(whole_config: Any) -> VisionSpec:
-    vision = whole_config.vision_config
+def vision_spec(full_config: Any) -> VisionSpec:
+    vision = full_config.vision_config
     patches = (vision.image_size // vision.patch_size) ** 2 + 1
     widths = (
         _LIVE_WIDEST * vision.intermediate_size
@@ -29,19 +29,19 @@ def vision_spec(whole_config: Any) -> VisionSpec:
     )
     return VisionSpec(
         parameters=sum(
-            each.numel() for each in _build_without_text_model(whole_config, "eager").model.parameters()
+            each.numel() for each in _build_without_text_model(full_config, "eager").model.parameters()
         ),
         tile_pixels=vision.image_size,
         workspace_values=patches * widths,
     )
 
 
-def load_tower(engine_config: EngineConfig) -> Tower:
+def load_vision_tower(engine_config: EngineConfig) -> VisionTower:
     config, checkpoint, _, device, _ = engine_config
     model = _build_without_text_model(checkpoint.vision_config, device.encoder_attention)
-    encoder, reader = TOWERS[model.config.model_type](model.model), checkpoint.weights()
+    encoder, reader = VISION_TOWERS[model.config.model_type](model.model), checkpoint.weights()
     float32_source, source = (
-        Source(model, reader, dtype) for dtype in (torch.float32, getattr(torch, device.spec.dtype))
+        WeightSource(model, reader, dtype) for dtype in (torch.float32, getattr(torch, device.spec.dtype))
     )
     # The text model's tensors were checked when it loaded.
     refuse_unused_tensors(
@@ -58,11 +58,11 @@ def load_tower(engine_config: EngineConfig) -> Tower:
     return encoder
 
 
-def _build_without_text_model(whole_config: Any, attention: str) -> Any:
-    config = safe_copy(whole_config)
-    config.text_config = safe_copy(config.text_config)
+def _build_without_text_model(full_config: Any, attention: str) -> Any:
+    config = sanitized_config(full_config)
+    config.text_config = sanitized_config(config.text_config)
     with parameters_on_meta():
         model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
-    setattr(model.model, TOWERS[config.model_type].text_model_name, None)
+    setattr(model.model, VISION_TOWERS[config.model_type].text_model_name, None)
     model.lm_head = None
     return model.eval().requires_grad_(False)

@@ -42,7 +42,7 @@ class NativeAttention:
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         # Within a block, the kernel lays keys out in an order of its own.
-        size = (self._limits.pool_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
+        size = (self._limits.num_kv_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
         return LayerCache(pages.zeros(size, dtype), pages.zeros(size, dtype))
 
     def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:

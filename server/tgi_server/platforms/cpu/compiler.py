@@ -21,7 +21,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Returns the reason why torch.compile cannot work on this host, or None if it can."""
     if find_compiler() is None:
         return NO_COMPILER

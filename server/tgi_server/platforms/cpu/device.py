@@ -144,8 +144,10 @@ def _choose_execution(requested: Execution | None, can_record: bool) -> tuple[Ex
             "--execution graphs needs the CPU kernels, and heads whose size is a multiple of 16: "
             f"{_HOW_TO_GET_KERNELS}, or use compile or eager."
         )
-    if requested == "compile" and (obstacle := compiler.obstacle()):
-        raise ConfigError(f"--execution compile cannot work, as {obstacle}. Or use --execution eager.")
+    if requested == "compile" and (unavailable_reason := compiler.unavailable_reason()):
+        raise ConfigError(
+            f"--execution compile cannot work, as {unavailable_reason}. Or use --execution eager."
+        )
     if requested is not None:
         return requested, "as --execution asks"
     if can_record:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.layers.linear import PackedLinear, frozen
-from tgi_server.layers.quantizer import Packer, Quantizer
+from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
 from tgi_server.platforms.cpu import operators
 from tgi_server.platforms.cpu.native import PANEL, STRIP
 
@@ -37,7 +36,7 @@ class NativeLinear(PackedLinear):
         weight = self.panels.transpose(1, 2).flatten(0, 1)
         return (weight if self.scales is None else weight * self.scales[:, None])[: self._outputs]
 
-    def multiply_back(self, gradient: Tensor) -> Tensor:
+    def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input. It converts a few panels at a time, to stay in the CPU cache."""
         rows = gradient.reshape(-1, self._outputs)
         rows = rows if self.scales is None else rows * self.scales[: self._outputs]

@@ -9,12 +9,11 @@ import sys
 from pathlib import Path
 
 from tgi_server.config import environment
-from tgi_server.config.compile_cache import compiled_folder
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compiled_folder
 from tgi_server.platforms.hpu import driver
 from tgi_server.platforms.hpu.fp8 import selection as fp8
-from tgi_server.platforms.hpu.mode import Mode, choose_mode
-from tgi_server.platforms.hpu.spec import hpu_dtype
+from tgi_server.platforms.hpu.spec import Mode, choose_mode, hpu_dtype
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ def load(config: Config, cache: Path) -> str | None:
     if not has_card:
         return "none is visible; a container needs --runtime=habana, and the host a working hl-smi"
     for problem in problems:
-        logger.warning("Carrying on, though %s: %s.", problem.detail, problem.fix)
+        logger.warning("Continuing although %s: %s.", problem.detail, problem.fix)
     if is_lazy != mode.is_lazy:
         raise ConfigError(
             f"Execution {mode.execution} needs PT_HPU_LAZY_MODE={mode.is_lazy:d}, but torch was imported "

@@ -17,7 +17,7 @@ from tgi_server.config.config import Config
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.flat import FlatAttention, MaskedAttention, matmul_attention
 from tgi_server.layers.collectives import Collectives
-from tgi_server.layers.quantizer import Measurer
+from tgi_server.layers.linear import Calibrator
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import ModelSpec
@@ -27,7 +27,7 @@ from tgi_server.platforms.hpu.fp8 import setup as fp8
 from tgi_server.platforms.hpu.spec import hpu_spec, recomputes_attention, uses_fused_attention
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import StartupError
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ class HpuDevice(Device):
         codec = fp8.cache_codec(self.spec, self.card_name)
         return FlatAttention(limits, getattr(torch, self.spec.activation_dtype), masked_attention, codec)
 
-    def make_measurer(self, quant_config: str, model: ModelSpec) -> Measurer:
-        return fp8.make_measurer(quant_config, model, self.spec, self.card_name)
+    def make_calibrator(self, quant_config: str, model: ModelSpec) -> Calibrator:
+        return fp8.make_calibrator(quant_config, model, self.spec, self.card_name)
 
     def fused_operators(self) -> FusedOperators | None:
         return None if self._config.platform.disable_custom_kernels else fused.OPERATORS

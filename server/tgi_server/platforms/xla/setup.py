@@ -5,8 +5,8 @@ import importlib.util
 import warnings
 from pathlib import Path
 
-from tgi_server.config.compile_cache import compiled_folder
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compiled_folder
 from tgi_server.protocol.errors import StartupError, missing_extra
 
 

@@ -14,7 +14,7 @@ from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.config import Config
-from tgi_server.platforms import checkup
+from tgi_server.platforms import doctor_checks
 from tgi_server.platforms.finding import Finding
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.tools.doctor import reference, trial, verdicts
@@ -47,7 +47,11 @@ def run(flags: argparse.Namespace) -> None:
     _require_writable(path)
 
     figures: dict[str, Any] = {}
-    findings = [*examine_host(config), *checkup.before_opening(config), *_examine_device(config, figures)]
+    findings = [
+        *examine_host(config),
+        *doctor_checks.check_before_open(config),
+        *_examine_device(config, figures),
+    ]
     report = make_report(config, variables, findings, figures)
     Console().print(as_table(report))
     try:

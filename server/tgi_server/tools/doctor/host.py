@@ -10,10 +10,10 @@ from pathlib import Path
 from huggingface_hub import constants as hub_constants
 from packaging.requirements import Requirement
 
-from tgi_server.config.compile_cache import configured_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import configured_cache
 from tgi_server.platforms.finding import Finding
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 from tgi_server.utils.version import VERSION
 
 

@@ -37,7 +37,7 @@ def compare(
     from tgi_server.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(config := with_artifact(config))
-    whole, text = checkpoint.whole_config, checkpoint.model_config
+    whole, text = checkpoint.full_config, checkpoint.model_config
     if whole is not text:
         whole.text_config = text
     with tempfile.TemporaryDirectory() as scratch:
@@ -56,7 +56,7 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, *
     import transformers
     from torch.nn.utils import parametrize
 
-    from tgi_server.model.vision.families import TOWERS
+    from tgi_server.model.vision.towers import VISION_TOWERS
 
     class Widen(torch.nn.Module):
         def forward(self, weight: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,7 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, *
     transformers.logging.disable_progress_bar()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     options[keyword] = "auto" if keep_narrow else torch.float32
-    has_tower = getattr(options.get("config"), "model_type", None) in TOWERS
+    has_tower = getattr(options.get("config"), "model_type", None) in VISION_TOWERS
     auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     for module in list(model.modules()):

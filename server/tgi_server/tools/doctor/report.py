@@ -29,7 +29,7 @@ def make_report(
         "passed": all(finding.verdict != "fail" for finding in findings),
         "checks": msgspec.to_builtins(findings),
         "versions": versions(),
-        "settings": config.shown(),
+        "settings": config.non_default_settings(),
         "variables": {
             name: variables[name] for name in sorted(variables) if name.startswith(_VARIABLE_PREFIXES)
         },

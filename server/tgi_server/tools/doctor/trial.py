@@ -10,7 +10,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.report import as_json
 from tgi_server.planner.specs import KVCacheSpec, ModelSpec
-from tgi_server.platforms import checkup
+from tgi_server.platforms import doctor_checks
 from tgi_server.platforms.finding import Finding
 from tgi_server.platforms.selection import prepare_device
 from tgi_server.tools.doctor import verdicts
@@ -50,13 +50,13 @@ class Evidence(NamedTuple):
 def try_device(config: Config) -> Iterator[Finding]:
     config = config.with_settings(quant_config=None)  # it names a model's layers
     device = prepare_device(config)(_ANY_MODEL)
-    yield from checkup.after_opening(config, device)
+    yield from doctor_checks.check_after_open(config, device)
 
 
 def try_model(config: Config) -> Iterator[Finding | Figures | Evidence]:
     engine_config = create_engine_config(config.with_settings(warmup="full"))
     plan, model_config = engine_config.plan, engine_config.checkpoint.model_config
-    yield from checkup.after_opening(config, engine_config.device)
+    yield from doctor_checks.check_after_open(config, engine_config.device)
     yield Figures("plan", as_json(plan))
     yield Figures("model", {"type": model_config.model_type, "sha": engine_config.checkpoint.sha})
     yield from _try_engine(engine_config)
@@ -87,7 +87,7 @@ def _try_engine(engine_config: EngineConfig) -> Iterator[Finding | Figures | Evi
     peak, status = device.peak_memory(), engine.status()
     yield verdicts.judge_requests(workload.requests, workload.errors)
     yield verdicts.judge_compilations(status)
-    if checkup.can_fall_back(device):
+    if doctor_checks.can_fall_back(device):
         yield verdicts.judge_fallbacks(warm, status)
     yield verdicts.judge_memory(peak, plan.memory.total)
     yield Figures("memory_bytes", {"peak": peak, "planned": plan.memory.total})

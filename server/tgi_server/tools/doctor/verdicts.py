@@ -7,7 +7,7 @@ from tgi_server.platforms.finding import Finding
 from tgi_server.protocol.messages import Status
 from tgi_server.tools.doctor.reference import Comparison
 from tgi_server.tools.doctor.workload import Run
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 # How far a token's log-probability may lie below the best one's, both as the reference gives them.
 _MARGIN_16_BITS = 0.5

@@ -15,9 +15,9 @@ from tgi_server.config.config import Config
 from tgi_server.model.building import weightless_model
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.repository import read_json
-from tgi_server.model.saving import save_description, save_weights
-from tgi_server.model.source import Source
+from tgi_server.model.saving import save_config_and_tokenizer, save_weights
 from tgi_server.model.structure import inspect_model
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.errors import ConfigError
 
 
@@ -46,7 +46,7 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
             )
     reader = checkpoint.weights()
     assert reader is not None
-    source = Source(model, reader, torch.float32)
+    source = WeightSource(model, reader, torch.float32)
     to_quantize = {source.stored_name(f"{each.name}.weight"): f"{each.name}.weight" for each in linears}
     layout = "pack-quantized" if scheme.weights.type == "int" else "float-quantized"
 
@@ -70,7 +70,7 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
         ignore=sorted({"lm_head", *(name.removesuffix(".weight") for name in unquantized)}),
     )
     settings = {"quantization_config": quantization_config.model_dump(mode="json")}
-    save_description(folder, checkpoint, read_json(checkpoint.folder / "config.json") | settings)
+    save_config_and_tokenizer(folder, checkpoint, read_json(checkpoint.folder / "config.json") | settings)
     return len(linears)
 
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from tgi_server.utils.heap import return_free_memory
+from tgi_server.utils.memory import return_free_memory
 from tgi_server.worker.vision.preprocessing import ProcessedImage
 
 MAX_BYTES = 128 * 2**20

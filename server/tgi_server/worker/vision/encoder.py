@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tgi_server.engine.step import ImagePart, Step
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.vision.families import NEWLINE
-from tgi_server.model.vision.loading import load_tower
+from tgi_server.model.vision.loading import load_vision_tower
+from tgi_server.model.vision.towers import NEWLINE
 from tgi_server.worker.state import overwrite
 from tgi_server.worker.vision.cache import ImageCache
 from tgi_server.worker.vision.preprocessing import ImagePreprocessor, ProcessedImage
@@ -32,7 +32,7 @@ class VisionEncoder:
         assert plan.model.vision is not None
         image_token = checkpoint.image_token(checkpoint.processor.tokenizer)
         self.images = ImageCache(ImagePreprocessor(checkpoint.processor, image_token, config).read)
-        self._model = load_tower(engine_config)
+        self._model = load_vision_tower(engine_config)
         self._device = device
         self._embeddings = image_embeddings
         self._encode = device.capture(device.compile(self._encode_tile), "prefill")

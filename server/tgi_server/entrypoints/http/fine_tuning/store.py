@@ -19,7 +19,14 @@ from msgspec import Struct
 from tgi_server.entrypoints.http.fine_tuning.schema import Event, FileObject, Job
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.training import FORMAT_VERSION, JobFolder
-from tgi_server.utils.atomic_files import PRIVATE_FILE, append_lines, make_folder, new_file, sync, write_whole
+from tgi_server.utils.atomic_files import (
+    PRIVATE_FILE,
+    append_lines,
+    make_folder,
+    new_file,
+    sync,
+    write_atomically,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +104,9 @@ class Store:
                 size = copy.tell()
             sync(path.parent)
             file = FileObject(id=file_id, bytes=size, created_at=int(time.time()), filename=filename)
-            write_whole(path.with_name(_RECORD), msgspec.json.encode(FileRecord(file=file)), private=True)
+            write_atomically(
+                path.with_name(_RECORD), msgspec.json.encode(FileRecord(file=file)), private=True
+            )
         return file
 
     def delete_file(self, file_id: str) -> None:
@@ -111,7 +120,7 @@ class Store:
         return JobFolder(self.root / "jobs" / job_id)
 
     def save(self, record: JobRecord) -> None:
-        write_whole(self.folder(record.job.id).path / _RECORD, msgspec.json.encode(record), private=True)
+        write_atomically(self.folder(record.job.id).path / _RECORD, msgspec.json.encode(record), private=True)
         if record.last_event is not None:
             with contextlib.suppress(OSError):  # the change has been made, and the record holds its event
                 self.add_events(record.job.id, [record.last_event])

@@ -13,9 +13,9 @@ from tgi_server.entrypoints.http.openai.shared import read_options
 from tgi_server.entrypoints.http.responses import EventStream
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.async_llm import Generation
-from tgi_server.frontend.images import take_images
+from tgi_server.frontend.images import extract_images
 from tgi_server.frontend.options import Dialect
-from tgi_server.frontend.tool_calls.offer import ToolError
+from tgi_server.frontend.tool_calls.tool_set import ToolError
 
 _DIALECT = Dialect(prompt_field="messages", top_n_field="top_logprobs", min_new_tokens=1)
 # The text-generation client has no user agent of its own, but it alone sends all of these, set or not.
@@ -60,7 +60,7 @@ async def chat_text(request: Request, body: ChatRequest) -> str:
 def escaped_prompt(request: Request, body: ChatRequest) -> str:
     """Returns what generation would tokenize. It runs the template, so call it off the loop."""
     info, validator = service_of(request).ready_model()
-    return validator.chat_writer.render_escaped(take_images(read_chat(body), info.image_token)[0])
+    return validator.chat_renderer.render_escaped(extract_images(read_chat(body), info.image_token)[0])
 
 
 def _prepare(request: Request, body: ChatRequest) -> Generation:

@@ -23,7 +23,7 @@ from tgi_server.entrypoints.http.openai.shared import FINISH_REASONS, Reply, tok
 from tgi_server.entrypoints.http.responses import event
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.output_processor import FinishReason, OutputProcessor, TokenDelta
-from tgi_server.frontend.tool_calls.reader import CallDelta
+from tgi_server.frontend.tool_calls.parser import CallDelta
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import ScoredToken
 

@@ -13,8 +13,8 @@ from tgi_server.entrypoints.http.openai.schema import (
     NamedTool,
     ToolChoice,
 )
-from tgi_server.frontend.chat.prompt import Chat
-from tgi_server.frontend.tool_calls.offer import ToolError, ToolOffer, offer_tools
+from tgi_server.frontend.chat.renderer import Chat
+from tgi_server.frontend.tool_calls.tool_set import ToolError, ToolSet, validate_tools
 from tgi_server.protocol.errors import ValidationError
 
 
@@ -77,7 +77,7 @@ def _call(call: EarlierCall) -> dict[str, Any]:
     return written if call.id is None else {"id": str(call.id), **written}
 
 
-def _tools(body: ChatRequest) -> ToolOffer | None:
+def _tools(body: ChatRequest) -> ToolSet | None:
     choice = "auto" if body.tool_choice is None else body.tool_choice
     if choice == "none" or (choice == "auto" and not body.tools):
         return None
@@ -90,7 +90,7 @@ def _tools(body: ChatRequest) -> ToolOffer | None:
         only, required = list(map(_name, allowed.tools)), allowed.mode == "required"
     else:
         only, required, parallel = [choice if isinstance(choice, str) else _name(choice)], True, False
-    return offer_tools(
+    return validate_tools(
         body.tools or (), only=only, required=required, parallel=parallel, prompt=body.tool_prompt
     )
 

@@ -18,9 +18,8 @@ from tgi_server.entrypoints.http.tgi.schema import (
     Token,
 )
 from tgi_server.frontend.async_llm import Choice
-from tgi_server.frontend.id_text import format_ids
 from tgi_server.frontend.output_processor import TokenDelta
-from tgi_server.frontend.tokenizer import TextTokenizer
+from tgi_server.frontend.tokenizer import TextTokenizer, format_ids
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import ScoredToken
 

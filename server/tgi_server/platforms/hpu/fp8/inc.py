@@ -23,11 +23,11 @@ from habana_frameworks.torch import core
 from torch import nn
 
 from tgi_server.config.config import Config
-from tgi_server.layers.quantizer import Measurer, Quantizer
+from tgi_server.layers.linear import Calibrator, Quantizer
 from tgi_server.platforms.hpu.fp8 import statistics
 from tgi_server.platforms.hpu.fp8.quant_config import QuantConfig
-from tgi_server.platforms.hpu.fp8.selection import Selection, unfit
-from tgi_server.platforms.hpu.fp8.statistics import Statistics, UnfitError
+from tgi_server.platforms.hpu.fp8.selection import Selection, statistics_error
+from tgi_server.platforms.hpu.fp8.statistics import Statistics, StatisticsError
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class IncQuantizer(Quantizer):
         # INC validates its config only when it converts, so convert a dummy layer before the weights load.
         self._convert(nn.Sequential(nn.Linear(8, 8)))
 
-    def wants_stock(self, name: str) -> bool:
+    def needs_stock_linear(self, name: str) -> bool:
         return name in self._linears
 
     def finish(self, model: nn.Module) -> None:
@@ -88,10 +88,10 @@ class IncQuantizer(Quantizer):
             cause = (
                 f"{measured.path} was measured on other weights ({mismatches} of {len(peaks)} layers differ)"
             )
-            raise unfit(self._config, UnfitError(cause))
+            raise statistics_error(self._config, StatisticsError(cause))
 
 
-class IncMeasurer(Measurer):
+class IncCalibrator(Calibrator):
     """Collects INC's calibration statistics while the unquantized model runs."""
 
     def __init__(self, quant_config: QuantConfig, linears: tuple[str, ...], dtype: str) -> None:
@@ -103,7 +103,7 @@ class IncMeasurer(Measurer):
         _require_writable(statistics.file_for_one_card(self._stats_path).parent)
         self._folder = tempfile.TemporaryDirectory(prefix="tgi-inc-")
 
-    def wants_stock(self, name: str) -> bool:
+    def needs_stock_linear(self, name: str) -> bool:
         return name in self._linears
 
     def finish(self, model: nn.Module) -> None:
@@ -124,7 +124,7 @@ class IncMeasurer(Measurer):
             try:
                 measured = statistics.read(statistics.find(_stats_path(folder)))
                 statistics.check_covers(measured, list(self._linears), [])
-            except UnfitError as error:
+            except StatisticsError as error:
                 raise StartupError(f"Measuring failed, and nothing was replaced: {error}.") from None
             self._publish(_stats_path(folder))
         return str(statistics.file_for_one_card(self._stats_path))

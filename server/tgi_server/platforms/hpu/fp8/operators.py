@@ -7,8 +7,7 @@ from habana_frameworks.torch import core, hpu
 from torch import Tensor
 
 from tgi_server.layers.attention.cache_codecs import SaturatingCodec
-from tgi_server.layers.linear import PackedLinear, frozen
-from tgi_server.layers.quantizer import Packer, Quantizer
+from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
 
 # Gaudi 2 reserves E4M3's top exponent for infinity and NaN, although torch uses the same dtype for both
 # cards.

@@ -14,7 +14,7 @@ from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec, Quantization
 from tgi_server.platforms.hpu.fp8 import statistics
 from tgi_server.platforms.hpu.fp8.quant_config import QuantConfig, read_quant_config
-from tgi_server.platforms.hpu.fp8.statistics import Statistics, UnfitError
+from tgi_server.platforms.hpu.fp8.statistics import Statistics, StatisticsError
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def cache_key(config: Config) -> list[str]:
     if config.model.quant_config is not None:
         quant_config = _serving_config(config)
         digest = hashlib.sha256(quant_config.options.encode())
-        with contextlib.suppress(UnfitError, OSError):  # `select` reports these errors
+        with contextlib.suppress(StatisticsError, OSError):  # `select` reports these errors
             digest.update(_find_statistics(config, quant_config).read_bytes())
         weights = f"inc_{digest.hexdigest()[:12]}"
     return list(filter(None, [weights, config.cache.kv_cache_dtype and f"kv_{config.cache.kv_cache_dtype}"]))
@@ -84,10 +84,10 @@ def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selec
     selection = Selection(chosen_linears(quant_config, model), quant_config, None, unchecked)
     try:
         return _with_statistics(selection, config, quant_config, model)
-    except UnfitError as error:
+    except StatisticsError as error:
         if on_paper:
             return selection._replace(unchecked=(*unchecked, f"the statistics ({error})"))
-        raise unfit(config, error) from None
+        raise statistics_error(config, error) from None
 
 
 def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ...]:
@@ -108,7 +108,7 @@ def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ..
     return names
 
 
-def unfit(config: Config, error: UnfitError) -> ConfigError:
+def statistics_error(config: Config, error: StatisticsError) -> ConfigError:
     """Returns the error for unusable calibration statistics, with the command that measures new ones."""
     return ConfigError(
         f"QUANT_CONFIG cannot be honoured: {error}. Give --quantize fp8 in its place, which needs no "

@@ -6,9 +6,9 @@ from habana_frameworks.torch import core
 from tgi_server.config.config import Config
 from tgi_server.layers.attention import cache_codecs
 from tgi_server.layers.attention.backend import CacheCodec
-from tgi_server.layers.quantizer import Measurer, Quantizer
+from tgi_server.layers.linear import Calibrator, Quantizer
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
-from tgi_server.platforms.hpu.fp8.inc import IncMeasurer, IncQuantizer
+from tgi_server.platforms.hpu.fp8.inc import IncCalibrator, IncQuantizer
 from tgi_server.platforms.hpu.fp8.operators import DynamicQuantizer, Fp8Codec, has_fp8, max_fp8_value
 from tgi_server.platforms.hpu.fp8.quant_config import read_quant_config
 from tgi_server.platforms.hpu.fp8.selection import chosen_linears, refuse, select, with_fp8
@@ -31,7 +31,7 @@ def set_up(
     return spec, IncQuantizer(config, selection, spec.dtype)
 
 
-def make_measurer(path: str, model: ModelSpec, spec: DeviceSpec, card_name: str) -> Measurer:
+def make_calibrator(path: str, model: ModelSpec, spec: DeviceSpec, card_name: str) -> Calibrator:
     """Returns the calibrator for the `measure` command. `path` is the QUANT_CONFIG file."""
     if not has_fp8(card_name):
         raise ConfigError(f"This card, a {card_name}, has no FP8: measure on a Gaudi 2 or 3.")
@@ -39,7 +39,7 @@ def make_measurer(path: str, model: ModelSpec, spec: DeviceSpec, card_name: str)
         raise ConfigError("FP8 does not work with --dtype float16: give --dtype bfloat16.")
     quant_config = read_quant_config(path)
     _enter_inference_mode()
-    return IncMeasurer(quant_config, chosen_linears(quant_config, model), spec.dtype)
+    return IncCalibrator(quant_config, chosen_linears(quant_config, model), spec.dtype)
 
 
 def cache_codec(spec: DeviceSpec, card_name: str) -> CacheCodec:

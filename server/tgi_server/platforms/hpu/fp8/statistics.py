@@ -21,7 +21,7 @@ _ARRAY_CONSTRUCTORS = {"_reconstruct", "ndarray", "dtype", "scalar"}
 _ARRAY_MODULES = {"numpy", "numpy.core.multiarray", "numpy._core.multiarray"}
 
 
-class UnfitError(Exception):
+class StatisticsError(Exception):
     """The statistics are missing or do not match the model, so it must be measured again."""
 
 
@@ -51,11 +51,11 @@ def find(stats_path: str, rank: int = 0, world_size: int = 1) -> Path:
             return path
     names = [path.name for path in plain.parent.glob(f"{glob.escape(plain.stem)}_*.npz")]
     if sizes := {match[1] for name in names if (match := re.search(rf"{SUFFIX}_\d+_(\d+)\.npz$", name))}:
-        raise UnfitError(
+        raise StatisticsError(
             f"the statistics in {plain.parent} were measured on {' and '.join(sorted(sizes))} cards, "
             f"and this server runs on {world_size if world_size > 1 else 'one'}"
         )
-    raise UnfitError(f"there are no statistics at {plain.absolute()}")
+    raise StatisticsError(f"there are no statistics at {plain.absolute()}")
 
 
 def read(path: Path) -> Statistics:
@@ -69,7 +69,9 @@ def read(path: Path) -> Statistics:
             {name: float(array.max()) for name, array in weights.items() if array is not None},
         )
     except Exception as error:
-        raise UnfitError(f"{path} is not a file of statistics ({type(error).__name__}: {error})") from None
+        raise StatisticsError(
+            f"{path} is not a file of statistics ({type(error).__name__}: {error})"
+        ) from None
 
 
 def check_covers(statistics: Statistics, names: list[str], all_names: list[str]) -> None:
@@ -79,13 +81,15 @@ def check_covers(statistics: Statistics, names: list[str], all_names: list[str])
     """
     peaks, path = statistics.input_peaks, statistics.path
     if missing := [name for name in names if name not in peaks]:
-        raise UnfitError(f"{path} lacks {len(missing)} of {len(names)} linear layers, such as {missing[0]}")
+        raise StatisticsError(
+            f"{path} lacks {len(missing)} of {len(names)} linear layers, such as {missing[0]}"
+        )
     # A deeper model's file has all the names of a shallower model, so look for extra layers too.
     kinds, known = set(map(_without_layer_index, all_names)), set(all_names)
     if extra := [name for name in peaks if name not in known and _without_layer_index(name) in kinds]:
-        raise UnfitError(f"{path} was measured on another model, which has {extra[0]}")
+        raise StatisticsError(f"{path} was measured on another model, which has {extra[0]}")
     if non_finite := [name for name in names if not math.isfinite(peaks[name])]:
-        raise UnfitError(f"{path} holds {peaks[non_finite[0]]} for {non_finite[0]}")
+        raise StatisticsError(f"{path} holds {peaks[non_finite[0]]} for {non_finite[0]}")
 
 
 def _without_layer_index(name: str) -> str:

@@ -1,14 +1,16 @@
-"""The folder in which compiled code is kept between launches."""
+"""The paths that a launch uses: the cache of compiled code, and the engine's Unix socket."""
 
 import atexit
 import logging
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
 from tgi_server.config import environment
 from tgi_server.config.config import Config
+from tgi_server.config.groups import ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -56,3 +58,22 @@ def make_writable(folder: Path) -> bool:
     except OSError:
         return False
     return os.access(folder, os.W_OK)
+
+
+DEFAULT_PREFIX = ServerConfig().shard_uds_path
+
+
+def socket_path(prefix: str) -> Path:
+    """Returns the path of rank 0's socket."""
+    return Path(f"{prefix}-0").expanduser().absolute()
+
+
+def is_served(path: Path) -> bool:
+    """Returns whether a process listens on the socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except (ConnectionRefusedError, FileNotFoundError):
+            return False
+    return True

@@ -1,20 +1,33 @@
-"""Finds the cheapest buckets for a histogram of step sizes, by dynamic programming.
+"""`plan --tune` finds the cheapest buckets for the recorded step sizes, by dynamic programming.
 
 The token counts are split into ranges, and each range gets its own series of block counts. A step that none
 of those buckets holds is charged for the largest bucket, which always exists.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tgi_server.config.config import Config
-from tgi_server.planner.buckets import Bucket, bucket_multiples, max_context_blocks
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.buckets import (
+    MAX_MODEL_BUCKETS,
+    Bucket,
+    Buckets,
+    bucket_multiples,
+    has_manual_buckets,
+    max_context_blocks,
+    replace_buckets,
+)
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
-from tgi_server.planner.tuning.needs import Needs, cost
+from tgi_server.planner.tuning import StepHistogram, TuningStore, bucket_cost
+from tgi_server.protocol.errors import ConfigError
 
 _MAX_BLOCK_COUNTS = 8  # for one token count
 # The planned buckets count for this fraction of the work, so that traffic which was never recorded does not
@@ -22,14 +35,14 @@ _MAX_BLOCK_COUNTS = 8  # for one token count
 _UNSEEN_FRACTION = 0.005
 
 
-def best_shapes(histogram: Needs, plan: Plan, config: Config, count: int) -> list[Bucket]:
+def best_buckets(histogram: StepHistogram, plan: Plan, config: Config, count: int) -> list[Bucket]:
     """Returns up to `count` - 2 buckets, leaving two for the largest prefill and the largest decode."""
     planned = plan.buckets.prefill + plan.buckets.decode
     weights: dict[Bucket, float] = dict(histogram)
-    work = sum(cost(step, plan) * times for step, times in histogram.items())
+    work = sum(bucket_cost(step, plan) * times for step, times in histogram.items())
     for bucket in planned:
         largest = (plan.buckets.prefill if bucket.kind == "prefill" else plan.buckets.decode)[-1]
-        unseen = _UNSEEN_FRACTION * work / cost(largest, plan) / len(planned)
+        unseen = _UNSEEN_FRACTION * work / bucket_cost(largest, plan) / len(planned)
         weights[bucket] = weights.get(bucket, 0) + unseen
     token_multiple, row_multiple = bucket_multiples(config, plan.limits)
     prefill = _Search(weights, plan, plan.buckets.prefill[-1], token_multiple, count - 2)
@@ -93,12 +106,12 @@ class _Search:
         cumulative = self._cumulative[end] - self._cumulative[:end]
         columns = np.arange(cumulative.shape[1])
         prices = np.array(
-            [cost(self._bucket(end, column), self._plan) if column else 0 for column in columns]
+            [bucket_cost(self._bucket(end, column), self._plan) if column else 0 for column in columns]
         )
         bucket_costs = np.where(
             columns[:, None] <= columns, (cumulative[:, None] - cumulative[:, :, None]) * prices, np.inf
         )
-        uncovered = (cumulative[:, -1:] - cumulative) * cost(self._largest, self._plan)
+        uncovered = (cumulative[:, -1:] - cumulative) * bucket_cost(self._largest, self._plan)
         covered = np.where(columns == 0, 0, np.inf) + np.zeros_like(cumulative)
         costs, previous = [covered + uncovered], []
         for _ in range(min(_MAX_BLOCK_COUNTS, len(self._blocks))):
@@ -113,3 +126,50 @@ class _Search:
         if kind == "decode":
             blocks = min(blocks, max_context_blocks(self._plan.limits, tokens))
         return Bucket(kind, tokens, blocks)
+
+
+logger = logging.getLogger(__name__)
+
+
+def tune(plan: Plan, config: Config, count: int) -> Plan:
+    """Stores the best `count` buckets for the recorded traffic, and returns the untuned `plan` with them."""
+    if not 2 <= count <= MAX_MODEL_BUCKETS:
+        raise ConfigError(f"--tune takes a number of buckets from 2 to {MAX_MODEL_BUCKETS}; got {count}.")
+    if plan.model.uses_fallback or has_manual_buckets(config):
+        raise ConfigError("--tune cannot be honoured for the fallback runner, or with manually set buckets.")
+    store = TuningStore(config, plan)
+    try:
+        if not (histogram := StepHistogram(dict(store.read().needs))):
+            raise ConfigError(
+                f"There is no histogram at {store.path}: serve some traffic first, with this model, device, "
+                "--compile-cache, --block-size and bucket variables."
+            )
+        best = best_buckets(histogram, plan, config, count)
+        with store.edit() as record:
+            record.tuned = best
+    except (OSError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{store.path} cannot be used ({error}): make it writable, or delete it.") from None
+    tuned = replace_buckets(plan.buckets, best)
+    logger.info(
+        "Padding was about %.1f%% of the work of %d steps on the planned buckets, and is %.1f%% on these. "
+        "The next launch uses them.",
+        *(
+            100 * padding_fraction(histogram, plan.buckets, plan),
+            histogram.total(),
+            100 * padding_fraction(histogram, tuned, plan),
+        ),
+    )
+    return replace(plan, buckets=tuned)
+
+
+def padding_fraction(histogram: StepHistogram, buckets: Buckets, plan: Plan) -> float:
+    """Returns the fraction of the histogram's cost on `buckets` that is padding."""
+    manager = BucketManager.all_warm(buckets)
+    largest = {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]}
+    useful = spent = 0.0
+    for step, count in histogram.items():
+        limit = largest[step.kind]
+        clamped = replace(step, tokens=min(step.tokens, limit.tokens), blocks=min(step.blocks, limit.blocks))
+        useful += count * bucket_cost(clamped, plan)
+        spent += count * bucket_cost(manager.fit(clamped.kind, clamped.tokens, clamped.blocks), plan)
+    return 1 - useful / spent

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from tgi_server.config import environment, tracing
 from tgi_server.config.config import Config
-from tgi_server.config.socket_paths import is_served, socket_path
+from tgi_server.config.paths import is_served, socket_path
 from tgi_server.executor.supervision import ray_group
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.executor.supervision.child_process import describe_exit, private_folder
-from tgi_server.executor.supervision.janitor import Janitor
 from tgi_server.executor.supervision.rank_group import LocalRankGroup, RankGroup
+from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.executor.supervision.watchdog import Watchdog
-from tgi_server.protocol.heartbeat import Heartbeat, Phase, create_page, open_page
+from tgi_server.protocol.heartbeat import Heartbeat, Phase, create_heartbeat, open_heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class ReplicaSupervisor:
             if now >= self._kill_at:
                 self._group.kill()
         elif (seconds := self._watchdog.check(now)) is not None:
-            logger.error("%s has stalled: it has achieved nothing for %d s.", self._name, seconds)
+            logger.error("%s has stalled: it has made no progress for %d s.", self._name, seconds)
             self._heartbeat.is_stalled, self._kill_at = True, now + _STACK_DUMP_SECONDS
             self._group.dump_stacks()
         elif self._heartbeat.phase in (Phase.SERVING, Phase.SERVING_ON_CARD):
@@ -120,10 +120,10 @@ class Replicas(NamedTuple):
     """The supervisors of all replicas, and what the launcher shares with them."""
 
     supervisors: list[ReplicaSupervisor]
-    pages: tuple[int, ...]  # the descriptor of each replica's heartbeat
-    janitor: Janitor
+    heartbeat_fds: tuple[int, ...]  # the descriptor of each replica's heartbeat
+    reaper: Reaper
 
-    def tend(self, now: float) -> int | None:
+    def poll(self, now: float) -> int | None:
         """Polls each supervisor. Returns an exit code if a replica never started, or if all have failed."""
         for supervisor in self.supervisors:
             supervisor.poll(now)
@@ -138,7 +138,7 @@ def open_replicas(config: Config, module: str) -> Iterator[Replicas]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(private_folder())
         stack.enter_context(environment.exported({environment.SCRATCH_NAME: folder}))
-        reaper = Janitor(folder, str(socket_path(config.server.shard_uds_path)))
+        reaper = Reaper(folder, str(socket_path(config.server.shard_uds_path)))
         stack.callback(reaper.close)
         if config.parallel.ray_address is None:
             stack.enter_context(_link_engine_socket(config.server.shard_uds_path, Path(folder, "engine")))
@@ -149,14 +149,14 @@ def open_replicas(config: Config, module: str) -> Iterator[Replicas]:
             if config.parallel.ray_address
             else partial(LocalRankGroup, module, folder, reaper)
         )
-        heartbeat_fds = tuple(create_page() for _ in range(config.parallel.data_parallel_size))
+        heartbeat_fds = tuple(create_heartbeat() for _ in range(config.parallel.data_parallel_size))
         supervisors = []
         flush_seconds = 2 * tracing.FLUSH_SECONDS if config.observability.otlp_endpoint else 0
         # On Ray the engines listen on TCP ports. They share one secret, as they transfer KV blocks.
         secret = secrets.token_hex(_SECRET_BYTES).encode() if config.parallel.ray_address else b""
         for replica, heartbeat_fd in enumerate(heartbeat_fds):
             stack.callback(os.close, heartbeat_fd)
-            heartbeat = open_page(heartbeat_fd)
+            heartbeat = open_heartbeat(heartbeat_fd)
             heartbeat.secret = secret
             name = "The engine" if len(heartbeat_fds) == 1 else f"Replica {replica}"
             supervisor = ReplicaSupervisor(

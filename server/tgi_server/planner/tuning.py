@@ -1,9 +1,10 @@
-"""Stores a model's histogram of step sizes, and the buckets that were tuned to it."""
+"""Bucket tuning: a server stores a histogram of its step sizes, and `plan --tune` fits buckets to it."""
 
 import contextlib
 import fcntl
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -11,17 +12,18 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from tgi_server.config.compile_cache import configured_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import configured_cache
 from tgi_server.planner.buckets import (
     MAX_MODEL_BUCKETS,
     Bucket,
     bucket_multiples,
     has_manual_buckets,
-    with_shapes,
+    replace_buckets,
 )
+from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
-from tgi_server.utils.atomic_files import write_whole
+from tgi_server.utils.atomic_files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class TuningRecord(msgspec.Struct, kw_only=True):
     tuned: list[Bucket] | None = None  # omits the two largest, which follow from each launch's limits
 
 
-class Store:
+class TuningStore:
     """The tuning file in the compile cache for one model, device, block size and pair of bucket multiples."""
 
     def __init__(self, config: Config, plan: Plan) -> None:
@@ -62,14 +64,14 @@ class Store:
             fcntl.flock(lock, fcntl.LOCK_EX)
             record = self.read()
             yield record
-            write_whole(self.path, msgspec.json.encode(record))
+            write_atomically(self.path, msgspec.json.encode(record))
 
 
-def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
+def with_tuned_buckets(plan: Plan, config: Config) -> Plan:
     """Returns `plan` with the stored tuned buckets, if there are any and they apply."""
     if not config.buckets.tuned_shapes or plan.model.uses_fallback or has_manual_buckets(config):
         return plan
-    store = Store(config, plan)
+    store = TuningStore(config, plan)
     try:
         tuned = store.read().tuned
     except (OSError, msgspec.DecodeError) as error:
@@ -78,4 +80,36 @@ def with_tuned_shapes(plan: Plan, config: Config) -> Plan:
     if tuned is None:
         return plan
     logger.info("Using the tuned buckets in %s; --tuned-shapes false ignores them.", store.path)
-    return replace(plan, buckets=with_shapes(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2]))
+    return replace(plan, buckets=replace_buckets(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2]))
+
+
+# How many steps had each unpadded size.
+StepHistogram = Counter[Bucket]
+
+# The FLOPs that take as long as reading one cached value. Gaudi 2's published rates give 432 TFLOP/s over
+# 2.45 TB/s; a value has two bytes, and flat attention reads it twice.
+_FLOPS_PER_CACHED_VALUE = 700
+
+
+def bin_step_size(step: Bucket) -> Bucket:
+    """Rounds a step's size up to a few significant bits, which bounds the histogram and the search."""
+
+    def round_up(size: int, bits: int) -> int:
+        unit = 1 << max(size.bit_length() - bits, 0)
+        return ceil_div(size, unit) * unit
+
+    return Bucket(step.kind, round_up(step.tokens, 5), round_up(step.blocks, 4))
+
+
+def bucket_cost(bucket: Bucket, plan: Plan) -> float:
+    """Returns the cost of a step on `bucket`, in units of one token's pass through the linear layers.
+
+    A decode step reads each block once, and a prefill also attends to each block from every token.
+    """
+    if plan.device.attends_in_place:
+        return bucket.tokens
+    model = plan.model
+    flops = _FLOPS_PER_CACHED_VALUE * model.cached_values_per_token
+    if bucket.kind == "prefill":
+        flops += bucket.tokens * model.attention_flops_per_pair
+    return bucket.tokens + bucket.blocks * plan.limits.block_size * flops / (2 * model.linear_parameters)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tgi_server.model.files.weight_reader import WeightReader
-from tgi_server.model.lora.peft_format import Lora
-from tgi_server.model.partition import WHOLE, Cut, ModelPartition
+from tgi_server.model.lora.peft_format import LoRAAdapter
+from tgi_server.model.partition import WHOLE, ModelPartition, TensorSlice
 from tgi_server.protocol.errors import StartupError
 
 # A prefix in the model, and one that a checkpoint may use instead. Most are for vision-language models.
@@ -29,7 +29,7 @@ _OLDER_SPELLINGS = (("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", 
 _RANDOM_STD = 0.02
 
 
-class Source:
+class WeightSource:
     """Supplies each parameter of a model from a checkpoint, in the served dtype.
 
     It finds the name that the tensor is stored under, checks its shape, reads only this rank's slice, and
@@ -42,7 +42,7 @@ class Source:
         reader: WeightReader | None,
         dtype: torch.dtype,
         partition: ModelPartition = WHOLE,
-        merge: Lora | None = None,
+        merge: LoRAAdapter | None = None,
     ) -> None:
         self._reader = reader
         self._dtype = dtype
@@ -57,7 +57,7 @@ class Source:
         for name, parameter in self._parameters.items():
             self._tied_names[id(parameter)].append(name)
 
-    def holds(self, parameter: nn.Parameter) -> bool:
+    def is_unloaded(self, parameter: nn.Parameter) -> bool:
         """Returns whether the parameter is still a placeholder that has not been loaded."""
         return id(parameter) in self._tied_names
 
@@ -78,10 +78,12 @@ class Source:
 
         `transpose` is for a layer that stores [inputs, outputs]: the result is then [outputs, inputs].
         """
-        shape, cut = tuple(self._parameters[name].shape), self._partition.cut(name)
+        shape, tensor_slice = tuple(self._parameters[name].shape), self._partition.tensor_slice(name)
         if self._reader is None:
             tensor = _random_weight(name, shape[::-1] if transpose else shape)
-            return (tensor if cut is None else cut.take(tensor, cut.axis)).to(self._dtype)
+            return (tensor if tensor_slice is None else tensor_slice.take(tensor, tensor_slice.axis)).to(
+                self._dtype
+            )
         if (stored := self.stored_name(name)) is None:
             raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
         if transpose and self._reader.is_packed(stored):
@@ -91,17 +93,17 @@ class Source:
                 f"{stored} is {found} in the weights, but config.json makes it {shape}: "
                 "they do not belong together."
             )
-        if cut is None:
+        if tensor_slice is None:
             tensor = self._reader.read(stored)
         else:
-            axis = cut.axis ^ transpose
-            indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in cut.spans)
-            tensor = joined([self._reader.read(stored, index) for index in indices], axis)
+            axis = tensor_slice.axis ^ transpose
+            indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in tensor_slice.spans)
+            tensor = concatenate([self._reader.read(stored, index) for index in indices], axis)
         if not tensor.is_floating_point() or tensor.element_size() == 1:
             raise StartupError(f"{stored} is quantized, and config.json does not say how: use the original.")
         tensor = tensor.T if transpose else tensor
         if self._lora_to_merge is not None:
-            tensor = _merge_lora(self._lora_to_merge, name, tensor, cut)
+            tensor = _merge_lora(self._lora_to_merge, name, tensor, tensor_slice)
         return tensor.to(self._dtype)
 
     def read_buffer(self, name: str, computed: Tensor) -> Tensor:
@@ -111,19 +113,22 @@ class Source:
         return self._reader.read(stored).to(computed.dtype, copy=True)
 
 
-def joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
+def concatenate(tensors: list[Tensor], axis: int = 0) -> Tensor:
     """Concatenates the tensors, without copying if there is only one."""
     return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]
 
 
-def _merge_lora(lora: Lora, name: str, weight: Tensor, cut: Cut | None) -> Tensor:
+def _merge_lora(lora: LoRAAdapter, name: str, weight: Tensor, tensor_slice: TensorSlice | None) -> Tensor:
     """Adds the adapter's update to `weight`, which is this rank's slice of the parameter `name`."""
-    if not name.endswith(".weight") or (factors := lora.layers.get(name.removesuffix(".weight"))) is None:
+    if (
+        not name.endswith(".weight")
+        or (lora_weights := lora.layers.get(name.removesuffix(".weight"))) is None
+    ):
         return weight
-    by_axis = [factors.up, factors.down]
-    if cut is not None:
-        by_axis[cut.axis] = cut.take(by_axis[cut.axis], cut.axis)
-    return weight.float().addmm(*by_axis, alpha=factors.scale)
+    by_axis = [lora_weights.lora_b, lora_weights.lora_a]
+    if tensor_slice is not None:
+        by_axis[tensor_slice.axis] = tensor_slice.take(by_axis[tensor_slice.axis], tensor_slice.axis)
+    return weight.float().addmm(*by_axis, alpha=lora_weights.scale)
 
 
 def _random_weight(name: str, shape: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 NEWLINE = -1  # in `arrange`'s result, a token that takes the newline embedding
 
 
-class Tower(ABC):
+class VisionTower(ABC):
     """One family's vision encoder. `model` is the stock base model. A tile is [1, channels, side, side]."""
 
     text_model_name: str  # the attribute of `model` that holds the text model
@@ -38,7 +38,7 @@ class Tower(ABC):
         return None
 
 
-class LlavaNext(Tower):
+class LlavaNext(VisionTower):
     """LLaVA-NeXT."""
 
     text_model_name = "language_model"
@@ -63,7 +63,7 @@ class LlavaNext(Tower):
         return self.model.image_newline
 
 
-class Idefics3(Tower):
+class Idefics3(VisionTower):
     """Idefics3 and SmolVLM. Their processor fills every tile, so no patch is masked."""
 
     text_model_name = "text_model"
@@ -79,6 +79,10 @@ class Idefics3(Tower):
         return self.model.connector(vision.post_layernorm(vision.encoder(inputs_embeds=prepared)[0]))[0]
 
 
-TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3, "llava_next": LlavaNext, "smolvlm": Idefics3}
+VISION_TOWERS: dict[str, type[VisionTower]] = {
+    "idefics3": Idefics3,
+    "llava_next": LlavaNext,
+    "smolvlm": Idefics3,
+}
 # Families whose text model is served, but whose images are refused.
 TEXT_ONLY_FAMILIES = ("gemma3",)

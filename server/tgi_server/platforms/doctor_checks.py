@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tgi_server.config.compile_cache import compile_cache
 from tgi_server.config.config import Config
+from tgi_server.config.paths import compile_cache
 from tgi_server.platforms.cpu import native_build
 from tgi_server.platforms.finding import Finding
 from tgi_server.platforms.hpu import bridge, driver
-from tgi_server.utils.sizes import format_bytes
+from tgi_server.utils.memory import format_bytes
 
 if TYPE_CHECKING:
     from tgi_server.platforms.interface import Device
 
 
-def before_opening(config: Config) -> Iterator[Finding]:
+def check_before_open(config: Config) -> Iterator[Finding]:
     """Checks the Gaudi software and driver, which is possible even if the card cannot be opened."""
     if not _expects_gaudi(config):
         return
@@ -26,7 +26,7 @@ def before_opening(config: Config) -> Iterator[Finding]:
     yield from driver.run_checks(version)
 
 
-def after_opening(config: Config, device: "Device") -> Iterator[Finding]:
+def check_after_open(config: Config, device: "Device") -> Iterator[Finding]:
     """Reports the device that was opened, and fails if a Gaudi card was expected but is not in use."""
     spec = device.spec
     detail = f"{device.hardware()}; {format_bytes(spec.available_bytes)} free; execution {spec.execution}"

@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from tgi_server.frontend.chat.escaping import Escaper, unescape
 from tgi_server.frontend.chat.template import SYSTEM_ROLES, ChatTemplate, Message, message_text
 from tgi_server.frontend.chat.template_probe import THINK_END, TemplateTraits, arguments_text, probe_template
-from tgi_server.frontend.tool_calls.call_format import CallFormat
-from tgi_server.frontend.tool_calls.call_syntax import CallSyntax
-from tgi_server.frontend.tool_calls.marks import Marks
-from tgi_server.frontend.tool_calls.offer import ToolOffer
+from tgi_server.frontend.tool_calls.call_syntax import ToolCallFormat, ToolCallSyntax
+from tgi_server.frontend.tool_calls.special_tokens import SpecialTokens
+from tgi_server.frontend.tool_calls.tool_set import ToolSet
 from tgi_server.protocol.errors import TemplateError, ValidationError
 from tgi_server.protocol.messages import TokenizerFiles
 
@@ -45,7 +44,7 @@ class Chat(Struct, frozen=True):
     """A conversation to render. By default, the model continues a final assistant message without calls."""
 
     messages: Sequence[Message]
-    tools: ToolOffer | None = None
+    tools: ToolSet | None = None
     variables: Mapping[str, Any] = {}  # the template's variables, such as `enable_thinking`
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -58,7 +57,7 @@ class _ProbedTemplate(NamedTuple):
     tool_escaper: Escaper
 
 
-class ChatWriter:
+class ChatRenderer:
     """Renders chats with the model's chat template.
 
     Tools, calls and results that the template does not support are written as text in ordinary messages.
@@ -66,7 +65,7 @@ class ChatWriter:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self.has_template = files.chat_template is not None
-        self.special_tokens = Marks(files.tokenizer_json, files.eos_ids)
+        self.special_tokens = SpecialTokens(files.tokenizer_json, files.eos_ids)
         self._default = self._probe(ChatTemplate(files.chat_template, files.special_tokens))
         self._with_tools = self._default
         if files.tool_template is not None:
@@ -112,9 +111,9 @@ class ChatWriter:
             text = probed.template.render(messages, **variables)
         return probed.tool_escaper.drop_needless_escapes(text)
 
-    def call_syntax(self, tool_set: ToolOffer) -> CallSyntax:
+    def call_syntax(self, tool_set: ToolSet) -> ToolCallSyntax:
         """Returns the syntax in which this model must call these tools."""
-        return CallSyntax(tool_set, self._with_tools.traits.call_format, self.special_tokens)
+        return ToolCallSyntax(tool_set, self._with_tools.traits.call_format, self.special_tokens)
 
     def _probe(self, template: ChatTemplate) -> _ProbedTemplate:
         traits = probe_template(template, self.special_tokens)
@@ -224,7 +223,7 @@ def _adapt_tool_calls(message: Message, traits: TemplateTraits) -> Message:
     return {"role": message["role"], "content": f"{message_text(message)}\n{calls}".lstrip()}
 
 
-def _tool_instructions(tool_set: ToolOffer, call_format: CallFormat) -> str:
+def _tool_instructions(tool_set: ToolSet, call_format: ToolCallFormat) -> str:
     return _TOOL_INSTRUCTIONS.format(
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tool_set.tools),
         example=call_format.write([("tool name", '{"parameter": "value"}')]),

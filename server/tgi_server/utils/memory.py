@@ -1,5 +1,6 @@
-"""Memory helpers: parsing and formatting byte counts such as `96GiB`."""
+"""Parses and formats byte counts such as `96GiB`, and returns freed memory to the operating system."""
 
+import ctypes
 import re
 
 _UNITS = {"": 1, "b": 1} | {
@@ -18,3 +19,12 @@ def parse_bytes(text: str) -> int:
 
 def format_bytes(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def return_free_memory() -> None:
+    """Trims glibc's heap, which otherwise keeps freed memory that counts against a container's limit."""
+    if _trim is not None:
+        _trim(0)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 
 
-class Janitor:
+class Reaper:
     """Starts the reaper process, and keeps its list of process groups up to date."""
 
     def __init__(self, folder: str, link: str) -> None:

@@ -32,7 +32,7 @@ class Tool(Struct):
     type: str = "function"
 
 
-class ToolOffer(Struct, frozen=True, kw_only=True):
+class ToolSet(Struct, frozen=True, kw_only=True):
     """The validated tools of one request, and the rules for calling them."""
 
     tools: Sequence[Mapping[str, Any]]  # these go into the prompt, with their keys in the user's order
@@ -42,14 +42,14 @@ class ToolOffer(Struct, frozen=True, kw_only=True):
     prompt: str | None  # TGI's `tool_prompt`, which is appended to the last message
 
 
-def offer_tools(
+def validate_tools(
     tools: Sequence[Mapping[str, Any]],
     *,
     only: Sequence[str] | None = None,
     required: bool = False,
     parallel: bool = True,
     prompt: str | None = None,
-) -> ToolOffer:
+) -> ToolSet:
     """Validates the tools. The prompt lists all of them, even if `only` limits which may be called."""
     if not tools:
         raise ToolError("`tool_choice` asks for a call, but `tools` is empty")
@@ -72,7 +72,7 @@ def offer_tools(
                 )
         schemas = {name: schemas[name] for name in only}
     tools = [_for_template(tool) for tool in tools]
-    return ToolOffer(tools=tools, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
+    return ToolSet(tools=tools, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
 
 
 def _read_function(tool: Mapping[str, Any], field: str) -> Function:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from tgi_server.frontend.stops import StopMatcher
-from tgi_server.frontend.tool_calls.call_syntax import CallSyntax
-from tgi_server.frontend.tool_calls.marks import Phrase
+from tgi_server.frontend.detokenizer import StopMatcher
+from tgi_server.frontend.tool_calls.call_syntax import ToolCallSyntax
+from tgi_server.frontend.tool_calls.special_tokens import Phrase
 
 # Mistral's templates refuse a history whose ids have any other form.
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -32,13 +32,13 @@ class CallDelta(Struct, frozen=True):
     arguments: str  # the text that this delta appends to the call's arguments
 
 
-class CallReader:
+class ToolCallParser:
     """Splits the output into content and tool calls, token by token.
 
     It validates nothing, since the grammar keeps the calls well formed.
     """
 
-    def __init__(self, syntax: CallSyntax) -> None:
+    def __init__(self, syntax: ToolCallSyntax) -> None:
         self.calls: list[Call] = []
         self.calling = syntax.required  # the plain text has ended, and only calls follow
         self._syntax = syntax

@@ -20,7 +20,7 @@ class _TokenizerJson(Struct):
     added_tokens: list[_AddedToken] = []
 
 
-class Marks:
+class SpecialTokens:
     """The added tokens that are flagged as special or have angle brackets, such as Qwen's `<tool_call>`."""
 
     def __init__(self, tokenizer_json: str, eos_ids: Collection[int]) -> None:

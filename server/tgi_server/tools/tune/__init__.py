@@ -1,1 +1,0 @@
-"""`plan --tune` fits the buckets to the traffic that a server has recorded."""
