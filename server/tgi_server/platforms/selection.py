@@ -68,8 +68,9 @@ def prepare_device(
     config: Config, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK
 ) -> DeviceOpener:
     """Sets the environment, imports torch and finds the device. Refuses the features that it lacks."""
-    check_compatibility(config)
-    if name := planned_device(config, plan_only):
+    name = planned_device(config, plan_only)
+    check_compatibility(config, name or config.platform.device)  # before any device's software loads
+    if name is not None:
         environment.export(_NO_AUTOLOAD)
         opener = DeviceOpener(
             name, "on paper, as --device-memory is given", partial(_open_planned, config, name)
@@ -100,10 +101,7 @@ def _find_device(config: Config, plan_only: bool, rank_info: RankInfo) -> Device
         if value is not None:
             logger.info("%s has no effect: it is for Gaudi.", name.upper())
     if platform.device == "xla":
-        xla.load(config, cache)
-        from tgi_server.platforms.xla.device import XlaDevice
-
-        return DeviceOpener("xla", _AS_ASKED, partial(XlaDevice, config))
+        return _find_xla(config, cache)
     return _find_gpu_or_cpu(config, cache, rank_info)
 
 
@@ -122,6 +120,13 @@ def _find_gaudi(config: Config, cache: Path, plan_only: bool, rank_info: RankInf
     if bridge.is_installed():
         logger.warning("No Gaudi card can be used: %s.", obstacle)
     return None
+
+
+def _find_xla(config: Config, cache: Path) -> DeviceOpener:
+    xla.load(config, cache)
+    from tgi_server.platforms.xla.device import XlaDevice
+
+    return DeviceOpener("xla", _AS_ASKED, partial(XlaDevice, config))
 
 
 def _find_gpu_or_cpu(config: Config, cache: Path, rank_info: RankInfo) -> DeviceOpener:
