@@ -177,10 +177,12 @@ CONFLICTS = (
     Conflict(TENSOR_PARALLEL, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, whose attention is not split by heads"),
     Conflict(PIPELINE_PARALLEL, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, which cannot be cut into stages"),
     Conflict(COMPILE, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, and only single layers are compiled"),
-    Conflict(DISAGGREGATED_PREFILL, FALLBACK_RUNNER, "that runner does not transfer its KV cache"),
+    Conflict(FINE_TUNING, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, and training runs one layer at a time"),
+    Conflict(IMAGES, FALLBACK_RUNNER, "only the paged runner supports images", "Choose another model"),
     Conflict(SPECULATION, FALLBACK_RUNNER, "that runner decodes one token for each request in a step"),
-    Conflict(LORA, FALLBACK_RUNNER, "that runner does not route a step's tokens to adapters"),
-    Conflict(MANUAL_BUCKETS, FALLBACK_RUNNER, "that runner's buckets are padded rows, not token counts"),
+    Conflict(
+        MANUAL_BUCKETS, FALLBACK_RUNNER, "that runner has buckets of its own, which are rows of equal length"
+    ),
     *(
         Conflict(cache, FALLBACK_RUNNER, "that runner gives the stock attention its cache as it is stored")
         for cache in (INT8_KV_CACHE, FP8_KV_CACHE)
@@ -214,7 +216,8 @@ def _explain(conflict: Conflict, launch: Launch) -> str:
         context = f"with {_flag_in_use(second, launch.config) if second.flags else second.name}"
     if only_on is not None:
         context += f" on {only_on.name}"
-    message = f"{_flag_in_use(first, launch.config)} cannot be honoured {context}: {reason}. {fix}."
+    subject = _flag_in_use(first, launch.config) if first.flags else first.name.capitalize()
+    message = f"{subject} cannot be honoured {context}: {reason}. {fix}."
     if second is FALLBACK_RUNNER and launch.model is not None:
         message += f" The model runs on {launch.model.runner_reason}."
     return message
