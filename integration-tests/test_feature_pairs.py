@@ -32,7 +32,7 @@ from tgi_server.config.compatibility import CONFLICTS, FEATURES
 from tgi_server.config.config import flag_name
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.platforms.selection import Opener
+from tgi_server.platforms.selection import DeviceOpener
 from tgi_server.protocol.errors import ConfigError
 
 pytestmark = local_only
@@ -54,6 +54,7 @@ ROUNDING = 1e-4
 LIMITS = {
     "dtype": "float32",
     "warmup": "off",
+    "engine_stall_timeout": 600,  # without warmup, a first step may compile for long
     "block_size": 16,
     "max_total_tokens": 192,
     "max_batch_prefill_tokens": 48,
@@ -63,7 +64,8 @@ LIMITS = {
 NEW_TOKENS = 20
 # With only these to choose from, an answer repeats itself, so that draft tokens are proposed and accepted.
 LOGIT_BIAS = {262: 30.0, 290: 30.0, 318: 30.0}
-VOCABULARY = 50257  # of GPT-2's tokenizer
+# The vocabulary and the end token are those of GPT-2's tokenizer.
+TEXT_CONFIG = {"vocab_size": 50257, "eos_token_id": 50256, "max_position_embeddings": 512}
 WORDS = TEXT.split()
 TEMPLATE = (
     "{% set content = messages[0].content %}user: {% if content is string %}{{ content }}{% else %}"
@@ -117,12 +119,10 @@ class Model:
     def __init__(self, root, has_vision, uses_fallback):
         family = "bloom" if uses_fallback else "llama"
         self._has_vision = has_vision
-        self.text_folder = save_model(
-            root / "text", family, vocab_size=VOCABULARY, max_position_embeddings=512
-        )
+        self.text_folder = save_model(root / "text", family, **TEXT_CONFIG)
         self.folder = self.text_folder
         if has_vision:
-            with mock.patch.object(vision_models, "SIZES", SIZES | {"model_type": family}):
+            with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG | {"model_type": family}):
                 self.folder = vision_models.save_vision_model(root / "vision", VISION_FAMILIES[0])
             self._load_with_text_model()[1].save_pretrained(self.text_folder)
         self.adapter = save_adapter(self.text_folder, root / "adapter", size=0.1)
@@ -265,7 +265,7 @@ def fine_tuning_job(server, model, tolerance):
     batches = [[(prompt + rest, [-100] * len(prompt) + rest)] for prompt, rest in pairs]
     expected, _, _ = train(model.text_folder, model.adapter, batches, lr=0.01)
     losses = [event["data"]["train_loss"] for event in events if event["type"] == "metrics"]
-    assert losses == pytest.approx(expected, abs=10 * tolerance)
+    assert losses == pytest.approx(expected, abs=10 * tolerance), server.log()
 
 
 @pytest.mark.parametrize(
@@ -316,7 +316,9 @@ def test_a_conflict_is_refused_by_name_before_any_weights_are_read(conflict, mod
         config = read_values(settings, {})
         create_engine_config(config, plan_only=True, rank_info=ParallelLayout.of(config).rank_infos(0)[0])
 
-    no_xla = mock.patch("tgi_server.platforms.selection._find_xla", return_value=Opener("xla", "", None))
+    no_xla = mock.patch(
+        "tgi_server.platforms.selection._find_xla", return_value=DeviceOpener("xla", "", None)
+    )
     with mock.patch.dict(os.environ), no_xla, pytest.raises(ConfigError) as refusal:
         plan()
     subject, _, rest = str(refusal.value).partition(" cannot be honoured ")
