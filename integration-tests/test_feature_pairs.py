@@ -40,7 +40,7 @@ pytestmark = local_only
 NOT_RUN_HERE = {matrix.GAUDI, matrix.CUDA, matrix.FP8_WEIGHTS, matrix.QUANT_CONFIG, matrix.RAY}
 SLOW = {
     *(matrix.TENSOR_PARALLEL, matrix.PIPELINE_PARALLEL, matrix.DATA_PARALLEL, matrix.DISAGGREGATED_PREFILL),
-    *(matrix.FINE_TUNING, matrix.COMPILE, matrix.XLA),
+    *(matrix.FINE_TUNING, matrix.SHARED_PASSES, matrix.COMPILE, matrix.XLA),
 }
 # What each adds to the mean error of a log-probability. Without any of them, only rounding differs.
 LOSSY = {
@@ -175,7 +175,7 @@ def model_for(tmp_path_factory):
 
 def settings_for(features, model, folder):
     settings = LIMITS | settings_of(features)
-    if "lora_adapters" in settings:
+    if matrix.LORA in features or matrix.FINE_TUNING in features:
         settings["lora_adapters"] = (f"tuned={model.adapter}",)
     if "adapter_dir" in settings:
         settings |= {"adapter_dir": str(folder), "max_training_tokens": 32}

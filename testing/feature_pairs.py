@@ -27,6 +27,7 @@ SETTINGS = {
     matrix.SPECULATION: {"speculate": 3},
     matrix.LORA: {"lora_adapters": ("tuned",)},
     matrix.FINE_TUNING: {"fine_tuning": True, "adapter_dir": "jobs"},
+    matrix.SHARED_PASSES: {"fine_tuning": True, "adapter_dir": "jobs", "training_shares_passes": True},
     matrix.PREFIX_CACHING: {"prefix_caching": True},
     matrix.MANUAL_BUCKETS: {"decode_buckets": ("3",), "prefill_buckets": ("24",), "minimal_buckets": True},
     matrix.FLOAT16: {"dtype": "float16"},

@@ -87,6 +87,11 @@ LORA = _setting(
     "LoRA adapters", "--lora-adapters, --adapter-dir", lambda c: c.lora.lora_adapters or c.lora.adapter_dir
 )
 FINE_TUNING = _setting("fine-tuning", "--fine-tuning", lambda c: c.training.fine_tuning)
+SHARED_PASSES = _setting(
+    "shared training passes",
+    "--training-shares-passes",
+    lambda c: c.training.fine_tuning and c.training.training_shares_passes,
+)
 PREFIX_CACHING = _setting("prefix caching", "--prefix-caching", lambda c: c.cache.prefix_caching)
 MANUAL_BUCKETS = _setting(
     "manual buckets",
@@ -121,7 +126,7 @@ XLA = _device("XLA", "xla")
 DEVICES = (GAUDI, CPU, CUDA, XLA)
 FEATURES = (
     *(TENSOR_PARALLEL, PIPELINE_PARALLEL, DATA_PARALLEL, DISAGGREGATED_PREFILL, RAY, DEVICE_IDS),
-    *(SPECULATION, LORA, FINE_TUNING, PREFIX_CACHING, MANUAL_BUCKETS),
+    *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, MANUAL_BUCKETS),
     *(FLOAT16, INT8_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
     *(IMAGES, FALLBACK_RUNNER, EAGER, COMPILE, GRAPHS, *DEVICES),
 )
@@ -134,7 +139,7 @@ CONFLICTS = (
     # Fine-tuning.
     Conflict(FINE_TUNING, TENSOR_PARALLEL, "the backward pass does not sum gradients across ranks"),
     Conflict(FINE_TUNING, PIPELINE_PARALLEL, "no gradients are sent back from one stage to the one before"),
-    Conflict(FINE_TUNING, IMAGES, "training examples cannot hold images, and a vision model is not trained"),
+    Conflict(SHARED_PASSES, IMAGES, "a prompt that joins a training pass would lose its images"),
     Conflict(QUANT_CONFIG, FINE_TUNING, "Intel Neural Compressor's layers pass no gradient", _USE_FP8_FLAG),
     # Quantization.
     Conflict(INT8_WEIGHTS, QUANT_CONFIG, "a layer's weights are in either INT8 or FP8"),
