@@ -41,13 +41,13 @@ _POLL_SECONDS = 0.1
 _PROMPTS_PER_ROW = 2
 
 
-def _load_engine(config: Config) -> EngineCore:
-    return create_engine(create_engine_config(config))
+def load_engine(config: Config, *, records_bucket_stats: bool = False) -> EngineCore:
+    return create_engine(create_engine_config(config), records_bucket_stats=records_bucket_stats)
 
 
 @contextlib.asynccontextmanager
 async def open_async_llm(
-    config: Config, *, multiprocess: bool = False, make_engine: EngineFactory = _load_engine
+    config: Config, *, multiprocess: bool = False, make_engine: EngineFactory = load_engine
 ) -> AsyncIterator[AsyncLLM]:
     """Yields a started `AsyncLLM`. If its engines fail for good, it is shut down with a `GenerationError`.
 

@@ -181,7 +181,7 @@ class Generation:
     @property
     def generated_tokens(self) -> int:
         """The tokens of all answers, the discarded ones included."""
-        return sum(len(choice.answer.pieces) for choice in (*self.choices, *self.discarded))
+        return sum(len(choice.answer.deltas) for choice in (*self.choices, *self.discarded))
 
     async def __aiter__(self) -> AsyncIterator[tuple["Choice", TokenDelta]]:
         async with self:
@@ -301,7 +301,7 @@ class Generation:
             self._unread += [(choice, delta), *self._held_back.pop(choice.answer, ())]
         else:
             self._held_back.get(choice.first_answer, self._unread).append((choice, delta))
-        if delta.ending is not None:
+        if delta.finish_reason is not None:
             self._end_choice(choice)
         if self._unread:
             self._wakeup.set()
@@ -316,7 +316,7 @@ class Generation:
             choice.score = hypothesis.score
             for count, token in enumerate(hypothesis.tokens, 1):
                 reason = hypothesis.finish_reason if count == len(hypothesis.tokens) else None
-                if choice.answer.ending is None:  # a stop string may end it sooner
+                if choice.answer.finish_reason is None:  # a stop string may end it sooner
                     choice.receive(Output(request_id=0, token=token, finish_reason=reason))
 
     def add_failure(self, choice: "Choice", error: RequestError) -> None:
@@ -425,7 +425,7 @@ class Choice:
             generation.add_hypotheses(self, output.hypotheses)
             return
         delta = self.answer.push(output)
-        if delta.ending is not None:
+        if delta.finish_reason is not None:
             self._record_success(self._queued_seconds)
         generation.add_delta(self, delta)
 
@@ -436,7 +436,7 @@ class Choice:
         return [token.id for token in self.answer.tokens]
 
     def _record_success(self, queued_seconds: float) -> None:
-        generated_tokens = len(self.answer.pieces)
+        generated_tokens = len(self.answer.deltas)
         inference = max(time.perf_counter() - self._submitted_at - queued_seconds, 0.0)
         self.timings = Timings(
             validation=self._submitted_at - self.generation.arrived_at,
@@ -451,7 +451,7 @@ class Choice:
             len(self.request.prompt_ids),
             generated_tokens,
             self.timings.total,
-            self.answer.ending,
+            self.answer.finish_reason,
         )
 
 

@@ -20,7 +20,7 @@ class TokenDelta(Struct, frozen=True, gc=False):
     token: ScoredToken | None  # None when the request only reads its prompt
     text: str  # the characters that the token completes; none for a special token
     released: str  # what the reader may see now: `text`, unless stop strings or calls are cut
-    ending: FinishReason | None
+    finish_reason: FinishReason | None
     calls: Sequence[CallDelta] = ()
 
 
@@ -35,8 +35,8 @@ class OutputProcessor:
 
     def __init__(self, tokenizer: TextTokenizer, valid: ValidRequest) -> None:
         self.valid = valid
-        self.pieces: list[TokenDelta] = []  # only those that have a token
-        self.ending: FinishReason | None = None
+        self.deltas: list[TokenDelta] = []  # only those that have a token
+        self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
         self._matcher = (
@@ -47,7 +47,7 @@ class OutputProcessor:
 
     @property
     def text(self) -> str:
-        return "".join(delta.released for delta in self.pieces)
+        return "".join(delta.released for delta in self.deltas)
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -55,40 +55,40 @@ class OutputProcessor:
 
     @property
     def tokens(self) -> list[ScoredToken]:
-        return [delta.token for delta in self.pieces if delta.token is not None]
+        return [delta.token for delta in self.deltas if delta.token is not None]
 
     @property
     def mean_logprob(self) -> float:
-        return sum(token.logprob for token in self.tokens) / max(len(self.pieces), 1)
+        return sum(token.logprob for token in self.tokens) / max(len(self.deltas), 1)
 
     def push(self, output: Output) -> TokenDelta:
         """Adds an output. If a stop ends the answer here, the caller must cancel the engine's request."""
         if output.prompt_scores:
             self._prompt_scores = output.prompt_scores
         token = output.token
-        ending: FinishReason | None = output.finish_reason
+        finish_reason: FinishReason | None = output.finish_reason
         if token is None:
-            self.ending = ending
-            return TokenDelta(None, "", "", ending)
+            self.finish_reason = finish_reason
+            return TokenDelta(None, "", "", finish_reason)
         is_stop_token = token.id in self.valid.stop_token_ids
         if is_stop_token:
-            ending = "eos_token"
+            finish_reason = "eos_token"
         is_shown = not is_stop_token or self.valid.stop_mode != "exclude"
         text = released = self._detokenizer.push(token.id) if is_shown else ""
-        if ending is not None:
+        if finish_reason is not None:
             text = released = text + self._detokenizer.flush()
         calls: Sequence[CallDelta] = ()
         if self._reader is not None:
-            released, calls = self._reader.push(token.id, text, is_last=ending is not None)
+            released, calls = self._reader.push(token.id, text, is_last=finish_reason is not None)
         if self._matcher is not None:
-            released, ending = self._apply_stops(self._matcher, token.id, released, ending)
+            released, finish_reason = self._apply_stops(self._matcher, token.id, released, finish_reason)
             if self._reader is not None and self._reader.calling:
                 # Stop strings are for prose. Inside a call, one would leave its arguments broken.
                 released += self._matcher.flush()
                 self._matcher = None
-        delta = TokenDelta(token, text, released, ending, calls)
-        self.pieces.append(delta)
-        self.ending = ending
+        delta = TokenDelta(token, text, released, finish_reason, calls)
+        self.deltas.append(delta)
+        self.finish_reason = finish_reason
         return delta
 
     def prompt_tokens(self) -> list[PromptToken]:
@@ -102,13 +102,13 @@ class OutputProcessor:
         ]
 
     def _apply_stops(
-        self, matcher: StopMatcher, token_id: int, text: str, ending: FinishReason | None
+        self, matcher: StopMatcher, token_id: int, text: str, finish_reason: FinishReason | None
     ) -> tuple[str, FinishReason | None]:
         released = matcher.push(text)
         # Users name an end-of-turn token as a stop string, though it never shows in the text.
         stopped = matcher.matched or self._tokenizer.special_tokens.get(token_id) in self.valid.stop
         if self.valid.stop_mode == "whole_token":
-            return text, ending or ("stop_sequence" if stopped else None)
+            return text, finish_reason or ("stop_sequence" if stopped else None)
         if stopped:
-            ending = "stop_sequence"
-        return released if ending is None else released + matcher.flush(), ending
+            finish_reason = "stop_sequence"
+        return released if finish_reason is None else released + matcher.flush(), finish_reason

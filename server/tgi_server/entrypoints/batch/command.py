@@ -56,7 +56,7 @@ def add_command(commands: Any) -> None:
         "--output", type=Path, required=True, metavar="FILE", help="JSON Lines file for the results"
     )
     parser.add_argument(
-        "--max-tokens", type=int, default=256, metavar="N", help="most tokens in an answer (default: 256)"
+        "--max-tokens", type=int, default=256, metavar="N", help="maximum tokens in an answer (default: 256)"
     )
     parser.add_argument(
         "--temperature",

@@ -72,7 +72,7 @@ def final_headers(generation: Generation) -> dict[str, str]:
         headers[name] = str(int(1000 * sum(getattr(choice.timings, field) for choice in choices)))
     headers["x-compute-time"] = f"{sum(choice.timings.total for choice in choices):.6f}"
     headers["x-prompt-tokens"] = str(generation.prompt_tokens)
-    headers["x-generated-tokens"] = str(sum(len(choice.answer.pieces) for choice in choices))
+    headers["x-generated-tokens"] = str(sum(len(choice.answer.deltas) for choice in choices))
     return headers
 
 
@@ -129,7 +129,7 @@ class EventStream(Response):
         if not self._echoes_prompt:
             return len(deltas)
         first = (
-            choice for choice, delta in deltas if delta.token is None or delta is choice.answer.pieces[0]
+            choice for choice, delta in deltas if delta.token is None or delta is choice.answer.deltas[0]
         )
         return len(deltas) + sum(len(choice.request.prompt_ids) for choice in first)
 

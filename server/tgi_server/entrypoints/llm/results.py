@@ -56,7 +56,7 @@ def _completion(choice: Choice, top_count: int | None) -> CompletionOutput:
         index=choice.index,
         text=answer.text,
         token_ids=[token.id for token in tokens],
-        finish_reason="error" if choice.error else "length" if answer.ending == "length" else "stop",
+        finish_reason="error" if choice.error else "length" if answer.finish_reason == "length" else "stop",
         cumulative_logprob=sum(token.logprob for token in tokens),
         logprobs=None if top_count is None else _logprobs(tokens, top_count),
         score=choice.score,

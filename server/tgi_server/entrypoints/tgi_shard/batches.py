@@ -38,7 +38,7 @@ class BatchEntry:
 
     @property
     def token_count(self) -> int:
-        return len(self.generation.choices[0].answer.pieces) if self.generation else 0
+        return len(self.generation.choices[0].answer.deltas) if self.generation else 0
 
     @property
     def has_unsent_tokens(self) -> bool:
@@ -164,7 +164,7 @@ class Batches:
         assert entry.generation is not None
         tokenizer, answer = entry.generation.tokenizer, entry.generation.choices[0].answer
         request, message = answer.valid.request, _GenerationMessage(request_id=entry.router_id)
-        new = [(delta.token, delta.text) for delta in answer.pieces[entry.sent :] if delta.token is not None]
+        new = [(delta.token, delta.text) for delta in answer.deltas[entry.sent :] if delta.token is not None]
         self._fill(message.tokens, tokenizer, ((token.id, token.logprob, text) for token, text in new))
         if request.top_n_tokens:
             for token, _ in new:
@@ -175,13 +175,13 @@ class Batches:
             prompt = answer.prompt_tokens()
             rows = ((each.id, each.score.logprob if each.score else math.nan, each.text) for each in prompt)
             self._fill(message.prefill_tokens, tokenizer, rows)
-        if answer.ending is not None:
+        if answer.finish_reason is not None:
             result = message.generated_text
             result.text = (
                 format_ids(token.id for token in answer.tokens) if self._text_is_ids else answer.text
             )
-            result.generated_tokens = len(answer.pieces)
-            result.finish_reason = _FINISH_REASONS[answer.ending]
+            result.generated_tokens = len(answer.deltas)
+            result.finish_reason = _FINISH_REASONS[answer.finish_reason]
             if request.sampling.temperature:
                 result.seed = request.sampling.seed
         return message

@@ -6,7 +6,8 @@ model, on as many ranks as WORLD_SIZE says. The other processes only create thei
 
 import argparse
 import asyncio
-import gc
+import contextlib
+import functools
 import logging
 import os
 import signal
@@ -16,10 +17,11 @@ from typing import Any, NoReturn
 
 from tgi_server.config import environment
 from tgi_server.config.config import Config
-from tgi_server.entrypoints.engines import open_async_llm
+from tgi_server.entrypoints.engines import load_engine, open_async_llm
 from tgi_server.entrypoints.tgi_shard.arguments import add_parser, read_arguments
 from tgi_server.entrypoints.tgi_shard.service import Shard, make_server
 from tgi_server.entrypoints.tgi_shard.socket_file import SocketFile
+from tgi_server.executor.engine_process import startup
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.protocol.errors import StartupError
 
@@ -69,15 +71,12 @@ async def _serve(config: Config, socket_file: SocketFile, exit_with: Callable[[i
         max_stop_sequences=sys.maxsize,  # the router counts them, by a limit that the shard is not told
         shard_uds_path=f"{socket_file.path}-engine",  # the link to a rank's socket must not replace ours
     )
-    # This warms the essential buckets, as tgi-gaudi's router may skip its Warmup call.
-    async with open_async_llm(config) as llm:
-        plan = await llm.plan()
-        server = make_server(llm, Shard(llm, plan["block_size"], socket_file.url))
-        # Collecting among the million objects of start-up would stall every stream.
-        gc.collect()
-        gc.freeze()
-        # Tokens pass between threads, each of which would by default wait 5 ms for its turn.
-        sys.setswitchinterval(0.0005)
+    make_engine = functools.partial(load_engine, records_bucket_stats=True)
+    async with contextlib.AsyncExitStack() as stack:
+        with startup():
+            # This warms the essential buckets, as tgi-gaudi's router may skip its Warmup call.
+            llm = await stack.enter_async_context(open_async_llm(config, make_engine=make_engine))
+        server = make_server(llm, Shard(llm, (await llm.plan())["block_size"], socket_file.url))
         socket_file.bind(server)
         server.start()
         logger.info("Listening on %s.", socket_file.url)

@@ -48,7 +48,7 @@ def new_generation(llm: AsyncLLM, request: Any, version: Version, context: Reque
 
 
 def _prompt(request: Any, image_token: str) -> MarkedPrompt:
-    """The router has fetched every image. It sends them as chunks, or as data: URLs within `inputs`."""
+    """Returns the text and its images, which the router sends as chunks or as data: URLs in `inputs`."""
     if chunks := request.input_chunks.chunks:
         text = "".join(image_token if chunk.HasField("image") else chunk.text for chunk in chunks)
         sources = [chunk.image.data for chunk in chunks if chunk.HasField("image")]
@@ -89,7 +89,7 @@ def _options(request: Any, max_input_tokens: int) -> Options:
 
 
 def _refuse_unknown_fields(request: Any) -> None:
-    """A newer or a changed router may send a setting, or a kind of input, that would alter the answer."""
+    """Refuses a setting or a kind of input from a newer or a changed router: it could alter the answer."""
     inputs = request.input_chunks
     for message in (request, request.parameters, request.stopping_parameters, inputs, *inputs.chunks):
         for field in UnknownFieldSet(message):

@@ -41,7 +41,7 @@ class Method(Struct):
 
 
 class JobRequest(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A misspelt setting would otherwise show only after hours."""
+    """A new job. Unknown fields are refused, as a misspelt one would otherwise show only after hours."""
 
     model: str
     training_file: str

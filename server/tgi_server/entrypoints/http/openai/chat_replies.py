@@ -44,7 +44,9 @@ class ChatReply(Reply):
     def whole(self, choice: Choice) -> ChatChoice:
         answer = choice.answer
         logprobs = self._logprobs(answer.tokens) if self._with_logprobs else None
-        return ChatChoice(choice.index, _message(answer), logprobs, _finish_reason(answer, answer.ending))
+        return ChatChoice(
+            choice.index, _message(answer), logprobs, _finish_reason(answer, answer.finish_reason)
+        )
 
     def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
         chunks = [ChatDeltaChoice(choice.index, each, None, None) for each in self._deltas(choice, delta)]
@@ -55,7 +57,7 @@ class ChatReply(Reply):
             chunks[0].delta.role = _ROLE
         if self._with_logprobs and delta.token:
             chunks[-1].logprobs = self._logprobs([delta.token])
-        chunks[-1].finish_reason = _finish_reason(choice.answer, delta.ending)
+        chunks[-1].finish_reason = _finish_reason(choice.answer, delta.finish_reason)
         return b"".join([event(self._envelope([chunk])) for chunk in chunks])
 
     def _deltas(self, choice: Choice, delta: TokenDelta) -> list[AssistantDelta]:
@@ -64,7 +66,7 @@ class ChatReply(Reply):
         for call_delta in delta.calls:
             self._last_calls[choice.index] = call_delta
             deltas.append(self._call_delta(call_delta))
-        is_needed = delta.ending or self._with_logprobs or choice.answer.valid.call_syntax is None
+        is_needed = delta.finish_reason or self._with_logprobs or choice.answer.valid.call_syntax is None
         if deltas or not is_needed:
             return deltas
         if last := self._last_calls.get(choice.index):
@@ -119,5 +121,5 @@ def _message(answer: OutputProcessor) -> AssistantMessage:
     )
 
 
-def _finish_reason(answer: OutputProcessor, ending: FinishReason | None) -> str | None:
-    return "tool_calls" if ending == "eos_token" and answer.calls else FINISH_REASONS[ending]
+def _finish_reason(answer: OutputProcessor, finish_reason: FinishReason | None) -> str | None:
+    return "tool_calls" if finish_reason == "eos_token" and answer.calls else FINISH_REASONS[finish_reason]

@@ -84,17 +84,17 @@ class _CompletionReply(Reply):
         self._echoes: dict[OutputProcessor, tuple[str, CompletionLogprobs]] = {}
 
     def whole(self, choice: Choice) -> CompletionChoice:
-        return self._choice(choice, choice.answer.pieces, choice.answer.ending)
+        return self._choice(choice, choice.answer.deltas, choice.answer.finish_reason)
 
     def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
         if self._echo or self._with_logprobs:
-            part = self._choice(choice, (delta,), delta.ending)
+            part = self._choice(choice, (delta,), delta.finish_reason)
         else:
-            part = CompletionChoice(choice.index, delta.released, None, FINISH_REASONS[delta.ending])
+            part = CompletionChoice(choice.index, delta.released, None, FINISH_REASONS[delta.finish_reason])
         return event(self._envelope([part]))
 
     def _choice(
-        self, choice: Choice, deltas: Sequence[TokenDelta], ending: FinishReason | None
+        self, choice: Choice, deltas: Sequence[TokenDelta], finish_reason: FinishReason | None
     ) -> CompletionChoice:
         """Returns the next part of a choice. With `echo`, the first part starts with the prompt."""
         logprobs = CompletionLogprobs() if self._with_logprobs else None
@@ -113,7 +113,7 @@ class _CompletionReply(Reply):
             offset += len(delta.text)
             text += delta.released
         self._text_offsets[choice.index] = offset
-        return CompletionChoice(choice.index, text, logprobs, FINISH_REASONS[ending])
+        return CompletionChoice(choice.index, text, logprobs, FINISH_REASONS[finish_reason])
 
     def _echoed_prompt(self, answer: OutputProcessor) -> tuple[str, CompletionLogprobs]:
         tokens, logprobs = answer.prompt_tokens(), CompletionLogprobs()

@@ -49,12 +49,12 @@ class Reply:
         response = StreamResponse(self._events_sent, self._token(delta.token, delta.text))
         if delta.token.top_ids:
             response.top_tokens = self._top_tokens(delta.token)
-        if delta.ending is not None:
+        if delta.finish_reason is not None:
             response.generated_text = self._generated_text(choice)
             if self._with_details:
                 response.details = StreamDetails(
-                    finish_reason=delta.ending,
-                    generated_tokens=len(choice.answer.pieces),
+                    finish_reason=delta.finish_reason,
+                    generated_tokens=len(choice.answer.deltas),
                     seed=_seed(choice),
                     input_length=len(choice.request.prompt_ids),
                 )
@@ -74,13 +74,13 @@ class Reply:
 
     def _details(self, choice: Choice) -> SequenceDetails:
         answer, request = choice.answer, choice.request
-        assert answer.ending is not None
+        assert answer.finish_reason is not None
         return SequenceDetails(
-            finish_reason=answer.ending,
-            generated_tokens=len(answer.pieces),
+            finish_reason=answer.finish_reason,
+            generated_tokens=len(answer.deltas),
             seed=_seed(choice),
             prefill=self._prefill(choice) if choice.first_answer.valid.request.score_prompt else [],
-            tokens=[self._token(delta.token, delta.text) for delta in answer.pieces if delta.token],
+            tokens=[self._token(delta.token, delta.text) for delta in answer.deltas if delta.token],
             top_tokens=[self._top_tokens(token) for token in answer.tokens]
             if request.top_n_tokens
             else UNSET,
