@@ -70,7 +70,7 @@ def tables(report: Report) -> Iterator[TextTable]:
     for title, table in report.figures.items():
         columns = list(dict.fromkeys(column for row in table.values() for column in row))
         rows = [Row((name, *(_number(row.get(each)) for each in columns))) for name, row in table.items()]
-        yield TextTable((title, *(fill(column, 14) for column in columns)), rows)
+        yield TextTable((title, *(fill(column, 10, break_long_words=False) for column in columns)), rows)
 
 
 def failures(report: Report) -> Iterator[str]:

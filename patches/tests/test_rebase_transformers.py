@@ -145,11 +145,11 @@ def test_each_edit_gets_its_verdict(tmp_path):
 LAUNCH = """
 import logging, transformers
 from tgi_patches import probe, series
-from tgi_patches.patch import Example, Setting
+from tgi_patches.patch import Example, PatchContext
 logging.basicConfig(level="INFO")
 for family in "llama", "mistral", "mixtral":
     print("Family", family, flush=True)
-    series.apply_series(probe._build(Example(family)), Setting(8, probe._PLAIN_OPERATORS))
+    series.apply_series(probe._build(Example(family)), PatchContext(8, probe._PLAIN_OPERATORS))
 """
 
 

@@ -109,27 +109,25 @@ def test_a_captured_graph_replays_without_python_into_the_first_calls_buffers():
 def answers_with_a_tensor_outside_the_call(folder):
     from small_models import open_engine, random_prompt, run, token_ids
     from tgi_server.protocol.messages import Request
-    from tgi_server.worker.forward import ModelStep
+    from tgi_server.worker.model_runner import ModelRunner
 
-    def answer(execution_captures):
-        engine = open_engine(
-            folder, dtype="float32", block_size=16, enable_hpu_graph=execution_captures, **settings
-        )
+    def answer(captures):
+        engine = open_engine(folder, dtype="float32", block_size=16, enable_hpu_graph=captures, **settings)
         request = Request(id=0, prompt_ids=random_prompt(9, 0), max_new_tokens=8, ignore_eos=True)
         return token_ids(run(engine, request)[0])
 
     settings = {"execution": None, "pt_hpu_lazy_mode": True}
     answers = {"as built": answer(True)}
-    forward, begin = ModelStep.forward, ModelStep.begin
+    forward_pass, run_model = ModelRunner._forward_pass, ModelRunner._run_model
 
-    def rebinding_forward(self, step):
-        self.description = self._describe(step)
-        return forward(self, step)
+    def rebind_and_forward(self, step, run_layers=None):
+        self.upload = self._device.upload(self._format.pack(step))
+        return forward_pass(self, step, run_layers)
 
-    ModelStep.forward = rebinding_forward
-    ModelStep.begin = lambda self, kind, tokens, blocks, _: begin(
-        self, kind, tokens, blocks, self.description
-    )
+    def run_on_the_attribute(self, kind, tokens, blocks, upload):
+        return run_model(self, kind, tokens, blocks, self.upload)
+
+    ModelRunner._forward_pass, ModelRunner._run_model = rebind_and_forward, run_on_the_attribute
     return answers | {"rebound, captured": answer(True), "rebound, not captured": answer(False)}
 
 
