@@ -13,14 +13,18 @@ WORKERS ?= 2
 
 BIN := $(VENV)/bin
 
-.PHONY: run test release-tests lint format rebase benchmark image protos
+.PHONY: run test server-tests release-tests lint format rebase benchmark image protos
 
 # To serve other hosts too: ARGS="--hostname 0.0.0.0 --api-key KEY".
 run: $(VENV)/.product
 	$(BIN)/text-generation-launcher --model-id $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+
+# One real server for each kind of parallelism, and for the shard protocol.
+server-tests: $(VENV)/.dev
+	$(BIN)/pytest --servers -m servers $(ARGS)
 
 release-tests: $(VENV)/.release
 	$(BIN)/pytest --release $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,8 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_SESSION_SERVERS = {"smollm", "gpt2", "long_smollm"}  # fixtures of integration-tests/conftest.py
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +27,45 @@ def three_threads():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--release", action="store_true", help="also run the slow tests marked `release`")
+    parser.addoption("--servers", action="store_true", help="also run the tests marked `servers`")
+    parser.addoption("--release", action="store_true", help="run every test, with those marked `release`")
     parser.addoption("--update-snapshots", action="store_true", help="record the release table's replies")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the collector away from the imports' million objects, which it would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "servers: starts several ranks; runs only with --servers or --release")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("loadgroup", False):
+        _group_for_workers(items)
     if not config.getoption("--release"):
-        for item in items:
-            if item.get_closest_marker("release"):
-                item.add_marker(pytest.mark.skip(reason="needs --release"))
+        _deselect(config, items, {"release"} if config.getoption("--servers") else {"release", "servers"})
+
+
+def _group_for_workers(items):
+    """Keeps each file on one worker, and all files that use the session's servers, so each starts once."""
+    sharing = {item.path for item in items if _SESSION_SERVERS.intersection(item.fixturenames)}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("shared" if item.path in sharing else item.path.stem))
+
+
+def _deselect(config, items, marks):
+    selected, deselected = [], []
+    for item in items:
+        is_left_out = any(mark.name in marks for mark in item.iter_markers())
+        (deselected if is_left_out else selected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected

@@ -1,8 +1,9 @@
 import pytest
 
 from harness import GPT2, SMALL_LIMITS, SMOLLM, launch
+from server_client import LONG_LIMITS
 
-pytest.register_assert_rewrite("mesh_checks", "soak")
+pytest.register_assert_rewrite("parallel_checks", "soak")
 
 
 @pytest.fixture(scope="session")
@@ -12,10 +13,8 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
-def roomy():
-    """With room for the prompts that tools and schemas make."""
-    limits = ("--max-input-tokens", "512", "--max-total-tokens", "640", "--max-batch-size", "16")
-    with launch(SMOLLM, "--dtype", "float32", "--max-batch-total-tokens", "8192", *limits) as server:
+def long_smollm():
+    with launch(SMOLLM, *LONG_LIMITS) as server:
         yield server
 
 

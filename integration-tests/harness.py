@@ -2,22 +2,20 @@
 
 import contextlib
 import functools
-import json
 import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
 import containers
 from references import GPT2, SMOLLM, model_copy, reference
+from server_client import SMALL_LIMITS, START_SECONDS, ServerClient
 
 __all__ = [
     "GPT2",
@@ -32,40 +30,28 @@ __all__ = [
     "start",
 ]
 
-SMALL_LIMITS = (
-    *("--dtype", "float32", "--block-size", "16"),
-    *("--max-input-tokens", "128", "--max-total-tokens", "256"),
-    *("--max-batch-prefill-tokens", "96", "--max-batch-total-tokens", "4096", "--max-batch-size", "16"),
-    *("--pad-sequence-to-multiple-of", "32"),
-)
 SCRIPTS = Path(sys.executable).parent
-START_SECONDS = 300
 
 # For a test whose need of local processes the harness cannot see in its arguments.
 local_only = pytest.mark.skipif(bool(containers.image_name()), reason="needs local processes")
 
 
-class Server:
+class Server(ServerClient):
+    """A launcher's process and its children."""
+
     def __init__(self, process, port, log_path=None):
+        super().__init__(port)
         self.process = process
-        self.port = port
-        self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=120)
         self._log_path = log_path
 
     def log(self):
         return self._log_path.read_text() if self._log_path else self.process.output()
 
-    def metric(self, name, **labels):
-        # Not prometheus_client's parser, which renames counters that do not end in _total.
-        for line in self.http.get("/metrics").text.splitlines():
-            match = re.fullmatch(r"(\w+)(?:\{(.*)\})? (\S+)", line)
-            if match and match[1] == name and dict(re.findall(r'(\w+)="(.*?)"', match[2] or "")) == labels:
-                return float(match[3])
-        raise KeyError(f"{name} {labels}")
+    def is_running(self):
+        return self.process.poll() is None
 
     def children(self, module="tgi_server.executor.engine_process|faulty_engine"):
-        """In the order of their start."""
+        """Returns the processes that run the module, in the order of their start."""
         found = [each for each in psutil.Process(self.process.pid).children() if _runs(each, module)]
         return sorted(found, key=lambda each: (each.create_time(), each.pid))
 
@@ -76,40 +62,6 @@ class Server:
     def engine(self):
         [found] = self.children()
         return found
-
-    def is_ready(self):
-        return self.http.get("/ready").status_code == 200
-
-    def wait_until(self, condition, seconds=START_SECONDS):
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            assert self.process.poll() is None, self.log()
-            with contextlib.suppress(httpx.TransportError):
-                if condition():
-                    return
-            time.sleep(0.05)
-        raise TimeoutError(self.log())
-
-    def wait_until_warm(self):
-        self.wait_until(lambda: self.metric("tgi_warmup_progress") == 1)
-
-    def generate(self, inputs, **parameters):
-        """The reply's details."""
-        body = {"inputs": inputs, "parameters": {"details": True, **parameters}}
-        reply = self.http.post("/generate", json=body)
-        assert reply.status_code == 200, reply.text
-        return reply.json()["details"]
-
-    def token_ids(self, inputs, **parameters):
-        return [token["id"] for token in self.generate(inputs, **parameters)["tokens"]]
-
-    def stream(self, inputs, **parameters):
-        body = {"inputs": inputs, "parameters": parameters}
-        with self.http.stream("POST", "/generate_stream", json=body) as reply:
-            assert reply.status_code == 200, reply.read()
-            for line in reply.iter_lines():
-                if line.startswith("data:"):
-                    yield json.loads(line.removeprefix("data:"))
 
 
 def _runs(process, module):
@@ -128,7 +80,7 @@ def free_port():
 
 @contextlib.contextmanager
 def start(model_id, *flags, env=None, scripts=SCRIPTS):
-    """A launcher that may not be ready yet."""
+    """Yields a launcher that may not be ready yet."""
     begin = _start_in_image if containers.image_name() else _start_locally
     with begin(["--model-id", model_id, *flags], free_port(), env, scripts) as server:
         try:

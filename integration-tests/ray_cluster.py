@@ -34,7 +34,8 @@ def rerun_in_own_network(request):
     variables = os.environ | {_MARK: "1", "HF_HUB_OFFLINE": "1"}
     variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     run = subprocess.run(command, env=variables, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert (run.returncode, "1 passed" in run.stdout) == (0, True), run.stdout[-8000:]
+    assert run.returncode == 0, run.stdout[-8000:]
+    assert "1 passed" in run.stdout, run.stdout[-8000:]
     return True
 
 

@@ -118,7 +118,8 @@ def _write_jobs(home):
         with launch(MODEL, *FLAGS, *JOB_FLAGS, env={"HOME": scratch}) as server:
             name = wait_for_end(server, unfinished)["fine_tuned_model"]
             losses = [step["train_loss"] for step in steps_of(server, unfinished)]
-            assert ("resumed after step" in server.log(), len(losses)) == (True, 60)
+            assert "resumed after step" in server.log()
+            assert len(losses) == 60
             return expected | {
                 "unfinished": {"id": unfinished, "losses": losses, "answer": answer(server, name)}
             }

@@ -94,7 +94,8 @@ def test_it_starts_anywhere_with_its_plan_and_adapters_and_builds_nothing(export
 
 def test_other_limits_make_a_new_plan(exported, tmp_path):
     with LLM(exported[0], max_total_tokens=200, compile_cache=tmp_path) as llm:
-        assert (answer(llm), llm.plan["max_input_tokens"]) == (exported[1]["merged"], 199)
+        assert answer(llm) == exported[1]["merged"]
+        assert llm.plan["max_input_tokens"] == 199
 
 
 def flip_a_bit(path):
@@ -138,7 +139,8 @@ def test_format_1_opens_from_another_release_and_with_windows_line_ends(tmp_path
         b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n")
     )
     with LLM.from_artifacts(tmp_path, tokenizer=SMOLLM) as llm:
-        assert (len(answer(llm, ignore_eos=True)), llm.plan["max_total_tokens"]) == (10, 64)
+        assert len(answer(llm, ignore_eos=True)) == 10
+        assert llm.plan["max_total_tokens"] == 64
 
 
 @pytest.mark.parametrize("stored", [10, 50])
@@ -159,7 +161,9 @@ def test_an_export_overwrites_nothing(exported, tmp_path):
             files_of(folder),
             run_command("text-generation-server", "export", folder, "--model-id", SMOLLM),
         )
-        assert (result.returncode, "is not empty" in result.stderr, files_of(folder)) == (2, True, before)
+        assert result.returncode == 2
+        assert "is not empty" in result.stderr
+        assert files_of(folder) == before
 
 
 KILLED_EXPORT = """
@@ -208,7 +212,8 @@ def test_a_killed_export_finishes_when_it_is_run_again(tmp_path, moments):
 @pytest.mark.release
 def test_the_launcher_serves_one_offline(tmp_path):
     failed = run_command("text-generation-server", "export", tmp_path / "artifact", "--model-id", tmp_path)
-    assert (failed.returncode, (tmp_path / "artifact/compiled").is_dir()) == (2, True)
+    assert failed.returncode == 2
+    assert (tmp_path / "artifact/compiled").is_dir() is True
     folder = export(tmp_path / "artifact", SMOLLM, "--dtype", "float32", *LIMITS)
     offline = {
         "HF_HOME": str(tmp_path / "hub"),

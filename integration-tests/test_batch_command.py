@@ -45,20 +45,25 @@ def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     output.write_text(output.read_text().replace('"outputs"', '"kept": true, "outputs"') + '{"format_vers')
 
     result = run_command("text-generation-server", *arguments)
-    assert (result.returncode, "2 lines have an error" in result.stderr) == (1, True), result.stderr
+    assert result.returncode == 1, result.stderr
+    assert "2 lines have an error" in result.stderr, result.stderr
     broken, refused, *answered, sampled, plain = found = records(output)
     assert [record["line"] for record in found] == [1, *range(3, len(lines) + 1)]
-    assert ("not valid JSON" in broken["error"], "`top_p`" in refused["error"]) == (True, True)
+    assert "not valid JSON" in broken["error"]
+    assert "`top_p`" in refused["error"]
     assert sum("kept" in record for record in found) == len(early)
     assert [record["extra"]["id"] for record in answered] == list(range(24))
     stock = reference(GPT2)
     for record in (*answered[::6], plain):
         assert record["outputs"][0]["token_ids"] == stock.greedy(stock.tokenizer.encode(record["prompt"]), 12)
-    assert (sampled["prompt_tokens"], len(sampled["outputs"][0]["token_ids"])) == (2, 5)
+    assert sampled["prompt_tokens"] == 2
+    assert len(sampled["outputs"][0]["token_ids"]) == 5
 
     before = output.read_bytes()
     result = run_command("text-generation-server", *arguments, "--temperature", "0.5")
-    assert (result.returncode, "cannot be resumed" in result.stderr, output.read_bytes()) == (2, True, before)
+    assert result.returncode == 2
+    assert "cannot be resumed" in result.stderr
+    assert output.read_bytes() == before
 
 
 @pytest.mark.parametrize("content", ["my notes", "my notes\n", '{"line": 1}\n'])
@@ -66,7 +71,9 @@ def test_a_file_that_is_no_result_is_left_alone(tmp_path, content):
     (given := tmp_path / "in.jsonl").write_text('"Hello"\n')
     (output := tmp_path / "out.jsonl").write_text(content)
     result = run_command("text-generation-server", "batch", "--input", given, "--output", output, *FLAGS)
-    assert (result.returncode, "name a new file" in result.stderr, output.read_text()) == (2, True, content)
+    assert result.returncode == 2
+    assert "name a new file" in result.stderr
+    assert output.read_text() == content
 
 
 def test_format_1_is_resumed(tmp_path):
@@ -74,4 +81,5 @@ def test_format_1_is_resumed(tmp_path):
     line = '{"format_version": 1, "line": 1, "outputs": [], "key": "e6b1c373cfdd0e49"}\n'
     (output := tmp_path / "out.jsonl").write_text(line)
     result = run_command("text-generation-server", "batch", "--input", given, "--output", output, *FLAGS)
-    assert (result.returncode, output.read_text()) == (0, line)
+    assert result.returncode == 0
+    assert output.read_text() == line

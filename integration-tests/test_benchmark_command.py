@@ -62,7 +62,8 @@ def test_a_files_prompt_that_is_refused_is_counted_and_the_others_are_measured(s
     flags = ("--api", "chat", "--prompts", tmp_path / "prompts.csv", "--streams", "2", "--runs", "1")
     report = results(tmp_path, "serving", "--url", smollm.url, *flags, "--output-tokens", "3", status=1)
     summary = report["measurements"][0]["summary"]
-    assert (summary["requests"], summary["failed_requests"]) == (4, 2)
+    assert summary["requests"] == 4
+    assert summary["failed_requests"] == 2
     assert summary["output_tokens_per_second"] > 0
 
 
@@ -79,7 +80,8 @@ def test_static_mode_runs_whole_batches_on_the_engine_and_leaves_it_serving(gpt2
     before = gpt2.token_ids("Monday,", max_new_tokens=4)
     flags = ("-m", gpt2.engine_socket, "-s", "40", "-d", "3", "-r", "2", "--top-k", "5")
     report = results(tmp_path, *flags, "-b", "1", "-b", "4")
-    assert (report["model"], report["engine"]["temperature"]) == (GPT2, "1.0")
+    assert report["model"] == GPT2
+    assert report["engine"]["temperature"] == "1.0"
     assert [(batch["size"], len(batch["runs"])) for batch in report["batches"]] == [(1, 2), (4, 2)]
     assert all(min(run.values()) > 0 for batch in report["batches"] for run in batch["runs"])
     assert "at most 16 such requests" in benchmark(*flags, "-b", "17").stderr

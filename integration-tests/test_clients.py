@@ -39,7 +39,8 @@ def test_text_generation(smollm, chat_answer):
     client = text_generation.Client(smollm.url, timeout=120)
     reply = client.generate(PROMPT, max_new_tokens=4, decoder_input_details=True, top_n_tokens=2)
     assert reply.generated_text == ANSWER
-    assert (len(reply.details.prefill), len(reply.details.top_tokens)) == (6, 4)
+    assert len(reply.details.prefill) == 6
+    assert len(reply.details.top_tokens) == 4
     items = list(client.generate_stream(PROMPT, stop_sequences=["Friday,"]))
     assert "".join(item.token.text for item in items) == items[-1].generated_text == ANSWER
     assert items[-1].details.finish_reason == "stop_sequence"
@@ -113,7 +114,8 @@ def test_openai(smollm, chat_answer):
             model="tgi", **CHAT | {"max_tokens": 8, "stop": chat_answer[-2:]}
         ) as s:
             message = s.get_final_completion().choices[0].message
-        assert (message.role, message.content) == ("assistant", chat_answer.partition(chat_answer[-2:])[0])
+        assert message.role == "assistant"
+        assert message.content == chat_answer.partition(chat_answer[-2:])[0]
 
         # With this model's name and this field, it is still not taken for the text-generation client.
         penalized = {"model": "tgi", "extra_body": {"repetition_penalty": 1.0}}
@@ -135,7 +137,8 @@ def test_openai_async(smollm, chat_answer):
                 model="tgi", **CHAT, stream=True, stream_options=usage
             )
             chunks = await listed(stream)
-            assert (joined_deltas(chunks), chunks[-1].usage.completion_tokens) == (chat_answer, 4)
+            assert joined_deltas(chunks) == chat_answer
+            assert chunks[-1].usage.completion_tokens == 4
             with pytest.raises(openai.BadRequestError, match=LIMIT):
                 await client.chat.completions.create(model="tgi", messages=TOO_LONG, stream=True)
 

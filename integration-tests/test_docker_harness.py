@@ -42,7 +42,8 @@ def test_the_gaudi_image_gets_the_runtime_the_variables_and_the_cache(engine, ca
         assert server.log() == STDOUT + STDERR
     [container] = engine.containers
     request, host = container.request, container.request["HostConfig"]
-    assert (request["Image"], request.get("Entrypoint")) == ("tgi-hpu:gaudi", None)
+    assert request["Image"] == "tgi-hpu:gaudi"
+    assert request.get("Entrypoint") is None
     assert request["Cmd"] == ["--model-id", GPT2, "--max-total-tokens", "256"]
     assert sorted(request["Env"]) == [
         "ENABLE_HPU_GRAPH=true",
@@ -50,10 +51,13 @@ def test_the_gaudi_image_gets_the_runtime_the_variables_and_the_cache(engine, ca
         "HF_TOKEN=made-up",
         "OMPI_MCA_btl_vader_single_copy_mechanism=none",
     ]
-    assert (host["Runtime"], host["CapAdd"], host["IpcMode"]) == ("habana", ["SYS_NICE"], "host")
+    assert host["Runtime"] == "habana"
+    assert host["CapAdd"] == ["SYS_NICE"]
+    assert host["IpcMode"] == "host"
     assert host["Binds"] == [f"{cache}:/data/hub:rw", f"{cache}:{cache}:ro"]
     assert host["PortBindings"] == {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(server.port)}]}
-    assert (container.signals, container.is_removed) == ([signal.SIGTERM], True)
+    assert container.signals == [signal.SIGTERM]
+    assert container.is_removed is True
 
 
 def test_the_cards_can_be_chosen(engine, monkeypatch):
@@ -86,10 +90,13 @@ def test_local_paths_are_mounted_in_place_and_only_scratch_is_writable(engine, t
 def test_a_command_replaces_the_entrypoint_and_gives_its_status_and_streams(engine):
     engine.exit_status = 2
     result = run_command("text-generation-server", "plan", "--model-id", GPT2)
-    assert (result.returncode, result.stdout, result.stderr) == (2, STDOUT, STDERR)
+    assert result.returncode == 2
+    assert result.stdout == STDOUT
+    assert result.stderr == STDERR
     [container] = engine.containers
     assert container.request["Entrypoint"] == ["text-generation-server"]
-    assert (container.request["Cmd"], container.is_removed) == (["plan", "--model-id", GPT2], True)
+    assert container.request["Cmd"] == ["plan", "--model-id", GPT2]
+    assert container.is_removed is True
 
 
 def test_a_container_that_dies_fails_with_its_log_and_is_removed(engine):

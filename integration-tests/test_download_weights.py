@@ -42,7 +42,8 @@ def test_it_fetches_one_format_with_progress_a_token_and_a_revision_and_then_wor
 def test_a_model_without_safetensors(tmp_path, files, status, line):
     with loopback_hub(MODEL, "a" * 40, CONFIG | files) as hub:
         run = download(hub, tmp_path)
-    assert (run.returncode, line in run.stdout) == (status, True), run.stdout + run.stderr
+    assert run.returncode == status, run.stdout + run.stderr
+    assert line in run.stdout, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,8 @@ def test_an_adapter_of_tgis_launcher_downloads_whatever_base_it_names(tmp_path, 
         hub.others, hub.unknown_revisions = {"acme/base": CONFIG | SAFE}, {"of-the-base"}
         flags = ("--extension", ".safetensors", "--logger-level", "INFO", "--json-output")
         run = download(hub, tmp_path, *flags, **variables)
-        assert (run.returncode, hub.downloads) == (0, list(files)), run.stdout + run.stderr
+        assert run.returncode == 0, run.stdout + run.stderr
+        assert hub.downloads == list(files), run.stdout + run.stderr
         if base is None:
             assert download(hub, tmp_path, *flags, "--merge-lora").returncode == 2
 

@@ -57,9 +57,11 @@ def test_sigterm_lets_an_upload_and_a_slow_body_finish(tmp_path):
         server.wait_until(lambda: not server.is_ready())
         time.sleep(2)  # longer than the time that finished replies get for their last bytes
         status, file = upload.finish()
-        assert (status, file["bytes"]) == (200, len(DATA))
+        assert status == 200
+        assert file["bytes"] == len(DATA)
         late = server.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": DATA})
-        assert (late.status_code, server.http.get("/live").status_code) == (503, 200)
+        assert late.status_code == 503
+        assert server.http.get("/live").status_code == 200
         assert server.metric("tgi_ready") == 0
         assert generation.finish()[0] == 200
         assert server.process.wait(30) == 0
@@ -72,7 +74,8 @@ def test_an_upload_that_outlasts_the_drain_gets_503(tmp_path):
         upload = begin_upload(server)
         server.process.terminate()
         status, body = upload.reply()
-        assert (status, "shutting down" in body["error"]["message"]) == (503, True)
+        assert status == 503
+        assert "shutting down" in body["error"]["message"]
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log()
 

@@ -30,4 +30,5 @@ def test_an_edited_example_holds(name, data):
 def test_atheris_finds_nothing(name, tmp_path):
     command = [sys.executable, fuzz_targets.__file__, name, "-max_total_time=120", "-seed=1"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
-    assert (run.returncode, "DONE" in run.stderr) == (0, True), run.stdout[-2000:] + run.stderr[-2000:]
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-2000:]
+    assert "DONE" in run.stderr, run.stdout[-2000:] + run.stderr[-2000:]

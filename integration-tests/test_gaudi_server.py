@@ -116,7 +116,8 @@ def test_recipes_survive_a_restart_and_the_profiler_records_the_steps_asked_for(
 def test_an_unusable_card_is_fatal_when_it_was_asked_for(small_llama, card, cause):
     flags = ("plan", "--model-id", small_llama)
     result = run_command("text-generation-server", *flags, env=gaudi.environment(**card) | {"DEVICE": "hpu"})
-    assert (result.returncode, cause in result.stderr.splitlines()[-1]) == (2, True)
+    assert result.returncode == 2
+    assert cause in result.stderr.splitlines()[-1]
 
 
 def test_left_to_choose_without_a_card_it_says_why_it_takes_the_cpu(small_llama):

@@ -68,7 +68,8 @@ def test_a_request_ends_at_its_deadline(server):
     events = server.stream(body["inputs"], **body["parameters"])
     next(events)
     reply = server.http.post("/generate", json=body)
-    assert (reply.status_code, "--request-timeout" in reply.text) == (504, True)
+    assert reply.status_code == 504
+    assert "--request-timeout" in reply.text
     assert list(events)[-1]["error_type"] == "timeout"
     assert server.metric("tgi_request_failure", err="timeout") == 2
     server.wait_until(lambda: server.metric("tgi_load") == 0)

@@ -90,7 +90,8 @@ def test_it_is_refused(server, case, is_timed):
     route, body, status = CASES[case]
     for is_chunked in (False, True):
         reply, seconds = send(server, route, body, is_chunked)
-        assert (reply.status_code, len(reply.text) < 1000) == (status, True)
+        assert reply.status_code == status
+        assert len(reply.text) < 1000
         assert "error_type" in reply.json()
         assert seconds < 1 or not is_timed
 

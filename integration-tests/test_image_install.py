@@ -63,23 +63,28 @@ def test_intels_torch_stays_even_when_an_upgrade_is_asked_for(base):
     base.preinstall("torch", INTELS)
     base.offer("app", "1", "torch>=2.11.0.dev0")
     result = base.install("--upgrade", "--upgrade-strategy=eager", "app")
-    assert (result.returncode, base.installed()) == (0, ["app-1", f"torch-{INTELS}"]), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert base.installed() == ["app-1", f"torch-{INTELS}"], result.stderr
 
 
 def test_a_dependency_that_needs_another_torch_fails_the_build(base):
     base.preinstall("torch", INTELS)
     base.offer("app", "1", "torch>=2.12")
     result = base.install("app")
-    assert (result.returncode, base.installed()) == (1, [f"torch-{INTELS}"])
+    assert result.returncode == 1
+    assert base.installed() == [f"torch-{INTELS}"]
     assert f"It had to keep torch=={INTELS}" in result.stderr
 
 
 def test_another_build_of_the_same_version_fails_the_build(base):
     base.preinstall("torch", "2.13.0")
     result = base.install("--force-reinstall", "torch")
-    assert (result.returncode, "replaced the image's torch" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "replaced the image's torch" in result.stderr
 
 
 def test_a_base_without_torch_fails_before_pip_fetches_one(base):
     result = base.install("torch")
-    assert (result.returncode, "has no torch" in result.stderr, base.installed()) == (1, True, [])
+    assert result.returncode == 1
+    assert "has no torch" in result.stderr
+    assert base.installed() == []

@@ -53,10 +53,8 @@ def check_both_forms(server, folder, images):
         ]
     prompt, answer, _ = stock.greedy("user: <image>What?assistant:", [images[0]], 6)
     reply = chat(server, data_url(images[0]))
-    assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (
-        len(prompt),
-        stock.processor.decode(answer),
-    )
+    assert reply.usage.prompt_tokens == len(prompt)
+    assert reply.choices[0].message.content == stock.processor.decode(answer)
     assert server.metric("tgi_compilations_total", phase="serving") == 0
 
 

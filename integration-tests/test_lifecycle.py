@@ -52,7 +52,8 @@ def test_plan_needs_no_weights_and_follows_the_forks_variables(config_only):
     plan = json.loads(result.stdout)
     assert [bucket["tokens"] for bucket in plan["prefill_buckets"]] == [128, 256, 300]
     assert [bucket["rows"] for bucket in plan["decode_buckets"]] == [8, 16, 20]
-    assert (plan["kv_cache_tokens"], plan["max_input_tokens"]) == (4992, 999)
+    assert plan["kv_cache_tokens"] == 4992
+    assert plan["max_input_tokens"] == 999
     memory = plan["memory_bytes"]
     # 30 layers of keys and values, 3 heads of 64, in 16 bits.
     assert memory["kv_cache"] == 4992 * 30 * 2 * 3 * 64 * 2
@@ -76,7 +77,8 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
     table = run_command("text-generation-server", "plan", *flags, *fitting)
-    assert (table.returncode, "Decode buckets" in table.stdout) == (0, True)
+    assert table.returncode == 0
+    assert "Decode buckets" in table.stdout
 
 
 @local_only
@@ -84,13 +86,15 @@ def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = launcher("--model-id", GPT2, "--port", str(taken.getsockname()[1]))
     [line] = result.stderr.splitlines()
-    assert (result.returncode, line.endswith("(address already in use): choose another --port.")) == (2, True)
+    assert result.returncode == 2
+    assert line.endswith("(address already in use): choose another --port.") is True
 
 
 def test_a_missing_model_is_one_line():
     result = launcher("--model-id", "./no/such/folder", "--json-output")
     [line] = result.stderr.splitlines()
-    assert (result.returncode, "Check --model-id" in json.loads(line)["fields"]["message"]) == (2, True)
+    assert result.returncode == 2
+    assert "Check --model-id" in json.loads(line)["fields"]["message"]
 
 
 def test_offline_it_chats_and_is_ready_before_the_finer_shapes_are_warm(smollm):

@@ -32,7 +32,8 @@ def test_a_blank_key_stops_the_launch_and_other_blank_variables_count_as_unset(b
     flags = "--model-id", "./none", "--hostname", "127.0.0.1", "--port", str(free_port())
     result = run_command("text-generation-launcher", *flags, env={"API_KEY": blank, "MAX_BATCH_SIZE": blank})
     [line] = result.stderr.splitlines()
-    assert (result.returncode, "API_KEY cannot be used: it is blank" in line) == (2, True)
+    assert result.returncode == 2
+    assert "API_KEY cannot be used: it is blank" in line
 
 
 def test_both_ports_bind_a_bracketed_address_and_each_key_works():

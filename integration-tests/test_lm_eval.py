@@ -51,4 +51,5 @@ def test_log_likelihoods_are_those_of_the_hf_model(smollm, tmp_path):
     )
     stock, stock_greedy = scores(tmp_path, "hf", f"pretrained={SMOLLM},dtype=float32")
     assert len(served) == 15
-    assert (served, served_greedy) == (pytest.approx(stock, abs=1e-3), stock_greedy)
+    assert served == pytest.approx(stock, abs=1e-3)
+    assert served_greedy == stock_greedy

@@ -104,7 +104,8 @@ def test_the_clients_choose_by_model_and_an_unknown_one_is_an_error(server):
             client.completions.create(model="no-such-adapter", prompt=PROMPT)
     hub = InferenceClient(server.url)
     text = hub.text_generation(PROMPT, adapter_id="a", max_new_tokens=12, return_full_text=False)
-    assert (reply.model, reply.choices[0].text) == ("a", text)
+    assert reply.model == "a"
+    assert reply.choices[0].text == text
     assert hub.chat_completion([{"role": "user", "content": "Hi"}], max_tokens=1).model == SMOLLM
 
 
@@ -123,7 +124,8 @@ def test_loading_reaches_only_the_folder_and_a_failure_keeps_the_old_one(server,
 
 
 def test_it_is_all_off_until_the_operator_turns_it_on(server, smollm):
-    assert (load(smollm, "a", "a").status_code, "--adapter-dir" in load(smollm, "a", "a").text) == (403, True)
+    assert load(smollm, "a", "a").status_code == 403
+    assert "--adapter-dir" in load(smollm, "a", "a").text
     for route in ("/v1/files", "/v1/fine_tuning/jobs"):
         assert [server.http.request(method, route).status_code for method in ("GET", "POST")] == [403, 403]
 

@@ -39,6 +39,7 @@ def collecting():
 def test_one_trace_crosses_router_and_engine_and_every_line_of_log_is_json():
     metrics_port = free_port()
     flags = ["--execution", "eager", "--json-output", "--env", "--api-key", KEY, "--max-waiting-tokens", "7"]
+    flags += ["--log-level", "debug"]
     flags += ["--otlp-service-name", "lamp-shop", "--prometheus-port", str(metrics_port)]
     with (
         collecting() as (collector, endpoint),

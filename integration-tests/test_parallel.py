@@ -7,7 +7,7 @@ import pytest
 
 import gaudi
 from harness import GPT2, SMALL_LIMITS, SMOLLM, launch, local_only, reference, run_command
-from mesh_checks import DATA, LENGTHS, PIPELINE, TENSOR, assert_right_answers, complete, survives
+from parallel_checks import DATA, LENGTHS, PIPELINE, TENSOR, assert_right_answers, complete, survives
 from small_models import save_model
 
 pytestmark = local_only
@@ -54,7 +54,8 @@ def test_a_mesh_answers_as_one_process_does(model_id, flags, ranks):
         # There, a stage is little but a head or an embedding, and packing holds that twice.
         if flags[:2] != (PIPELINE, "3"):
             assert all(peak <= 1.15 * (weights + base) for weights, base, peak in sizes)
-        assert ("Traceback" in server.log(), server.log().count("Memory: ")) == (False, 1)
+        assert "Traceback" not in server.log()
+        assert server.log().count("Memory: ") == 1
 
 
 @pytest.mark.release
@@ -86,7 +87,8 @@ def test_the_decode_replica_reads_no_prompt_until_it_is_alone():
     with launch(SMOLLM, *SMALL_LIMITS, *ROLES) as server:
         assert_right_answers(server, SMOLLM)
         read = [server.metric("tgi_replica_prefill_tokens_total", replica=index) for index in "01"]
-        assert (read[0] > sum(LENGTHS), read[1]) == (True, 0)
+        assert read[0] > sum(LENGTHS)
+        assert read[1] == 0
         assert server.metric("tgi_handover_blocks_total") == 1 + sum(-(-length // 16) for length in LENGTHS)
         assert server.metric("tgi_handover_recomputed_blocks_total") == 0
 
@@ -132,4 +134,5 @@ def test_on_the_stand_in_for_four_gaudi_cards(tmp_path, execution, flags):
 def test_more_ranks_than_cards_is_one_line():
     flags = "--model-id", GPT2, TENSOR, "2", DATA, "2"
     result = run_command("text-generation-server", "plan", *flags, env=gaudi.environment(count=2))
-    assert (result.returncode, "4 ranks need a card each, and there are 2" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "4 ranks need a card each, and there are 2" in result.stderr

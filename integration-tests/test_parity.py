@@ -111,7 +111,8 @@ def test_prompt_logprobs_even_when_the_prompt_is_cached_and_chunked(server):
     text, ids = prompt(server, 128, 20)
     for _ in range(2):
         first, *rest = server.generate(text, max_new_tokens=1, decoder_input_details=True)["prefill"]
-        assert (first["id"], first["logprob"]) == (ids[0], None)
+        assert first["id"] == ids[0]
+        assert first["logprob"] is None
         assert [token["id"] for token in rest] == ids[1:]
         assert [token["logprob"] for token in rest] == pytest.approx(server.stock.logprobs(ids), abs=1e-3)
 

@@ -9,7 +9,7 @@ import pytest
 
 import gaudi
 from harness import SMALL_LIMITS, SMOLLM, assert_all_end, launch, local_only, reference
-from mesh_checks import DATA, PIPELINE, TENSOR, assert_right_answers, survives
+from parallel_checks import DATA, PIPELINE, TENSOR, assert_right_answers, survives
 from ray_cluster import ray_cluster, rerun_in_own_network
 from small_models import save_model
 from tgi_server.protocol import rpc

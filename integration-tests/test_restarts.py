@@ -40,7 +40,8 @@ def test_streams_outlast_a_killed_engine_even_during_a_drain():
         streams = [begin_stream(server, SLOW, 1), begin_stream(server, SLOW, 2)]
         server.engine().kill()
         server.wait_until(lambda: status(server, "/ready") == 503)
-        assert (status(server, "/live"), server.metric("tgi_queue_size")) == (200, 2)
+        assert status(server, "/live") == 200
+        assert server.metric("tgi_queue_size") == 2
         assert "restarting" in post(server, 1).json()["error"]
         server.wait_until(server.is_ready)
         assert server.metric("tgi_engine_restarts_total") == 1
@@ -61,7 +62,8 @@ def test_a_frozen_engine_fails_the_liveness_probe_and_is_replaced(is_idle):
         server.wait_until(lambda: status(server, "/live") == 503)
         assert status(server, "/v2/health/live") == status(server, "/ready") == 503
         server.wait_until(server.is_ready)
-        assert (status(server, "/live"), frozen.is_running()) == (200, False)
+        assert status(server, "/live") == 200
+        assert frozen.is_running() is False
         assert (stream or begin_stream(server, 1))()
 
 
@@ -71,7 +73,8 @@ def test_a_request_that_keeps_killing_the_engine_fails_alone(fault):
         streams = [begin_stream(server, SLOW, 1), begin_stream(server, SLOW, 2)]
         for _ in range(2):  # the second try reaches no engine
             reply = post(server, fault)
-            assert (reply.status_code, "keeps crashing" in reply.text) == (424, True)
+            assert reply.status_code == 424
+            assert "keeps crashing" in reply.text
             server.wait_until(server.is_ready)
             assert server.metric("tgi_engine_restarts_total") == 4
         assert [is_right() for is_right in streams] == [True, True]
@@ -148,7 +151,8 @@ def test_a_long_reload_is_no_stall_and_restarts_have_a_limit(tmp_path):
         fault.write_text(str(CRASH))
         reply = pool.submit(post, server, CRASH)
         assert server.process.wait(60) == 1
-        assert (reply.result().status_code, "engine has stopped" in reply.result().text) == (424, True)
+        assert reply.result().status_code == 424
+        assert "engine has stopped" in reply.result().text
         assert "Giving up after 2 restarts" in server.log()
 
 

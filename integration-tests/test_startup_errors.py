@@ -21,7 +21,8 @@ def error_of(*flags, env=None, before=()):
     address = ("--hostname", "127.0.0.1", "--port", str(free_port()))
     command = [*before, "env", *variables, SCRIPTS / "text-generation-launcher", *address, *flags]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
     [line] = [line for line in result.stderr.splitlines() if " ERROR " in line]
     assert TOKEN not in result.stderr
     return line

@@ -63,7 +63,8 @@ def test_files_and_a_finished_job_are_served_and_an_unfinished_job_finishes(home
     [upload] = home.glob("adapters/files/*/content")
     with launch(MODEL, *FLAGS, *JOB_FLAGS, env={"HOME": str(home)}) as server:
         job = wait_for_end(server, unfinished["id"])
-        assert (job["status"], "resumed after step" in server.log()) == ("succeeded", True)
+        assert job["status"] == "succeeded"
+        assert "resumed after step" in server.log()
         losses = [step["train_loss"] for step in steps_of(server, job["id"])]
         assert losses == pytest.approx(unfinished["losses"], abs=1e-3)
         assert listed(server, JOBS) == [job, finished]
@@ -106,4 +107,6 @@ def test_benchmark_results_load_and_render(home, capsys):
     speed = f"{measurement['summary']['output_tokens_per_second']:,.1f}"
     assert benchmark(["report", str(home / "benchmark.json"), "--html", str(home / "report.html")]) == 0
     page = (home / "report.html").read_text()
-    assert (speed in capsys.readouterr().out, speed in page, "<svg" in page) == (True, True, True)
+    assert speed in capsys.readouterr().out
+    assert speed in page
+    assert "<svg" in page

@@ -25,7 +25,7 @@ EOS = 0
 
 
 def next_token(context):
-    """It depends on all of the context, yet repeats itself often enough for drafts to be right at times."""
+    """Returns a token that depends on the whole context, yet repeats often enough for drafts to be right."""
     digest = zlib.crc32(bytes(context))
     return context[-3:][0] if digest // 40 % 3 else digest % 40
 
@@ -35,7 +35,7 @@ def stops_at_eos(request):
 
 
 class EchoMatcher:
-    """Its mask is the text so far, which the executor checks against the cache."""
+    """A grammar matcher whose mask is the text so far, which the executor checks against the cache."""
 
     def __init__(self, request):
         self.mask = bytes(request.prompt_ids + request.generated_ids)
@@ -69,7 +69,7 @@ def expected_answer(request):
 
 
 class BrokenRule(BaseException):
-    """Not an Exception, which the engine would recover from."""
+    """The engine broke a rule of the executor. It is no Exception, which the engine would recover from."""
 
 
 @contextlib.contextmanager
@@ -169,19 +169,28 @@ class FakeExecutor:
         context = contexts[0]
         assert contexts == [context] * len(self.plan.model.cache_groups)
         scores = tuple(
-            ScoredToken(token, next_token(context[: chunk.score_start + index]))
+            self.score_token(context[: chunk.score_start + index], token, chunk)
             for index, token in enumerate(chunk.score_ids)
         )
         assert not scores or chunk.start < chunk.score_start
         if chunk.sampling is None:
             return ChunkResult(prompt_scores=scores)
-        assert sampled.grammar_mask in (None, bytes(context))
         assert not sampled.sampling.watermark or sampled.token_ids[-1] == context[-1]
-        self.last_tokens[chunk.slot] = token_id = next_token(context)
+        token = self.sample_token(context, sampled)
+        self.last_tokens[chunk.slot] = token.id
+        return ChunkResult(token=token, prompt_scores=scores)
+
+    def score_token(self, context, token_id, chunk):
+        """Scores a token of the prompt. The score is no probability, but shows which context it saw."""
+        return ScoredToken(token_id, next_token(context))
+
+    def sample_token(self, context, chunk):
+        assert chunk.grammar_mask in (None, bytes(context))
+        token_id = next_token(context)
         top_ids = tuple((token_id + rank) % 40 for rank in range(chunk.top_n_tokens))
         spread = zlib.crc32(bytes(context)) / 2**32  # so that no two beams tie
         top_logprobs = tuple(-spread * (1 + rank) for rank in range(chunk.top_n_tokens))
-        return ChunkResult(token=ScoredToken(token_id, 0.0, top_ids, top_logprobs), prompt_scores=scores)
+        return ScoredToken(token_id, 0.0, top_ids, top_logprobs)
 
 
 def fake_info(config, plan):
@@ -226,7 +235,7 @@ def request(request_id, length, new_tokens=8, first=1, **fields):
 
 @st.composite
 def requests(draw):
-    """Many share a prefix, and some arrive half done."""
+    """Draws a request's fields. Many requests share a prefix, and some arrive half done."""
     shared = draw(st.integers(0, 64))
     prompt = [7] * shared + draw(st.lists(st.integers(1, 3), min_size=0 if shared else 1, max_size=20))
     new_tokens = draw(st.integers(0, 96 - len(prompt)))

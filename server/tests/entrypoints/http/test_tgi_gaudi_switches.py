@@ -2,7 +2,10 @@
 
 import pytest
 
-from harness import GPT2, SMALL_LIMITS, launch, model_copy, reference
+from fake_model import fake_model
+from in_process_server import serve
+from references import GPT2, model_copy
+from server_client import SMALL_LIMITS
 
 PROMPT = [23810, 11, 3431, 11]
 INPUTS = "23810, 11,3431,11"
@@ -15,14 +18,14 @@ def joined(ids):
 
 @pytest.fixture(scope="module")
 def answer():
-    return reference(GPT2).greedy(PROMPT, 6)
+    return fake_model(GPT2).greedy(PROMPT, 6)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, answer):
     edits = {"generation_config.json": {"eos_token_id": answer[1]}}
     folder = model_copy(GPT2, tmp_path_factory.mktemp("switches") / "model", edits)
-    with launch(folder, *SMALL_LIMITS, "--execution", "eager", "--warmup", "off", env=SWITCHES) as server:
+    with serve(folder, *SMALL_LIMITS, env=SWITCHES) as server:
         yield server
 
 
@@ -31,7 +34,9 @@ def test_an_answer_is_ids_and_passes_its_end_token(server, answer):
     reply = server.http.post("/generate", json={"inputs": INPUTS, "parameters": parameters}).json()
     details = reply["details"]
     ids = [token["id"] for token in details["tokens"]]
-    assert (ids[:6], len(ids), details["finish_reason"]) == (answer, 100, "length")
+    assert ids[:6] == answer
+    assert len(ids) == 100
+    assert details["finish_reason"] == "length"
     assert reply["generated_text"] == joined(ids)
     assert [token["id"] for token in details["prefill"]] == PROMPT
     for token in details["prefill"] + details["tokens"] + details["top_tokens"][0]:
@@ -45,8 +50,8 @@ def test_a_stream_and_the_full_text_are_ids(server, answer):
     assert events[-1]["generated_text"] == f"{INPUTS},{joined(answer)}"
 
 
-def test_v1_still_speaks_text(server, answer):
-    decode = reference(GPT2).tokenizer.decode
+def test_v1_still_takes_and_returns_text(server, answer):
+    decode = server.tokenizer.decode
     reply = server.http.post("/v1/completions", json={"prompt": decode(PROMPT), "temperature": 0}).json()
     assert reply["choices"][0]["text"].startswith(decode(answer))
     assert reply["choices"][0]["finish_reason"] == "length"

@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from harness import SMALL_LIMITS, SMOLLM, launch, model_copy, reference
+from fake_model import fake_model
+from in_process_server import serve
+from references import SMOLLM, model_copy
 from schemas.replies import body, refusal
+from server_client import SMALL_LIMITS
 
 PROMPT = "Monday, Tuesday, Wednesday,"
 START, START_ID = "<|im_start|>", 1
@@ -27,7 +30,7 @@ ADDS_START_TOKEN = {
 
 @pytest.fixture(scope="module")
 def usual_answer():
-    model = reference(SMOLLM)
+    model = fake_model(SMOLLM)
     return model.greedy([START_ID, *model.tokenizer.encode(PROMPT)], 3)
 
 
@@ -52,7 +55,7 @@ def folder(tmp_path_factory, usual_answer):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with launch(folder, *SMALL_LIMITS, "--execution", "eager") as server:
+    with serve(folder, *SMALL_LIMITS) as server:
         yield server
 
 

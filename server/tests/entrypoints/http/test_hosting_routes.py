@@ -6,7 +6,7 @@ import socket
 import openai
 import pytest
 
-from harness import SMOLLM, reference
+from references import SMOLLM
 from schemas.replies import DONE, body, events, refusal
 
 PROMPTS = ("Monday, Tuesday, Wednesday,", "Café, thé,")
@@ -35,38 +35,42 @@ def tensors(prompts, parameters=GREEDY):
 BATCHES = pytest.mark.parametrize(("route", "batch"), [("/vertex", instances), (INFER, tensors)])
 
 
-def test_chat_tokenize_gives_the_prompt_that_chat_uses(smollm):
-    reply = body(smollm.http.post("/chat_tokenize", json=CHAT))
-    tokenizer = reference(SMOLLM).tokenizer
+def test_chat_tokenize_gives_the_prompt_that_chat_uses(server):
+    reply = body(server.http.post("/chat_tokenize", json=CHAT))
+    tokenizer = server.tokenizer
     text = tokenizer.apply_chat_template(CHAT["messages"], tokenize=False, add_generation_prompt=True)
     tokens = reply["tokenize_response"]
     assert reply["templated_text"] == text
     assert [token["id"] for token in tokens] == tokenizer.encode(text, add_special_tokens=False)
     assert all(text.encode()[token["start"] : token["stop"]].decode() == token["text"] for token in tokens)
-    assert "`messages`" in refusal(smollm.http.post("/chat_tokenize", json={"messages": []}))
+    assert "`messages`" in refusal(server.http.post("/chat_tokenize", json={"messages": []}))
 
 
-def test_openai_lists_and_retrieves_the_model(smollm):
-    with openai.OpenAI(base_url=f"{smollm.url}/v1", api_key="-") as client:
+def test_openai_lists_and_retrieves_the_model(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as client:
         [listed] = client.models.list()
-        assert (listed.id, listed.owned_by, listed.object, listed.created) == (SMOLLM, SMOLLM, "model", 0)
+        assert listed.id == SMOLLM
+        assert listed.owned_by == SMOLLM
+        assert listed.object == "model"
+        assert listed.created == 0
         assert client.models.retrieve(SMOLLM) == listed
         with pytest.raises(openai.NotFoundError, match=SMOLLM):
             client.models.retrieve("gpt-4")
-    assert body(smollm.http.get(f"/v1/models/{SMOLLM}"))["id"] == SMOLLM
+    assert body(server.http.get(f"/v1/models/{SMOLLM}"))["id"] == SMOLLM
 
 
-def test_invocations_answers_as_the_route_that_the_body_is_for(smollm):
+def test_invocations_answers_as_the_route_that_the_body_is_for(server):
     def both(route, request):
-        return (body(smollm.http.post(path, json=request)) for path in (route, "/invocations"))
+        return (body(server.http.post(path, json=request)) for path in (route, "/invocations"))
 
     direct, invoked = both("/", {"inputs": PROMPTS[0], "parameters": GREEDY, "messages": []})
     assert direct == invoked
     completion = {"prompt": PROMPTS[0], "max_tokens": 3, "temperature": 0, "inputs": None}
     for route, request in ("/v1/chat/completions", CHAT), ("/v1/completions", completion):
         direct, invoked = both(route, request)
-        assert (direct["object"], direct["choices"]) == (invoked["object"], invoked["choices"])
-        assert events(smollm.http.post("/invocations", json=request | {"stream": True}))[-1] == DONE
+        assert direct["object"] == invoked["object"]
+        assert direct["choices"] == invoked["choices"]
+        assert events(server.http.post("/invocations", json=request | {"stream": True}))[-1] == DONE
 
 
 @pytest.mark.parametrize(
@@ -78,37 +82,38 @@ def test_invocations_answers_as_the_route_that_the_body_is_for(smollm):
         ("/v1/completions", {"prompt": ""}),
     ],
 )
-def test_invocations_refuses_as_that_route_does(smollm, route, request_body):
-    direct, invoked = (smollm.http.post(path, json=request_body) for path in (route, "/invocations"))
-    assert (invoked.status_code, invoked.json()) == (422, direct.json())
+def test_invocations_refuses_as_that_route_does(server, route, request_body):
+    direct, invoked = (server.http.post(path, json=request_body) for path in (route, "/invocations"))
+    assert invoked.status_code == 422
+    assert invoked.json() == direct.json()
 
 
-def test_vertex_answers_each_instance_in_order(smollm):
+def test_vertex_answers_each_instance_in_order(server):
     seeded = {"max_new_tokens": 6, "seed": 5}
     batch = [*instances(PROMPTS)["instances"], CHAT | {"stream": True}, {"inputs": "I", "parameters": seeded}]
-    chat = body(smollm.http.post("/v1/chat/completions", json=CHAT))["choices"][0]["message"]["content"]
-    sampled = generated(smollm, "I", seeded | {"do_sample": True})
-    assert sampled != generated(smollm, "I", seeded)
-    expected = [*(generated(smollm, prompt) for prompt in PROMPTS), chat, sampled]
-    assert body(smollm.http.post("/vertex", json={"instances": batch})) == {"predictions": expected}
+    chat = body(server.http.post("/v1/chat/completions", json=CHAT))["choices"][0]["message"]["content"]
+    sampled = generated(server, "I", seeded | {"do_sample": True})
+    assert sampled != generated(server, "I", seeded)
+    expected = [*(generated(server, prompt) for prompt in PROMPTS), chat, sampled]
+    assert body(server.http.post("/vertex", json={"instances": batch})) == {"predictions": expected}
 
 
-def test_kserve_answers_in_bytes_and_describes_itself(smollm):
-    answers = [list(generated(smollm, prompt).encode()) for prompt in PROMPTS]
+def test_kserve_answers_in_bytes_and_describes_itself(server):
+    answers = [list(generated(server, prompt).encode()) for prompt in PROMPTS]
     outputs = [
         {"name": f"out{index}", "shape": [1, len(data)], "datatype": "BYTES", "data": data}
         for index, data in enumerate(answers)
     ]
-    assert body(smollm.http.post(INFER, json=tensors(PROMPTS))) == {"id": "abc", "outputs": outputs}
+    assert body(server.http.post(INFER, json=tensors(PROMPTS))) == {"id": "abc", "outputs": outputs}
     model = INFER.removesuffix("/infer")
-    assert body(smollm.http.get(model)) == {
+    assert body(server.http.get(model)) == {
         "name": "org/name",
         "version": "7",
         "extensions": ["infer", "ready"],
     }
     for route in "/v2/health/ready", f"{model}/ready":
-        assert body(smollm.http.get(route)) == {"live": True, "ready": True}
-    assert body(smollm.http.get("/v2"))["version"] == body(smollm.http.get("/info"))["version"]
+        assert body(server.http.get(route)) == {"live": True, "ready": True}
+    assert body(server.http.get("/v2"))["version"] == body(server.http.get("/info"))["version"]
 
 
 @pytest.mark.parametrize(
@@ -130,8 +135,8 @@ def test_kserve_answers_in_bytes_and_describes_itself(smollm):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_body_is_refused_with_its_cause(smollm, route, request_body, kind, cause):
-    response = smollm.http.post(route, json=request_body)
+def test_a_bad_body_is_refused_with_its_cause(server, route, request_body, kind, cause):
+    response = server.http.post(route, json=request_body)
     assert cause in refusal(response)
     assert response.json()["error_type"] == kind
 
@@ -145,36 +150,38 @@ def wait_for_running(server, count):
 
 
 @BATCHES
-def test_one_failure_cancels_its_siblings(smollm, route, batch):
-    answered, dropped = outcomes(smollm)
-    assert "empty" in refusal(smollm.http.post(route, json=batch([*PROMPTS, ""], LONG)))
-    wait_for_running(smollm, 0)
-    assert outcomes(smollm) == (answered, dropped + 2)
+@pytest.mark.usefixtures("slow_steps")
+def test_one_failure_cancels_its_siblings(server, route, batch):
+    answered, dropped = outcomes(server)
+    assert "empty" in refusal(server.http.post(route, json=batch([*PROMPTS, ""], LONG)))
+    wait_for_running(server, 0)
+    assert outcomes(server) == (answered, dropped + 2)
 
 
 @BATCHES
-def test_a_client_that_leaves_cancels_the_whole_batch(smollm, route, batch):
-    answered, dropped = outcomes(smollm)
+@pytest.mark.usefixtures("slow_steps")
+def test_a_client_that_leaves_cancels_the_whole_batch(server, route, batch):
+    answered, dropped = outcomes(server)
     data = json.dumps(batch([*PROMPTS, "One"], LONG))
     head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
-    with socket.create_connection(("127.0.0.1", smollm.port)) as connection:
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode())
-        wait_for_running(smollm, 3)
-    wait_for_running(smollm, 0)
-    assert outcomes(smollm) == (answered, dropped + 3)
-    assert "Traceback" not in smollm.log()
+        wait_for_running(server, 3)
+    wait_for_running(server, 0)
+    assert outcomes(server) == (answered, dropped + 3)
+    assert "Traceback" not in server.log()
 
 
-def test_headers_count_a_prompt_once_however_many_answers_it_has(smollm):
+def test_headers_count_a_prompt_once_however_many_answers_it_has(server):
     request = {"prompt": PROMPTS, "max_tokens": 2, "n": 2, "ignore_eos": True}
-    response = smollm.http.post("/v1/completions", json=request)
+    response = server.http.post("/v1/completions", json=request)
     assert int(response.headers["x-compute-characters"]) == len("".join(PROMPTS))
     assert int(response.headers["x-prompt-tokens"]) == body(response)["usage"]["prompt_tokens"]
     assert int(response.headers["x-generated-tokens"]) == 8
 
 
-def test_a_body_saved_on_windows_is_read(smollm):
+def test_a_body_saved_on_windows_is_read(server):
     text = json.dumps({"inputs": PROMPTS[0], "parameters": GREEDY}, indent=1).replace("\n", "\r\n")
     headers = {"content-type": "Application/JSON; charset=UTF-8"}
-    response = smollm.http.post("/generate", content=text.encode("utf-8-sig"), headers=headers)
-    assert body(response)["generated_text"] == generated(smollm, PROMPTS[0])
+    response = server.http.post("/generate", content=text.encode("utf-8-sig"), headers=headers)
+    assert body(response)["generated_text"] == generated(server, PROMPTS[0])

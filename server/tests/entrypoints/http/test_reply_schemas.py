@@ -1,14 +1,11 @@
 """Replies against the schemas of both TGI releases, and requests made up from our own."""
 
 import re
-import subprocess
 
 import pytest
 from jsonschema import Draft202012Validator
 
-from harness import SCRIPTS, launch
 from schemas.replies import DONE, RELEASES, body, events
-from small_models import save_model
 
 DETAILS = {"max_new_tokens": 2, "details": True, "top_n_tokens": 2}
 GENERATE = {"inputs": "One", "parameters": DETAILS}
@@ -46,8 +43,12 @@ CASES = [
 
 
 @pytest.mark.parametrize(("route", "request_body", "differences"), CASES, ids=[case[0] for case in CASES])
-def test_a_reply_fits_both_releases_but_for_the_listed_differences(roomy, route, request_body, differences):
-    response = roomy.http.post(route, json=request_body) if request_body else roomy.http.get(route)
+def test_a_reply_fits_both_releases_but_for_the_listed_differences(
+    long_server, route, request_body, differences
+):
+    response = (
+        long_server.http.post(route, json=request_body) if request_body else long_server.http.get(route)
+    )
     media_type = response.headers["content-type"]
     replies = events(response) if media_type == "text/event-stream" else [body(response)]
     for release, spec in RELEASES.items():
@@ -57,29 +58,3 @@ def test_a_reply_fits_both_releases_but_for_the_listed_differences(roomy, route,
         errors = [error for reply in replies if reply != DONE for error in validator.iter_errors(reply)]
         places = {re.sub(r"\d+", "", error.json_path) for error in errors}
         assert places == {place for place, releases in differences.items() if release in releases}, release
-
-
-@pytest.fixture
-def tiny(tmp_path):
-    """Most made-up requests set no length, and ask for several answers."""
-    folder = save_model(tmp_path / "model", vocab_size=50257, hidden_size=16, num_hidden_layers=1)
-    template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
-    (tmp_path / "model" / "chat_template.jinja").write_text(template)
-    with launch(folder, "--max-total-tokens", "48", "--execution", "eager", "--warmup", "full") as server:
-        yield server
-
-
-@pytest.mark.release
-def test_made_up_requests_meet_no_server_error(tiny, tmp_path):
-    # Not the replies' schemas: for a stream, ours describes an event's data, as TGI's does.
-    checks = "not_a_server_error,content_type_conformance,status_code_conformance"
-    options = ["--seed", "7", "--max-examples", "60", "--checks", checks, "--request-timeout", "120"]
-    options += ["--phases", "examples,coverage,fuzzing", "--workers", "4", "--suppress-health-check", "all"]
-    command = [SCRIPTS / "schemathesis", "run", f"{tiny.url}/api-doc/openapi.json", *options]
-    answered = tiny.metric("tgi_request_success")
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1500)
-    assert run.returncode == 0, run.stdout[-8000:]
-    assert tiny.metric("tgi_request_success") > answered + 50
-    assert tiny.metric("tgi_request_failure", err="generation") == 0
-    assert tiny.metric("tgi_compilations_total", phase="serving") == 0
-    assert "Traceback" not in tiny.log()

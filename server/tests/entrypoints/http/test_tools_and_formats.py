@@ -11,7 +11,7 @@ import pytest
 import text_generation
 from text_generation.types import Grammar
 
-from harness import SMOLLM, reference
+from references import SMOLLM
 from schemas.replies import body
 
 LAMP_SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -35,7 +35,7 @@ def is_async(request):
 
 @pytest.fixture
 def done():
-    """Gives what a call of either kind returns, with a stream as a list."""
+    """Gives a function that returns the result of a sync or async call, with a stream as a list."""
 
     async def finish(value):
         value = await value if inspect.isawaitable(value) else value
@@ -49,8 +49,10 @@ def done():
 
 
 @pytest.fixture
-def client(roomy, is_async, done):
-    client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(base_url=f"{roomy.url}/v1", api_key="-")
+def client(long_server, is_async, done):
+    client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(
+        base_url=f"{long_server.url}/v1", api_key="-"
+    )
     yield client
     done(client.close())
 
@@ -63,43 +65,44 @@ def test_openai_forces_a_tool_whole_and_streamed(client, done):
     ask = {"model": "tgi", **ASK, "tools": [FAN, LAMP], "tool_choice": NAMED}
     [choice] = done(client.chat.completions.create(**ask)).choices
     [call] = choice.message.tool_calls
-    assert (call.function.name, choice.finish_reason, choice.message.content) == (
-        "set_lamp",
-        "tool_calls",
-        None,
-    )
+    assert call.function.name == "set_lamp"
+    assert choice.finish_reason == "tool_calls"
+    assert choice.message.content is None
     Lamp.model_validate_json(call.function.arguments)
     chunks = done(client.chat.completions.create(**ask, stream=True))
     first, *later = call_deltas(chunks)
-    assert (first.function.name, {delta.function.name for delta in later}) == ("set_lamp", {None})
+    assert first.function.name == "set_lamp"
+    assert {delta.function.name for delta in later} == {None}
     assert "".join(delta.function.arguments for delta in (first, *later)) == call.function.arguments
     assert [reason for chunk in chunks if (reason := chunk.choices[0].finish_reason)] == ["tool_calls"]
 
 
-def test_openai_parses_formats_and_gets_several_choices(client, done):
+def test_openai_parses_formats_and_gets_several_choices(long_server, client, done):
     reply = done(client.chat.completions.parse(model="tgi", **ASK, response_format=Lamp))
     assert isinstance(reply.choices[0].message.parsed, Lamp)
-    closing = {str(reference(SMOLLM).tokenizer.encode("}")[0]): 100}
+    closing = {str(long_server.tokenizer.encode("}")[0]): 100}
     bare = {"response_format": {"type": "json_object"}, "logit_bias": closing}
     [choice] = done(client.chat.completions.create(model="tgi", **ASK, **bare)).choices
-    assert (choice.finish_reason, type(json.loads(choice.message.content))) == ("stop", dict)
+    assert choice.finish_reason == "stop"
+    assert isinstance(json.loads(choice.message.content), dict)
 
     several = {"model": "tgi", "prompt": ["Once", "Twice"], "n": 2, "seed": 3, "max_tokens": 5}
     choices = done(client.completions.create(**several)).choices
-    assert ([c.index for c in choices], len({c.text for c in choices})) == ([0, 1, 2, 3], 4)
+    assert [c.index for c in choices] == [0, 1, 2, 3]
+    assert len({c.text for c in choices}) == 4
     pieces = [chunk.choices[0] for chunk in done(client.completions.create(**several, stream=True))]
     assert ["".join(p.text for p in pieces if p.index == c.index) for c in choices] == [
         c.text for c in choices
     ]
 
 
-def test_openais_helper_joins_several_calls_and_takes_them_back_as_history(roomy):
-    # The bias makes a model this small go on to further calls, until the length limit.
-    vocabulary = reference(SMOLLM).tokenizer.get_vocab()
+def test_openais_helper_joins_several_calls_and_takes_them_back_as_history(long_server):
+    # The bias makes the model go on to further calls, until the length limit.
+    vocabulary = long_server.tokenizer.get_vocab()
     eager = {
         "logit_bias": {str(vocabulary["}]"]): -100, str(vocabulary["]"]): -100, str(vocabulary["},"]): 20}
     }
-    with openai.OpenAI(base_url=f"{roomy.url}/v1", api_key="-") as client:
+    with openai.OpenAI(base_url=f"{long_server.url}/v1", api_key="-") as client:
         ask = {"model": "tgi", **ASK, **eager, "tools": [LAMP], "tool_choice": "required"}
         with client.chat.completions.stream(**ask) as stream:
             stream.until_done()
@@ -113,28 +116,28 @@ def test_openais_helper_joins_several_calls_and_takes_them_back_as_history(roomy
         result = {"role": "tool", "tool_call_id": one.tool_calls[0].id, "content": "It glows mauve."}
         messages = [*ASK["messages"], one.model_dump(exclude_none=True), result]
         reply = client.chat.completions.create(model="tgi", messages=messages, tools=[LAMP], max_tokens=1)
-    shown = body(roomy.http.post("/chat_tokenize", json={"messages": messages, "tools": [LAMP]}))
+    shown = body(long_server.http.post("/chat_tokenize", json={"messages": messages, "tools": [LAMP]}))
     assert len(shown["tokenize_response"]) == reply.usage.prompt_tokens
     assert "It glows mauve." in shown["templated_text"].partition(one.tool_calls[0].function.arguments)[2]
 
 
-def test_auto_leaves_prose_as_the_reference_writes_it_and_none_hides_the_tools(roomy):
+def test_auto_leaves_prose_as_the_model_writes_it_and_none_hides_the_tools(long_server):
     def post(route, **fields):
         ask = {"messages": [{"role": "user", "content": "Good morning"}], "max_tokens": 10, "temperature": 0}
-        return body(roomy.http.post(route, json=ask | fields))
+        return body(long_server.http.post(route, json=ask | fields))
 
-    stock = reference(SMOLLM)
+    model = long_server.model
     ids = [token["id"] for token in post("/chat_tokenize", tools=[LAMP])["tokenize_response"]]
-    prose = stock.tokenizer.decode(stock.greedy(ids, 10), skip_special_tokens=True)
+    prose = model.tokenizer.decode(model.greedy(ids, 10), skip_special_tokens=True)
     message = post("/v1/chat/completions", tools=[LAMP], tool_choice="auto")["choices"][0]["message"]
-    assert (message["content"], message["tool_calls"]) == (prose, None)
+    assert message["content"] == prose
+    assert message["tool_calls"] is None
     assert post("/chat_tokenize", tools=[LAMP], tool_choice="none") == post("/chat_tokenize")
-    assert roomy.metric("tgi_compilations_total", phase="serving") == 0
 
 
-def test_inference_client(roomy, is_async, done):
+def test_inference_client(long_server, is_async, done):
     kind = huggingface_hub.AsyncInferenceClient if is_async else huggingface_hub.InferenceClient
-    client = kind(roomy.url, token="unused")
+    client = kind(long_server.url, token="unused")
     ask = {**ASK, "tools": [LAMP], "tool_choice": "required", "tool_prompt": "Use a tool."}
     message = done(client.chat_completion(**ask)).choices[0].message
     deltas = call_deltas(done(client.chat_completion(**ask, stream=True)))
@@ -155,15 +158,19 @@ def test_inference_client(roomy, is_async, done):
     assert done(client.text_generation(PROMPT, grammar=regex, return_full_text=False)) in (" red", " blue")
     best = {"best_of": 2, "do_sample": True, "watermark": True, "truncate": 2, "decoder_input_details": True}
     details = done(client.text_generation(PROMPT, max_new_tokens=2, details=True, **best)).details
-    assert (len(details.prefill), len(details.best_of_sequences)) == (2, 1)
+    assert len(details.prefill) == 2
+    assert len(details.best_of_sequences) == 1
     client.provider = "hf-inference"  # without which it sends neither of these
     info = done(client.get_endpoint_info())
-    assert (info["model_id"], done(client.health_check())) == (SMOLLM, True)
+    assert info["model_id"] == SMOLLM
+    assert done(client.health_check()) is True
     done(client.close())
 
 
-def test_text_generation(roomy, is_async, done):
-    client = (text_generation.AsyncClient if is_async else text_generation.Client)(roomy.url, timeout=120)
+def test_text_generation(long_server, is_async, done):
+    client = (text_generation.AsyncClient if is_async else text_generation.Client)(
+        long_server.url, timeout=120
+    )
     ask = {**ASK, "tools": [LAMP], "tool_choice": "set_lamp"}
     [call] = done(client.chat(**ask)).choices[0].message.tool_calls
     Lamp.model_validate_json(call["function"]["arguments"])

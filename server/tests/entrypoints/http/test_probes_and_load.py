@@ -8,8 +8,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness import SMALL_LIMITS, SMOLLM, launch
+from fake_model import SLOW_STEP_SECONDS
+from in_process_server import serve
+from references import SMOLLM
 from schemas.replies import body, refusal
+from server_client import SMALL_LIMITS
 
 LONG = {"inputs": "Monday, Tuesday, Wednesday,", "parameters": {"max_new_tokens": 240, "ignore_eos": True}}
 SHORT = {"inputs": "Monday, Tuesday, Wednesday,", "parameters": {"max_new_tokens": 2}}
@@ -18,9 +21,10 @@ GAUGES = ("tgi_queue_size", "tgi_batch_current_size", "tgi_batch_current_max_tok
 
 @pytest.fixture(scope="module")
 def fresh_server():
-    """The server, and its answers before any generation."""
-    flags = ("--execution", "eager", "--max-batch-size", "1", "--max-concurrent-requests", "2")
-    with launch(SMOLLM, *SMALL_LIMITS, *flags) as server:
+    """Yields the server, and its answers before any generation."""
+    flags = ("--max-batch-size", "1", "--max-concurrent-requests", "2")
+    with serve(SMOLLM, *SMALL_LIMITS, *flags) as server:
+        server.executor.step_seconds = SLOW_STEP_SECONDS
         routes = ("/", "/health", "/ping", "/ready", "/live", "/metrics")
         yield server, {route: server.http.get(route) for route in routes}
 
@@ -52,7 +56,7 @@ def steps(server):
 
 @contextmanager
 def open_request(server, route):
-    """A long request, whose client reads nothing and hangs up when the block ends."""
+    """Sends a long request, whose client reads nothing and hangs up when the block ends."""
     data = json.dumps(LONG)
     head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:

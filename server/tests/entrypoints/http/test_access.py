@@ -1,4 +1,4 @@
-"""A server with a key and a hosting platform's variables, met by the real clients and a real browser."""
+"""A server with a key and a hosting platform's variables, used by real clients and a real browser."""
 
 import json
 import os
@@ -14,10 +14,12 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from harness import SMALL_LIMITS, SMOLLM, launch
+from in_process_server import serve
+from references import SMOLLM
 from schemas.replies import body
+from server_client import SMALL_LIMITS
 
-pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 KEY = "s3cret-Key"
 SIGNED = {"Authorization": f"Bearer {KEY}"}
@@ -27,58 +29,57 @@ HEALTH = "/v1/endpoints/12/deployedModels/34"
 
 
 @pytest.fixture(scope="module")
-def guarded():
+def server():
     variables = {
         "API_KEY": KEY,
         "AIP_HEALTH_ROUTE": HEALTH,
         "AIP_PREDICT_ROUTE": f"{HEALTH}:predict",
         "COMPUTE_TYPE": "1-gaudi2 é\r\nx-evil: 1",
     }
-    flags = ("--execution", "eager", "--log-level", "debug", "--max-best-of", "3")
-    with launch(SMOLLM, *SMALL_LIMITS, *flags, env=variables) as server:
+    with serve(SMOLLM, *SMALL_LIMITS, "--max-best-of", "3", env=variables) as server:
         yield server
         assert KEY.lower() not in server.log().lower()
 
 
-def test_openai_sends_the_key_and_understands_a_refusal(guarded):
-    with openai.OpenAI(base_url=f"{guarded.url}/v1", api_key=KEY) as client:
+def test_openai_sends_the_key_and_understands_a_refusal(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY) as client:
         assert client.chat.completions.create(model="tgi", messages=HI, max_tokens=1).choices
         with pytest.raises(openai.AuthenticationError, match="API key is wrong") as refusal:
             client.with_options(api_key=KEY.lower()).completions.create(model="tgi", prompt=PROMPT)
     assert refusal.value.code == "invalid_api_key"
 
 
-def test_huggingface_hub_sends_the_key_and_understands_a_refusal(guarded):
-    client = InferenceClient(guarded.url, token=KEY)
+def test_huggingface_hub_sends_the_key_and_understands_a_refusal(server):
+    client = InferenceClient(server.url, token=KEY)
     assert client.text_generation(PROMPT, max_new_tokens=1, return_full_text=False) == " Thursday"
-    stranger = InferenceClient(guarded.url, token="other")
+    stranger = InferenceClient(server.url, token="other")
     with pytest.raises(UnknownError, match="API key is wrong"):
         stranger.text_generation(PROMPT)
     with pytest.raises(HfHubHTTPError, match="API key is wrong"):
         stranger.chat_completion(HI)
 
 
-def test_text_generation_sends_the_key_and_understands_a_refusal(guarded):
-    client = text_generation.Client(guarded.url, headers=SIGNED, timeout=120)
+def test_text_generation_sends_the_key_and_understands_a_refusal(server):
+    client = text_generation.Client(server.url, headers=SIGNED, timeout=120)
     assert client.generate(PROMPT, max_new_tokens=1).generated_text == " Thursday"
-    stranger = text_generation.Client(guarded.url)
+    stranger = text_generation.Client(server.url)
     for call in lambda: list(stranger.generate_stream(PROMPT)), lambda: stranger.chat(HI):
         with pytest.raises(text_generation.errors.UnknownError, match="API key is missing"):
             call()
 
 
-def test_vertex_ai_finds_its_routes(guarded):
-    assert guarded.http.get(HEALTH).status_code == 200
+def test_vertex_ai_finds_its_routes(server):
+    assert server.http.get(HEALTH).status_code == 200
     request = {"instances": [{"inputs": PROMPT, "parameters": {"max_new_tokens": 1, "do_sample": False}}]}
-    reply = guarded.http.post(f"{HEALTH}:predict", json=request, headers=SIGNED)
+    reply = server.http.post(f"{HEALTH}:predict", json=request, headers=SIGNED)
     assert body(reply) == {"predictions": [" Thursday"]}
 
 
-def test_settings_reach_the_info_and_the_headers_that_a_page_may_read(guarded):
-    assert body(guarded.http.get("/info", headers=SIGNED))["max_best_of"] == 3
+def test_settings_reach_the_info_and_the_headers_that_a_page_may_read(server):
+    assert body(server.http.get("/info", headers=SIGNED))["max_best_of"] == 3
     request = {"inputs": PROMPT, "parameters": {"max_new_tokens": 1}}
     for route in "/generate", "/generate_stream":
-        headers = guarded.http.post(route, json=request, headers=SIGNED | {"origin": "http://page"}).headers
+        headers = server.http.post(route, json=request, headers=SIGNED | {"origin": "http://page"}).headers
         assert headers["x-compute-type"] == "1-gaudi2 %C3%A9%0D%0Ax-evil: 1"
         assert headers["access-control-allow-origin"] == "*"
         ours = {name for name in headers if name.startswith("x-")} - {"x-accel-buffering"}
@@ -106,15 +107,16 @@ def browser(tmp_path):
         yield chromium
 
 
-def test_a_browser_sends_a_request_from_the_docs_and_calls_no_other_host(guarded, browser, tmp_path):
+@pytest.mark.release
+def test_a_browser_sends_a_request_from_the_docs_and_calls_no_other_host(server, browser, tmp_path):
     def find(selector):
         return browser.find_element(By.CSS_SELECTOR, selector)
 
     # In place of typing the password, which the browser then remembers.
-    browser.get(f"http://anyone:{KEY}@127.0.0.1:{guarded.port}/docs/start.js")
-    browser.get(f"http://anyone:{KEY}@127.0.0.1:{guarded.port}/api-doc/openapi.json")
+    browser.get(f"http://anyone:{KEY}@127.0.0.1:{server.port}/docs/start.js")
+    browser.get(f"http://anyone:{KEY}@127.0.0.1:{server.port}/api-doc/openapi.json")
     browser.get_log("browser")
-    browser.get(f"{guarded.url}/docs/")
+    browser.get(f"{server.url}/docs/")
     find("button.authorize").click()
     find(".auth-container input").send_keys(KEY)
     find(".auth-btn-wrapper .authorize").click()
@@ -128,8 +130,8 @@ def test_a_browser_sends_a_request_from_the_docs_and_calls_no_other_host(guarded
 
     messages = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     sent = [message["params"] for message in messages if message["method"] == "Network.requestWillBeSent"]
-    urls = [urlsplit(item["request"]["url"]) for item in sent if item["documentURL"].startswith(guarded.url)]
-    assert {url.netloc for url in urls if url.scheme != "data"} == {f"127.0.0.1:{guarded.port}"}
+    urls = [urlsplit(item["request"]["url"]) for item in sent if item["documentURL"].startswith(server.url)]
+    assert {url.netloc for url in urls if url.scheme != "data"} == {f"127.0.0.1:{server.port}"}
     assert "/generate" in {url.path for url in urls}
     # A request that the page's policy blocked would show here.
     assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
