@@ -153,7 +153,7 @@ def test_calls_in_the_models_own_format_are_allowed_and_parsed(style, content, r
     assert model.write(content + text)
     assert model.output.text == content
     assert model.calls == calls
-    deltas = [delta for piece in model.output.pieces for delta in piece.calls]
+    deltas = [delta for piece in model.output.deltas for delta in piece.calls]
     for index, (_, arguments) in enumerate(calls):
         assert "".join(delta.arguments for delta in deltas if delta.index == index) == arguments
     assert len({call.id for call in model.output.calls}) == len(calls)
@@ -184,7 +184,7 @@ def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(style):
     names = set()
     for seed in range(12):
         model, rng = FakeModel(style, required=True), random.Random(seed)
-        while model.output.ending is None:
+        while model.output.finish_reason is None:
             assert model.push(rng.choice(model.allowed()))
         assert model.output.text == ""
         assert model.calls
