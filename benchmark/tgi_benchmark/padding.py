@@ -1,4 +1,4 @@
-"""How much of a card's work is padding: the real scheduler on a seeded trace, with no model."""
+"""Measures how much of a card's work is padding, with the real scheduler on a seeded trace and no model."""
 
 import math
 import random
@@ -35,7 +35,7 @@ class _Arrival(NamedTuple):
 
 
 def measure_padding(plan: Plan, config: Config, requests: int, seed: int) -> dict[str, dict[str, float]]:
-    """The shapes are tuned on one trace, and judged on another."""
+    """Compares the planned buckets, tuned ones and tgi-gaudi's rule. Tuning uses a trace of its own."""
     seen, trace = (_trace(plan, requests, random.Random(f"{seed} {part}")) for part in ("seen", "new"))
     needs = StepHistogram(
         bin_step_size(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen)
@@ -90,7 +90,7 @@ def _shares(plan: Plan, steps: Sequence[Step]) -> dict[str, float]:
 
 
 def _shares_of_fork(steps: Sequence[Step]) -> dict[str, float]:
-    """On our batches, which flatters it: its own never shrink. It takes a prompt whole."""
+    """Pads our batches by tgi-gaudi's rule. That flatters it, since its own batches never shrink."""
 
     def up(size: int, multiple: int) -> int:
         return ceil_div(size, multiple) * multiple

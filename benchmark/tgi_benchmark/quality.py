@@ -1,4 +1,4 @@
-"""Each precision's perplexity, and how often its likeliest token is float32's."""
+"""Measures each precision's perplexity, and how often its likeliest token is the same as in float32."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ _PRECISIONS: tuple[Dtype, ...] = ("float32", "bfloat16", "float16")
 
 
 def default_texts() -> list[str]:
-    """Python's language reference: English prose that every installation has."""
+    """Returns Python's language reference, which is English prose that every installation has."""
     return sorted(set(topics.values()))
 
 

@@ -29,6 +29,8 @@ _INFO_SECONDS = 60
 
 
 class EngineConnection:
+    """A guest's stream to a running engine, beside the router's."""
+
     def __init__(self, channel: grpc.Channel) -> None:
         info = rpc.signature(rpc.EngineCalls.info)
         call = channel.unary_unary(rpc.method_path(info.name), rpc.encode, info.decode_result)
@@ -42,13 +44,13 @@ class EngineConnection:
         self._commands.put(None)
 
     def wait_until_warm(self) -> None:
-        """Otherwise a step would be padded up to some warm shape, or wait behind a compilation."""
+        """Waits for all buckets, or a step would be padded to a larger one or wait for a compilation."""
         if next(self._updates).status.warmup_progress < 1:
             with progress("Waiting for the engine's warmup to end"):
                 next(update for update in self._updates if update.status.warmup_progress >= 1)
 
     def run(self, requests: Sequence[Request]) -> BatchRun:
-        """Each stretch of time counts for the kind of step that ends it."""
+        """Runs one batch. Each interval between updates counts for the kind of step that ends it."""
         live, seconds = {request.id for request in requests}, {"prefill": 0.0, "decode": 0.0}
         last = time.perf_counter()
         self._commands.put(Command(submit=tuple(requests)))
@@ -122,5 +124,5 @@ def measure_batches(
 
 
 def largest_batch(info: EngineInfo, tokens: int) -> int:
-    """That runs at once."""
+    """Returns how many requests of that many tokens the engine runs at once."""
     return min(info.max_batch_size, info.max_batch_total_tokens // tokens)

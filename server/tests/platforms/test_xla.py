@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from families import BY_NAME
-from references import SMOLLM, reference
+from peft_reference import adapted, save_adapter
+from references import SMOLLM, Reference, reference
 from small_models import check_batch_matches_transformers, greedy, open_engine, run, save_family, token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import create_engine
@@ -19,7 +20,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Sampling
 
-SHAPES = {
+BUCKETS = {
     "minimal_buckets": True,
     "decode_buckets": ("2",),
     "prefill_buckets": ("16x0",),
@@ -47,14 +48,16 @@ def with_plain_errors(function, *arguments):
         raise AssertionError(traceback.format_exc()) from None
 
 
-def apart(function, *arguments):
+def in_own_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(with_plain_errors, function, *arguments).result(timeout=900)
 
 
-def open_warm(model_id, cache):
+def open_warm(model_id, cache, **settings):
     engine_config = create_engine_config(
-        Config.from_settings(model_id=model_id, device="xla", compile_cache=cache, **SHAPES, **LIMITS)
+        Config.from_settings(
+            model_id=model_id, device="xla", compile_cache=cache, **BUCKETS, **LIMITS, **settings
+        )
     )
     engine = create_engine(engine_config)
     while not engine.warmup.done:
@@ -67,7 +70,7 @@ def serve_small(folder, cache):
 
     def addresses():
         stored = (each for cache in engine.executor.worker.runner.state.caches for each in cache)
-        return [device.twins.arrays[id(each)].unsafe_buffer_pointer() for each in stored]
+        return [device.arrays.by_id[id(each)].unsafe_buffer_pointer() for each in stored]
 
     before = addresses()
     check_batch_matches_transformers(engine, folder)
@@ -86,19 +89,42 @@ def serve_real(prompt_ids, cache):
 @pytest.mark.parametrize("name", ["Llama 3", "GPT-2", "Gemma 2", "Mixtral"])
 def test_the_same_tokens_with_no_compilation_after_warmup_and_the_cache_in_place(tmp_path, name):
     folder, cache = save_family(tmp_path / "model", BY_NAME[name]), str(tmp_path / "cache")
-    drawn, stays_in_place, warming, serving = apart(serve_small, folder, cache)
+    drawn, stays_in_place, warming, serving = in_own_process(serve_small, folder, cache)
     assert drawn == token_ids(run(open_engine(folder), greedy(0, 20, sampling=DRAWN))[0])
     assert (stays_in_place, serving) == (True, 0)
     assert warming > 4
     if name == "Llama 3":
         moved = shutil.move(cache, str(tmp_path / "moved"))  # as in an artifact
-        assert apart(serve_small, folder, moved) == (drawn, True, 0, 0)
+        assert in_own_process(serve_small, folder, moved) == (drawn, True, 0, 0)
+
+
+def serve_adapters(folder, adapters, cache):
+    listed = tuple(f"{name}={path}" for name, path in adapters.items())
+    engine, _ = open_warm(folder, cache, lora_adapters=listed, max_loras=2)
+    versions = [*engine.info.adapters.values(), ""]
+    requests = [greedy(n, 30 - n, 8, adapter=each, cache_salt=each) for n, each in enumerate(versions)]
+    return requests, run(engine, *requests), engine.status().serving_compilations
+
+
+@pytest.mark.release
+def test_three_adapters_in_two_slots_equal_peft_and_compile_nothing_while_serving(tmp_path):
+    folder = save_family(tmp_path / "model", BY_NAME["Llama 3"])
+    options = [{}, {"r": 3, "target_modules": ["down_proj", "lm_head"]}, {"target_modules": ["q_proj"]}]
+    adapters = {
+        f"a{n}": save_adapter(folder, tmp_path / f"a{n}", n, 0.1, **each) for n, each in enumerate(options)
+    }
+    requests, answers, serving = in_own_process(serve_adapters, folder, adapters, str(tmp_path / "cache"))
+    stocks = [*(adapted(folder, path) for path in adapters.values()), Reference(folder)]
+    for stock, request, outputs in zip(stocks, requests, answers, strict=True):
+        wanted = stock.logprobs([*request.prompt_ids, *token_ids(outputs)])[-len(outputs) :]
+        assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=1e-3)
+    assert serving == 0
 
 
 @pytest.mark.release
 def test_on_real_weights(tmp_path):
     prompt = tuple(reference(SMOLLM).prompt_ids(50))
-    assert apart(serve_real, prompt, str(tmp_path)) == (
+    assert in_own_process(serve_real, prompt, str(tmp_path)) == (
         reference(SMOLLM).greedy(prompt, 16, eos_token_id=None),
         0,
     )
@@ -116,5 +142,3 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(StartupError, match=r'pip install "\.\[xla\]"'):
         create_engine_config(Config.from_settings(model_id="any", device="xla"))
-    with pytest.raises(StartupError, match="--lora-adapters cannot be honoured"):
-        create_engine_config(Config.from_settings(model_id="any", device="xla", lora_adapters=("any",)))

@@ -12,7 +12,7 @@ import pytest
 import gaudi
 from references import GPT2
 from tgi_server.config.config import Config
-from tgi_server.tools.doctor.apart import Stopped, run_apart
+from tgi_server.tools.doctor.isolation import CheckAborted, run_isolated
 
 LIMITS = (
     *("--block-size", "16", "--max-total-tokens", "33", "--max-batch-total-tokens", "64"),
@@ -56,6 +56,26 @@ def test_it_passes_on_the_cpu(tmp_path):
     assert MODEL_CHECKS | {"compiler"} <= set(doctor.checks)
     assert doctor.checks["tokens alone"]["detail"] == "64 of 64 are transformers' choice"
     assert "CPU fallbacks" not in doctor.checks
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--num-shard 2", "on 2 ranks"),
+        pytest.param(
+            "--pipeline-parallel-size 2 --data-parallel-size 2", "first of 2 replicas", marks=release
+        ),
+    ],
+)
+def test_it_passes_on_several_ranks(tmp_path, flags, ranks):
+    from small_models import save_model
+
+    model = save_model(tmp_path / "model")
+    doctor = Doctor(tmp_path, "--model-id", model, "--dtype", "float32", *LIMITS, *flags.split())
+    assert doctor.named("fail") <= {"memory"}  # which depends on the machine
+    assert set(doctor.checks) >= MODEL_CHECKS
+    assert ranks in doctor.checks["model"]["detail"]
+    assert doctor.checks["tokens alone"]["detail"] == "64 of 64 are transformers' choice"
 
 
 @pytest.mark.parametrize(
@@ -143,9 +163,9 @@ def yield_and_die(config, number):
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "memory"), (signal.SIGTERM, "Terminated")])
 def test_a_crash_keeps_what_came_before_it(number, cause):
-    items = run_apart(yield_and_die, Config.from_settings(model_id="m"), number)
+    items = run_isolated(yield_and_die, Config.from_settings(model_id="m"), number)
     assert next(items) == "first"
-    with pytest.raises(Stopped, match=cause):
+    with pytest.raises(CheckAborted, match=cause):
         next(items)
 
 

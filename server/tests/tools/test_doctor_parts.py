@@ -74,7 +74,7 @@ def test_the_reference_is_the_same_with_its_weights_kept_narrow(tmp_path):
     folder = save_model(tmp_path / "wide", tie_word_embeddings=True)
     transformers.AutoModelForCausalLM.from_pretrained(folder).bfloat16().save_pretrained(tmp_path / "narrow")
     wide, narrow = (
-        load_reference(str(tmp_path / "narrow"), False, keep_narrow=keep) for keep in (False, True)
+        load_reference(str(tmp_path / "narrow"), False, keep_stored_dtype=keep) for keep in (False, True)
     )
     assert {weight.dtype for weight in wide.parameters()} == {torch.float32}
     assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}

@@ -199,7 +199,7 @@ CONFLICTS = (
     Conflict(PIPELINE_PARALLEL, XLA, "every rank would take JAX's first device"),
     Conflict(DISAGGREGATED_PREFILL, XLA, "the KV connector cannot reach the cache that JAX holds"),
     Conflict(DEVICE_IDS, XLA, "the engine always takes JAX's first device"),
-    Conflict(LORA, XLA, "the adapters' weights are not inputs of the traced step"),
+    Conflict(FINE_TUNING, XLA, "a training pass runs eagerly, and only JAX holds the current state"),
     Conflict(FP8_KV_CACHE, XLA, "the traced step cannot view bytes as FP8", "Give --kv-cache-dtype int8"),
     *(Conflict(mode, XLA, "every step runs under jax.jit") for mode in (EAGER, GRAPHS)),
 )

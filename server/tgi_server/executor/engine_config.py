@@ -39,7 +39,7 @@ def create_engine_config(
     if ParallelLayout.of(config) != rank_info.parallel:
         raise ConfigError(
             "--sharded, --num-shard and the parallel sizes cannot be honoured: this command runs one rank. "
-            "Remove them, or use text-generation-launcher."
+            "Remove them."
         )
     environment.prepare_hub_client()
     config, claimed_format = _split_off_checkpoint_format(with_artifact(config), plan_only)

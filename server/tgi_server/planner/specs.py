@@ -1,4 +1,4 @@
-"""What a plan needs to know of the model and of the device."""
+"""What the planner needs to know about the model and about the device."""
 
 from typing import Literal
 
@@ -6,19 +6,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
-TRAINING_HEAD_ROWS = 64  # in one piece
+TRAINING_HEAD_ROWS = 64  # the rows whose logits training computes at a time
 CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
 
 class KVCacheSpec(Struct, frozen=True, kw_only=True):
-    """Layers whose attention is alike. All groups share one table of blocks."""
+    """A group of layers whose attention is alike. A request has one block table for each group."""
 
     layers: tuple[int, ...]
     heads: int
     kv_heads: int
     head_dim: int
     window: int | None = None  # a token sees this many tokens, itself included
-    softcap: float | None = None  # scores are squeezed to within this
+    softcap: float | None = None  # attention scores are soft-capped at this
 
 
 class LinearSpec(Struct, frozen=True, kw_only=True):
@@ -29,6 +29,8 @@ class LinearSpec(Struct, frozen=True, kw_only=True):
 
 
 class LoRASpec(Struct, frozen=True):
+    """The room that is reserved for serving and training LoRA adapters."""
+
     slots: int = 0
     rank: int = 0
     linears: frozenset[str] = frozenset()  # those that have slots
@@ -37,7 +39,7 @@ class LoRASpec(Struct, frozen=True):
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
-    """An image is cut into tiles, which go through the tower one at a time."""
+    """The vision encoder's sizes. An image is cut into tiles, which it encodes one at a time."""
 
     parameters: int
     tile_pixels: int  # along a side
@@ -49,6 +51,8 @@ RunnerKind = Literal["paged", "dense", "optimum-habana"]
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
+    """The sizes of a model, or of one rank's part of it."""
+
     checkpoint_dtype: str
     max_positions: int | None
     vocab_size: int
@@ -85,7 +89,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def attention_flops_per_pair(self) -> int:
-        """Of one token attending to one other."""
+        """The FLOPs, over all layers, of one token attending to one other token."""
         return sum(4 * len(group.layers) * group.heads * group.head_dim for group in self.cache_groups)
 
 
@@ -94,11 +98,11 @@ class Quantization(Struct, frozen=True, kw_only=True):
     format: str = "FP8"
     method: str = ""
     cache_dtype: str | None = None
-    unchecked: tuple[str, ...] = ()  # what a plan on paper has taken on trust
+    unchecked: tuple[str, ...] = ()  # what a plan without the card could not check
 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
-    """Of the device as it is set up for one model."""
+    """A device's precisions, memory and defaults, as it is set up for one model."""
 
     name: str
     execution: str
@@ -114,8 +118,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     default_cache_bytes: int | None  # None: all that is free
     choice_reason: str = ""
     computes_on_host: bool = False  # if so, a busy host processor shows that a step is progressing
-    cards: tuple[str, ...] = ()  # that the ranks of a mesh take, in order, where that is known
-    graph_kinds: tuple[str, ...] = ()  # the kinds of shape that are captured in graphs
+    cards: tuple[str, ...] = ()  # that the ranks take, in order, where that is known
+    graph_kinds: tuple[str, ...] = ()  # the kinds of bucket that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
     quantization: Quantization = Quantization()
 

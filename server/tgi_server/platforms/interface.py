@@ -1,4 +1,4 @@
-"""What the rest of the server asks of a device. The defaults are plain, eager torch."""
+"""The interface that each platform implements."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -28,31 +28,33 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Device(ABC):
+    """One rank's device, opened for one model. The defaults are eager torch with flat attention."""
+
     spec: DeviceSpec
     torch_device: torch.device
     # A device that computes while the host goes on gains from having the next step ready.
     steps_in_flight = 1
     quantizer = Quantizer()
     collectives: Collectives
-    # To a cache on disk, so that ranks gain from sharing out the shapes.
+    # Whether each bucket compiles by itself to a cache on disk, so that ranks can divide that work.
     compiles_each_shape = False
-    # transformers' name for the attention of a model that has no cache.
+    # transformers' name for the attention that a vision encoder uses.
     encoder_attention = "sdpa"
 
     @abstractmethod
     def compilations(self) -> int:
-        """Counted from the compiler's own events."""
+        """Returns how often the compiler has run, counted from its own events."""
 
     @abstractmethod
     def peak_memory(self) -> int:
-        """In bytes, since the process started: the measure of the plan's total."""
+        """Returns the peak in bytes since the process started, which the plan's total must cover."""
 
     def hardware(self) -> str:
-        """What it is, for a bug report."""
+        """Describes the hardware, for a bug report."""
         return self.spec.name
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
-        """`weight` may be a view of the checkpoint's file, and must not be kept."""
+        """Returns a linear layer on the device. `weight` may be a view of a file, and must not be kept."""
         dtype = getattr(torch, self.spec.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
@@ -67,26 +69,28 @@ class Device(ABC):
         return LoRASlots(sizes, getattr(torch, self.spec.activation_dtype), self.torch_device)
 
     def fused_operators(self) -> FusedOperators | None:
-        """For the patches to put in the model."""
+        """Returns the fused operators that the patches may put in the model."""
         return None
 
     def accelerate_layer(self, run_layer: Function) -> Function:
+        """Compiles the function that runs one decoder layer."""
         return run_layer
 
     def accelerate_layers(self, layers: Layers) -> Callable[[LayerInputs], Tensor]:
+        """Returns a function that runs all the decoder layers."""
         return layers.run
 
     def compile(self, region: Function) -> Function:
-        """For the parts of a step outside the layers."""
+        """Compiles a part of a step that lies outside the decoder layers."""
         return region
 
     def capture(self, region: Function, kind: BucketKind) -> Function:
-        """For a whole region of a step. Its tensor arguments are all that may change between calls."""
+        """Captures a region as a graph. Only its tensor arguments and the state may change between calls."""
         return region
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """What runs meanwhile is compiled, and not captured."""
+        """Within this context, regions are compiled but not captured."""
         yield
 
     def register_state(self, tensors: Sequence[Tensor]) -> None:  # noqa: B027
@@ -98,11 +102,11 @@ class Device(ABC):
             buffer.index_copy_(0, self.upload(np.array([row])), values.to(buffer.device))
 
     def keep(self, output: Tensor) -> Tensor:
-        """A region's output, safe from the region's next call."""
+        """Returns a region's output in a form that the region's next call does not overwrite."""
         return output
 
     def synchronize(self) -> None:  # noqa: B027
-        """Waits for all that was started."""
+        """Waits for all the work that has been started."""
 
     def cpu_fallbacks(self) -> int:
         return 0
@@ -123,7 +127,7 @@ class Device(ABC):
 
 
 class PlanningDevice(Device):
-    """A card that is not here, for planning alone."""
+    """Stands for a card that is not present, so that `plan` can plan for it."""
 
     torch_device = torch.device("meta")
 

@@ -22,7 +22,7 @@ class AdapterFiles(Struct, frozen=True):
         return {CONFIG_NAME: self.config, WEIGHTS_NAMES[0]: self.weights}
 
     def version(self) -> str:
-        """By content, so that it means the same to every engine, and after any restart."""
+        """Returns a digest of the content, which means the same to every engine and after any restart."""
         digest = hashlib.sha256(self.config)
         digest.update(self.weights)
         return digest.hexdigest()[:24]

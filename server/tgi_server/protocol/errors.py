@@ -53,7 +53,7 @@ def missing_extra(feature: str, library: str, extra: str) -> ConfigError:
 
 
 def is_full_disk(error: BaseException | None) -> bool:
-    """By the text, as libraries in Rust and compilers pass on no number."""
+    """Recognises a full disk by the error's text, since Rust libraries and compilers pass on no errno."""
     if error is None:
         return False
     phrases = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))

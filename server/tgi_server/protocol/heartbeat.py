@@ -1,6 +1,6 @@
-"""An engine's signs of life, on a page of memory that the launcher and the router share with it.
+"""An engine's heartbeat, on a page of memory that the launcher and the router share with it.
 
-It needs no thread and no system call, so it tells of the engine's main thread and of nothing else.
+It needs no thread and no system call, so it shows the progress of the engine's main thread alone.
 """
 
 import ctypes
@@ -31,14 +31,14 @@ class Heartbeat(ctypes.Structure):
     )
 
     def beat(self, phase: Phase) -> None:
-        """Says that something was achieved, and what comes next."""
+        """Records that the engine has made progress, and which phase comes next."""
         self.phase = phase
         self.beats += 1
 
 
 def create_heartbeat() -> int:
-    """Its descriptor. The page has no name, so it ends with the last process that holds it."""
-    descriptor = os.memfd_create("tgi-pulse")
+    """Returns the descriptor of a new heartbeat. It has no name, so it ends with its last holder."""
+    descriptor = os.memfd_create("tgi-heartbeat")
     os.ftruncate(descriptor, ctypes.sizeof(Heartbeat))
     return descriptor
 

@@ -20,7 +20,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str] = {}  # the versions of those that the launch names
 
     def for_training(self) -> "ModelIdentity":
-        """Leaves out what training does not use."""
+        """Returns the identity without the fields that training does not depend on."""
         return replace(self, kv_cache_dtype=None, adapters={})
 
     def changes_since(self, earlier: "ModelIdentity") -> str | None:

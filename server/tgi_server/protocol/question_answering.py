@@ -1,4 +1,4 @@
-"""From a question and its context to windows of tokens, and from their logits to a span of the context."""
+"""Cuts a question's context into windows of tokens, and finds the answer's span from their logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ class Span:
 
 
 def windows_of(tokenizer: Any, question: str, context: str, length: int) -> list[Any]:
-    """They overlap, so that an answer is whole in at least one."""
+    """Returns the tokenized windows, which overlap so that an answer is whole in at least one."""
     encoded = []
     for field, text in (("question", question), ("context", context)):
         if not isinstance(text, str):
@@ -42,7 +42,7 @@ def windows_of(tokenizer: Any, question: str, context: str, length: int) -> list
 
 
 def best_span(window: Any, logits: NDArray[np.float32], context: str, max_tokens: int) -> Span:
-    """It is widened to whole words."""
+    """Returns the likeliest span of a window, extended to whole words."""
     inside = np.array([each == _CONTEXT for each in window.sequence_ids])
     counted = inside.copy()
     counted[0] = True  # it stands for no answer, and so takes its share of the probability

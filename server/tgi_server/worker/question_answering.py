@@ -1,4 +1,4 @@
-"""A stock question-answering model, on a few shapes of rows and lengths."""
+"""Runs a stock extractive question-answering model, in a few buckets of rows and lengths."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,14 @@ from tgi_server.planner.specs import LinearSpec, ModelSpec
 from tgi_server.platforms.selection import DeviceOpener
 from tgi_server.protocol.errors import ConfigError, StartupError
 
-_USUAL_LENGTH, _USUAL_ROWS, _SHORTEST = 384, 8, 32
-# Given a plain one, transformers 5 reads it on the host, and a captured graph would keep what it found.
+_DEFAULT_LENGTH, _DEFAULT_ROWS, _SHORTEST = 384, 8, 32
+# transformers 5 reads a plain mask on the host, and a captured graph would keep what it found.
 _TAKES_READY_MASKS = not transformers.__version__.startswith("4.")
 
 
 class Encoder:
+    """The model on its device. It has no KV cache and no scheduler."""
+
     def __init__(self, config: Config, open_device: DeviceOpener) -> None:
         checkpoint = Checkpoint(config)
         self.tokenizer = checkpoint.tokenizer()
@@ -37,12 +39,10 @@ class Encoder:
         spec = _spec(model)
         self.device = device = open_device(spec)
         self.lengths = _lengths(
-            config, min(spec.max_positions or _USUAL_LENGTH, self.tokenizer.model_max_length)
+            config, min(spec.max_positions or _DEFAULT_LENGTH, self.tokenizer.model_max_length)
         )
-        most_rows = config.scheduler.max_batch_size or _USUAL_ROWS
-        self.rows = (
-            sorted({1, most_rows}) if config.buckets.minimal_buckets else bucket_sizes(most_rows, 1, 2)
-        )
+        max_rows = config.scheduler.max_batch_size or _DEFAULT_ROWS
+        self.rows = sorted({1, max_rows}) if config.buckets.minimal_buckets else bucket_sizes(max_rows, 1, 2)
         source = WeightSource(model, reader := checkpoint.weights(), getattr(torch, device.spec.dtype))
         refuse_unused_tensors(model, source, reader, config, PRETRAINING_HEADS)
         for linear in spec.linears:
@@ -56,7 +56,7 @@ class Encoder:
                     self._logits(np.ones((3, rows, length), np.int32))
 
     def score(self, windows: Sequence[Any]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Each window's index, with its logits for the start and the end, [2, tokens]. No row is padding."""
+        """Yields each window's index with its start and end logits, as [2, tokens]. No row is padding."""
         by_length = defaultdict(list)
         for index, window in enumerate(windows):
             by_length[next(length for length in self.lengths if length >= len(window.ids))].append(index)
@@ -126,7 +126,7 @@ def _spec(model: Any) -> ModelSpec:
 
 
 def _lengths(config: Config, positions: int) -> list[int]:
-    longest = config.scheduler.max_total_tokens or min(_USUAL_LENGTH, positions)
+    longest = config.scheduler.max_total_tokens or min(_DEFAULT_LENGTH, positions)
     if not _SHORTEST <= longest <= positions:
         raise ConfigError(f"max_total_tokens must be from {_SHORTEST} to {positions}, the model's positions.")
     if not all(each.isdecimal() and int(each) <= longest for each in config.buckets.prefill_buckets):

@@ -115,6 +115,9 @@ class Worker:
     def write_blocks(self, blocks: BlockIds, data: bytes) -> None:
         self._block_copier.write(blocks, data)
 
+    def peak_memory(self) -> int:
+        return self.device.peak_memory()
+
     def counters(self) -> tuple[int, int]:
         """Returns the device's compilations and CPU fallbacks so far."""
         return self.device.compilations(), self.device.cpu_fallbacks()

@@ -1,4 +1,4 @@
-"""8-bit KV caches, from ordinary operators."""
+"""The codecs of 8-bit KV caches, made of ordinary operators."""
 
 import math
 
@@ -14,7 +14,7 @@ _STEPS_AN_OCTAVE = 8
 
 class SaturatingCodec(CacheCodec):
     def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        # Saturating comes later: here it would pass an infinity off as a sound value.
+        # Saturation comes later, since here it would hide an infinity from the check for one.
         return tensor
 
 
@@ -41,7 +41,7 @@ def _scales(steps: Tensor) -> Tensor:
 
 
 class Fp8Codec(SaturatingCodec):
-    """Unscaled, and stored as bytes: few operators take an FP8 tensor."""
+    """Stores unscaled FP8 values as bytes, since few operators take an FP8 tensor."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype

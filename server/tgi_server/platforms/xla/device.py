@@ -1,6 +1,7 @@
-"""JAX's first device. Tensors are made on the host, and move when a region first uses them."""
+"""XLA, on JAX's first device. Tensors are made on the host, and copied when a region first uses them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
@@ -16,7 +17,7 @@ from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.cpu import host
 from tgi_server.platforms.interface import Device, Function
-from tgi_server.platforms.xla.regions import JittedRegion, Twins
+from tgi_server.platforms.xla.regions import DeviceArrays, JittedRegion
 
 _RUNTIME_BYTES = 2**30
 _COMPILED, _FOUND = "/jax/core/compile/backend_compile_duration", "/jax/compilation_cache/cache_hits"
@@ -41,7 +42,7 @@ class XlaDevice(Device):
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
         self._chip = jax.devices()[0]
-        self.twins = Twins()
+        self.arrays = DeviceArrays()
         is_host, stats = self._chip.platform == "cpu", self._chip.memory_stats() or {}
         # On the host, each tensor is there twice.
         free = (
@@ -83,5 +84,11 @@ class XlaDevice(Device):
             limits, getattr(torch, self.spec.dtype), matmul_attention, cache_codec(self.spec)
         )
 
+    def register_state(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.arrays.add_state(tensors)
+
+    def write_row(self, buffer: torch.Tensor, row: int, values: torch.Tensor) -> None:
+        self.arrays.write_row(buffer, row, values)
+
     def capture(self, region: Function, kind: BucketKind) -> Function:
-        return cast(Function, JittedRegion(region, self.twins))
+        return cast(Function, JittedRegion(region, self.arrays))

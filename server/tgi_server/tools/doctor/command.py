@@ -1,9 +1,10 @@
-"""doctor from its flags to its exit status. This process imports no torch, so it survives any check."""
+"""`text-generation-server doctor`. Its own process imports no torch, so it survives any check."""
 
 import argparse
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.executor.supervision.child_main import Rendezvous
 from tgi_server.platforms import doctor_checks
 from tgi_server.platforms.finding import Finding
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.tools.doctor import reference, trial, verdicts
-from tgi_server.tools.doctor.apart import Stopped, run_apart
 from tgi_server.tools.doctor.host import examine_host
+from tgi_server.tools.doctor.isolation import CheckAborted, run_isolated, run_ranks
 from tgi_server.tools.doctor.report import as_table, make_report
 
 _NO_MODEL = "(none)"
@@ -42,6 +45,7 @@ def run(flags: argparse.Namespace) -> None:
     variables = environment.variables()
     config = configure(flags, {"MODEL_ID": _NO_MODEL} | variables)
     refuse_settings({"--random-weights": config.model.random_weights}, "there would be no answer to check")
+    refuse_settings({"--ray-address": config.parallel.ray_address}, "doctor checks the host that it runs on")
     environment.prepare_hub_client()
     path = flags.report.expanduser()
     _require_writable(path)
@@ -67,7 +71,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _require_writable(path: Path) -> None:
-    """Now, and not after the minutes that a warmup takes."""
+    """Refuses a bad --report at once, and not after the minutes that warmup takes."""
     if os.path.exists(path):
         is_writable = not os.path.isdir(path) and os.access(path, os.W_OK)
     else:
@@ -81,7 +85,7 @@ def _examine_device(config: Config, figures: dict[str, Any]) -> Iterator[Finding
     # If the work stops, the check that it had not yet reached is the one that fails.
     pending = ["start", "model", "requests"] if has_model else ["device"]
     try:
-        for item in run_apart(trial.try_model if has_model else trial.try_device, config):
+        for item in _try_model(config) if has_model else run_isolated(trial.try_device, config):
             if isinstance(item, trial.Evidence):
                 evidence = item
             elif isinstance(item, trial.Figures):
@@ -90,18 +94,25 @@ def _examine_device(config: Config, figures: dict[str, Any]) -> Iterator[Finding
                 yield item
                 if has_model and item.check in ("device", "model"):
                     pending.pop(0)
-    except Stopped as stop:
+    except CheckAborted as stop:
         yield Finding(pending[0], "fail", stop.cause, stop.fix)
     if evidence is not None:
         yield from _examine_tokens(config, evidence)
+
+
+def _try_model(config: Config) -> Iterator[Finding | trial.Figures | trial.Evidence]:
+    with tempfile.TemporaryDirectory(prefix="tgi-") as folder:
+        rendezvous = Rendezvous(path=f"{folder}/ranks")
+        ranks = [(rank_info, rendezvous) for rank_info in ParallelLayout.of(config).rank_infos(0)]
+        yield from run_ranks(trial.try_model, config, ranks)
 
 
 def _examine_tokens(config: Config, evidence: trial.Evidence) -> Iterator[Finding]:
     folder, parameters, margin, by_check = evidence
     distinct = sorted({each for transcripts in by_check.values() for each in transcripts if each.answer_ids})
     try:
-        results = list(run_apart(reference.compare, config, folder, parameters, distinct))
-    except Stopped as stop:
+        results = list(run_isolated(reference.compare, config, folder, parameters, distinct))
+    except CheckAborted as stop:
         yield Finding("reference", "fail", f"transformers could not judge the tokens: {stop.cause}", stop.fix)
         return
     compared = dict(zip(distinct, results, strict=True))

@@ -1,4 +1,4 @@
-"""Stock transformers on the CPU, in float32. It needs a process that no device has patched."""
+"""doctor's reference: stock transformers in float32, in a process that no device has patched."""
 
 import logging
 import math
@@ -16,8 +16,8 @@ from tgi_server.tools.doctor.workload import Transcript
 
 logger = logging.getLogger(__name__)
 
-# float32, and the stored weights beside it while they load.
-_BYTES_TO_WIDEN_A_PARAMETER = 6
+# This covers float32, and the stored weights beside it while they load.
+_BYTES_PER_PARAMETER = 6
 
 
 class Comparison(NamedTuple):
@@ -32,7 +32,7 @@ def compare(
 ) -> Iterator[list[Comparison]]:
     environment.export({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     logger.info("Running transformers on the CPU, as the reference.")
-    is_tight = _BYTES_TO_WIDEN_A_PARAMETER * parameters > free_memory()
+    is_tight = _BYTES_PER_PARAMETER * parameters > free_memory()
     from tgi_server.model.artifacts.weights import write_model  # these import torch
     from tgi_server.model.checkpoint import Checkpoint
 
@@ -41,42 +41,43 @@ def compare(
     if whole is not text:
         whole.text_config = text
     with tempfile.TemporaryDirectory() as scratch:
-        if (
-            checkpoint.scheme or checkpoint.merged_adapter
-        ):  # transformers would need other libraries for these
+        # transformers would need other libraries to read these.
+        if checkpoint.scheme or checkpoint.merged_adapter:
             write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32")
-        model = load_reference(folder, config.model.trust_remote_code, keep_narrow=is_tight, config=whole)
+        model = load_reference(
+            folder, config.model.trust_remote_code, keep_stored_dtype=is_tight, config=whole
+        )
         for transcript in transcripts:
             yield compare_one(model, transcript)
 
 
-def load_reference(folder: str, trust_remote_code: bool, *, keep_narrow: bool, **options: Any) -> Any:
-    """With `keep_narrow`, the weights stay as stored, and each is widened only while it is used."""
+def load_reference(folder: str, trust_remote_code: bool, *, keep_stored_dtype: bool, **options: Any) -> Any:
+    """Loads the stock model. With `keep_stored_dtype`, each weight is upcast only while it is used."""
     import torch
     import transformers
     from torch.nn.utils import parametrize
 
     from tgi_server.model.vision.towers import VISION_TOWERS
 
-    class Widen(torch.nn.Module):
+    class Upcast(torch.nn.Module):
         def forward(self, weight: torch.Tensor) -> torch.Tensor:
             return weight.float()
 
     transformers.logging.disable_progress_bar()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-    options[keyword] = "auto" if keep_narrow else torch.float32
+    options[keyword] = "auto" if keep_stored_dtype else torch.float32
     has_tower = getattr(options.get("config"), "model_type", None) in VISION_TOWERS
     auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     for module in list(model.modules()):
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
-                parametrize.register_parametrization(module, name, Widen(), unsafe=True)
+                parametrize.register_parametrization(module, name, Upcast(), unsafe=True)
     return model.eval()
 
 
 def compare_one(model: Any, transcript: Transcript) -> list[Comparison]:
-    """One pass over the engine's own tokens, so that a near tie does not send the two apart."""
+    """Scores the engine's own tokens in one pass, so that a near tie does not make the two diverge."""
     import torch
 
     prompt, answer = transcript

@@ -1,4 +1,4 @@
-"""What the measurements on a model mean."""
+"""Turns doctor's measurements of a model into findings."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def margin(device: DeviceSpec) -> float:
 
 def judge_tokens(check: str, comparisons: Sequence[Comparison], allowed: float) -> Finding:
     if not comparisons:
-        return Finding(check, "fail", "no request gave a token", "mend the failure under `requests` first")
+        return Finding(check, "fail", "no request gave a token", "fix the failure under `requests` first")
     equal = sum(each.gap == 0 for each in comparisons)
     detail = f"{equal} of {len(comparisons)} are transformers' choice"
     worst = max(comparisons, key=lambda each: each.gap)
@@ -76,7 +76,7 @@ def judge_memory(peak: int, planned: int) -> Finding:
 
 
 def measure_speed(long_prompt: Run, alone: Run, full_batch: Run) -> dict[str, float]:
-    """Tokens a second. Limits too tight for a decode step leave its figures out."""
+    """Returns tokens a second. If the limits are too tight for a decode step, its figures are left out."""
     measured = {
         "prefill": (len(long_prompt.transcripts[0].prompt_ids), long_prompt.seconds("prefill")),
         "decode_alone": (alone.decoded_tokens, alone.seconds("decode")),

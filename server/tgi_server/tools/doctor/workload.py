@@ -50,7 +50,7 @@ def prose_ids(tokenizer: Any, vocab_size: int) -> list[int]:
 
 
 class Workload:
-    """Each run has a cache salt of its own, or it would only read the blocks of the run before."""
+    """Runs requests on an engine. Each run has its own cache salt, or it would only hit the prefix cache."""
 
     def __init__(self, engine: EngineCore, prose: Sequence[int], max_top_n_tokens: int) -> None:
         self.requests = 0
@@ -61,29 +61,31 @@ class Workload:
         self._limits = limits = engine.plan.limits
         self._new_tokens = min(_NEW_TOKENS, limits.max_total_tokens // 2)
         self._longest = min(limits.max_input_tokens, limits.max_total_tokens - self._new_tokens)
-        # Within a block, with an answer that crosses into the next, just past a block, and several blocks.
+        # These end within a block, just before a block's end, just past it, and after several blocks.
         lengths = (5, limits.block_size - 3, limits.block_size + 2, max(2 * limits.block_size + 9, 100))
-        self._compared = [self._prompt(min(n, _LONGEST_COMPARED), turn) for turn, n in enumerate(lengths)]
+        self._compared = [
+            self._prompt(min(n, _LONGEST_COMPARED), variant) for variant, n in enumerate(lengths)
+        ]
 
     def alone(self) -> Run:
         runs = [self._run([self._request(prompt, "alone")]) for prompt in self._compared]
         return Run([run.transcripts[0] for run in runs], [step for run in runs for step in run.steps])
 
     def batched(self) -> Run:
-        """The last request does find its prompt in the cache, so that a prefill with context is compared."""
+        """Runs the compared prompts together. One more hits the prefix cache, to check a chunked prefill."""
         fresh = [self._request(prompt, "batched") for prompt in self._compared]
         return self._run([*fresh, self._request(self._compared[-1], "alone")])
 
     def long_prompt(self) -> Run:
-        """In two chunks, if the limits admit a prompt that long."""
+        """Prefills a prompt of two chunks, if the limits admit one that long."""
         length = self._limits.max_batch_prefill_tokens + self._limits.block_size
         return self._run([replace(self._request(self._prompt(length, 0), "long"), max_new_tokens=1)])
 
     def full_batch(self) -> Run:
-        return self._run(self._crowd("full"))
+        return self._run(self._batch("full"))
 
     def mixed(self) -> Run:
-        """Every stage of the sampler, and a batch that shrinks through the smaller shapes."""
+        """Uses every stage of the sampler, in a batch that shrinks through the smaller buckets."""
         requests = [
             replace(
                 request,
@@ -92,17 +94,17 @@ class Workload:
                 top_n_tokens=min(row % 3, self._max_top_n_tokens),
                 score_prompt=row == 1,
             )
-            for row, request in enumerate(self._crowd("mixed", at_least=len(_SAMPLINGS)))
+            for row, request in enumerate(self._batch("mixed", at_least=len(_SAMPLINGS)))
         ]
         return self._run(requests)
 
-    def _crowd(self, salt: str, at_least: int = 1) -> list[Request]:
+    def _batch(self, salt: str, at_least: int = 1) -> list[Request]:
         rows = range(max(self._limits.max_batch_size, at_least))
         return [self._request(self._prompt(3 + row % 5, row), salt) for row in rows]
 
-    def _prompt(self, length: int, turn: int) -> tuple[int, ...]:
-        """All keep the first token, which may be the model's start token."""
-        rest = itertools.islice(itertools.cycle(self._prose[1:]), 13 * turn, None)
+    def _prompt(self, length: int, variant: int) -> tuple[int, ...]:
+        """Returns a prompt. Every variant keeps the first token, which may be the model's BOS."""
+        rest = itertools.islice(itertools.cycle(self._prose[1:]), 13 * variant, None)
         return (self._prose[0], *itertools.islice(rest, min(length, self._longest) - 1))
 
     def _request(self, prompt: tuple[int, ...], salt: str) -> Request:
