@@ -32,6 +32,7 @@ from tgi_server.config.compatibility import CONFLICTS, FEATURES
 from tgi_server.config.config import flag_name
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.model import structure
 from tgi_server.platforms.selection import DeviceOpener
 from tgi_server.protocol.errors import ConfigError
 
@@ -51,9 +52,10 @@ LOSSY = {
 }
 ROUNDING = 1e-4
 
-LIMITS = {
+COMMON_SETTINGS = {
     "dtype": "float32",
     "warmup": "off",
+    "disable_grammar_support": True,  # which saves indexing the vocabulary for each engine
     "engine_stall_timeout": 600,  # without warmup, a first step may compile for long
     "block_size": 16,
     "max_total_tokens": 192,
@@ -73,7 +75,14 @@ TEMPLATE = (
 )
 
 
-def is_affordable(features):
+def needs_forced_fallback(features):
+    """No vision family needs the fallback runner by itself, so a patch in this process sends one there."""
+    return matrix.IMAGES in features and matrix.FALLBACK_RUNNER in features
+
+
+def can_share_an_engine(features):
+    if needs_forced_fallback(features) and SLOW & {*features}:
+        return False
     few_ranks = matrix.COMPILE in features or matrix.DEVICE_IDS in features
     return rank_count(features) <= (2 if few_ranks else 4)
 
@@ -83,7 +92,9 @@ def without(*groups):
 
 
 # Pairs of quick features need no slow engine, and pairs of exact features need no loose tolerance.
-ENGINES = covering_array([without(SLOW, LOSSY), without(SLOW), without(LOSSY), without()], is_affordable)
+ENGINES = covering_array(
+    [without(SLOW, LOSSY), without(SLOW), without(LOSSY), without()], can_share_an_engine
+)
 
 
 def name_of(features):
@@ -116,13 +127,12 @@ class Prompt(NamedTuple):
 class Model:
     """A seeded checkpoint and a LoRA adapter for it, with transformers as the reference."""
 
-    def __init__(self, root, has_vision, uses_fallback):
-        family = "bloom" if uses_fallback else "llama"
+    def __init__(self, root, family, has_vision):
         self._has_vision = has_vision
         self.text_folder = save_model(root / "text", family, **TEXT_CONFIG)
         self.folder = self.text_folder
         if has_vision:
-            with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG | {"model_type": family}):
+            with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG):
                 self.folder = vision_models.save_vision_model(root / "vision", VISION_FAMILIES[0])
             self._load_with_text_model()[1].save_pretrained(self.text_folder)
         self.adapter = save_adapter(self.text_folder, root / "adapter", size=0.1)
@@ -157,7 +167,7 @@ class Model:
         inputs["input_ids"] = torch.cat([inputs["input_ids"], token_ids[None, :-1]], 1)
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         with torch.no_grad():
-            logits = self._stock(adapter)(**inputs).logits[0, -len(answer) :]
+            logits = self._stock(adapter)(**inputs, logits_to_keep=len(answer)).logits[0, -len(answer) :]
         logits[:, list(LOGIT_BIAS)] += torch.tensor(list(LOGIT_BIAS.values()))
         table = logits.log_softmax(-1)
         chosen = table.gather(1, token_ids[:, None])[:, 0]
@@ -167,14 +177,20 @@ class Model:
 @pytest.fixture(scope="module")
 def model_for(tmp_path_factory):
     @functools.cache
-    def build(has_vision, uses_fallback):
-        return Model(tmp_path_factory.mktemp("model"), has_vision, uses_fallback)
+    def build(family, has_vision):
+        return Model(tmp_path_factory.mktemp("model"), family, has_vision)
 
-    return lambda features: build(matrix.IMAGES in features, matrix.FALLBACK_RUNNER in features)
+    def choose(features):
+        has_vision = matrix.IMAGES in features
+        return build(
+            "bloom" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama", has_vision
+        )
+
+    return choose
 
 
 def settings_for(features, model, folder):
-    settings = LIMITS | settings_of(features)
+    settings = COMMON_SETTINGS | settings_of(features)
     if matrix.LORA in features or matrix.FINE_TUNING in features:
         settings["lora_adapters"] = (f"tuned={model.adapter}",)
     if "adapter_dir" in settings:
@@ -197,7 +213,7 @@ def open_library(model, settings):
 
     # Choosing processors sets OMP_NUM_THREADS, which the servers of later tests would inherit.
     with mock.patch.dict(os.environ), LLM(model.folder, **settings) as llm:
-        yield None, generate
+        yield llm, generate
 
 
 @contextlib.contextmanager
@@ -285,10 +301,14 @@ def test_allowed_features_serve_together(features, model_for, tmp_path):
     # Only a server takes jobs, and torchax changes torch for its whole process.
     needs_server = matrix.FINE_TUNING in features or matrix.XLA in features
     with contextlib.ExitStack() as stack:
+        if needs_forced_fallback(features):
+            stack.enter_context(mock.patch.object(structure, "PagedProbe", side_effect=NotImplementedError))
         open_engine = open_server if needs_server else open_library
-        server, generate = stack.enter_context(open_engine(model, settings_for(features, model, tmp_path)))
+        engine, generate = stack.enter_context(open_engine(model, settings_for(features, model, tmp_path)))
+        if not needs_server:
+            assert (engine.plan["runner"] != "paged") == (matrix.FALLBACK_RUNNER in features)
         if matrix.FINE_TUNING in features:
-            stack.enter_context(fine_tuning_job(server, model, tolerance))
+            stack.enter_context(fine_tuning_job(engine, model, tolerance))
         # The first prompt goes alone, so that the batch after it finds its prefix in the cache.
         for batch in (prompts[:1], prompts):
             check_answers(model, batch, generate(batch), tolerance)
@@ -322,7 +342,7 @@ def test_a_conflict_is_refused_by_name_before_any_weights_are_read(conflict, mod
     with mock.patch.dict(os.environ), no_xla, pytest.raises(ConfigError) as refusal:
         plan()
     subject, _, rest = str(refusal.value).partition(" cannot be honoured ")
-    assert subject in conflict.first.flags or subject.lower() == conflict.first.name
+    assert subject in conflict.first.flags
     other, _, reason = rest.partition(": ")
     assert any(name in other for name in (conflict.second.name, *conflict.second.flags))
     assert reason.startswith(f"{conflict.reason}. {conflict.fix}.")

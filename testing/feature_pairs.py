@@ -98,7 +98,7 @@ def allowed_pairs(features):
     return [pair for pair in pairs if is_allowed(on_cpu_by_default(pair))]
 
 
-def covering_array(tiers, is_affordable):
+def covering_array(tiers, can_share_an_engine):
     """Returns a few sets of features which between them contain every allowed pair of each tier.
 
     A tier's pairs are covered with that tier's features alone. Each set starts from a pair that is not yet
@@ -117,7 +117,7 @@ def covering_array(tiers, is_affordable):
             while True:
                 larger = [(*row, each) for each in tier if is_allowed((*row, each))]
                 best = max(
-                    [row, *filter(is_affordable, larger)], key=lambda row: len(pairs_in(row) - covered)
+                    [row, *filter(can_share_an_engine, larger)], key=lambda row: len(pairs_in(row) - covered)
                 )
                 if best == row:
                     break

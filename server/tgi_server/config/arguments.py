@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, inspect
-from msgspec.structs import fields
 
 from tgi_server.config.compatibility import check_compatibility
-from tgi_server.config.config import SETTINGS, Config, Setting, flag_name, settings_tagged
+from tgi_server.config.config import GROUPS, SETTINGS, Config, Setting, flag_name, settings_tagged
 from tgi_server.config.environment import HUB_TOKEN_NAMES
 from tgi_server.config.groups import Tag
 from tgi_server.config.logs import configure_logging, hide_in_logs
@@ -44,10 +43,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """Adds a flag for each setting that has one, under a heading for its group."""
     parser.allow_abbrev = False
     parser.epilog = "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048."
-    for group in fields(Config):
-        settings = [SETTINGS[field.name] for field in fields(group.type)]
+    for group_name, group in GROUPS.items():
+        settings = [setting for setting in SETTINGS.values() if setting.group == group_name]
         if with_flags := [setting for setting in settings if Tag.NO_FLAG not in setting.option.tags]:
-            section = parser.add_argument_group(group.name, group.type.__doc__)
+            section = parser.add_argument_group(group_name, group.__doc__)
             for setting in with_flags:
                 flags = filter(None, [flag_name(setting.name), setting.option.short_flag])
                 section.add_argument(*flags, **_argparse_options(setting))

@@ -40,7 +40,7 @@ class Feature(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    """Two features that do not work together. The error asks the user to give up the first."""
+    """Two features that do not work together. The error asks the user to give up the first one's flag."""
 
     first: Feature
     second: Feature
@@ -183,7 +183,6 @@ CONFLICTS = (
     Conflict(PIPELINE_PARALLEL, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, which cannot be cut into stages"),
     Conflict(COMPILE, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, and only single layers are compiled"),
     Conflict(FINE_TUNING, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, and training runs one layer at a time"),
-    Conflict(IMAGES, FALLBACK_RUNNER, "only the paged runner supports images", "Choose another model"),
     Conflict(SPECULATION, FALLBACK_RUNNER, "that runner decodes one token for each request in a step"),
     Conflict(
         MANUAL_BUCKETS, FALLBACK_RUNNER, "that runner has buckets of its own, which are rows of equal length"
@@ -200,7 +199,7 @@ CONFLICTS = (
     Conflict(DISAGGREGATED_PREFILL, XLA, "the KV connector cannot reach the cache that JAX holds"),
     Conflict(DEVICE_IDS, XLA, "the engine always takes JAX's first device"),
     Conflict(FINE_TUNING, XLA, "a training pass runs eagerly, and only JAX holds the current state"),
-    Conflict(FP8_KV_CACHE, XLA, "the traced step cannot view bytes as FP8", "Give --kv-cache-dtype int8"),
+    Conflict(FP8_KV_CACHE, XLA, "torchax cannot view the cache's bytes as FP8", "Give --kv-cache-dtype int8"),
     *(Conflict(mode, XLA, "every step runs under jax.jit") for mode in (EAGER, GRAPHS)),
 )
 
@@ -221,8 +220,7 @@ def _explain(conflict: Conflict, launch: Launch) -> str:
         context = f"with {_flag_in_use(second, launch.config) if second.flags else second.name}"
     if only_on is not None:
         context += f" on {only_on.name}"
-    subject = _flag_in_use(first, launch.config) if first.flags else first.name.capitalize()
-    message = f"{subject} cannot be honoured {context}: {reason}. {fix}."
+    message = f"{_flag_in_use(first, launch.config)} cannot be honoured {context}: {reason}. {fix}."
     if second is FALLBACK_RUNNER and launch.model is not None:
         message += f" The model runs on {launch.model.runner_reason}."
     return message

@@ -36,7 +36,7 @@ class Config(Struct, frozen=True, kw_only=True):
     def from_settings(cls, **settings: Any) -> "Config":
         """Builds a configuration from parsed settings by name. `read_values` takes a user's values."""
         grouped = group_settings(settings)
-        return cls(**{group.name: group.type(**grouped.get(group.name, {})) for group in fields(cls)})
+        return cls(**{name: group(**grouped.get(name, {})) for name, group in GROUPS.items()})
 
     def settings(self) -> dict[str, Any]:
         """Returns every setting by name."""
@@ -106,10 +106,11 @@ class Setting(NamedTuple):
     option: groups.Option
 
 
+GROUPS = {field.name: field.type for field in fields(Config)}
 SETTINGS = {
-    field.name: Setting(field.name, group.name, field.type, field.default, field.type.__metadata__[-1])
-    for group in fields(Config)
-    for field in fields(group.type)
+    field.name: Setting(field.name, name, field.type, field.default, field.type.__metadata__[-1])
+    for name, group in GROUPS.items()
+    for field in fields(group)
 }
 SETTING_GROUPS = {name: setting.group for name, setting in SETTINGS.items()}
 
