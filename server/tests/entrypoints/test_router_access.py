@@ -201,6 +201,7 @@ def test_readiness_is_truthful_on_every_probe(starting):
     call = starting()
     alive = {path for path in PROBES if call("GET", re.sub(r"\{\w+\}", "x", path)).status_code != 503}
     assert alive == {"/live", "/v2/health/live"}
+    assert "\ntgi_ready 0.0\n" in call("GET", "/metrics").text
 
 
 def test_vertex_routes_may_lie_under_v1_and_keep_tgis_errors(starting):

@@ -85,7 +85,7 @@ class Metrics:
 
     def __init__(self, router_state: Callable[[], RouterState], replicas: int = 1) -> None:
         self._registry = CollectorRegistry()
-        self.router_state = router_state
+        self.router_state = router_state  # the HTTP server replaces it with its own
         self._batch_size = 1
         self._statuses = [Status()] * replicas
         self._add_request_metrics()
@@ -224,11 +224,10 @@ class Metrics:
 
     def _add_status_metrics(self) -> None:
         self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
-        state = self.router_state
-        self._gauge("ready", "1 when /ready answers 200").set_function(lambda: state().is_ready)
+        self._gauge("ready", "1 when /ready answers 200").set_function(lambda: self.router_state().is_ready)
         self._gauge("load", "Demand as a share of capacity").set_function(self._load)
         self._gauge("queue_size", "Requests waiting").set_function(
-            lambda: self._total("waiting") + state().held
+            lambda: self._total("waiting") + self.router_state().held
         )
         self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
         self._status_gauge("batch_current_size", "Requests running", "running")
