@@ -1,4 +1,4 @@
-"""The real engine process over a stand-in for a card that crashes, hangs or dawdles when a prompt says so.
+"""The real engine process over a stand-in for a card that crashes, hangs or slows down when a prompt says so.
 
 It imports no torch, and so restarts in a moment. Tokens are given and returned as ids.
 """
@@ -33,7 +33,7 @@ cli.main()
 class FaultyExecutor(FakeExecutor):
     def warm_up(self, bucket):
         if (path := Path(os.environ.get(AT_START, "/none"))).exists() and not self.warm_buckets:
-            suffer(int(path.read_text()), seconds=5)
+            inject_fault(int(path.read_text()), seconds=5)
         super().warm_up(bucket)
 
     def collect(self, handle):
@@ -41,11 +41,11 @@ class FaultyExecutor(FakeExecutor):
             first_token = (
                 self.cache.get((0, chunk.block_tables[0][0], 0)) if chunk.start else chunk.token_ids[0]
             )
-            suffer(first_token, seconds=600)
+            inject_fault(first_token, seconds=600)
         return super().collect(handle)
 
 
-def suffer(fault, seconds):
+def inject_fault(fault, seconds):
     if fault == CRASH:
         os.kill(os.getpid(), 11)
     elif fault == HANG:
@@ -70,7 +70,7 @@ def start_engine(arguments):
 
 
 @contextlib.contextmanager
-def launch_faulty(*flags, name="paper", env=None):
+def launch_faulty(*flags, name="fake", env=None):
     from harness import launch
 
     with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,7 @@ __all__ = [
     "SMOLLM",
     "Server",
     "launch",
+    "launch_in_process",
     "local_only",
     "model_copy",
     "reference",
@@ -118,6 +119,15 @@ def launch(model_id, *flags, **options):
     with start(model_id, *flags, **options) as server:
         server.wait_until(server.is_ready)
         yield server
+
+
+def launch_in_process(model_id, *flags, env=None):
+    """Like `launch`, but saves a new process's imports, for a test whose subject is not the processes."""
+    if containers.image_name():
+        return launch(model_id, *flags, env=env)
+    from in_process_server import serve_real_model  # only here, as it imports transformers
+
+    return serve_real_model(model_id, *flags, env=env)
 
 
 def run_command(name, *arguments, env=None):

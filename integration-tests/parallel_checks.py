@@ -1,4 +1,4 @@
-"""What any arrangement of ranks must get right."""
+"""Checks that every parallel layout must pass."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -37,7 +37,7 @@ def assert_right_answers(server, model_id):
 
 
 def survives(server, model_id, kill):
-    """Whether two streams are right although `kill` comes in their middle."""
+    """Returns whether two streams are right although `kill` is called in the middle of them."""
     stock, texts = reference(model_id), ("Monday, Tuesday,", "One day a")
     streams = [server.stream(text, max_new_tokens=120, ignore_eos=True) for text in texts]
     starts = [list(islice(stream, 3)) for stream in streams]

@@ -1,4 +1,4 @@
-"""A crowd of clients, some rude, that checks every answer against the one that its request gets alone."""
+"""Many clients, some misbehaving. Each answer is checked against the one that its request gets alone."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def make_bodies(count, rng):
     ]
 
 
-class Crowd:
+class Clients:
     def __init__(self, url, bodies, answers):
         self.counts, self.live_seconds, self.is_over = Counter(), [], False
         self._url, self._pairs = url, list(zip(bodies, answers, strict=True))

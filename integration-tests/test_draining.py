@@ -62,6 +62,7 @@ def test_sigterm_lets_an_upload_and_a_slow_body_finish(tmp_path):
         late = server.http.post("/v1/files", data={"purpose": "fine-tune"}, files={"file": DATA})
         assert late.status_code == 503
         assert server.http.get("/live").status_code == 200
+        assert server.http.post("/generate", json={"inputs": "1"}).status_code == 503
         assert server.metric("tgi_ready") == 0
         assert generation.finish()[0] == 200
         assert server.process.wait(30) == 0

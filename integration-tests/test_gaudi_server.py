@@ -34,7 +34,7 @@ def on_card(model_id, cache, *flags, card=None, **variables):
 
 
 def check_answers(server, model_id):
-    """A crowd that is chunked, shares a prefix, runs out of blocks, and uses every stage of the sampler."""
+    """Checks a batch that is chunked, shares a prefix, runs out of blocks and uses the whole sampler."""
     stock = reference(model_id)
     prompts = [
         stock.prompt_ids(length, skip) for length, skip in ((5, 3), (33, 0), (20, 50), (40, 0), (1, 9))
@@ -55,8 +55,8 @@ def check_answers(server, model_id):
     logprobs = [token["logprob"] for token in scored["prefill"][1:]]
     assert logprobs == pytest.approx(stock.logprobs(prompts[3]), abs=1e-3)
 
-    steered = {"watermark": True, "grammar": {"type": "regex", "value": "[0-9]{4}"}}
-    assert re.fullmatch("[0-9]{4}", stock.tokenizer.decode(server.token_ids("Year", **steered)[:-1]))
+    processed = {"watermark": True, "grammar": {"type": "regex", "value": "[0-9]{4}"}}
+    assert re.fullmatch("[0-9]{4}", stock.tokenizer.decode(server.token_ids("Year", **processed)[:-1]))
     comma = {"prompt": "A", "max_tokens": 9, "logit_bias": {stock.tokenizer.encode(",")[0]: 100}}
     assert server.http.post("/v1/completions", json=comma).json()["choices"][0]["text"] == "," * 9
 

@@ -13,7 +13,7 @@ pytestmark = local_only
 
 PAYLOAD = 200_000
 # Each event repeats it, so that a reply outgrows the kernel's buffers.
-NAME = "paper" * 4000
+NAME = "model" * 4000
 LONG_REPLY = {"prompt": [1], "max_tokens": 500, "ignore_eos": True, "stream": True, "n": 2}
 
 

@@ -16,7 +16,7 @@ pytestmark = local_only
 SPARE_BYTES = 2**29
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
-MOST_TEXT = TEXT * (1_990_000 // len(TEXT))
+LONGEST_TEXT = TEXT * (1_990_000 // len(TEXT))
 
 
 def generate(inputs="Hi", **parameters):
@@ -42,8 +42,8 @@ def tools(count, name="f"):
 CHAIN = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(4000)} | {"d4000": {}}
 CASES = {
     "prompt tokens": (*generate(" word" * 40950), 422),
-    "a prompt that fills the body": (*generate(MOST_TEXT), 422),
-    "a chat that fills the body": (*chat(messages=[{"role": "user", "content": MOST_TEXT}]), 400),
+    "a prompt that fills the body": (*generate(LONGEST_TEXT), 422),
+    "a chat that fills the body": (*chat(messages=[{"role": "user", "content": LONGEST_TEXT}]), 400),
     "prompt ids": (COMPLETIONS, {"prompt": [1] * 40950}, 400),
     "new tokens": (*generate(max_new_tokens=40960), 422),
     "truncate": (*generate(truncate=40950), 422),
@@ -106,7 +106,7 @@ def test_so_are_headers(server):
 def test_tokenizing_huge_prompts_blocks_nobody(server):
     """There are more of them than workers, and small requests overtake them."""
     with ThreadPoolExecutor() as pool:
-        request = generate(MOST_TEXT, truncate=4, max_new_tokens=1)
+        request = generate(LONGEST_TEXT, truncate=4, max_new_tokens=1)
         huge = [pool.submit(send, server, *request) for _ in range(3)]
         server.wait_until(lambda: server.metric("tgi_load") >= 3 / 128)
         for _ in range(5):

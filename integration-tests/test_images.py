@@ -11,7 +11,7 @@ import pytest
 
 import gaudi
 from families import VISION_FAMILIES
-from harness import launch, local_only
+from harness import launch, launch_in_process, local_only
 from shard_driver import Entry, launch_shard
 from vision_models import VisionReference, data_url, picture, png, save_vision_model
 
@@ -65,7 +65,7 @@ def test_tgis_and_openais_forms_equal_transformers_and_a_private_url_is_refused(
         ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     )
     threading.Thread(target=mock.serve_forever, daemon=True).start()
-    with mock, launch(folder, *LIMITS, "--image-dir", folder) as server:
+    with mock, launch_in_process(folder, *LIMITS, "--image-dir", folder) as server:
         check_both_forms(server, folder, IMAGES)
         assert chat(server, "file:a.png").choices == chat(server, data_url(IMAGES[0])).choices
         for url, cause in (

@@ -36,7 +36,7 @@ def config_only(tmp_path):
     return folder
 
 
-def test_plan_needs_no_weights_and_follows_the_forks_variables(config_only):
+def test_plan_needs_no_weights_and_follows_tgi_gaudis_variables(config_only):
     variables = {"BATCH_BUCKET_SIZE": "8", "PAD_SEQUENCE_TO_MULTIPLE_OF": "128", "MAX_TOTAL_TOKENS": "1000"}
     limits = (
         "--max-batch-total-tokens",
@@ -97,7 +97,7 @@ def test_a_missing_model_is_one_line():
     assert "Check --model-id" in json.loads(line)["fields"]["message"]
 
 
-def test_offline_it_chats_and_is_ready_before_the_finer_shapes_are_warm(smollm):
+def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
     with launch(SMOLLM, *EAGER, env={"HF_HUB_OFFLINE": "1"}) as offline:
         replies = [server.http.post("/v1/chat/completions", json=chat).json() for server in (smollm, offline)]
@@ -150,6 +150,7 @@ def test_sigterm_during_warmup_exits_and_leaves_nothing(tmp_path):
     assert_all_end(children)
 
 
+@pytest.mark.release  # test_draining.py has the quick form
 def test_sigterm_during_a_stream_finishes_it_and_turns_new_work_away():
     with launch(GPT2, *EAGER) as server:
         events = server.stream("Monday,", max_new_tokens=250, ignore_eos=True)

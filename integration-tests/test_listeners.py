@@ -90,7 +90,7 @@ def test_an_engine_on_a_tcp_port_answers_only_calls_with_the_secret(tmp_path, mo
         heartbeat.address, heartbeat.secret = address.encode(), secret
         reaper = stack.enter_context(contextlib.closing(Reaper(str(tmp_path), "")))
         child_arguments = ChildArguments(
-            config=Config.from_settings(model_id="paper", log_level="debug"), heartbeat_fds=(page,)
+            config=Config.from_settings(model_id="fake", log_level="debug"), heartbeat_fds=(page,)
         )
         stack.enter_context(
             contextlib.closing(ChildProcess("faulty_engine", child_arguments, reaper, lines.append))

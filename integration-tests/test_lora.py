@@ -1,16 +1,18 @@
-"""Adapters on a real server with a real model, against PEFT."""
+"""LoRA adapters over HTTP, against PEFT: on a tiny model, and with --release on a real one."""
 
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import openai
 import pytest
 from huggingface_hub import InferenceClient
 
 import gaudi
-from harness import SMALL_LIMITS, SMOLLM, launch, local_only, reference
+from harness import SMALL_LIMITS, SMOLLM, launch, launch_in_process, local_only, reference
+from in_process_server import serve
 from loopback_hub import loopback_hub
 from peft_reference import adapted, save_adapter
 from small_models import save_model
@@ -25,25 +27,34 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(scope="module", params=["tiny", pytest.param(SMOLLM, marks=pytest.mark.release)])
+def model(request, tmp_path_factory):
+    if request.param == SMOLLM:
+        return SMOLLM
+    folder = save_model(tmp_path_factory.mktemp("llama"), vocab_size=50257)
+    Path(folder, "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
+    return folder
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, model):
     root = tmp_path_factory.mktemp("adapters")
     for name, options in OPTIONS.items():
-        save_adapter(SMOLLM, root / name, **options)
+        save_adapter(model, root / name, **options | ({} if model == SMOLLM else {"size": 0.2}))
     return root
 
 
 @pytest.fixture(scope="module")
-def stocks(folder):
-    return {name: adapted(SMOLLM, folder / name) for name in OPTIONS} | {None: reference(SMOLLM)}
+def stocks(model, folder):
+    return {name: adapted(model, folder / name) for name in OPTIONS} | {None: reference(model)}
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(model, folder):
     flags = "--adapter-dir", str(folder), "--max-loras", "3"
-    with launch(
-        SMOLLM, *SMALL_LIMITS, *flags, env={"LORA_ADAPTERS": f" a = {folder}/a , b={folder}/b"}
-    ) as server:
+    variables = {"LORA_ADAPTERS": f" a = {folder}/a , b={folder}/b"}
+    start = launch if model == SMOLLM else launch_in_process
+    with start(model, *SMALL_LIMITS, *flags, env=variables) as server:
         yield server
         assert server.metric("tgi_compilations_total", phase="serving") == 0
         assert "Traceback" not in server.log()
@@ -68,15 +79,16 @@ def assert_mixed_batch(server, stocks):
     assert len(set(map(tuple, answers.values()))) > 2
 
 
-def test_a_mixed_batch_is_pefts_also_with_more_adapters_than_slots(server, folder, stocks):
+def test_a_mixed_batch_is_pefts_also_with_more_adapters_than_slots(server, model, folder, stocks):
     assert load(server, "c", "c").json()["id"] == "c"
     assert_mixed_batch(server, stocks)
-    save_adapter(SMOLLM, folder / "d", seed=1, **OPTIONS["a"])
+    save_adapter(model, folder / "d", seed=1, **OPTIONS["a"])
     assert load(server, "d", folder / "d").status_code == 200
-    assert_mixed_batch(server, stocks | {"d": adapted(SMOLLM, folder / "d")})
+    assert_mixed_batch(server, stocks | {"d": adapted(model, folder / "d")})
 
 
 @pytest.mark.release
+@pytest.mark.parametrize("model", [SMOLLM], indirect=True)
 def test_a_stream_keeps_its_version_through_a_replacement_an_unload_and_a_restart(server, folder, stocks):
     shutil.copytree(folder / "c", folder / "changing")
     load(server, "x", "changing")
@@ -96,9 +108,9 @@ def test_a_stream_keeps_its_version_through_a_replacement_an_unload_and_a_restar
     )
 
 
-def test_the_clients_choose_by_model_and_an_unknown_one_is_an_error(server):
+def test_the_clients_choose_by_model_and_an_unknown_one_is_an_error(server, model):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as client:
-        assert [model.id for model in client.models.list()][:3] == [SMOLLM, "a", "b"]
+        assert [each.id for each in client.models.list()][:3] == [model, "a", "b"]
         reply = client.completions.create(model="a", prompt=PROMPT, max_tokens=12, temperature=0)
         with pytest.raises(openai.NotFoundError, match="an adapter that /v1/models lists"):
             client.completions.create(model="no-such-adapter", prompt=PROMPT)
@@ -106,10 +118,12 @@ def test_the_clients_choose_by_model_and_an_unknown_one_is_an_error(server):
     text = hub.text_generation(PROMPT, adapter_id="a", max_new_tokens=12, return_full_text=False)
     assert reply.model == "a"
     assert reply.choices[0].text == text
-    assert hub.chat_completion([{"role": "user", "content": "Hi"}], max_tokens=1).model == SMOLLM
+    assert hub.chat_completion([{"role": "user", "content": "Hi"}], max_tokens=1).model == model
 
 
-def test_loading_reaches_only_the_folder_and_a_failure_keeps_the_old_one(server, folder, stocks, tmp_path):
+def test_loading_reaches_only_the_folder_and_a_failure_keeps_the_old_one(
+    server, model, folder, stocks, tmp_path
+):
     shutil.copytree(folder / "b", tmp_path / "outside")
     (folder / "link").symlink_to(tmp_path / "outside")
     for path in (tmp_path / "outside", f"../{tmp_path.name}/outside", "link", tmp_path / "absent"):
@@ -119,13 +133,15 @@ def test_loading_reaches_only_the_folder_and_a_failure_keeps_the_old_one(server,
         json.dumps(config | {"use_dora": True})
     )
     assert [load(server, "a", path).status_code for path in ("dora", "acme/on-the-hub", "a\0")] == [422] * 3
-    assert load(server, SMOLLM, "a").status_code == 422
+    assert load(server, model, "a").status_code == 422
     assert is_greedy(stocks["a"], ask(server, "a"))
 
 
-def test_it_is_all_off_until_the_operator_turns_it_on(server, smollm):
-    assert load(smollm, "a", "a").status_code == 403
-    assert "--adapter-dir" in load(smollm, "a", "a").text
+def test_it_is_all_off_until_the_operator_turns_it_on(server):
+    with serve(SMOLLM, *SMALL_LIMITS) as without_folder:
+        reply = load(without_folder, "a", "a")
+    assert reply.status_code == 403
+    assert "--adapter-dir" in reply.text
     for route in ("/v1/files", "/v1/fine_tuning/jobs"):
         assert [server.http.request(method, route).status_code for method in ("GET", "POST")] == [403, 403]
 
@@ -141,7 +157,7 @@ def test_it_is_all_off_until_the_operator_turns_it_on(server, smollm):
     ],
     ids=str,
 )
-def test_from_the_hub_and_live_in_a_mesh_and_on_the_stand_in_for_gaudi(tmp_path, flags, cards):
+def test_from_the_hub_and_live_on_several_ranks_and_on_the_stand_in_for_gaudi(tmp_path, flags, cards):
     model = save_model(tmp_path / "model", vocab_size=50257)
     for name, options in OPTIONS.items():
         save_adapter(model, tmp_path / name, **options | {"size": 0.2})

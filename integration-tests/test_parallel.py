@@ -1,4 +1,4 @@
-"""Meshes of real processes, on real checkpoints."""
+"""Tensor, pipeline and data parallelism and their combinations, in real processes on real checkpoints."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from small_models import save_model
 pytestmark = local_only
 
 FULL_GPT2 = "openai-community/gpt2"
-ROLES = (DATA, "2", "--prefill-replicas", "1")
+DISAGGREGATED = (DATA, "2", "--prefill-replicas", "1")
 UNITS = {"MiB": 2**20, "GiB": 2**30}
 
 
@@ -22,7 +22,7 @@ def slow(*values):
 
 
 def load_sizes(server):
-    """For each rank: its weights, its base and its peak."""
+    """Returns, for each rank, the bytes of its weights, of its process before them, and at its peak."""
     lines = re.findall(r"Rank \d+ has loaded its (.*)", server.log())
     return [
         [float(size) * UNITS[unit] for size, unit in re.findall(r"([\d.]+) (\wiB)", line)] for line in lines
@@ -32,20 +32,20 @@ def load_sizes(server):
 @pytest.mark.parametrize(
     ("model_id", "flags", "ranks"),
     [
-        (GPT2, (TENSOR, "2", PIPELINE, "2"), 4),
+        pytest.param(GPT2, (TENSOR, "2", PIPELINE, "2"), 4, marks=pytest.mark.servers),
         slow(FULL_GPT2, ("--sharded", "true", TENSOR, "2"), 2),
         slow(FULL_GPT2, (TENSOR, "4"), 4),
         slow(FULL_GPT2, (TENSOR, "2", PIPELINE, "2"), 4),
         slow(GPT2, (TENSOR, "2", PIPELINE, "2", "--execution", "compile"), 4),
         slow(GPT2, (PIPELINE, "3", "--speculate", "3", "--disable-custom-kernels"), 3),
-        slow(GPT2, (TENSOR, "2", *ROLES), 4),
-        slow(GPT2, (PIPELINE, "2", *ROLES), 4),
+        slow(GPT2, (TENSOR, "2", *DISAGGREGATED), 4),
+        slow(GPT2, (PIPELINE, "2", *DISAGGREGATED), 4),
         slow(SMOLLM, (TENSOR, "3"), 3),
         slow(SMOLLM, (PIPELINE, "2"), 2),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, tuple) else None,
 )
-def test_a_mesh_answers_as_one_process_does(model_id, flags, ranks):
+def test_several_ranks_answer_as_one_process_does(model_id, flags, ranks):
     with launch(model_id, *SMALL_LIMITS, *flags) as server:
         assert_right_answers(server, model_id)
         sizes = load_sizes(server)
@@ -84,7 +84,7 @@ def test_replicas_share_the_load_keep_to_their_prefixes_and_stand_in_for_each_ot
 
 @pytest.mark.release
 def test_the_decode_replica_reads_no_prompt_until_it_is_alone():
-    with launch(SMOLLM, *SMALL_LIMITS, *ROLES) as server:
+    with launch(SMOLLM, *SMALL_LIMITS, *DISAGGREGATED) as server:
         assert_right_answers(server, SMOLLM)
         read = [server.metric("tgi_replica_prefill_tokens_total", replica=index) for index in "01"]
         assert read[0] > sum(LENGTHS)
@@ -120,7 +120,9 @@ def test_a_trace_shows_the_stages_at_work_at_once(tmp_path):
 @pytest.mark.release
 @pytest.mark.parametrize("execution", ["compile", "graphs"])
 @pytest.mark.parametrize(
-    "flags", [("--sharded", "true", PIPELINE, "2"), (TENSOR, "2", *ROLES)], ids=["stages", "roles"]
+    "flags",
+    [("--sharded", "true", PIPELINE, "2"), (TENSOR, "2", *DISAGGREGATED)],
+    ids=["pipeline", "disaggregated"],
 )
 def test_on_the_stand_in_for_four_gaudi_cards(tmp_path, execution, flags):
     model_id = save_model(tmp_path / "model", vocab_size=50257)

@@ -1,16 +1,17 @@
 """Greedy float32 tokens against transformers', through real servers."""
 
-import json
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import GPT2, SMALL_LIMITS, SMOLLM, launch, reference, run_command
+from harness import GPT2, SMALL_LIMITS, SMOLLM, launch, launch_in_process, reference
 
-# The pool holds three longest requests, so that a crowd runs out of blocks.
-LIMITS = (*SMALL_LIMITS, "--max-batch-total-tokens", "770", "--max-batch-size", "7", "--warmup", "full")
+MAX_ROWS = 7
+# The pool holds three longest requests, so that a full batch runs out of blocks.
+LIMITS = (*SMALL_LIMITS, "--max-batch-total-tokens", "770", "--max-batch-size", str(MAX_ROWS))
 FLAT = "--disable-custom-kernels"
 
 
@@ -35,8 +36,10 @@ def setup(model_id, execution, *flags, marks=()):
 )
 def server(request):
     model_id, flags = request.param
-    with launch(model_id, *LIMITS, *flags) as server:
-        server.model_id, server.flags, server.stock = model_id, flags, reference(model_id)
+    # torch.compile keeps its state for as long as the process lives.
+    start = launch if "compile" in flags else launch_in_process
+    with start(model_id, *LIMITS, *flags, "--warmup", "full") as server:
+        server.stock = reference(model_id)
         yield server
         assert server.metric("tgi_compilations_total", phase="serving") == 0
 
@@ -49,7 +52,7 @@ def prompt(server, length, skip):
 
 
 def check_together(server, *work):
-    """Each item is (prompt length, skip, new tokens)."""
+    """Runs the requests at once, and checks them. Each is (prompt length, skip, new tokens)."""
     prompts = [prompt(server, length, skip) for length, skip, _ in work]
 
     def ask(index):
@@ -69,28 +72,19 @@ def test_alone_it_equals_generate(server):
 
 
 @pytest.mark.parity
-def test_prompts_around_a_bucket_edge_in_one_crowd(server):
+def test_prompts_around_a_bucket_edge_in_one_batch(server):
     check_together(server, *[(length, length, 70) for length in (5, 31, 32, 33)])
 
 
 def test_every_bucket_edge(server):
-    command = (
-        "text-generation-server",
-        "plan",
-        "--json",
-        "--model-id",
-        server.model_id,
-        *LIMITS,
-        *server.flags,
-    )
-    plan = json.loads(run_command(*command).stdout)
-    edges = {bucket["tokens"] for bucket in plan["prefill_buckets"]}
+    [planned] = re.findall("Prefill buckets: .*", server.log())
+    edges = set(map(int, re.findall(r"(\d+) \[", planned)))
     assert edges == {32, 64, 96}
     lengths = sorted({1, 2, 127, 128} | {edge + step for edge in edges for step in (-1, 0, 1)})
     for skip, length in enumerate(lengths, start=40):
         check_together(server, (length, skip, 3))
     # As the streams end one by one, the batch passes through every number of rows.
-    check_together(server, *[(9 + row, 60 + row, 10 + 3 * row) for row in range(plan["max_batch_size"])])
+    check_together(server, *[(9 + row, 60 + row, 10 + 3 * row) for row in range(MAX_ROWS)])
 
 
 def test_after_a_prefix_hit(server):
@@ -136,14 +130,14 @@ def random_parameters(chance):
 
 
 @pytest.mark.parametrize(
-    ("name", "crowds"),
+    ("name", "rounds"),
     [
         pytest.param("smollm", TWO_HUNDRED, marks=pytest.mark.release),
         pytest.param("gpt2", TWO_HUNDRED, marks=pytest.mark.release),
         ("gpt2", ((1, 4), (3, 8), (7, 14), (20, 24))),
     ],
 )
-def test_mixed_requests_compile_nothing(request, name, crowds):
+def test_mixed_requests_compile_nothing(request, name, rounds):
     server, chance = request.getfixturevalue(name), random.Random(0)
     stock = reference(server.http.get("/info").json()["model_id"])
     server.wait_until_warm()
@@ -154,8 +148,8 @@ def test_mixed_requests_compile_nothing(request, name, crowds):
         text, parameters = job
         return server.generate(text, **parameters)["generated_tokens"]
 
-    # In crowds of changing size, so that every number of rows occurs.
-    for crowd, count in crowds:
+    # The concurrency changes, so that every number of rows occurs.
+    for concurrency, count in rounds:
         jobs = [
             (
                 stock.tokenizer.decode(stock.prompt_ids(chance.randint(1, 120), chance.randrange(170))),
@@ -164,7 +158,7 @@ def test_mixed_requests_compile_nothing(request, name, crowds):
             )
             for _ in range(count)
         ]
-        with ThreadPoolExecutor(crowd) as pool:
+        with ThreadPoolExecutor(concurrency) as pool:
             assert min(pool.map(ask, jobs)) >= 1
     assert server.metric("tgi_compilations_total", phase="serving") == 0
     assert server.metric("tgi_compilations_total", phase="warmup") == warmup
@@ -172,7 +166,7 @@ def test_mixed_requests_compile_nothing(request, name, crowds):
 
 
 def test_without_warmup_the_counter_shows_compilations_while_serving():
-    with launch(GPT2, *SMALL_LIMITS, "--warmup", "off") as server:
+    with launch_in_process(GPT2, *SMALL_LIMITS, "--warmup", "off") as server:
         server.generate("Monday, Tuesday,", max_new_tokens=3)
         assert server.metric("tgi_compilations_total", phase="serving") > 0
         assert server.metric("tgi_compilations_total", phase="warmup") == 0

@@ -20,7 +20,7 @@ LENGTH = 300
 
 
 def begin_stream(server, *prompt):
-    """The function that reads it to its end, and says whether it was right."""
+    """Starts a stream. Returns a function that reads the rest, and says whether it was right."""
     events = server.stream(",".join(map(str, prompt)), max_new_tokens=LENGTH, ignore_eos=True)
     first = list(islice(events, 3))
     wanted = expected_answer(Request(id=0, prompt_ids=prompt, max_new_tokens=LENGTH, ignore_eos=True))
@@ -79,11 +79,11 @@ def test_a_request_that_keeps_killing_the_engine_fails_alone(fault):
             assert server.metric("tgi_engine_restarts_total") == 4
         assert [is_right() for is_right in streams] == [True, True]
         assert re.findall(r"Restarting the engine in (\d+) s", server.log()) == ["0", "1", "2", "4"]
-        assert "in suffer" in server.log()  # where it was
+        assert "in inject_fault" in server.log()  # where it was
 
 
 def seconds_until_found(server):
-    """By the watchdog's own count, which a slow host does not lengthen."""
+    """Returns the watchdog's own count of seconds, which a slow host does not lengthen."""
     server.wait_until(lambda: "has stalled" in server.log())
     return int(re.search(r"made no progress for (\d+) s", server.log())[1])
 

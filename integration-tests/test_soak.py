@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from harness import GPT2, SMOLLM, launch, local_only
-from soak import Crowd, make_bodies
+from soak import Clients, make_bodies
 
 pytestmark = local_only
 
@@ -63,8 +63,8 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
 
     with launch(soak.model, *FLAGS, env={"HF_TOKEN": KEY, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}) as server:
         answers = [server.http.post("/generate", json=body).raise_for_status().json() for body in bodies]
-        crowd = Crowd(server.url, bodies, answers)
-        asyncio.run(crowd.run(2 * SLOTS, direct))
+        clients = Clients(server.url, bodies, answers)
+        asyncio.run(clients.run(2 * SLOTS, direct))
 
         server.wait_until(lambda: not any(server.metric(f"tgi_{gauge}") for gauge in GAUGES), 10)
         counted = ("preemptions_total", "prefix_cache_hit_tokens_total", "engine_restarts_total")
@@ -73,13 +73,13 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
         whole = server.generate(" a" * 128, max_new_tokens=POOL - 128, ignore_eos=True)
         log = server.log()
 
-    slowest = statistics.quantiles(crowd.live_seconds, n=100)[-1]
+    slowest = statistics.quantiles(clients.live_seconds, n=100)[-1]
     # A single sample has the temporaries of whatever step is running.
     by_minute = {name: list(map(statistics.median, sizes.values())) for name, sizes in memory.items()}
     spreads = {name: max(sizes) / min(sizes) - 1 for name, sizes in by_minute.items()}
     print({name: [round(size / 2**20, 1) for size in sizes] for name, sizes in by_minute.items()})
-    print(dict(crowd.counts), totals, f"/live at the 99th percentile: {slowest:.3f} s; memory: {spreads}")
-    assert set(crowd.counts) == {"answered", "left", "refused", 429, 503}
+    print(dict(clients.counts), totals, f"/live at the 99th percentile: {slowest:.3f} s; memory: {spreads}")
+    assert set(clients.counts) == {"answered", "left", "refused", 429, 503}
     assert whole["generated_tokens"] == POOL - 128
     assert totals["engine_restarts_total"] == soak.kills
     assert min(interrupted) > 0
