@@ -13,21 +13,25 @@ WORKERS ?= 2
 
 BIN := $(VENV)/bin
 
-.PHONY: run test server-tests release-tests lint format rebase benchmark image protos
+.PHONY: run test server-tests release-tests bytecode lint format rebase benchmark image protos
 
 # To serve other hosts too: ARGS="--hostname 0.0.0.0 --api-key KEY".
 run: $(VENV)/.product
 	$(BIN)/text-generation-launcher --model-id $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev bytecode
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
-# One real server for each kind of parallelism, and for the shard protocol.
-server-tests: $(VENV)/.dev
+# One real server for each kind of parallelism and for the shard protocol, and a short soak test.
+server-tests: $(VENV)/.dev bytecode
 	$(BIN)/pytest --servers -m servers $(ARGS)
 
-release-tests: $(VENV)/.release
+release-tests: $(VENV)/.release bytecode
 	$(BIN)/pytest --release $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source anew.
+bytecode: $(VENV)/.product
+	@$(BIN)/python -m compileall -q */tgi_*/
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

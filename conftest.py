@@ -44,7 +44,9 @@ def pytest_collection():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "servers: starts several ranks; runs only with --servers or --release")
+    config.addinivalue_line(
+        "markers", "servers: real servers of several ranks or under load; needs --servers or --release"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import io
+import logging
 import os
 import re
 import socket
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -28,6 +31,7 @@ __all__ = [
     "model_copy",
     "reference",
     "run_command",
+    "run_in_process",
     "start",
 ]
 
@@ -138,3 +142,41 @@ def run_command(name, *arguments, env=None):
         return subprocess.CompletedProcess([name, *arguments], status, *streams)
     run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=START_SECONDS)
     return run([SCRIPTS / name, *arguments], env=os.environ | (env or {}))
+
+
+def run_in_process(*arguments, env=None):
+    """Like `run_command` for text-generation-server, but saves a new process's imports.
+
+    It does not suit variables that a library reads at import, such as the Hub's, nor the stand-in for Gaudi.
+    """
+    if containers.image_name():
+        return run_command("text-generation-server", *arguments, env=env)
+    from tgi_server.entrypoints import cli
+
+    command, status = ["text-generation-server", *map(str, arguments)], 0
+    with (
+        mock.patch.object(sys, "argv", command),
+        mock.patch.dict(os.environ, env or {}),
+        _logging_restored(),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        try:
+            cli.main()
+        except SystemExit as error:
+            status = error.code or 0
+    return subprocess.CompletedProcess(command, status, stdout.getvalue(), stderr.getvalue())
+
+
+@contextlib.contextmanager
+def _logging_restored():
+    """Undoes a command's set-up of logging, and hides pytest's handlers from it, as it would close them."""
+    ours = [logging.getLogger(name) for name in ("tgi_launcher", "tgi_patches", "tgi_server")]
+    levels = {logger: logger.level for logger in (logging.root, *ours)}
+    try:
+        with mock.patch.object(logging.root, "handlers", []):
+            yield
+    finally:
+        logging.captureWarnings(False)
+        for logger, level in levels.items():
+            logger.setLevel(level)

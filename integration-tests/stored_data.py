@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from harness import launch, run_command
+from harness import launch, run_command, run_in_process
 
 # Jobs and batch results record the model's name, so the name is relative to HOME, which the tests set.
 ARTIFACT, MODEL = "~/artifact", "~/artifact/model"
@@ -49,7 +49,7 @@ def wait_for_end(server, job_id):
 def run_batch(home):
     files = "--input", home / "prompts.jsonl", "--output", home / "results.jsonl"
     arguments = "batch", *files, "--model-id", MODEL, "--max-tokens", "6", *FLAGS
-    result = run_command("text-generation-server", *arguments, env={"HOME": str(home)})
+    result = run_in_process(*arguments, env={"HOME": str(home)})
     assert result.returncode == 0, result.stderr
     return (home / "results.jsonl").read_text().splitlines()
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import GPT2, SCRIPTS, local_only, reference, run_command
+from harness import GPT2, SCRIPTS, local_only, reference, run_in_process
 
 pytestmark = local_only
 
@@ -44,7 +44,7 @@ def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     # A mark that it would lose if it were answered again, and a line that the kill has torn.
     output.write_text(output.read_text().replace('"outputs"', '"kept": true, "outputs"') + '{"format_vers')
 
-    result = run_command("text-generation-server", *arguments)
+    result = run_in_process(*arguments)
     assert result.returncode == 1, result.stderr
     assert "2 lines have an error" in result.stderr, result.stderr
     broken, refused, *answered, sampled, plain = found = records(output)
@@ -60,7 +60,7 @@ def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     assert len(sampled["outputs"][0]["token_ids"]) == 5
 
     before = output.read_bytes()
-    result = run_command("text-generation-server", *arguments, "--temperature", "0.5")
+    result = run_in_process(*arguments, "--temperature", "0.5")
     assert result.returncode == 2
     assert "cannot be resumed" in result.stderr
     assert output.read_bytes() == before
@@ -70,7 +70,7 @@ def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
 def test_a_file_that_is_no_result_is_left_alone(tmp_path, content):
     (given := tmp_path / "in.jsonl").write_text('"Hello"\n')
     (output := tmp_path / "out.jsonl").write_text(content)
-    result = run_command("text-generation-server", "batch", "--input", given, "--output", output, *FLAGS)
+    result = run_in_process("batch", "--input", given, "--output", output, *FLAGS)
     assert result.returncode == 2
     assert "name a new file" in result.stderr
     assert output.read_text() == content
@@ -80,6 +80,6 @@ def test_format_1_is_resumed(tmp_path):
     (given := tmp_path / "in.jsonl").write_text('"Hello"\n')
     line = '{"format_version": 1, "line": 1, "outputs": [], "key": "e6b1c373cfdd0e49"}\n'
     (output := tmp_path / "out.jsonl").write_text(line)
-    result = run_command("text-generation-server", "batch", "--input", given, "--output", output, *FLAGS)
+    result = run_in_process("batch", "--input", given, "--output", output, *FLAGS)
     assert result.returncode == 0
     assert output.read_text() == line

@@ -18,6 +18,7 @@ from harness import (
     model_copy,
     reference,
     run_command,
+    run_in_process,
     start,
 )
 
@@ -46,9 +47,7 @@ def test_plan_needs_no_weights_and_follows_tgi_gaudis_variables(config_only):
         "--max-batch-size",
         "20",
     )
-    result = run_command(
-        "text-generation-server", "plan", "--json", "--model-id", config_only, *limits, env=variables
-    )
+    result = run_in_process("plan", "--json", "--model-id", config_only, *limits, env=variables)
     plan = json.loads(result.stdout)
     assert [bucket["tokens"] for bucket in plan["prefill_buckets"]] == [128, 256, 300]
     assert [bucket["rows"] for bucket in plan["decode_buckets"]] == [8, 16, 20]
@@ -76,7 +75,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     [line] = result.stderr.splitlines()
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
-    table = run_command("text-generation-server", "plan", *flags, *fitting)
+    table = run_in_process("plan", *flags, *fitting)
     assert table.returncode == 0
     assert "Decode buckets" in table.stdout
 
@@ -99,7 +98,8 @@ def test_a_missing_model_is_one_line():
 
 def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
-    with launch(SMOLLM, *EAGER, env={"HF_HUB_OFFLINE": "1"}) as offline:
+    few_buckets = "--max-batch-size", "4", "--max-batch-prefill-tokens", "64"
+    with launch(SMOLLM, *EAGER, *few_buckets, env={"HF_HUB_OFFLINE": "1"}) as offline:
         replies = [server.http.post("/v1/chat/completions", json=chat).json() for server in (smollm, offline)]
         offline.wait_until(lambda: "Warmup is complete" in offline.log())
         before, after = offline.log().split("Connected")

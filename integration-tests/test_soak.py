@@ -36,7 +36,10 @@ class Soak(NamedTuple):
 
 @pytest.mark.parametrize(
     "soak",
-    [Soak(GPT2, 8, 12, 1, 4), pytest.param(Soak(SMOLLM, 96, 1200, 10, 60), marks=pytest.mark.release)],
+    [
+        pytest.param(Soak(GPT2, 8, 12, 1, 4), marks=pytest.mark.servers),
+        pytest.param(Soak(SMOLLM, 96, 1200, 10, 60), marks=pytest.mark.release),
+    ],
     ids=["quick", "twenty minutes"],
 )
 def test_every_accepted_request_is_answered_as_it_is_alone(soak):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import launch, local_only
+from harness import launch_in_process, local_only
 from stored_data import (
     FLAGS,
     JOB_FLAGS,
@@ -58,10 +58,11 @@ def test_an_artifact_whose_tokenizer_was_saved_on_windows_opens(home, expected):
     assert result.outputs[0].token_ids == expected["artifact"]["base"]
 
 
-def test_files_and_a_finished_job_are_served_and_an_unfinished_job_finishes(home, expected):
+def test_files_and_a_finished_job_are_served_and_an_unfinished_job_finishes(home, expected, monkeypatch):
+    monkeypatch.setenv("HOME", str(home))
     finished, unfinished = expected["jobs"]["finished"], expected["jobs"]["unfinished"]
     [upload] = home.glob("adapters/files/*/content")
-    with launch(MODEL, *FLAGS, *JOB_FLAGS, env={"HOME": str(home)}) as server:
+    with launch_in_process(MODEL, *FLAGS, *JOB_FLAGS) as server:
         job = wait_for_end(server, unfinished["id"])
         assert job["status"] == "succeeded"
         assert "resumed after step" in server.log()
