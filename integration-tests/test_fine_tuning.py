@@ -1,4 +1,4 @@
-"""Fine-tuning through the openai client, on a server that also answers requests and is killed."""
+"""Tests fine-tuning through the openai client, on a server that also answers requests and is killed."""
 
 import json
 import re
@@ -48,36 +48,38 @@ def flags_for(folder):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("model", [GPT2, SMOLLM])
-def test_twenty_steps_are_pefts_through_traffic_and_kills_and_the_base_never_changes(tmp_path, model):
+@pytest.mark.parametrize(("model", "ranks"), [(GPT2, 1), (SMOLLM, 1), (GPT2, 2)])
+def test_a_job_matches_peft_through_traffic_and_kills_and_leaves_the_base_unchanged(tmp_path, model, ranks):
     start, stock = save_adapter(model, tmp_path / "start", size=0.02), reference(model)
 
-    def work_until(server, condition):
-        def has_come():
+    def serve_until(server, condition):
+        def is_reached():
             assert server.generate("Monday,", max_new_tokens=3) == base
             return condition()
 
-        server.wait_until(has_come)
+        server.wait_until(is_reached)
 
-    flags = *flags_for(tmp_path), "--training-defer-seconds", "0.3"
+    flags = *flags_for(tmp_path), "--training-defer-seconds", "0.3", "--num-shard", str(ranks)
     with launch(model, *flags, "--lora-adapters", f"start={start}") as server, client_of(server) as client:
         base, jobs = server.generate("Monday,", max_new_tokens=3), client.fine_tuning.jobs
         files = {"training_file": upload(client, RECORDS), "validation_file": upload(client, RECORDS[:2])}
         job = jobs.create(model="start", hyperparameters=SETTINGS, suffix="port", **files)
-        work_until(server, lambda: len(steps_of(client, job)) > 5)
-        if model == SMOLLM:
-            server.engine().kill()
+        serve_until(server, lambda: len(steps_of(client, job)) > 5)
+        if model == SMOLLM or ranks > 1:
+            server.children()[-1].kill()
             server.wait_until(lambda: "is back" in server.log())
-            work_until(server, lambda: len(steps_of(client, job)) > 9)
+            serve_until(server, lambda: len(steps_of(client, job)) > 9)
         assert jobs.retrieve(job.id).status == "running"
         server.process.kill()
         server.process.wait()
 
     with launch(model, *flags) as server, client_of(server) as client:
         jobs = client.fine_tuning.jobs
-        work_until(server, lambda: jobs.retrieve(job.id).status != "running")
+        serve_until(server, lambda: jobs.retrieve(job.id).status != "running")
         job, steps = jobs.retrieve(job.id), steps_of(client, job)
-        assert (job.status, job.error, ":port:" in job.fine_tuned_model) == ("succeeded", None, True)
+        assert job.error is None
+        assert job.status == "succeeded"
+        assert ":port:" in job.fine_tuned_model
         assert "The job resumed after step" in server.log()
         answer = server.token_ids(
             "The port", adapter_id=job.fine_tuned_model, max_new_tokens=8, ignore_eos=True
@@ -89,8 +91,8 @@ def test_twenty_steps_are_pefts_through_traffic_and_kills_and_the_base_never_cha
     pairs = [[stock.tokenizer.encode(record[key]) for key in ("prompt", "completion")] for record in RECORDS]
     end = [stock.tokenizer.eos_token_id]
     rows = [(first + rest + end, [-100] * len(first) + rest + end) for first, rest in pairs]
-    wanted, before, after = train(model, start, [rows[at : at + 2] for at in range(0, 40, 2)])
-    assert [step["train_loss"] for step in steps] == pytest.approx(wanted, abs=1e-4)
+    expected, before, after = train(model, start, [rows[at : at + 2] for at in range(0, 40, 2)])
+    assert [step["train_loss"] for step in steps] == pytest.approx(expected, abs=1e-4)
     result = tmp_path / "jobs" / job.id / "adapter"
     assert error_of_change(model, result, before, after) < 0.01
     assert answer == adapted(model, result).greedy_choices(stock.tokenizer.encode("The port"), answer)
@@ -99,7 +101,7 @@ def test_twenty_steps_are_pefts_through_traffic_and_kills_and_the_base_never_cha
     assert job.trained_tokens == sum(len(ids) for ids, _ in rows)
 
 
-def test_files_refusals_the_queue_and_cancelling(tmp_path):
+def test_jobs_are_validated_queued_and_cancelled(tmp_path):
     with launch(GPT2, *flags_for(tmp_path)) as server, client_of(server) as client:
         jobs, good = client.fine_tuning.jobs, upload(client, RECORDS)
         bad = upload(client, [RECORDS[0], "", {"prompt": "a"}, {"prompt": TEXT, "completion": "b"}, "{"])
@@ -145,7 +147,7 @@ def test_files_refusals_the_queue_and_cancelling(tmp_path):
 
 
 @pytest.mark.release
-def test_the_readmes_example_teaches_something_that_outlasts_the_server(tmp_path):
+def test_the_readme_example_trains_an_adapter_that_survives_a_restart(tmp_path):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     [program] = [
         each for each in re.findall(r"```python\n(.*?)```", readme, re.DOTALL) if "fine_tuning" in each
@@ -155,6 +157,7 @@ def test_the_readmes_example_teaches_something_that_outlasts_the_server(tmp_path
         command = [sys.executable, "-c", program.replace("http://localhost:8080", server.url)]
         before, after = subprocess.check_output(command, text=True, timeout=600).strip().split("\n---\n")
     print(before, after, sep="\n---\n")
-    assert ("Arr" in before, after.startswith("Arr")) == (False, True)
+    assert "Arr" not in before
+    assert after.startswith("Arr")
     with launch(SMOLLM, *flags) as server:
         assert len(server.http.get("/v1/models").json()["data"]) == 2

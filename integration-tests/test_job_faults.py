@@ -1,4 +1,4 @@
-"""Uploads, jobs and adapters under limits, full disks, kills and a base model that changes."""
+"""Tests uploads, jobs and adapters under limits, full disks, kills and a base model that changes."""
 
 import contextlib
 import json
@@ -13,7 +13,8 @@ import psutil
 import pytest
 import safetensors.torch
 
-from harness import launch, local_only
+from harness import SMALL_LIMITS, SMOLLM, launch, local_only
+from in_process_server import serve
 from loopback_hub import loopback_hub
 from stored_data import FLAGS, JOBS, answer, listed, steps_of, wait_for_end
 from tgi_server import fine_tune
@@ -63,10 +64,10 @@ def change_weights(path):
 
 
 @contextlib.contextmanager
-def full_disk(process, room=0):
-    """The kernel then fails every write of the process beyond `room` bytes into a file."""
+def full_disk(process, max_bytes=0):
+    """Makes the kernel fail every write of the process beyond `max_bytes` into a file."""
     limits = process.rlimit(psutil.RLIMIT_FSIZE)
-    process.rlimit(psutil.RLIMIT_FSIZE, (room, limits[1]))
+    process.rlimit(psutil.RLIMIT_FSIZE, (max_bytes, limits[1]))
     try:
         yield
     finally:
@@ -75,10 +76,10 @@ def full_disk(process, room=0):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """It starts with what a kill in the middle of an upload leaves."""
+    """Returns an --adapter-dir that holds what a kill in the middle of an upload leaves."""
     root = tmp_path_factory.mktemp("jobs")
-    (half_made := root / "files" / f"file-{'0' * 24}").mkdir(parents=True)
-    (half_made / "content").write_text(DATA[:20])
+    (partial := root / "files" / f"file-{'0' * 24}").mkdir(parents=True)
+    (partial / "content").write_text(DATA[:20])
     for name in ("overwritten", "deleted", "live"):
         shutil.copytree(ADAPTER, root / name)
     return root
@@ -88,6 +89,13 @@ def folder(tmp_path_factory):
 def server(folder):
     adapters = ",".join(f"{name}={folder / name}" for name in ("overwritten", "deleted"))
     with launch_jobs(folder, "--lora-adapters", adapters, env={"MAX_STORED_BYTES": "3000000"}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def plain_server():
+    """Yields a server without adapters or fine-tuning, on the fake device."""
+    with serve(SMOLLM, *SMALL_LIMITS) as server:
         yield server
 
 
@@ -102,11 +110,11 @@ def _end_jobs_and_delete_files(request):
             server.http.delete(f"/v1/files/{file['id']}")
 
 
-def test_a_half_made_upload_is_removed_at_the_start(server, folder):
+def test_a_partial_upload_is_removed_at_the_start(server, folder):
     assert list(folder.glob("files/*")) == []
 
 
-def test_uploads_and_everything_of_a_job_are_private(server, folder):
+def test_uploads_and_all_files_of_a_job_are_private(server, folder):
     job = wait_for_end(server, create_job(server, model="deleted", max_steps=2))
     paths = [*folder.glob("files/**/*"), folder / "jobs", *folder.glob("jobs/**/*")]
     assert job["status"] == "succeeded"
@@ -131,12 +139,14 @@ def test_a_cancellation_that_cannot_be_stored_is_refused(server, folder):
     server.wait_until(lambda: steps_of(server, job_id))
     with full_disk(server.router()):
         assert server.http.post(f"{JOBS}/{job_id}/cancel").status_code == 507
-        assert (job_of(server, job_id)["status"], upload(server).status_code) == ("running", 507)
+        assert job_of(server, job_id)["status"] == "running"
+        assert upload(server).status_code == 507
     assert server.http.post(f"{JOBS}/{job_id}/cancel").json()["status"] == "cancelled"
-    assert (stored_status(folder, job_id), len(list(folder.glob("files/*")))) == ("cancelled", 1)
+    assert stored_status(folder, job_id) == "cancelled"
+    assert len(list(folder.glob("files/*"))) == 1
 
 
-def test_the_end_of_a_job_and_its_steps_are_stored_once_the_disk_has_room(server, folder):
+def test_the_end_of_a_job_and_its_steps_are_stored_once_the_disk_has_space(server, folder):
     first, job_id = create_job(server, **ENDLESS), create_job(server, max_steps=20)
     server.engine().suspend()
     server.http.post(f"{JOBS}/{first}/cancel")
@@ -148,8 +158,8 @@ def test_the_end_of_a_job_and_its_steps_are_stored_once_the_disk_has_room(server
 
 
 def test_a_job_that_ends_while_tmpdir_is_full_is_served(server):
-    """The job's records fit into the room that is left, and a copy of its adapter does not."""
-    with full_disk(server.router(), room=4000):
+    """The job's records fit into the space that is left, and a copy of its adapter does not."""
+    with full_disk(server.router(), max_bytes=4000):
         job = wait_for_end(server, create_job(server, max_steps=3, learning_rate=0.1))
     assert job["status"] == "succeeded"
     assert answer(server, job["fine_tuned_model"]) != answer(server)
@@ -177,7 +187,7 @@ def test_nothing_waits_for_a_jobs_data_to_be_read(server, folder):
         assert wait_for_end(server, slow.result())["status"] == "succeeded"
 
 
-def test_a_restart_serves_the_adapters_in_force_and_loses_no_steps_event(server, folder):
+def test_a_restart_keeps_the_loaded_adapters_and_every_step_event(server, folder):
     change_weights(folder / "live/adapter_model.safetensors")
     assert load(server, "live", "live").status_code == 200
     names = [each["id"] for each in listed(server, "/v1/models")]
@@ -219,13 +229,19 @@ def test_a_restart_serves_the_adapters_in_force_and_loses_no_steps_event(server,
         ("/chat_tokenize", {"messages": [{"role": "user", "content": "Hi"}]}),
     ],
 )
-def test_without_adapters_any_name_but_a_fine_tuned_models_means_the_base(smollm, route, body):
-    unknown, other = (smollm.http.post(route, json=body | {"model": name}) for name in ("ft:m::1", "gpt-4o"))
-    assert (unknown.status_code, "--fine-tuning" in unknown.text, other.status_code) == (404, True, 200)
+def test_without_adapters_any_name_but_a_fine_tuned_models_means_the_base(plain_server, route, body):
+    unknown, other = (
+        plain_server.http.post(route, json=body | {"model": name}) for name in ("ft:m::1", "gpt-4o")
+    )
+    assert unknown.status_code == 404
+    assert "--fine-tuning" in unknown.text
+    assert other.status_code == 200
 
 
-def test_an_unknown_fine_tuned_model_is_not_found_as_an_adapter_id(smollm):
-    reply = smollm.http.post("/generate", json={"inputs": "Hi", "parameters": {"adapter_id": "ft:m::1"}})
+def test_an_unknown_fine_tuned_model_is_not_found_as_an_adapter_id(plain_server):
+    reply = plain_server.http.post(
+        "/generate", json={"inputs": "Hi", "parameters": {"adapter_id": "ft:m::1"}}
+    )
     assert reply.status_code == 404
 
 
@@ -245,7 +261,7 @@ def test_the_library_resumes_only_on_the_same_weights_and_precision(tmp_path):
 
 
 @pytest.mark.release
-def test_nothing_goes_on_with_weights_that_were_overwritten_before_a_restart(tmp_path):
+def test_nothing_resumes_on_weights_that_were_overwritten_before_a_restart(tmp_path):
     model = shutil.copytree(MODEL, tmp_path / "model")
     limits = "--max-total-tokens", "2048", "--warmup", "off"
     with launch_jobs(tmp_path / "jobs", *limits, model=model) as server:

@@ -5,10 +5,12 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tgi_server.config.config import Config
 from tgi_server.engine.beams import BeamSearch
 from tgi_server.engine.bucket_stats import BucketStats
-from tgi_server.engine.interfaces import Executor, Trainer
+from tgi_server.engine.interfaces import Executor
 from tgi_server.engine.kv_cache.connector import RemoteKVConnector
 from tgi_server.engine.kv_cache.manager import KVCacheManager
 from tgi_server.engine.lora_manager import LoRAManager
@@ -16,6 +18,7 @@ from tgi_server.engine.recovery import StepRecovery
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarCompiler, GrammarMatcher
+from tgi_server.engine.training import TrainingScheduler
 from tgi_server.engine.warmup import Warmup
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.planner import Plan
@@ -49,7 +52,6 @@ class EngineCore:
         self.info = info
         self.executor = executor
         self.grammars = grammars
-        self.trainer: Trainer | None = None
         self._bucket_stats = bucket_stats
         self._buckets = BucketManager(plan.buckets)
         self.warmup = Warmup(self._buckets, executor, config.platform.warmup)
@@ -71,6 +73,9 @@ class EngineCore:
             lora=self.lora,
             encoder_budget=executor.encoder_budget,
         )
+        self.training: TrainingScheduler | None = None
+        if config.training.fine_tuning:
+            self.training = TrainingScheduler(config, self.scheduler, executor, self.warmup)
         self._beam_search = BeamSearch(self.scheduler, eos_ids)
         self._recovery = StepRecovery(self.scheduler, executor, self._buckets)
         self._in_flight: deque[_InFlight] = deque()
@@ -140,8 +145,8 @@ class EngineCore:
             seconds=time.perf_counter() - started,
         )
         update = Update(status=self.status(), outputs=tuple(outputs), step=report)
-        if self.trainer is not None:
-            self.trainer.after_step(update)
+        if self.training is not None:
+            self.training.after_step(update)
         return update
 
     def status(self) -> Status:
@@ -192,10 +197,14 @@ class EngineCore:
                 return
             if self._bucket_stats is not None:
                 self._bucket_stats.count(step)
+            if self.training is not None and self.training.share_pass(step):
+                step = replace(step, shares_training_pass=True)
             try:
                 self._in_flight.append(_InFlight(step, self.executor.submit(step)))
             except Exception as error:
                 self._in_flight.append(_InFlight(step, None, error))
+                if self.training is not None and step.shares_training_pass:
+                    self.training.fail(error)  # the requests are tried again, without the job
 
     def _sample_deferred_step(self) -> None:
         """Starts the sampling of a deferred step as soon as all the tokens before it are known."""

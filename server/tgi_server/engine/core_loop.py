@@ -98,10 +98,10 @@ class EngineCoreLoop:
 
     def _train(self) -> bool:
         """Runs one unit of fine-tuning if there is time for it, and returns whether it did."""
-        if (trainer := self.engine.trainer) is None or not trainer.has_job:
+        if (training := self.engine.training) is None or not training.has_job:
             return False
-        self._heartbeat.phase = Phase.COMPILING if trainer.may_compile else self._step_phase
-        if has_run := trainer.run_unit():
+        self._heartbeat.phase = Phase.COMPILING if training.may_compile else self._step_phase
+        if has_run := training.run_unit():
             self._heartbeat.beat(Phase.SERVING)
         return has_run
 
@@ -122,7 +122,7 @@ class EngineCoreLoop:
         if engine.has_work:
             return _IDLE_SECONDS if self._is_blocked else 0
         if engine.warmup.done:
-            return 0 if engine.trainer and engine.trainer.has_job else _HEARTBEAT_SECONDS
+            return 0 if engine.training and engine.training.has_job else _HEARTBEAT_SECONDS
         return _IDLE_SECONDS if self._was_serving else 0
 
     def _attach(self, listener: Listener, is_guest: bool) -> None:

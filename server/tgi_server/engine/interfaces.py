@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tgi_server.engine.step import BlockIds, ChunkResult, ImagePart, Step
+from tgi_server.engine.step import BlockIds, ChunkResult, ImagePart, Step, TrainingUnit
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
-from tgi_server.protocol.messages import Update
 from tgi_server.protocol.model_identity import ModelIdentity
-from tgi_server.protocol.training import Progress
+from tgi_server.protocol.training import JobFolder, Progress
 
 
 class EncoderBudget(Protocol):
@@ -25,6 +24,7 @@ class Executor(Protocol):
     """Runs a replica's workers. Steps run, and are collected, in the order of their submission."""
 
     steps_in_flight: int  # more than one if the device computes while the host prepares the next step
+    compiles_each_shape: bool
     encoder_budget: EncoderBudget | None
 
     def submit(self, step: Step) -> Any:
@@ -54,6 +54,12 @@ class Executor(Protocol):
     def write_blocks(self, blocks: BlockIds, parts: Sequence[bytes]) -> None:
         """Overwrites KV blocks with what `read_blocks` returned on a replica of the same layout."""
 
+    def set_job(self, job: Any) -> TrainingUnit | None:
+        """Frees the current fine-tuning job, and returns the first unit of the given one, if there is one."""
+
+    def run_training_unit(self) -> TrainingUnit | None:
+        """Runs the current job's next unit, and returns the one after it, or None if the job has ended."""
+
     # The remaining methods touch no device, and may be called from any thread.
 
     def check_adapter(self, files: AdapterFiles) -> int:
@@ -65,27 +71,8 @@ class Executor(Protocol):
     def model_identity(self) -> ModelIdentity:
         """Returns digests of the model's files."""
 
+    def check_job(self, folder: JobFolder) -> None:
+        """Checks that a fine-tuning job fits this engine."""
 
-class Trainer(Protocol):
-    """Runs a fine-tuning job between serving steps, in small units of work."""
-
-    @property
-    def has_job(self) -> bool: ...
-
-    @property
-    def may_compile(self) -> bool:
-        """Whether the next unit may compile, and so take longer than the stall timeout."""
-
-    def run_unit(self) -> bool:
-        """Runs the next unit if the requests can wait for it, and returns whether it did."""
-
-    def after_step(self, update: Update) -> None:
-        """Called after every serving step."""
-
-    def check_job(self, folder: str) -> None:
-        """Checks that a job fits this engine. It may be called from any thread."""
-
-    def train(
-        self, folder: str | None, between_steps: Callable[[Callable[[], None]], None]
-    ) -> list[Progress]:
-        """Switches to a job, from any thread, and returns its progress since the previous call."""
+    def open_job(self, folder: JobFolder, report: Callable[[Progress], None]) -> Any:
+        """Reads a job's files, and returns a handle for `set_job`. Any thread may later call `report`."""

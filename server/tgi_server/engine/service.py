@@ -1,16 +1,17 @@
 """The engine's side of the unary calls that `protocol.rpc.EngineCalls` declares."""
 
 import json
+from pathlib import Path
 
 from tgi_server.engine.core_loop import EngineCoreLoop
-from tgi_server.engine.interfaces import Trainer
+from tgi_server.engine.training import TrainingScheduler
 from tgi_server.planner.report import as_json
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import EngineInfo
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.rpc import EngineCalls
-from tgi_server.protocol.training import Progress
+from tgi_server.protocol.training import JobFolder, Progress
 
 
 class EngineService(EngineCalls):
@@ -44,12 +45,14 @@ class EngineService(EngineCalls):
         self._loop.call(lambda: self._engine.drop_adapter(version)).result()
 
     def check_job(self, folder: str) -> None:
-        self._trainer().check_job(folder)
+        self._training()
+        self._engine.executor.check_job(JobFolder(Path(folder)))
 
     def train(self, folder: str | None) -> list[Progress]:
-        return self._trainer().train(folder, lambda function: self._loop.call(function).result())
+        return self._training().train(folder, lambda function: self._loop.call(function).result())
 
-    def _trainer(self) -> Trainer:
-        if self._engine.trainer is None:
+    def _training(self) -> TrainingScheduler:
+        """Returns the training scheduler, or refuses the call if there is none."""
+        if self._engine.training is None:
             raise ValidationError("this engine runs without --fine-tuning")
-        return self._engine.trainer
+        return self._engine.training

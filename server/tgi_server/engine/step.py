@@ -1,6 +1,7 @@
 """The scheduler's output and the workers' results: plain, serialisable records that hold no tensor."""
 
 from itertools import accumulate
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,6 +11,7 @@ from tgi_server.protocol.messages import Sampling, ScoredToken
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
 PLACEHOLDER = -1
 NO_LORA_SLOT = -1
+DISK_POLL_SECONDS = 0.002  # the pause after a training unit of the kind "wait"
 
 # The ids of a request's KV blocks in token order, with one table for each layer group.
 BlockIds = tuple[tuple[int, ...], ...]
@@ -63,6 +65,7 @@ class Step(Struct, frozen=True, kw_only=True):
     # Set when a grammar mask or a watermark depends on a token that is still in flight. The forward pass
     # starts at once, and sampling waits for `Executor.sample`.
     defers_sampling: bool = False
+    shares_training_pass: bool = False  # a fine-tuning micro-batch goes through the layers with the chunks
 
     @property
     def padding_tokens(self) -> int:
@@ -77,3 +80,14 @@ class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):
     token: ScoredToken | None = None
     prompt_scores: tuple[ScoredToken, ...] = ()
     error: str | None = None
+
+
+class TrainingUnit(Struct, frozen=True):
+    """The work of a fine-tuning job between two chances to serve. Equal units run the same compiled code."""
+
+    # "forward" and "backward" run one layer, and "head" computes the loss of some rows. "shared" is what
+    # remains of a forward pass that a prefill step has run. "wait" checks if a checkpoint has been written.
+    kind: Literal["start", "forward", "shared", "head", "backward", "update", "save", "wait"]
+    tokens: int = 0  # the padded length of the micro-batch
+    index: int = 0  # of the layer, or of the head's first row
+    has_gradients: bool = False

@@ -1,4 +1,4 @@
-"""Fine-tuning from Python, with no server."""
+"""Fine-tunes a model from Python, on one rank and with no server."""
 
 import time
 from collections.abc import Callable
@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 
 from tgi_server.config.config import Config, group_settings
+from tgi_server.engine.step import DISK_POLL_SECONDS
 from tgi_server.executor.create_engine import engine_info
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.training_data import ExampleReader
 from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.model_identity import ModelIdentity
-from tgi_server.protocol.training import JobFolder, Progress, Task, TrainingSettings
+from tgi_server.protocol.training import JobFolder, OtherBaseModelError, Progress, Task, TrainingSettings
 from tgi_server.utils.atomic_files import make_folder, write_atomically
 
 _LAUNCH_SETTINGS = (
@@ -40,8 +41,8 @@ def fine_tune(
 ) -> Path:
     """Trains a LoRA adapter, and returns its PEFT folder, which is `output`/adapter.
 
-    `settings` are a job's hyperparameters, and the launcher's that bear on training. The same call, after a
-    crash, goes on from the last checkpoint in `output`.
+    `settings` are a job's hyperparameters, and those of the launcher's settings that affect training. After
+    a crash, the same call resumes from the last checkpoint in `output`.
     """
     launch = {name: settings.pop(name) for name in _LAUNCH_SETTINGS if name in settings}
     folder = JobFolder(Path(output).expanduser())
@@ -63,9 +64,10 @@ def fine_tune(
     ]
 
     engine_config = create_engine_config(config)
+    # These import torch, which must load after the device has been prepared.
     from tgi_server.model.identity import identify_model
-    from tgi_server.training.job import DISK_SECONDS, WAITING, Job
-    from tgi_server.worker.worker import Worker  # torch must follow the device's preparation
+    from tgi_server.training.job import Job
+    from tgi_server.worker.worker import Worker
 
     info = engine_info(engine_config)
     limit = engine_config.plan.model.adapters.training_tokens
@@ -79,24 +81,20 @@ def fine_tune(
     task = Task(settings=training, seed=seed, examples=examples, validation=validation)
     _prepare_folder(folder, task, config.model.model_id, identify_model(engine_config))
 
-    def tell(progress: Progress) -> None:
+    def report(progress: Progress) -> None:
         if on_step is not None and progress.kind == "step":
             on_step(progress)
 
     worker = Worker(engine_config)
     worker.load_model()
-    rig = worker.training_rig()
-    for piece in Job(folder, rig, config.model.model_id, tell).pieces():
-        rig.device.synchronize()
-        if piece == WAITING:
-            time.sleep(DISK_SECONDS)
+    for unit in Job(folder, config.model.model_id, worker.trainer, worker.train, report).units():
+        if unit.kind == "wait":
+            time.sleep(DISK_POLL_SECONDS)
     return folder.result
 
 
 def _prepare_folder(folder: JobFolder, task: Task, model: str, identity: ModelIdentity) -> None:
     """Writes the job, or checks that the folder's checkpoints are of this same job."""
-    from tgi_server.training.job import OtherBaseModelError, pin_base_model
-
     model_file = folder.path / "model.txt"
     if not folder.checkpoint_steps():
         make_folder(folder.path)
@@ -108,7 +106,7 @@ def _prepare_folder(folder: JobFolder, task: Task, model: str, identity: ModelId
     if (folder.read_task(), model_file.read_text()) != (task, model):
         raise ValidationError(f"{folder.path} holds a job with other data or settings: name another `output`")
     try:
-        pin_base_model(folder, identity)
+        folder.pin_base_model(identity)
     except OtherBaseModelError as error:
         raise ValidationError(
             f"{folder.path} cannot be resumed, as {error}. Use that model, or name another `output`"

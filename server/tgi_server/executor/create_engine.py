@@ -37,7 +37,6 @@ def create_engine(
     from tgi_server.executor.executor import ReplicaExecutor
     from tgi_server.model.identity import fingerprint_model
     from tgi_server.model.lora.sources import adapter_startup_errors
-    from tgi_server.training.trainer import Trainer
     from tgi_server.worker.worker import Worker
 
     config, checkpoint, _, _, plan = engine_config
@@ -56,8 +55,6 @@ def create_engine(
     for name, files in checkpoint.adapters.items():
         with adapter_startup_errors(name):
             engine.lora.add(files)
-    if config.training.fine_tuning:
-        engine.trainer = worker.trainer = Trainer(engine, worker.training_rig(), executor.model_identity())
     return engine
 
 

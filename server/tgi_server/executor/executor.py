@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tgi_server.engine.interfaces import EncoderBudget, Executor
-from tgi_server.engine.step import BlockIds, ChunkResult, Step
+from tgi_server.engine.step import BlockIds, ChunkResult, Step, TrainingUnit
 from tgi_server.executor.rank_rpc import RemoteWorker
 from tgi_server.model.identity import identify_model
 from tgi_server.model.lora.base_weights import read_checked_adapter
@@ -14,6 +14,9 @@ from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.model_identity import ModelIdentity
+from tgi_server.protocol.training import JobFolder, Progress
+from tgi_server.training.job import Job, initial_adapter
+from tgi_server.training.trainer import Release, TrainingCommand
 from tgi_server.worker.model_runner import StepOutput
 from tgi_server.worker.worker import Worker
 
@@ -22,7 +25,7 @@ ResultT = TypeVar("ResultT")
 
 
 class RanksOutOfSyncError(BaseException):
-    """A step failed on one of several ranks, while the others are still inside it.
+    """A step or a training unit failed on one of several ranks, while the others are still inside it.
 
     It is not an Exception, so that the engine does not retry the step.
     """
@@ -39,12 +42,15 @@ class ReplicaExecutor(Executor):
     def __init__(self, worker: Worker, remote_workers: Sequence[RemoteWorker] = ()) -> None:
         self.worker = worker
         self.steps_in_flight = worker.device.steps_in_flight
+        self.compiles_each_shape = worker.device.compiles_each_shape
         self.encoder_budget: EncoderBudget | None = worker.vision_encoder
         self._remote_workers = remote_workers
         # Every rank of the last stage samples the same tokens, and the first of them returns the results.
         layout = worker.rank_info.parallel
         self._output_rank = layout.replica_size - layout.tensor
         self._identity: ModelIdentity | None = None
+        self._job_folder: JobFolder | None = None
+        self._job_units: Iterator[TrainingUnit] = iter(())
         self.collective_rpc(Worker.counters)  # each reply carries the rank's counters so far
 
     def collective_rpc(
@@ -55,7 +61,7 @@ class ReplicaExecutor(Executor):
         return [getattr(self.worker, method.__name__)(*args), *(future.result() for future in futures)]
 
     def submit(self, step: Step) -> _Handle:
-        with self._fatal_on_several_ranks():
+        with self._fatal_on_several_ranks(is_training=step.shares_training_pass):
             ranks = enumerate(self._remote_workers, 1)
             futures = [remote.call(Worker.execute, step, rank == self._output_rank) for rank, remote in ranks]
             return _Handle(self.worker.submit(step), futures)
@@ -94,6 +100,14 @@ class ReplicaExecutor(Executor):
         for future in futures:
             future.result()
 
+    def set_job(self, job: Job | None) -> TrainingUnit | None:
+        self._train_on_all_ranks(Release())
+        self._job_folder, self._job_units = (job.folder, job.units()) if job else (None, iter(()))
+        return next(self._job_units, None)
+
+    def run_training_unit(self) -> TrainingUnit | None:
+        return next(self._job_units, None)
+
     def check_adapter(self, files: AdapterFiles) -> int:
         config, checkpoint, structure, _, _ = self.worker.engine_config
         return read_checked_adapter(config, checkpoint, structure, files).rank
@@ -108,11 +122,26 @@ class ReplicaExecutor(Executor):
         self._identity = self._identity or identify_model(self.worker.engine_config)
         return self._identity
 
+    def check_job(self, folder: JobFolder) -> None:
+        config, _, structure, _, _ = self.worker.engine_config
+        initial_adapter(folder, folder.read_task(), structure.spec, config.model.model_id)
+
+    def open_job(self, folder: JobFolder, report: Callable[[Progress], None]) -> Job:
+        model_id = self.worker.engine_config.config.model.model_id
+        return Job(folder, model_id, self.worker.trainer, self._train_on_all_ranks, report)
+
+    def _train_on_all_ranks(self, command: TrainingCommand) -> None:
+        with self._fatal_on_several_ranks(is_training=True):
+            self.collective_rpc(Worker.train, command)
+
     @contextlib.contextmanager
-    def _fatal_on_several_ranks(self) -> Iterator[None]:
+    def _fatal_on_several_ranks(self, *, is_training: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not self._remote_workers:
                 raise
-            raise RanksOutOfSyncError("A step failed on this rank, so its replica must restart.") from error
+            if is_training and self._job_folder is not None:
+                self._job_folder.add_rank_failure(error)
+            work = "Fine-tuning" if is_training else "A step"
+            raise RanksOutOfSyncError(f"{work} failed on this rank, so its replica must restart.") from error

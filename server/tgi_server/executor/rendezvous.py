@@ -13,7 +13,7 @@ from tgi_server.config import environment
 from tgi_server.config.parallel import RankInfo
 from tgi_server.executor.rank_rpc import RemoteWorker, accept_workers, serve_worker
 from tgi_server.executor.supervision.child_main import Rendezvous
-from tgi_server.layers.collectives import PATIENCE
+from tgi_server.layers.collectives import PEER_TIMEOUT
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.parallel.planning import cache_capacity
 from tgi_server.planner.planner import Plan
@@ -68,10 +68,15 @@ def _open_store(rendezvous: Rendezvous, rank_info: RankInfo) -> Any:
             family = socket.AF_INET6 if ":" in rendezvous.host else socket.AF_INET
             descriptor = socket.create_server((rendezvous.host, rendezvous.port), family=family).detach()
         return TCPStore(
-            rendezvous.host, rendezvous.port, count, not rank_info.rank, PATIENCE, master_listen_fd=descriptor
+            rendezvous.host,
+            rendezvous.port,
+            count,
+            not rank_info.rank,
+            PEER_TIMEOUT,
+            master_listen_fd=descriptor,
         )
     store = FileStore(rendezvous.path, count)
-    store.set_timeout(PATIENCE)
+    store.set_timeout(PEER_TIMEOUT)
     return store
 
 

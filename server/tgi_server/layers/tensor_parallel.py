@@ -1,65 +1,99 @@
-"""The modules at which a stage's shards meet."""
+"""The layers at which tensor-parallel ranks exchange their results.
+
+In a backward pass, each rank holds a partial gradient of a tensor that all of them have, and the true one is
+the sum of those. So the backward pass of an all-reduce is an all-reduce, and nothing is needed at the input
+of a column-parallel layer. The gradient of every trained weight is partial too, be it sliced or replicated.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tgi_server.layers.collectives import all_gather, all_reduce
+from tgi_server.layers.collectives import all_gather, all_reduce, local_columns
 from tgi_server.planner.limits import ceil_div
 
 
-class Summed(nn.Module):
-    def __init__(self, term: nn.Module) -> None:
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        return all_reduce(values.detach())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return all_reduce(gradient)
+
+
+class _GatherLogits(torch.autograd.Function):
+    """Every rank computes the whole loss, so the logits' gradient is not partial, and needs no exchange."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, tensor_size: int) -> Tensor:
+        return all_gather(logits.detach(), tensor_size)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return local_columns(gradient), None
+
+
+class RowParallel(nn.Module):
+    """Sums the ranks' partial outputs of a row-parallel layer, or of a block of experts."""
+
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.term = term
+        self.layer = layer
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return all_reduce(self.term(*args, **kwargs))
+        partial = self.layer(*args, **kwargs)
+        return _AllReduce.apply(partial) if partial.requires_grad else all_reduce(partial)
 
 
-class SharedTable(nn.Module):
-    """An embedding of which each shard has some rows."""
+class VocabParallelEmbedding(nn.Module):
+    """An embedding of which each rank has some rows."""
 
-    first: Tensor
-    owned: Tensor
+    first_row: Tensor  # the token id of the rank's first row
+    first_owned: Tensor  # the first id that it answers for, as its rows may overlap the previous rank's
 
-    def __init__(self, table: Any, size: int, shard: int, shards: int) -> None:
+    def __init__(self, embedding: Any, vocab_size: int, tensor_rank: int, tensor_size: int) -> None:
         super().__init__()
-        self.table, table.padding_idx = table, None
-        span = vocabulary_span(size, shard, shards)
+        self.embedding, embedding.padding_idx = embedding, None
+        span = vocabulary_span(vocab_size, tensor_rank, tensor_size)
         self._rows = len(span)
-        # Tensors and not numbers, so that all shards compile to the same code.
-        for name, value in (("first", span.start), ("owned", shard * len(span))):
-            self.register_buffer(name, torch.zeros(1, dtype=torch.long, device=table.weight.device) + value)
+        # These are tensors and not numbers, so that all ranks compile to the same code.
+        for name, value in (("first_row", span.start), ("first_owned", tensor_rank * len(span))):
+            zero = torch.zeros(1, dtype=torch.long, device=embedding.weight.device)
+            self.register_buffer(name, zero + value)
 
     @property
     def weight(self) -> Tensor:
-        return self.table.weight
+        return self.embedding.weight
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        places = token_ids - self.first
-        is_own = (token_ids >= self.owned) & (places < self._rows)
-        return all_reduce(torch.where(is_own[..., None], self.table(places.clamp(0, self._rows - 1)), 0))
+        rows = token_ids - self.first_row
+        is_owned = (token_ids >= self.first_owned) & (rows < self._rows)
+        return all_reduce(torch.where(is_owned[..., None], self.embedding(rows.clamp(0, self._rows - 1)), 0))
 
 
-class SharedHead(nn.Module):
-    def __init__(self, head: nn.Module, size: int, shards: int) -> None:
+class ParallelLMHead(nn.Module):
+    """A language-model head of which each rank has some rows. Every rank gets all the logits."""
+
+    def __init__(self, head: nn.Module, vocab_size: int, tensor_size: int) -> None:
         super().__init__()
-        self.head, self._shards = head, shards
-        length = len(vocabulary_span(size, 0, shards))
-        self._before_last, self._overlap = (shards - 1) * length, shards * length - size
+        self.head, self._tensor_size = head, tensor_size
+        length = len(vocabulary_span(vocab_size, 0, tensor_size))
+        self._last_start, self._overlap = (tensor_size - 1) * length, tensor_size * length - vocab_size
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits, edge = all_gather(self.head(hidden), self._shards), self._before_last
-        return (
-            torch.cat([logits[..., :edge], logits[..., edge + self._overlap :]], -1)
-            if self._overlap
-            else logits
+        local, size = self.head(hidden), self._tensor_size
+        logits = _GatherLogits.apply(local, size) if local.requires_grad else all_gather(local, size)
+        if not self._overlap:
+            return logits
+        return torch.cat(
+            [logits[..., : self._last_start], logits[..., self._last_start + self._overlap :]], -1
         )
 
 
-def vocabulary_span(size: int, shard: int, shards: int) -> range:
-    """All are of one length, so the last may overlap the one before."""
-    length = ceil_div(size, shards)
-    return range(start := min(shard * length, size - length), start + length)
+def vocabulary_span(vocab_size: int, tensor_rank: int, tensor_size: int) -> range:
+    """Returns a rank's token ids. All spans have one length, so the last may overlap the one before it."""
+    length = ceil_div(vocab_size, tensor_size)
+    return range(start := min(tensor_rank * length, vocab_size - length), start + length)

@@ -65,7 +65,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     kv_cache = limits.num_kv_blocks * block
     workspace = _workspace_bytes(limits, model, device) + block  # padding writes to one spare block
     graphs = _graph_bytes(limits, model, device)
-    adapters = model.adapters.slots * _adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
+    adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
     return MemoryPlan(
         weights=weights,
@@ -80,7 +80,8 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     )
 
 
-def _adapter_parameters(model: ModelSpec) -> int:
+def adapter_parameters(model: ModelSpec) -> int:
+    """Returns the size of an adapter of the largest rank, on all the layers that have LoRA slots."""
     return model.adapters.rank * sum(linear.inputs + linear.outputs for linear in model.adapted_linears)
 
 
@@ -97,13 +98,9 @@ def _training_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int
     unpacked = max(linear.inputs * linear.outputs for linear in model.linears) * _FLOAT32
     head = _LIVE_TRAINING_LOGITS * TRAINING_HEAD_ROWS * model.vocab_size * _FLOAT32
     rows = tokens + limits.max_batch_prefill_tokens * model.adapters.shares_passes
-    return (
-        rows * saved_per_token
-        + tokens * scores
-        + unpacked
-        + head
-        + _OPTIMIZER_COPIES * _adapter_parameters(model) * _FLOAT32
-    )
+    # Every tensor-parallel rank trains the whole adapter.
+    optimizer = _OPTIMIZER_COPIES * (adapter_parameters(model) + model.adapters.remote_parameters) * _FLOAT32
+    return rows * saved_per_token + tokens * scores + unpacked + head + optimizer
 
 
 def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:

@@ -36,6 +36,7 @@ class LoRASpec(Struct, frozen=True):
     linears: frozenset[str] = frozenset()  # those that have slots
     training_tokens: int = 0
     shares_passes: bool = False
+    remote_parameters: int = 0  # of a full adapter, those that match only other ranks' base weights
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):

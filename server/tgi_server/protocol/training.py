@@ -1,4 +1,4 @@
-"""What the router and a training engine say to each other, and how a job's folder is laid out."""
+"""A fine-tuning job's settings, data and progress, and the folder in which they are stored."""
 
 import contextlib
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.utils.atomic_files import append_lines, write_atomically
 
@@ -17,7 +18,7 @@ _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class TrainingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None: as in the adapter that the job starts from, or else PEFT's default."""
+    """A job's hyperparameters. The first three default to the starting adapter's, or else to PEFT's."""
 
     lora_rank: _Count | None = None
     lora_alpha: Annotated[float, Meta(gt=0, le=1e6)] | None = None
@@ -37,23 +38,25 @@ class TrainingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     truncate: bool = False
 
     @property
-    def examples_a_step(self) -> int:
+    def examples_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
-    def steps_an_epoch(self, examples: int) -> int:
-        return -(-examples // self.examples_a_step)
+    def steps_per_epoch(self, examples: int) -> int:
+        return -(-examples // self.examples_per_step)
 
     def total_steps(self, examples: int) -> int:
-        return self.max_steps or self.n_epochs * self.steps_an_epoch(examples)
+        return self.max_steps or self.n_epochs * self.steps_per_epoch(examples)
 
 
 class Example(Struct, frozen=True, array_like=True, gc=False):
+    """One tokenized training example."""
+
     token_ids: tuple[int, ...]
-    learned: tuple[tuple[int, int], ...]  # the stretches of it that count in the loss
+    learned: tuple[tuple[int, int], ...]  # the (start, end) of each span of tokens that counts in the loss
 
 
 class Task(Struct, frozen=True, kw_only=True):
-    """All that training needs of a job. It is written once."""
+    """All that the engine needs to run a job. It is written once."""
 
     format_version: int = FORMAT_VERSION
     settings: TrainingSettings
@@ -63,7 +66,7 @@ class Task(Struct, frozen=True, kw_only=True):
 
 
 class _StoredTask(Struct, kw_only=True):
-    """A `Task` whose examples are converted one at a time: one call for all would stop the other threads."""
+    """A `Task` whose examples are converted one at a time, as one call for all would hold the GIL."""
 
     format_version: int = FORMAT_VERSION
     settings: TrainingSettings
@@ -73,7 +76,9 @@ class _StoredTask(Struct, kw_only=True):
 
 
 class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    # "refused": the job began on another base model, and can still go on with that one.
+    """An event of a job, as the engine reports it."""
+
+    # "refused" means that the job began on another base model, with which it can still be resumed.
     kind: Literal["started", "step", "checkpoint", "succeeded", "failed", "refused"]
     step: int = 0
     trained_tokens: int = 0
@@ -83,15 +88,22 @@ class Progress(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
 
 
+class OtherBaseModelError(ValidationError):
+    """The job was created on a model other than the one that is loaded."""
+
+
 class JobFolder:
+    """The files of one job, which the front end and the engine share."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.task = path / "task.msgpack"
-        self.start = path / "start"  # the adapter to go on from, if there is one
+        self.start = path / "start"  # the adapter to start from, if there is one
         self.result = path / "adapter"
         self.checkpoints = path / "checkpoints"
         self.base_model = path / "base_model.json"
         self.history = path / "history.jsonl"  # the progress of every step up to the last checkpoint
+        self._rank_failures = path / "rank_failures.txt"  # one line for each since the last checkpoint
 
     def read_task(self) -> Task:
         stored = msgspec.msgpack.decode(self.task.read_bytes(), type=_StoredTask)
@@ -123,11 +135,29 @@ class JobFolder:
     def write_base_model(self, identity: ModelIdentity) -> None:
         write_atomically(self.base_model, msgspec.json.encode(identity), private=True)
 
+    def pin_base_model(self, identity: ModelIdentity) -> None:
+        """Records the model that the job is trained on, or checks it against the record."""
+        if (earlier := self.read_base_model()) is None:
+            self.write_base_model(identity.for_training())
+        elif changes := identity.for_training().changes_since(earlier):
+            raise OtherBaseModelError(f"the base model is not the one that the job began on: {changes}")
+
+    def add_rank_failure(self, error: Exception) -> None:
+        """Records, if the disk allows, that the job has failed in a way that restarts all the ranks."""
+        with contextlib.suppress(OSError):
+            append_lines(self._rank_failures, [type(error).__name__.encode()])
+
+    def rank_failures(self) -> int:
+        return len(self._rank_failures.read_bytes().split()) if self._rank_failures.exists() else 0
+
+    def clear_rank_failures(self) -> None:
+        self._rank_failures.unlink(missing_ok=True)
+
     def add_history(self, steps: Iterable[Progress]) -> None:
         append_lines(self.history, map(msgspec.json.encode, steps))
 
     def read_history(self) -> list[Progress]:
-        """Returns each step once, though a crash may have had it done again."""
+        """Returns each step's progress once, though a step may have run again after a crash."""
         steps: dict[int, Progress] = {}
         with contextlib.suppress(FileNotFoundError):
             for line in self.history.read_bytes().splitlines():

@@ -1,1 +1,1 @@
-"""Fine-tuning in the time that serving leaves, on the weights that it serves."""
+"""LoRA fine-tuning on the served model's own weights. `engine.training` decides when its work runs."""

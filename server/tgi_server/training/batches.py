@@ -1,4 +1,4 @@
-"""Which examples a step takes, and how they are packed into rows of planned lengths."""
+"""Chooses the examples of a training step, and packs them into micro-batches of planned lengths."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -12,21 +12,22 @@ from tgi_server.protocol.training import Example, Task
 
 
 class MicroBatch(NamedTuple):
-    """Examples side by side, and then padding. All but the last two are by token."""
+    """Examples that are packed into one row of tokens, followed by padding."""
 
     token_ids: NDArray[np.int64]
     positions: NDArray[np.int64]
-    owners: NDArray[np.int32]
-    rows: NDArray[np.int64]  # the tokens whose next one is to be learned
-    targets: NDArray[np.int64]
+    example_ids: NDArray[np.int32]  # for each token, the index of its example; -1 for padding
+    loss_rows: NDArray[np.int64]  # the tokens whose prediction of the next one counts in the loss
+    labels: NDArray[np.int64]  # for each of those, the next token
 
 
 def step_examples(task: Task, step: int) -> list[Example]:
-    """It follows from the seed and the step alone, so a job that resumes sees the same."""
+    """Returns a step's examples. They depend only on the seed and the step, so a resumed job repeats them."""
     settings, count = task.settings, len(task.examples)
-    epoch, place = divmod(step, settings.steps_an_epoch(count))
+    epoch, index = divmod(step, settings.steps_per_epoch(count))
     order = _shuffled(count, task.seed, epoch) if settings.shuffle else range(count)
-    return [task.examples[at] for at in order[place * settings.examples_a_step :][: settings.examples_a_step]]
+    size = settings.examples_per_step
+    return [task.examples[at] for at in order[index * size : (index + 1) * size]]
 
 
 @lru_cache(maxsize=1)
@@ -34,34 +35,32 @@ def _shuffled(count: int, seed: int, epoch: int) -> Sequence[int]:
     return random.Random(f"{seed} {epoch}").sample(range(count), count)
 
 
-def learned_tokens(examples: Sequence[Example]) -> int:
+def num_labels(examples: Sequence[Example]) -> int:
     return sum(end - start for example in examples for start, end in example.learned)
 
 
-def pack(examples: Sequence[Example], lengths: Sequence[int]) -> Iterator[MicroBatch]:
+def split_examples(examples: Sequence[Example], max_tokens: int) -> Iterator[tuple[Example, ...]]:
+    """Yields the examples of each micro-batch, in order."""
     group: list[Example] = []
     for example in examples:
-        if sum(len(each.token_ids) for each in (*group, example)) > lengths[-1]:
-            yield _lay_out(group, lengths)
+        if sum(len(each.token_ids) for each in (*group, example)) > max_tokens:
+            yield tuple(group)
             group = []
         group.append(example)
-    yield _lay_out(group, lengths)
+    yield tuple(group)
 
 
-def _lay_out(examples: Sequence[Example], lengths: Sequence[int]) -> MicroBatch:
+def pack(examples: Sequence[Example], lengths: Sequence[int]) -> MicroBatch:
+    """Packs examples into the shortest of `lengths` that holds them."""
     used = sum(len(example.token_ids) for example in examples)
     length = next(length for length in lengths if length >= used)
-    token_ids, positions, owners = (
-        np.zeros(length, np.int64),
-        np.zeros(length, np.int64),
-        np.full(length, -1, np.int32),
-    )
-    rows, at = list[int](), 0
-    for owner, example in enumerate(examples):
-        own = slice(at, at + len(example.token_ids))
-        token_ids[own], positions[own], owners[own] = example.token_ids, range(len(example.token_ids)), owner
-        rows += [at + place - 1 for start, end in example.learned for place in range(start, end)]
-        at = own.stop
-    return MicroBatch(
-        token_ids, positions, owners, np.array(rows, np.int64), token_ids[np.array(rows, np.int64) + 1]
-    )
+    token_ids, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
+    example_ids, rows, offset = np.full(length, -1, np.int32), list[int](), 0
+    for index, example in enumerate(examples):
+        span = slice(offset, offset + len(example.token_ids))
+        token_ids[span], positions[span] = example.token_ids, range(len(example.token_ids))
+        example_ids[span] = index
+        rows += [offset + position - 1 for start, end in example.learned for position in range(start, end)]
+        offset = span.stop
+    loss_rows = np.array(rows, np.int64)
+    return MicroBatch(token_ids, positions, example_ids, loss_rows, token_ids[loss_rows + 1])

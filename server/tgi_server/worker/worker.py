@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -14,8 +15,8 @@ from tgi_server.model.lora.peft_format import read_lora
 from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
-from tgi_server.training.passes import Rig
-from tgi_server.training.trainer import Trainer
+from tgi_server.training.passes import ServedModel
+from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
 from tgi_server.worker.block_copier import BlockCopier
 from tgi_server.worker.forward import PagedForward
@@ -30,7 +31,8 @@ logger = logging.getLogger(__name__)
 class Worker:
     """Runs steps on one device. The executor calls the same methods on every rank of a replica."""
 
-    runner: ModelRunner  # set by `load_model`, like the next
+    runner: ModelRunner  # set by `load_model`, like the next two
+    trainer: Trainer  # only with --fine-tuning
     _block_copier: BlockCopier
 
     def __init__(self, engine_config: EngineConfig, rank_info: RankInfo = SINGLE_RANK) -> None:
@@ -38,7 +40,6 @@ class Worker:
         self.rank_info = rank_info
         self.device = engine_config.device
         self.vision_encoder: VisionEncoder | None = None
-        self.trainer: Trainer | None = None
         self._is_last_stage = rank_info.pipeline_rank == rank_info.parallel.pipeline - 1
         self._precompile: dict[Bucket, list[Bucket]] = {}
         self._profiler: StepProfiler | None = None
@@ -57,16 +58,15 @@ class Worker:
         self.vision_encoder = self.runner.vision_encoder
         if rank_info.parallel.prefill_replicas:
             self._block_copier = BlockCopier(self.runner.state, plan, device)
+        if config.training.fine_tuning:
+            assert isinstance(self.runner.forward, PagedForward)
+            assert self.runner.lora_mapping is not None
+            served = ServedModel(self.runner.forward.parts, self.runner.lora_mapping, structure.spec, device)
+            self.trainer = Trainer(served, partition, rank_info.parallel.tensor)
         if device.compiles_each_shape:
             self._precompile = precompile_schedule(plan.buckets, rank_info)
         if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
             self._profiler = StepProfiler(config.observability, device, rank_info.index)
-
-    def training_rig(self) -> Rig:
-        assert isinstance(self.runner.forward, PagedForward)
-        assert self.runner.lora_mapping is not None
-        model = self.engine_config.plan.model
-        return Rig(self.runner.forward.parts, self.runner.lora_mapping, model, self.device)
 
     def submit(self, step: Step) -> StepOutput:
         """Starts a step on this rank's layers."""
@@ -74,8 +74,12 @@ class Worker:
         if not self._is_last_stage:  # only that one has the head
             chunks = tuple(replace(chunk, sampling=None, score_ids=(), history=None) for chunk in step.chunks)
             step = Step(bucket=step.bucket, chunks=chunks, sample_rows=0)
+        run_layers = None
+        if step.shares_training_pass:
+            assert self.trainer.current_pass is not None
+            run_layers = partial(self.trainer.current_pass.forward_with, step)
         with self._profiler.step(str(step.bucket)) if self._profiler else contextlib.nullcontext():
-            output = self.runner.submit(step, self.trainer.shared_pass(step) if self.trainer else None)
+            output = self.runner.submit(step, run_layers)
         self._send_stage_output(step.bucket)
         return output
 
@@ -92,12 +96,11 @@ class Worker:
 
     def warm_up(self, bucket: Bucket) -> None:
         if (own_share := self._precompile.pop(bucket, None)) is not None:
-            with self.device.rehearsing(), self.device.collectives.muted():
+            with self.device.rehearsing(), self.device.collectives.disabled():
                 for each in own_share:
                     self.runner.warm_up(each)
-            if (
-                self.rank_info.parallel.tensor > 1
-            ):  # a barrier, after which the others' buckets are in the cache
+            if self.rank_info.parallel.tensor > 1:
+                # This is a barrier, after which the other ranks' buckets are in the cache.
                 self.device.collectives.sum(self.device.upload_ints([0], 1).float()).tolist()
         if bucket.kind != "sample" or self._is_last_stage:
             self.runner.warm_up(bucket)
@@ -117,6 +120,9 @@ class Worker:
 
     def peak_memory(self) -> int:
         return self.device.peak_memory()
+
+    def train(self, command: TrainingCommand) -> None:
+        self.trainer.run(command)
 
     def counters(self) -> tuple[int, int]:
         """Returns the device's compilations and CPU fallbacks so far."""

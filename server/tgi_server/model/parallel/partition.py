@@ -10,12 +10,13 @@ from torch import nn
 
 from tgi_server.config.parallel import RankInfo
 from tgi_server.layers.linear import frozen
-from tgi_server.layers.tensor_parallel import SharedHead, SharedTable, Summed
+from tgi_server.layers.tensor_parallel import ParallelLMHead, RowParallel, VocabParallelEmbedding
 from tgi_server.model.parallel.tensor_plan import TensorParallelPlan, local_heads, plan_tensor_parallel
 from tgi_server.model.partition import ModelPartition, TensorSlice
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.memory import adapter_parameters
 from tgi_server.planner.specs import LinearSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
@@ -66,7 +67,7 @@ class RankPartition(ModelPartition):
             layers = tuple(index - self.layers.start for index in group.layers if index in self.layers)
             groups.append(replace(group, layers=layers, heads=heads, kv_heads=kv_heads))
         joined = (names for names in self._structure.linear_groups if names[0] in linears)
-        return replace(
+        part = replace(
             whole,
             widest_activation=max(
                 sum(linears[name].outputs for name in names) for names in joined if linears[names[0]].in_layer
@@ -80,6 +81,8 @@ class RankPartition(ModelPartition):
             cache_groups=tuple(groups),
             linears=tuple(linears.values()),
         )
+        remote = adapter_parameters(whole) - adapter_parameters(part)
+        return replace(part, adapters=replace(whole.adapters, remote_parameters=remote))
 
     def cut_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         tensor_slice = self.tensor_slice(name)
@@ -115,13 +118,13 @@ class RankPartition(ModelPartition):
         for name in dict.fromkeys(
             _summed_at(model, name) for name in self._sharding.row_parallel_layers if self.holds(name)
         ):
-            model.set_submodule(name, Summed(model.get_submodule(name)))
+            model.set_submodule(name, RowParallel(model.get_submodule(name)))
         if shards > 1 and self.holds(name := structure.embedding_name):
             size = structure.parameters[f"{name}.weight"][0]
-            model.set_submodule(name, SharedTable(model.get_submodule(name), size, shard, shards))
+            model.set_submodule(name, VocabParallelEmbedding(model.get_submodule(name), size, shard, shards))
         if shards > 1 and self.holds(name := structure.lm_head_name):
             model.set_submodule(
-                name, SharedHead(model.get_submodule(name), structure.spec.vocab_size, shards)
+                name, ParallelLMHead(model.get_submodule(name), structure.spec.vocab_size, shards)
             )
         return ModelParts(model, structure, slice(self.layers.start, self.layers.stop))
 
