@@ -137,7 +137,6 @@ _USE_FP8_FLAG = "Give --quantize fp8 in its place"
 CONFLICTS = (
     Conflict(DEVICE_IDS, RAY, "Ray chooses the devices"),
     # Fine-tuning.
-    Conflict(FINE_TUNING, TENSOR_PARALLEL, "the backward pass does not sum gradients across ranks"),
     Conflict(FINE_TUNING, PIPELINE_PARALLEL, "no gradients are sent back from one stage to the one before"),
     Conflict(SHARED_PASSES, IMAGES, "a prompt that joins a training pass would lose its images"),
     Conflict(QUANT_CONFIG, FINE_TUNING, "Intel Neural Compressor's layers pass no gradient", _USE_FP8_FLAG),
