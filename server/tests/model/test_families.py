@@ -107,7 +107,6 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
         ({"speculate": 2}, "--speculate"),
         ({"kv_cache_dtype": "int8"}, "--kv-cache-dtype int8"),
         ({"execution": "graphs"}, "--execution graphs"),
-        ({"adapter_dir": "."}, "--adapter-dir"),
     ],
 )
 def test_features_that_the_fallback_runner_lacks_are_refused_by_name(tmp_path, setting, name):

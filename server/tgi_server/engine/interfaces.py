@@ -24,7 +24,7 @@ class Executor(Protocol):
     """Runs a replica's workers. Steps run, and are collected, in the order of their submission."""
 
     steps_in_flight: int  # more than one if the device computes while the host prepares the next step
-    compiles_each_shape: bool
+    compiles_each_bucket: bool
     encoder_budget: EncoderBudget | None
 
     def submit(self, step: Step) -> Any:

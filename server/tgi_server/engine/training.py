@@ -123,7 +123,7 @@ class TrainingScheduler:
     @property
     def may_compile(self) -> bool:
         """Whether the next unit may compile, and so take longer than the stall timeout."""
-        return self._executor.compiles_each_shape and self._next not in self._compiled
+        return self._executor.compiles_each_bucket and self._next not in self._compiled
 
     def train(
         self, folder: str | None, between_steps: Callable[[Callable[[], None]], None]

@@ -42,7 +42,7 @@ class ReplicaExecutor(Executor):
     def __init__(self, worker: Worker, remote_workers: Sequence[RemoteWorker] = ()) -> None:
         self.worker = worker
         self.steps_in_flight = worker.device.steps_in_flight
-        self.compiles_each_shape = worker.device.compiles_each_shape
+        self.compiles_each_bucket = worker.device.compiles_each_bucket
         self.encoder_budget: EncoderBudget | None = worker.vision_encoder
         self._remote_workers = remote_workers
         # Every rank of the last stage samples the same tokens, and the first of them returns the results.

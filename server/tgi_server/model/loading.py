@@ -50,7 +50,7 @@ def load_weights(
             _load_stock_linear(model, name, source)
         if names := tuple(name for name in group if not quantizer.needs_stock_linear(name)):
             load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
-    load_the_rest(model, source, device)
+    load_other_tensors(model, source, device)
     quantizer.finish(model)
     return model
 
@@ -102,7 +102,7 @@ def _load_parameters(module: nn.Module, module_name: str, source: WeightSource, 
             setattr(module, name, frozen(tensor.to(device.torch_device, dtype, copy=True)))
 
 
-def load_the_rest(model: Any, source: WeightSource, device: Device) -> None:
+def load_other_tensors(model: Any, source: WeightSource, device: Device) -> None:
     activation_dtype = getattr(torch, device.spec.activation_dtype)
     for module_name, module in model.named_modules():
         _load_parameters(module, module_name, source, device)

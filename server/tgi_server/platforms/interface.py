@@ -37,7 +37,7 @@ class Device(ABC):
     quantizer = Quantizer()
     collectives: Collectives
     # Whether each bucket compiles by itself to a cache on disk, so that ranks can divide that work.
-    compiles_each_shape = False
+    compiles_each_bucket = False
     # transformers' name for the attention that a vision encoder uses.
     encoder_attention = "sdpa"
 
@@ -89,7 +89,7 @@ class Device(ABC):
         return region
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def without_capture(self) -> Iterator[None]:
         """Within this context, regions are compiled but not captured."""
         yield
 

@@ -123,7 +123,7 @@ class TrainingPass:
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         rows = self._serving_rows
         trained = [heads[rows:].transpose(0, 1)[None] for heads in (query, key, value)]
-        attention: Any = matmul_attention if self._model.device.compiles_each_shape else torch_attention
+        attention: Any = matmul_attention if self._model.device.compiles_each_bucket else torch_attention
         mask, softcap = self._masks[layer]
         output = with_softcap(attention, softcap)(trained[0], trained[1], trained[2], mask, scale)
         output = output[0].transpose(0, 1)
@@ -136,7 +136,7 @@ class TrainingPass:
     def _add_loss(self, hidden: Tensor, part: slice) -> None:
         """Applies the head to some of the loss rows, and backpropagates their loss as far as `hidden`."""
         device, count = self._model.device, len(self._batch.loss_rows[part])
-        length = TRAINING_HEAD_ROWS if device.compiles_each_shape else count
+        length = TRAINING_HEAD_ROWS if device.compiles_each_bucket else count
         rows = device.upload(np.resize(self._batch.loss_rows[part] + self._serving_rows, length))
         labels = device.upload(np.resize(self._batch.labels[part], length))
         weights = device.upload(np.float32(self._loss_weight) * (np.arange(length) < count))

@@ -15,7 +15,7 @@ from tgi_server.layers.linear import linear_sizes
 from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.repository import first_line
-from tgi_server.model.loading import load_linears, load_the_rest
+from tgi_server.model.loading import load_linears, load_other_tensors
 from tgi_server.model.structure import checkpoint_dtype
 from tgi_server.model.unused_tensors import PRETRAINING_HEADS, refuse_unused_tensors
 from tgi_server.model.weight_source import WeightSource
@@ -48,9 +48,9 @@ class Encoder:
         for linear in spec.linears:
             names = (linear.name,)
             load_linears(model, names, source, device.quantizer.packer(names) or device.pack_linear)
-        load_the_rest(model, source, device)
+        load_other_tensors(model, source, device)
         self._run = device.capture(device.compile(self._forward), "prefill")
-        if config.platform.warmup != "off" and (device.compiles_each_shape or device.spec.graph_kinds):
+        if config.platform.warmup != "off" and (device.compiles_each_bucket or device.spec.graph_kinds):
             for length in self.lengths:
                 for rows in self.rows:
                     self._logits(np.ones((3, rows, length), np.int32))

@@ -63,7 +63,7 @@ class Worker:
             assert self.runner.lora_mapping is not None
             served = ServedModel(self.runner.forward.parts, self.runner.lora_mapping, structure.spec, device)
             self.trainer = Trainer(served, partition, rank_info.parallel.tensor)
-        if device.compiles_each_shape:
+        if device.compiles_each_bucket:
             self._precompile = precompile_schedule(plan.buckets, rank_info)
         if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
             self._profiler = StepProfiler(config.observability, device, rank_info.index)
@@ -96,7 +96,7 @@ class Worker:
 
     def warm_up(self, bucket: Bucket) -> None:
         if (own_share := self._precompile.pop(bucket, None)) is not None:
-            with self.device.rehearsing(), self.device.collectives.disabled():
+            with self.device.without_capture(), self.device.collectives.disabled():
                 for each in own_share:
                     self.runner.warm_up(each)
             if self.rank_info.parallel.tensor > 1:

@@ -35,7 +35,7 @@ class CacheCodec:
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
+    def cast(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
         """Does the part of encoding that can overflow, which must come before the check for NaN."""
         return tensor.to(stored_dtype)
 

@@ -13,7 +13,7 @@ _STEPS_AN_OCTAVE = 8
 
 
 class SaturatingCodec(CacheCodec):
-    def narrow(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
+    def cast(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
         # Saturation comes later, since here it would hide an infinity from the check for one.
         return tensor
 

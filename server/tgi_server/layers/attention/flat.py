@@ -169,7 +169,7 @@ class FlatAttention:
         value: Tensor,
         scale: float,
     ) -> Tensor:
-        key, value = self._codec.narrow(key, cache.keys.dtype), self._codec.narrow(value, cache.values.dtype)
+        key, value = self._codec.cast(key, cache.keys.dtype), self._codec.cast(value, cache.values.dtype)
         is_finite = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
         key, value = (self._codec.encode(torch.where(is_finite, tensor, 0)) for tensor in (key, value))
         cache.keys.index_copy_(0, prepared.slot_mapping, key)

@@ -8,7 +8,7 @@ import transformers
 from tgi_server.layers.linear import frozen, linear_sizes
 from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.loading import load_linears, load_the_rest
+from tgi_server.model.loading import load_linears, load_other_tensors
 from tgi_server.model.unused_tensors import refuse_unused_tensors
 from tgi_server.model.vision.towers import VISION_TOWERS, VisionTower
 from tgi_server.model.weight_source import WeightSource
@@ -54,7 +54,7 @@ def load_vision_tower(engine_config: EngineConfig) -> VisionTower:
             setattr(model.get_submodule(owner), attribute, frozen(float32_source.read(name).clone()))
     for name in linear_sizes(model):
         load_linears(model, (name,), source, device.pack_linear)
-    load_the_rest(model, source, device)
+    load_other_tensors(model, source, device)
     return encoder
 
 

@@ -46,13 +46,13 @@ class HpuDevice(Device):
     torch_device = torch.device("hpu")
     steps_in_flight = 2
     collectives = _Hccl("hccl")
-    compiles_each_shape = True
+    compiles_each_bucket = True
     encoder_attention = "eager"
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
         self._config = config
         self._captures = 0
-        self._is_rehearsing = False
+        self._skips_capture = False
         self.card_name, free = _acquire_card()
         self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free))
         self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
@@ -115,15 +115,15 @@ class HpuDevice(Device):
         # Without the tensor cache, a graph's intermediates are freed between replays.
         graph = hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True)
         uncaptured = _between_mark_steps(region)
-        return cast(Function, lambda *arguments: (uncaptured if self._is_rehearsing else graph)(*arguments))
+        return cast(Function, lambda *arguments: (uncaptured if self._skips_capture else graph)(*arguments))
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        self._is_rehearsing = True
+    def without_capture(self) -> Iterator[None]:
+        self._skips_capture = True
         try:
             yield
         finally:
-            self._is_rehearsing = False
+            self._skips_capture = False
 
     def keep(self, output: Tensor) -> Tensor:
         # Every replay of a graph returns the same tensors, and the next step starts before this one is read.

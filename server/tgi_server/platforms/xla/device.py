@@ -37,7 +37,7 @@ class XlaDevice(Device):
     torch_device = torch.device("cpu")
     steps_in_flight = 2
     collectives = Collectives("gloo")
-    compiles_each_shape = True
+    compiles_each_bucket = True
     encoder_attention = "eager"
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
