@@ -139,7 +139,7 @@ def test_the_next_step_is_scheduled_on_placeholders():
 )
 def test_a_request_that_needs_its_last_token_keeps_its_pace_and_the_overlap_of_steps(fields):
     engine, executor = make_engine(depth=2)
-    both = [request(0, 6, 20, **fields), request(1, 4, 20, first=2)]
+    both = [request(0, 7, 20, **fields), request(1, 4, 20, first=2)]
     for each in both:
         engine.add(each)
     outputs = drain(engine)

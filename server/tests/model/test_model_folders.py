@@ -18,7 +18,7 @@ from references import Reference
 from small_models import greedy, open_engine, run, save_model, token_ids
 from test_quantized_checkpoints import GROUP, quantize
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.create_engine import engine_info
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.saving import save_config_and_tokenizer
@@ -295,7 +295,7 @@ def test_additional_chat_templates_are_used_and_exported(llama, publish, tmp_pat
     (exported := tmp_path / "exported").mkdir()
     save_config_and_tokenizer(exported, engine_config.checkpoint, json.loads(files_of(llama)["config.json"]))
     for each in (engine_config, create_engine_config(Config.from_settings(model_id=str(exported)))):
-        files = describe_engine(each).tokenizer
+        files = engine_info(each).tokenizer
         assert files.chat_template == "plain"
         assert files.tool_template == "with tools"
 
@@ -326,6 +326,6 @@ def test_other_files_may_have_a_bom_and_windows_line_endings(llama, tmp_path):
         (tmp_path / name).write_bytes(content.replace(b"\n", b"\r\n") if name.endswith(".json") else content)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 77}', "utf-8-sig")
     (tmp_path / "chat_template.jinja").write_text("a\nb", "utf-8-sig", newline="\r\n")
-    files = describe_engine(create_engine_config(Config.from_settings(model_id=str(tmp_path)))).tokenizer
+    files = engine_info(create_engine_config(Config.from_settings(model_id=str(tmp_path)))).tokenizer
     assert 77 in files.eos_ids
     assert files.chat_template == "a\nb"

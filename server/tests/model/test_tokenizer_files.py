@@ -15,7 +15,7 @@ from loopback_hub import loopback_hub, use_hub
 from references import TEXT
 from small_models import SIZES
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import describe_engine
+from tgi_server.executor.create_engine import engine_info
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.model.checkpoint import Checkpoint
@@ -33,7 +33,7 @@ def folder_with(folder, family, files):
 
 def exported_tokenizer(model_id, **settings):
     """Returns the tokenizer files that the front end receives."""
-    return describe_engine(
+    return engine_info(
         create_engine_config(Config.from_settings(model_id=model_id, **settings))
     ).tokenizer
 
