@@ -22,16 +22,16 @@ run: $(VENV)/.product
 test: $(VENV)/.dev bytecode
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
-# One real server for each kind of parallelism and for the shard protocol, and a short soak test.
+# The tests that start real servers and commands: parallelism, the shard protocol, restarts, doctor and so on.
 server-tests: $(VENV)/.dev bytecode
-	$(BIN)/pytest --servers -m servers $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --servers -m servers $(ARGS)
 
 release-tests: $(VENV)/.release bytecode
 	$(BIN)/pytest --release $(ARGS)
 
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source anew.
 bytecode: $(VENV)/.product
-	@$(BIN)/python -m compileall -q */tgi_*/
+	@$(BIN)/python -m compileall -q */tgi_*/ testing
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

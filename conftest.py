@@ -40,13 +40,8 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
-
-
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "servers: real servers of several ranks or under load; needs --servers or --release"
-    )
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

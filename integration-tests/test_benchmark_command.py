@@ -12,6 +12,8 @@ import pytest
 from harness import GPT2, SMOLLM, local_only
 from small_models import save_model
 
+pytestmark = pytest.mark.servers
+
 COMMAND = Path(sysconfig.get_path("scripts"), "text-generation-benchmark")
 WORKLOAD = ["--streams", "2", "--input-tokens", "20", "--output-tokens", "8", "--runs", "2"]
 

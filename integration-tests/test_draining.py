@@ -12,7 +12,7 @@ import pytest
 from faulty_engine import SLOW, launch_faulty
 from harness import local_only
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 DATA = b'{"prompt": "a", "completion": "b"}\n' * 1000
 FORM = (

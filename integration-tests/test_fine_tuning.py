@@ -13,7 +13,7 @@ from harness import GPT2, SMALL_LIMITS, SMOLLM, launch, local_only, reference
 from peft_reference import adapted, error_of_change, save_adapter, train
 from references import TEXT
 
-pytestmark = [local_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [pytest.mark.servers, local_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 WORDS = TEXT.split()
 RECORDS = [

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import gaudi
@@ -9,6 +10,8 @@ from fp8_reference import dequantized_model, errors
 from harness import free_port, reference, run_command
 from small_models import save_model
 from test_gaudi_server import on_card
+
+pytestmark = pytest.mark.servers
 
 
 def test_it_answers_as_the_dequantized_model_and_compiles_nothing_while_serving(tmp_path):

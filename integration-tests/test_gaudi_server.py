@@ -10,6 +10,8 @@ import gaudi
 from harness import GPT2, SMOLLM, launch, reference, run_command
 from small_models import save_model
 
+pytestmark = pytest.mark.servers
+
 LIMITS = (
     *("--dtype", "float32", "--block-size", "16", "--max-total-tokens", "64", "--warmup", "full"),
     *("--max-batch-prefill-tokens", "32", "--max-batch-total-tokens", "112", "--max-batch-size", "3"),

@@ -11,7 +11,7 @@ import pytest
 from harness import SMOLLM, launch, local_only
 from references import TEXT
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 SPARE_BYTES = 2**29
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

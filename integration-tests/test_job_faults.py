@@ -20,7 +20,7 @@ from stored_data import FLAGS, JOBS, answer, listed, steps_of, wait_for_end
 from tgi_server import fine_tune
 from tgi_server.protocol.errors import ValidationError
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"
 MODEL, ADAPTER = STORED / "artifact/model", STORED / "artifact/adapters/0"

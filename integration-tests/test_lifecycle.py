@@ -22,6 +22,8 @@ from harness import (
     start,
 )
 
+pytestmark = pytest.mark.servers
+
 EAGER = (*SMALL_LIMITS, "--execution", "eager")
 
 

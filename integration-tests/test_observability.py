@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
+import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from harness import GPT2, SMALL_LIMITS, free_port, launch, local_only
+
+pytestmark = pytest.mark.servers
 
 TRACE, CALLER = "4bf9" * 8, "00f0" * 4
 SECRET_PROMPT, KEY = "A private remark", "s3cret-key"

@@ -13,7 +13,7 @@ from faulty_engine import AT_START, CRASH, HANG, ON_HOST, SLOW, SPIN, launch_fau
 from harness import SMALL_LIMITS, assert_all_end, launch, local_only
 from tgi_server.protocol.messages import Request
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 QUICK_WATCHDOG = ("--engine-stall-timeout", "2")
 LENGTH = 300

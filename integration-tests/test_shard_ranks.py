@@ -12,12 +12,12 @@ from small_models import save_model
 from tgi_benchmark import static
 from tgi_server.frontend.options import Options
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 VARIABLES = {"EXECUTION": "eager", "WARMUP": "off", "MAX_BATCH_SIZE": "4", "MAX_TOTAL_TOKENS": "256"}
 
 
-@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.servers)])
+@pytest.mark.parametrize("world_size", [1, 2])
 def test_a_router_and_the_static_benchmark_are_served_and_sigterm_leaves_nothing(tmp_path, world_size):
     model, sockets = save_model(tmp_path / "model", vocab_size=50257), tmp_path / "sockets"
     sockets.mkdir()

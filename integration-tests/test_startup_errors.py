@@ -10,7 +10,7 @@ import pytest
 from harness import GPT2, SCRIPTS, SMALL_LIMITS, free_port, launch, local_only, model_copy
 from loopback_hub import loopback_hub
 
-pytestmark = local_only
+pytestmark = [pytest.mark.servers, local_only]
 
 MODEL, TOKEN = "acme/small", "a-secret-of-the-hub"
 ON_A_SMALL_DISK = 'mount -t tmpfs -o "size=$1" small "$2" && shift 2 && exec "$@"'

@@ -33,6 +33,7 @@ def run_on_card(function, *arguments, variables=None, **card):
     module = Path(inspect.getfile(function))
     folders = [str(module.parent), str(TESTING.parent / "server" / "tests")]
     program = (
+        "from tgi_server.utils.garbage_collector import collect_rarely; collect_rarely(); "
         f"import json, sys; sys.path += {folders!r}; from {module.stem} import {function.__name__} as call; "
         "print(); print(json.dumps(call(*json.load(sys.stdin))))"
     )

@@ -23,9 +23,16 @@ class Reference:
     def __init__(self, model_id, **options):
         import transformers
 
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(model_id, **options).float().eval()
+        self._model_id = model_id
         self._answers = {}
+
+    @functools.cached_property
+    def tokenizer(self):
+        """It loads when it is first used, since it takes longer to load than a small model."""
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(self._model_id)
 
     def prompt_ids(self, length, skip=0):
         """`length` tokens of prose. Prompts with different `skip` share no prefix."""

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import json
 from zlib import crc32
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -15,6 +17,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Request
 
 VOCABULARY = 301
+_BYTE_TOKENS = 256
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -42,13 +45,24 @@ def save_model(folder, family="llama", shard_size="1GB", **overrides):
     )
     model = seeded(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
-    _tokenizer().save_pretrained(folder)
+    _tokenizer(config.get_text_config().vocab_size).save_pretrained(folder)
     return str(folder)
 
 
 @functools.cache
-def _tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(GPT2)
+def _tokenizer(vocab_size):
+    """Returns GPT-2's tokenizer cut to the model's vocabulary, since the whole one is slow to load."""
+    whole = transformers.AutoTokenizer.from_pretrained(GPT2)
+    if vocab_size >= len(whole):
+        return whole
+    bpe, size = json.loads(whole.backend_tokenizer.to_str())["model"], max(vocab_size, _BYTE_TOKENS)
+    vocabulary = {token: index for token, index in bpe["vocab"].items() if index < size}
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, list(map(tuple, bpe["merges"][: size - _BYTE_TOKENS])))
+    )
+    tokenizer.pre_tokenizer = whole.backend_tokenizer.pre_tokenizer
+    tokenizer.decoder = whole.backend_tokenizer.decoder
+    return transformers.GPT2TokenizerFast(tokenizer_object=tokenizer)
 
 
 def save_family(folder, family):

@@ -244,7 +244,8 @@ def test_an_adapter_beside_a_whole_model_is_applied_to_it(llama, adapter, tmp_pa
 def test_an_offline_start_uses_a_cache_that_transformers_filled(llama, hub, monkeypatch):
     hub.files = files_of(llama) | {"LICENSE.txt": b"", "trainer_state.json": b"{}"}
     expected = generate(llama)
-    Reference(MODEL)
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    transformers.AutoTokenizer.from_pretrained(MODEL)
     # Listing the repository lets the Hub client see that the snapshot lacks files.
     snapshot_download(MODEL, allow_patterns=["config.json"])
     assert "LICENSE.txt" not in hub.downloads

@@ -33,9 +33,7 @@ def folder_with(folder, family, files):
 
 def exported_tokenizer(model_id, **settings):
     """Returns the tokenizer files that the front end receives."""
-    return engine_info(
-        create_engine_config(Config.from_settings(model_id=model_id, **settings))
-    ).tokenizer
+    return engine_info(create_engine_config(Config.from_settings(model_id=model_id, **settings))).tokenizer
 
 
 def check_ids(files, stock):

@@ -14,6 +14,8 @@ from references import GPT2
 from tgi_server.config.config import Config
 from tgi_server.tools.doctor.isolation import CheckAborted, run_isolated
 
+pytestmark = pytest.mark.servers
+
 LIMITS = (
     *("--block-size", "16", "--max-total-tokens", "33", "--max-batch-total-tokens", "64"),
     *("--max-batch-prefill-tokens", "16", "--max-batch-size", "2", "--batch-bucket-size", "2"),

@@ -23,6 +23,7 @@ from tgi_server.tools import download, measure
 from tgi_server.tools.doctor import command as doctor
 from tgi_server.tools.quantize import command as quantize
 from tgi_server.tools.tune import tune
+from tgi_server.utils.garbage_collector import collect_rarely
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def main() -> None:
     doctor.add_arguments(commands.add_parser("doctor", help=summary, description=summary))
     flags = parser.parse_args()
     configure_logging()
+    collect_rarely()
     try:
         flags.run(flags)
     except StartupError as error:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from tgi_server.config.config import Config
 from tgi_server.config.logs import configure_logging
 from tgi_server.protocol.errors import StartupError
+from tgi_server.utils.garbage_collector import collect_rarely
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ def _child(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     configure_logging(config.observability.log_level, config.observability.json_output)
+    collect_rarely()
     try:
         for item in work(config, *arguments):
             sender.send(item)

@@ -1,0 +1,15 @@
+"""Tunes Python's garbage collector for a command's process."""
+
+import atexit
+import gc
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+
+
+def collect_rarely() -> None:
+    """Keeps the collector from searching the million lasting objects of torch and transformers so often.
+
+    By default it does so many times as they are imported, and again at the exit, which takes seconds.
+    """
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
