@@ -157,10 +157,7 @@ class EngineCore:
             warmup_progress=self._buckets.progress,
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            running_max_tokens=sum(
-                len(sequence.request.prompt_ids) + sequence.request.max_new_tokens
-                for sequence in scheduler.running.values()
-            ),
+            running_max_tokens=sum([sequence.max_length for sequence in scheduler.running.values()]),
             kv_cache_usage=self.kv_cache.usage,
             warmup_compilations=self.warmup.compilations,
             serving_compilations=compilations - self.warmup.compilations,

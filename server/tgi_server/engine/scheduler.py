@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -192,7 +193,7 @@ class Scheduler:
             self._encoder_budget.start_step(has_streams=has_streams)
         candidates = chain(list(self.running.values()), iter(self._admit, None))
         # A single token is a decode row, even if it is the end of a prompt.
-        return (sequence for sequence in candidates if sequence.num_unscheduled > 1)
+        return (each for each in candidates if not each.num_placeholders and each.num_unscheduled > 1)
 
     def _within_encoder_budget(self, sequence: Sequence, count: int) -> int:
         """Shortens a chunk so that it ends before the first image token that this step cannot encode."""
@@ -227,7 +228,7 @@ class Scheduler:
     def _decode_candidates(self) -> list[Sequence]:
         decoding = [sequence for sequence in self.running.values() if sequence.num_unscheduled == 1]
         ready = [each for each in decoding if not each.num_placeholders or self._can_run_ahead(each)]
-        ready.sort(key=lambda sequence: sequence.last_step)  # those that a step left out go first in the next
+        ready.sort(key=attrgetter("last_step"))  # those that a step left out go first in the next
         # Each of a pipeline's steps in flight takes an even share of the rows.
         return ready[: min(self.budget.requests, ceil_div(len(decoding), self._stages))]
 
@@ -306,6 +307,8 @@ class Scheduler:
         """Gives each sequence room for its next token. Returns False if a preemption must wait for a step."""
         for sequence in list(self.running.values()):
             tables = sequence.block_tables
+            if len(sequence.token_ids) + sequence.num_placeholders <= tables.num_blocks * self._block_size:
+                continue  # the usual case, which is quicker to test for
             while (
                 0 < tables.num_blocks * self._block_size < sequence.num_scheduled + sequence.num_unscheduled
             ):
@@ -318,28 +321,30 @@ class Scheduler:
         return True
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
-        request, token = sequence.request, result.token
+        request, token, end = sequence.request, result.token, chunk.start + len(chunk.token_ids)
         if result.error is not None:
             return self._fail(sequence, result.error)
-        self.kv_cache.cache_blocks(sequence.block_tables, chunk.end, sequence.block_hash)
-        sequence.prompt_scores += result.prompt_scores
+        if end // self._block_size > sequence.block_tables.num_cached:
+            self.kv_cache.cache_blocks(sequence.block_tables, end, sequence.block_hash)
+        if result.prompt_scores:
+            sequence.prompt_scores += result.prompt_scores
         if token is not None:
             try:
                 sequence.append(token.id)
             except RequestError as error:
                 return self._fail(sequence, str(error))
-        elif chunk.end < len(sequence.token_ids):
+        elif end < len(sequence.token_ids):
             return None
 
         finish_reason: FinishReason | None = None
         if token is not None and token.id in self._eos_ids and sequence.stops_at_eos:
             finish_reason = "eos_token"
-        elif sequence.num_generated >= request.max_new_tokens:
+        elif len(sequence.token_ids) >= sequence.max_length:
             finish_reason = "length"
         if finish_reason is not None:
             if request.keeps_blocks and token is not None:
                 is_beam = request.beams is not None
-                self.kv_cache.retain(request.id, sequence.block_tables, chunk.end, is_reclaimable=is_beam)
+                self.kv_cache.retain(request.id, sequence.block_tables, end, is_reclaimable=is_beam)
             self._finish(sequence)
         if sequence.has_output:
             return Output(request_id=request.id, token=token, finish_reason=finish_reason)

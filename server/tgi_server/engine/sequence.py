@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from tgi_server.engine.kv_cache.manager import BlockTables
 from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Chunk, History, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
-from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
 
 
@@ -34,6 +33,7 @@ class Sequence:
         self.awaits_mask = False
         self.is_loading = False  # set by a KV connector
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
+        self.max_length = len(request.prompt_ids) + request.max_new_tokens
         self.num_placeholders = 0  # tokens that steps in flight are sampling
         self.num_scheduled = 0  # tokens that are in the cache, or in a step in flight
         self.steps_in_flight = 0
@@ -46,7 +46,6 @@ class Sequence:
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
         self._block_size = block_size
-        self._max_length = len(request.prompt_ids) + request.max_new_tokens
         self._block_hashes: list[bytes] = []
         self._needs_history = False
         self._next_to_score = self._first_unscored()
@@ -61,7 +60,7 @@ class Sequence:
         if self.awaits_mask or self.is_loading:
             return 0
         known = len(self.token_ids) + self.num_placeholders
-        return 0 if self.num_placeholders and known >= self._max_length else known - self.num_scheduled
+        return 0 if self.num_placeholders and known >= self.max_length else known - self.num_scheduled
 
     def prefix_hashes(self) -> Iterator[bytes]:
         """Yields the hashes of the blocks that a prefix hit may supply: those whose logits are not needed."""
@@ -89,19 +88,18 @@ class Sequence:
 
     def schedule_chunk(self, count: int) -> Chunk:
         """Returns the next `count` tokens as a chunk, and counts them as scheduled."""
-        request, prompt_length = self.request, len(self.request.prompt_ids)
-        start, end = self.num_scheduled, self.num_scheduled + count
-        samples = count == self.num_unscheduled and request.max_new_tokens > 0
+        request, start, end = self.request, self.num_scheduled, self.num_scheduled + count
+        samples = end == len(self.token_ids) + self.num_placeholders and request.max_new_tokens > 0
         history = None
         if self._needs_history:
-            history = History(request.prompt_ids, tuple(self.token_ids[prompt_length:]))
+            history = History(request.prompt_ids, tuple(self.token_ids[len(request.prompt_ids) :]))
         score_ids = request.prompt_ids[self._next_to_score : end + 1]
         chunk = Chunk(
             request_id=request.id,
             slot=self.slot,
             start=start,
             token_ids=(PLACEHOLDER,) if self.num_placeholders else tuple(self.token_ids[start:end]),
-            block_tables=self.block_tables.ids(ceil_div(end, self._block_size)),
+            block_tables=self.block_tables.ids(-(-end // self._block_size)),
             sampling=request.sampling if samples else None,
             top_n_tokens=request.top_n_tokens,
             score_ids=score_ids,

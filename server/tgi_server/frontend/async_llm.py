@@ -297,7 +297,9 @@ class Generation:
             del choice.generation
 
     def add_delta(self, choice: "Choice", delta: TokenDelta) -> None:
-        if choice.first_answer is choice.answer:
+        if not self._held_back:
+            self._unread.append((choice, delta))
+        elif choice.first_answer is choice.answer:
             self._unread += [(choice, delta), *self._held_back.pop(choice.answer, ())]
         else:
             self._held_back.get(choice.first_answer, self._unread).append((choice, delta))

@@ -119,7 +119,10 @@ class EventStream(Response):
         while True:
             deltas = await generation.read()
             is_last = generation.finished
-            body = await build_reply(self._count_tokens(deltas), partial(self._render, deltas))
+            if len(deltas) == 1 and not self._echoes_prompt:  # the usual case, which is worth a shortcut
+                body = self._events.delta(*deltas[0])
+            else:
+                body = await build_reply(self._count_tokens(deltas), partial(self._render, deltas))
             if is_last:
                 return body + self._events.end()
             self._last_write = self._loop.time()

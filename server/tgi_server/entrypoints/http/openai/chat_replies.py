@@ -58,7 +58,7 @@ class ChatReply(Reply):
         if self._with_logprobs and delta.token:
             chunks[-1].logprobs = self._logprobs([delta.token])
         chunks[-1].finish_reason = _finish_reason(choice.answer, delta.finish_reason)
-        return b"".join([event(self._envelope([chunk])) for chunk in chunks])
+        return b"".join(map(self._event, chunks))
 
     def _deltas(self, choice: Choice, delta: TokenDelta) -> list[AssistantDelta]:
         """Returns a token's text and its calls as separate deltas, as TGI's schema has no room for both."""

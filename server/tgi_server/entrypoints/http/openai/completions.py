@@ -16,7 +16,7 @@ from tgi_server.entrypoints.http.openai.shared import (
     read_options,
     token_label,
 )
-from tgi_server.entrypoints.http.responses import EventStream, event
+from tgi_server.entrypoints.http.responses import EventStream
 from tgi_server.entrypoints.http.service import Service, service_of
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.options import Dialect
@@ -91,7 +91,7 @@ class _CompletionReply(Reply):
             part = self._choice(choice, (delta,), delta.finish_reason)
         else:
             part = CompletionChoice(choice.index, delta.released, None, FINISH_REASONS[delta.finish_reason])
-        return event(self._envelope([part]))
+        return self._event(part)
 
     def _choice(
         self, choice: Choice, deltas: Sequence[TokenDelta], finish_reason: FinishReason | None

@@ -111,6 +111,8 @@ class Reply(ABC):
         self._kind = kind
         self._created = int(time.time())
         self._model = generation.model_name
+        # All of a stream's events share the envelope, so it is encoded once. JSON never has a raw NUL.
+        self._event_head, self._event_tail = event(self._envelope([Raw(b"\0")])).split(b"\0")
 
     async def complete(self, *, echoes_prompt: bool = False) -> Response:
         """Runs the generation to its end, and returns the reply that is not streamed."""
@@ -134,6 +136,9 @@ class Reply(ABC):
 
     def error(self, error: RequestError) -> bytes:
         return event(error_envelope(*describe(error))) + _DONE
+
+    def _event(self, choice: object) -> bytes:
+        return self._event_head + msgspec.json.encode(choice) + self._event_tail
 
     def _envelope(self, choices: list[ChoiceT], usage: Usage | None = None) -> Envelope[ChoiceT]:
         return Envelope(self._id, self._kind, self._created, self._model, _FINGERPRINT, choices, usage)
