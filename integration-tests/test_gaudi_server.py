@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gaudi
+from families import VISION_FAMILIES
 from harness import GPT2, SMOLLM, launch, reference, run_command
 from small_models import save_model
+from vision_models import data_url, picture, save_vision_model
 
 pytestmark = pytest.mark.servers
 
@@ -88,6 +90,15 @@ def test_it_gives_transformers_tokens_and_compiles_nothing_while_serving(
         assert f"Execution: {'compile' if mode == 'compile' else 'graphs'} (" in server.log()
         check_answers(server, model_id or small_llama)
         assert (server.metric("tgi_accepted_draft_tokens_total") > 0) == ("SPECULATE" in MODES[mode])
+
+
+def test_images_of_new_sizes_compile_nothing_while_serving(tmp_path):
+    [family] = (each for each in VISION_FAMILIES if each.model_type == "llava_next")
+    model = save_vision_model(tmp_path / "model", family)
+    with on_card(model, tmp_path / "cache", "--max-total-tokens", "112", "--execution", "graphs") as server:
+        for size in ((60, 25), (20, 40)):
+            server.generate(f"![]({data_url(picture(*size))})Monday,", max_new_tokens=2)
+        assert server.metric("tgi_compilations_total", phase="serving") == 0
 
 
 def test_recipes_survive_a_restart_and_the_profiler_records_the_steps_asked_for(tmp_path, small_llama):

@@ -84,7 +84,9 @@ class ModelRunner:
     def submit(self, step: Step, run_layers: RunLayers | None = None) -> StepOutput:
         """Starts a step. With `run_layers`, nothing of the forward pass is compiled or captured."""
         if self.vision_encoder is not None:
-            self.vision_encoder.write_embeddings(step)
+            # Inference mode is kept for the device's work, and much of this is the host's.
+            with torch.inference_mode(False), torch.no_grad():
+                self.vision_encoder.write_embeddings(step)
         is_finite = self._forward_pass(step, run_layers)
         for chunk in step.chunks:
             if chunk.history is not None:
