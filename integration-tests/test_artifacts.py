@@ -185,7 +185,7 @@ main()
 @pytest.mark.parametrize(
     "moments",
     [
-        pytest.param(["read plan.json"], id="checksums", marks=pytest.mark.servers),
+        pytest.param(["read plan.json"], id="checksums", marks=pytest.mark.release),
         pytest.param(
             [
                 "open .unfinished-export",

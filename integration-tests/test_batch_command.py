@@ -15,7 +15,7 @@ def records(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-@pytest.mark.servers
+@pytest.mark.release
 def test_a_killed_run_goes_on_and_bad_lines_fail_alone(tmp_path):
     given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     entries = [{"Prompt": f"Day {number}:", "id": number} for number in range(24)]

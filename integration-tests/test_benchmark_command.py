@@ -49,6 +49,7 @@ def results(tmp_path, *arguments, status=0):
     return json.loads((tmp_path / "results.json").read_text())
 
 
+@pytest.mark.release
 def test_a_sweep_sends_at_rates_around_what_the_streams_reached(gpt2, tmp_path):
     flags = ("--api", "tgi", "--sweep", "2", "--requests", "4", "--max-first-token-ms", "0.001")
     report = results(tmp_path, "serving", "--url", gpt2.url, "--tokenizer-name", GPT2, *WORKLOAD, *flags)
@@ -59,6 +60,7 @@ def test_a_sweep_sends_at_rates_around_what_the_streams_reached(gpt2, tmp_path):
     assert fast["summary"]["goodput_per_second"] == 0
 
 
+@pytest.mark.release
 def test_a_files_prompt_that_is_refused_is_counted_and_the_others_are_measured(smollm, tmp_path):
     (tmp_path / "prompts.csv").write_text(f"id,Prompt\r\n1,Hello\r\n2,{'long ' * 200}\r\n")
     flags = ("--api", "chat", "--prompts", tmp_path / "prompts.csv", "--streams", "2", "--runs", "1")
@@ -69,6 +71,7 @@ def test_a_files_prompt_that_is_refused_is_counted_and_the_others_are_measured(s
     assert summary["output_tokens_per_second"] > 0
 
 
+@pytest.mark.release
 def test_compare_alternates_which_server_goes_first(gpt2):
     sides = gpt2.url, gpt2.url + "/v1"
     result = benchmark("compare", *sides, "--model-id", GPT2, *WORKLOAD, "--runs", "3", "--tolerance", "1e6")

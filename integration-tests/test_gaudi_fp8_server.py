@@ -14,6 +14,7 @@ from test_gaudi_server import on_card
 pytestmark = pytest.mark.servers
 
 
+@pytest.mark.release
 def test_it_answers_as_the_dequantized_model_and_compiles_nothing_while_serving(tmp_path):
     folder = save_model(tmp_path / "model", vocab_size=50257)
     stock = reference(folder)

@@ -74,7 +74,7 @@ def check_answers(server, model_id):
     ("model_id", "mode"),
     [
         (None, "compile"),
-        (None, "graphs"),
+        pytest.param(None, "graphs", marks=pytest.mark.release),
         pytest.param(GPT2, "limited graphs", marks=pytest.mark.release),
         pytest.param(None, "lazy", marks=pytest.mark.release),
         pytest.param(GPT2, "compile", marks=pytest.mark.release),
@@ -101,6 +101,7 @@ def test_images_of_new_sizes_compile_nothing_while_serving(tmp_path):
         assert server.metric("tgi_compilations_total", phase="serving") == 0
 
 
+@pytest.mark.release
 def test_recipes_survive_a_restart_and_the_profiler_records_the_steps_asked_for(tmp_path, small_llama):
     profile = {"PROF_WAITSTEP": "1", "PROF_STEP": "2", "PROF_PATH": str(tmp_path / "profile")}
     compilations = []
@@ -120,7 +121,11 @@ def test_recipes_survive_a_restart_and_the_profiler_records_the_steps_asked_for(
     ("card", "cause"),
     [
         ({"count": 0}, "a container needs --runtime=habana"),
-        ({"import_error": "libSynapse.so is missing"}, "libSynapse.so is missing"),
+        pytest.param(
+            {"import_error": "libSynapse.so is missing"},
+            "libSynapse.so is missing",
+            marks=pytest.mark.release,
+        ),
         pytest.param(
             {"init_error": "device is busy"}, "no other process holds it", marks=pytest.mark.release
         ),
@@ -133,6 +138,7 @@ def test_an_unusable_card_is_fatal_when_it_was_asked_for(small_llama, card, caus
     assert cause in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.release
 def test_left_to_choose_without_a_card_it_says_why_it_takes_the_cpu(small_llama):
     env = gaudi.environment(count=0) | {"ENABLE_HPU_GRAPH": "true"}
     result = run_command("text-generation-server", "plan", "--json", "--model-id", small_llama, env=env)

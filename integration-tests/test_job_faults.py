@@ -187,6 +187,7 @@ def test_nothing_waits_for_a_jobs_data_to_be_read(server, folder):
         assert wait_for_end(server, slow.result())["status"] == "succeeded"
 
 
+@pytest.mark.release
 def test_a_restart_keeps_the_loaded_adapters_and_every_step_event(server, folder):
     change_weights(folder / "live/adapter_model.safetensors")
     assert load(server, "live", "live").status_code == 200

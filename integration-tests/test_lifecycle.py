@@ -98,6 +98,7 @@ def test_a_missing_model_is_one_line():
     assert "Check --model-id" in json.loads(line)["fields"]["message"]
 
 
+@pytest.mark.release
 def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0}
     few_buckets = "--max-batch-size", "4", "--max-batch-prefill-tokens", "64"
@@ -111,6 +112,7 @@ def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm)
     assert "Warmup is complete" in after
 
 
+@pytest.mark.release
 def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
     with launch(
         GPT2, *SMALL_LIMITS, "--compile-cache", str(tmp_path), env={"CXX": "no-such-compiler"}
@@ -123,6 +125,7 @@ def test_without_a_compiler_it_says_so_and_carries_on(tmp_path):
         assert "Execution: eager" in server.log()
 
 
+@pytest.mark.release
 @local_only
 def test_sigterm_during_a_download_exits(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:

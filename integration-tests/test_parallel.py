@@ -32,7 +32,7 @@ def load_sizes(server):
 @pytest.mark.parametrize(
     ("model_id", "flags", "ranks"),
     [
-        pytest.param(GPT2, (TENSOR, "2", PIPELINE, "2"), 4, marks=pytest.mark.servers),
+        pytest.param(GPT2, (TENSOR, "2", PIPELINE, "2"), 4, marks=pytest.mark.release),
         slow(FULL_GPT2, ("--sharded", "true", TENSOR, "2"), 2),
         slow(FULL_GPT2, (TENSOR, "4"), 4),
         slow(FULL_GPT2, (TENSOR, "2", PIPELINE, "2"), 4),

@@ -29,7 +29,7 @@ def setup(model_id, execution, *flags, marks=()):
         setup(SMOLLM, "compile", marks=pytest.mark.release),
         setup(GPT2, "eager", marks=pytest.mark.release),
         setup(GPT2, "compile", marks=pytest.mark.release),
-        setup(GPT2, "eager", FLAT),
+        setup(GPT2, "eager", FLAT, marks=pytest.mark.release),
         setup(SMOLLM, "eager", FLAT, marks=pytest.mark.release),
         setup(SMOLLM, "compile", FLAT, marks=pytest.mark.release),
     ],
@@ -192,6 +192,7 @@ def test_a_seed_gives_the_same_tokens_alone_and_while_others_come_and_go(smollm)
     assert staggered(smollm, [(job[0], job[1] | {"seed": 8})]) != [alone]
 
 
+@pytest.mark.release
 def test_streams_that_join_one_by_one_equal_their_solo_runs(smollm):
     stock, chance = reference(SMOLLM), random.Random(1)
     jobs = [

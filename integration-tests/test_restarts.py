@@ -67,7 +67,8 @@ def test_a_frozen_engine_fails_the_liveness_probe_and_is_replaced(is_idle):
         assert (stream or begin_stream(server, 1))()
 
 
-@pytest.mark.parametrize("fault", [CRASH, pytest.param(HANG, marks=pytest.mark.release)])
+@pytest.mark.release
+@pytest.mark.parametrize("fault", [CRASH, HANG])
 def test_a_request_that_keeps_killing_the_engine_fails_alone(fault):
     with launch_faulty(*QUICK_WATCHDOG) as server:
         streams = [begin_stream(server, SLOW, 1), begin_stream(server, SLOW, 2)]
@@ -138,6 +139,7 @@ def test_an_engine_suspended_while_it_trains_is_found_after_one_timeout(tmp_path
         server.wait_until(lambda: "is back" in server.log())
 
 
+@pytest.mark.release
 def test_a_long_reload_is_no_stall_and_restarts_have_a_limit(tmp_path):
     fault, flags = tmp_path / "fault", (*QUICK_WATCHDOG, "--max-engine-restarts", "2")
     with launch_faulty(*flags, env={AT_START: str(fault)}) as server, ThreadPoolExecutor() as pool:

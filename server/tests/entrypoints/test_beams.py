@@ -60,6 +60,7 @@ def test_searches_in_a_crowded_cache_equal_transformers(llm, folder, width, leng
     assert "stop" in endings or (length_penalty == 2 and early_stopping is not True)
 
 
+@pytest.mark.release
 def test_on_real_weights():
     prompt = reference(GPT2).prompt_ids(20)
     with LLM(GPT2, max_total_tokens=64, max_batch_size=4) as llm:

@@ -108,7 +108,7 @@ def observe_linear(device, plan):
     ("card", "execution", "family", "largest", "cache"),
     [
         ("GAUDI2", "graphs", "llama", 240, ("e4m3fn", 240)),
-        ("GAUDI3", "compile", "llama", 448, ("e4m3fn", 448)),
+        pytest.param("GAUDI3", "compile", "llama", 448, ("e4m3fn", 448), marks=pytest.mark.release),
         pytest.param("GAUDI2", "eager", "gpt2", 240, ("e5m2", 57344), marks=pytest.mark.release),
     ],
 )

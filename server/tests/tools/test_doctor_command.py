@@ -102,7 +102,7 @@ def test_it_passes_on_the_card(tmp_path, tiny, flags):
     [
         pytest.param("recompilation", "compilations", marks=release),
         pytest.param("cpu_fallback", "CPU fallbacks", marks=release),
-        ("wrong_token", "tokens batched"),
+        pytest.param("wrong_token", "tokens batched", marks=release),
     ],
 )
 def test_a_planted_fault_fails_its_own_check_alone(tmp_path, tiny, fault, check):
@@ -119,6 +119,7 @@ def test_an_unfit_driver_is_fatal_and_reported(tmp_path):
     assert "install the driver and firmware of release 1.24" in doctor.checks["device"]["detail"]
 
 
+@pytest.mark.release
 def test_a_card_that_will_not_open_still_gives_a_report(tmp_path):
     card = {"init_error": "busy with sesame-open", "driver": "1.17.0-abc"}
     doctor = Doctor(tmp_path, card=card, HF_TOKEN="sesame-open")
