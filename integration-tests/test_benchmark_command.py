@@ -95,6 +95,7 @@ def test_static_mode_runs_whole_batches_on_the_engine_and_leaves_it_serving(gpt2
     assert gpt2.metric("tgi_compilations_total", phase="serving") == 0
 
 
+@pytest.mark.release
 @local_only
 def test_every_token_of_the_waiting_model_arrives_with_its_time(tmp_path):
     flags = ("--streams", "70", "--output-tokens", "9", "--runs", "1", "--output", tmp_path / "results.json")

@@ -61,6 +61,7 @@ def test_plan_needs_no_weights_and_follows_tgi_gaudis_variables(config_only):
     assert memory["weights"] + memory["kv_cache"] < memory["total"] <= memory["available"]
 
 
+@pytest.mark.release
 def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_do(config_only):
     flags = (
         "--model-id",

@@ -37,7 +37,7 @@ class Soak(NamedTuple):
 @pytest.mark.parametrize(
     "soak",
     [
-        pytest.param(Soak(GPT2, 8, 12, 1, 4), marks=pytest.mark.servers),
+        pytest.param(Soak(GPT2, 8, 12, 1, 4), marks=pytest.mark.release),
         pytest.param(Soak(SMOLLM, 96, 1200, 10, 60), marks=pytest.mark.release),
     ],
     ids=["quick", "twenty minutes"],

@@ -43,6 +43,7 @@ def test_a_gated_model(tmp_path):
         assert "it is gated. Accept its terms" in error_of("--model-id", MODEL, env=variables)
 
 
+@pytest.mark.release
 def test_a_disk_that_fills_during_the_download(tmp_path):
     with loopback_hub(MODEL, "a" * 40, {"config.json": b"{}", "vocab.json": b" " * 2**21}) as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path}

@@ -83,7 +83,7 @@ def test_it_passes_on_several_ranks(tmp_path, flags, ranks):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--execution graphs --dtype float32 --warmup off",
+        pytest.param("--execution graphs --dtype float32 --warmup off", marks=release),
         pytest.param("--execution compile --dtype float32", marks=release),
         pytest.param("--execution graphs --quantize fp8 --kv-cache-dtype fp8_e4m3fn", marks=release),
     ],
@@ -119,7 +119,7 @@ def test_an_unfit_driver_is_fatal_and_reported(tmp_path):
     assert "install the driver and firmware of release 1.24" in doctor.checks["device"]["detail"]
 
 
-@pytest.mark.release
+@release
 def test_a_card_that_will_not_open_still_gives_a_report(tmp_path):
     card = {"init_error": "busy with sesame-open", "driver": "1.17.0-abc"}
     doctor = Doctor(tmp_path, card=card, HF_TOKEN="sesame-open")
