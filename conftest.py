@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from tgi_server.utils.garbage_collector import collect_rarely
+
 # As in the engine, and before torch is imported: references run beside servers, on the same cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
@@ -40,7 +42,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(50_000)
+        collect_rarely()
         gc.enable()
 
 

@@ -29,7 +29,7 @@ class Reference:
 
     @functools.cached_property
     def tokenizer(self):
-        """It loads when it is first used, since it takes longer to load than a small model."""
+        """The tokenizer loads on first use, since it takes longer to load than a small model."""
         import transformers
 
         return transformers.AutoTokenizer.from_pretrained(self._model_id)

@@ -80,12 +80,13 @@ def test_it_passes_on_several_ranks(tmp_path, flags, ranks):
     assert doctor.checks["tokens alone"]["detail"] == "64 of 64 are transformers' choice"
 
 
+@release
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param("--execution graphs --dtype float32 --warmup off", marks=release),
-        pytest.param("--execution compile --dtype float32", marks=release),
-        pytest.param("--execution graphs --quantize fp8 --kv-cache-dtype fp8_e4m3fn", marks=release),
+        "--execution graphs --dtype float32 --warmup off",
+        "--execution compile --dtype float32",
+        "--execution graphs --quantize fp8 --kv-cache-dtype fp8_e4m3fn",
     ],
 )
 def test_it_passes_on_the_card(tmp_path, tiny, flags):
@@ -97,12 +98,13 @@ def test_it_passes_on_the_card(tmp_path, tiny, flags):
     assert set(doctor.report["tokens_per_second"]) == {"prefill", "decode_alone", "decode_batched"}
 
 
+@release
 @pytest.mark.parametrize(
     ("fault", "check"),
     [
-        pytest.param("recompilation", "compilations", marks=release),
-        pytest.param("cpu_fallback", "CPU fallbacks", marks=release),
-        pytest.param("wrong_token", "tokens batched", marks=release),
+        ("recompilation", "compilations"),
+        ("cpu_fallback", "CPU fallbacks"),
+        ("wrong_token", "tokens batched"),
     ],
 )
 def test_a_planted_fault_fails_its_own_check_alone(tmp_path, tiny, fault, check):

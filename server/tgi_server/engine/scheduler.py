@@ -321,7 +321,7 @@ class Scheduler:
         return True
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
-        request, token, end = sequence.request, result.token, chunk.start + len(chunk.token_ids)
+        request, token, end = sequence.request, result.token, chunk.end
         if result.error is not None:
             return self._fail(sequence, result.error)
         if end // self._block_size > sequence.block_tables.num_cached:

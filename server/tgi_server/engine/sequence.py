@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tgi_server.engine.kv_cache.manager import BlockTables
 from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Chunk, History, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
+from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
 
 
@@ -99,7 +100,7 @@ class Sequence:
             slot=self.slot,
             start=start,
             token_ids=(PLACEHOLDER,) if self.num_placeholders else tuple(self.token_ids[start:end]),
-            block_tables=self.block_tables.ids(-(-end // self._block_size)),
+            block_tables=self.block_tables.ids(ceil_div(end, self._block_size)),
             sampling=request.sampling if samples else None,
             top_n_tokens=request.top_n_tokens,
             score_ids=score_ids,
