@@ -156,7 +156,12 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
         Count | None, Option("maximum tokens in a prompt", Tag.ARTIFACT_LIMIT, older_name="max_input_length")
     ] = None
     max_total_tokens: Annotated[
-        Count | None, Option("maximum tokens in a prompt plus its output", Tag.ARTIFACT_LIMIT)
+        Count | None,
+        Option(
+            "maximum tokens in a prompt plus its output (default: the model's context or the most that fits; "
+            "4096 if another token limit is given)",
+            Tag.ARTIFACT_LIMIT,
+        ),
     ] = None
     max_batch_prefill_tokens: Annotated[
         Count | None,

@@ -67,7 +67,7 @@ async def export(config: Config, folder: Path, workers: int | None, running: Asy
     refuse_settings(
         {"--adapter-dir": config.lora.adapter_dir}, "it is for the launcher, which compiles its slots"
     )
-    if is_artifact(Path(config.model.model_id).expanduser()):
+    if opening.names_artifact(config):
         raise ConfigError(
             f"{config.model.model_id} is an artifact already: copy it, or export from the original."
         )

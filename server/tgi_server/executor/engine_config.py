@@ -13,7 +13,7 @@ from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config
 from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo, visible_cards
-from tgi_server.model.artifacts.opening import with_artifact
+from tgi_server.model.artifacts.opening import names_artifact, with_artifact
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import Plan, make_plan
 from tgi_server.planner.specs import DeviceSpec
@@ -99,6 +99,8 @@ def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":
 
     structure = inspect_model(checkpoint, config, choose_fallback)
     spec = replace(structure.spec, adapters=plan_adapters(config, structure.spec, checkpoint.adapters))
+    if names_artifact(config):  # without its stored limits, it has the default that it always had
+        spec = replace(spec, long_context=None)
     if checkpoint.vision_config is not None:
         from tgi_server.model.vision.loading import vision_spec
 

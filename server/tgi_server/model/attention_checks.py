@@ -5,6 +5,7 @@ runner pads on the left. So the weightless model is called both the stock way an
 value that it derives from positions and lengths must come out the same.
 """
 
+import contextlib
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -23,14 +24,14 @@ _IMPLEMENTATION = "tgi_hpu_check"
 _TOKENS = 3
 _TOKEN_ID = 7  # not a usual padding token, which some models give no position
 # A mask's last rows are built for at most this many keys, unless the served context is longer.
-_MAX_KEYS = 2**17
+_MAX_KEYS = 2**20
 _MASKED_BELOW = -1e3
 _MASKS: ContextVar[list[Tensor | None]] = ContextVar("masks")
 
 _NOT_CAUSAL = "its tokens attend to later tokens, so it is an encoder and cannot generate"
 _OTHER_MASK = "its attention mask is neither causal nor a sliding window"
 _OTHER_POSITIONS = "it computes with positions that do not come from position_ids"
-# Config keys of features that take effect only after that many tokens. They are used only in messages.
+# Config keys of features that take effect only after that many tokens.
 _THRESHOLDS = {
     _OTHER_MASK: {"attention_chunk_size": "chunked attention"},
     _OTHER_POSITIONS: {"floor_scale": "attention temperature"},
@@ -44,22 +45,37 @@ class ServedLengths(NamedTuple):
     step: int
 
 
-def check_paged(model: Any, positions: int | None, served: ServedLengths) -> list[int | None]:
-    """Checks the model for the paged runner, and returns each layer's sliding window, read from its mask."""
+class PagedCheck(NamedTuple):
+    """What the paged runner computes as the stock model does."""
+
+    windows: list[int | None]  # each layer's sliding window, read from its mask
+    sequence: int  # the most tokens in a sequence for which that was shown
+
+
+def check_paged(model: Any, positions: int | None, served: ServedLengths) -> PagedCheck:
+    """Checks the model for the paged runner, at the greatest length that passes.
+
+    A difference that appears only beyond the served lengths is harmless, so the check falls back to them.
+    """
     _fill_position_buffers(model)
     model.config._attn_implementation = _IMPLEMENTATION
     longest = max(min(positions or 0, _MAX_KEYS), *served)
-    stock, packed = _trace_stock(model, longest), _trace_packed(model, longest)
-    # A difference that appears only beyond the served lengths is harmless, so each check falls back to them.
-    try:
-        windows = _windows(model, stock.masks)
-    except UnsupportedError:
-        windows = _windows(model, _trace_stock(model, served.sequence).masks)
-    if not _same_constants(stock, packed):
-        length = max(served)
-        if not _same_constants(_trace_stock(model, length), _trace_packed(model, length)):
-            raise _unsupported(model, _OTHER_POSITIONS)
-    return windows
+    thresholds = (getattr(model.config, key, None) or 0 for keys in _THRESHOLDS.values() for key in keys)
+    shorter = {tokens - 1 for tokens in thresholds if max(served) < tokens <= longest}
+    for length in (longest, *sorted(shorter, reverse=True)):
+        with contextlib.suppress(UnsupportedError):
+            return _check_lengths(model, ServedLengths(length, length))
+    return _check_lengths(model, served)
+
+
+def _check_lengths(model: Any, lengths: ServedLengths) -> PagedCheck:
+    stock = _trace_stock(model, lengths.sequence)
+    windows = _windows(model, stock.masks)
+    if lengths.step > lengths.sequence:
+        stock = _trace_stock(model, lengths.step)
+    if not _same_constants(stock, _trace_packed(model, max(lengths))):
+        raise _unsupported(model, _OTHER_POSITIONS)
+    return PagedCheck(windows, lengths.sequence)
 
 
 def check_fallback(model: Any, layers: Sequence[KVCacheSpec], served: ServedLengths) -> None:

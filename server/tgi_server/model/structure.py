@@ -169,13 +169,31 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
     lengths = _served_lengths(config, spec)
     with torch.no_grad(), autocast_on_meta():
         if runner == "paged":
-            probe.set_windows(check_paged(model, spec.max_positions, lengths))
+            windows, sequence = check_paged(model, spec.max_positions, lengths)
+            probe.set_windows(windows)
+            spec = replace(spec, long_context=_long_context(built_config, spec.max_positions, sequence))
         elif runner == "dense":
             check_fallback(model, probe.layer_specs, lengths)
     return structure._replace(spec=replace(spec, cache_groups=probe.cache_groups()))
 
 
+def _long_context(model_config: Any, positions: int | None, checked_sequence: int) -> int | None:
+    """Returns the longest context that the paged runner serves without changing a short request's answer.
+
+    Beyond its original length, LongRoPE has other frequencies, which a server gives to every request. Dynamic
+    RoPE's original length is the model's number of positions.
+    """
+    if positions is None:
+        return None
+    rope = getattr(model_config, "rope_parameters", None) or getattr(model_config, "rope_scaling", None) or {}
+    if "long_factor" in rope:
+        key = "original_max_position_embeddings"
+        positions = min(positions, getattr(model_config, key, None) or rope.get(key) or positions)
+    return min(positions, checked_sequence + 1)
+
+
 def _served_lengths(config: Config, model: ModelSpec) -> ServedLengths:
+    """Returns the lengths that a runner must serve. The long default is only what the paged runner can."""
     sequence = requested_context(config, model) - 1  # a request's last token is never fed back
     step = max(
         config.scheduler.max_batch_prefill_tokens or _MAX_DEFAULT_PREFILL_TOKENS,

@@ -6,7 +6,8 @@ from tgi_server.config.config import Config
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
-_DEFAULT_CONTEXT = 4096
+# The default context where the model's own does not apply.
+SHORT_CONTEXT = 4096
 _DEFAULT_MAX_BATCH_SIZE = 256
 # Draft tokens fill a decode step up to this many rows. Beyond that, a row costs about what it gains.
 MAX_ROWS_WITH_DRAFTS = 32
@@ -65,10 +66,22 @@ def requested_context(config: Config, model: ModelSpec) -> int:
         )
     if max_total is not None:
         return max_total
-    context = _DEFAULT_CONTEXT
+    if model.long_context is not None and not _has_token_limit(config):
+        return model.long_context
+    context = SHORT_CONTEXT
     if max_input is not None and max_input >= context:
         context = max_input + _NEW_TOKENS_AFTER_LONG_INPUT
     return min(context, positions or context)
+
+
+def _has_token_limit(config: Config) -> bool:
+    given = config.scheduler
+    return bool(
+        given.max_total_tokens
+        or given.max_input_tokens
+        or given.max_batch_prefill_tokens
+        or given.max_batch_total_tokens
+    )
 
 
 def requested_batch_size(config: Config) -> int:

@@ -67,6 +67,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     runner: RunnerKind = "paged"
     runner_reason: str = "its layers use transformers' attention interface"
     vision: VisionSpec | None = None
+    # The longest context at which short requests get the model's own answers, if that may be the default.
+    long_context: int | None = None
 
     @property
     def uses_fallback(self) -> bool:

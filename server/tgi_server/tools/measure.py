@@ -5,12 +5,15 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
+from tgi_server.planner.limits import requested_context
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -47,7 +50,11 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
 
     calibrator = device.make_calibrator(config.model.quant_config, structure.spec)
     check_compatibility(config, device.spec.name, plan.model)
-    chunks = _tokenize(checkpoint.tokenizer(), prompts, plan.limits.max_total_tokens)
+    # A chunk's attention holds all its scores at once, so the model's whole context would be too long.
+    longest = min(
+        plan.limits.max_total_tokens, requested_context(config, replace(plan.model, long_context=None))
+    )
+    chunks = _tokenize(checkpoint.tokenizer(), prompts, longest)
     if (largest := max(map(max, chunks))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
     logger.info("Loading the weights.")

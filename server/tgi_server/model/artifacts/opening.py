@@ -30,10 +30,15 @@ LIMITS = settings_tagged(Tag.ARTIFACT_LIMIT)
 PLANNED_LIMITS = tuple(name for name in LIMITS if name not in BucketConfig.__struct_fields__)
 
 
+def names_artifact(config: Config) -> bool:
+    return is_artifact(Path(config.model.model_id).expanduser())
+
+
 def with_artifact(config: Config) -> Config:
     """Returns the config with the artifact's settings filled in, if --model-id names an artifact."""
-    if not is_artifact(folder := Path(config.model.model_id).expanduser().absolute()):
+    if not names_artifact(config):
         return config
+    folder = Path(config.model.model_id).expanduser().absolute()
     verify(folder, manifest := read_manifest(folder))
     explicit, layout = config.non_default_settings(), ParallelLayout.of(config)
     stored = {
