@@ -123,6 +123,7 @@ def test_each_edit_gets_its_verdict(tmp_path):
         name: (each.verdict, each.passes) for name, each in findings.items() if each.verdict != "not covered"
     } == {
         "fixed_rope": ("clean", True),
+        "rope_tables": ("clean", True),
         "fused_rope": ("drifted", True),
         "fused_rms_norm": ("obsolete", True),
         "plain_linears": ("clean", True),

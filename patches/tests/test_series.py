@@ -37,7 +37,7 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
     batch = torch.tensor([random_prompt(9, seed) for seed in range(2)])
     stock, layout = model(batch).logits, repr(model)
     with caplog.at_level(logging.INFO, "tgi_patches"):
-        edits = apply_series(model, PatchContext(64, _PLAIN_OPERATORS))
+        edits = apply_series(model, PatchContext(64, _PLAIN_OPERATORS, 64))
     try:
         torch.testing.assert_close(model(batch).logits, stock, rtol=1e-4, atol=1e-4)
         assert repr(model) != layout

@@ -25,6 +25,7 @@ class PatchContext(NamedTuple):
 
     context_tokens: int
     operators: FusedOperators | None = None
+    rope_table_positions: int = 0  # 0 if the device can compute the cosine and sine of every position
 
 
 class Target(NamedTuple):
@@ -73,7 +74,7 @@ class Edits:
 class Patch(NamedTuple):
     """A run-time patch to transformers. Each patch module defines one, named PATCH."""
 
-    targets: tuple[Target, ...]
+    targets: tuple[Target, ...]  # empty if the patch runs the model's own code to find what it computes
     reason: str  # why the stock code is unsuitable; logged when the patch is applied
     releases: str  # transformers versions; set an upper bound only once the patch is obsolete
     remove_when: str  # the condition under which the patch can be deleted

@@ -71,7 +71,7 @@ def functions_called(model: Any) -> Counter[str]:
 
 
 def _probe_example(patch: Patch, example: Example) -> ProbeResult:
-    edits, context = Edits(), PatchContext(example.context_tokens, _PLAIN_OPERATORS)
+    edits, context = Edits(), PatchContext(example.context_tokens, _PLAIN_OPERATORS, example.context_tokens)
     is_needed = True
     try:
         # Use two models, because running one can change it: stock RoPE keeps its last call's frequencies.

@@ -16,7 +16,7 @@ _TARGETS = tuple(Target.of("deepseek_v2", name) for name in ("DeepseekV2RotaryEm
 
 class _RealRotary(nn.Module):
     def forward(self: Any, hidden: Tensor, position_ids: Tensor) -> Tensor:
-        angles = position_ids[:, None, :, None].float() * self.inv_freq.float()
+        angles = position_ids[..., None].float() * self.inv_freq.float()
         return torch.cat([angles.cos(), angles.sin()], -1) * self.attention_scaling
 
 
@@ -26,7 +26,7 @@ def _rotate_both(query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, ..
     The result has all real parts first and then all imaginary parts. The query and the key are permuted
     alike, so their dot product is unchanged.
     """
-    cos, sin = angles.chunk(2, -1)
+    cos, sin = angles[:, None].chunk(2, -1)
 
     def rotate(heads: Tensor) -> Tensor:
         real, imaginary = heads.unflatten(-1, (-1, 2)).unbind(-1)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tgi_patches.patch import PatchContext
+from tgi_patches.rope_tables import RopeTableError
 from tgi_patches.series import apply_series
 from tgi_server.layers.linear import LinearPart, Packer, Quantizer, frozen, is_transposed, replacement_modules
 from tgi_server.model.building import build_model, in_float32, parameters_on_meta
@@ -17,7 +18,10 @@ from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantized.activation_scales import add_activation_scales
 from tgi_server.model.unused_tensors import refuse_unused_tensors, unserved_tensor_patterns
 from tgi_server.model.weight_source import WeightSource, concatenate
+from tgi_server.planner.memory import rope_table_positions
+from tgi_server.planner.planner import Plan
 from tgi_server.platforms.interface import Device
+from tgi_server.protocol.errors import StartupError
 
 
 def load_weights(
@@ -31,7 +35,7 @@ def load_weights(
         model_config = in_float32(model_config)
     with parameters_on_meta():
         model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
-    apply_series(model, PatchContext(plan.limits.max_total_tokens, device.fused_operators()))
+    _apply_patches(model, plan, device)
     merge, reader = read_adapter_to_merge(config, checkpoint, structure), checkpoint.weights()
     source = WeightSource(model, reader, getattr(torch, device.spec.dtype), partition, merge)
     add_activation_scales(model, source, reader, partition, getattr(torch, device.spec.activation_dtype))
@@ -60,6 +64,17 @@ def load_model(
 ) -> ModelParts:
     """Returns the loaded model in its three parts, for a caller that runs it without a worker."""
     return ModelParts(load_weights(engine_config, partition, quantizer), engine_config.structure)
+
+
+def _apply_patches(model: Any, plan: Plan, device: Device) -> None:
+    positions = rope_table_positions(plan.limits, plan.model, plan.device)
+    try:
+        apply_series(model, PatchContext(plan.limits.max_total_tokens, device.fused_operators(), positions))
+    except RopeTableError as error:
+        raise StartupError(
+            f"The {plan.device.name} device needs a table of RoPE's angles for {positions} positions, but "
+            f"{error}. Keep --max-total-tokens and --max-training-tokens within {plan.device.max_angle}."
+        ) from error
 
 
 def _load_stock_linear(model: Any, name: str, source: WeightSource) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from packaging.version import Version
 from torch import nn
 
+from tgi_patches.rope_tables import table_bytes_per_position
 from tgi_patches.series import PatchError
 from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_linear, linear_sizes
@@ -125,6 +126,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
     layers = model.get_submodule(layers_name)
     with torch.device("meta"), torch.no_grad(), autocast_on_meta():
         probe = PagedProbe(model, layers) if runner == "paged" else FallbackProbe(model, layers, runner)
+        rope_bytes = table_bytes_per_position(model)
 
     probe.remove_hooks()
     linears = linear_sizes(model)
@@ -151,6 +153,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
             for name, (outputs, inputs) in linears.items()
         ),
         runner=runner,
+        rope_bytes_per_position=rope_bytes,
     )
     names = {module: name for name, module in model.named_modules()}
     structure = ModelStructure(

@@ -85,6 +85,12 @@ def adapter_parameters(model: ModelSpec) -> int:
     return model.adapters.rank * sum(linear.inputs + linear.outputs for linear in model.adapted_linears)
 
 
+def rope_table_positions(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+    """Returns the rows of RoPE's tables, or 0 if none is needed. A position is its own largest angle."""
+    positions = max(limits.max_total_tokens, model.adapters.training_tokens)
+    return positions if device.max_angle is not None and positions > device.max_angle else 0
+
+
 def _training_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     """Returns the memory of a fine-tuning job of the largest rank, on every layer."""
     if not (tokens := model.adapters.training_tokens):
@@ -116,6 +122,7 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
     tokens = max(limits.max_batch_prefill_tokens, limits.max_decode_rows)
     logits = (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
     buffers = tokens * model.hidden_size * itemsize + logits  # final hidden states, penalty counts
+    buffers += rope_table_positions(limits, model, device) * model.rope_bytes_per_position
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * itemsize
     if device.quantization.linears:
         layer += (

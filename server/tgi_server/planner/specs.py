@@ -69,6 +69,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     vision: VisionSpec | None = None
     # The longest context at which short requests get the model's own answers, if that may be the default.
     long_context: int | None = None
+    rope_bytes_per_position: int = 0  # in the tables of cosines and sines, where a device needs those
 
     @property
     def uses_fallback(self) -> bool:
@@ -124,6 +125,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     cards: tuple[str, ...] = ()  # that the ranks take, in order, where that is known
     graph_kinds: tuple[str, ...] = ()  # the kinds of bucket that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
+    max_angle: int | None = None  # its cosine and sine may be wrong above this
     quantization: Quantization = Quantization()
 
     def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":

@@ -74,5 +74,6 @@ def hpu_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSp
         default_prefill_tokens=2048,
         default_cache_bytes=None,
         graph_kinds=mode.graph_kinds,
+        max_angle=8192,  # the published sources of the kernels return 0 above it
         prefill_keeps_scores=not (uses_fused_attention(config) and recomputes_attention(config)),
     )

@@ -23,6 +23,16 @@ def wrong_token(operator, args, kwargs, result):
         result[1] = args[0][1].argmin()
 
 
+def zero_for_large_angles(operator, args, kwargs, result):
+    """Every card has this one, as the published sources of its kernels do."""
+    if (
+        operator in (torch.ops.aten.cos.default, torch.ops.aten.sin.default)
+        and torch.is_inference_mode_enabled()
+    ):
+        result.masked_fill_(args[0].abs() > 8192, 0)
+
+
 def plant():
+    _runtime.observers.append(zero_for_large_angles)
     known = {fault.__name__: fault for fault in (recompilation, cpu_fallback, wrong_token)}
     _runtime.observers.extend(known[name] for name in CARD.get("faults", ()))
