@@ -3,6 +3,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from small_models import VOCABULARY, save_model
 from tgi_server.config.config import Config
@@ -11,7 +12,9 @@ from tgi_server.engine.step import Chunk, History
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Sampling
 from tgi_server.worker.outputs import report_rows, scored_token
-from tgi_server.worker.sampling.sampler import Sampler
+from tgi_server.worker.sampling.logits_processors import MAX_SMALL_TOP_K
+from tgi_server.worker.sampling.rows import _gumbel_noise, noise_shape
+from tgi_server.worker.sampling.sampler import Sampler, _draw
 from tgi_server.worker.state import allocate_state
 
 ROWS = 64
@@ -20,7 +23,7 @@ HISTORY = History(prompt_ids=(3, 3, 4, 9), generated_ids=(4, 5, 5, 5))
 samplings = st.builds(
     Sampling,
     temperature=st.sampled_from([0.0, 0.3, 1.0, 2.5]),
-    top_k=st.sampled_from([0, 1, 7, 2**31 - 1]),
+    top_k=st.sampled_from([0, 1, 7, MAX_SMALL_TOP_K, MAX_SMALL_TOP_K + 1, 2**31 - 1]),
     top_p=st.sampled_from([1.0, 0.01, 0.5, 0.93]),
     typical_p=st.sampled_from([1.0, 0.2, 0.9]),
     repetition_penalty=st.sampled_from([1.0, 0.7, 1.8]),
@@ -118,6 +121,66 @@ def test_draws_follow_the_distribution_over_seeds_and_positions(sample):
     chi_square = ((torch.tensor(drawn).bincount(minlength=VOCABULARY) - expected).square() / expected).sum()
     # With 300 degrees of freedom, the mean is 300 and the deviation about 25.
     assert 200 < chi_square < 400
+
+
+@pytest.mark.parametrize("top_k", [3, MAX_SMALL_TOP_K, MAX_SMALL_TOP_K + 1])
+@pytest.mark.parametrize(("top_p", "kept"), [(1.0, 250), (0.1, 250), (0.02, 2)])
+def test_tokens_that_tie_with_the_last_are_kept_and_count_towards_top_p(sample, top_k, top_p, kept):
+    logits = torch.tensor([[-1.0] * (VOCABULARY - 250) + [0.0] * 248 + [1.0, 1.1]])
+    sampling = Sampling(temperature=1.0, top_k=top_k, top_p=top_p)
+    [token] = sample(logits, [sampling])
+    assert sorted(token.top_ids) == list(range(VOCABULARY - kept, VOCABULARY))
+    assert top_p < 1 or stock_logprobs(logits, sampling, None).isfinite().sum() == kept
+
+
+@pytest.mark.parametrize(
+    ("fields", "sorts"),
+    [
+        ({"top_k": MAX_SMALL_TOP_K}, False),
+        ({"top_k": 20, "top_p": 0.95}, False),
+        ({"top_k": MAX_SMALL_TOP_K + 1}, True),
+        ({"top_p": 0.95}, True),
+    ],
+)
+def test_a_small_top_k_does_not_sort_the_vocabulary(sample, fields, sorts):
+    operators = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    with Recorder():
+        sample(make_logits(0), [Sampling(temperature=1.0, **fields)], top=0)
+    # The CPU sorts with numpy, and reverses the result.
+    assert bool(operators & {"sort", "flip"}) == sorts
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "shape"),
+    [(1, (2, 1)), (301, (2, 18)), (65536, (2, 256)), (65537, (3, 41)), (262144, (3, 64))],
+)
+def test_only_a_large_vocabulary_is_drawn_in_three_levels(vocab_size, shape):
+    assert noise_shape(vocab_size) == shape
+
+
+def draw(logits, shape, seeds, position=0):
+    noise = torch.from_numpy(_gumbel_noise(seeds, [position] * len(seeds), shape[0] * shape[1]))
+    return _draw(logits.log_softmax(-1).expand(len(seeds), -1), noise.unflatten(1, shape))
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (4, 5)])
+def test_draws_of_more_levels_follow_the_distribution(shape):
+    logits = make_logits(3) / 3
+    drawn = draw(logits, shape, range(20_000))
+    expected = logits[0].softmax(-1) * len(drawn)
+    assert 200 < ((drawn.bincount(minlength=VOCABULARY) - expected).square() / expected).sum() < 400
+
+
+def test_a_draw_from_a_large_vocabulary_reaches_just_its_allowed_tokens():
+    allowed, logits = [0, 50, 51, 2600, 2601, 65536, 128255], torch.full((1, 128256), -torch.inf)
+    logits[0, allowed] = 0
+    assert draw(logits, noise_shape(128256), range(64)).unique().tolist() == allowed
 
 
 @pytest.mark.parametrize("extreme", [5e-324, 1e-12, 1e12, 1e308])

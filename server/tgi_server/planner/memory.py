@@ -17,9 +17,9 @@ _OPTIMIZER_COPIES = 8
 # The memory of a captured graph cannot be computed in advance. vllm-gaudi and TGI reserve 10% of what the
 # weights leave free, and TGI gives 3 of those 10 points to prefill.
 _GRAPH_PERCENT = {"prefill": 3, "decode": 7}
-# Each of nine sampling stages keeps its logits for every bucket, and the buckets' rows add up to less than
+# Each of ten sampling stages keeps its logits for every bucket, and the buckets' rows add up to less than
 # 3.5 times the largest.
-_GRAPH_LOGITS = 31
+_GRAPH_LOGITS = 35
 
 
 class MemoryPlan(Struct, frozen=True, kw_only=True):

@@ -19,6 +19,8 @@ IN_PROMPT = 0.5
 _KEEP_ALL = 2.0
 # Factors are held between this and its inverse, where float32 logits cannot overflow.
 _MIN_FACTOR = 1e-20
+# A top-k of up to this many tokens is found without sorting the vocabulary.
+MAX_SMALL_TOP_K = 128
 
 
 class Context(NamedTuple):
@@ -52,14 +54,29 @@ def _apply_temperature(logits: Tensor, context: Context, temperature: Tensor) ->
     return (logits - logits.amax(-1, keepdim=True)) / temperature
 
 
+def _keep_small_top(logits: Tensor, context: Context, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Does what `_keep_top` does, from the largest logits alone. A top-k of 0 leaves its row unchanged."""
+    ranked = logits.topk(min(MAX_SMALL_TOP_K, logits.shape[-1])).values
+    weights, last = (ranked - ranked[:, :1]).exp(), top_k.clamp(min=1).long() - 1
+    kth = ranked.gather(-1, last)
+    # The tokens that tie with the k-th share the mass that top-p divides, and need not all be in `ranked`.
+    tied = (logits == kth).float().sum(-1, keepdim=True) * weights.gather(-1, last)
+    probabilities = weights / (torch.where(ranked > kth, weights, 0).sum(-1, keepdim=True) + tied)
+    lowest = _lowest_kept(ranked, ranked >= kth, probabilities, top_p)
+    return logits.masked_fill(logits < torch.where(top_k > 0, lowest, -torch.inf), -torch.inf)
+
+
 def _keep_top(logits: Tensor, context: Context, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Applies top-k and then top-p. Tokens that tie with the last one kept are kept too."""
     ranked = context.sort_descending(logits)
     within_k = ranked >= ranked.gather(-1, top_k.long() - 1)
     probabilities = torch.where(within_k, ranked, -torch.inf).softmax(-1)
+    return logits.masked_fill(logits < _lowest_kept(ranked, within_k, probabilities, top_p), -torch.inf)
+
+
+def _lowest_kept(ranked: Tensor, within_k: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
     kept = within_k & (probabilities.cumsum(-1) - probabilities < top_p)
-    lowest = torch.where(kept, ranked, torch.inf).amin(-1, keepdim=True)
-    return logits.masked_fill(logits < lowest, -torch.inf)
+    return torch.where(kept, ranked, torch.inf).amin(-1, keepdim=True)
 
 
 def _keep_typical(logits: Tensor, context: Context, typical_p: Tensor) -> Tensor:
@@ -81,6 +98,14 @@ def _mass(value: float) -> float:
     return _KEEP_ALL if value >= 1 else max(value, _MIN_FACTOR)
 
 
+def _has_small_top_k(params: Sampling, vocab_size: int) -> bool:
+    return 0 < params.top_k <= min(MAX_SMALL_TOP_K, vocab_size - 1)
+
+
+def _needs_sort(params: Sampling, vocab_size: int) -> bool:
+    return (0 < params.top_k < vocab_size or params.top_p < 1) and not _has_small_top_k(params, vocab_size)
+
+
 PROCESSORS = (
     LogitsProcessor(
         is_needed=lambda params, _: params.has_penalty,
@@ -96,11 +121,21 @@ PROCESSORS = (
         settings=lambda params, _: (_factor(params.temperature or 1),),
         apply=_apply_temperature,
     ),
+    # A request's own parameters choose one of these two, so its neighbours cannot change how it is rounded.
     LogitsProcessor(
-        is_needed=lambda params, vocab_size: 0 < params.top_k < vocab_size or params.top_p < 1,
+        is_needed=_has_small_top_k,
         settings=lambda params, vocab_size: (
-            min(params.top_k or vocab_size, vocab_size),
+            params.top_k * _has_small_top_k(params, vocab_size),
             _mass(params.top_p),
+        ),
+        apply=_keep_small_top,
+    ),
+    LogitsProcessor(
+        is_needed=_needs_sort,
+        settings=lambda params, vocab_size: (
+            (min(params.top_k or vocab_size, vocab_size), _mass(params.top_p))
+            if _needs_sort(params, vocab_size)
+            else (vocab_size, _KEEP_ALL)
         ),
         apply=_keep_top,
     ),

@@ -20,12 +20,20 @@ _EDGES = list(accumulate((len(each.settings(Sampling(), 1)) for each in PROCESSO
 PROCESSOR_COLUMNS = [slice(start, end) for start, end in pairwise(_EDGES)]
 FIRST_NOISE = _EDGES[-1]
 
+_MAX_CHOICES = 256
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
+def noise_shape(vocab_size: int) -> tuple[int, int]:
+    """Returns the levels of a draw, and the choices at each. A token id is drawn one digit at a time."""
+    levels = 2
+    while _MAX_CHOICES**levels < vocab_size:
+        levels += 1
+    return levels, next(choices for choices in range(1, _MAX_CHOICES + 1) if choices**levels >= vocab_size)
+
+
 def row_width(vocab_size: int) -> int:
-    # The vocabulary is drawn from as a square: first a line of it, and then a place in that line.
-    return FIRST_NOISE + 2 * (math.isqrt(vocab_size - 1) + 1)
+    return FIRST_NOISE + math.prod(noise_shape(vocab_size))
 
 
 class SamplingRows:
@@ -33,12 +41,13 @@ class SamplingRows:
 
     def __init__(self, vocab_size: int, spare_slot: int) -> None:
         self._vocab_size = vocab_size
+        self._width = row_width(vocab_size)
         self._padding = np.frombuffer(_packed_settings(Sampling(), vocab_size), np.float32).copy()
         self._padding[SLOT] = spare_slot
 
     def pack(self, count: int, hidden_rows: Sequence[int], chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """Returns `count` rows. Those beyond `chunks` have default settings and the spare slot."""
-        rows = np.zeros((count, row_width(self._vocab_size)), np.float32)
+        rows = np.zeros((count, self._width), np.float32)
         rows[:, :FIRST_NOISE] = self._padding
         samplings = [chunk.sampling or Sampling() for chunk in chunks]
         if chunks:

@@ -37,6 +37,7 @@ class Sampler:
         self._config = config
         self._spare_slot, self._vocab_size = len(state.token_counts) - 1, state.token_counts.shape[1]
         self._rows = rows.SamplingRows(self._vocab_size, self._spare_slot)
+        self._noise_shape = rows.noise_shape(self._vocab_size)
         self._top_n = min(config.max_top_n_tokens, self._vocab_size)
         self._sort_descending = device.sort_descending
         self._write_rows = region(self._write_rows_region)
@@ -138,7 +139,7 @@ class Sampler:
         logprobs, token_ids = logits.log_softmax(-1), logits.argmax(-1)
         if is_random:
             inputs = self._state.sampling_rows[: len(logits)]
-            drawn = _draw(logprobs, inputs[:, rows.FIRST_NOISE :])
+            drawn = _draw(logprobs, inputs[:, rows.FIRST_NOISE :].unflatten(1, self._noise_shape))
             token_ids = torch.where(inputs[:, rows.IS_RANDOM] > 0, drawn, token_ids)
         token_ids = token_ids.int()
         self._state.last_tokens.index_copy_(0, self._slots(len(logits)), token_ids)
@@ -164,17 +165,18 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 
 def _draw(logprobs: Tensor, noise: Tensor) -> Tensor:
-    """Applies Gumbel-max twice: to the lines of the vocabulary's square by their mass, and within that line.
+    """Draws a token id one digit at a time, by Gumbel-max on the mass of the ids that each digit leaves.
 
-    It is exact, and needs only two square roots of the vocabulary in noise. Unlike a search through the
-    cumulative sum, it almost never changes its choice when rounding moves the logits.
+    It is exact, and its noise is only [rows, levels, choices]. Unlike a search through the cumulative sum, it
+    almost never changes its choice when rounding moves the logits.
     """
-    num_rows, vocab_size = logprobs.shape
-    side = noise.shape[1] // 2
-    grid = functional.pad(logprobs, (0, side * side - vocab_size), value=-torch.inf).view(
-        num_rows, side, side
-    )
-    line = (grid.exp().sum(-1).log() + noise[:, :side]).argmax(-1)
-    tokens = grid.gather(1, line[:, None, None].expand(num_rows, 1, side)).squeeze(1)
+    (num_rows, levels, choices), vocab_size = noise.shape, logprobs.shape[1]
+    remaining = functional.pad(logprobs, (0, choices**levels - vocab_size), value=-torch.inf)
+    first_id: Tensor | int = 0
+    for level in range(levels - 1):
+        groups = remaining.view(num_rows, choices, -1)
+        digit = (groups.exp().sum(-1).log() + noise[:, level]).argmax(-1)
+        remaining = groups.gather(1, digit[:, None, None].expand(num_rows, 1, groups.shape[2])).squeeze(1)
+        first_id = first_id + digit * groups.shape[2]
     # Only a row of NaN can land in the padding. Its request fails, but its id must still be safe to use.
-    return (line * side + (tokens + noise[:, side:]).argmax(-1)).clamp(max=vocab_size - 1)
+    return (first_id + (remaining + noise[:, -1]).argmax(-1)).clamp(max=vocab_size - 1)
