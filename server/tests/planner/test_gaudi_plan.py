@@ -57,7 +57,7 @@ def test_a_million_tokens_are_refused_with_a_budget_that_fits(tmp_path):
     line = f"{GRAPHS} {BUCKETS} {LIMITS} --max-batch-total-tokens"
     with pytest.raises(DoesNotFitError, match=r"KV cache 512\.00 GiB") as refusal:
         plan(tmp_path, LLAMA_2_7B, f"{line} 1048576")
-    budget = refusal.value.fitting_values["max_batch_total_tokens"]
+    budget = int(str(refusal.value).rpartition("--max-batch-total-tokens ")[2])
     assert 100_000 < plan(tmp_path, LLAMA_2_7B, f"{line} {budget}")["kv_cache_tokens"] <= budget
 
 

@@ -9,6 +9,7 @@ from sample_facts import FLAT, GIB, IN_PLACE, LLAMA_7B, configs, devices
 from tgi_server.config.config import Config
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import MAX_MODEL_BUCKETS, Bucket
+from tgi_server.planner.fitting import fitting_limits
 from tgi_server.planner.planner import DoesNotFitError, make_plan
 from tgi_server.protocol.errors import ConfigError
 
@@ -82,20 +83,22 @@ def test_the_values_in_a_refusal_do_fit(config, device, available):
     device = replace(device, available_bytes=available)
     try:
         plan = make_plan(config, LLAMA_7B, device)
-    except DoesNotFitError as refusal:
-        plan = make_plan(config.with_settings(**refusal.fitting_values), LLAMA_7B, device)
+    except DoesNotFitError:
+        plan = make_plan(config.with_settings(**fitting_limits(config, [LLAMA_7B], device)), LLAMA_7B, device)
     assert plan.memory.total <= available
 
 
-def test_a_refusal_names_the_flag_and_keeps_the_context():
-    with pytest.raises(DoesNotFitError, match=r"96.00 GiB. It fits with: --max-batch-total-tokens \d+$"):
-        plan_for(max_total_tokens=2048, max_batch_total_tokens=1_048_576)
+def test_fitting_limits_give_up_the_cache_before_the_context():
+    def fitting(available, **settings):
+        config = Config.from_settings(model_id="m", **settings)
+        return fitting_limits(config, [LLAMA_7B], replace(FLAT, available_bytes=available))
 
-
-def test_weights_that_cannot_fit_are_refused_with_a_dtype_that_could():
-    in_float32 = replace(FLAT, dtype="float32", linear_dtype="float32", available_bytes=20 * GIB)
-    with pytest.raises(DoesNotFitError, match="try --dtype bfloat16"):
-        plan_for(in_float32)
+    assert list(fitting(96 * GIB, max_total_tokens=2048, max_batch_total_tokens=2**20)) == [
+        "max_batch_total_tokens"
+    ]
+    [(name, context)] = fitting(16 * GIB, max_total_tokens=4096).items()
+    assert (name, 1024 < context < 4096) == ("max_total_tokens", True)
+    assert fitting(12 * GIB) == {}
 
 
 def test_unset_limits_follow_the_model_and_the_memory():

@@ -15,7 +15,7 @@ from tgi_server.config.groups import STORED_QUANTIZATIONS
 from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo, visible_cards
 from tgi_server.model.artifacts.opening import names_artifact, with_artifact
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.planner.planner import Plan, make_plan
+from tgi_server.planner.planner import DoesNotFitError, Plan, make_plan
 from tgi_server.planner.specs import DeviceSpec
 from tgi_server.planner.tuning import with_tuned_buckets
 from tgi_server.platforms.hpu.optimum import choose_fallback
@@ -56,7 +56,12 @@ def create_engine_config(
     if config.observability.env:
         logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
 
-    plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+    try:
+        plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+    except DoesNotFitError as error:
+        from tgi_server.executor.refusal import with_remedies
+
+        raise with_remedies(error, config, checkpoint.model_config, structure, device.spec) from None
     return EngineConfig(config, checkpoint, structure, device, with_tuned_buckets(plan, config))
 
 

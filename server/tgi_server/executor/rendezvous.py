@@ -56,7 +56,7 @@ class ReplicaGroup:
             raise StartupError(
                 "The ranks differ in the model's commit or their execution: give --revision and --execution."
             )
-        tightest = min((plan for _, plan in plans), key=cache_capacity)
+        tightest = min((plan for _, plan in plans), key=lambda plan: cache_capacity(plan.limits))
         return replace(engine_config.plan, limits=tightest.limits, buckets=tightest.buckets)
 
 

@@ -15,6 +15,7 @@ from tgi_patches.patch import PatchContext
 from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
+from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.planner.specs import RunnerKind
 
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
@@ -53,12 +54,23 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
     return model.eval().requires_grad_(False)
 
 
-def weightless_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind = "paged") -> Any:
-    """Returns the patched model on the meta device, where tensors have shapes but no data."""
+def weightless_model(
+    model_config: Any,
+    trust_remote_code: bool,
+    runner: RunnerKind = "paged",
+    sample: ExpertSample | None = None,
+) -> Any:
+    """Returns the patched model on the meta device, where tensors have shapes but no data.
+
+    With a `sample`, each layer of a mixture of experts has only its first expert.
+    """
     with torch.device("meta"):
         model = build_model(model_config, trust_remote_code, runner)
     # The context length is not known yet, and affects no shape. Loading applies and logs the patches again.
-    apply_series(model, PatchContext(context_tokens=1), log_level=logging.DEBUG)
+    context = PatchContext(context_tokens=1)
+    if sample is not None:
+        sample.take(model, context)
+    apply_series(model, context, log_level=logging.DEBUG)
     return model
 
 

@@ -16,6 +16,7 @@ from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_linear, linear_sizes
 from tgi_server.model.attention_checks import ServedLengths, check_fallback, check_paged
 from tgi_server.model.building import weightless_model
+from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.probes import BYPASSES_ATTENTION_INTERFACE, FallbackProbe, PagedProbe, UnsupportedError
 from tgi_server.model.task_check import refuse_non_generator
 from tgi_server.model.weightless import autocast_on_meta
@@ -118,7 +119,8 @@ def _failure_reason(error: Exception) -> str:
 
 
 def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStructure:
-    model = weightless_model(model_config, config.model.trust_remote_code, runner)
+    sample = ExpertSample()
+    model = weightless_model(model_config, config.model.trust_remote_code, runner, sample)
     built_config = model.config
     if getattr(model, "_is_stateful", False):
         raise UnsupportedError(_KEEPS_STATE)
@@ -129,8 +131,15 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         rope_bytes = table_bytes_per_position(model)
 
     probe.remove_hooks()
-    linears = linear_sizes(model)
-    groups = probe.linear_groups(list(linears))
+    sampled = linear_sizes(model)
+    linears, groups = sample.all_values(sampled), sample.all_groups(probe.linear_groups(list(sampled)))
+    other_parameters = {
+        f"{module_name}.{name}": parameter.numel()
+        for module_name, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if not (is_linear(module) and name == "weight")
+    }
+    shapes = {name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)}
     spec = ModelSpec(
         checkpoint_dtype=checkpoint_dtype(model_config),
         max_positions=getattr(built_config, "max_position_embeddings", None)
@@ -141,12 +150,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
             sum(linears[name][0] for name in group) for group in groups if group[0].startswith(layers_name)
         ),
         linear_parameters=sum(outputs * inputs for outputs, inputs in linears.values()),
-        other_parameters=sum(
-            parameter.numel()
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if not (is_linear(module) and name == "weight")
-        ),
+        other_parameters=sum(sample.all_values(other_parameters).values()),
         cache_groups=probe.cache_groups(),
         linears=tuple(
             LinearSpec(name=name, outputs=outputs, inputs=inputs, in_layer=name.startswith(layers_name))
@@ -164,7 +168,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         family=built_config.model_type,
         embedding_name=names[model.get_input_embeddings()],
         lm_head_name=names[model.get_output_embeddings()],
-        parameters={name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)},
+        parameters=sample.all_values(shapes),
         attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
     )

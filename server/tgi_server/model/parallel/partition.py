@@ -21,6 +21,12 @@ from tgi_server.planner.specs import LinearSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 
+def stage_layers(count: int, rank_info: RankInfo) -> range:
+    """Returns a rank's decoder layers. The last stage has the head as well, so it gets the fewest."""
+    stage, stages = rank_info.pipeline_rank, rank_info.parallel.pipeline
+    return range(ceil_div(count * stage, stages), ceil_div(count * (stage + 1), stages))
+
+
 class RankPartition(ModelPartition):
     def __init__(self, structure: ModelStructure, rank_info: RankInfo) -> None:
         parallel, count = rank_info.parallel, structure.spec.layers
@@ -28,13 +34,7 @@ class RankPartition(ModelPartition):
             raise ConfigError(
                 f"--pipeline-parallel-size {parallel.pipeline} exceeds the model's layers: give 1 to {count}."
             )
-        # The last stage has the head as well, so it gets the fewest.
-        self.layers = range(
-            *(
-                ceil_div(count * stage, parallel.pipeline)
-                for stage in (rank_info.pipeline_rank, rank_info.pipeline_rank + 1)
-            )
-        )
+        self.layers = stage_layers(count, rank_info)
         self._structure = structure
         self._rank_info = rank_info
         self._sharding = (
@@ -60,7 +60,7 @@ class RankPartition(ModelPartition):
         """Returns the spec of this rank's part, from which its memory is planned."""
         whole, shards = self._structure.spec, self._rank_info.parallel.tensor
         linears = {each.name: self._cut_linear(each) for each in whole.linears if self.holds(each.name)}
-        weights, groups = {f"{linear.name}.weight" for linear in whole.linears}, []
+        weights, groups = {f"{name}.weight" for name in linears}, []
         for group in whole.cache_groups:
             heads, kv_heads = local_heads(group, shards)
             # A group stays even if this stage has none of its layers, so that all ranks number them alike.

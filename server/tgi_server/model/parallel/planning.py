@@ -1,5 +1,6 @@
 """Plans a replica of several ranks. Each has its own part of the model, and the tightest limits apply."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,43 +8,54 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout, RankInfo
-from tgi_server.layers.linear import frozen, is_transposed
+from tgi_server.layers.linear import frozen, is_transposed, linear_sizes
 from tgi_server.model.building import weightless_model
+from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.files.repository import first_line
-from tgi_server.model.parallel.partition import RankPartition
+from tgi_server.model.parallel.partition import RankPartition, stage_layers
+from tgi_server.model.parallel.tensor_plan import local_heads, splits_evenly
 from tgi_server.model.parts import call_layer
 from tgi_server.model.structure import ModelStructure
 from tgi_server.model.weightless import autocast_on_meta
+from tgi_server.planner.limits import Limits
 from tgi_server.planner.memory import plan_memory
-from tgi_server.planner.planner import Plan, RankPlan, make_plan
-from tgi_server.planner.specs import DeviceSpec
+from tgi_server.planner.planner import Plan, RankPlan, make_plan, plan_limits
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
+
+
+def rank_specs(structure: ModelStructure, layout: ParallelLayout) -> Iterator[ModelSpec]:
+    """Yields the spec of each rank's part of the model, for one replica."""
+    is_even, spec = splits_evenly(structure, layout.tensor), structure.spec
+    for each in layout.rank_infos(0):
+        if layout.replica_size > 1 and not (is_even and each.tensor_rank):
+            spec = RankPartition(structure, each).spec()
+        yield spec
 
 
 def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, rank_info: RankInfo) -> Plan:
     """Returns this rank's plan, on the assumption that every rank's device has as much memory as its own."""
-    rank_infos = rank_info.parallel.rank_infos(0)
-    partitions = [RankPartition(structure, each) for each in rank_infos]
-    specs = [partition.spec() for partition in partitions]
-    tightest = min((make_plan(config, each, device) for each in dict.fromkeys(specs)), key=cache_capacity)
+    layout = rank_info.parallel
+    specs = list(rank_specs(structure, layout))
+    spec = min(dict.fromkeys(specs), key=lambda each: cache_capacity(plan_limits(config, each, device)))
+    tightest = make_plan(config, spec, device)
+    stages = (stage_layers(structure.spec.layers, each) for each in layout.rank_infos(0))
     ranks = tuple(
-        RankPlan(
-            partition.layers.start, partition.layers.stop - 1, plan_memory(tightest.limits, spec, device)
-        )
-        for partition, spec in zip(partitions, specs, strict=True)
+        RankPlan(layers.start, layers.stop - 1, plan_memory(tightest.limits, spec, device))
+        for layers, spec in zip(stages, specs, strict=True)
     )
     return replace(
         tightest,
         model=specs[rank_info.rank],
         memory=ranks[rank_info.rank].memory,
-        parallel=rank_info.parallel,
+        parallel=layout,
         ranks=ranks,
     )
 
 
-def cache_capacity(plan: Plan) -> tuple[int, int]:
-    """Returns a key that sorts the plan with the smallest KV cache first."""
-    return plan.limits.num_kv_blocks, plan.limits.max_batch_total_tokens
+def cache_capacity(limits: Limits) -> tuple[int, int]:
+    """Returns a key that sorts the limits with the smallest KV cache first."""
+    return limits.num_kv_blocks, limits.max_batch_total_tokens
 
 
 def check_tensor_parallel(
@@ -53,15 +65,19 @@ def check_tensor_parallel(
 
     A family may derive its number of heads in a way that the partition does not know.
     """
-    partition = RankPartition(structure, RankInfo(ParallelLayout(tensor=tensor_size)))
-    expected_heads = {(group.heads, group.kv_heads) for group in partition.spec().cache_groups}
+    expected_heads = {local_heads(group, tensor_size) for group in structure.spec.cache_groups}
 
     def attend(query: torch.Tensor, key: torch.Tensor, *_: Any) -> torch.Tensor:
         if (query.shape[1], key.shape[1]) not in expected_heads:
             raise ValueError(f"a rank has {query.shape[1]} heads")
         return query
 
-    model = weightless_model(model_config, config.model.trust_remote_code)
+    model = weightless_model(model_config, config.model.trust_remote_code, sample=ExpertSample())
+    present = linear_sizes(model)
+    spec = replace(
+        structure.spec, linears=tuple(each for each in structure.spec.linears if each.name in present)
+    )
+    partition = RankPartition(structure._replace(spec=spec), RankInfo(ParallelLayout(tensor=tensor_size)))
     try:
         with torch.device("meta"), torch.no_grad(), autocast_on_meta():
             _cut_parameters(model, partition)

@@ -4,8 +4,10 @@ In a block, such as an attention or an MLP, the first linear layers are column-p
 the last is row-parallel (split by inputs). Each rank computes a partial result, and one all-reduce sums them.
 """
 
+import re
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import NamedTuple
 
 from tgi_server.layers.tensor_parallel import vocabulary_span
@@ -28,6 +30,7 @@ _EXPERTS = {
     f"*expert*.{name}": _ROWWISE if name in ("w2", "down_proj") else _COLWISE
     for name in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
 }
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 
 
 class TensorParallelPlan(NamedTuple):
@@ -38,7 +41,7 @@ class TensorParallelPlan(NamedTuple):
     attentions: dict[str, KVCacheSpec]  # the attention modules that are split, with their unsplit specs
 
 
-def _valid_tp_sizes(structure: ModelStructure) -> list[int]:
+def valid_tp_sizes(structure: ModelStructure) -> list[int]:
     """Returns the sizes that divide the heads. KV heads are replicated if there are fewer than ranks."""
     groups = structure.spec.cache_groups
     return [
@@ -53,17 +56,23 @@ def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
     return group.heads // tp_size, ceil_div(group.kv_heads, tp_size)
 
 
+def splits_evenly(structure: ModelStructure, tp_size: int) -> bool:
+    """Returns whether every rank's slices have the same sizes. Those of heads and of the vocabulary do."""
+    return not any(linear.inputs % tp_size for linear in structure.spec.linears if linear.in_layer)
+
+
 def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) -> TensorParallelPlan:
     """Returns the part of the model that `tp_rank` holds. A block with no known plan stays whole."""
-    if tp_size not in (sizes := _valid_tp_sizes(structure)):
+    if tp_size not in (sizes := valid_tp_sizes(structure)):
         first = structure.spec.cache_groups[0]
         raise ConfigError(
             f"--num-shard {tp_size} cannot split {first.heads} heads with {first.kv_heads} KV heads: "
             f"give one of {', '.join(map(str, sizes))}, or use --pipeline-parallel-size."
         )
     sharding = TensorParallelPlan({}, [], {})
+    style_of, spans_of = cache(partial(_style, structure)), cache(_spans)
     for block, layers in _blocks(structure).items():
-        styles = [_style(structure, layer.name) for layer in layers]
+        styles = [style_of(_EXPERT_NUMBER.sub(".experts.0.", layer.name)) for layer in layers]
         is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP} and styles.count(_ROWWISE) == 1 < len(
             styles
         )
@@ -72,7 +81,7 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
             group = structure.attention_of(block)
             for layer, style in zip(layers, styles, strict=True):
                 sections = _sections(layer, style, row_parallel.inputs, group)
-                _add_slices(sharding, layer, style, _spans(sections, tp_rank, tp_size))
+                _add_slices(sharding, layer, style, spans_of(tuple(sections), tp_rank, tp_size))
             if group is not None:
                 sharding.attentions[block] = group
     if len(sharding.attentions) < structure.spec.layers:
@@ -120,7 +129,7 @@ def _sections(
     return [keys] if size == group.kv_heads * group.head_dim else [(group.heads, size // group.heads)]
 
 
-def _spans(sections: list[tuple[int, int]], tp_rank: int, tp_size: int) -> tuple[range, ...]:
+def _spans(sections: tuple[tuple[int, int], ...], tp_rank: int, tp_size: int) -> tuple[range, ...]:
     """Returns this rank's range of each section."""
     spans, offset = [], 0
     for count, unit in sections:
