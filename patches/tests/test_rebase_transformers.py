@@ -21,7 +21,11 @@ from tgi_rebase.patch_queue import audit
 from tgi_rebase.patch_queue.rebase import ROOT, describe, refreshed, requirement, run_audit
 
 STOCK = Path(transformers.__file__).parent
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2")
+FALCON_EDIT = (
+    "models/falcon/modeling_falcon.py",
+    r"hidden_states \+ self\.bias",
+    "self.bias + hidden_states",
+)
 EXPERTS = "listed_experts" if installed_release().startswith("4.") else "stacked_experts"
 
 pytestmark = pytest.mark.skipif(installed_release() not in read_records(), reason="needs a release on record")
@@ -114,8 +118,16 @@ def test_each_edit_gets_its_verdict(tmp_path):
             r"torch\.max\(position_ids\) \+ 1",
             "(torch.max(\nposition_ids,  # why\n)+1)",
         ),
-        (modeling("llama"), r"\(q \* cos\) \+", "(cos * q) +"),
-        *((modeling(name), r"input_dtype = hidden_states\.dtype(?=\n.*float32)", fused) for name in FAMILIES),
+        FALCON_EDIT,
+        *(
+            (modeling(name), r"input_dtype = hidden_states\.dtype(?=\n.*float32)", fused)
+            for name in ("llama", "qwen3")
+        ),
+        (
+            modeling("gemma2"),
+            r"self\._norm\(x\.float\(\)\)",
+            "torch.rms_norm(x.float(), self.weight.shape, None, self.eps)",
+        ),
         (modeling("qwen3_moe"), r"Qwen3Moe(Experts|SparseMoeBlock)", r"Renamed\1"),
     )
     result, findings = audit_of(folder)
@@ -124,23 +136,21 @@ def test_each_edit_gets_its_verdict(tmp_path):
     } == {
         "fixed_rope": ("clean", True),
         "rope_tables": ("clean", True),
-        "fused_rope": ("drifted", True),
+        "fused_rope": ("clean", True),
         "fused_rms_norm": ("obsolete", True),
-        "plain_linears": ("clean", True),
+        "plain_linears": ("drifted", True),
         EXPERTS: ("gone", False),
     } | ({"real_rope": ("clean", True)} if EXPERTS == "stacked_experts" else {})
     report = "\n".join(describe(result, lambda release: STOCK.parent))
+    assert re.search(r"drifted +probe: still needed, and equal.*\n.*modeling_falcon.FalconLinear", report)
     assert re.search(
-        r"drifted +probe: still needed, and equal.*\n.*modeling_llama.apply_rotary_pos_emb", report
+        r"\n +- +return hidden_states \+ self.bias\n +\+ +return self.bias \+ hidden_states", report
     )
-    assert re.search(r"\n +- +q_embed = \(q \* cos\).*\n +\+ +q_embed = \(cos \* q\)", report)
 
     before, after = (
         records[installed_release()] for records in (read_records(), refreshed(read_records(), result))
     )
-    assert [target for target in after if after[target] != before[target]] == [
-        "modeling_llama.apply_rotary_pos_emb"
-    ]
+    assert [target for target in after if after[target] != before[target]] == ["modeling_falcon.FalconLinear"]
 
 
 LAUNCH = """
@@ -148,7 +158,7 @@ import logging, transformers
 from tgi_patches import probe, series
 from tgi_patches.patch import Example, PatchContext
 logging.basicConfig(level="INFO")
-for family in "llama", "mistral", "mixtral":
+for family in "falcon", "mistral", "mixtral":
     print("Family", family, flush=True)
     series.apply_series(probe._build(Example(family)), PatchContext(8, probe._PLAIN_OPERATORS))
 """
@@ -158,7 +168,7 @@ for family in "llama", "mistral", "mixtral":
 def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_path):
     folder = edited_copy(
         tmp_path,
-        (modeling("llama"), r"\(q \* cos\) \+", "(cos * q) +"),
+        FALCON_EDIT,
         (modeling("mistral"), r"variance \+ self\.variance_epsilon", "variance + 2 * self.variance_epsilon"),
         (modeling("mixtral"), r"index_add_\(0, (\w+), ", r"index_add_(0, \1, 2 * "),
         *(
@@ -170,10 +180,10 @@ def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_
     run = subprocess.run(
         [sys.executable, "-c", LAUNCH], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
-    _, llama, mistral, mixtral = run.stdout.decode().split("Family ")[:4]
-    assert "patch fused_rope was probed: still needed, and equal to the original. It is applied." in llama
-    assert "Patch fused_rope is applied" in llama
-    assert re.search("patch fused_rms_norm was probed: it changes mistral's logits .* It is skipped", mistral)
+    _, falcon, mistral, mixtral = run.stdout.decode().split("Family ")[:4]
+    assert "patch plain_linears was probed: still needed, and equal to the original. It is applied." in falcon
+    assert "Patch plain_linears is applied" in falcon
+    assert "Patch fused_rope is applied" in mistral
     assert "Patch fused_rms_norm is applied" not in mistral
     assert re.search(f"PatchError: .* patch {EXPERTS} was probed: it changes .*Install transformers", mixtral)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 class FusedOperators(NamedTuple):
     """The fused operators that a device supplies, so that patches need not know any device."""
 
-    # Takes (hidden, weight, epsilon).
+    # Takes (hidden, weight, epsilon). It computes in the wider of their dtypes, and returns that of `hidden`.
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     # Takes (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]), and rotates halves as Llama does.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from tgi_patches.patch import Edits, Example, FusedOperators, Patch, PatchContext
 
 _TOLERANCE = 1e-4
+_BFLOAT16_TOLERANCE = 3e-2
 _SIZES: dict[str, Any] = {
     "vocab_size": 50,
     "hidden_size": 32,
@@ -70,6 +71,21 @@ def functions_called(model: Any) -> Counter[str]:
     return calls
 
 
+def computes(stock: Callable[..., Any], replacement: Callable[..., Any], *args: Tensor) -> bool:
+    """Returns whether a stock function gives the replacement's dtypes and values, but for rounding."""
+    tolerance = _TOLERANCE if all(each.dtype == torch.float32 for each in args) else _BFLOAT16_TOLERANCE
+    wanted = replacement(*args)
+    try:
+        found = stock(*args)
+        pairs = [(found, wanted)] if isinstance(wanted, Tensor) else zip(found, wanted, strict=True)
+        return all(
+            (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, tolerance, tolerance)
+            for a, b in pairs
+        )
+    except Exception:  # a function that computes something else can also fail in any way
+        return False
+
+
 def _probe_example(patch: Patch, example: Example) -> ProbeResult:
     edits, context = Edits(), PatchContext(example.context_tokens, _PLAIN_OPERATORS, example.context_tokens)
     is_needed = True
@@ -107,13 +123,15 @@ def _logits(model: Any, length: int) -> Tensor:
     return model(torch.arange(2 * length).view(2, length) % _SIZES["vocab_size"], use_cache=False).logits
 
 
-def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return torch.nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
+def plain_rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return torch.nn.functional.rms_norm(hidden.float(), weight.shape, weight.float(), epsilon).to(
+        hidden.dtype
+    )
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = heads.shape[-1] // 2
-    return heads * cos + heads.roll(half, -1) * sin * torch.tensor([-1.0] * half + [1.0] * half)
+    return heads * cos + heads.roll(half, -1) * sin * heads.new_tensor([-1.0] * half + [1.0] * half)
 
 
-_PLAIN_OPERATORS = FusedOperators(_rms_norm, _rotate)
+_PLAIN_OPERATORS = FusedOperators(plain_rms_norm, plain_rotate)

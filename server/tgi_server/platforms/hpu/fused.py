@@ -27,8 +27,9 @@ def attention(
 
 
 def _rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    rows = hidden.reshape(1, -1, hidden.shape[-1]).to(weight.dtype)
-    return FusedRMSNorm.apply(rows, weight, epsilon).view(hidden.shape).to(hidden.dtype)
+    dtype = weight.dtype if hidden.dtype == weight.dtype else torch.float32
+    rows = hidden.reshape(1, -1, hidden.shape[-1]).to(dtype)
+    return FusedRMSNorm.apply(rows, weight.to(dtype), epsilon).view(hidden.shape).to(hidden.dtype)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
