@@ -29,7 +29,7 @@ class _StaticBlock(nn.Module):
 
 def _apply(model: Any, block: Any, context: PatchContext, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
-    edits.set(block, "mix", ExpertDispatcher(model, context))
+    edits.set(block, "dispatch", ExpertDispatcher(model, context))
 
 
 PATCH = Patch(
