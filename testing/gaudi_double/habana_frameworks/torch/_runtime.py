@@ -1,5 +1,6 @@
 """Sees every operator: counts recipes and fallbacks, and feeds a capture."""
 
+import contextlib
 import hashlib
 from collections import Counter
 from pathlib import Path
@@ -12,9 +13,11 @@ from habana_frameworks import autoload
 
 calls = Counter()  # of the bridge's functions, by name
 totals = Counter()  # what the bridge's metrics report
+eager = Counter()  # the operators that were launched one at a time, by name
 observers = []  # each is called with (operator, args, kwargs, result)
 _recipes = set()
 _recorded = []
+_is_in_recipe = False
 
 
 def is_lazy():
@@ -31,10 +34,27 @@ def signature(value):
 
 
 def launch():
-    """Compiles all that was recorded since the last launch as one recipe, unless a cache has it."""
+    """Makes one recipe of all that was recorded since the last launch."""
     recipe = tuple(_recorded)
     _recorded.clear()
-    if not recipe or recipe in _recipes:
+    if recipe:
+        compile_recipe(recipe)
+
+
+@contextlib.contextmanager
+def in_recipe(is_inside):
+    """Says whether the operators that follow belong to a compiled graph's recipe, or need their own."""
+    global _is_in_recipe
+    before, _is_in_recipe = _is_in_recipe, is_inside
+    try:
+        yield
+    finally:
+        _is_in_recipe = before
+
+
+def compile_recipe(recipe):
+    """Counts a compilation, unless a cache has the recipe."""
+    if recipe in _recipes:
         return
     _recipes.add(recipe)
     if folder := autoload().get("PT_HPU_RECIPE_CACHE_CONFIG", "").partition(",")[0]:
@@ -43,6 +63,13 @@ def launch():
             return
         path.touch()
     totals["graph_compilation"] += 1
+
+
+def _record(operator, args, kwargs):
+    _recorded.append((operator.name(), signature(args), signature(kwargs)))
+    if not is_lazy():
+        eager[str(operator)] += not operator.is_view
+        launch()
 
 
 def _exchange(operator, args, kwargs):
@@ -84,7 +111,6 @@ class Card(TorchDispatchMode):
         is_hosts = operator.namespace == "profiler" or operator.name() == "aten::lift_fresh"  # from_numpy
         if torch.is_inference_mode_enabled() and not is_hosts:
             totals["cpu_fallback"] += objection(operator, args, kwargs) is not None
-            _recorded.append((operator.name(), signature(args), signature(kwargs)))
-            if not is_lazy():
-                launch()
+            if not _is_in_recipe:
+                _record(operator, args, kwargs)
         return result
