@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx.experimental import _config as shape_config
 
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu.native_build import NO_COMPILER, find_compiler
@@ -36,6 +35,4 @@ def compile_layer(run_layer: Function) -> Function:
     A static graph takes seconds to compile, and there are dozens of buckets.
     """
     dynamo.configure()
-    # Dimensions that happen to be equal in the first bucket must not be assumed to be always equal.
-    shape_config.use_duck_shape = False
     return torch.compile(run_layer, fullgraph=True, dynamic=True, options=_OPTIONS)  # type: ignore[return-value]

@@ -99,8 +99,11 @@ class HpuDevice(Device):
         if self.spec.execution != "compile":
             return region
         dynamo.configure()
+        # A size is traced as a symbol once it has changed, so one trace serves many buckets. The option
+        # still gives each its own static recipe: dynamic ones are slower, and leave FusedSDPA out.
         # `fullgraph` is off, because the bridge may harmlessly break a graph at one of its own operators.
-        return cast(Function, torch.compile(region, backend="hpu_backend", dynamic=False))
+        options: dict[str, Any] = {"force_static_compile": True}
+        return cast(Function, torch.compile(region, backend="hpu_backend", options=options))
 
     def capture(self, region: Function, kind: BucketKind) -> Function:
         if not self._is_lazy:
