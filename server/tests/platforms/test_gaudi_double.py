@@ -137,3 +137,42 @@ def test_a_per_step_tensor_rebound_outside_the_call_goes_stale(tmp_path):
     answers = run_on_card(answers_with_a_tensor_outside_the_call, save_model(tmp_path), variables=LAZY)
     # Without graphs the mistake is invisible, which is what makes it dangerous.
     assert answers["rebound, not captured"] == answers["as built"] != answers["rebound, captured"]
+
+
+def observe_compiled_graphs():
+    from habana_frameworks.torch import _compiler, _runtime, hpu
+
+    def direct(cache, rows):
+        cache.index_copy_(0, torch.arange(len(rows)), rows)
+
+    def through_a_view(cache, rows):
+        cache.view(-1).index_copy_(0, torch.arange(rows.numel()), rows.flatten())
+
+    def by_index(cache, rows):
+        cache[torch.arange(len(rows))] = rows
+
+    def with_nan(cache, rows):
+        direct(cache, torch.where(rows > 0, rows, torch.nan))
+
+    hpu.init()
+    seen, rows = {}, [torch.ones(count, 2) for count in (2, 3, 4, 4)]
+    for write in (direct, through_a_view, by_index, with_nan):
+        compiled = torch.compile(write, backend="hpu_backend", options={"force_static_compile": True})
+        cache, before = torch.zeros(5, 2), _runtime.totals["graph_compilation"]
+        _compiler.graphs.clear()
+        for each in rows:
+            compiled(cache, each)
+        assert cache.sum() == 8
+        recipes, graph = _runtime.totals["graph_compilation"] - before, _compiler.graphs[-1]
+        seen[write.__name__] = [len(_compiler.graphs), recipes, graph.copied, graph.eager]
+    return seen
+
+
+@pytest.mark.release
+def test_a_compiled_graph_has_a_recipe_for_each_shape_and_writes_in_place_only_by_index_copy():
+    assert run_on_card(observe_compiled_graphs, variables=EAGER) == {
+        "direct": [2, 3, [], []],
+        "through_a_view": [2, 3, [[5, 2]], []],
+        "by_index": [2, 3, [[5, 2]], []],
+        "with_nan": [2, 3, [], ["aten.scalar_tensor.default"]],
+    }

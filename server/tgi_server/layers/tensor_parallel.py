@@ -15,13 +15,15 @@ from tgi_server.planner.limits import ceil_div
 
 
 class _AllReduce(torch.autograd.Function):
+    """Sums copies: autograd may have saved the operand, and a residual branch shares the gradient."""
+
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
-        return all_reduce(values.detach())
+        return all_reduce(values.detach().clone())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return all_reduce(gradient)
+        return all_reduce(gradient.clone())
 
 
 class _GatherLogits(torch.autograd.Function):

@@ -1,8 +1,8 @@
 """The backend of torch.compile. Like the bridge's, it is built on AOTAutograd, and keeps input mutations.
 
-So its graphs are functional. It makes in place again only the writes that the bridge's passes do, and runs
-eagerly the operators that the bridge leaves out of a recipe. The bridge cuts a graph into several recipes
-at those operators. Here the rest of the graph counts as one.
+So its graphs are functional. It makes in place again only the writes that the passes of bridge 1.19 do, and
+runs eagerly the operators that the bridge leaves out of a recipe. The bridge cuts a graph into several
+recipes at those operators. Here the rest of the graph counts as one.
 """
 
 import json

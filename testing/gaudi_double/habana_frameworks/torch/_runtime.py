@@ -104,6 +104,9 @@ class Card(TorchDispatchMode):
                 return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if operator.namespace == "c10d":
             return _exchange(operator, args, kwargs)
+        if operator.namespace == "_c10d_functional":  # only a compiled graph has these
+            eager[str(operator)] += 1
+            return operator(*args, **kwargs)
         result = operator(*args, **kwargs)
         for observer in observers:
             observer(operator, args, kwargs, result)
