@@ -64,7 +64,7 @@ class Collectives:
         self._is_disabled = True
         # The compiled graph must be the one that serves, so its all-reduce stays, and finds another group.
         # torch's registry does not keep a group alive, so this variable must.
-        idle = _IdleGroup(0, 1)  # type: ignore[call-arg, arg-type]
+        idle = _IdleGroup(0, 1)  # type: ignore[call-arg]
         self._register(idle)
         try:
             yield
