@@ -9,6 +9,12 @@ from tgi_patches.fingerprint import fingerprint, installed_release, is_recorded,
 from tgi_patches.patch import PatchContext
 from tgi_patches.probe import _PLAIN_OPERATORS, ProbeResult, probe
 from tgi_patches.series import apply_series, read_series
+from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout, RankInfo
+from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.layers.tensor_parallel import RowParallel
+from tgi_server.model.loading import load_weights
+from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.protocol.messages import Request
 
 SERIES = {name: patch for name, patch in read_series().items() if patch.covers(installed_release())}
@@ -80,6 +86,16 @@ def test_a_batch_on_a_patched_model_equals_transformers(tmp_path, caplog, family
         expected = stock.logprobs([*request.prompt_ids, *answer])[-len(answer) :]
         assert [output.token.logprob for output in outputs] == pytest.approx(expected, abs=1e-3)
     assert caplog.text.count("long factors apply to every request") == (lengths[0] == 33)
+
+
+@pytest.mark.parity
+def test_sharded_experts_are_summed_once_for_each_block(tmp_path):
+    folder = save_model(tmp_path, "mixtral", num_local_experts=4)
+    engine_config = create_engine_config(Config.from_settings(model_id=folder))
+    partition = RankPartition(engine_config.structure, RankInfo(ParallelLayout(tensor=2)))
+    layer = partition.take_apart(load_weights(engine_config, partition), engine_config.structure).layers[0]
+    summed = [name for name, module in layer.named_modules() if isinstance(module, RowParallel)]
+    assert [name.rpartition(".")[2] for name in summed] == ["o_proj", "experts"]
 
 
 SOURCE = "def f(a, b=1):\n    return g(a) + b\n"

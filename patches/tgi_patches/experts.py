@@ -61,6 +61,15 @@ class ExpertDispatcher:
         return _run_all_experts(experts, hidden, expert_ids, weights)
 
 
+class Experts(nn.ModuleList):
+    """A block's experts, with the signature that transformers 5 gives them. Ranks sum its output once."""
+
+    dispatch: ExpertDispatcher
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self.dispatch(self, hidden_states, top_k_index, top_k_weights)
+
+
 def _run_all_experts(
     experts: Iterable[nn.Module], hidden: Tensor, expert_ids: Tensor, weights: Tensor
 ) -> Tensor:

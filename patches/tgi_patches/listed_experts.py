@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
+from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher, Experts
 from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
@@ -23,13 +23,14 @@ class _StaticBlock(nn.Module):
         weights, expert_ids = router_logits.softmax(-1, dtype=torch.float32).topk(self.top_k)
         if getattr(self, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
-        output = self.dispatch(self.experts, rows, expert_ids, weights.to(rows.dtype))
+        output = self.experts(rows, expert_ids, weights.to(rows.dtype))
         return output.view(hidden_states.shape), router_logits
 
 
 def _apply(model: Any, block: Any, context: PatchContext, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
-    edits.set(block, "dispatch", ExpertDispatcher(model, context))
+    edits.set(block.experts, "__class__", Experts)
+    edits.set(block.experts, "dispatch", ExpertDispatcher(model, context))
 
 
 PATCH = Patch(

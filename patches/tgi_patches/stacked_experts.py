@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher
+from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher, Experts
 from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
 
 _TARGETS = tuple(Target.of(family, f"{prefix}Experts") for family, prefix in FAMILIES.items())
@@ -28,18 +28,9 @@ class _Expert(nn.Module):
         return down(self.activation(gate(hidden)) * up(hidden))
 
 
-class _Experts(nn.ModuleList):
-    """Replaces the stock module of stacked experts, and has the same signature."""
-
-    dispatch: ExpertDispatcher
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.dispatch(self, hidden_states, top_k_index, top_k_weights)
-
-
 def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
     family, dispatch = model.config.model_type, ExpertDispatcher(model, context)
-    experts = _Experts(
+    experts = Experts(
         _Expert(dispatch.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
         for gate_and_up, down in zip(stack.gate_up_proj, stack.down_proj, strict=True)
     )
