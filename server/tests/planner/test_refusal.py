@@ -45,7 +45,7 @@ def plan(folder, line):
         ),
         # Its norms span all the heads, so tensor parallelism would be refused.
         (
-            WIDE | {"model_type": "olmo2"},
+            WIDE | {"model_type": "olmo2", "rope_scaling": None},
             "--device-memory 48GiB",
             ["--pipeline-parallel-size 2", "--quantize fp8"],
         ),

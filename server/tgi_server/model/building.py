@@ -16,6 +16,7 @@ from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
 from tgi_server.model.expert_sample import ExpertSample
+from tgi_server.model.weightless import SkipRandomFill
 from tgi_server.planner.specs import RunnerKind
 
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
@@ -64,7 +65,7 @@ def weightless_model(
 
     With a `sample`, each layer of a mixture of experts has only its first expert.
     """
-    with torch.device("meta"):
+    with torch.device("meta"), SkipRandomFill():
         model = build_model(model_config, trust_remote_code, runner)
     # The context length is not known yet, and affects no shape. Loading applies and logs the patches again.
     context = PatchContext(context_tokens=1)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _AUTOCAST_LOCK = threading.RLock()
 _CONVERSIONS = (Tensor.to, Tensor.type_as)
+_RANDOM_FILLS = (Tensor.normal_, nn.init.normal_, nn.init.kaiming_uniform_)
 
 
 @contextlib.contextmanager
@@ -62,6 +63,18 @@ def skip_repeated_modules(model: nn.Module) -> Iterator[None]:
     finally:
         for module in modules:
             del vars(module)["forward"]
+
+
+class SkipRandomFill(TorchFunctionMode):
+    """Skips the random initialization of meta tensors, which takes most of the time to build a model."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        return function(*args, **kwargs)
 
 
 def _cpu_placeholder(tensor: Tensor) -> Tensor:
