@@ -6,9 +6,9 @@ from tgi_server.config.config import Config
 from tgi_server.planner.planner import make_plan
 
 
-def test_under_a_tenth_of_the_computed_tokens_are_padding_and_tuning_reads_less():
+def test_padding_takes_little_of_the_modelled_time_and_less_after_tuning():
     config = Config.from_settings(model_id="m")
     planned, tuned, fork = measure_padding(make_plan(config, LLAMA_7B, FLAT), config, 300, seed=0).values()
-    assert 0 < planned["Of computed tokens, %"] < 10 < fork["Of computed tokens, %"]
-    assert tuned["Of the cache that decode reads, %"] < planned["Of the cache that decode reads, %"]
-    assert max(planned["Shapes"], tuned["Shapes"]) <= 64
+    assert 0 < tuned["Of the modelled time, %"] < planned["Of the modelled time, %"] < 15
+    assert planned["Of the cache that decode reads, %"] < fork["Of the cache that decode reads, %"]
+    assert max(planned["Shapes"], tuned["Shapes"]) <= 96

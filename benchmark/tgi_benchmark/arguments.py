@@ -25,6 +25,8 @@ _MODES = {
     "quality": "compare each precision with float32, by perplexity and top-1 agreement",
     "host": "measure the server's host overhead, with a 10 ms wait in place of each model step",
     "padding": "simulate a chat-like trace, and report how much of Gaudi's work is bucket padding",
+    "cost": "estimate Gaudi's padding and throughput with the cost model, beside vllm-gaudi's bucket rules",
+    "buckets": "time flat attention's buckets on this machine's device, beside the cost model's ranking",
     "replicas": "measure data-parallel scaling: several single-threaded replicas against one",
     "adapters": "compare throughput with several LoRA adapters against the base model alone",
     "training": "measure fine-tuning throughput against the latency of concurrent requests",
@@ -51,7 +53,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in ("quality", "host", "padding", "replicas", "adapters", "training", "library", "start"):
+    for name in _MODES.keys() - {"static", "serving", "peers", "compare", "report"}:
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts to score (default: Python's language reference)"
@@ -59,6 +61,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["quality"], "--tokens", 8192, "maximum number of tokens to score")
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
+    _add_count(modes["cost"], "--num-shard", 1, "cards that share the model")
+    _add_count(modes["cost"], "--requests", 600, "requests in the chat trace")
+    text = "a context limit; repeatable (default: 4096, 32768 and 131072, as far as the model has positions)"
+    modes["cost"].add_argument("--max-total-tokens", type=_count, action="append", metavar="N", help=text)
+    _add_count(modes["buckets"], "--runs", 3, "runs of each context limit, alternating")
     _add_workload(modes["replicas"], runs=3)
     _add_count(
         modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"

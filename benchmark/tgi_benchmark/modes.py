@@ -13,6 +13,7 @@ from typing import Any
 
 from tgi_benchmark import static
 from tgi_benchmark.arguments import BATCH_SIZES, custom_sizes
+from tgi_benchmark.bucket_times import measure_buckets
 from tgi_benchmark.compare import measure_both
 from tgi_benchmark.display import warn
 from tgi_benchmark.errors import BenchmarkError
@@ -136,6 +137,19 @@ def _padding(arguments: Namespace) -> Report:
     )
 
 
+def _cost(arguments: Namespace) -> Report:
+    from tgi_benchmark.cost.figures import cost_figures  # it needs torch
+
+    workload = _placeholder_workload(arguments.seed or 0, requests=arguments.requests)
+    figures = cost_figures(arguments.model, arguments.num_shard, arguments.max_total_tokens, workload)
+    return _report(arguments, workload, figures=figures)
+
+
+def _buckets(arguments: Namespace) -> Report:
+    workload = _placeholder_workload(_seed(arguments), arguments.runs)
+    return _report(arguments, workload, figures=measure_buckets(arguments.model, workload))
+
+
 def _placeholder_workload(seed: int, runs: int = 1, **fields: Any) -> Workload:
     """Returns the stored workload of a mode that chooses its own concurrency and lengths."""
     return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **fields)
@@ -240,6 +254,8 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "quality": _quality,
     "host": _host,
     "padding": _padding,
+    "cost": _cost,
+    "buckets": _buckets,
     "replicas": _replicas,
     "adapters": _adapters,
     "training": _training,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tgi_server.config.config import Config
-from tgi_server.engine.bucket_stats import exact_need
 from tgi_server.engine.kv_cache.manager import KVCacheManager
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
@@ -37,12 +36,9 @@ class _Arrival(NamedTuple):
 def measure_padding(plan: Plan, config: Config, requests: int, seed: int) -> dict[str, dict[str, float]]:
     """Compares the planned buckets, tuned ones and tgi-gaudi's rule. Tuning uses a trace of its own."""
     seen, trace = (_trace(plan, requests, random.Random(f"{seed} {part}")) for part in ("seen", "new"))
-    needs = StepHistogram(
-        bin_step_size(exact_need(step, plan.limits.block_size)) for step in _steps(plan, seen)
-    )
-    tuned = replace(
-        plan, buckets=replace_buckets(plan.buckets, best_buckets(needs, plan, config, MAX_MODEL_BUCKETS))
-    )
+    needs = StepHistogram(bin_step_size(step.unpadded) for step in _steps(plan, seen) if step.unpadded)
+    best = best_buckets(needs, plan, config, MAX_MODEL_BUCKETS)
+    tuned = replace(plan, buckets=replace_buckets(plan.buckets, best, plan.limits))
     steps = list(_steps(plan, trace))
     return {
         "planned shapes": _shares(plan, steps),
@@ -66,11 +62,8 @@ def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
 
 
 def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
-    limits = plan.limits
-    kv_cache = KVCacheManager(
-        plan.model.cache_groups, limits.num_kv_blocks, limits.block_size, prefix_caching=False
-    )
-    scheduler = Scheduler(plan, BucketManager.all_warm(plan.buckets), kv_cache, frozenset())
+    kv_cache = KVCacheManager(plan.model.cache_groups, plan.limits, prefix_caching=False)
+    scheduler = Scheduler(plan, BucketManager.all_warm(plan), kv_cache, frozenset())
     coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))
     while coming or scheduler.running or scheduler.waiting:
         while coming and coming[0].seconds <= now:
@@ -86,7 +79,11 @@ def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
 def _shares(plan: Plan, steps: Sequence[Step]) -> dict[str, float]:
     computed = sum(step.bucket.tokens for step in steps)
     read = sum(step.bucket.blocks for step in steps if step.bucket.kind == "decode") * plan.limits.block_size
-    return _row(steps, computed, read) | {"Shapes": len(plan.buckets.prefill + plan.buckets.decode)}
+    useful = sum(plan.cost.seconds(step.unpadded) for step in steps if step.unpadded)
+    return _row(steps, computed, read) | {
+        "Of the modelled time, %": 100 * (1 - useful / sum(plan.cost.seconds(step.bucket) for step in steps)),
+        "Shapes": len(plan.buckets.prefill + plan.buckets.decode),
+    }
 
 
 def _shares_of_fork(steps: Sequence[Step]) -> dict[str, float]:

@@ -159,6 +159,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "quality",
         "host",
         "padding",
+        "cost",
+        "buckets",
         "replicas",
         "adapters",
         "training",

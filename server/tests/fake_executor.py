@@ -16,6 +16,7 @@ from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.engine.core import EngineCore
 from tgi_server.engine.step import PLACEHOLDER, ChunkResult, Step
+from tgi_server.planner.attention_shapes import block_list
 from tgi_server.planner.planner import make_plan
 from tgi_server.protocol.errors import GenerationError
 from tgi_server.protocol.messages import EngineInfo, Request, Sampling, ScoredToken, TokenizerFiles
@@ -127,6 +128,19 @@ class FakeExecutor:
         )
         ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in step.chunks]
         assert sum(-(-end // size) for end in ends) <= step.bucket.blocks
+        assert step.bucket.blocks or len(step.chunks) == 1
+        for index, group in enumerate(
+            () if self.plan.device.attends_in_place else self.plan.model.cache_groups
+        ):
+            listed = [
+                block
+                for chunk, end in zip(step.chunks, ends, strict=True)
+                for block in chunk.block_tables[index][
+                    self._first_visible(chunk, group) // size : -(-end // size)
+                ]
+            ]
+            sliced, gathered = block_list(step.bucket, group, self.plan.limits)
+            assert len(listed) - min(len(set(listed)), sliced) <= gathered
         assert sum(chunk.sampling is not None for chunk in step.chunks) <= step.sample_rows
         written = {
             (group, block): chunk.request_id
@@ -159,15 +173,21 @@ class FakeExecutor:
             assert not sampled.defers_sampling
             return list(map(self._run, step.chunks, sampled.chunks))
 
+    def _first_visible(self, chunk, group):
+        return max(chunk.start - group.window + 1, 0) if group.window else 0
+
     def _run(self, chunk, sampled):
         size, contexts = self.plan.limits.block_size, []
         for group, table in enumerate(chunk.block_tables):
-            places = [(group, table[position // size], position % size) for position in range(chunk.end)]
-            for place, token in zip(places[chunk.start :], chunk.token_ids, strict=True):
+            first = self._first_visible(chunk, self.plan.model.cache_groups[group])
+            places = [
+                (group, table[position // size], position % size) for position in range(first, chunk.end)
+            ]
+            for place, token in zip(places[chunk.start - first :], chunk.token_ids, strict=True):
                 self.cache[place] = self.last_tokens[chunk.slot] if token == PLACEHOLDER else token
             contexts.append([self.cache[place] for place in places])
-        context = contexts[0]
-        assert contexts == [context] * len(self.plan.model.cache_groups)
+        context = contexts[0]  # the first group has no window
+        assert all(each == context[-len(each) :] for each in contexts)
         scores = tuple(
             self.score_token(context[: chunk.score_start + index], token, chunk)
             for index, token in enumerate(chunk.score_ids)
@@ -204,12 +224,12 @@ def fake_info(config, plan):
 _byte_tokenizer = functools.cache(byte_tokenizer_json)
 
 
-def make_engine(device=IN_PLACE, depth=1, groups=1, **settings):
-    """Returns a ready engine, and its executor."""
+def make_engine(device=IN_PLACE, depth=1, windows=(None,), **settings):
+    """Returns a ready engine, and its executor. The model has a layer group for each window."""
     config = Config.from_settings(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | settings)
-    plan = make_plan(config, LLAMA_7B, device)
-    model = replace(plan.model, cache_groups=plan.model.cache_groups * groups)
-    plan = replace(plan, model=model, parallel=ParallelLayout.of(config))
+    groups = tuple(replace(LLAMA_7B.cache_groups[0], window=window) for window in windows)
+    plan = make_plan(config, replace(LLAMA_7B, cache_groups=groups), device)
+    plan = replace(plan, parallel=ParallelLayout.of(config))
     executor = FakeExecutor(plan, depth)
     engine = EngineCore(config, plan, fake_info(config, plan), executor, SimpleNamespace(compile=EchoMatcher))
     for group, pool in enumerate(engine.kv_cache.pools):  # so that the groups' block ids differ

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tgi_server.config.config import Config
-from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, ModelSpec
+from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, LinearSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 GIB = 2**30
@@ -18,6 +18,10 @@ LLAMA_7B = ModelSpec(
     linear_parameters=6_607_077_376,
     other_parameters=131_338_240,
     cache_groups=(KVCacheSpec(layers=tuple(range(32)), heads=32, kv_heads=32, head_dim=128),),
+    linears=(  # all the decoder's linear layers are one here
+        LinearSpec(name="layers", outputs=1_581_056, inputs=4096, in_layer=True),
+        LinearSpec(name="lm_head", outputs=32000, inputs=4096, in_layer=False),
+    ),
 )
 FLAT = DeviceSpec(
     name="card",

@@ -4,8 +4,6 @@ import time
 from functools import partial
 from typing import Any
 
-import torch
-
 from tgi_benchmark.host.clock import STEP_SECONDS, clock_words
 from tgi_benchmark.prompts import load_tokenizer
 from tgi_server.engine.core import EngineCore
@@ -16,6 +14,7 @@ from tgi_server.executor.engine_process import main
 from tgi_server.executor.supervision.child_main import ChildArguments, run_child
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.planner.buckets import Bucket
+from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.input_batch import InputBatchFormat
 from tgi_server.worker.outputs import read_results
 from tgi_server.worker.worker import Worker
@@ -26,7 +25,10 @@ class _SimulatedWorker(Worker):
 
     def load_model(self) -> None:
         config, _, _, _, plan = self.engine_config
-        self._format = InputBatchFormat(plan, FlatAttention(plan.limits, torch.bfloat16))
+        placements = [
+            BlockPlacement(group, plan.limits, lambda *_: None) for group in plan.model.cache_groups
+        ]
+        self._format = InputBatchFormat(plan, FlatAttention(plan.limits, plan.device), placements)
         self._clock = list(clock_words(load_tokenizer(config.model.model_id)).values())
         self._is_finite = [1.0] * plan.buckets.max_tokens
         self._busy_until = 0.0

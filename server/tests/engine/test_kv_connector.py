@@ -12,7 +12,7 @@ from tgi_server.protocol.messages import Request
 
 class Node:
     def __init__(self, role, **limits):
-        self.engine, _ = make_engine(groups=2, data_parallel_size=2, prefill_replicas=1, **limits)
+        self.engine, _ = make_engine(windows=(None, 20), data_parallel_size=2, prefill_replicas=1, **limits)
         self.connector = self.engine.connector
         self.connector.blocks_per_transfer = 2
         self.submit, self.cancel = self.engine.add, self.engine.cancel

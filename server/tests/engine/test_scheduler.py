@@ -16,7 +16,7 @@ from fake_executor import (
     requests,
     stops_at_eos,
 )
-from sample_facts import FLAT, devices
+from sample_facts import FLAT, IN_PLACE, devices
 from tgi_server.engine.proposer import NgramIndex
 from tgi_server.engine.step import PLACEHOLDER
 from tgi_server.protocol.errors import ValidationError
@@ -32,19 +32,19 @@ from tgi_server.protocol.messages import Beams, Request, Sampling, ScoredToken
     rows=st.integers(1, 9),
     prefix_caching=st.booleans(),
     speculate=st.sampled_from([0, 0, 1, 5]),
-    groups=st.integers(1, 2),
+    windows=st.sampled_from([(None,), (None, None), (None, 7), (None, 33)]),
     is_pipeline=st.booleans(),
     actions=st.lists(
         requests() | requests() | st.integers(1, 30) | st.tuples(st.integers(0, 20)), max_size=30
     ),
 )
 def test_any_traffic_gets_right_answers_on_warm_buckets_and_leaves_the_pool_whole(
-    device, depth, pool, prefill, rows, prefix_caching, speculate, groups, is_pipeline, actions
+    device, depth, pool, prefill, rows, prefix_caching, speculate, windows, is_pipeline, actions
 ):
     limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
     limits["pipeline_parallel_size"] = depth if is_pipeline else 1
     engine, _ = make_engine(
-        device, depth, groups, prefix_caching=prefix_caching, speculate=speculate, **limits
+        device, depth, windows, prefix_caching=prefix_caching, speculate=speculate, **limits
     )
     sent, cancelled, outputs = [], set(), []
     for action in actions:
@@ -123,6 +123,63 @@ def test_a_long_prompt_takes_turns_with_running_streams():
     assert [step.bucket.kind for step in executor.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
 
 
+@pytest.mark.parametrize("device", [FLAT, IN_PLACE])
+@pytest.mark.parametrize("delay", range(11))
+def test_a_short_prompt_behind_a_long_one_gets_its_first_token_within_two_steps(device, delay):
+    engine, _ = make_engine(device, max_batch_prefill_tokens=16)
+    engine.add(request(0, 4, 50))
+    engine.step()
+    engine.add(request(1, 90, 2, first=2))
+    engine.add(request(2, 90, 2, first=3))
+    for _ in range(delay):
+        engine.step()
+    engine.add(request(3, 12, first=4))
+    assert 3 in [output.request_id for _ in range(2) for output in engine.step().outputs]
+
+
+def test_a_flood_of_short_prompts_leaves_a_long_one_every_other_prefill_step():
+    engine, executor = make_engine(max_batch_prefill_tokens=16)
+    engine.add(request(0, 80, 1))
+    for number in range(1, 40):
+        engine.add(request(number, 16, 1, first=number + 1))
+    drain(engine)
+    assert [step.chunks[0].request_id for step in executor.steps[:10]] == [1, 0, 2, 0, 3, 0, 4, 0, 5, 0]
+
+
+def test_long_prompts_keep_their_order_so_that_the_second_finds_the_firsts_blocks():
+    engine, _ = make_engine(max_batch_prefill_tokens=32)
+    for number in range(2):
+        engine.add(request(number, 90, 1))
+    drain(engine)
+    assert engine.status().prefill_tokens <= 90 + 26
+
+
+def test_a_sliding_window_gives_its_blocks_back_and_its_last_ones_serve_a_prefix_hit():
+    limits = {"max_total_tokens": 250, "max_batch_prefill_tokens": 16, "max_batch_size": 1}
+    engine, _ = make_engine(FLAT, windows=(None, 20), **limits)
+    full, window = engine.kv_cache.pools
+    assert window.size < 10 < full.size
+    engine.add(first := request(0, 200, 20))
+    answer = [output.token.id for output in drain(engine)]
+    assert answer == expected_answer(first)
+    engine.add(turn := Request(id=1, prompt_ids=(*first.prompt_ids, *answer, 9), max_new_tokens=9))
+    assert [output.token.id for output in drain(engine)] == expected_answer(turn)
+    assert engine.status().prefix_hit_tokens == 208
+    # The full group still has this prefix, but the window's blocks for it are gone.
+    engine.add(early := request(2, 60, 5))
+    assert [output.token.id for output in drain(engine)] == expected_answer(early)
+    assert (engine.status().prefix_hit_tokens, engine.status().preemptions) == (208, 0)
+
+
+@pytest.mark.parametrize(("length", "chunks"), [(1100, [1024, 76]), (1900, [1900]), (100, [100])])
+def test_a_prompt_is_cut_in_two_where_two_buckets_cost_less_than_one(length, chunks):
+    settings = {"max_total_tokens": 2048, "prefill_buckets": ("128", "1024"), "warmup": "full"}
+    engine, executor = make_engine(FLAT, **settings)
+    engine.add(Request(id=0, prompt_ids=(7,) * length, max_new_tokens=1))
+    drain(engine)
+    assert [len(step.chunks[0].token_ids) for step in executor.steps] == chunks
+
+
 def test_the_next_step_is_scheduled_on_placeholders():
     engine, executor = make_engine(depth=2)
     engine.add(request(0, 4, 3))
@@ -186,7 +243,9 @@ def test_beams_that_fork_in_a_small_pool_find_what_they_find_alone_in_a_large_on
         for number, (length, new_tokens, width) in enumerate(searches)
     ]
     limits = {"max_batch_total_tokens": pool, "max_batch_size": rows, "prefix_caching": prefix_caching}
-    crowded = hypotheses(make_engine(depth=depth, groups=2, **limits)[0], [request(9, 3, 70), *sent])
+    crowded = hypotheses(
+        make_engine(depth=depth, windows=(None, 20), **limits)[0], [request(9, 3, 70), *sent]
+    )
     assert crowded.pop(9) == []
     assert crowded == {each.id: hypotheses(make_engine()[0], [each])[each.id] for each in sent}
 

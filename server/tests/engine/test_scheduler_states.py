@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 
 from fake_executor import drain, expected_answer, make_engine, request, requests
 from sample_facts import devices
+from tgi_server.engine.step import NULL_BLOCK
 from tgi_server.protocol.messages import Request
 
 BLOCK = 16
@@ -31,14 +32,17 @@ class Traffic(RuleBasedStateMachine):
         rows=st.integers(1, 6),
         speculate=st.sampled_from([0, 0, 3]),
         is_pipeline=st.booleans(),
+        window=st.sampled_from([None, 1, 10, 17, 30]),
     )
-    def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline):
+    def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline, window):
         limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
         limits["pipeline_parallel_size"] = depth if is_pipeline else 1
-        self.engine, self.executor = make_engine(device, depth, groups=2, speculate=speculate, **limits)
+        self.engine, self.executor = make_engine(
+            device, depth, windows=(None, window), speculate=speculate, **limits
+        )
         self.live, self.tokens, self.waited, self.failures_left = {}, {}, 0, 2
-        # Time for all that run to read a whole context, in turns with decoding; and again after each failure.
-        self.max_wait = 2 * (rows + 1) * (96 // min(prefill, BLOCK) + depth)
+        # Time for all that run to read a whole context, in turns with decoding and with short prompts.
+        self.max_wait = 4 * (rows + 1) * (96 // min(prefill, BLOCK) + depth)
 
     @rule(fields=requests())
     def arrive(self, fields):
@@ -92,6 +96,7 @@ class Traffic(RuleBasedStateMachine):
         holders = {*scheduler.running.values(), *(each for step in scheduler._in_flight for each in step)}
         for group, pool in enumerate(scheduler.kv_cache.pools):
             owners = Counter(block for each in holders for block in each.block_tables.groups[group])
+            del owners[NULL_BLOCK]
             assert owners == +Counter(dict(enumerate(pool.ref_counts)))
             assert len(owners) + pool.num_free == pool.size
         slots = [*scheduler._free_slots, *(sequence.slot for sequence in holders)]

@@ -227,7 +227,9 @@ def test_an_8_bit_kv_cache_has_the_planned_size_and_stays_close(tmp_path, kind, 
     request = greedy(0, 70, 20, score_prompt=True)
     [outputs], limits = run(engine, request), engine.plan.limits
     stored = sum(each.nbytes for cache in engine.executor.worker.runner.state.caches for each in cache)
-    assert stored * limits.num_kv_blocks == engine.plan.memory.kv_cache * (limits.num_kv_blocks + 1)
+    assert stored * limits.num_kv_blocks == engine.plan.memory.kv_cache * (
+        limits.num_kv_blocks + 1 + limits.compaction_blocks
+    )
     assert engine.plan.memory.kv_cache < 0.27 * open_engine(folder).plan.memory.kv_cache
     scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
     expected = Reference(folder).logprobs([request.prompt_ids[0], *(score.id for score in scores)])

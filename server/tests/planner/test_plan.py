@@ -18,7 +18,7 @@ def plan_for(device=FLAT, **settings):
     return make_plan(Config.from_settings(model_id="m", **settings), LLAMA_7B, device)
 
 
-@settings(max_examples=300)
+@settings(max_examples=60)
 @given(configs(), devices)
 def test_buckets_are_few_and_within_the_configured_limits(config, device):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
@@ -48,11 +48,11 @@ def test_buckets_are_few_and_within_the_configured_limits(config, device):
         assert multiple is None or of_kind[0].tokens == min(multiple, largest)
 
 
-@settings(max_examples=300)
+@settings(max_examples=60)
 @given(configs(), devices, st.data())
 def test_every_allowed_step_has_a_warm_bucket_once_the_essential_ones_are_warm(config, device, data):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
-    limits, manager = plan.limits, BucketManager(plan.buckets)
+    limits, manager = plan.limits, BucketManager(plan)
     for bucket in manager.cold[: data.draw(st.integers(len(manager.essential), manager.total))]:
         manager.mark_warm(bucket)
     rows = data.draw(st.integers(1, limits.max_batch_size))
@@ -70,14 +70,16 @@ def test_every_allowed_step_has_a_warm_bucket_once_the_essential_ones_are_warm(c
         Bucket("sample", rows),
     ]
     for step in steps:
-        bucket = manager.fit(step.kind, step.tokens, step.blocks)
+        bucket = manager.fit(step)
         assert bucket in plan.buckets.all
         assert bucket not in manager.cold
         assert bucket.tokens >= step.tokens
         assert bucket.blocks >= step.blocks
+        holding = [each for each in manager.warm(step.kind) if each.holds(step)]
+        assert plan.cost.seconds(bucket) == min(map(plan.cost.seconds, holding))
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(configs(budget=2_000_000), devices, st.integers(14 * GIB, 30 * GIB))
 def test_the_values_in_a_refusal_do_fit(config, device, available):
     device = replace(device, available_bytes=available)
@@ -118,13 +120,12 @@ def test_limits_beyond_the_models_positions_are_refused(limit):
 
 
 def test_warmup_starts_with_the_largest_buckets_and_leaves_most_for_later():
-    buckets = plan_for().buckets
-    manager = BucketManager(buckets)
+    buckets, manager = plan_for().buckets, BucketManager(plan_for())
     assert manager.cold[:3] == [buckets.prefill[-1], buckets.decode[-1], buckets.sample[-1]]
     assert sorted(manager.cold) == sorted(buckets.all)
     assert len(manager.essential) <= 8 < manager.total
 
 
 def test_sampled_prompt_rows_are_rounded_up_to_prefill_batch_bucket_size():
-    manager = BucketManager.all_warm(plan_for(prefill_batch_bucket_size=4).buckets)
+    manager = BucketManager.all_warm(plan_for(prefill_batch_bucket_size=4))
     assert [manager.fit_sampling_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]

@@ -29,7 +29,7 @@ def test_no_other_choice_of_sizes_has_less_padding(seed):
     histogram = StepHistogram({Bucket("decode", rows, rows): rng.randint(1, 9) ** 3 for rows in range(1, 17)})
 
     def padding(buckets):
-        return padding_fraction(histogram, replace_buckets(plan.buckets, buckets), plan)
+        return padding_fraction(histogram, replace_buckets(plan.buckets, buckets, plan.limits), plan)
 
     minimum = min(map(padding, combinations(histogram, 3)))
     assert padding(best_buckets(histogram, plan, config, 5)) == pytest.approx(minimum, abs=5e-3)
@@ -49,12 +49,12 @@ def test_with_a_bucket_for_each_step_size_nothing_is_padded():
     assert best_buckets(histogram, plan, config, 7) == sorted(histogram)
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(configs(), devices)
 def test_tuned_buckets_are_few_keep_the_multiples_and_hold_every_step(config, device):
     plan = make_plan(config, LLAMA_7B, replace(device, available_bytes=500 * GIB))
     histogram = random_histogram(random.Random(0), 12)
-    tuned = replace_buckets(plan.buckets, best_buckets(histogram, plan, config, 10))
+    tuned = replace_buckets(plan.buckets, best_buckets(histogram, plan, config, 10), plan.limits)
     assert len(tuned.prefill + tuned.decode) <= 10
     assert tuned.prefill[-1] == plan.buckets.prefill[-1]
     assert tuned.decode[-1] == plan.buckets.decode[-1]

@@ -134,7 +134,10 @@ def test_logits_are_bitwise_invariant_to_batching_chunking_and_preemption(
 
     assert list(map(scores, run(large_cache, *requests))) == alone
     assert large_cache.status().prefix_hit_tokens > 0
-    small_cache = open_engine(folder, 2, max_batch_prefill_tokens=13, max_batch_total_tokens=176, **settings)
+    tokens = 128 if "sliding_window" in overrides else 176  # a window gives blocks back
+    small_cache = open_engine(
+        folder, 2, max_batch_prefill_tokens=13, max_batch_total_tokens=tokens, **settings
+    )
     assert list(map(scores, run(small_cache, *requests))) == alone
     assert small_cache.status().preemptions > 0
     assert "run in torch" not in caplog.text

@@ -55,11 +55,13 @@ def observe(folder, settings):
     parts, state, memory = runner.forward.parts, runner.state, engine.plan.memory
     weights = {*parts.model.parameters(), *parts.layers.parameters()}
     codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
+    limits, [group] = engine.plan.limits, engine.plan.model.cache_groups
+    stored = sum(part.nbytes for cache in state.caches for part in cache)
     return observed | {
         "channel peaks": torch.cat([each.abs().amax(1) for each in codes]).unique().tolist(),
         "head": str(parts.model.lm_head.weight.dtype),
         "weight bytes": [sum(weight.nbytes for weight in weights), memory.weights],
-        "cache bytes": [sum(part[:-16].nbytes for cache in state.caches for part in cache), memory.kv_cache],
+        "cache bytes": [stored * limits.num_kv_blocks // limits.cache_blocks(group), memory.kv_cache],
         "schemas": operator_schemas(),
         "cache": observe_cache(runner._device, engine.plan),
         "linear": observe_linear(runner._device, engine.plan),
@@ -77,14 +79,14 @@ def observe_cache(device, plan):
     chunks = tuple(
         Chunk(request_id=n, slot=n, start=0, token_ids=(5, 6), block_tables=((n,),)) for n in (0, 1)
     )
-    step = Step(bucket=Bucket("prefill", 4, 0), chunks=chunks, sample_rows=0)
-    arrays = attention.build_metadata(step.bucket, TokenLayout.of(chunks), flat_block_table(chunks, 0))
-    metadata = {name: device.upload(arrays[name]) for name in attention.metadata_sizes(step.bucket)}
-    prepared = attention.prepare("prefill", metadata, torch.arange(4) % 2, group)
+    step = Step(bucket=Bucket("prefill", 4, 1), chunks=chunks, sample_rows=0)
+    arrays = attention.build_metadata(step.bucket, group, TokenLayout.of(chunks), flat_block_table(chunks, 0))
+    metadata = {name: device.upload(arrays[name]) for name in attention.metadata_sizes(step.bucket, group)}
+    prepared = attention.prepare(step.bucket, group, metadata, torch.arange(4) % 2)
     key = torch.tensor([1e6, -1e6, 1, torch.inf])[:, None, None].expand(4, group.kv_heads, group.head_dim)
     output = attention.attend(cache, prepared, torch.ones(4, group.heads, group.head_dim), key, key, 1e-6)
     return {
-        "stored": cache.keys.float()[[0, 1, 16, 17], 0, 0].tolist(),
+        "stored": cache.keys.float().unflatten(0, (-1, group.kv_heads, 16))[:2, 0, :2, 0].flatten().tolist(),
         "finite": output.isfinite().flatten(1).all(1).tolist(),
     }
 

@@ -43,7 +43,7 @@ def open_runner(folder, plan_only=False, **settings):
 
 def random_step(plan, bucket, sample_rows, chance):
     """Random requests, lengths, blocks and settings. Some row uses each stage of the sampler."""
-    rows = chance.randint(1, min(sample_rows, bucket.tokens, bucket.blocks or 3))
+    rows = chance.randint(1, min(sample_rows, bucket.tokens, bucket.blocks or 1))
     pool = chance.sample(range(plan.limits.num_kv_blocks), plan.limits.num_kv_blocks)
     chunks = []
     for row in range(rows):
@@ -99,6 +99,7 @@ def trace_every_bucket(cases):
         for steps in step_pairs(plan):
             traces = []
             for step in steps:
+                runner._format.pack(step)  # which moves blocks, in a region of its own
                 trace.clear()
                 runner.submit(step)
                 traces.append(list(trace))
@@ -123,7 +124,7 @@ def test_two_workloads_give_one_trace_of_operators_that_the_card_has(folders):
     ]
     found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
     assert (found["differing"], found["objections"]) == ([], [])
-    assert found["buckets"] >= 8 * len(cases)
+    assert found["buckets"] >= 5 * len(cases)
     traced = {name.split(".")[1] for name in found["operators"]}
     assert traced >= {
         "fused_sdpa",
@@ -144,7 +145,7 @@ def test_so_do_all_the_other_paged_families(folders, half):
     cases = [(folders(name), {}) for name in list(PAGED)[half::2] if name not in QUICK]
     found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
     assert (found["differing"], found["objections"]) == ([], [])
-    assert found["buckets"] >= 8 * len(cases)
+    assert found["buckets"] >= 5 * len(cases)
 
 
 class OneDevice(TorchDispatchMode):

@@ -10,7 +10,6 @@ import msgspec
 from tgi_server.config.config import Config
 from tgi_server.engine.step import Step
 from tgi_server.planner.buckets import Bucket
-from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.planner.tuning import StepHistogram, TuningStore, bin_step_size
 
@@ -24,12 +23,12 @@ class BucketStats:
 
     def __init__(self, config: Config, plan: Plan) -> None:
         self._store = TuningStore(config, plan)
-        self._block_size = plan.limits.block_size
         self._unsaved: queue.SimpleQueue[Bucket] = queue.SimpleQueue()
         threading.Thread(target=self._keep_saving, name="bucket stats", daemon=True).start()
 
     def count(self, step: Step) -> None:
-        self._unsaved.put(exact_need(step, self._block_size))
+        assert step.unpadded is not None
+        self._unsaved.put(step.unpadded)
 
     def _keep_saving(self) -> None:
         has_warned = False
@@ -46,11 +45,3 @@ class BucketStats:
                 if not has_warned:
                     logger.warning("Bucket statistics cannot be saved in %s (%s).", self._store.path, error)
                 has_warned = True
-
-
-def exact_need(step: Step, block_size: int) -> Bucket:
-    """Returns the bucket that would hold the step with no padding."""
-    if step.bucket.kind == "decode":
-        return Bucket("decode", len(step.chunks), sum([len(chunk.block_tables[0]) for chunk in step.chunks]))
-    context = sum(ceil_div(chunk.start, block_size) for chunk in step.chunks)
-    return Bucket("prefill", step.bucket.tokens - step.padding_tokens, context)

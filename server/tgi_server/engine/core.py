@@ -53,12 +53,10 @@ class EngineCore:
         self.executor = executor
         self.grammars = grammars
         self._bucket_stats = bucket_stats
-        self._buckets = BucketManager(plan.buckets)
+        self._buckets = BucketManager(plan)
         self.warmup = Warmup(self._buckets, executor, config.platform.warmup)
         self.lora = LoRAManager(plan.model.adapters, executor)
-        self.kv_cache = KVCacheManager(
-            plan.model.cache_groups, limits.num_kv_blocks, limits.block_size, config.cache.prefix_caching
-        )
+        self.kv_cache = KVCacheManager(plan.model.cache_groups, limits, config.cache.prefix_caching)
         self.connector: RemoteKVConnector | None = None
         if plan.parallel.prefill_replicas:
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))

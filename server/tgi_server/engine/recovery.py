@@ -58,7 +58,8 @@ class StepRecovery:
             self._backoff_steps = _MIN_BACKOFF_STEPS if is_first else doubled
         self._good_steps = 0
         scheduler.preempt_steps_in_flight()
-        tokens, smallest = step.bucket.tokens - step.padding_tokens, self._buckets.fit("prefill", 1).tokens
+        tokens = step.bucket.tokens - step.padding_tokens
+        smallest = min(bucket.tokens for bucket in self._buckets.warm("prefill"))
         can_shrink = step.bucket.kind == "prefill" and tokens > smallest
         max_tokens = max(tokens // 2, smallest) if can_shrink else scheduler.budget.prefill_tokens
         self._reduce_budget(ceil_div(len(request_ids), 2), max_tokens)
@@ -69,7 +70,7 @@ class StepRecovery:
         if self._failures_alone[request_id] < _MAX_FAILURES_ALONE:
             return []
         # If a step of padding alone raises too, the device is at fault, and only a restart can help.
-        self._executor.warm_up(self._buckets.fit("decode", 1, 1))
+        self._executor.warm_up(self._buckets.warm("decode")[0])
         self._scheduler.cancel(request_id)
         self._restore_budget()
         message = f"The model step failed with {type(error).__name__}; the server's log has the cause."

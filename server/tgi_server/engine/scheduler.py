@@ -1,8 +1,8 @@
 """The continuous-batching scheduler, which chooses each step's tokens and records its results."""
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import MAX_ROWS_WITH_DRAFTS, ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import RequestError
@@ -46,6 +47,7 @@ class Scheduler:
         connector: KVConnector | None = None,
         lora: LoRAManager | None = None,
         encoder_budget: EncoderBudget | None = None,
+        packing: Callable[[Plan, BucketManager], Packing] | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.waiting: deque[Sequence] = deque()
@@ -61,7 +63,7 @@ class Scheduler:
         self._plan = plan
         self._block_size = plan.limits.block_size
         self._buckets = buckets
-        self._packing: Packing = Padded(plan, buckets) if plan.model.uses_fallback else Packed(plan)
+        self._packing: Packing = (packing or (Padded if plan.model.uses_fallback else Packed))(plan, buckets)
         self._eos_ids = eos_ids
         self._connector = connector
         self._lora = lora
@@ -70,6 +72,7 @@ class Scheduler:
         self._in_flight: deque[list[Sequence]] = deque()  # for each step, the sequence of each chunk
         self._num_steps = 0
         self._is_decode_due = False
+        self._is_long_prompt_due = False  # short prompts overtook it in the last prefill step
 
     def add(
         self,
@@ -100,14 +103,14 @@ class Scheduler:
             if sequence.awaits_mask:
                 sequence.poll_mask()
         if self._is_decode_due:
-            if not self._allocate_decode_blocks():
+            if not self._grow_block_tables():
                 return None
             if step := self._schedule_decode():
                 return step
         if step := self._schedule_prefill():
             return step
         self._is_decode_due = True
-        return self._schedule_decode() if self._allocate_decode_blocks() else None
+        return self._schedule_decode() if self._grow_block_tables() else None
 
     def complete_deferred(self, step: Step) -> Step:
         """Fills in the tokens and masks of the last step, once every step before it has been recorded."""
@@ -150,50 +153,78 @@ class Scheduler:
                 self._preempt(sequence)
 
     def _schedule_prefill(self) -> Step | None:
-        max_prompts = min(self.budget.requests, self._packing.max_prompts)
-        tokens = blocks = 0
-        ends: dict[Sequence, int] = {}
-        prompts = self._prompts()
-        while tokens < self.budget.prefill_tokens and len(ends) < max_prompts:
-            if (sequence := next(prompts, None)) is None:
-                break
-            start = sequence.num_scheduled
-            wanted = min(sequence.num_unscheduled, self.budget.prefill_tokens - tokens)
-            if (
-                blocks + self._packing.prefill_blocks(start, start + wanted)
-                > self._plan.buckets.prefill[-1].blocks
-            ):
-                break
-            if count := self._within_encoder_budget(sequence, wanted):
-                ends[sequence] = start + count
-                tokens += count
-                blocks += self._packing.prefill_blocks(start, start + count)
-            if count < wanted:  # later prompts keep their place, and may yet find this one's blocks cached
-                break
-        if not ends:
+        if not (spans := self._choose_chunks()):
             return None
-        bucket = self._buckets.fit("prefill", tokens, blocks)
-        for sequence in ends:
+        size = self._packing.prefill_size(list(spans.values()))
+        # A prompt that has overtaken a long one is not cut, or its rest would wait for that one's turn.
+        if not self._is_long_prompt_due and (tokens := self._packing.prefill_tokens(size)) < size.tokens:
+            spans = _first_tokens(spans, tokens)
+            size = self._packing.prefill_size(list(spans.values()))
+        bucket = self._buckets.fit(size)
+        for sequence in spans:
             sequence.num_scheduled = self._packing.prefill_start(sequence.num_scheduled, bucket)
-        chunks = tuple(each.schedule_chunk(end - each.num_scheduled) for each, end in ends.items())
-        self._start_step(list(ends), is_decode=False)
+        chunks = tuple(each.schedule_chunk(span.stop - each.num_scheduled) for each, span in spans.items())
+        self._start_step(list(spans), is_decode=False)
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
         return Step(
             bucket=bucket,
+            unpadded=size,
             chunks=chunks,
             sample_rows=sampled and self._buckets.fit_sampling_rows(sampled).tokens,
             score_rows=scored and self._buckets.fit_sampling_rows(scored).tokens,
         )
 
-    def _prompts(self) -> Iterator[Sequence]:
-        """Yields the partly computed prompts and then new ones, admitting each only when it is asked for."""
+    def _choose_chunks(self) -> dict[Sequence, range]:
+        """Returns the positions of each prompt that the next prefill step can take."""
         if self._encoder_budget is not None:
             has_streams = any(sequence.num_generated for sequence in self.running.values())
             self._encoder_budget.start_step(has_streams=has_streams)
-        candidates = chain(list(self.running.values()), iter(self._admit, None))
-        # A single token is a decode row, even if it is the end of a prompt.
-        return (each for each in candidates if not each.num_placeholders and each.num_unscheduled > 1)
+        max_prompts, room = min(self.budget.requests, self._packing.max_prompts), self.budget.prefill_tokens
+        spans: dict[Sequence, range] = {}
+        for sequence in self._prompts():
+            start = sequence.num_scheduled
+            allocated = sequence.block_tables.num_blocks * self._block_size - start
+            wanted = min(sequence.num_unscheduled, allocated, room)
+            if spans and not self._packing.can_pack(list(spans.values()), range(start, start + wanted)):
+                break
+            if count := self._within_encoder_budget(sequence, wanted):
+                spans[sequence] = range(start, start + count)
+                room -= count
+            # After an unfinished prompt, later ones keep their place, and may yet find its blocks cached.
+            if count < sequence.num_unscheduled or not room or len(spans) == max_prompts:
+                break
+        return spans
+
+    def _prompts(self) -> Iterator[Sequence]:
+        """Yields the prompts in order of arrival, admitting each only when it is asked for.
+
+        A prompt that takes several steps gives every other step to the short prompts behind it, if any.
+        """
+        may_overtake, self._is_long_prompt_due = not self._is_long_prompt_due, False
+        for sequence in filter(_has_prefill, chain(list(self.running.values()), iter(self._admit, None))):
+            if may_overtake and self._is_long(sequence, sequence.block_tables):
+                for short in filter(_has_prefill, self._short_prompts_behind(sequence)):
+                    self._is_long_prompt_due = True
+                    yield short
+                if self._is_long_prompt_due:
+                    return
+            yield sequence
+
+    def _short_prompts_behind(self, long: Sequence) -> Iterator[Sequence]:
+        running = list(self.running.values())
+        for sequence in running[running.index(long) + 1 :]:
+            if not self._is_long(sequence, sequence.block_tables):
+                yield sequence
+        for sequence in list(islice(self.waiting, len(self._free_slots) and self.budget.requests)):
+            if not self._is_long(sequence, self.kv_cache.cached_prefix(sequence.prefix_hashes())):
+                if self._admit(sequence) is None:
+                    return
+                yield sequence
+
+    def _is_long(self, sequence: Sequence, prefix: BlockTables) -> bool:
+        """Returns whether the tokens after a sequence's cached prefix take more than one step."""
+        return len(sequence.token_ids) - prefix.num_computed_tokens > self.budget.prefill_tokens
 
     def _within_encoder_budget(self, sequence: Sequence, count: int) -> int:
         """Shortens a chunk so that it ends before the first image token that this step cannot encode."""
@@ -218,10 +249,12 @@ class Scheduler:
         if self._proposer is not None:
             blocks = self._add_drafts(self._proposer, sequences, chunks, blocks)
         self._start_step(sequences, is_decode=True)
+        size = self._packing.decode_size(chunks, blocks)
         return Step(
-            bucket=self._buckets.fit("decode", len(chunks), blocks),
+            bucket=self._buckets.fit(size),
+            unpadded=size,
             chunks=tuple(chunks),
-            sample_rows=self._buckets.fit("sample", len(chunks)).tokens,
+            sample_rows=self._buckets.fit(Bucket("sample", len(chunks))).tokens,
             defers_sampling=defers_sampling,
         )
 
@@ -242,7 +275,7 @@ class Scheduler:
         self, proposer: Proposer, sequences: list[Sequence], chunks: list[Chunk], blocks: int
     ) -> int:
         """Appends draft rows, which take only spare rows and blocks, and returns the step's blocks."""
-        plain_rows = self._buckets.fit("decode", len(chunks), blocks).tokens
+        plain_rows = self._buckets.fit(self._packing.decode_size(chunks, blocks)).tokens
         max_rows = min(max(MAX_ROWS_WITH_DRAFTS, plain_rows), self._plan.buckets.decode[-1].tokens)
         for sequence, chunk in list(zip(sequences, chunks, strict=True)):
             request, tables = sequence.request, sequence.block_tables
@@ -255,10 +288,10 @@ class Scheduler:
                 row_blocks = ceil_div(position + 1, self._block_size)
                 if (grown := self._packing.add_decode_row(len(chunks), blocks, row_blocks)) is None:
                     break
-                if row_blocks > tables.num_blocks:
-                    if self.kv_cache.num_free_blocks <= len(self.running):
-                        break
-                    self.kv_cache.append_block(tables)
+                if row_blocks > tables.num_blocks and not self.kv_cache.append_block(
+                    tables, len(self.running)
+                ):
+                    break
                 draft = replace(chunk, start=position, token_ids=(token_id,), images=(), is_draft=True)
                 chunks.append(replace(draft, block_tables=tables.ids(row_blocks)))
                 sequences.append(sequence)
@@ -273,11 +306,11 @@ class Scheduler:
         for sequence in sequences:
             sequence.last_step = self._num_steps
 
-    def _admit(self) -> Sequence | None:
-        """Starts the first waiting request. If it must wait, so do all behind it, and none starves."""
+    def _admit(self, sequence: Sequence | None = None) -> Sequence | None:
+        """Starts a request, by default the first. If it must wait, so do all behind it, and none starves."""
         if not self.waiting or not self._free_slots:
             return None
-        sequence = self.waiting[0]
+        sequence = sequence or self.waiting[0]
         adapter, lora = sequence.request.adapter, self._lora if sequence.request.adapter else None
         in_use = [each.request.adapter for each in self.running.values()] if lora else []
         if lora and not lora.can_activate(adapter, in_use):
@@ -291,7 +324,8 @@ class Scheduler:
             self.prefix_hit_tokens += tables.num_cached * self._block_size
         lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
         sequence.start(self._free_slots.pop(), lora_slot, tables)
-        self.running[sequence.request.id] = self.waiting.popleft()
+        self.waiting.remove(sequence)
+        self.running[sequence.request.id] = sequence
         if self._connector is not None:
             self._connector.start_load(sequence)
         return sequence
@@ -303,20 +337,19 @@ class Scheduler:
             return self.kv_cache.fork(sequence.parent_id, num_tokens, watermark)
         return self.kv_cache.allocate(num_tokens, sequence.prefix_hashes(), watermark)
 
-    def _allocate_decode_blocks(self) -> bool:
-        """Gives each sequence room for its next token. Returns False if a preemption must wait for a step."""
+    def _grow_block_tables(self) -> bool:
+        """Gives each sequence room for its next chunk. Returns False if a preemption must wait for a step."""
         for sequence in list(self.running.values()):
             tables = sequence.block_tables
             if len(sequence.token_ids) + sequence.num_placeholders <= tables.num_blocks * self._block_size:
                 continue  # the usual case, which is quicker to test for
-            while (
-                0 < tables.num_blocks * self._block_size < sequence.num_scheduled + sequence.num_unscheduled
-            ):
-                if self.kv_cache.num_free_blocks:
-                    self.kv_cache.append_block(tables)
-                elif self._in_flight:
+            end = sequence.num_scheduled + min(sequence.num_unscheduled, self.budget.prefill_tokens)
+            while 0 < tables.num_blocks * self._block_size < end:
+                if self.kv_cache.append_block(tables):
+                    continue
+                if self._in_flight:
                     return False
-                elif not self.kv_cache.reclaim():
+                if not self.kv_cache.reclaim():
                     self._preempt(next(reversed(self.running.values())))
         return True
 
@@ -325,7 +358,7 @@ class Scheduler:
         if result.error is not None:
             return self._fail(sequence, result.error)
         if end // self._block_size > sequence.block_tables.num_cached:
-            self.kv_cache.cache_blocks(sequence.block_tables, end, sequence.block_hash)
+            self.kv_cache.advance(sequence.block_tables, end, sequence.block_hash)
         if result.prompt_scores:
             sequence.prompt_scores += result.prompt_scores
         if token is not None:
@@ -378,3 +411,18 @@ class Scheduler:
         if not sequence.steps_in_flight:
             self.kv_cache.free(sequence.block_tables)
             self._free_slots.append(sequence.slot)
+
+
+def _has_prefill(sequence: Sequence) -> bool:
+    # A single token is a decode row, even if it is the end of a prompt.
+    return not sequence.num_placeholders and sequence.num_unscheduled > 1
+
+
+def _first_tokens(spans: dict[Sequence, range], count: int) -> dict[Sequence, range]:
+    """Shortens a step's chunks from the end, to `count` tokens in all."""
+    kept = {}
+    for sequence, span in spans.items():
+        if count > 0:
+            kept[sequence] = span[:count]
+        count -= len(span)
+    return kept

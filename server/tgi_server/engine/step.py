@@ -11,6 +11,7 @@ from tgi_server.protocol.messages import Sampling, ScoredToken
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
 PLACEHOLDER = -1
 NO_LORA_SLOT = -1
+NULL_BLOCK = -1  # in a block table, stands for a block that a sliding window has passed
 DISK_POLL_SECONDS = 0.002  # the pause after a training unit of the kind "wait"
 
 # The ids of a request's KV blocks in token order, with one table for each layer group.
@@ -61,6 +62,7 @@ class Step(Struct, frozen=True, kw_only=True):
     bucket: Bucket
     chunks: tuple[Chunk, ...]
     sample_rows: int  # the padded number of rows to sample; 0 when no chunk samples
+    unpadded: Bucket | None = None  # the bucket that would hold the chunks exactly; None in warmup
     score_rows: int = 0  # the padded number of prompt tokens that are scored at a time
     # Set when a grammar mask or a watermark depends on a token that is still in flight. The forward pass
     # starts at once, and sampling waits for `Executor.sample`.

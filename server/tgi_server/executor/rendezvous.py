@@ -57,7 +57,9 @@ class ReplicaGroup:
                 "The ranks differ in the model's commit or their execution: give --revision and --execution."
             )
         tightest = min((plan for _, plan in plans), key=lambda plan: cache_capacity(plan.limits))
-        return replace(engine_config.plan, limits=tightest.limits, buckets=tightest.buckets)
+        return replace(
+            engine_config.plan, limits=tightest.limits, buckets=tightest.buckets, cost=tightest.cost
+        )
 
 
 def _open_store(rendezvous: Rendezvous, rank_info: RankInfo) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_server.layers.attention.flat import matmul_attention
+from tgi_server.layers.attention.dense import matmul_attention
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
@@ -45,4 +45,5 @@ def _attend(
     mask: Tensor, group: KVCacheSpec, query: Tensor, key: Tensor, value: Tensor, scale: float
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    return matmul_attention(query, key, value, mask, scale, group.softcap).squeeze(0).transpose(0, 1)
+    output = matmul_attention(query, key, value, mask, scale, group.float32_scores, group.softcap)
+    return output.squeeze(0).transpose(0, 1)

@@ -37,7 +37,9 @@ def load_weights(
         model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
     _apply_patches(model, plan, device)
     merge, reader = read_adapter_to_merge(config, checkpoint, structure), checkpoint.weights()
-    source = WeightSource(model, reader, getattr(torch, device.spec.dtype), partition, merge)
+    source = WeightSource(
+        model, reader, getattr(torch, device.spec.dtype), partition, merge, device.torch_device
+    )
     add_activation_scales(model, source, reader, partition, getattr(torch, device.spec.activation_dtype))
     not_served = unserved_tensor_patterns(
         model, source, checkpoint.full_config, structure.layers_name, config

@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 _MAX_DEFAULT_PREFILL_TOKENS = 2048
 # Layer types that explain a failed probe better than its exception does.
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
+_EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")
 _KEEPS_STATE = "it keeps a recurrent state"
+# The families whose key biases give attention scores in the thousands, which bfloat16 rounds by whole units.
+_FLOAT32_SCORES = ("qwen2",)
 _LLAMA_4_FIXED = Version("4.56.1")
 
 
@@ -158,6 +161,8 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         ),
         runner=runner,
         rope_bytes_per_position=rope_bytes,
+        experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
+        experts_per_token=getattr(built_config, "num_experts_per_tok", None) or 0,
     )
     names = {module: name for name, module in model.named_modules()}
     structure = ModelStructure(
@@ -181,7 +186,9 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
             spec = replace(spec, long_context=_long_context(built_config, spec.max_positions, sequence))
         elif runner == "dense":
             check_fallback(model, probe.layer_specs, lengths)
-    return structure._replace(spec=replace(spec, cache_groups=probe.cache_groups()))
+    needs_float32 = built_config.model_type.startswith(_FLOAT32_SCORES)
+    cache_groups = tuple(replace(group, float32_scores=needs_float32) for group in probe.cache_groups())
+    return structure._replace(spec=replace(spec, cache_groups=cache_groups))
 
 
 def _long_context(model_config: Any, positions: int | None, checked_sequence: int) -> int | None:

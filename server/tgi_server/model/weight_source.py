@@ -33,7 +33,8 @@ class WeightSource:
     """Supplies each parameter of a model from a checkpoint, in the served dtype.
 
     It finds the name that the tensor is stored under, checks its shape, reads only this rank's slice, and
-    merges the LoRA adapter `merge` into it. Without a reader, the weights are random.
+    merges the LoRA adapter `merge` into it. Without a reader, the weights are random, or have no
+    data if `device` is the meta device.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class WeightSource:
         dtype: torch.dtype,
         partition: ModelPartition = WHOLE,
         merge: LoRAAdapter | None = None,
+        device: torch.device | None = None,
     ) -> None:
+        self._random_on = "meta" if device is not None and device.type == "meta" else "cpu"
         self._reader = reader
         self._dtype = dtype
         self._partition = partition
@@ -80,7 +83,7 @@ class WeightSource:
         """
         shape, tensor_slice = tuple(self._parameters[name].shape), self._partition.tensor_slice(name)
         if self._reader is None:
-            tensor = _random_weight(name, shape[::-1] if transpose else shape)
+            tensor = _random_weight(name, shape[::-1] if transpose else shape, self._random_on)
             return (tensor if tensor_slice is None else tensor_slice.take(tensor, tensor_slice.axis)).to(
                 self._dtype
             )
@@ -131,7 +134,7 @@ def _merge_lora(lora: LoRAAdapter, name: str, weight: Tensor, tensor_slice: Tens
     return weight.float().addmm(*by_axis, alpha=lora_weights.scale)
 
 
-def _random_weight(name: str, shape: tuple[int, ...]) -> Tensor:
+def _random_weight(name: str, shape: tuple[int, ...], device: str) -> Tensor:
     """Returns the same values on every rank. Norm weights are near 1, so activations keep their scale."""
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(crc32(name.encode())))
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(crc32(name.encode())), device=device)
     return noise.mul_(_RANDOM_STD).add_(len(shape) == 1 and name.endswith("weight"))

@@ -1,24 +1,25 @@
 """Buckets: the fixed tensor shapes that steps are padded to.
 
-Each bucket costs a compilation at warmup, so their sizes are spaced out until there are few enough. The
-operator may also list them, with --prefill-buckets and --decode-buckets.
+Each bucket costs a compilation at warmup, so there are few. `bucket_design` chooses them, unless the operator
+lists them with --prefill-buckets and --decode-buckets.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from tgi_server.config.config import Config
-from tgi_server.planner.limits import Limits, ceil_div
-from tgi_server.planner.specs import DeviceSpec, ModelSpec, RunnerKind
+from tgi_server.planner.limits import Limits
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
-MAX_MODEL_BUCKETS = 64  # prefill and decode buckets together
-# A request's average context, in tokens: that of a benchmark, and a little more than that of a chat.
-_SHORT_CONTEXT, _TYPICAL_CONTEXT = 256, 768
+MAX_MODEL_BUCKETS = 96  # prefill and decode buckets together
+# The shares of its blocks that a decode bucket may gather. Only requests with a common prefix need any.
+GATHERED_SHARES = (0, 1 / 4, 1 / 2, 1)
 
 # The fallback runner copies its rows out of the KV cache. This limits the copy to a fraction of the cache.
 _FALLBACK_POOL_DIVISOR = 2
@@ -29,8 +30,10 @@ BucketKind = Literal["prefill", "decode", "sample"]
 class Bucket(Struct, frozen=True, order=True):
     """The padded size of one step.
 
-    - prefill: `tokens` packed from any number of prompts, after `blocks` of cached context.
-    - decode: `tokens` rows of one token each, and the `blocks` of all their contexts in one flat list.
+    - prefill: `tokens` packed from any number of prompts, after `blocks` of cached context. With no
+      blocks, it holds one prompt from its start, which needs no mask.
+    - decode: `tokens` rows of one token each, and the `blocks` of all their contexts in one flat list. The
+      first `sliced` entries of the list are the first blocks of the cache, which are read where they lie.
     - sample: `tokens` rows through the LM head and the sampler.
 
     For the fallback runner, a prefill has one prompt, and `blocks` is the width of each row, including its
@@ -40,10 +43,22 @@ class Bucket(Struct, frozen=True, order=True):
     kind: BucketKind
     tokens: int
     blocks: int = 0
+    sliced: int = 0
+
+    @property
+    def gathered(self) -> int:
+        """The blocks that are copied out of the cache. Each further reader of a shared block takes one."""
+        return self.blocks - self.sliced
+
+    def holds(self, step: "Bucket") -> bool:
+        """Returns whether a step of the same kind, and of that unpadded size, fits in this bucket."""
+        return self.tokens >= step.tokens and self.blocks >= step.blocks and self.gathered >= step.gathered
 
     def __str__(self) -> str:
-        text = f"{self.kind} {self.tokens}"
-        return text if self.kind == "sample" else f"{text} x {self.blocks} blocks"
+        if self.kind == "sample":
+            return f"sample {self.tokens}"
+        sliced = f" ({self.sliced} sliced)" if self.sliced else ""
+        return f"{self.kind} {self.tokens} x {self.blocks} blocks{sliced}"
 
 
 class Buckets(Struct, frozen=True, kw_only=True):
@@ -61,6 +76,20 @@ class Buckets(Struct, frozen=True, kw_only=True):
     @property
     def max_tokens(self) -> int:
         return max(self.prefill[-1].tokens, self.decode[-1].tokens)
+
+
+def sorted_buckets(buckets: Iterable[Bucket]) -> tuple[Bucket, ...]:
+    """Sorts buckets so that each comes after all those that it holds."""
+    return tuple(sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.blocks, bucket.gathered)))
+
+
+def decode_bucket(rows: int, blocks: int, gathered_share: float, limits: Limits) -> Bucket:
+    """Returns a decode bucket that gathers a share of its blocks, or all where the cache is not compacted.
+
+    It gathers a few at least, so that new blocks can wait until there are enough to move in one copy.
+    """
+    gathered = max(math.ceil(blocks * gathered_share), limits.compaction_blocks or blocks)
+    return Bucket("decode", rows, blocks, max(blocks - gathered, 0))
 
 
 def bucket_sizes(limit: int, multiple: int, spacing: int) -> list[int]:
@@ -101,102 +130,23 @@ def max_fallback_blocks(limits: Limits) -> int:
     )
 
 
-def replace_buckets(buckets: Buckets, replacements: Sequence[Bucket]) -> Buckets:
+def replace_buckets(buckets: Buckets, replacements: Sequence[Bucket], limits: Limits) -> Buckets:
     """Replaces all but the largest prefill and decode buckets.
 
     `replacements` may come from a launch with other limits, so each is clamped to the largest.
     """
 
     def within(largest: Bucket) -> tuple[Bucket, ...]:
-        fitting = (
-            Bucket(bucket.kind, min(bucket.tokens, largest.tokens), min(bucket.blocks, largest.blocks))
-            for bucket in replacements
-            if bucket.kind == largest.kind
-            and bucket.tokens > 0
-            and bucket.blocks >= (bucket.kind == "decode")
-        )
-        return tuple(sorted({*fitting, largest}))
+        fitting = {largest}
+        for kind, tokens, blocks, sliced in map(astuple, replacements):
+            if kind == largest.kind and tokens > 0 and blocks >= (kind == "decode"):
+                blocks = min(blocks, largest.blocks)
+                can_slice = kind == "decode" and limits.compaction_blocks
+                sliced = max(min(sliced, blocks - limits.compaction_blocks), 0) if can_slice else 0
+                fitting.add(Bucket(kind, min(tokens, largest.tokens), blocks, sliced))
+        return sorted_buckets(fitting)
 
     return replace(buckets, prefill=within(buckets.prefill[-1]), decode=within(buckets.decode[-1]))
-
-
-def _in_place_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> set[Bucket]:
-    """Returns one bucket per size, as padding blocks are free where attention reads the cache in place."""
-    sizes = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], max(spacing, 0))
-    rows = bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0))
-    prefill = {Bucket("prefill", tokens, limits.num_kv_blocks) for tokens in sizes}
-    return prefill | {Bucket("decode", count, max_context_blocks(limits, count)) for count in rows}
-
-
-def _flat_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> set[Bucket]:
-    """Returns buckets for flat attention: finely spaced for the typical context, and coarsely for others.
-
-    Long contexts can also use the fine buckets, with rows to spare, since a padded row costs less than its
-    blocks.
-    """
-    longest, coarse = limits.max_blocks_per_request, max(spacing, 0) + 2
-    short, typical = (
-        min(ceil_div(tokens, limits.block_size), longest) for tokens in (_SHORT_CONTEXT, _TYPICAL_CONTEXT)
-    )
-
-    def prefill(spacing: int, *contexts: int) -> set[Bucket]:
-        sizes = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], spacing)
-        return {Bucket("prefill", tokens, blocks) for tokens in sizes for blocks in contexts}
-
-    def decode(spacing: int, context: int) -> set[Bucket]:
-        rows = bucket_sizes(limits.max_decode_rows, multiples[1], spacing)
-        return {Bucket("decode", count, min(count * context, limits.num_kv_blocks)) for count in rows}
-
-    rows, max_blocks = limits.max_decode_rows, max_context_blocks(limits, limits.max_decode_rows)
-    buckets = prefill(spacing, typical) | prefill(coarse, longest) | prefill(coarse + 1, 0)
-    if longest // 4 > 2 * typical:
-        buckets |= prefill(coarse + 1, longest // 4)
-    buckets |= decode(spacing, typical) | decode(coarse, short) | decode(coarse, longest)
-    return buckets | {
-        Bucket("decode", rows, blocks) for blocks in bucket_sizes(max_blocks, rows * typical, coarse - 1)
-    }
-
-
-def _fallback_buckets(
-    limits: Limits, multiples: tuple[int, int], spacing: int, whole_prompts: bool
-) -> set[Bucket]:
-    """Returns the fallback runner's buckets. With `whole_prompts`, each prompt is prefilled in one step."""
-    size, spacing = limits.block_size, spacing + 2
-    widths = bucket_sizes(limits.max_blocks_per_request, ceil_div(multiples[0], size), spacing)
-    lengths = {blocks: limits.row_width(blocks) for blocks in widths}
-    chunks = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], spacing + 1)
-    prefill = {
-        Bucket("prefill", length if whole_prompts else min(tokens, length), blocks)
-        for blocks, length in lengths.items()
-        for tokens in chunks
-    }
-    rows = {1, *bucket_sizes(limits.max_decode_rows, multiples[1], spacing)}
-    decode = {Bucket("decode", count, blocks) for count in rows for blocks in widths}
-    return prefill | {
-        bucket for bucket in decode if bucket.tokens * bucket.blocks <= max_fallback_blocks(limits)
-    }
-
-
-def plan_buckets(
-    config: Config, limits: Limits, attends_in_place: bool, runner: RunnerKind = "paged"
-) -> Buckets:
-    """Returns the most finely spaced buckets that number at most `MAX_MODEL_BUCKETS`."""
-    generate = _in_place_buckets if attends_in_place else _flat_buckets
-    if runner != "paged":
-        generate = partial(_fallback_buckets, whole_prompts=runner == "optimum-habana")
-    spacing, multiples = -1, bucket_multiples(config, limits)
-    while len(buckets := sorted(generate(limits, multiples, spacing))) > MAX_MODEL_BUCKETS:
-        spacing += 1
-    prefill, decode = ([each for each in buckets if each.kind == kind] for kind in ("prefill", "decode"))
-    prompt_rows_multiple = config.buckets.prefill_batch_bucket_size or 1
-    sample_rows = set(bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0)))
-    sample_rows.update(bucket_sizes(limits.max_batch_size, prompt_rows_multiple, max(spacing, 1)))
-    return Buckets(
-        prefill=tuple(prefill),
-        decode=tuple(decode),
-        sample=tuple(Bucket("sample", rows) for rows in sorted(sample_rows)),
-        prompt_rows_multiple=prompt_rows_multiple,
-    )
 
 
 def has_manual_buckets(config: Config) -> bool:
@@ -220,6 +170,7 @@ def apply_manual_buckets(planned: Buckets, config: Config, limits: Limits) -> Bu
     chosen = replace_buckets(
         planned,
         [*(prefill or planned.prefill * keeps_planned), *(decode or planned.decode * keeps_planned)],
+        limits,
     )
     if (count := len(chosen.prefill + chosen.decode)) > MAX_MODEL_BUCKETS:
         raise ConfigError(

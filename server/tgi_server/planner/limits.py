@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from tgi_server.config.config import Config
-from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.config.parallel import ParallelLayout
+from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 # The default context where the model's own does not apply.
@@ -12,6 +13,10 @@ _DEFAULT_MAX_BATCH_SIZE = 256
 # Draft tokens fill a decode step up to this many rows. Beyond that, a row costs about what it gains.
 MAX_ROWS_WITH_DRAFTS = 32
 _NEW_TOKENS_AFTER_LONG_INPUT = 1024
+# A sliding window's pool is sized for requests whose mean length is the longest request's divided by this.
+_LONGEST_OVER_MEAN = 32
+# One copy compacts this many tokens' blocks, and the free places for it add at most 1/32 to the cache.
+_COMPACTION_TOKENS, _COMPACTION_DIVISOR = 1024, 32
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -25,6 +30,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     block_size: int
     num_kv_blocks: int  # the KV cache blocks that requests can use
     draft_tokens: int = 0  # the most that one request may have in a step
+    frees_window_blocks: bool = False  # a request gives back the blocks that its sliding windows have left
+    compaction_blocks: int = 0  # that one copy moves to the start of the cache; 0 if decode slices nothing
 
     @property
     def max_decode_rows(self) -> int:
@@ -35,6 +42,30 @@ class Limits(Struct, frozen=True, kw_only=True):
     def max_blocks_per_request(self) -> int:
         # A request's last token is sampled but never fed back, so it needs no slot in the cache.
         return ceil_div(self.max_total_tokens - 1, self.block_size)
+
+    def visible_blocks(self, group: KVCacheSpec) -> int:
+        """Returns the most blocks that one token attends to in a layer group."""
+        if group.window is None:
+            return self.max_blocks_per_request
+        return min(ceil_div(group.window - 1, self.block_size) + 1, self.max_blocks_per_request)
+
+    def request_blocks(self, group: KVCacheSpec) -> int:
+        """Returns the most blocks of a layer group that a request holds while it decodes."""
+        longest = self.max_blocks_per_request
+        return min(self.visible_blocks(group) + 1, longest) if self.frees_window_blocks else longest
+
+    def pool_blocks(self, group: KVCacheSpec) -> int:
+        """Returns the blocks that requests can use in a layer group. A sliding window may need fewer."""
+        if (request := self.request_blocks(group)) == self.max_blocks_per_request:
+            return self.num_kv_blocks
+        chunks = 2 * ceil_div(self.max_batch_prefill_tokens, self.block_size)  # one runs, and one is queued
+        typical = ceil_div(self.num_kv_blocks * request * _LONGEST_OVER_MEAN, self.max_blocks_per_request)
+        full_batch = self.max_decode_rows * (request + 1) + chunks
+        return min(max(min(typical, full_batch), request + chunks), self.num_kv_blocks)
+
+    def cache_blocks(self, group: KVCacheSpec) -> int:
+        """Returns the blocks of a layer's cache: its pool, one for padding, and the room for compaction."""
+        return self.pool_blocks(group) + 1 + self.compaction_blocks
 
     def row_width(self, blocks: int) -> int:
         """Returns the tokens in a fallback runner's row. The cap keeps it within the model's positions."""
@@ -110,6 +141,10 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
                 f"step. Remove it, or lower --max-total-tokens to {prefill + 1}."
             )
         prefill = total - 1
+    layout = ParallelLayout.of(config)
+    # A pipeline's steps take turns, and each would move the last one's blocks away.
+    compacts = not (device.attends_in_place or model.uses_fallback or layout.pipeline > 1)
+    copied = min(ceil_div(_COMPACTION_TOKENS, block_size), ceil_div(num_kv_blocks, _COMPACTION_DIVISOR))
     return Limits(
         max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
@@ -121,4 +156,7 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
         block_size=block_size,
         num_kv_blocks=num_kv_blocks,
         draft_tokens=config.scheduler.speculate,
+        # The fallback runner reads a request's whole past, and a KV connector transfers it.
+        frees_window_blocks=not (model.uses_fallback or layout.prefill_replicas),
+        compaction_blocks=copied if compacts else 0,
     )

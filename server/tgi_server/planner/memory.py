@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from tgi_server.planner.buckets import max_context_blocks, max_fallback_blocks
+from tgi_server.planner.attention_shapes import block_list, query_tiles
+from tgi_server.planner.buckets import Bucket, max_context_blocks, max_fallback_blocks
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DTYPE_BYTES, TRAINING_HEAD_ROWS, DeviceSpec, KVCacheSpec, ModelSpec
 
@@ -53,17 +54,20 @@ def weight_bytes(model: ModelSpec, device: DeviceSpec) -> int:
 
 
 def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
-    scales = sum(2 * len(group.layers) * group.kv_heads for group in model.cache_groups)
-    return model.cached_values_per_token * DTYPE_BYTES[device.cache_dtype] + scales * (
-        device.cache_dtype == "int8"
-    )
+    return sum(_group_bytes_per_token(group, device) for group in model.cache_groups)
+
+
+def _group_bytes_per_token(group: KVCacheSpec, device: DeviceSpec) -> int:
+    head = group.head_dim * DTYPE_BYTES[device.cache_dtype] + (device.cache_dtype == "int8")  # and its scale
+    return 2 * len(group.layers) * group.kv_heads * head
 
 
 def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:
     weights = weight_bytes(model, device)
-    block = limits.block_size * cache_bytes_per_token(model, device)
-    kv_cache = limits.num_kv_blocks * block
-    workspace = _workspace_bytes(limits, model, device) + block  # padding writes to one spare block
+    blocks = [(each, limits.block_size * _group_bytes_per_token(each, device)) for each in model.cache_groups]
+    kv_cache = sum(limits.pool_blocks(group) * block for group, block in blocks)
+    spare = sum(limits.cache_blocks(group) * block for group, block in blocks) - kv_cache
+    workspace = _workspace_bytes(limits, model, device) + spare
     graphs = _graph_bytes(limits, model, device)
     adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
@@ -131,7 +135,7 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
     if model.uses_fallback:
         layer += _fallback_bytes(limits, model, itemsize)
     elif not device.attends_in_place:
-        layer += max(_flat_attention_bytes(limits, group, device) for group in model.cache_groups)
+        layer += _flat_attention_bytes(limits, model, device)
     if model.vision:
         buffers += tokens * model.hidden_size * itemsize
         layer = max(layer, model.vision.workspace_values * _FLOAT32)
@@ -149,21 +153,25 @@ def _fallback_bytes(limits: Limits, model: ModelSpec, itemsize: int) -> int:
     return copied + 2 * copied // model.layers + pairs * heads * 2 * (itemsize + _FLOAT32)
 
 
-def _flat_attention_bytes(limits: Limits, group: KVCacheSpec, device: DeviceSpec) -> int:
-    """Returns the workspace of flat attention, which gathers a step's blocks from one layer's cache."""
-    itemsize = DTYPE_BYTES[device.activation_dtype]
-    gathered_token = 3 * group.kv_heads * group.head_dim * itemsize  # keys, values and a transposed copy
-    if device.cache_dtype != device.dtype:
-        gathered_token += 2 * group.kv_heads * group.head_dim  # the same before dequantization
-    blocks = max_context_blocks(limits, limits.max_decode_rows)
-    per_block = limits.block_size * (gathered_token + 3 * group.heads * _FLOAT32)
-    decode = blocks * (per_block + 4 * group.heads * group.head_dim * itemsize)
-    keys = limits.max_blocks_per_request * limits.block_size + limits.max_batch_prefill_tokens
-    # Each query-key pair takes a mask entry, its temporaries and, where they are kept, each head's score.
-    pair = (
-        itemsize
-        + 6
-        + bool(device.prefill_keeps_scores or group.softcap) * group.heads * (itemsize + 2 * _FLOAT32)
-    )
-    prefill = keys * (2 * gathered_token + limits.max_batch_prefill_tokens * pair)
-    return max(decode, prefill)
+def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+    """Returns the workspace of flat attention in the largest buckets, which gather all of their blocks."""
+    itemsize, rows = DTYPE_BYTES[device.activation_dtype], limits.max_decode_rows
+    decode = Bucket("decode", rows, max_context_blocks(limits, rows))
+    prefill = Bucket("prefill", limits.max_batch_prefill_tokens, limits.max_blocks_per_request)
+    masks = decode_layer = prefill_layer = 0
+    for group in model.cache_groups:
+        width = group.kv_heads * group.head_dim
+        token = 2 * width * (itemsize + (device.cache_dtype != device.dtype))  # and before dequantization
+        scores = 3 * group.heads * _FLOAT32 + group.float32_scores * width * _FLOAT32
+        block = limits.block_size * (token + scores) + 4 * group.heads * group.head_dim * itemsize
+        decode_layer = max(decode_layer, block_list(decode, group, limits).gathered * block)
+
+        tiles = query_tiles(prefill, group, limits, device.prefill_keeps_scores)
+        pairs = [queries * keys for queries, keys in tiles.planes]
+        masks += sum(pairs) * itemsize  # every group's masks last for the whole step
+        # In one tile, each pair has the mask's temporaries and, where they are kept, each head's score.
+        pair = 4 + bool(device.prefill_keeps_scores or group.softcap) * group.heads * (
+            itemsize + 2 * _FLOAT32
+        )
+        prefill_layer = max(prefill_layer, 3 * (tiles.context + prefill.tokens) * token + max(pairs) * pair)
+    return max(decode_layer, masks + prefill_layer)

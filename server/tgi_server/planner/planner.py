@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.planner.buckets import Buckets, apply_manual_buckets, plan_buckets
+from tgi_server.planner.bucket_design import plan_buckets
+from tgi_server.planner.buckets import Buckets, apply_manual_buckets
+from tgi_server.planner.cost import CostModel, cost_model
 from tgi_server.planner.limits import (
     Limits,
     ceil_div,
@@ -41,6 +43,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     device: DeviceSpec
     limits: Limits
     buckets: Buckets
+    cost: CostModel  # the same on all of a replica's ranks, so that they warm up in one order
     memory: MemoryPlan  # for one rank, as `model` is
     parallel: ParallelLayout = ParallelLayout()
     ranks: tuple[RankPlan, ...] = ()  # one replica's ranks; empty if the server has a single rank
@@ -53,9 +56,9 @@ class DoesNotFitError(ConfigError):
 def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
     limits = plan_limits(config, model, device)
     memory = plan_memory(limits, model, device)
-    planned = plan_buckets(config, limits, device.attends_in_place, model.runner)
-    buckets = apply_manual_buckets(planned, config, limits)
-    return Plan(model=model, device=device, limits=limits, buckets=buckets, memory=memory)
+    cost = cost_model(model, device, limits, ParallelLayout.of(config).tensor)
+    buckets = apply_manual_buckets(plan_buckets(config, cost, model.runner), config, limits)
+    return Plan(model=model, device=device, limits=limits, buckets=buckets, cost=cost, memory=memory)
 
 
 def plan_limits(config: Config, model: ModelSpec, device: DeviceSpec) -> Limits:

@@ -19,6 +19,7 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     head_dim: int
     window: int | None = None  # a token sees this many tokens, itself included
     softcap: float | None = None  # attention scores are soft-capped at this
+    float32_scores: bool = False  # its scores are too large for 16 bits to tell them apart
 
 
 class LinearSpec(Struct, frozen=True, kw_only=True):
@@ -70,6 +71,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     # The longest context at which short requests get the model's own answers, if that may be the default.
     long_context: int | None = None
     rope_bytes_per_position: int = 0  # in the tables of cosines and sines, where a device needs those
+    experts: int = 0  # in each layer of a mixture of experts, like the next
+    experts_per_token: int = 0
 
     @property
     def uses_fallback(self) -> bool:
@@ -105,6 +108,25 @@ class Quantization(Struct, frozen=True, kw_only=True):
     unchecked: tuple[str, ...] = ()  # what a plan without the card could not check
 
 
+class Rates(Struct, frozen=True, kw_only=True):
+    """A device's peak rates for each second, from which the cost model estimates times."""
+
+    name: str
+    flops: float  # of matrix products in 16 bits
+    fp8_flops: float
+    memory_bytes: float
+    link_bytes: float  # from one rank to each other
+    launch_seconds: float = 5e-6  # this is an assumption: no maker publishes it
+    is_published: bool = False  # if not, the rates only rank buckets, and their times mean nothing
+
+
+# Only the ratios between these rates matter. They are typical of a few x86 cores, and of a recent GPU or TPU.
+PROCESSOR_RATES = Rates(name="a processor", flops=2e11, fp8_flops=2e11, memory_bytes=2e10, link_bytes=2e9)
+ACCELERATOR_RATES = Rates(
+    name="an accelerator", flops=6e14, fp8_flops=12e14, memory_bytes=3e12, link_bytes=6e10
+)
+
+
 class DeviceSpec(Struct, frozen=True, kw_only=True):
     """A device's precisions, memory and defaults, as it is set up for one model."""
 
@@ -126,6 +148,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     graph_kinds: tuple[str, ...] = ()  # the kinds of bucket that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
     max_angle: int | None = None  # its cosine and sine may be wrong above this
+    routes_experts: bool = False  # an operator runs each expert only on the tokens that chose it
+    rates: Rates = ACCELERATOR_RATES
     quantization: Quantization = Quantization()
 
     def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":

@@ -80,15 +80,11 @@ def with_tuned_buckets(plan: Plan, config: Config) -> Plan:
     if tuned is None:
         return plan
     logger.info("Using the tuned buckets in %s; --tuned-shapes false ignores them.", store.path)
-    return replace(plan, buckets=replace_buckets(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2]))
+    return replace(plan, buckets=replace_buckets(plan.buckets, tuned[: MAX_MODEL_BUCKETS - 2], plan.limits))
 
 
 # How many steps had each unpadded size.
 StepHistogram = Counter[Bucket]
-
-# The FLOPs that take as long as reading one cached value. Gaudi 2's published rates give 432 TFLOP/s over
-# 2.45 TB/s; a value has two bytes, and flat attention reads it twice.
-_FLOPS_PER_CACHED_VALUE = 700
 
 
 def bin_step_size(step: Bucket) -> Bucket:
@@ -98,18 +94,6 @@ def bin_step_size(step: Bucket) -> Bucket:
         unit = 1 << max(size.bit_length() - bits, 0)
         return ceil_div(size, unit) * unit
 
-    return Bucket(step.kind, round_up(step.tokens, 5), round_up(step.blocks, 4))
-
-
-def bucket_cost(bucket: Bucket, plan: Plan) -> float:
-    """Returns the cost of a step on `bucket`, in units of one token's pass through the linear layers.
-
-    A decode step reads each block once, and a prefill also attends to each block from every token.
-    """
-    if plan.device.attends_in_place:
-        return bucket.tokens
-    model = plan.model
-    flops = _FLOPS_PER_CACHED_VALUE * model.cached_values_per_token
-    if bucket.kind == "prefill":
-        flops += bucket.tokens * model.attention_flops_per_pair
-    return bucket.tokens + bucket.blocks * plan.limits.block_size * flops / (2 * model.linear_parameters)
+    blocks = round_up(step.blocks, 4)
+    sliced = max(blocks - round_up(step.gathered, 2), 0) if step.sliced else 0
+    return Bucket(step.kind, round_up(step.tokens, 5), blocks, sliced)

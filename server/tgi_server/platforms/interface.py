@@ -63,7 +63,7 @@ class Device(ABC):
         raise ConfigError(f"The {self.spec.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
-        return FlatAttention(limits, getattr(torch, self.spec.activation_dtype), codec=cache_codec(self.spec))
+        return FlatAttention(limits, self.spec, codec=cache_codec(self.spec))
 
     def make_lora_slots(self, sizes: LoRASlotSizes) -> LoRASlots:
         return LoRASlots(sizes, getattr(torch, self.spec.activation_dtype), self.torch_device)

@@ -5,6 +5,7 @@ of those buckets holds is charged for the largest bucket, which always exists.
 """
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,18 +17,23 @@ from numpy.typing import NDArray
 from tgi_server.config.config import Config
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import (
+    GATHERED_SHARES,
     MAX_MODEL_BUCKETS,
     Bucket,
     Buckets,
     bucket_multiples,
+    decode_bucket,
     has_manual_buckets,
     max_context_blocks,
     replace_buckets,
+    sorted_buckets,
 )
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
-from tgi_server.planner.tuning import StepHistogram, TuningStore, bucket_cost
+from tgi_server.planner.tuning import StepHistogram, TuningStore
 from tgi_server.protocol.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _MAX_BLOCK_COUNTS = 8  # for one token count
 # The planned buckets count for this fraction of the work, so that traffic which was never recorded does not
@@ -37,35 +43,75 @@ _UNSEEN_FRACTION = 0.005
 
 def best_buckets(histogram: StepHistogram, plan: Plan, config: Config, count: int) -> list[Bucket]:
     """Returns up to `count` - 2 buckets, leaving two for the largest prefill and the largest decode."""
-    planned = plan.buckets.prefill + plan.buckets.decode
-    weights: dict[Bucket, float] = dict(histogram)
-    work = sum(bucket_cost(step, plan) * times for step, times in histogram.items())
-    for bucket in planned:
-        largest = (plan.buckets.prefill if bucket.kind == "prefill" else plan.buckets.decode)[-1]
-        unseen = _UNSEEN_FRACTION * work / bucket_cost(largest, plan) / len(planned)
-        weights[bucket] = weights.get(bucket, 0) + unseen
-    token_multiple, row_multiple = bucket_multiples(config, plan.limits)
-    prefill = _Search(weights, plan, plan.buckets.prefill[-1], token_multiple, count - 2)
-    decode = _Search(weights, plan, plan.buckets.decode[-1], row_multiple, count - 2)
-    prefill_count = int(np.argmin(prefill.costs + decode.costs[::-1]))
-    return sorted({*prefill.buckets(prefill_count), *decode.buckets(count - 2 - prefill_count)})
+    planned, largest = plan.buckets.prefill + plan.buckets.decode, _largest_buckets(plan.buckets)
+    weights = Counter[Bucket]()
+    for step, times in histogram.items():
+        weights[_clamped(step, largest[step.kind])] += times
+    work = sum(plan.cost.seconds(step) * times for step, times in weights.items())
+    unseen = {
+        kind: _UNSEEN_FRACTION * work / plan.cost.seconds(each) / len(planned)
+        for kind, each in largest.items()
+    }
+    # Each kind of step, and each share of gathered blocks, has a search of its own.
+    classes: dict[tuple[str, float], dict[Bucket, float]] = defaultdict(lambda: defaultdict(float))
+    for step, weight in (*weights.items(), *((bucket, unseen[bucket.kind]) for bucket in planned)):
+        classes[step.kind, _gathered_share(step, plan)][step] += weight
+    multiples = dict(zip(largest, bucket_multiples(config, plan.limits), strict=True))
+    searches = [
+        _Search(steps, plan, largest[kind], multiples[kind], share, count - 2)
+        for (kind, share), steps in classes.items()
+    ]
+    # The searches' costs fall unevenly, so the buckets are divided among them by dynamic programming too.
+    best: list[tuple[float, tuple[int, ...]]] = [(0.0, ())] * (count - 1)
+    for search in searches:
+        best = [
+            min(
+                (best[total - own][0] + search.costs[own], (*best[total - own][1], own))
+                for own in range(total + 1)
+            )
+            for total in range(count - 1)
+        ]
+    pairs = zip(searches, best[-1][1], strict=True)
+    return list(sorted_buckets({bucket for search, own in pairs for bucket in search.buckets(own)}))
+
+
+def _largest_buckets(buckets: Buckets) -> dict[str, Bucket]:
+    return {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]}
+
+
+def _clamped(step: Bucket, largest: Bucket) -> Bucket:
+    """Returns a step within today's limits, since it may have been recorded under others."""
+    blocks = min(step.blocks, largest.blocks)
+    return Bucket(step.kind, min(step.tokens, largest.tokens), blocks, max(blocks - step.gathered, 0))
+
+
+def _gathered_share(step: Bucket, plan: Plan) -> float:
+    """Returns the smallest share of gathered blocks with which a bucket of the step's size holds it."""
+    if step.kind == "prefill" or not plan.limits.compaction_blocks:
+        return 1
+    sizes = step.tokens, step.blocks
+    return next(each for each in GATHERED_SHARES if decode_bucket(*sizes, each, plan.limits).holds(step))
 
 
 class _Search:
-    """The search for one kind of step. `costs[n]` is the lowest cost with at most n buckets."""
+    """The search for one class of steps. `costs[n]` is the lowest cost with at most n buckets."""
 
     def __init__(
-        self, weights: Mapping[Bucket, float], plan: Plan, largest: Bucket, multiple: int, max_buckets: int
+        self,
+        weights: Mapping[Bucket, float],
+        plan: Plan,
+        largest: Bucket,
+        multiple: int,
+        gathered_share: float,
+        max_buckets: int,
     ) -> None:
         def padded_size(step: Bucket) -> tuple[int, int]:
             tokens = min(ceil_div(step.tokens, multiple) * multiple, largest.tokens)
-            blocks = largest.blocks if plan.device.attends_in_place else min(step.blocks, largest.blocks)
+            blocks = largest.blocks if plan.device.attends_in_place else step.blocks
             return tokens, blocks
 
-        steps_of_kind = [
-            (padded_size(step), weight) for step, weight in weights.items() if step.kind == largest.kind
-        ]
-        self._plan, self._largest = plan, largest
+        steps_of_kind = [(padded_size(step), weight) for step, weight in weights.items()]
+        self._plan, self._largest, self._gathered_share = plan, largest, gathered_share
         self._tokens, self._blocks = (sorted({sizes[axis] for sizes, _ in steps_of_kind}) for axis in (0, 1))
         counts = np.zeros((len(self._tokens) + 1, len(self._blocks) + 1))
         for (tokens, blocks), weight in steps_of_kind:
@@ -106,12 +152,12 @@ class _Search:
         cumulative = self._cumulative[end] - self._cumulative[:end]
         columns = np.arange(cumulative.shape[1])
         prices = np.array(
-            [bucket_cost(self._bucket(end, column), self._plan) if column else 0 for column in columns]
+            [self._plan.cost.seconds(self._bucket(end, column)) if column else 0 for column in columns]
         )
         bucket_costs = np.where(
             columns[:, None] <= columns, (cumulative[:, None] - cumulative[:, :, None]) * prices, np.inf
         )
-        uncovered = (cumulative[:, -1:] - cumulative) * bucket_cost(self._largest, self._plan)
+        uncovered = (cumulative[:, -1:] - cumulative) * self._plan.cost.seconds(self._largest)
         covered = np.where(columns == 0, 0, np.inf) + np.zeros_like(cumulative)
         costs, previous = [covered + uncovered], []
         for _ in range(min(_MAX_BLOCK_COUNTS, len(self._blocks))):
@@ -123,12 +169,12 @@ class _Search:
 
     def _bucket(self, end: int, column: int) -> Bucket:
         kind, tokens, blocks = self._largest.kind, self._tokens[end - 1], self._blocks[column - 1]
-        if kind == "decode":
-            blocks = min(blocks, max_context_blocks(self._plan.limits, tokens))
-        return Bucket(kind, tokens, blocks)
-
-
-logger = logging.getLogger(__name__)
+        if kind == "prefill":
+            return Bucket(kind, tokens, blocks)
+        limits = self._plan.limits
+        return decode_bucket(
+            tokens, min(blocks, max_context_blocks(limits, tokens)), self._gathered_share, limits
+        )
 
 
 def tune(plan: Plan, config: Config, count: int) -> Plan:
@@ -149,7 +195,7 @@ def tune(plan: Plan, config: Config, count: int) -> Plan:
             record.tuned = best
     except (OSError, msgspec.DecodeError) as error:
         raise ConfigError(f"{store.path} cannot be used ({error}): make it writable, or delete it.") from None
-    tuned = replace_buckets(plan.buckets, best)
+    tuned = replace_buckets(plan.buckets, best, plan.limits)
     logger.info(
         "Padding was about %.1f%% of the work of %d steps on the planned buckets, and is %.1f%% on these. "
         "The next launch uses them.",
@@ -164,12 +210,10 @@ def tune(plan: Plan, config: Config, count: int) -> Plan:
 
 def padding_fraction(histogram: StepHistogram, buckets: Buckets, plan: Plan) -> float:
     """Returns the fraction of the histogram's cost on `buckets` that is padding."""
-    manager = BucketManager.all_warm(buckets)
-    largest = {"prefill": buckets.prefill[-1], "decode": buckets.decode[-1]}
+    manager, largest = BucketManager.all_warm(replace(plan, buckets=buckets)), _largest_buckets(buckets)
     useful = spent = 0.0
     for step, count in histogram.items():
-        limit = largest[step.kind]
-        clamped = replace(step, tokens=min(step.tokens, limit.tokens), blocks=min(step.blocks, limit.blocks))
-        useful += count * bucket_cost(clamped, plan)
-        spent += count * bucket_cost(manager.fit(clamped.kind, clamped.tokens, clamped.blocks), plan)
+        clamped = _clamped(step, largest[step.kind])
+        useful += count * plan.cost.seconds(clamped)
+        spent += count * manager.seconds[manager.fit(clamped)]
     return 1 - useful / spent

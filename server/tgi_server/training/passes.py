@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_server.engine.step import Step, TrainingUnit
-from tgi_server.layers.attention.flat import matmul_attention, torch_attention, with_softcap
+from tgi_server.layers.attention.dense import matmul_attention, torch_attention, with_softcap
 from tgi_server.layers.attention.token_layout import TokenLayout
 from tgi_server.layers.linear import leading_rows_frozen
 from tgi_server.layers.lora import LoRALinear, LoRAMapping
@@ -103,7 +103,7 @@ class TrainingPass:
             distance, window = positions[:, None] - positions, group.window or self._length
             is_masked = (example_ids[:, None] != example_ids) | (distance < 0) | (distance >= window)
             mask = torch.zeros_like(is_masked, dtype=dtype).masked_fill(is_masked, -torch.inf)[None, None]
-            self._masks.update(dict.fromkeys(group.layers, (mask, group.softcap)))
+            self._masks.update(dict.fromkeys(group.layers, (mask, group)))
         if serving_ids is not None and serving_positions is not None:
             token_ids = torch.cat([serving_ids, token_ids])
             positions = torch.cat([serving_positions, positions])
@@ -124,8 +124,10 @@ class TrainingPass:
         rows = self._serving_rows
         trained = [heads[rows:].transpose(0, 1)[None] for heads in (query, key, value)]
         attention: Any = matmul_attention if self._model.device.compiles_each_bucket else torch_attention
-        mask, softcap = self._masks[layer]
-        output = with_softcap(attention, softcap)(trained[0], trained[1], trained[2], mask, scale)
+        mask, group = self._masks[layer]
+        output = with_softcap(attention, group.softcap)(
+            trained[0], trained[1], trained[2], mask, scale, group.float32_scores
+        )
         output = output[0].transpose(0, 1)
         if self._serving_attention is None:
             return output

@@ -1,35 +1,73 @@
-"""Copies a rank's part of some KV blocks to the host and back, for a KV connector."""
+"""Copies KV blocks: within a rank's cache to compact it, and to the host and back for a KV connector.
+
+Every copy is padded to one number of blocks, so that it compiles once.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tgi_server.engine.kv_cache.connector import blocks_per_transfer
-from tgi_server.engine.step import BlockIds
-from tgi_server.layers.attention.token_layout import padded
+from tgi_server.engine.step import NULL_BLOCK, BlockIds
+from tgi_server.layers.attention.token_layout import Ints, padded
+from tgi_server.planner.limits import Limits
 from tgi_server.planner.planner import Plan
+from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
+from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.state import State
 
 
-class BlockCopier:
-    """Every copy is padded to one number of blocks, so that it compiles once."""
+class BlockMover:
+    """Copies blocks from place to place in the caches of one layer group."""
 
-    def __init__(self, state: State, plan: Plan, device: Device) -> None:
-        groups = plan.model.cache_groups
+    def __init__(self, state: State, group: KVCacheSpec, limits: Limits, device: Device) -> None:
+        self._tensors = [tensor for layer in group.layers for tensor in state.caches[layer]]
+        self._spare_block = limits.pool_blocks(group)
+        self._num_blocks = limits.compaction_blocks
+        self._block_rows = group.kv_heads * limits.block_size
+        self._device = device
+        if self._num_blocks and self._tensors:
+            self._copy = device.capture(device.compile(self._copy_rows), "sample")
+            self.copy(*np.zeros((2, 0), np.int64))  # so that whatever it compiles is not left to a request
+
+    def copy(self, sources: Ints, targets: Ints) -> None:
+        places = np.stack([padded(each, self._num_blocks, self._spare_block) for each in (sources, targets)])
+        with torch.inference_mode():
+            self._copy(self._device.upload(places))
+
+    def _copy_rows(self, places: Tensor) -> Tensor:
+        offsets = torch.arange(self._block_rows, device=places.device)
+        rows = (places.long()[..., None] * self._block_rows + offsets).flatten(1)
+        for tensor in self._tensors:
+            tensor.index_copy_(0, rows[1], tensor.index_select(0, rows[0]))
+        return places + 0  # a graph needs an output
+
+
+class BlockTransfer:
+    """Copies a rank's part of some blocks to the host and back."""
+
+    def __init__(
+        self, state: State, placements: Sequence[BlockPlacement], plan: Plan, device: Device
+    ) -> None:
+        groups, limits = plan.model.cache_groups, plan.limits
         self._tensors = [
             (index, tensor)
             for index, group in enumerate(groups)
             for layer in group.layers
             for tensor in state.caches[layer]
         ]
-        self._spare_block = plan.limits.num_kv_blocks
-        self._num_blocks = blocks_per_transfer(plan.limits)
+        self._placements = placements
+        self._num_blocks = blocks_per_transfer(limits)
         self._device = device
-        self._widths = [tensor.numel() // (self._spare_block + 1) for _, tensor in self._tensors]
+        self._widths = [
+            tensor.numel() // limits.cache_blocks(groups[index]) for index, tensor in self._tensors
+        ]
         self._gather = device.capture(device.compile(self._gather_rows), "sample")
         self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
-        spare = ((self._spare_block,),) * len(groups)
+        spare = ((NULL_BLOCK,),) * len(groups)
         self.write(spare, self.read(spare))  # so that whatever these compile is not left to a request
 
     def read(self, blocks: BlockIds) -> bytes:
@@ -46,13 +84,14 @@ class BlockCopier:
             self._scatter(self._upload(blocks), values.to(self._device.torch_device))
 
     def _upload(self, blocks: BlockIds) -> Tensor:
-        return self._device.upload(
-            np.stack([padded(ids, self._num_blocks, self._spare_block) for ids in blocks])
-        )
+        pairs = zip(self._placements, blocks, strict=True)
+        places = [placement.places[padded(ids, self._num_blocks, NULL_BLOCK)] for placement, ids in pairs]
+        return self._device.upload(np.stack(places))
 
     def _by_block(self) -> list[tuple[int, Tensor]]:
         """Returns each cache tensor as one row for each block, with the index of its layer group."""
-        return [(group, tensor.view(self._spare_block + 1, -1)) for group, tensor in self._tensors]
+        pairs = zip(self._tensors, self._widths, strict=True)
+        return [(group, tensor.view(-1, width)) for (group, tensor), width in pairs]
 
     def _gather_rows(self, blocks: Tensor) -> Tensor:
         return torch.cat([rows.index_select(0, blocks[group]) for group, rows in self._by_block()], 1)

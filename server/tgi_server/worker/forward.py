@@ -22,9 +22,9 @@ from tgi_server.worker.state import State
 
 
 class ModelForward(Protocol):
-    """One way through the stock model. A bucket comes as three scalars, on which a graph cache can key."""
+    """One way through the stock model. A bucket comes as four scalars, on which a graph cache can key."""
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
+    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
         """Runs a step, writes its KV cache, and returns the hidden states as [1, tokens, hidden_size]."""
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -54,26 +54,27 @@ class PagedForward:
         self._run_layer = device.accelerate_layer(_run_layer)
         self._run_layers = device.accelerate_layers(Layers(self._loop, self._example, len(state.hidden)))
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
-        return self._run_layers(self._begin_compiled(kind, tokens, blocks, upload))
+    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
+        return self._run_layers(self._begin_compiled(kind, tokens, blocks, sliced, upload))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.parts.head(hidden)
 
-    def begin(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> LayerInputs:
+    def begin(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> LayerInputs:
         """Does all of a step that comes before the first layer."""
-        batch = self._format.unpack(Bucket(kind, tokens, blocks), upload, self._state)
+        bucket = Bucket(kind, tokens, blocks, sliced)
+        batch = self._format.unpack(bucket, upload, self._state)
         batch.save(self._state)
-        return self._layer_inputs(kind, batch)
+        return self._layer_inputs(bucket, batch)
 
     def attention_of(self, inputs: LayerInputs, layer: int) -> Callable[..., Tensor]:
         """Returns a layer's attention for this step, for a caller that runs the layers itself."""
         return partial(self._attention.attend, self._state.caches[layer], inputs.prepared[layer])
 
-    def _layer_inputs(self, kind: BucketKind, batch: InputBatch) -> LayerInputs:
+    def _layer_inputs(self, bucket: Bucket, batch: InputBatch) -> LayerInputs:
         prepared = {}
         for index, metadata in batch.attention.items():
-            shared = self._attention.prepare(kind, metadata, batch.positions, self._groups[index])
+            shared = self._attention.prepare(bucket, self._groups[index], metadata, batch.positions)
             prepared.update(dict.fromkeys(self._groups[index].layers, shared))
         token_ids, positions = batch.token_ids.long(), batch.positions.long()
         if batch.stage_input is not None:
@@ -93,7 +94,7 @@ class PagedForward:
         # A device asks for this in the middle of a real step, so it must leave the state alone.
         step = Step(bucket=Bucket("prefill", tokens), chunks=(), sample_rows=0)
         upload = self._device.upload(self._format.pack(step))
-        return self._layer_inputs("prefill", self._format.unpack(step.bucket, upload, self._state))
+        return self._layer_inputs(step.bucket, self._format.unpack(step.bucket, upload, self._state))
 
 
 class FallbackForward:
@@ -123,7 +124,7 @@ class FallbackForward:
         groups = enumerate(self._spec.cache_groups)
         self._group_of_layer = {layer: index for index, group in groups for layer in group.layers}
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
+    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
         bucket, caches, dtype = Bucket(kind, tokens, blocks), self._state.caches, self._state.hidden.dtype
         batch = self._format.unpack(bucket, upload, self._state)
         batch.save(self._state)

@@ -3,7 +3,7 @@
 Integers travel as float32, which is exact below 2**24.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from tgi_server.layers.attention.backend import AttentionMetadata, CacheLayout
 from tgi_server.layers.attention.token_layout import TokenLayout, flat_block_table, padded
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import Plan
+from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.sampling.rows import SamplingRows
 from tgi_server.worker.state import State, overwrite
 
@@ -46,10 +47,11 @@ class InputBatch(NamedTuple):
 class InputBatchFormat:
     """Declares the fields of the upload once, for `pack` on the host and for `unpack` on the device."""
 
-    def __init__(self, plan: Plan, cache_layout: CacheLayout) -> None:
+    def __init__(self, plan: Plan, cache_layout: CacheLayout, placements: Sequence[BlockPlacement]) -> None:
+        self._placements = placements
         self._cache_layout = cache_layout
         # A pipeline stage may have no layer of some group.
-        self._groups = [index for index, group in enumerate(plan.model.cache_groups) if group.layers]
+        self._groups = {index: group for index, group in enumerate(plan.model.cache_groups) if group.layers}
         self._token_fields = ["token_ids", "positions", "slots"]
         self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
         self._token_fields += ["is_image"] if plan.model.vision else []
@@ -57,12 +59,12 @@ class InputBatchFormat:
         self._max_sampled_rows = plan.buckets.sample[-1].tokens
 
     def pack(self, step: Step) -> NDArray[np.float32]:
+        """Returns a step's upload. It may move blocks in the cache, so the step must be the next to run."""
         bucket, chunks, layout = step.bucket, step.chunks, TokenLayout.of(step.chunks)
         sections: list[Mapping[str, NDArray[Any]]] = [self._token_arrays(step, layout)]
-        for group in self._groups:
-            sections.append(
-                self._cache_layout.build_metadata(bucket, layout, flat_block_table(chunks, group))
-            )
+        for index, group in self._groups.items():
+            places = self._placements[index].place(bucket, layout, flat_block_table(chunks, index))
+            sections.append(self._cache_layout.build_metadata(bucket, group, layout, places))
         sizes = self._section_sizes(bucket)
         arrays = [section[name] for section, fields in zip(sections, sizes, strict=True) for name in fields]
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
@@ -97,7 +99,10 @@ class InputBatchFormat:
     def _section_sizes(self, bucket: Bucket) -> list[dict[str, int]]:
         """Returns the lengths of the integer fields: those by token, and then each group's metadata."""
         by_token = {name: bucket.tokens for name in self._token_fields}  # noqa: C420 (dynamo traces this)
-        return [by_token, *[self._cache_layout.metadata_sizes(bucket)] * len(self._groups)]
+        return [
+            by_token,
+            *[self._cache_layout.metadata_sizes(bucket, each) for each in self._groups.values()],
+        ]
 
     def _token_arrays(self, step: Step, layout: TokenLayout) -> dict[str, NDArray[np.int32]]:
         chunks, size = step.chunks, step.bucket.tokens

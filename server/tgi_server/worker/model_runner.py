@@ -18,6 +18,8 @@ from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.planner.buckets import Bucket, BucketKind
 from tgi_server.protocol.messages import StepKind
 from tgi_server.worker import lora
+from tgi_server.worker.block_copier import BlockMover
+from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.forward import FallbackForward, ModelForward, PagedForward
 from tgi_server.worker.input_batch import InputBatchFormat
 from tgi_server.worker.outputs import read_results
@@ -54,7 +56,11 @@ class ModelRunner:
         is_first_stage = partition.holds(structure.embedding_name)
         self.state = state = allocate_state(plan, cache_layout, device, is_first_stage=is_first_stage)
         device.register_state(state.tensors())
-        self._format = InputBatchFormat(plan, cache_layout)
+        self.placements = [
+            BlockPlacement(group, plan.limits, BlockMover(state, group, plan.limits, device).copy)
+            for group in plan.model.cache_groups
+        ]
+        self._format = InputBatchFormat(plan, cache_layout, self.placements)
 
         self.lora_mapping: LoRAMapping | None = None
         if state.lora_slots is not None:
@@ -124,16 +130,16 @@ class ModelRunner:
 
     def _forward_pass(self, step: Step, run_layers: RunLayers | None = None) -> Tensor:
         """Leaves the hidden states in the state, and returns which tokens' are finite."""
-        bucket = step.bucket
-        arguments = bucket.kind, bucket.tokens, bucket.blocks, self._device.upload(self._format.pack(step))
+        bucket, upload = step.bucket, self._device.upload(self._format.pack(step))
+        arguments = bucket.kind, bucket.tokens, bucket.blocks, bucket.sliced, upload
         if run_layers is None:
             return self._run[bucket.kind](*arguments)
         assert isinstance(self.forward, PagedForward)
         inputs = self.forward.begin(*arguments)
         return self._save_hidden(run_layers(partial(self.forward.attention_of, inputs)))
 
-    def _run_model(self, kind: BucketKind, tokens: int, blocks: int, upload: Tensor) -> Tensor:
-        return self._save_hidden_compiled(self.forward.run(kind, tokens, blocks, upload))
+    def _run_model(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
+        return self._save_hidden_compiled(self.forward.run(kind, tokens, blocks, sliced, upload))
 
     def _save_hidden(self, hidden: Tensor) -> Tensor:
         overwrite(self.state.hidden, rows := hidden.squeeze(0))

@@ -18,7 +18,7 @@ from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
-from tgi_server.worker.block_copier import BlockCopier
+from tgi_server.worker.block_copier import BlockTransfer
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
 from tgi_server.worker.precompile import precompile_schedule
@@ -33,7 +33,7 @@ class Worker:
 
     runner: ModelRunner  # set by `load_model`, like the next two
     trainer: Trainer  # only with --fine-tuning
-    _block_copier: BlockCopier
+    _block_transfer: BlockTransfer
 
     def __init__(self, engine_config: EngineConfig, rank_info: RankInfo = SINGLE_RANK) -> None:
         self.engine_config = engine_config
@@ -57,14 +57,14 @@ class Worker:
         self.runner = ModelRunner(self.engine_config, model, partition)
         self.vision_encoder = self.runner.vision_encoder
         if rank_info.parallel.prefill_replicas:
-            self._block_copier = BlockCopier(self.runner.state, plan, device)
+            self._block_transfer = BlockTransfer(self.runner.state, self.runner.placements, plan, device)
         if config.training.fine_tuning:
             assert isinstance(self.runner.forward, PagedForward)
             assert self.runner.lora_mapping is not None
             served = ServedModel(self.runner.forward.parts, self.runner.lora_mapping, structure.spec, device)
             self.trainer = Trainer(served, partition, rank_info.parallel.tensor)
         if device.compiles_each_bucket:
-            self._precompile = precompile_schedule(plan.buckets, rank_info)
+            self._precompile = precompile_schedule(plan, rank_info)
         if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
             self._profiler = StepProfiler(config.observability, device, rank_info.index)
 
@@ -113,10 +113,10 @@ class Worker:
         self.runner.load_adapter(slot, read_lora(files, linears).layers)
 
     def read_blocks(self, blocks: BlockIds) -> bytes:
-        return self._block_copier.read(blocks)
+        return self._block_transfer.read(blocks)
 
     def write_blocks(self, blocks: BlockIds, data: bytes) -> None:
-        self._block_copier.write(blocks, data)
+        self._block_transfer.write(blocks, data)
 
     def peak_memory(self) -> int:
         return self.device.peak_memory()

@@ -1,22 +1,26 @@
 """The KV cache manager, which gives each request a block table for each layer group."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tgi_server.engine.kv_cache.block_pool import BlockPool
-from tgi_server.engine.step import BlockIds
-from tgi_server.planner.limits import ceil_div
+from tgi_server.engine.step import NULL_BLOCK, BlockIds
+from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.specs import KVCacheSpec
 
 
 class BlockTables:
-    """The blocks that one request holds. All its tables have the same length."""
+    """The blocks that one request holds.
+
+    A sliding window's table has `NULL_BLOCK` where the window has passed. It grows with each chunk of the
+    prompt, while the other tables cover the whole prompt from the start.
+    """
 
     def __init__(self, groups: list[list[int]], num_computed_tokens: int = 0, num_cached: int = 0) -> None:
         self.groups = groups
-        self.num_blocks = len(groups[0])
+        self.num_blocks = min(map(len, groups))  # that every table has
         self.num_computed_tokens = num_computed_tokens  # that the blocks held when they were allocated
-        self.num_cached = num_cached  # leading blocks that have been added to the prefix cache
+        self.num_cached = num_cached  # leading blocks that are full, and offered to the prefix cache
         self._ids: BlockIds = ((),) * len(groups)
 
     def ids(self, num_blocks: int) -> BlockIds:
@@ -24,6 +28,9 @@ class BlockTables:
         if len(self._ids[0]) != num_blocks:
             self._ids = tuple([tuple(table[:num_blocks]) for table in self.groups])
         return self._ids
+
+    def forget_ids(self) -> None:
+        self._ids = ((),) * len(self.groups)
 
 
 class RetainedBlocks(NamedTuple):
@@ -34,41 +41,51 @@ class RetainedBlocks(NamedTuple):
 
 
 class KVCacheManager:
-    """Allocates, shares and frees KV blocks. Each layer group has its own spec and its own pool."""
+    """Allocates, shares and frees KV blocks. Each layer group has its own pool."""
 
-    def __init__(
-        self, specs: Iterable[KVCacheSpec], num_blocks: int, block_size: int, prefix_caching: bool
-    ) -> None:
-        self.specs = tuple(specs)
-        self.pools = [BlockPool(num_blocks) for _ in self.specs]
-        self.block_size = block_size
+    def __init__(self, specs: Sequence[KVCacheSpec], limits: Limits, prefix_caching: bool) -> None:
+        self.pools = [BlockPool(limits.pool_blocks(spec)) for spec in specs]
+        self.block_size = limits.block_size
         self.retained: dict[int, RetainedBlocks] = {}  # by request id
         self._prefix_caching = prefix_caching
-
-    @property
-    def num_free_blocks(self) -> int:
-        """The number of blocks by which a request's tables could still grow."""
-        return min(pool.num_free for pool in self.pools)
+        self._chunk_tokens = limits.max_batch_prefill_tokens
+        # For each group, its window if requests give back the blocks that it has passed.
+        self._windows = [
+            spec.window if limits.request_blocks(spec) < limits.max_blocks_per_request else None
+            for spec in specs
+        ]
 
     @property
     def usage(self) -> float:
         """The share of the fullest pool that requests hold."""
         return max(1 - pool.num_free / pool.size for pool in self.pools)
 
+    def cached_prefix(self, prefix_hashes: Iterable[bytes]) -> BlockTables:
+        """Finds the longest prefix of which every group has cached all that the next token attends to."""
+        hits: list[list[int]] = [[] for _ in self.pools]
+        needed_from = [0] * len(self.pools)  # a prefix must leave out each group's blocks before this one
+        length = 0
+        for count, block_hash in enumerate(prefix_hashes if self._prefix_caching else (), 1):
+            for group, pool in enumerate(self.pools):
+                hits[group].append(NULL_BLOCK if (block := pool.lookup(block_hash)) is None else block)
+                needed_from[group] = count if block is None else needed_from[group]
+            pairs = list(zip(self._windows, needed_from, strict=True))
+            if any(first and window is None for window, first in pairs):
+                break
+            if all(first <= self._first_visible(window, count) for window, first in pairs):
+                length = count
+        firsts = (self._first_visible(window, length) for window in self._windows)
+        groups = [
+            [NULL_BLOCK] * first + table[first:length] for first, table in zip(firsts, hits, strict=True)
+        ]
+        return BlockTables(groups, length * self.block_size, length)
+
     def allocate(self, num_tokens: int, prefix_hashes: Iterable[bytes], watermark: int) -> BlockTables | None:
-        """Allocates blocks for a request, reusing the longest prefix that every group has cached.
+        """Allocates blocks for a request, reusing its cached prefix.
 
         Returns None, and changes nothing, if fewer than `watermark` free blocks would be left.
         """
-        hits: list[list[int]] = [[] for _ in self.pools]
-        for block_hash in prefix_hashes if self._prefix_caching else ():
-            found = [block for pool in self.pools if (block := pool.lookup(block_hash)) is not None]
-            if len(found) < len(self.pools):
-                break
-            for table, block in zip(hits, found, strict=True):
-                table.append(block)
-        prefix = BlockTables(hits, len(hits[0]) * self.block_size, len(hits[0]))
-        return self._extend_prefix(prefix, num_tokens, watermark)
+        return self._extend_prefix(self.cached_prefix(prefix_hashes), num_tokens, watermark)
 
     def fork(self, parent_id: int, num_tokens: int, watermark: int) -> BlockTables | None:
         """Like `allocate`, for a request that continues a retained one and shares its full blocks.
@@ -85,22 +102,35 @@ class KVCacheManager:
             parent.num_blocks, parent.num_computed_tokens = num_full, num_full * self.block_size
         return child
 
-    def append_block(self, tables: BlockTables) -> None:
-        """Grows each table by one block. The caller has checked `num_free_blocks`."""
-        for pool, table in zip(self.pools, tables.groups, strict=True):
+    def append_block(self, tables: BlockTables, watermark: int = 0) -> bool:
+        """Grows the shortest tables by a block. Returns False if that would leave fewer than `watermark`."""
+        pairs = zip(self.pools, tables.groups, strict=True)
+        shortest = [(pool, table) for pool, table in pairs if len(table) == tables.num_blocks]
+        if any(pool.num_free <= watermark for pool, _ in shortest):
+            return False
+        for pool, table in shortest:
             table.append(pool.allocate())
         tables.num_blocks += 1
+        return True
 
-    def cache_blocks(self, tables: BlockTables, num_tokens: int, block_hash: Callable[[int], bytes]) -> None:
-        """Adds the blocks that the first `num_tokens` tokens fill to the prefix cache."""
-        while self._prefix_caching and (index := tables.num_cached) < num_tokens // self.block_size:
-            for pool, table in zip(self.pools, tables.groups, strict=True):
+    def advance(self, tables: BlockTables, num_tokens: int, block_hash: Callable[[int], bytes]) -> None:
+        """Caches the blocks that `num_tokens` computed tokens fill, and frees those behind the windows.
+
+        A window counts from the start of the last block, since a fork may compute that block again.
+        """
+        old, new = tables.num_cached, num_tokens // self.block_size
+        for pool, table, window in zip(self.pools, tables.groups, self._windows, strict=True):
+            for index in range(old, new) if self._prefix_caching else ():
                 pool.cache(table[index], block_hash(index))
-            tables.num_cached += 1
+            for index in range(self._first_visible(window, old), self._first_visible(window, new)):
+                pool.free([table[index]])
+                table[index] = NULL_BLOCK
+                tables.forget_ids()
+        tables.num_cached = new
 
     def free(self, tables: BlockTables) -> None:
         for pool, table in zip(self.pools, tables.groups, strict=True):
-            pool.free(table)
+            pool.free(_held(table))
             table.clear()
         tables.num_blocks = 0
 
@@ -108,7 +138,7 @@ class KVCacheManager:
         """Keeps the blocks of a request's first `num_tokens` tokens after it ends, until `release`."""
         groups = [table[: ceil_div(num_tokens, self.block_size)] for table in tables.groups]
         for pool, table in zip(self.pools, groups, strict=True):
-            pool.share(table)
+            pool.share(_held(table))
         self.retained[request_id] = RetainedBlocks(BlockTables(groups, num_tokens), is_reclaimable)
 
     def release(self, request_id: int) -> bool:
@@ -124,13 +154,25 @@ class KVCacheManager:
             self.release(request_id)
         return bool(reclaimable)
 
+    def _first_visible(self, window: int | None, num_blocks: int) -> int:
+        """Returns the index of the first block that the token after `num_blocks` full blocks attends to."""
+        return 0 if window is None else max(num_blocks - ceil_div(window - 1, self.block_size), 0)
+
     def _extend_prefix(self, prefix: BlockTables, num_tokens: int, watermark: int) -> BlockTables | None:
-        num_new = ceil_div(num_tokens, self.block_size) - prefix.num_blocks
-        pairs = list(zip(self.pools, prefix.groups, strict=True))
-        if any(num_new + pool.count_evictable(table) + watermark > pool.num_free for pool, table in pairs):
+        first_chunk_end = min(num_tokens, prefix.num_computed_tokens + self._chunk_tokens)
+        ends = (num_tokens if window is None else first_chunk_end for window in self._windows)
+        counts = [ceil_div(end, self.block_size) - prefix.num_blocks for end in ends]
+        groups = list(zip(self.pools, prefix.groups, counts, strict=True))
+        if any(
+            count + pool.count_evictable(table) + watermark > pool.num_free for pool, table, count in groups
+        ):
             return None
-        for pool, table in pairs:
-            pool.share(table)
-        for _ in range(num_new):
-            self.append_block(prefix)
+        for pool, table, count in groups:
+            pool.share(_held(table))
+            table += [pool.allocate() for _ in range(count)]
+        prefix.num_blocks += min(counts)
         return prefix
+
+
+def _held(table: list[int]) -> list[int]:
+    return table[table.count(NULL_BLOCK) :]

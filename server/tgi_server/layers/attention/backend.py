@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from tgi_server.layers.attention.token_layout import TokenLayout
-from tgi_server.planner.buckets import Bucket, BucketKind
+from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.specs import KVCacheSpec
 
 IMPLEMENTATION = "tgi_hpu"
@@ -52,20 +52,20 @@ class CacheLayout(Protocol):
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache: ...
 
-    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+    def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         """Returns the name and the length of each field of a layer group's metadata. None may be empty."""
 
     def build_metadata(
-        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+        self, bucket: Bucket, group: KVCacheSpec, layout: TokenLayout, block_table: NDArray[np.int32]
     ) -> dict[str, NDArray[np.int32]]:
-        """Fills those fields on the host, from the group's flattened block table."""
+        """Fills those fields on the host, from the places of the group's flattened block table."""
 
 
 class AttentionBackend(CacheLayout, Protocol):
     """A cache layout, with the attention that reads it."""
 
     def prepare(
-        self, kind: BucketKind, metadata: AttentionMetadata, positions: Tensor, group: KVCacheSpec
+        self, bucket: Bucket, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
     ) -> Any:
         """Computes on the device, once in each step, the tensors that a group's layers share."""
 

@@ -32,12 +32,12 @@ class PaddedRows:
         rows = bucket.tokens if bucket.kind == "decode" else 1
         return rows, self._limits.row_width(bucket.blocks) - bucket.tokens // rows
 
-    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+    def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         rows, past_length = self.sizes(bucket)
         return {"slot_mapping": bucket.tokens} | ({"past_slots": rows * past_length} if past_length else {})
 
     def build_metadata(
-        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+        self, bucket: Bucket, group: KVCacheSpec, layout: TokenLayout, block_table: NDArray[np.int32]
     ) -> dict[str, NDArray[np.int32]]:
         def slots(owners: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
             indices, offsets = np.divmod(positions, self._limits.block_size)

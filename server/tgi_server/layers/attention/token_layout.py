@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tgi_server.engine.step import Chunk
+from tgi_server.planner.buckets import BucketKind
 
 Ints = NDArray[np.int64]
 
@@ -26,6 +27,18 @@ class TokenLayout(NamedTuple):
         num_blocks = np.array([len(chunk.block_tables[0]) for chunk in chunks], np.int64)
         owners, offsets = enumerate_runs([len(chunk.token_ids) for chunk in chunks])
         return cls(starts, num_blocks.cumsum() - num_blocks, owners, starts[owners] + offsets)
+
+    def context_ends(self, kind: BucketKind) -> Ints:
+        """Returns where each chunk's cached context ends. A decode row reads its own token back too."""
+        return self.starts + (kind == "decode")
+
+    def visible_blocks(self, kind: BucketKind, window: int | None, block_size: int) -> tuple[Ints, Ints]:
+        """Lists the cached blocks that the chunks attend to, as the chunk and the index in its table."""
+        firsts = (
+            np.maximum(self.starts - window + 1, 0) // block_size if window else np.zeros_like(self.starts)
+        )
+        owners, offsets = enumerate_runs(-(-self.context_ends(kind) // block_size) - firsts)
+        return owners, firsts[owners] + offsets
 
 
 def flat_block_table(chunks: Sequence[Chunk], group: int) -> NDArray[np.int32]:

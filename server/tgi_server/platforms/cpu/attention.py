@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_server.layers.attention.backend import AttentionMetadata, LayerCache
 from tgi_server.layers.attention.token_layout import TokenLayout, padded
-from tgi_server.planner.buckets import Bucket, BucketKind
+from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.cpu import operators, pages
@@ -42,15 +42,15 @@ class NativeAttention:
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         # Within a block, the kernel lays keys out in an order of its own.
-        size = (self._limits.num_kv_blocks + 1, group.kv_heads, self._limits.block_size, group.head_dim)
+        size = (self._limits.cache_blocks(group), group.kv_heads, self._limits.block_size, group.head_dim)
         return LayerCache(pages.zeros(size, dtype), pages.zeros(size, dtype))
 
-    def metadata_sizes(self, bucket: Bucket) -> dict[str, int]:
+    def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         # Besides its context, a chunk lists at most one new block for each of its tokens.
         return {"table_starts": bucket.tokens, "block_table": bucket.tokens + bucket.blocks}
 
     def build_metadata(
-        self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]
+        self, bucket: Bucket, group: KVCacheSpec, layout: TokenLayout, block_table: NDArray[np.int32]
     ) -> dict[str, NDArray[np.int32]]:
         return {
             "table_starts": padded(layout.table_starts[layout.owners], bucket.tokens, _PADDING),
@@ -58,7 +58,7 @@ class NativeAttention:
         }
 
     def prepare(
-        self, kind: BucketKind, metadata: AttentionMetadata, positions: Tensor, group: KVCacheSpec
+        self, bucket: Bucket, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
     ) -> _Prepared:
         # These are copies, since the compiler would tie a graph to the offsets of views.
         tables, table_starts = metadata["block_table"].clone(), metadata["table_starts"].clone()

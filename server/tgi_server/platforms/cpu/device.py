@@ -18,7 +18,7 @@ from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.layers.linear import PackedLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DeviceSpec, ModelSpec, Quantization
+from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, Quantization
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu import attention, compiler, host, native
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
@@ -66,6 +66,7 @@ class CpuDevice(Device):
             or host.free_memory() // local_ranks + _process_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             computes_on_host=True,
+            rates=PROCESSOR_RATES,
             default_block_size=16,
             # A larger prefill chunk would be no faster, and running streams wait for each one.
             default_prefill_tokens=512,

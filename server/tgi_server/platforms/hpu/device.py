@@ -15,7 +15,8 @@ from torch.profiler import ProfilerActivity
 from tgi_patches.patch import FusedOperators
 from tgi_server.config.config import Config
 from tgi_server.layers.attention.backend import AttentionBackend
-from tgi_server.layers.attention.flat import FlatAttention, MaskedAttention, matmul_attention
+from tgi_server.layers.attention.dense import DenseAttention, matmul_attention
+from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
 from tgi_server.layers.linear import Calibrator
 from tgi_server.planner.buckets import BucketKind
@@ -54,7 +55,7 @@ class HpuDevice(Device):
         self._captures = 0
         self._skips_capture = False
         self.card_name, free = _acquire_card()
-        self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free))
+        self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free), self.card_name)
         self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
         self._is_lazy = self.spec.execution == "graphs"
 
@@ -79,11 +80,11 @@ class HpuDevice(Device):
         return [ProfilerActivity.CPU, ProfilerActivity.HPU]
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
-        masked_attention: MaskedAttention = matmul_attention
+        attention: DenseAttention = matmul_attention
         if uses_fused_attention(self._config):
-            masked_attention = partial(fused.attention, recomputes_attention(self._config))
+            attention = partial(fused.attention, recomputes_attention(self._config))
         codec = fp8.cache_codec(self.spec, self.card_name)
-        return FlatAttention(limits, getattr(torch, self.spec.activation_dtype), masked_attention, codec)
+        return FlatAttention(limits, self.spec, attention, codec)
 
     def make_calibrator(self, quant_config: str, model: ModelSpec) -> Calibrator:
         return fp8.make_calibrator(quant_config, model, self.spec, self.card_name)

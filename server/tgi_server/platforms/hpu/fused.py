@@ -17,12 +17,18 @@ _ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu_pytorch_tanh": "gelu"}
 
 
 def attention(
-    recompute: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+    recompute: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    in_float32: bool,
 ) -> Tensor:
-    """Computes masked attention with FusedSDPA."""
-    # The mask is already causal. The exact softmax is used, because the fast one costs some families
-    # accuracy.
-    dropout, is_causal, softmax_mode = 0.0, False, "None"
+    """Computes attention with FusedSDPA. Padding comes last, so the causal form needs no valid lengths."""
+    # "None" is a softmax in the inputs' precision. The "fast" one costs some families accuracy.
+    softmax_mode = "fp32" if in_float32 and query.dtype == torch.bfloat16 else "None"
+    dropout, is_causal = 0.0, mask is None
     return FusedSDPA.apply(query, key, value, mask, dropout, is_causal, scale, softmax_mode, recompute)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tgi_server.config.config import Config
 from tgi_server.config.groups import Execution
-from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.planner.specs import ACCELERATOR_RATES, DeviceSpec, ModelSpec, Rates
 
 
 class Mode(NamedTuple):
@@ -46,6 +46,28 @@ def choose_mode(config: Config) -> Mode:
 _RUNTIME_BYTES = 3 * 2**29
 
 
+# Intel's published peak rates. A card has three Ethernet links to each other card.
+GAUDI_2 = Rates(
+    name="Gaudi 2", flops=432e12, fp8_flops=865e12, memory_bytes=2.45e12, link_bytes=37.5e9, is_published=True
+)
+GAUDI_3 = Rates(
+    name="Gaudi 3", flops=1835e12, fp8_flops=1835e12, memory_bytes=3.7e12, link_bytes=75e9, is_published=True
+)
+_GAUDI_2_BYTES = 96 * 2**30
+
+
+def card_generation(card_name: str) -> str:
+    """Returns the card's name without the letter that marks a variant."""
+    return card_name.upper()[: len("GAUDI2")]
+
+
+def card_rates(card_name: str | None, available_bytes: int) -> Rates:
+    """Returns a card's rates. On paper it has no name, and more memory than a Gaudi 2's means a Gaudi 3."""
+    if card_name is None:
+        return GAUDI_3 if available_bytes > _GAUDI_2_BYTES else GAUDI_2
+    return {"GAUDI2": GAUDI_2, "GAUDI3": GAUDI_3}.get(card_generation(card_name), ACCELERATOR_RATES)
+
+
 def hpu_dtype(config: Config) -> str:
     return config.model.dtype or "bfloat16"
 
@@ -58,7 +80,9 @@ def recomputes_attention(config: Config) -> bool:
     return config.gaudi.flash_attention_recompute is not False
 
 
-def hpu_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSpec:
+def hpu_spec(
+    config: Config, model: ModelSpec, available_bytes: int, card_name: str | None = None
+) -> DeviceSpec:
     mode, dtype = choose_mode(config), hpu_dtype(config)
     return DeviceSpec(
         name="hpu",
@@ -76,4 +100,6 @@ def hpu_spec(config: Config, model: ModelSpec, available_bytes: int) -> DeviceSp
         graph_kinds=mode.graph_kinds,
         max_angle=8192,  # the published sources of the kernels return 0 above it
         prefill_keeps_scores=not (uses_fused_attention(config) and recomputes_attention(config)),
+        routes_experts=not config.platform.disable_custom_kernels,
+        rates=card_rates(card_name, available_bytes),
     )

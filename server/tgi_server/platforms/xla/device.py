@@ -10,11 +10,12 @@ import torch
 from tgi_server.config.config import Config
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.cache_codecs import cache_codec
-from tgi_server.layers.attention.flat import FlatAttention, matmul_attention
+from tgi_server.layers.attention.dense import matmul_attention
+from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.planner.specs import ACCELERATOR_RATES, PROCESSOR_RATES, DeviceSpec, ModelSpec
 from tgi_server.platforms.cpu import host
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.platforms.xla.regions import DeviceArrays, JittedRegion
@@ -68,6 +69,7 @@ class XlaDevice(Device):
             default_cache_bytes=2**29 if is_host else None,
             prefill_keeps_scores=True,
             computes_on_host=is_host,
+            rates=PROCESSOR_RATES if is_host else ACCELERATOR_RATES,
         )
 
     def compilations(self) -> int:
@@ -80,9 +82,7 @@ class XlaDevice(Device):
         return (self._chip.memory_stats() or {}).get("peak_bytes_in_use") or host.peak_resident_memory()
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
-        return FlatAttention(
-            limits, getattr(torch, self.spec.dtype), matmul_attention, cache_codec(self.spec)
-        )
+        return FlatAttention(limits, self.spec, matmul_attention, cache_codec(self.spec))
 
     def register_state(self, tensors: Sequence[torch.Tensor]) -> None:
         self.arrays.add_state(tensors)

@@ -25,12 +25,25 @@ def rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("hpu::fused_sdpa", mutates_args=())
-def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, recompute: bool) -> Tensor:
-    assert query.dim() == key.dim() == mask.dim() == 4
-    assert mask.dtype == query.dtype, "the mask is additive"
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softmax: str,
+    recompute: bool,
+) -> Tensor:
+    """Without a mask, it is causal."""
+    assert query.dim() == key.dim() == 4
+    if mask is None:
+        assert query.shape[2] == key.shape[2]
+    else:
+        assert (mask.dim(), mask.dtype) == (4, query.dtype), "the mask is additive"
+        assert mask[0, 0].nbytes < 2**31, "the card would give NaN"
     calls["FusedSDPA", recompute] += 1
     return functional.scaled_dot_product_attention(
-        query, key, value, mask, scale=scale, enable_gqa=True
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
     ).contiguous()
 
 

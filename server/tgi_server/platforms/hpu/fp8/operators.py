@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tgi_server.layers.attention.cache_codecs import SaturatingCodec
 from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
+from tgi_server.platforms.hpu.spec import card_generation
 
 # Gaudi 2 reserves E4M3's top exponent for infinity and NaN, although torch uses the same dtype for both
 # cards.
@@ -15,17 +16,12 @@ _E4M3_MAX = {"GAUDI2": 240.0, "GAUDI3": 448.0}
 
 
 def has_fp8(card_name: str) -> bool:
-    return _generation(card_name) in _E4M3_MAX
+    return card_generation(card_name) in _E4M3_MAX
 
 
 def max_fp8_value(card_name: str, dtype: torch.dtype) -> float:
     """Returns the largest finite value of an FP8 dtype on this card."""
-    return _E4M3_MAX[_generation(card_name)] if dtype == torch.float8_e4m3fn else torch.finfo(dtype).max
-
-
-def _generation(card_name: str) -> str:
-    """Returns the card's name without the letter that marks a variant."""
-    return card_name.upper()[: len("GAUDI2")]
+    return _E4M3_MAX[card_generation(card_name)] if dtype == torch.float8_e4m3fn else torch.finfo(dtype).max
 
 
 _FP8 = torch.float8_e4m3fn

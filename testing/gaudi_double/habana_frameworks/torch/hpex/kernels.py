@@ -1,5 +1,7 @@
 import enum
 
+import torch
+
 from habana_frameworks.torch import _operators
 
 
@@ -32,8 +34,9 @@ class FusedSDPA:
         return_attn_probs=False,
         /,
     ):
-        assert not is_causal, "a mask or is_causal, never both"
-        assert softmax_mode in ("None", "fast")
+        assert is_causal == (attn_mask is None), "a mask or is_causal, never both"
+        assert softmax_mode in ("None", "fast", "fp32")
+        assert softmax_mode != "fp32" or q.dtype == torch.bfloat16, "the fp32 softmax is for bfloat16 inputs"
         assert dropout_p == 0
         assert valid_seq_len is None
-        return _operators.sdpa(q, k, v, attn_mask, scale, recompute_mode)
+        return _operators.sdpa(q, k, v, attn_mask, scale, softmax_mode, recompute_mode)

@@ -1,0 +1,53 @@
+"""The tensor sizes of flat attention in one bucket, which the backend runs and the planner prices."""
+
+from typing import NamedTuple
+
+from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.limits import Limits, ceil_div
+from tgi_server.planner.specs import KVCacheSpec
+
+# FusedSDPA gives NaN for a mask of 2 GiB. This many query-key pairs take 1 GiB in float32.
+MAX_TILE_PAIRS = 2**28
+# A prefill step lists the windows of this many prompts, unless their contexts are shorter than a window.
+_PREFILL_WINDOWS = 2
+
+
+class BlockList(NamedTuple):
+    """How many blocks of one layer group a step reads."""
+
+    sliced: int  # from the start of the cache, where they lie
+    gathered: int  # by index, through a copy
+
+
+class QueryTiles(NamedTuple):
+    """A prefill attends one tile of queries at a time, and each tile skips the keys that come after it."""
+
+    ends: tuple[int, ...]  # where each tile ends among the step's tokens
+    context: int  # the cached tokens that come before the step's own keys
+    is_causal: bool  # there is one tile, and it needs no mask
+
+    @property
+    def planes(self) -> list[tuple[int, int]]:
+        """The queries and the keys of each tile."""
+        return [(end - start, self.context + end) for start, end in zip((0, *self.ends), self.ends)]  # noqa: B905
+
+
+def block_list(bucket: Bucket, group: KVCacheSpec, limits: Limits) -> BlockList:
+    """Returns the bucket's blocks for a layer group. With a sliding window, the list is shorter."""
+    listed = bucket.blocks
+    if (visible := limits.visible_blocks(group)) < limits.max_blocks_per_request:
+        listed = min(listed, visible * (bucket.tokens if bucket.kind == "decode" else _PREFILL_WINDOWS))
+    sliced = min(max(listed - bucket.gathered, 0), limits.pool_blocks(group))
+    return BlockList(sliced, listed - sliced)
+
+
+def query_tiles(bucket: Bucket, group: KVCacheSpec, limits: Limits, keeps_scores: bool) -> QueryTiles:
+    """Cuts a prefill into equal tiles. With `keeps_scores`, attention holds a plane for each head."""
+    tokens, context = bucket.tokens, block_list(bucket, group, limits).gathered * limits.block_size
+    planes = group.heads if keeps_scores or group.softcap else 1
+    max_queries = max(MAX_TILE_PAIRS // (planes * (context + tokens)), 1)
+    is_plain = not context and not group.softcap and (group.window or tokens) >= tokens
+    if is_plain and (tokens <= max_queries or not keeps_scores):
+        return QueryTiles((tokens,), 0, is_causal=True)
+    size = ceil_div(tokens, ceil_div(tokens, max_queries))
+    return QueryTiles((*range(size, tokens, size), tokens), context, is_causal=False)

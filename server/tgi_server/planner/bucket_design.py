@@ -1,0 +1,144 @@
+"""Chooses a plan's buckets.
+
+For flat attention, the cost model designs them. A grid of step sizes stands for the traffic, and each point
+is also a candidate bucket. A search picks the candidates that lose the least time to padding.
+The other kinds of attention get evenly spaced buckets.
+"""
+
+import math
+from collections import defaultdict
+from functools import partial
+
+from tgi_server.config.config import Config
+from tgi_server.planner.bucket_search import best_additions
+from tgi_server.planner.buckets import (
+    GATHERED_SHARES,
+    MAX_MODEL_BUCKETS,
+    Bucket,
+    Buckets,
+    bucket_multiples,
+    bucket_sizes,
+    decode_bucket,
+    max_context_blocks,
+    max_fallback_blocks,
+    sorted_buckets,
+)
+from tgi_server.planner.cost import CostModel
+from tgi_server.planner.limits import Limits, ceil_div
+from tgi_server.planner.specs import RunnerKind
+
+# How much each class of steps counts in the design. Only decode steps with a common prefix gather much.
+_WHOLE_PROMPTS, _FULL_CHUNKS, _LATER_TURNS = 0.1, 0.1, 0.6
+_DECODE_BY_SHARE = dict(zip(GATHERED_SHARES, (1, 0.04, 0.02, 0.01), strict=True))
+_WORST_RATIO = 2.5
+_MIN_SAVING = 0.001  # a bucket that lowers the weighted loss by less is not worth its compilation
+_TYPICAL_CONTEXT = 1024  # tokens, for which the fewest rows always have a bucket
+
+
+def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") -> Buckets:
+    limits, multiples = cost.limits, bucket_multiples(config, cost.limits)
+    spacing, buckets = 0, set()
+    if cost.attention == "flat":
+        buckets = _flat_buckets(cost, multiples)
+    else:
+        padded = partial(_fallback_buckets, whole_prompts=runner == "optimum-habana")
+        generate, spacing = padded if cost.attention == "padded" else _in_place_buckets, -1
+        while len(buckets := generate(limits, multiples, spacing)) > MAX_MODEL_BUCKETS:
+            spacing += 1
+    prompt_rows_multiple = config.buckets.prefill_batch_bucket_size or 1
+    sample_rows = set(bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0)))
+    sample_rows.update(bucket_sizes(limits.max_batch_size, prompt_rows_multiple, max(spacing, 1)))
+    return Buckets(
+        prefill=sorted_buckets(bucket for bucket in buckets if bucket.kind == "prefill"),
+        decode=sorted_buckets(bucket for bucket in buckets if bucket.kind == "decode"),
+        sample=tuple(Bucket("sample", rows) for rows in sorted(sample_rows)),
+        prompt_rows_multiple=prompt_rows_multiple,
+    )
+
+
+def _flat_buckets(cost: CostModel, multiples: tuple[int, int]) -> set[Bucket]:
+    limits, (token_multiple, row_multiple) = cost.limits, multiples
+    tokens, rows = limits.max_batch_prefill_tokens, limits.max_decode_rows
+    sizes, contexts = (
+        bucket_sizes(tokens, token_multiple, -1),
+        bucket_sizes(limits.max_blocks_per_request, 1, 0),
+    )
+    classes = [
+        (_WHOLE_PROMPTS, {Bucket("prefill", size): width for size, width in _log_widths(sizes)}),
+        (_FULL_CHUNKS, {Bucket("prefill", tokens, each): width for each, width in _log_widths(contexts)}),
+        (
+            _LATER_TURNS,
+            {
+                Bucket("prefill", size, blocks): width * height
+                for size, width in _log_widths(sizes)
+                for blocks, height in _log_widths(contexts)
+            },
+        ),
+        *((weight, _decode_steps(limits, row_multiple, share)) for share, weight in _DECODE_BY_SHARE.items()),
+    ]
+    weights: dict[Bucket, float] = defaultdict(float)
+    for weight, steps in classes:
+        total = sum(steps.values())
+        for step, part in steps.items():
+            weights[step] += weight * part / total
+    fewest = min(row_multiple, rows)
+    typical = min(fewest * ceil_div(_TYPICAL_CONTEXT, limits.block_size), max_context_blocks(limits, fewest))
+    required = {
+        Bucket("prefill", tokens, limits.max_blocks_per_request),
+        Bucket("decode", rows, max_context_blocks(limits, rows)),
+        decode_bucket(fewest, typical, 0, limits),
+        # A mask costs a fused operator more than its bytes, so the largest whole prompts always go without.
+        *(Bucket("prefill", size) for size in (sizes[0], *sizes[::-4][:3])),
+    }
+    weights = dict.fromkeys(required, 0.0) | weights
+    seconds = {step: cost.seconds(step) for step in weights}
+    count = MAX_MODEL_BUCKETS - len(required)
+    return {*required, *best_additions(weights, seconds, required, count, _WORST_RATIO, _MIN_SAVING)}
+
+
+def _decode_steps(limits: Limits, multiple: int, gathered_share: float) -> dict[Bucket, float]:
+    """Returns decode steps with their weights. Larger batches count for more, as they serve more tokens."""
+    spacing = 0 if gathered_share else -1
+    sizes = bucket_sizes(limits.max_decode_rows, multiple, spacing + 1)
+    lists = bucket_sizes(max_context_blocks(limits, sizes[-1]), 1, spacing)
+    return {
+        decode_bucket(rows, blocks, gathered_share, limits): width * rows**0.75 * height
+        for rows, width in _log_widths(sizes)
+        for most in [max_context_blocks(limits, rows)]
+        for blocks, height in _log_widths([*(each for each in lists if rows <= each < most), most])
+    }
+
+
+def _log_widths(sizes: list[int]) -> list[tuple[int, float]]:
+    """Pairs ascending sizes with the logarithmic width of the range that each one ends."""
+    return [
+        (size, math.log(size / below)) for below, size in zip([sizes[0] / 2, *sizes[:-1]], sizes, strict=True)
+    ]
+
+
+def _in_place_buckets(limits: Limits, multiples: tuple[int, int], spacing: int) -> set[Bucket]:
+    """Returns one bucket per size, as padding blocks are free where attention reads the cache in place."""
+    sizes = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], max(spacing, 0))
+    rows = bucket_sizes(limits.max_decode_rows, multiples[1], max(spacing, 0))
+    prefill = {Bucket("prefill", tokens, limits.num_kv_blocks) for tokens in sizes}
+    return prefill | {Bucket("decode", count, max_context_blocks(limits, count)) for count in rows}
+
+
+def _fallback_buckets(
+    limits: Limits, multiples: tuple[int, int], spacing: int, whole_prompts: bool
+) -> set[Bucket]:
+    """Returns the fallback runner's buckets. With `whole_prompts`, each prompt is prefilled in one step."""
+    size, spacing = limits.block_size, spacing + 2
+    widths = bucket_sizes(limits.max_blocks_per_request, ceil_div(multiples[0], size), spacing)
+    lengths = {blocks: limits.row_width(blocks) for blocks in widths}
+    chunks = bucket_sizes(limits.max_batch_prefill_tokens, multiples[0], spacing + 1)
+    prefill = {
+        Bucket("prefill", length if whole_prompts else min(tokens, length), blocks)
+        for blocks, length in lengths.items()
+        for tokens in chunks
+    }
+    rows = {1, *bucket_sizes(limits.max_decode_rows, multiples[1], spacing)}
+    decode = {Bucket("decode", count, blocks) for count in rows for blocks in widths}
+    return prefill | {
+        bucket for bucket in decode if bucket.tokens * bucket.blocks <= max_fallback_blocks(limits)
+    }

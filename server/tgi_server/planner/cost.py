@@ -1,0 +1,193 @@
+"""The cost model: a formula for the work of each bucket, and the time that a device's rates give for it.
+
+It counts the FLOPs of matrix products, the bytes that they and all copies move, the launches, and the bytes
+that ranks exchange. It takes elementwise operators to be fused into those. The `cost` benchmark counts the
+same things in the operator trace of the real step, and a test holds the formula to those counts.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from tgi_server.planner.attention_shapes import block_list, query_tiles
+from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.limits import Limits
+from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, KVCacheSpec, LinearSpec, ModelSpec, Rates
+
+_FLOAT32 = 4
+_OPERATORS_PER_LAYER = 60  # in eager execution, each is a launch
+
+
+class Work(Struct, frozen=True, gc=False):
+    """What one rank does in a step, or in a part of one."""
+
+    flops: float = 0
+    bytes: float = 0  # read from or written to the device's memory
+    launches: float = 0
+    fp8_flops: float = 0
+    sent_bytes: float = 0  # to each other rank
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(
+            self.flops + other.flops,
+            self.bytes + other.bytes,
+            self.launches + other.launches,
+            self.fp8_flops + other.fp8_flops,
+            self.sent_bytes + other.sent_bytes,
+        )
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(
+            self.flops * times,
+            self.bytes * times,
+            self.launches * times,
+            self.fp8_flops * times,
+            self.sent_bytes * times,
+        )
+
+    def seconds(self, rates: Rates) -> float:
+        """Returns the time at the peak rates, with no overlap between computing, moving and launching."""
+        return (
+            self.flops / rates.flops
+            + self.fp8_flops / rates.fp8_flops
+            + self.bytes / rates.memory_bytes
+            + self.launches * rates.launch_seconds
+            + self.sent_bytes / rates.link_bytes
+        )
+
+
+class CostModel(Struct, frozen=True, kw_only=True):
+    """Estimates the time of a step from its bucket. Make one with `cost_model`."""
+
+    rates: Rates
+    limits: Limits
+    groups: tuple[KVCacheSpec, ...]
+    attention: Literal["flat", "padded", "in place"]
+    keeps_scores: bool
+    itemsize: int  # of the activations
+    cache_itemsize: int
+    per_step: dict[str, Work]  # by the kind of bucket, like the next
+    per_token: dict[str, Work]
+    expert_bytes: float  # the weights of all the experts, which a step reads only if a token goes to them
+    expert_share: float  # of the experts, those that one token goes to
+
+    def seconds(self, bucket: Bucket) -> float:
+        return self.work(bucket).seconds(self.rates)
+
+    def work(self, bucket: Bucket) -> Work:
+        work = self.per_step[bucket.kind] + self.per_token[bucket.kind] * bucket.tokens
+        if bucket.kind == "sample":
+            return work
+        if self.expert_bytes:  # the expected share of them, if tokens choose at random
+            work += Work(bytes=self.expert_bytes * (1 - (1 - self.expert_share) ** bucket.tokens))
+        # Attention in place skips the padding blocks, so its work is the same in every bucket.
+        for group in () if self.attention == "in place" else self.groups:
+            work += self._attention(bucket, group) * len(group.layers)
+        return work
+
+    def block_copy(self, group: KVCacheSpec) -> Work:
+        """Returns the work of one copy that compacts a layer group's cache: a gather and a scatter."""
+        block = 2 * self.limits.block_size * group.kv_heads * group.head_dim * self.cache_itemsize
+        return Work(bytes=4 * self.limits.compaction_blocks * block * len(group.layers), launches=1)
+
+    def _attention(self, bucket: Bucket, group: KVCacheSpec) -> Work:
+        """Returns the work of one layer's attention, including the write to its cache."""
+        width = 2 * group.kv_heads * group.head_dim  # a token's keys and values
+        write = Work(bytes=2 * bucket.tokens * width * self.cache_itemsize)
+        if self.attention == "padded":
+            keys, rows = self.limits.row_width(bucket.blocks), bucket.tokens if bucket.kind == "decode" else 1
+            flops = 4 * bucket.tokens * keys * group.heads * group.head_dim
+            return write + Work(flops, 5 * rows * keys * width * self.itemsize)  # two copies and a read
+        return write + (self._decode if bucket.kind == "decode" else self._prefill)(bucket, group)
+
+    def _decode(self, bucket: Bucket, group: KVCacheSpec) -> Work:
+        size, (sliced, gathered) = self.limits.block_size, block_list(bucket, group, self.limits)
+        blocks, block = sliced + gathered, 2 * size * group.kv_heads * group.head_dim
+        query, scores = group.heads * group.head_dim, group.heads * size
+        moved = block * (blocks * self.itemsize + 2 * gathered * self.cache_itemsize)
+        if self.cache_itemsize != self.itemsize:  # they are converted before the products
+            moved += blocks * block * (self.cache_itemsize + self.itemsize)
+        if group.float32_scores and self.itemsize != _FLOAT32:  # and so are the keys, to float32
+            moved += blocks * block * _FLOAT32
+        # Each block has a copy of its row's query, its scores, and a partial output that a product sums.
+        moved += (blocks * (7 * query + 2 * scores) + bucket.tokens * query) * self.itemsize
+        return Work(blocks * query * (4 * size + 2 * bucket.tokens), moved)
+
+    def _prefill(self, bucket: Bucket, group: KVCacheSpec) -> Work:
+        tiles = query_tiles(bucket, group, self.limits, self.keeps_scores)
+        query, width = group.heads * group.head_dim, 2 * group.kv_heads * group.head_dim
+        pairs = sum(queries * keys for queries, keys in tiles.planes)
+        values = 2 * bucket.tokens * query + sum(keys for _, keys in tiles.planes) * width
+        values += 0 if tiles.is_causal else pairs  # the mask
+        if tiles.context:  # it is joined with the step's own keys and values
+            values += 2 * (tiles.context + bucket.tokens) * width
+        if self.keeps_scores or group.softcap:
+            values += 2 * pairs * group.heads
+        elif tiles.is_causal:
+            pairs //= 2
+        return Work(
+            4 * pairs * query, values * self.itemsize + 2 * tiles.context * width * self.cache_itemsize
+        )
+
+
+def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size: int = 1) -> CostModel:
+    """Returns the cost model of one rank, whose part of the model is `model`."""
+    itemsize = DTYPE_BYTES[device.activation_dtype]
+    # Without a fused operator, static shapes make every expert run on every token.
+    routes = (
+        device.routes_experts
+        and not device.quantization.linears
+        and model.experts
+        and model.experts_per_token
+    )
+    share = model.experts_per_token / model.experts if routes else 1
+    experts = [linear for linear in model.linears if routes and ".experts." in linear.name]
+    routed = {linear.name for linear in experts}
+    dense = [linear for linear in model.linears if linear.in_layer and linear.name not in routed]
+    head = [linear for linear in model.linears if not linear.in_layer]
+
+    # A ring sends 2 / n of an all-reduce's bytes over each link, and 1 / n of an all-gather's.
+    sums, gathers = (2 * model.layers + 1, 1) if tensor_size > 1 else (0, 0)
+    layers = _token_work(dense, device) + _token_work(experts, device) * share
+    layers += Work(sent_bytes=sums * model.hidden_size * itemsize * 2 / tensor_size)
+    logits = _token_work(head, device) + Work(sent_bytes=gathers * model.vocab_size * itemsize / tensor_size)
+
+    def per_step(kind: str, linears: list[LinearSpec], regions: int, collectives: int) -> Work:
+        # Outside a captured graph, a collective is a launch, and it cuts its region in two.
+        launches = 1 if kind in device.graph_kinds else regions + 2 * collectives
+        return Work(bytes=_weight_bytes(linears, device), launches=launches)
+
+    regions = 2 + model.layers * (_OPERATORS_PER_LAYER if device.execution == "eager" else 1)
+    return CostModel(
+        rates=device.rates,
+        limits=limits,
+        groups=model.cache_groups,
+        attention="in place" if device.attends_in_place else "padded" if model.uses_fallback else "flat",
+        keeps_scores=device.prefill_keeps_scores,
+        itemsize=itemsize,
+        cache_itemsize=DTYPE_BYTES[device.cache_dtype],
+        per_step={
+            "prefill": per_step("prefill", dense, regions, sums),
+            "decode": per_step("decode", dense, regions, sums),
+            "sample": per_step("sample", head, 2, gathers),
+        },
+        per_token={"prefill": layers, "decode": layers, "sample": logits},
+        expert_bytes=_weight_bytes(experts, device),
+        expert_share=share,
+    )
+
+
+def _weight_bytes(linears: Iterable[LinearSpec], device: DeviceSpec) -> int:
+    quantized, itemsize = device.quantization.linears, DTYPE_BYTES[device.linear_dtype]
+    return sum(each.inputs * each.outputs * (1 if each.name in quantized else itemsize) for each in linears)
+
+
+def _token_work(linears: list[LinearSpec], device: DeviceSpec) -> Work:
+    """Returns the work that one more token adds to these linear layers."""
+    in_fp8 = device.quantization.linears if device.quantization.format == "FP8" else frozenset()
+    return Work(
+        flops=sum(2 * each.inputs * each.outputs for each in linears if each.name not in in_fp8),
+        fp8_flops=sum(2 * each.inputs * each.outputs for each in linears if each.name in in_fp8),
+        bytes=sum(each.inputs + each.outputs for each in linears) * DTYPE_BYTES[device.activation_dtype],
+    )
