@@ -76,6 +76,8 @@ def test_it_passes_on_several_ranks(tmp_path, flags, ranks):
     doctor = Doctor(tmp_path, "--model-id", model, "--dtype", "float32", *LIMITS, *flags.split())
     assert doctor.named("fail") <= {"memory"}  # which depends on the machine
     assert set(doctor.checks) >= MODEL_CHECKS
+    assert doctor.checks["tokens far"]["detail"].startswith("skipped, as no request")
+    assert set(doctor.report["step_times"]) == {"prefill", "decode_alone", "decode_batched"}
     assert ranks in doctor.checks["model"]["detail"]
     assert doctor.checks["tokens alone"]["detail"] == "64 of 64 are transformers' choice"
 
@@ -96,6 +98,19 @@ def test_it_passes_on_the_card(tmp_path, tiny, flags):
     assert doctor.report["format_version"] == 1
     assert (doctor.report["plan"]["device"], doctor.report["plan"]["execution"]) == ("hpu", flags.split()[1])
     assert set(doctor.report["tokens_per_second"]) == {"prefill", "decode_alone", "decode_batched"}
+
+
+@release
+def test_it_compares_far_tokens_and_step_times_on_the_card(tmp_path):
+    from small_models import save_model
+
+    model = save_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=8400)
+    flags = "--execution", "eager", "--dtype", "float32", "--max-batch-size", "2", "--minimal-buckets"
+    doctor = Doctor(tmp_path, "--model-id", model, *flags, card={})
+    assert doctor.checks["tokens far"]["detail"] == "16 of 16 are transformers' choice"
+    times = doctor.report["step_times"]
+    assert set(times) == {"prefill", "decode_alone", "decode_batched", "prefill_far", "decode_far"}
+    assert all(each["measured_seconds"] > 0 for each in times.values())
 
 
 @release

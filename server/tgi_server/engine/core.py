@@ -77,6 +77,7 @@ class EngineCore:
         self._beam_search = BeamSearch(self.scheduler, eos_ids)
         self._recovery = StepRecovery(self.scheduler, executor, self._buckets)
         self._in_flight: deque[_InFlight] = deque()
+        self.last_step: Step | None = None  # the one that the latest update reports
         self._padding_tokens = self._prefill_tokens = 0
         self._compilations_at_start = executor.compilations()
 
@@ -123,7 +124,7 @@ class EngineCore:
         self._submit_steps()
         if not self._in_flight:
             return Update(status=self.status())
-        step = (oldest := self._in_flight.popleft()).step
+        step = self.last_step = (oldest := self._in_flight.popleft()).step
         try:
             results = self._collect(oldest)
         except Exception as error:

@@ -194,16 +194,21 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
 def _long_context(model_config: Any, positions: int | None, checked_sequence: int) -> int | None:
     """Returns the longest context that the paged runner serves without changing a short request's answer.
 
-    Beyond its original length, LongRoPE has other frequencies, which a server gives to every request. Dynamic
-    RoPE's original length is the model's number of positions.
+    A server gives LongRoPE's long frequencies to every request or to none. Dynamic RoPE changes nothing
+    within the model's positions.
     """
     if positions is None:
         return None
+    return min(positions, long_rope_length(model_config) or positions, checked_sequence + 1)
+
+
+def long_rope_length(model_config: Any) -> int | None:
+    """Returns the length beyond which LongRoPE has other frequencies, or None for any other model."""
     rope = getattr(model_config, "rope_parameters", None) or getattr(model_config, "rope_scaling", None) or {}
-    if "long_factor" in rope:
-        key = "original_max_position_embeddings"
-        positions = min(positions, getattr(model_config, key, None) or rope.get(key) or positions)
-    return min(positions, checked_sequence + 1)
+    if "long_factor" not in rope:
+        return None
+    key = "original_max_position_embeddings"
+    return int(getattr(model_config, key, None) or rope.get(key) or model_config.max_position_embeddings)
 
 
 def _served_lengths(config: Config, model: ModelSpec) -> ServedLengths:

@@ -1,7 +1,10 @@
 """doctor's reference: stock transformers in float32, in a process that no device has patched."""
 
+import inspect
+import itertools
 import logging
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +13,8 @@ from typing import Any, NamedTuple
 from tgi_server.config import environment
 from tgi_server.config.config import Config
 from tgi_server.model.artifacts.opening import with_artifact
-from tgi_server.platforms.cpu.host import free_memory
+from tgi_server.planner.specs import ModelSpec
+from tgi_server.platforms.cpu.host import core_quota, free_memory
 from tgi_server.protocol.errors import StartupError
 from tgi_server.tools.doctor.workload import Transcript
 
@@ -18,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # This covers float32, and the stored weights beside it while they load.
 _BYTES_PER_PARAMETER = 6
+_CHUNK_TOKENS = 512
+_FLOPS_PER_CORE = 30e9  # a cautious figure for matrix products in float32
 
 
 class Comparison(NamedTuple):
@@ -25,6 +31,12 @@ class Comparison(NamedTuple):
     token_id: int
     best_id: int
     gap: float  # the reference's log-probability of `best_id`, less that of `token_id`
+
+
+def estimate_seconds(model: ModelSpec, tokens: int) -> float:
+    """Returns roughly how long the reference needs on this host, for a prompt of that length."""
+    flops = tokens * (2 * model.linear_parameters + tokens // 2 * model.attention_flops_per_pair)
+    return flops / (_FLOPS_PER_CORE * (core_quota() or os.cpu_count() or 1))
 
 
 def compare(
@@ -77,12 +89,9 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_stored_dtype: b
 
 
 def compare_one(model: Any, transcript: Transcript) -> list[Comparison]:
-    """Scores the engine's own tokens in one pass, so that a near tie does not make the two diverge."""
-    import torch
-
+    """Scores the engine's own tokens, so that a near tie does not make the two diverge."""
     prompt, answer = transcript
-    with torch.inference_mode():
-        logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
+    logits = _last_logits(model, prompt + answer[:-1], len(answer))
     comparisons = [
         Comparison(len(prompt) + index, token_id, int(row.argmax()), float(row.max() - row[token_id]))
         for index, (row, token_id) in enumerate(zip(logits, answer, strict=True))
@@ -90,3 +99,25 @@ def compare_one(model: Any, transcript: Transcript) -> list[Comparison]:
     if any(math.isnan(each.gap) for each in comparisons):
         raise StartupError("transformers itself gives NaN on this model: fetch its weights again.")
     return comparisons
+
+
+def _last_logits(model: Any, token_ids: Sequence[int], count: int) -> Any:
+    """Returns the last `count` tokens' logits. A long text goes in chunks, to bound the memory."""
+    import torch
+    from transformers import DynamicCache
+
+    from tgi_server.model.hf_fallback import cache_argument
+    from tgi_server.model.structure import long_rope_length
+
+    # LongRoPE takes its factors from each call's last position, so chunks would not all get the same.
+    is_whole = len(token_ids) <= _CHUNK_TOKENS or long_rope_length(model.config.get_text_config())
+    ends = [len(token_ids)] if is_whole else range(len(token_ids), 0, -_CHUNK_TOKENS)[::-1]
+    options: dict[str, Any] = {"use_cache": not is_whole}
+    if not is_whole:
+        options |= cache_argument(model, DynamicCache())
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        options["logits_to_keep"] = count
+    with torch.inference_mode():
+        for start, end in itertools.pairwise([0, *ends]):
+            output = model(torch.tensor([token_ids[start:end]]), **options)
+    return output.logits[0, -count:]

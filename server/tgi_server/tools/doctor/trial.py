@@ -17,7 +17,7 @@ from tgi_server.planner.specs import KVCacheSpec, ModelSpec
 from tgi_server.platforms import doctor_checks
 from tgi_server.platforms.finding import Finding
 from tgi_server.platforms.selection import prepare_device
-from tgi_server.tools.doctor import verdicts
+from tgi_server.tools.doctor import step_times, verdicts
 from tgi_server.tools.doctor.workload import Transcript, Workload, prose_ids
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from tgi_server.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+_FAR_CHECK = "tokens far"
 
 # A device opens for a model, so with none it is given the sizes of a small one.
 _ANY_MODEL = ModelSpec(
@@ -102,9 +104,16 @@ def _try_engine(worker: "Worker", group: "ReplicaGroup | None") -> Iterator[Find
     workload = Workload(engine, prose, config.sampling.max_top_n_tokens)
     alone, batched = workload.alone(), workload.batched()
     transcripts = {"tokens alone": alone.transcripts, "tokens batched": batched.transcripts}
+    runs = {"alone": alone}
+    if reason := verdicts.reason_to_skip_far(structure.spec, plan.limits):
+        yield Finding(_FAR_CHECK, "info", f"skipped, as {reason}")
+    else:
+        runs["far"] = workload.far()
+        transcripts[_FAR_CHECK] = runs["far"].transcripts
     parameters = structure.spec.linear_parameters + structure.spec.other_parameters
     yield Evidence(str(checkpoint.weights_folder), parameters, verdicts.margin(plan.device), transcripts)
-    speed = verdicts.measure_speed(workload.long_prompt(), alone, workload.full_batch())
+    runs |= {"long": workload.long_prompt(), "batched": workload.full_batch()}
+    speed = verdicts.measure_speed(runs["long"], alone, runs["batched"])
     workload.mixed()
 
     assert isinstance(engine.executor, ReplicaExecutor)
@@ -121,3 +130,6 @@ def _try_engine(worker: "Worker", group: "ReplicaGroup | None") -> Iterator[Find
     if not workload.errors:
         yield verdicts.describe_speed(speed, plan.limits.max_batch_size)
         yield Figures("tokens_per_second", speed)
+        times = step_times.measure(runs, plan)
+        yield step_times.describe(times, plan)
+        yield Figures("step_times", times)

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from tgi_server.planner.specs import DeviceSpec
+from tgi_server.planner.limits import Limits
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.finding import Finding
 from tgi_server.protocol.messages import Status
-from tgi_server.tools.doctor.reference import Comparison
-from tgi_server.tools.doctor.workload import Run
+from tgi_server.tools.doctor.reference import Comparison, estimate_seconds
+from tgi_server.tools.doctor.workload import FAR_POSITION, FAR_PROMPT_TOKENS, Run, admits_far_prompt
 from tgi_server.utils.memory import format_bytes
 
 # How far a token's log-probability may lie below the best one's, both as the reference gives them.
 _MARGIN_16_BITS = 0.5
 _MARGIN_8_BITS = 1.5
 _MEMORY_TOLERANCE = 1.1
+_MAX_REFERENCE_MINUTES = 15
 _BUG = "file a bug with this report"
 
 
@@ -20,6 +22,23 @@ def margin(device: DeviceSpec) -> float:
     if device.quantization.linears or device.quantization.cache_dtype:
         return _MARGIN_8_BITS
     return 0.0 if device.dtype == "float32" else _MARGIN_16_BITS
+
+
+def reason_to_skip_far(model: ModelSpec, limits: Limits) -> str | None:
+    """Returns why no tokens are compared beyond `FAR_POSITION`, or None if they are."""
+    if limits.max_total_tokens <= FAR_POSITION + 1:
+        return f"no request of up to {limits.max_total_tokens} tokens reaches beyond position {FAR_POSITION}"
+    if not admits_far_prompt(limits):
+        return (
+            f"the limits do not admit a prompt of {FAR_PROMPT_TOKENS} tokens and its answer: to check beyond "
+            f"position {FAR_POSITION}, raise --max-input-tokens and --max-total-tokens"
+        )
+    if (minutes := estimate_seconds(model, FAR_PROMPT_TOKENS) / 60) > _MAX_REFERENCE_MINUTES:
+        return (
+            f"transformers would need about {minutes:.0f} minutes for {FAR_PROMPT_TOKENS} tokens on this "
+            f"host: to check beyond position {FAR_POSITION}, run doctor with a smaller model"
+        )
+    return None
 
 
 def judge_tokens(check: str, comparisons: Sequence[Comparison], allowed: float) -> Finding:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tgi_server.engine.core import EngineCore
-from tgi_server.protocol.messages import Request, Sampling, StepKind, StepReport
+from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.limits import Limits
+from tgi_server.protocol.messages import Request, Sampling, StepKind
 
 _PROSE = (
     "A lock lifts a boat from one stretch of a canal to the next. The keeper shuts the lower gates, opens "
@@ -20,6 +22,10 @@ _PROSE = (
 _NEW_TOKENS = 16
 # The reference runs on the CPU, so the prompts that it must read are kept short.
 _LONGEST_COMPARED = 320
+# Gaudi's sine and cosine may be wrong beyond this position. One more prompt ends a little after it.
+FAR_POSITION = 8192
+FAR_PROMPT_TOKENS = FAR_POSITION + 64
+_CUE_TOKENS = 12
 _SAMPLINGS = (
     Sampling(),
     Sampling(temperature=0.8, top_p=0.9, seed=1),
@@ -33,16 +39,27 @@ class Transcript(NamedTuple):
     answer_ids: tuple[int, ...]
 
 
+class TimedStep(NamedTuple):
+    bucket: Bucket
+    sample_rows: int
+    requests: int
+    seconds: float
+
+
 class Run(NamedTuple):
     transcripts: list[Transcript]
-    steps: list[StepReport]
+    steps: list[TimedStep]
 
     def seconds(self, kind: StepKind) -> float:
-        return sum(step.seconds for step in self.steps if step.kind == kind)
+        return sum(step.seconds for step in self.steps if step.bucket.kind == kind)
 
     @property
     def decoded_tokens(self) -> int:
-        return sum(step.requests for step in self.steps if step.kind == "decode")
+        return sum(step.requests for step in self.steps if step.bucket.kind == "decode")
+
+
+def admits_far_prompt(limits: Limits) -> bool:
+    return min(limits.max_input_tokens, limits.max_total_tokens - _NEW_TOKENS) >= FAR_PROMPT_TOKENS
 
 
 def prose_ids(tokenizer: Any, vocab_size: int) -> list[int]:
@@ -80,6 +97,13 @@ class Workload:
         """Prefills a prompt of two chunks, if the limits admit one that long."""
         length = self._limits.max_batch_prefill_tokens + self._limits.block_size
         return self._run([replace(self._request(self._prompt(length, 0), "long"), max_new_tokens=1)])
+
+    def far(self) -> Run:
+        """Runs a prompt that ends beyond `FAR_POSITION`, with words that only its very start continues."""
+        half = len(self._prose) // 2
+        opening, cue = self._prose[:half], self._prose[1:_CUE_TOKENS]
+        filler = itertools.islice(itertools.cycle(self._prose[half:]), FAR_PROMPT_TOKENS - half - len(cue))
+        return self._run([self._request((*opening, *filler, *cue), "far")])
 
     def full_batch(self) -> Run:
         return self._run(self._batch("full"))
@@ -123,8 +147,8 @@ class Workload:
             self._engine.add(request)
         while self._engine.has_work:
             update = self._engine.step()
-            if update.step is not None:
-                steps.append(update.step)
+            if (report := update.step) is not None and (step := self._engine.last_step) is not None:
+                steps.append(TimedStep(step.bucket, step.sample_rows, report.requests, report.seconds))
             for output in update.outputs:
                 if output.error is not None:
                     self.errors.append(output.error)
