@@ -78,7 +78,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     [line] = result.stderr.splitlines()
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
-    table = run_in_process("plan", *flags, *fitting)
+    table = run_in_process("plan", "--buckets", *flags, *fitting)
     assert table.returncode == 0
     assert "Decode buckets" in table.stdout
 

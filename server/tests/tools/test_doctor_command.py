@@ -78,6 +78,7 @@ def test_it_passes_on_several_ranks(tmp_path, flags, ranks):
     assert set(doctor.checks) >= MODEL_CHECKS
     assert doctor.checks["tokens far"]["detail"].startswith("skipped, as no request")
     assert set(doctor.report["step_times"]) == {"prefill", "decode_alone", "decode_batched"}
+    assert {each["estimated_seconds"] for each in doctor.report["step_times"].values()} == {None}
     assert ranks in doctor.checks["model"]["detail"]
     assert doctor.checks["tokens alone"]["detail"] == "64 of 64 are transformers' choice"
 
@@ -110,7 +111,8 @@ def test_it_compares_far_tokens_and_step_times_on_the_card(tmp_path):
     assert doctor.checks["tokens far"]["detail"] == "16 of 16 are transformers' choice"
     times = doctor.report["step_times"]
     assert set(times) == {"prefill", "decode_alone", "decode_batched", "prefill_far", "decode_far"}
-    assert all(each["measured_seconds"] > 0 for each in times.values())
+    assert all(each["measured_seconds"] > 0 < each["estimated_seconds"] for each in times.values())
+    assert doctor.checks["step times"]["detail"].count("times the estimate") == len(times)
 
 
 @release

@@ -35,9 +35,10 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands)
     download.add_command(commands)
-    summary = "print the buckets and the memory that a launch would use, without loading weights"
+    summary = "tell whether a model fits, for how many requests and about how fast, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.add_argument("--json", action="store_true", help="print it as JSON")
+    plan.add_argument("--buckets", action="store_true", help="also list the buckets")
     text = f"fit at most N buckets (default: {MAX_MODEL_BUCKETS}) to past traffic, for later launches"
     plan.add_argument("--tune", type=int, nargs="?", const=MAX_MODEL_BUCKETS, metavar="N", help=text)
     add_flags(plan)
@@ -70,4 +71,4 @@ def _print_plan(flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps(report.as_json(plan)))
     else:
-        Console().print(report.as_table(plan))
+        Console().print(report.as_table(plan, lists_buckets=flags.buckets or flags.tune is not None))

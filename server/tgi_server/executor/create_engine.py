@@ -41,7 +41,7 @@ def create_engine(
 
     config, checkpoint, _, _, plan = engine_config
     for name, text in describe(plan):
-        logger.info("%s: %s", name, text)
+        logger.info("%s: %s", name.strip(), text)
     info = engine_info(engine_config)  # before the weights load, so that a bad tokenizer shows at once
     worker = worker or Worker(engine_config)
     worker.load_model()

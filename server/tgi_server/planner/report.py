@@ -7,7 +7,8 @@ from msgspec.structs import asdict
 from rich.table import Table
 from rich.text import Text
 
-from tgi_server.planner.buckets import Bucket, training_lengths
+from tgi_server.planner.buckets import Bucket, Buckets, training_lengths
+from tgi_server.planner.estimates import Speed, estimate_speeds, reason_for_no_estimate, requests_at_once
 from tgi_server.planner.planner import Plan, RankPlan
 from tgi_server.utils.memory import format_bytes
 
@@ -15,8 +16,11 @@ from tgi_server.utils.memory import format_bytes
 def as_json(plan: Plan) -> dict[str, Any]:
     """Returns the output of `plan --json`, whose keys are a released format."""
     limits, buckets = plan.limits, plan.buckets
+    speeds = {name: asdict(speed) for name, speed in estimate_speeds(plan).items()}
     return {
         "format_version": 1,
+        "full_length_requests": requests_at_once(plan, limits.max_total_tokens),
+        "estimate": {"card": plan.device.rates.name, **speeds} if speeds else None,
         "device": plan.device.name,
         "device_reason": plan.device.choice_reason,
         "dtype": plan.device.dtype,
@@ -37,7 +41,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_cache_blocks": limits.num_kv_blocks,
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
-        "decode_buckets": [{"rows": s.tokens, "blocks": s.blocks} for s in buckets.decode],
+        "decode_buckets": [
+            {"rows": s.tokens, "blocks": s.blocks, "sliced_blocks": s.sliced} for s in buckets.decode
+        ],
         "sample_rows": [bucket.tokens for bucket in buckets.sample],
         "adapter_slots": plan.model.adapters.slots,
         "adapter_rank": plan.model.adapters.rank,
@@ -93,36 +99,86 @@ def _parallelism_rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def describe(plan: Plan) -> list[tuple[str, str]]:
+def _answer_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Returns what an operator asks first: whether the model fits, for how many requests, and how fast."""
+    limits, layout, rates = plan.limits, plan.parallel, plan.device.rates
+    fullest = max((rank.memory for rank in plan.ranks), default=plan.memory, key=lambda each: each.total)
+    used = f"{format_bytes(fullest.total)} of {format_bytes(fullest.available)}"
+    device = rates.name if rates.is_published else plan.device.name
+    fits = f"on {device}: {used}" if layout.size == 1 else f"on {layout.size} x {device}: up to {used} each"
+
+    context = (
+        f"up to {limits.max_total_tokens} tokens in a request, and {limits.max_input_tokens} in its prompt"
+    )
+    if (plan.model.max_positions or 0) > limits.max_total_tokens:
+        context += f"; the model has {plan.model.max_positions} positions"
+
+    full = requests_at_once(plan, limits.max_total_tokens)
+    requests = f"{full} of full length at once"
+    if full < limits.max_batch_size:
+        requests += f", and up to {limits.max_batch_size} shorter ones"
+    if layout.data > 1:
+        requests += f", in each of {layout.data - layout.prefill_replicas} replicas that decode"
+    return [("Fits", f"yes, {fits}"), ("Context", context), ("Requests", requests), *_speed_rows(plan)]
+
+
+def _speed_rows(plan: Plan) -> list[tuple[str, str]]:
+    if reason := reason_for_no_estimate(plan):
+        return [("Speed", f"no estimate, as {reason}; text-generation-benchmark measures it")]
+    replica = " for one replica," * (plan.parallel.data > 1)
+    label = f"an estimate{replica} from {plan.device.rates.name}'s peak rates; a real server will be slower"
+    by_context = {speed.context_tokens: speed for speed in estimate_speeds(plan).values()}
+    return [
+        ("Speed", label),
+        *((f"  at {context} tokens", _describe_speed(speed)) for context, speed in by_context.items()),
+    ]
+
+
+def _describe_speed(speed: Speed) -> str:
+    text = f"about {_rounded(speed.tokens_per_second_alone)} tokens/s for one request"
+    if speed.requests > 1:
+        text += f", {_rounded(speed.tokens_per_second)} for {speed.requests} together"
+    return f"{text}; {_rounded(speed.prefill_seconds)} s to read a prompt"
+
+
+def _rounded(value: float) -> str:
+    """Keeps two significant digits, since an estimate has no more."""
+    return f"{float(f'{value:.2g}'):.10g}"
+
+
+def _bucket_rows(buckets: Buckets, *, in_full: bool) -> list[tuple[str, str]]:
+    prefill, decode, sample = buckets.prefill, buckets.decode, buckets.sample
+    if not in_full:
+        counts = f"{len(prefill)} prefill, {len(decode)} decode and {len(sample)} sampling"
+        return [("Buckets", f"{counts}; `plan --buckets` lists them")]
+    legend = "blocks/of which sliced" if any(bucket.sliced for bucket in decode) else "blocks"
+    return [
+        ("Prefill buckets", f"{len(prefill)}, as tokens [context blocks]: {_format_buckets(prefill)}"),
+        ("Decode buckets", f"{len(decode)}, as rows [{legend}]: {_format_buckets(decode)}"),
+        ("Sampling buckets", ", ".join(str(bucket.tokens) for bucket in sample) + " rows"),
+    ]
+
+
+def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]]:
     """Returns the plan as rows of a label and a text, for `plan` and for the startup log."""
-    device, limits, buckets = plan.device, plan.limits, plan.buckets
+    device, limits = plan.device, plan.limits
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
     side = plan.model.vision and plan.model.vision.tile_pixels
     drafts = limits.draft_tokens
     return [
+        *_answer_rows(plan),
         ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
         ("Execution", f"{device.execution} ({device.execution_reason})"),
         ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
         *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
         *_quantization_rows(plan),
-        ("Request", f"up to {limits.max_input_tokens} input tokens, {limits.max_total_tokens} in total"),
         (
             "Step",
             f"up to {limits.max_batch_prefill_tokens} prefill tokens, "
             f"or {limits.max_decode_rows} decode rows",
         ),
         *([("Speculation", f"up to {drafts} draft tokens for each request")] if drafts else []),
-        (
-            "KV cache",
-            f"{limits.num_kv_blocks * limits.block_size} tokens, "
-            f"in {limits.num_kv_blocks} blocks of {limits.block_size}",
-        ),
-        (
-            "Prefill buckets",
-            f"{len(buckets.prefill)}, as tokens [context blocks]: {_format_buckets(buckets.prefill)}",
-        ),
-        ("Decode buckets", f"{len(buckets.decode)}, as rows [blocks]: {_format_buckets(buckets.decode)}"),
-        ("Sampling buckets", ", ".join(str(bucket.tokens) for bucket in buckets.sample) + " rows"),
+        ("KV cache", _describe_cache(plan)),
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
@@ -130,7 +186,19 @@ def describe(plan: Plan) -> list[tuple[str, str]]:
         ),
         *_adapter_rows(plan),
         *_parallelism_rows(plan),
+        *_bucket_rows(plan.buckets, in_full=lists_buckets),
     ]
+
+
+def _describe_cache(plan: Plan) -> str:
+    limits, size = plan.limits, plan.limits.block_size
+    text = f"{limits.num_kv_blocks * size} tokens, in {limits.num_kv_blocks} blocks of {size}"
+    pools = {group.window: limits.pool_blocks(group) for group in plan.model.cache_groups}
+    return text + "".join(
+        f"; {blocks} blocks in the layers with a window of {window}"
+        for window, blocks in pools.items()
+        if blocks < limits.num_kv_blocks
+    )
 
 
 def _describe_weights(plan: Plan) -> str:
@@ -149,17 +217,20 @@ def _quantization_rows(plan: Plan) -> list[tuple[str, str]]:
     return [(name, str(text)) for name, text in rows.items() if text]
 
 
-def as_table(plan: Plan) -> Table:
+def as_table(plan: Plan, *, lists_buckets: bool) -> Table:
     table = Table(show_header=False, box=None, pad_edge=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column()
-    for name, text in describe(plan):
+    for name, text in describe(plan, lists_buckets=lists_buckets):
         table.add_row(name, Text(text))
     return table
 
 
 def _format_buckets(buckets: tuple[Bucket, ...]) -> str:
+    def blocks(bucket: Bucket) -> str:
+        return f"{bucket.blocks}/{bucket.sliced}" if bucket.sliced else str(bucket.blocks)
+
     return ", ".join(
-        f"{tokens} [{' '.join(str(bucket.blocks) for bucket in group)}]"
+        f"{tokens} [{' '.join(map(blocks, group))}]"
         for tokens, group in groupby(buckets, key=lambda bucket: bucket.tokens)
     )

@@ -35,7 +35,9 @@ class Comparison(NamedTuple):
 
 def estimate_seconds(model: ModelSpec, tokens: int) -> float:
     """Returns roughly how long the reference needs on this host, for a prompt of that length."""
-    flops = tokens * (2 * model.linear_parameters + tokens // 2 * model.attention_flops_per_pair)
+    experts = sum(each.inputs * each.outputs for each in model.linears if ".experts." in each.name)
+    idle = experts * (1 - model.experts_per_token / model.experts) if model.experts else 0
+    flops = tokens * (2 * (model.linear_parameters - idle) + tokens // 2 * model.attention_flops_per_pair)
     return flops / (_FLOPS_PER_CORE * (core_quota() or os.cpu_count() or 1))
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.estimates import reason_for_no_estimate, step_seconds
 from tgi_server.planner.planner import Plan
 from tgi_server.platforms.finding import Finding
 from tgi_server.tools.doctor.workload import Run
@@ -22,7 +22,7 @@ _FIGURES = {
 
 def measure(runs: Mapping[str, Run], plan: Plan) -> dict[str, dict[str, Any]]:
     """Returns, for each figure, the median step of the bucket in which its run spent the most time."""
-    figures = {}
+    figures, is_estimated = {}, reason_for_no_estimate(plan) is None
     for name, (run, kind) in _FIGURES.items():
         times = defaultdict(list)
         for step in runs[run].steps if run in runs else ():
@@ -35,13 +35,9 @@ def measure(runs: Mapping[str, Run], plan: Plan) -> dict[str, dict[str, Any]]:
                 "sample_rows": sample_rows,
                 "steps": len(seconds),
                 "measured_seconds": statistics.median(seconds),
-                "estimated_seconds": _estimate(plan, bucket, sample_rows),
+                "estimated_seconds": step_seconds(plan, bucket, sample_rows) if is_estimated else None,
             }
     return figures
-
-
-def _estimate(plan: Plan, bucket: Bucket, sample_rows: int) -> float | None:
-    return None
 
 
 def describe(figures: Mapping[str, Mapping[str, Any]], plan: Plan) -> Finding:
@@ -52,4 +48,9 @@ def describe(figures: Mapping[str, Mapping[str, Any]], plan: Plan) -> Finding:
         if estimated is not None:
             line += f", {measured / estimated:.2f} times the estimate of {1000 * estimated:,.1f} ms"
         lines.append(line)
+    if reason := reason_for_no_estimate(plan):
+        lines.append(f"There are no estimates, as {reason}")
+    else:
+        stage = ", for one pipeline stage" * (plan.parallel.pipeline > 1)
+        lines.append(f"The estimates are from {plan.device.rates.name}'s peak rates{stage}")
     return Finding("step times", "info", "\n".join(lines))
