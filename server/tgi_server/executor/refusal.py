@@ -17,7 +17,7 @@ from tgi_server.model.parallel.planning import check_tensor_parallel, rank_specs
 from tgi_server.model.parallel.tensor_plan import valid_tp_sizes
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.fitting import fitting_limits
-from tgi_server.planner.limits import SHORT_CONTEXT, requested_context
+from tgi_server.planner.limits import SHORT_CONTEXT, ceil_div, requested_context
 from tgi_server.planner.memory import weight_bytes
 from tgi_server.planner.planner import DoesNotFitError, plan_limits
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
@@ -140,8 +140,10 @@ class _Search:
         for count in valid_tp_sizes(self._structure):
             if tensor < count and count * pipeline < below:
                 yield sharded | {"num_shard": count}
-        for count in range(pipeline + 1, self._structure.spec.layers + 1):
-            if tensor * count < below:
+        layers = self._structure.spec.layers
+        for count in range(pipeline + 1, layers + 1):
+            # Another stage is worth trying only if the longest one then has fewer layers.
+            if tensor * count < below and ceil_div(layers, count) < ceil_div(layers, count - 1):
                 yield {"pipeline_parallel_size": count}
 
     def _device_with(self, changes: Changes, config: Config) -> DeviceSpec:
