@@ -68,7 +68,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     kv_cache = sum(limits.pool_blocks(group) * block for group, block in blocks)
     spare = sum(limits.cache_blocks(group) * block for group, block in blocks) - kv_cache
     workspace = _workspace_bytes(limits, model, device) + spare
-    graphs = _graph_bytes(limits, model, device)
+    graphs = _graph_bytes(limits, model, device, weights)
     adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
     return MemoryPlan(
@@ -86,7 +86,8 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
 
 def adapter_parameters(model: ModelSpec) -> int:
     """Returns the size of an adapter of the largest rank, on all the layers that have LoRA slots."""
-    return model.adapters.rank * sum(linear.inputs + linear.outputs for linear in model.adapted_linears)
+    rank = model.adapters.rank
+    return rank and rank * sum(linear.inputs + linear.outputs for linear in model.adapted_linears)
 
 
 def rope_table_positions(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
@@ -113,8 +114,8 @@ def _training_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int
     return rows * saved_per_token + tokens * scores + unpacked + head + optimizer
 
 
-def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
-    free = max(device.available_bytes - weight_bytes(model, device), 0)
+def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec, weights: int) -> int:
+    free = max(device.available_bytes - weights, 0)
     reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
     if "sample" not in device.graph_kinds:
         return reserve
