@@ -10,10 +10,12 @@ IMAGE ?= tgi-hpu:$(TARGET)
 DOCKER ?= docker
 # Test files that run at once; 0 runs them in this process.
 WORKERS ?= 2
+# Where accelerator-tests runs: auto (a Gaudi card, or else a GPU), stand-in or cpu.
+ACCELERATOR ?= auto
 
 BIN := $(VENV)/bin
 
-.PHONY: run test server-tests release-tests bytecode lint format rebase benchmark image protos
+.PHONY: run test server-tests accelerator-tests release-tests bytecode lint format rebase benchmark image protos
 
 # To serve other hosts too: ARGS="--hostname 0.0.0.0 --api-key KEY".
 run: $(VENV)/.product
@@ -25,6 +27,12 @@ test: $(VENV)/.dev bytecode
 # The tests that start real servers and commands: parallelism, the shard protocol, restarts, doctor and so on.
 server-tests: $(VENV)/.dev bytecode
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --servers -m servers $(ARGS)
+
+# A new environment keeps the machine's own torch, such as that of Intel's image, or else gets the CUDA build.
+accelerator-tests: TORCH = torch
+accelerator-tests: VENV_FLAGS = --system-site-packages
+accelerator-tests: $(VENV)/.dev bytecode
+	HF_HUB_OFFLINE=1 $(BIN)/pytest server/tests/accelerator --accelerator $(ACCELERATOR) $(ARGS)
 
 release-tests: $(VENV)/.release bytecode
 	$(BIN)/pytest --release $(ARGS)
@@ -58,7 +66,7 @@ protos: $(VENV)/.dev
 	cd server/tgi_server/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto
 
 $(VENV)/.product: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable .
 	touch $@

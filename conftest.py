@@ -31,6 +31,11 @@ def three_threads():
 def pytest_addoption(parser):
     parser.addoption("--servers", action="store_true", help="also run the tests marked `servers`")
     parser.addoption("--release", action="store_true", help="run every test, with those marked `release`")
+    parser.addoption(
+        "--accelerator",
+        choices=["auto", "stand-in", "cpu"],
+        help="also run the tests marked `accelerator`: on a Gaudi card or a GPU, or on a substitute",
+    )
     parser.addoption("--update-snapshots", action="store_true", help="record the release table's replies")
 
 
@@ -51,7 +56,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("loadgroup", False):
         _group_for_workers(items)
     if not config.getoption("--release"):
-        _deselect(config, items, {"release"} if config.getoption("--servers") else {"release", "servers"})
+        unasked = {mark for mark in ("servers", "accelerator") if not config.getoption(f"--{mark}")}
+        _deselect(config, items, {"release", *unasked})
 
 
 def _group_for_workers(items):

@@ -1,4 +1,4 @@
-"""Runs things on the stand-in for a Gaudi card, which needs a process of its own."""
+"""Runs things on a card, or on the stand-in for a Gaudi card. Either needs a process of its own."""
 
 import functools
 import inspect
@@ -25,20 +25,25 @@ def environment(**card):
 
 
 def run_on_card(function, *arguments, variables=None, **card):
-    """Calls a module-level function in a new process that has the card, and returns its result, as JSON.
+    """Calls a function in a new process that has the stand-in, which `card` describes."""
+    return run_in_process(function, *arguments, variables=environment(**card) | (variables or {}))
+
+
+def run_in_process(function, *arguments, variables):
+    """Calls a module-level function in a new process, and returns its result, as JSON.
 
     That process sets the mode, by `variables` or by opening the device, before the function's module may
     import torch.
     """
     module = Path(inspect.getfile(function))
-    folders = [str(module.parent), str(TESTING.parent / "server" / "tests")]
+    folders = [str(module.parent), str(TESTING), str(TESTING.parent / "server" / "tests")]
     program = (
         "from tgi_server.utils.garbage_collector import collect_rarely; collect_rarely(); "
         f"import json, sys; sys.path += {folders!r}; from {module.stem} import {function.__name__} as call; "
         "print(); print(json.dumps(call(*json.load(sys.stdin))))"
     )
     run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=600)
-    env = os.environ | environment(**card) | (variables or {})
+    env = os.environ | variables
     result = run([sys.executable, "-c", program], input=json.dumps(arguments), env=env)
     assert result.returncode == 0, result.stderr[-4000:]
     return json.loads(result.stdout.splitlines()[-1])

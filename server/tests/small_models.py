@@ -39,13 +39,14 @@ _ENGINE_DEFAULTS = {
 }
 
 
-def save_model(folder, family="llama", shard_size="1GB", **overrides):
+def save_model(folder, family="llama", shard_size="1GB", tokenizer=None, **overrides):
+    """The default tokenizer is cut from GPT-2's, which comes from the Hub."""
     config = transformers.AutoConfig.for_model(
         family, **(_GPT2_SIZES if family == "gpt2" else SIZES) | copy.deepcopy(overrides)
     )
     model = seeded(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
-    _tokenizer(config.get_text_config().vocab_size).save_pretrained(folder)
+    (tokenizer or _tokenizer(config.get_text_config().vocab_size)).save_pretrained(folder)
     return str(folder)
 
 
@@ -65,10 +66,10 @@ def _tokenizer(vocab_size):
     return transformers.GPT2TokenizerFast(tokenizer_object=tokenizer)
 
 
-def save_family(folder, family):
+def save_family(folder, family, **overrides):
     if family.needs_transformers_5 and transformers.__version__.startswith("4."):
         pytest.skip(f"{family.name} needs transformers 5")
-    return save_model(folder, family.model_type, **family.config)
+    return save_model(folder, family.model_type, **family.config | overrides)
 
 
 def seeded(model):

@@ -85,9 +85,7 @@ def is_tensor_signature(signature):
 @pytest.fixture(scope="module", params=KINDS_OF_LAYER)
 def compiled(request, tmp_path_factory):
     family, root = BY_NAME[request.param], tmp_path_factory.mktemp("compiled")
-    folder = save_family(
-        root / "model", family._replace(config=family.config | {"num_hidden_layers": LAYERS})
-    )
+    folder = save_family(root / "model", family, num_hidden_layers=LAYERS)
     found = run_on_card(serve_compiled, folder, str(root / "cache"), variables=NOT_LAZY)
     return found | {"kinds": KINDS_OF_LAYER[request.param]}
 
