@@ -8,15 +8,19 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.planner.buckets import Bucket, replace_buckets
+from tgi_server.planner.limits import ceil_div
 from tgi_server.platforms.selection import prepare_device
 from tgi_server.protocol.messages import Output, Request, Status
 from tgi_server.protocol.training import JobFolder
 
 _TIMED_RUNS = 3
+_BUCKETS_OF_A_KIND = 6
 
 
 class StepTime(msgspec.Struct):
@@ -32,6 +36,7 @@ class Served(msgspec.Struct):
     execution: str
     outputs: list[list[Output]]  # by request
     status: Status
+    used_buckets: list[Bucket]
     peak_bytes: int
     planned_bytes: int
     step_times: list[StepTime]
@@ -46,16 +51,19 @@ def serve(settings, batches, times_steps):
     engine = _open_warm(settings)
     from small_models import run
 
-    outputs = []
+    worker, outputs, used = engine.executor.worker, [], set()
+    submit = worker.submit
+    worker.submit = lambda step: used.add(step.bucket) or submit(step)
     for batch in msgspec.convert(batches, list[list[Request]]):
         outputs += run(engine, *(_with_version(request, engine.info.adapters) for request in batch))
-    device, plan = engine.executor.worker.device, engine.plan
+    device, plan = worker.device, engine.plan
     buckets = plan.buckets.prefill + plan.buckets.decode if times_steps else ()
     served = Served(
         device.hardware(),
         plan.device.execution,
         outputs,
         engine.status(),
+        sorted(used),
         device.peak_memory(),
         plan.memory.total,
         [StepTime(str(bucket), _time(engine, bucket), plan.cost.seconds(bucket)) for bucket in buckets],
@@ -73,15 +81,25 @@ def fine_tune(settings, job):
 
 def _open_warm(settings):
     settings = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
-    engine = create_engine(create_engine_config(Config.from_settings(**settings)))
+    engine_config = create_engine_config(Config.from_settings(**settings))
+    engine = create_engine(engine_config._replace(plan=_with_few_buckets(engine_config.plan)))
     while not engine.warmup.done:
         engine.warmup.warm_next()
     return engine
 
 
+def _with_few_buckets(plan):
+    """Keeps an even sample of the planner's buckets, since Gaudi takes minutes to compile them all."""
+    buckets = plan.buckets
+    kept = [bucket for bucket in buckets.prefill if not bucket.blocks][-1:]  # its attention needs no mask
+    for kind in (buckets.prefill, buckets.decode):
+        kept += kind[-2 :: -ceil_div(len(kind), _BUCKETS_OF_A_KIND)]  # the last one always stays
+    return replace(plan, buckets=replace_buckets(buckets, kept, plan.limits))
+
+
 def _with_version(request, versions):
     version = versions[request.adapter] if request.adapter else ""
-    return msgspec.structs.replace(request, adapter=version, cache_salt=version)
+    return replace(request, adapter=version, cache_salt=version)
 
 
 def _time(engine, bucket):

@@ -37,7 +37,7 @@ SHORT = {
 }
 SHORT_BATCH = [greedy(n, length, score_prompt=True) for n, length in enumerate([1, 15, 16, 17, 41, 98])]
 
-# These keep the device's own block size, and the planner's buckets.
+# These keep the device's own block size.
 CONTEXT = 9216
 LONG = {
     "dtype": "float32",
@@ -129,6 +129,8 @@ def test_long_contexts_prefix_hits_and_preemption_match_transformers(long_run, f
         assert_matches(stock, request, outputs)
     assert served.status.prefix_hit_tokens > 8192
     assert served.status.preemptions > 0
+    assert any(bucket.sliced for bucket in served.used_buckets)
+    assert any(not bucket.blocks for bucket in served.used_buckets)
     assert_was_warm(served)
 
 

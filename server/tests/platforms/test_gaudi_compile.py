@@ -54,18 +54,16 @@ def serve_compiled(folder, cache):
     config = Config.from_settings(model_id=folder, execution="compile", compile_cache=cache, **SETTINGS)
     engine = warm(create_engine(create_engine_config(config)))
     caches = {tuple(each.shape) for pair in engine.executor.worker.runner.state.caches for each in pair}
-    layer_graphs = [
-        graph
-        for graph in _compiler.graphs
-        if any(shape in caches for inputs in graph.runs for shape, _ in filter(is_tensor_signature, inputs))
-    ]
+    layer_graphs = [graph for graph in _compiler.graphs if is_layer(graph.module.graph)]
     found = {
         "buckets": len(engine.plan.buckets.prefill + engine.plan.buckets.decode),
+        "traces": dynamo.compilations(),
+        "recipes": sum(len(graph.runs) for graph in _compiler.graphs),
         "layer traces": len(layer_graphs),
         "layer recipes": sum(len(graph.runs) for graph in layer_graphs),
         "layer calls": sum(graph.runs.total() for graph in layer_graphs),
         "eager in layers": sorted({name for graph in layer_graphs for name in graph.eager}),
-        "copied in layers": [shape for graph in layer_graphs for shape in graph.copied],
+        "copied caches": [shape for graph in _compiler.graphs for shape in graph.copied if shape in caches],
     }
     _runtime.eager.clear()
     found["tokens"] = list(map(token_ids, run(engine, *requests())))
@@ -78,8 +76,10 @@ def serve_compiled(folder, cache):
     return found | {"eager tokens": list(map(token_ids, run(eager, *requests())))}
 
 
-def is_tensor_signature(signature):
-    return isinstance(signature, tuple)
+def is_layer(graph):
+    """Only a decoder layer both multiplies matrices and writes to a tensor."""
+    targets, aten = {node.target for node in graph.nodes}, torch.ops.aten
+    return aten.mm.default in targets and bool(targets & {aten.index_copy_.default, aten.copy_.default})
 
 
 @pytest.fixture(scope="module", params=KINDS_OF_LAYER)
@@ -101,14 +101,17 @@ class TestFamilies:
         assert compiled["layer recipes"] <= compiled["kinds"] * compiled["buckets"]
 
     def test_buckets_share_traces_and_nothing_compiles_after_warmup(self, compiled):
-        assert compiled["layer traces"] <= compiled["layer recipes"] / 2
+        assert compiled["layer traces"] <= compiled["layer recipes"] / 4
+        assert compiled["traces"] <= compiled["recipes"] / 3
         assert compiled["compilations"] == 0
 
     def test_no_cache_is_copied(self, compiled):
-        assert compiled["copied in layers"] == []
+        assert compiled["copied caches"] == []
 
-    def test_nothing_is_cloned_outside_a_recipe(self, compiled):
-        assert "aten.clone.default" not in compiled["eager while serving"]
+    def test_no_operator_of_a_layer_runs_outside_its_recipe(self, compiled):
+        """One with a NaN scalar would, and so would an index by a tensor, or a clone between two regions."""
+        assert compiled["eager in layers"] == []
+        assert set(compiled["eager while serving"]) <= {"aten.full.default"}  # each step's one NaN
 
 
 def run_rank(folder, root, execution, rank):

@@ -145,6 +145,9 @@ def observe_compiled_graphs():
     def direct(cache, rows):
         cache.index_copy_(0, torch.arange(len(rows)), rows)
 
+    def after_a_read(cache, rows):
+        direct(cache, rows + 0 * cache[: len(rows)])
+
     def through_a_view(cache, rows):
         cache.view(-1).index_copy_(0, torch.arange(rows.numel()), rows.flatten())
 
@@ -156,7 +159,7 @@ def observe_compiled_graphs():
 
     hpu.init()
     seen, rows = {}, [torch.ones(count, 2) for count in (2, 3, 4, 4)]
-    for write in (direct, through_a_view, by_index, with_nan):
+    for write in (direct, after_a_read, through_a_view, by_index, with_nan):
         compiled = torch.compile(write, backend="hpu_backend", options={"force_static_compile": True})
         cache, before = torch.zeros(5, 2), _runtime.totals["graph_compilation"]
         _compiler.graphs.clear()
@@ -172,6 +175,7 @@ def observe_compiled_graphs():
 def test_a_compiled_graph_has_a_recipe_for_each_shape_and_writes_in_place_only_by_index_copy():
     assert run_on_card(observe_compiled_graphs, variables=EAGER) == {
         "direct": [2, 3, [], []],
+        "after_a_read": [2, 3, [], []],
         "through_a_view": [2, 3, [[5, 2]], []],
         "by_index": [2, 3, [[5, 2]], []],
         "with_nan": [2, 3, [], ["aten.scalar_tensor.default"]],

@@ -1,6 +1,6 @@
 """The backend of torch.compile. Like the bridge's, it is built on AOTAutograd, and keeps input mutations.
 
-So its graphs are functional. It makes in place again only the writes that the passes of bridge 1.19 do, and
+So its graphs are functional. It makes in place again only the writes that the bridge's passes do, and
 runs eagerly the operators that the bridge leaves out of a recipe. The bridge cuts a graph into several
 recipes at those operators. Here the rest of the graph counts as one.
 """
@@ -75,13 +75,20 @@ def _example_size(size):
 
 
 def _reinplace_index_copy(node):
-    """The target must be an input itself, not a view of one, and nothing else may read its old values."""
+    """The target must be an input itself, not a view of one, and its old values may not be read later."""
     target = node.args[0]
-    others = [user for user in target.users if user is not node and user.target is not aten.sym_size.int]
+    others = [user for user in target.users if user is not node and not _reads_before(user, node)]
     if [(user.target, user.args) for user in others] == [(aten.copy_.default, (target, node))]:
         node.target = aten.index_copy_.default
         others[0].replace_all_uses_with(node)
         node.graph.erase_node(others[0])
+
+
+def _reads_before(user, write):
+    """A view is read only when its users are, and a size does not depend on the values."""
+    if getattr(user.target, "is_view", False):
+        return all(_reads_before(each, write) for each in user.users)
+    return user < write or user.target is aten.sym_size.int
 
 
 def _reinplace_all_reduce(node):
