@@ -62,7 +62,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     _add_count(modes["cost"], "--num-shard", 1, "cards that share the model")
-    _add_count(modes["cost"], "--requests", 600, "requests in the chat trace")
+    _add_count(modes["cost"], "--requests", 2000, "requests in the chat trace")
     text = "a context limit; repeatable (default: 4096, 32768 and 131072, as far as the model has positions)"
     modes["cost"].add_argument("--max-total-tokens", type=_count, action="append", metavar="N", help=text)
     _add_count(modes["buckets"], "--runs", 3, "runs of each context limit, alternating")

@@ -1,9 +1,12 @@
 """Makes the tables of the `cost` mode, for Gaudi 2 and Gaudi 3 on paper."""
 
+import logging
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from tgi_benchmark.cost.baseline import OnePromptPacking, baseline_plan
 from tgi_benchmark.cost.operator_trace import StepTracer
@@ -18,7 +21,6 @@ from tgi_server.engine.packing import Packed
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.attention_shapes import query_tiles
-from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.planner import Plan
 
 _CARDS = {"Gaudi 2": 96 * 2**30, "Gaudi 3": 128 * 2**30}
@@ -27,6 +29,7 @@ _MIN_CONTEXT = 1024  # the traces' prompts need this much
 
 
 def cost_figures(model_id: str, cards: int, contexts: Sequence[int] | None, workload: Workload) -> Figures:
+    logging.getLogger("tgi_server.model.checkpoint").setLevel(logging.ERROR)  # it warns of random weights
     structure = _on_paper(model_id, "Gaudi 3", cards, max_total_tokens=_MIN_CONTEXT).structure
     if structure.spec.uses_fallback:
         raise BenchmarkError("This mode needs a model that the paged runner serves.")
@@ -94,18 +97,17 @@ def _formula_errors(engine_config: EngineConfig) -> dict[str, float]:
 
 
 def _beside_published(model_id: str, run: Published) -> dict[str, float]:
-    settings = {
-        "quantize": "fp8",
-        "kv_cache_dtype": "fp8_e4m3fn",
-        "max_total_tokens": run.input_tokens + run.output_tokens,
-        "max_batch_size": run.batch_size,
+    """Intel's run and vllm-gaudi multiply by an FP8 cache as it is, while tgi-hpu first converts it."""
+    settings = {"max_total_tokens": run.input_tokens + run.output_tokens, "max_batch_size": run.batch_size}
+    in_bfloat16, in_fp8 = (
+        _on_paper(model_id, run.card, run.cards, quantize="fp8", kv_cache_dtype=dtype, **settings).plan
+        for dtype in (None, "fp8_e4m3fn")
+    )
+    unconverted = replace(in_fp8, cost=replace(in_fp8.cost, itemsize=1))
+    return {
+        "Intel, measured": run.tokens_per_second,
+        "Intel's run, modelled": fixed_batch_throughput(unconverted, run, None),
+        "Baseline": fixed_batch_throughput(baseline_plan(unconverted), run, OnePromptPacking),
+        "tgi-hpu, FP8 cache": fixed_batch_throughput(in_fp8, run, Packed),
+        "tgi-hpu, BF16 cache": fixed_batch_throughput(in_bfloat16, run, Packed),
     }
-    plan = _on_paper(model_id, run.card, run.cards, **settings).plan
-    figures: dict[str, float] = {"Intel, measured": run.tokens_per_second}
-    for name, each, packing in (
-        ("Baseline", baseline_plan(plan), OnePromptPacking),
-        ("tgi-hpu", plan, Packed),
-    ):
-        buckets = BucketManager.all_warm(each)
-        figures[f"{name}, modelled"] = fixed_batch_throughput(each, buckets, packing(each, buckets), run)
-    return figures

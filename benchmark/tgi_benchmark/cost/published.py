@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tgi_server.engine.packing import Packing
+from tgi_server.engine.packing import Packed
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import ceil_div
@@ -39,20 +39,24 @@ PUBLISHED = {
 }
 
 
-def fixed_batch_throughput(plan: Plan, buckets: BucketManager, packing: Packing, run: Published) -> float:
-    """Returns the modelled output tokens a second of a run, whose batch shrinks to what the cache holds."""
-    size = plan.limits.block_size
+def fixed_batch_throughput(plan: Plan, run: Published, packing: type[Packed] | None) -> float:
+    """Returns the modelled output tokens a second of a run, whose batch shrinks to what the cache holds.
+
+    Without a `packing`, nothing is padded, gathered or masked.
+    """
+    size, buckets = plan.limits.block_size, BucketManager.all_warm(plan)
     rows = min(
         run.batch_size, plan.limits.num_kv_blocks // ceil_div(run.input_tokens + run.output_tokens, size)
     )
 
     def seconds(step: Bucket, sampled_rows: int) -> float:
-        return (
-            buckets.seconds[buckets.fit(step)] + buckets.seconds[buckets.fit(Bucket("sample", sampled_rows))]
-        )
+        steps = step, Bucket("sample", sampled_rows)
+        return sum(plan.cost.seconds(buckets.fit(each) if packing else each) for each in steps)
 
-    prompts = min(packing.max_prompts, plan.limits.max_batch_prefill_tokens // run.input_tokens)
-    total = rows / prompts * seconds(packing.prefill_size([range(run.input_tokens)] * prompts), prompts)
+    prompts = plan.limits.max_batch_prefill_tokens // run.input_tokens
+    prompts = min(prompts, packing(plan, buckets).max_prompts) if packing else prompts
+    is_masked = packing is not None and prompts > 1
+    total = rows / prompts * seconds(Bucket("prefill", prompts * run.input_tokens, int(is_masked)), prompts)
     for context in range(run.input_tokens + 1, run.input_tokens + run.output_tokens):
         blocks = rows * ceil_div(context, size)
         total += seconds(Bucket("decode", rows, blocks, sliced=blocks), rows)

@@ -6,7 +6,6 @@ The other kinds of attention get evenly spaced buckets.
 """
 
 import math
-from collections import defaultdict
 from functools import partial
 
 from tgi_server.config.config import Config
@@ -27,12 +26,11 @@ from tgi_server.planner.cost import CostModel
 from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.specs import RunnerKind
 
-# How much each class of steps counts in the design. Only decode steps with a common prefix gather much.
-_WHOLE_PROMPTS, _FULL_CHUNKS, _LATER_TURNS = 0.1, 0.1, 0.6
-_DECODE_BY_SHARE = dict(zip(GATHERED_SHARES, (1, 0.04, 0.02, 0.01), strict=True))
-_WORST_RATIO = 2.5
+# How much each class of steps counts: those of `_prefill_steps`, and decode steps by `GATHERED_SHARES`.
+_PREFILL_WEIGHTS, _DECODE_WEIGHTS = (0.1, 0.1, 0.65), (1, 0.08, 0.02, 0.01, 0.005)
 _MIN_SAVING = 0.001  # a bucket that lowers the weighted loss by less is not worth its compilation
-_TYPICAL_CONTEXT = 1024  # tokens, for which the fewest rows always have a bucket
+_WORST_RATIO = 2.5
+_TYPICAL_CONTEXTS = range(512, 5120)  # in tokens
 
 
 def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") -> Buckets:
@@ -58,47 +56,53 @@ def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") 
 
 def _flat_buckets(cost: CostModel, multiples: tuple[int, int]) -> set[Bucket]:
     limits, (token_multiple, row_multiple) = cost.limits, multiples
-    tokens, rows = limits.max_batch_prefill_tokens, limits.max_decode_rows
-    sizes, contexts = (
-        bucket_sizes(tokens, token_multiple, -1),
-        bucket_sizes(limits.max_blocks_per_request, 1, 0),
-    )
-    classes = [
-        (_WHOLE_PROMPTS, {Bucket("prefill", size): width for size, width in _log_widths(sizes)}),
-        (_FULL_CHUNKS, {Bucket("prefill", tokens, each): width for each, width in _log_widths(contexts)}),
-        (
-            _LATER_TURNS,
-            {
-                Bucket("prefill", size, blocks): width * height
-                for size, width in _log_widths(sizes)
-                for blocks, height in _log_widths(contexts)
-            },
-        ),
-        *((weight, _decode_steps(limits, row_multiple, share)) for share, weight in _DECODE_BY_SHARE.items()),
-    ]
-    weights: dict[Bucket, float] = defaultdict(float)
-    for weight, steps in classes:
+    classes = _prefill_steps(limits, token_multiple)
+    classes += [_decode_steps(limits, row_multiple, share) for share in GATHERED_SHARES]
+    required = _required_buckets(limits, token_multiple, row_multiple)
+    weights = dict.fromkeys(required, 0.0)
+    for weight, steps in zip(_PREFILL_WEIGHTS + _DECODE_WEIGHTS, classes, strict=True):
         total = sum(steps.values())
         for step, part in steps.items():
-            weights[step] += weight * part / total
-    fewest = min(row_multiple, rows)
-    typical = min(fewest * ceil_div(_TYPICAL_CONTEXT, limits.block_size), max_context_blocks(limits, fewest))
-    required = {
-        Bucket("prefill", tokens, limits.max_blocks_per_request),
-        Bucket("decode", rows, max_context_blocks(limits, rows)),
-        decode_bucket(fewest, typical, 0, limits),
-        # A mask costs a fused operator more than its bytes, so the largest whole prompts always go without.
-        *(Bucket("prefill", size) for size in (sizes[0], *sizes[::-4][:3])),
-    }
-    weights = dict.fromkeys(required, 0.0) | weights
-    seconds = {step: cost.seconds(step) for step in weights}
-    count = MAX_MODEL_BUCKETS - len(required)
+            weights[step] = weights.get(step, 0) + weight * part / total
+    seconds, count = {step: cost.seconds(step) for step in weights}, MAX_MODEL_BUCKETS - len(required)
     return {*required, *best_additions(weights, seconds, required, count, _WORST_RATIO, _MIN_SAVING)}
 
 
+def _required_buckets(limits: Limits, token_multiple: int, row_multiple: int) -> set[Bucket]:
+    """Returns the largest bucket of each kind, one of the smallest size, and some for whole prompts."""
+    sizes, rows = bucket_sizes(limits.max_batch_prefill_tokens, token_multiple, 1), limits.max_decode_rows
+    fewest = min(row_multiple, rows)
+    blocks = min(
+        fewest * ceil_div(2 * _TYPICAL_CONTEXTS[0], limits.block_size), max_context_blocks(limits, fewest)
+    )
+    return {
+        Bucket("prefill", sizes[-1], limits.max_blocks_per_request),
+        Bucket("decode", rows, max_context_blocks(limits, rows)),
+        decode_bucket(fewest, blocks, 0, limits),
+        # A mask may cost a fused operator more than its bytes, so the longest prompts always go without.
+        *(Bucket("prefill", size) for size in (sizes[0], *sizes[-3:])),
+    }
+
+
+def _prefill_steps(limits: Limits, multiple: int) -> list[dict[Bucket, float]]:
+    """Returns the weighted steps of whole prompts, of full chunks of long ones, and of later turns."""
+    sizes = _log_widths(bucket_sizes(limits.max_batch_prefill_tokens, multiple, -1))
+    contexts = _log_widths(bucket_sizes(limits.max_blocks_per_request, 1, 0))
+    return [
+        {Bucket("prefill", size): width for size, width in sizes},
+        {Bucket("prefill", limits.max_batch_prefill_tokens, blocks): height for blocks, height in contexts},
+        {
+            Bucket("prefill", size, blocks): width * height
+            for size, width in sizes
+            for blocks, height in contexts
+        },
+    ]
+
+
 def _decode_steps(limits: Limits, multiple: int, gathered_share: float) -> dict[Bucket, float]:
-    """Returns decode steps with their weights. Larger batches count for more, as they serve more tokens."""
-    spacing = 0 if gathered_share else -1
+    """Returns weighted decode steps. Larger batches count for more, as they serve more tokens."""
+    is_system_prompt = gathered_share == GATHERED_SHARES[1]
+    spacing = -1 if is_system_prompt or not gathered_share else 0
     sizes = bucket_sizes(limits.max_decode_rows, multiple, spacing + 1)
     lists = bucket_sizes(max_context_blocks(limits, sizes[-1]), 1, spacing)
     return {
@@ -106,6 +110,7 @@ def _decode_steps(limits: Limits, multiple: int, gathered_share: float) -> dict[
         for rows, width in _log_widths(sizes)
         for most in [max_context_blocks(limits, rows)]
         for blocks, height in _log_widths([*(each for each in lists if rows <= each < most), most])
+        if not is_system_prompt or blocks * limits.block_size // rows in _TYPICAL_CONTEXTS
     }
 
 

@@ -19,7 +19,7 @@ from tgi_server.protocol.errors import ConfigError
 
 MAX_MODEL_BUCKETS = 96  # prefill and decode buckets together
 # The shares of its blocks that a decode bucket may gather. Only requests with a common prefix need any.
-GATHERED_SHARES = (0, 1 / 4, 1 / 2, 1)
+GATHERED_SHARES = (0, 1 / 16, 1 / 4, 1 / 2, 1)
 
 # The fallback runner copies its rows out of the KV cache. This limits the copy to a fraction of the cache.
 _FALLBACK_POOL_DIVISOR = 2

@@ -158,7 +158,8 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
         launches = 1 if kind in device.graph_kinds else regions + 2 * collectives
         return Work(bytes=_weight_bytes(linears, device), launches=launches)
 
-    regions = 2 + model.layers * (_OPERATORS_PER_LAYER if device.execution == "eager" else 1)
+    # Around the layers come the upload, the embedding, and the saving of the hidden states.
+    regions = 3 + model.layers * (_OPERATORS_PER_LAYER if device.execution == "eager" else 1)
     return CostModel(
         rates=device.rates,
         limits=limits,
@@ -170,7 +171,7 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
         per_step={
             "prefill": per_step("prefill", dense, regions, sums),
             "decode": per_step("decode", dense, regions, sums),
-            "sample": per_step("sample", head, 2, gathers),
+            "sample": per_step("sample", head, 3, gathers),
         },
         per_token={"prefill": layers, "decode": layers, "sample": logits},
         expert_bytes=_weight_bytes(experts, device),
