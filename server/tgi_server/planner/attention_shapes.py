@@ -45,9 +45,13 @@ def query_tiles(bucket: Bucket, group: KVCacheSpec, limits: Limits, keeps_scores
     """Cuts a prefill into equal tiles. With `keeps_scores`, attention holds a plane for each head."""
     tokens, context = bucket.tokens, block_list(bucket, group, limits).gathered * limits.block_size
     planes = group.heads if keeps_scores or group.softcap else 1
-    max_queries = max(MAX_TILE_PAIRS // (planes * (context + tokens)), 1)
+    pairs_of_a_query = planes * (context + tokens)
+    # torch.compile traces this on symbolic sizes, and would fix them at the `range` below.
+    is_one_tile = tokens * pairs_of_a_query <= MAX_TILE_PAIRS
     is_plain = not context and not group.softcap and (group.window or tokens) >= tokens
-    if is_plain and (tokens <= max_queries or not keeps_scores):
+    if is_plain and (not keeps_scores or is_one_tile):
         return QueryTiles((tokens,), 0, is_causal=True)
-    size = ceil_div(tokens, ceil_div(tokens, max_queries))
+    if is_one_tile:
+        return QueryTiles((tokens,), context, is_causal=False)
+    size = ceil_div(tokens, ceil_div(tokens, max(MAX_TILE_PAIRS // pairs_of_a_query, 1)))
     return QueryTiles((*range(size, tokens, size), tokens), context, is_causal=False)

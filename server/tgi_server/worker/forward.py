@@ -55,14 +55,14 @@ class PagedForward:
         self._run_layers = device.accelerate_layers(Layers(self._loop, self._example, len(state.hidden)))
 
     def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
-        return self._run_layers(self._begin_compiled(kind, tokens, blocks, sliced, upload))
+        # torch.compile can read a bucket, but would break its graph to make one.
+        return self._run_layers(self._begin_compiled(Bucket(kind, tokens, blocks, sliced), upload))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.parts.head(hidden)
 
-    def begin(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> LayerInputs:
+    def begin(self, bucket: Bucket, upload: Tensor) -> LayerInputs:
         """Does all of a step that comes before the first layer."""
-        bucket = Bucket(kind, tokens, blocks, sliced)
         batch = self._format.unpack(bucket, upload, self._state)
         batch.save(self._state)
         return self._layer_inputs(bucket, batch)

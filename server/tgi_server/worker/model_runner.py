@@ -131,11 +131,10 @@ class ModelRunner:
     def _forward_pass(self, step: Step, run_layers: RunLayers | None = None) -> Tensor:
         """Leaves the hidden states in the state, and returns which tokens' are finite."""
         bucket, upload = step.bucket, self._device.upload(self._format.pack(step))
-        arguments = bucket.kind, bucket.tokens, bucket.blocks, bucket.sliced, upload
         if run_layers is None:
-            return self._run[bucket.kind](*arguments)
+            return self._run[bucket.kind](bucket.kind, bucket.tokens, bucket.blocks, bucket.sliced, upload)
         assert isinstance(self.forward, PagedForward)
-        inputs = self.forward.begin(*arguments)
+        inputs = self.forward.begin(bucket, upload)
         return self._save_hidden(run_layers(partial(self.forward.attention_of, inputs)))
 
     def _run_model(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
