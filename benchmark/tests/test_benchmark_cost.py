@@ -66,6 +66,7 @@ def test_the_formula_agrees_with_the_operator_trace_at_full_size(on_paper, name)
         Bucket("decode", 1, 8),
         Bucket("decode", 128, 1024),
         Bucket("decode", 32, 1024, sliced=1016),
+        Bucket("decode", 128, 256, sliced=248, shared=32),
     ):
         formula, counted = tracer.compare(bucket)
         assert formula.flops == pytest.approx(counted.flops, rel=0.01), bucket

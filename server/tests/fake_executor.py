@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import zlib
+from collections import Counter
 from types import SimpleNamespace
 
 import msgspec
@@ -127,7 +128,8 @@ class FakeExecutor:
             PLACEHOLDER not in chunk.token_ids for chunk in step.chunks
         )
         ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in step.chunks]
-        assert sum(-(-end // size) for end in ends) <= step.bucket.blocks
+        is_flat_decode = step.bucket.kind == "decode" and self.plan.limits.compaction_blocks
+        assert is_flat_decode or sum(-(-end // size) for end in ends) <= step.bucket.blocks
         assert step.bucket.blocks or len(step.chunks) == 1
         for index, group in enumerate(
             () if self.plan.device.attends_in_place else self.plan.model.cache_groups
@@ -139,7 +141,9 @@ class FakeExecutor:
                     self._first_visible(chunk, group) // size : -(-end // size)
                 ]
             ]
-            sliced, gathered = block_list(step.bucket, group, self.plan.limits)
+            sliced, gathered, shared = block_list(step.bucket, group, self.plan.limits)
+            read_once = dict(Counter(listed).most_common(shared))
+            listed = [block for block in listed if block not in read_once]
             assert len(listed) - min(len(set(listed)), sliced) <= gathered
         assert sum(chunk.sampling is not None for chunk in step.chunks) <= step.sample_rows
         written = {

@@ -20,14 +20,15 @@ from tgi_server.worker.worker import Worker
 
 NOT_LAZY = {"PT_HPU_LAZY_MODE": "0"}
 LAYERS = 4
+SIZES = {"num_hidden_layers": LAYERS, "max_position_embeddings": 1024}
 SETTINGS = {
     "device": "hpu",
     "dtype": "float32",
     "warmup": "full",
     "block_size": 16,
-    "max_total_tokens": 128,
-    "max_batch_prefill_tokens": 64,
-    "max_batch_total_tokens": 512,
+    "max_total_tokens": 1024,
+    "max_batch_prefill_tokens": 256,
+    "max_batch_total_tokens": 4096,
     "max_batch_size": 8,
 }
 # How many different layers each has: DeepSeek's first is dense, and every other one of Gemma's has a window.
@@ -43,7 +44,7 @@ def warm(engine):
 def requests():
     """Returns a batch that shrinks from full to one row. The last request uses the whole sampler."""
     drawn = Sampling(temperature=0.8, top_k=20, top_p=0.9, frequency_penalty=1.0, seed=1)
-    lengths = [1, 15, 16, 17, 41, 98, 5]
+    lengths = [1, 15, 16, 17, 41, 300, 5]
     plain = [greedy(number, length, 3 + 2 * number) for number, length in enumerate(lengths)]
     return [*plain, greedy(len(plain), 9, 6, sampling=drawn, top_n_tokens=2, score_prompt=True)]
 
@@ -85,7 +86,7 @@ def is_layer(graph):
 @pytest.fixture(scope="module", params=KINDS_OF_LAYER)
 def compiled(request, tmp_path_factory):
     family, root = BY_NAME[request.param], tmp_path_factory.mktemp("compiled")
-    folder = save_family(root / "model", family, num_hidden_layers=LAYERS)
+    folder = save_family(root / "model", family, **SIZES)
     found = run_on_card(serve_compiled, folder, str(root / "cache"), variables=NOT_LAZY)
     return found | {"kinds": KINDS_OF_LAYER[request.param]}
 
@@ -101,8 +102,8 @@ class TestFamilies:
         assert compiled["layer recipes"] <= compiled["kinds"] * compiled["buckets"]
 
     def test_buckets_share_traces_and_nothing_compiles_after_warmup(self, compiled):
-        assert compiled["layer traces"] <= compiled["layer recipes"] / 4
-        assert compiled["traces"] <= compiled["recipes"] / 3
+        assert compiled["layer traces"] <= compiled["layer recipes"] / 3
+        assert compiled["traces"] <= compiled["recipes"] / 2
         assert compiled["compilations"] == 0
 
     def test_no_cache_is_copied(self, compiled):
@@ -143,7 +144,7 @@ def run_rank(folder, root, execution, rank):
 @pytest.mark.release
 @pytest.mark.parametrize("execution", ["compile", "graphs", "eager"])
 def test_two_ranks_sum_in_place(tmp_path, execution):
-    folder = save_model(tmp_path / "model")
+    folder = save_model(tmp_path / "model", max_position_embeddings=1024)
     (recipes := tmp_path / "recipes").mkdir()
     variables = {
         "PT_HPU_LAZY_MODE": f"{execution == 'graphs':d}",

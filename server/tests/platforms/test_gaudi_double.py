@@ -124,8 +124,8 @@ def answers_with_a_tensor_outside_the_call(folder):
         self.upload = self._device.upload(self._format.pack(step))
         return forward_pass(self, step, run_layers)
 
-    def run_on_the_attribute(self, kind, tokens, blocks, sliced, upload):
-        return run_model(self, kind, tokens, blocks, sliced, self.upload)
+    def run_on_the_attribute(self, upload, *bucket):
+        return run_model(self, self.upload, *bucket)
 
     ModelRunner._forward_pass, ModelRunner._run_model = rebind_and_forward, run_on_the_attribute
     return answers | {"rebound, captured": answer(True), "rebound, not captured": answer(False)}

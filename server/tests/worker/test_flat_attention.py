@@ -53,6 +53,7 @@ def test_a_crowd_with_common_prefixes_matches_transformers(tmp_path, monkeypatch
     if family != "mistral":  # whose window is too short for several tiles, and soon leaves the prefix
         assert any(len(each.ends) > 1 for each in tiles)
         assert any(step.bucket.sliced and step.unpadded.gathered for step in steps)
+        assert any(step.bucket.shared for step in steps)
     assert all((each.places != range(len(each.places))).any() for each in runner.placements)
     assert engine.status().prefix_hit_tokens
 

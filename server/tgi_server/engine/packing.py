@@ -1,5 +1,6 @@
 """The two ways in which a step's requests fill a bucket: packed end to end, or padded to the widest."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Protocol
@@ -49,6 +50,7 @@ class Packed:
         self._buckets = buckets
         self._block_size = plan.limits.block_size
         self._max_decode_blocks = plan.buckets.decode[-1].blocks
+        self._shared_sizes = sorted({bucket.shared for bucket in plan.buckets.decode} - {0})
 
     def prefill_size(self, chunks: Sequence[range]) -> Bucket:
         blocks = sum([ceil_div(chunk.start, self._block_size) for chunk in chunks])
@@ -91,14 +93,30 @@ class Packed:
         return blocks + row_blocks if blocks + row_blocks <= self._max_decode_blocks else None
 
     def decode_size(self, chunks: Sequence[Chunk], blocks: int) -> Bucket:
-        limits, repeats = self._plan.limits, 0
-        if not limits.compaction_blocks:
+        if not self._plan.limits.compaction_blocks:
             return Bucket("decode", len(chunks), blocks)
-        for index, group in enumerate(self._plan.model.cache_groups):
-            first = -limits.visible_blocks(group)
-            listed = list(chain.from_iterable([chunk.block_tables[index][first:] for chunk in chunks]))
-            repeats = max(repeats, len(listed) - listed.count(NULL_BLOCK) - len({NULL_BLOCK, *listed}) + 1)
-        return Bucket("decode", len(chunks), blocks, blocks - repeats)
+        limits, groups = self._plan.limits, self._plan.model.cache_groups
+        readers = [
+            _readers(chunks, index, limits.visible_blocks(group)) for index, group in enumerate(groups)
+        ]
+
+        def size(shared: int) -> Bucket:
+            pairs = zip(readers, groups, strict=True)
+            lists = [counts[min(shared, limits.visible_blocks(group)) :] for counts, group in pairs]
+            listed, repeats = max(map(sum, lists)), max(sum(each) - len(each) for each in lists)
+            return Bucket("decode", len(chunks), listed, listed - repeats, shared)
+
+        if not (plain := size(0)).gathered:
+            return plain
+        options = ((self._buckets.find(each), each) for each in (plain, *map(size, self._shared_sizes)))
+        return min((self._buckets.seconds[bucket], each) for bucket, each in options if bucket)[1]
+
+
+def _readers(chunks: Sequence[Chunk], group: int, visible_blocks: int) -> list[int]:
+    """Returns how many rows read each block of a layer group, in descending order."""
+    counts = Counter(chain.from_iterable([chunk.block_tables[group][-visible_blocks:] for chunk in chunks]))
+    del counts[NULL_BLOCK]
+    return sorted(counts.values(), reverse=True)
 
 
 class Padded:

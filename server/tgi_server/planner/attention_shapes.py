@@ -17,6 +17,7 @@ class BlockList(NamedTuple):
 
     sliced: int  # from the start of the cache, where they lie
     gathered: int  # by index, through a copy
+    shared: int  # apart from the list, once for all the rows
 
 
 class QueryTiles(NamedTuple):
@@ -38,7 +39,7 @@ def block_list(bucket: Bucket, group: KVCacheSpec, limits: Limits) -> BlockList:
     if (visible := limits.visible_blocks(group)) < limits.max_blocks_per_request:
         listed = min(listed, visible * (bucket.tokens if bucket.kind == "decode" else _PREFILL_WINDOWS))
     sliced = min(max(listed - bucket.gathered, 0), limits.pool_blocks(group))
-    return BlockList(sliced, listed - sliced)
+    return BlockList(sliced, listed - sliced, min(bucket.shared, visible))
 
 
 def query_tiles(bucket: Bucket, group: KVCacheSpec, limits: Limits, keeps_scores: bool) -> QueryTiles:

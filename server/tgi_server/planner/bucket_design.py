@@ -11,8 +11,8 @@ from functools import partial
 from tgi_server.config.config import Config
 from tgi_server.planner.bucket_search import best_additions
 from tgi_server.planner.buckets import (
-    GATHERED_SHARES,
     MAX_MODEL_BUCKETS,
+    SHARED_TOKENS,
     Bucket,
     Buckets,
     bucket_multiples,
@@ -26,11 +26,19 @@ from tgi_server.planner.cost import CostModel
 from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.specs import RunnerKind
 
-# How much each class of steps counts: those of `_prefill_steps`, and decode steps by `GATHERED_SHARES`.
-_PREFILL_WEIGHTS, _DECODE_WEIGHTS = (0.1, 0.1, 0.65), (1, 0.08, 0.02, 0.01, 0.005)
+# How much each class of steps counts: those of `_prefill_steps`, and decode steps by their gathered share and
+# their shared tokens. Many requests have a system prompt, and few have other prefixes in common.
+_PREFILL_WEIGHTS = 0.1, 0.1, 0.7
+_DECODE_WEIGHTS = {
+    (0, 0): 1,
+    (0, SHARED_TOKENS[1]): 0.08,
+    (0, SHARED_TOKENS[2]): 0.04,
+    (1 / 2, 0): 0.01,
+    (1, 0): 0.005,
+}
 _MIN_SAVING = 0.001  # a bucket that lowers the weighted loss by less is not worth its compilation
 _WORST_RATIO = 2.5
-_TYPICAL_CONTEXTS = range(512, 5120)  # in tokens
+_TYPICAL_CONTEXT, _TYPICAL_CONTEXTS = 1024, range(256, 5120)  # in tokens, without a shared prefix
 
 
 def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") -> Buckets:
@@ -57,10 +65,10 @@ def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") 
 def _flat_buckets(cost: CostModel, multiples: tuple[int, int]) -> set[Bucket]:
     limits, (token_multiple, row_multiple) = cost.limits, multiples
     classes = _prefill_steps(limits, token_multiple)
-    classes += [_decode_steps(limits, row_multiple, share) for share in GATHERED_SHARES]
+    classes += [_decode_steps(limits, row_multiple, *each) for each in _DECODE_WEIGHTS]
     required = _required_buckets(limits, token_multiple, row_multiple)
     weights = dict.fromkeys(required, 0.0)
-    for weight, steps in zip(_PREFILL_WEIGHTS + _DECODE_WEIGHTS, classes, strict=True):
+    for weight, steps in zip((*_PREFILL_WEIGHTS, *_DECODE_WEIGHTS.values()), classes, strict=True):
         total = sum(steps.values())
         for step, part in steps.items():
             weights[step] = weights.get(step, 0) + weight * part / total
@@ -72,13 +80,11 @@ def _required_buckets(limits: Limits, token_multiple: int, row_multiple: int) ->
     """Returns the largest bucket of each kind, one of the smallest size, and some for whole prompts."""
     sizes, rows = bucket_sizes(limits.max_batch_prefill_tokens, token_multiple, 1), limits.max_decode_rows
     fewest = min(row_multiple, rows)
-    blocks = min(
-        fewest * ceil_div(2 * _TYPICAL_CONTEXTS[0], limits.block_size), max_context_blocks(limits, fewest)
-    )
+    blocks = min(fewest * ceil_div(_TYPICAL_CONTEXT, limits.block_size), max_context_blocks(limits, fewest))
     return {
         Bucket("prefill", sizes[-1], limits.max_blocks_per_request),
         Bucket("decode", rows, max_context_blocks(limits, rows)),
-        decode_bucket(fewest, blocks, 0, limits),
+        decode_bucket(fewest, blocks, limits),
         # A mask may cost a fused operator more than its bytes, so the longest prompts always go without.
         *(Bucket("prefill", size) for size in (sizes[0], *sizes[-3:])),
     }
@@ -99,18 +105,19 @@ def _prefill_steps(limits: Limits, multiple: int) -> list[dict[Bucket, float]]:
     ]
 
 
-def _decode_steps(limits: Limits, multiple: int, gathered_share: float) -> dict[Bucket, float]:
+def _decode_steps(
+    limits: Limits, multiple: int, gathered_share: float, shared_tokens: int
+) -> dict[Bucket, float]:
     """Returns weighted decode steps. Larger batches count for more, as they serve more tokens."""
-    is_system_prompt = gathered_share == GATHERED_SHARES[1]
-    spacing = -1 if is_system_prompt or not gathered_share else 0
+    spacing = 0 if gathered_share else -1
     sizes = bucket_sizes(limits.max_decode_rows, multiple, spacing + 1)
     lists = bucket_sizes(max_context_blocks(limits, sizes[-1]), 1, spacing)
     return {
-        decode_bucket(rows, blocks, gathered_share, limits): width * rows**0.75 * height
+        decode_bucket(rows, blocks, limits, gathered_share, shared_tokens): width * rows**0.75 * height
         for rows, width in _log_widths(sizes)
         for most in [max_context_blocks(limits, rows)]
         for blocks, height in _log_widths([*(each for each in lists if rows <= each < most), most])
-        if not is_system_prompt or blocks * limits.block_size // rows in _TYPICAL_CONTEXTS
+        if not shared_tokens or blocks * limits.block_size // rows in _TYPICAL_CONTEXTS
     }
 
 

@@ -78,7 +78,11 @@ def _warmup_order(seconds: dict[Bucket, float]) -> tuple[list[Bucket], list[Buck
     largest = [
         step
         for step in seconds
-        if not any(other.kind == step.kind and other.holds(step) and other != step for other in seconds)
+        if not step.shared  # any bucket can list the shared blocks instead
+        and not any(
+            other.kind == step.kind and other.holds(step) and other != step and not other.shared
+            for other in seconds
+        )
     ]
     weights, any_ratio = dict.fromkeys(seconds, 1.0), 2 * max(seconds.values()) / min(seconds.values())
     return largest, best_additions(weights, seconds, largest, len(seconds), any_ratio)

@@ -26,7 +26,7 @@ def best_additions(
     # Below, a step or a bucket is its index in this list.
     steps = sorted(weights, key=lambda step: (step.kind, seconds[step], step))
     keys = [(step.kind, seconds[step]) for step in steps]
-    sizes = [(step.tokens, step.blocks, step.gathered) for step in steps]
+    sizes = [(step.tokens, step.blocks, step.gathered, step.shared) for step in steps]
     own = [seconds[step] ** _LOSS_EXPONENT for step in steps]
     scales = [weights[step] / power for step, power in zip(steps, own, strict=True)]
     padded = [power * worst_ratio**_LOSS_EXPONENT for power in own]  # on the buckets chosen so far
@@ -34,9 +34,12 @@ def best_additions(
         [
             step
             for step in range(bisect_left(keys, (kind, time / worst_ratio)), bisect_right(keys, (kind, time)))
-            if (size := sizes[step])[1] <= blocks and size[0] <= tokens and size[2] <= gathered
+            if (size := sizes[step])[1] <= blocks
+            and size[0] <= tokens
+            and size[2] <= gathered
+            and size[3] <= shared
         ]
-        for (kind, time), (tokens, blocks, gathered) in zip(keys, sizes, strict=True)
+        for (kind, time), (tokens, blocks, gathered, shared) in zip(keys, sizes, strict=True)
     ]
 
     def saving(bucket: int) -> float:

@@ -13,13 +13,14 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from tgi_server.config.config import Config
-from tgi_server.planner.limits import Limits
+from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 MAX_MODEL_BUCKETS = 96  # prefill and decode buckets together
-# The shares of its blocks that a decode bucket may gather. Only requests with a common prefix need any.
-GATHERED_SHARES = (0, 1 / 16, 1 / 4, 1 / 2, 1)
+# For requests with common prefixes, a decode bucket gathers one of these shares of its list, and has room for
+# one of these numbers of shared tokens.
+GATHERED_SHARES, SHARED_TOKENS = (0, 1 / 4, 1 / 2, 1), (0, 512, 4096)
 
 # The fallback runner copies its rows out of the KV cache. This limits the copy to a fraction of the cache.
 _FALLBACK_POOL_DIVISOR = 2
@@ -34,6 +35,7 @@ class Bucket(Struct, frozen=True, order=True):
       blocks, it holds one prompt from its start, which needs no mask.
     - decode: `tokens` rows of one token each, and the `blocks` of all their contexts in one flat list. The
       first `sliced` entries of the list are the first blocks of the cache, which are read where they lie.
+      The `shared` blocks with the most readers are left out of the list, and read once for all the rows.
     - sample: `tokens` rows through the LM head and the sampler.
 
     For the fallback runner, a prefill has one prompt, and `blocks` is the width of each row, including its
@@ -44,21 +46,28 @@ class Bucket(Struct, frozen=True, order=True):
     tokens: int
     blocks: int = 0
     sliced: int = 0
+    shared: int = 0
 
     @property
     def gathered(self) -> int:
-        """The blocks that are copied out of the cache. Each further reader of a shared block takes one."""
+        """The blocks that are copied out of the cache. Each further reader of a listed block takes one."""
         return self.blocks - self.sliced
 
     def holds(self, step: "Bucket") -> bool:
         """Returns whether a step of the same kind, and of that unpadded size, fits in this bucket."""
-        return self.tokens >= step.tokens and self.blocks >= step.blocks and self.gathered >= step.gathered
+        return (
+            self.tokens >= step.tokens
+            and self.blocks >= step.blocks
+            and self.gathered >= step.gathered
+            and self.shared >= step.shared
+        )
 
     def __str__(self) -> str:
         if self.kind == "sample":
             return f"sample {self.tokens}"
         sliced = f" ({self.sliced} sliced)" if self.sliced else ""
-        return f"{self.kind} {self.tokens} x {self.blocks} blocks{sliced}"
+        shared = f" + {self.shared} shared" if self.shared else ""
+        return f"{self.kind} {self.tokens} x {self.blocks} blocks{sliced}{shared}"
 
 
 class Buckets(Struct, frozen=True, kw_only=True):
@@ -79,17 +88,24 @@ class Buckets(Struct, frozen=True, kw_only=True):
 
 
 def sorted_buckets(buckets: Iterable[Bucket]) -> tuple[Bucket, ...]:
-    """Sorts buckets so that each comes after all those that it holds."""
-    return tuple(sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.blocks, bucket.gathered)))
+    """Sorts buckets by size, with the one that gathers all of its blocks last."""
+    return tuple(
+        sorted(buckets, key=lambda bucket: (bucket.tokens, bucket.blocks, bucket.gathered, -bucket.shared))
+    )
 
 
-def decode_bucket(rows: int, blocks: int, gathered_share: float, limits: Limits) -> Bucket:
+def decode_bucket(
+    rows: int, blocks: int, limits: Limits, gathered_share: float = 0, shared_tokens: int = 0
+) -> Bucket:
     """Returns a decode bucket that gathers a share of its blocks, or all where the cache is not compacted.
 
     It gathers a few at least, so that new blocks can wait until there are enough to move in one copy.
     """
     gathered = max(math.ceil(blocks * gathered_share), limits.compaction_blocks or blocks)
-    return Bucket("decode", rows, blocks, max(blocks - gathered, 0))
+    shared = min(ceil_div(shared_tokens, limits.block_size), limits.max_blocks_per_request)
+    return Bucket(
+        "decode", rows, blocks, max(blocks - gathered, 0), shared if limits.compaction_blocks else 0
+    )
 
 
 def bucket_sizes(limit: int, multiple: int, spacing: int) -> list[int]:
@@ -138,12 +154,13 @@ def replace_buckets(buckets: Buckets, replacements: Sequence[Bucket], limits: Li
 
     def within(largest: Bucket) -> tuple[Bucket, ...]:
         fitting = {largest}
-        for kind, tokens, blocks, sliced in map(astuple, replacements):
+        for kind, tokens, blocks, sliced, shared in map(astuple, replacements):
             if kind == largest.kind and tokens > 0 and blocks >= (kind == "decode"):
-                blocks = min(blocks, largest.blocks)
-                can_slice = kind == "decode" and limits.compaction_blocks
-                sliced = max(min(sliced, blocks - limits.compaction_blocks), 0) if can_slice else 0
-                fitting.add(Bucket(kind, min(tokens, largest.tokens), blocks, sliced))
+                bucket = Bucket(kind, min(tokens, largest.tokens), min(blocks, largest.blocks))
+                if kind == "decode" and limits.compaction_blocks:
+                    sliced = max(min(sliced, bucket.blocks - limits.compaction_blocks), 0)
+                    bucket = replace(bucket, sliced=sliced, shared=max(shared, 0))
+                fitting.add(bucket)
         return sorted_buckets(fitting)
 
     return replace(buckets, prefill=within(buckets.prefill[-1]), decode=within(buckets.decode[-1]))

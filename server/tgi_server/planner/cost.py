@@ -102,17 +102,19 @@ class CostModel(Struct, frozen=True, kw_only=True):
         return write + (self._decode if bucket.kind == "decode" else self._prefill)(bucket, group)
 
     def _decode(self, bucket: Bucket, group: KVCacheSpec) -> Work:
-        size, (sliced, gathered) = self.limits.block_size, block_list(bucket, group, self.limits)
-        blocks, block = sliced + gathered, 2 * size * group.kv_heads * group.head_dim
-        query, scores = group.heads * group.head_dim, group.heads * size
-        moved = block * (blocks * self.itemsize + 2 * gathered * self.cache_itemsize)
-        if self.cache_itemsize != self.itemsize:  # they are converted before the products
-            moved += blocks * block * (self.cache_itemsize + self.itemsize)
+        size, (sliced, gathered, shared) = self.limits.block_size, block_list(bucket, group, self.limits)
+        listed, block = sliced + gathered, 2 * size * group.kv_heads * group.head_dim
+        rows, query, scores = bucket.tokens, group.heads * group.head_dim, group.heads * size
+        per_value = self.itemsize
+        if self.cache_itemsize != self.itemsize:  # keys and values are converted before the products
+            per_value += self.cache_itemsize + self.itemsize
         if group.float32_scores and self.itemsize != _FLOAT32:  # and so are the keys, to float32
-            moved += blocks * block * _FLOAT32
-        # Each block has a copy of its row's query, its scores, and a partial output that a product sums.
-        moved += (blocks * (7 * query + 2 * scores) + bucket.tokens * query) * self.itemsize
-        return Work(blocks * query * (4 * size + 2 * bucket.tokens), moved)
+            per_value += _FLOAT32
+        moved = block * ((listed + shared) * per_value + 2 * (gathered + shared) * self.cache_itemsize)
+        # An entry has a copy of its row's query, and a partial output that a product sums.
+        entries, attended = listed + rows * bool(shared), listed + rows * shared
+        moved += ((7 * entries + rows) * query + 2 * attended * scores) * self.itemsize
+        return Work(query * (4 * attended * size + 2 * entries * rows), moved)
 
     def _prefill(self, bucket: Bucket, group: KVCacheSpec) -> Work:
         tiles = query_tiles(bucket, group, self.limits, self.keeps_scores)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tgi_server.planner.attention_shapes import block_list, query_tiles
-from tgi_server.planner.buckets import Bucket, max_context_blocks, max_fallback_blocks
+from tgi_server.planner.buckets import SHARED_TOKENS, Bucket, max_context_blocks, max_fallback_blocks
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DTYPE_BYTES, TRAINING_HEAD_ROWS, DeviceSpec, KVCacheSpec, ModelSpec
 
@@ -165,7 +165,8 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
         token = 2 * width * (itemsize + (device.cache_dtype != device.dtype))  # and before dequantization
         scores = 3 * group.heads * _FLOAT32 + group.float32_scores * width * _FLOAT32
         block = limits.block_size * (token + scores) + 4 * group.heads * group.head_dim * itemsize
-        decode_layer = max(decode_layer, block_list(decode, group, limits).gathered * block)
+        shared = min(SHARED_TOKENS[-1], limits.max_total_tokens) * (token + rows * scores)
+        decode_layer = max(decode_layer, block_list(decode, group, limits).gathered * block + shared)
 
         tiles = query_tiles(prefill, group, limits, device.prefill_keeps_scores)
         pairs = [queries * keys for queries, keys in tiles.planes]

@@ -42,7 +42,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": [
-            {"rows": s.tokens, "blocks": s.blocks, "sliced_blocks": s.sliced} for s in buckets.decode
+            {"rows": s.tokens, "blocks": s.blocks, "sliced_blocks": s.sliced, "shared_blocks": s.shared}
+            for s in buckets.decode
         ],
         "sample_rows": [bucket.tokens for bucket in buckets.sample],
         "adapter_slots": plan.model.adapters.slots,
@@ -151,7 +152,7 @@ def _bucket_rows(buckets: Buckets, *, in_full: bool) -> list[tuple[str, str]]:
     if not in_full:
         counts = f"{len(prefill)} prefill, {len(decode)} decode and {len(sample)} sampling"
         return [("Buckets", f"{counts}; `plan --buckets` lists them")]
-    legend = "blocks/of which sliced" if any(bucket.sliced for bucket in decode) else "blocks"
+    legend = "blocks/of which sliced+shared" if any(bucket.sliced for bucket in decode) else "blocks"
     return [
         ("Prefill buckets", f"{len(prefill)}, as tokens [context blocks]: {_format_buckets(prefill)}"),
         ("Decode buckets", f"{len(decode)}, as rows [{legend}]: {_format_buckets(decode)}"),
@@ -228,7 +229,8 @@ def as_table(plan: Plan, *, lists_buckets: bool) -> Table:
 
 def _format_buckets(buckets: tuple[Bucket, ...]) -> str:
     def blocks(bucket: Bucket) -> str:
-        return f"{bucket.blocks}/{bucket.sliced}" if bucket.sliced else str(bucket.blocks)
+        parts = zip("/+", (bucket.sliced, bucket.shared), strict=True)
+        return str(bucket.blocks) + "".join(f"{sign}{count}" for sign, count in parts if count)
 
     return ", ".join(
         f"{tokens} [{' '.join(map(blocks, group))}]"

@@ -96,4 +96,4 @@ def bin_step_size(step: Bucket) -> Bucket:
 
     blocks = round_up(step.blocks, 4)
     sliced = max(blocks - round_up(step.gathered, 2), 0) if step.sliced else 0
-    return Bucket(step.kind, round_up(step.tokens, 5), blocks, sliced)
+    return Bucket(step.kind, round_up(step.tokens, 5), blocks, sliced, step.shared)

@@ -7,6 +7,7 @@ of those buckets holds is charged for the largest bucket, which always exists.
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import (
     GATHERED_SHARES,
     MAX_MODEL_BUCKETS,
+    SHARED_TOKENS,
     Bucket,
     Buckets,
     bucket_multiples,
@@ -40,6 +42,8 @@ _MAX_BLOCK_COUNTS = 8  # for one token count
 # all fall to the largest bucket.
 _UNSEEN_FRACTION = 0.005
 
+_Sharing = tuple[float, int]  # a decode bucket's gathered share and its shared tokens
+
 
 def best_buckets(histogram: StepHistogram, plan: Plan, config: Config, count: int) -> list[Bucket]:
     """Returns up to `count` - 2 buckets, leaving two for the largest prefill and the largest decode."""
@@ -52,14 +56,14 @@ def best_buckets(histogram: StepHistogram, plan: Plan, config: Config, count: in
         kind: _UNSEEN_FRACTION * work / plan.cost.seconds(each) / len(planned)
         for kind, each in largest.items()
     }
-    # Each kind of step, and each share of gathered blocks, has a search of its own.
-    classes: dict[tuple[str, float], dict[Bucket, float]] = defaultdict(lambda: defaultdict(float))
+    # Each kind of step, and each way of reading common prefixes, has a search of its own.
+    classes: dict[tuple[str, _Sharing], dict[Bucket, float]] = defaultdict(lambda: defaultdict(float))
     for step, weight in (*weights.items(), *((bucket, unseen[bucket.kind]) for bucket in planned)):
-        classes[step.kind, _gathered_share(step, plan)][step] += weight
+        classes[step.kind, _sharing(step, plan)][step] += weight
     multiples = dict(zip(largest, bucket_multiples(config, plan.limits), strict=True))
     searches = [
-        _Search(steps, plan, largest[kind], multiples[kind], share, count - 2)
-        for (kind, share), steps in classes.items()
+        _Search(steps, plan, largest[kind], multiples[kind], sharing, count - 2)
+        for (kind, sharing), steps in classes.items()
     ]
     # The searches' costs fall unevenly, so the buckets are divided among them by dynamic programming too.
     best: list[tuple[float, tuple[int, ...]]] = [(0.0, ())] * (count - 1)
@@ -82,15 +86,18 @@ def _largest_buckets(buckets: Buckets) -> dict[str, Bucket]:
 def _clamped(step: Bucket, largest: Bucket) -> Bucket:
     """Returns a step within today's limits, since it may have been recorded under others."""
     blocks = min(step.blocks, largest.blocks)
-    return Bucket(step.kind, min(step.tokens, largest.tokens), blocks, max(blocks - step.gathered, 0))
+    return Bucket(
+        step.kind, min(step.tokens, largest.tokens), blocks, max(blocks - step.gathered, 0), step.shared
+    )
 
 
-def _gathered_share(step: Bucket, plan: Plan) -> float:
-    """Returns the smallest share of gathered blocks with which a bucket of the step's size holds it."""
-    if step.kind == "prefill" or not plan.limits.compaction_blocks:
-        return 1
-    sizes = step.tokens, step.blocks
-    return next(each for each in GATHERED_SHARES if decode_bucket(*sizes, each, plan.limits).holds(step))
+def _sharing(step: Bucket, plan: Plan) -> _Sharing:
+    """Returns the first sharing with which a bucket of the step's size holds it."""
+    options = product(GATHERED_SHARES, SHARED_TOKENS) if step.kind == "decode" else ()
+    return next(
+        (each for each in options if decode_bucket(step.tokens, step.blocks, plan.limits, *each).holds(step)),
+        (1, 0),
+    )
 
 
 class _Search:
@@ -102,7 +109,7 @@ class _Search:
         plan: Plan,
         largest: Bucket,
         multiple: int,
-        gathered_share: float,
+        sharing: _Sharing,
         max_buckets: int,
     ) -> None:
         def padded_size(step: Bucket) -> tuple[int, int]:
@@ -111,7 +118,7 @@ class _Search:
             return tokens, blocks
 
         steps_of_kind = [(padded_size(step), weight) for step, weight in weights.items()]
-        self._plan, self._largest, self._gathered_share = plan, largest, gathered_share
+        self._plan, self._largest, self._sharing = plan, largest, sharing
         self._tokens, self._blocks = (sorted({sizes[axis] for sizes, _ in steps_of_kind}) for axis in (0, 1))
         counts = np.zeros((len(self._tokens) + 1, len(self._blocks) + 1))
         for (tokens, blocks), weight in steps_of_kind:
@@ -173,7 +180,7 @@ class _Search:
             return Bucket(kind, tokens, blocks)
         limits = self._plan.limits
         return decode_bucket(
-            tokens, min(blocks, max_context_blocks(limits, tokens)), self._gathered_share, limits
+            tokens, min(max(blocks, 1), max_context_blocks(limits, tokens)), limits, *self._sharing
         )
 
 
@@ -215,5 +222,5 @@ def padding_fraction(histogram: StepHistogram, buckets: Buckets, plan: Plan) -> 
     for step, count in histogram.items():
         clamped = _clamped(step, largest[step.kind])
         useful += count * plan.cost.seconds(clamped)
-        spent += count * manager.seconds[manager.fit(clamped)]
+        spent += count * manager.seconds[manager.find(clamped) or largest[step.kind]]
     return 1 - useful / spent

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_server.layers.attention.token_layout import Ints, TokenLayout
+from tgi_server.layers.attention.token_layout import Ints, TokenLayout, shared_columns
 from tgi_server.planner.attention_shapes import block_list
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
@@ -33,10 +33,13 @@ class BlockPlacement:
 
     def place(self, bucket: Bucket, layout: TokenLayout, block_table: NDArray[np.int32]) -> NDArray[np.int32]:
         """Returns the places of a step's blocks, after moving enough of them into the bucket's slice."""
-        sliced, gathered = block_list(bucket, self._group, self._limits)
+        sliced, gathered, shared = block_list(bucket, self._group, self._limits)
         if sliced:
             owners, indices = layout.visible_blocks(bucket.kind, self._group.window, self._limits.block_size)
-            self._compact(block_table[layout.table_starts[owners] + indices], sliced, gathered)
+            visible = block_table[layout.table_starts[owners] + indices]
+            self._compact(
+                visible[shared_columns(visible, shared) < 0] if shared else visible, sliced, gathered
+            )
         return self.places[block_table]
 
     def _compact(self, listed: NDArray[np.int32], sliced: int, gathered: int) -> None:

@@ -14,7 +14,7 @@ from tgi_server.layers.decoder import LayerCall, LayerInputs, Layers
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.model.structure import ModelStructure
-from tgi_server.planner.buckets import Bucket, BucketKind
+from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
 from tgi_server.worker.input_batch import InputBatch, InputBatchFormat
@@ -22,9 +22,9 @@ from tgi_server.worker.state import State
 
 
 class ModelForward(Protocol):
-    """One way through the stock model. A bucket comes as four scalars, on which a graph cache can key."""
+    """One way through the stock model."""
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
+    def run(self, bucket: Bucket, upload: Tensor) -> Tensor:
         """Runs a step, writes its KV cache, and returns the hidden states as [1, tokens, hidden_size]."""
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -54,9 +54,8 @@ class PagedForward:
         self._run_layer = device.accelerate_layer(_run_layer)
         self._run_layers = device.accelerate_layers(Layers(self._loop, self._example, len(state.hidden)))
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
-        # torch.compile can read a bucket, but would break its graph to make one.
-        return self._run_layers(self._begin_compiled(Bucket(kind, tokens, blocks, sliced), upload))
+    def run(self, bucket: Bucket, upload: Tensor) -> Tensor:
+        return self._run_layers(self._begin_compiled(bucket, upload))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.parts.head(hidden)
@@ -124,8 +123,8 @@ class FallbackForward:
         groups = enumerate(self._spec.cache_groups)
         self._group_of_layer = {layer: index for index, group in groups for layer in group.layers}
 
-    def run(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
-        bucket, caches, dtype = Bucket(kind, tokens, blocks), self._state.caches, self._state.hidden.dtype
+    def run(self, bucket: Bucket, upload: Tensor) -> Tensor:
+        caches, dtype = self._state.caches, self._state.hidden.dtype
         batch = self._format.unpack(bucket, upload, self._state)
         batch.save(self._state)
         rows, past_length = self._rows.sizes(bucket)
@@ -139,7 +138,7 @@ class FallbackForward:
         hidden, new = call_model(self.model, self._spec.runner, token_ids, positions, mask, past, embeddings)
         for cache, layer_metadata, pair in zip(caches, metadata, new, strict=True):
             self._rows.write(cache, layer_metadata, pair)
-        return hidden.to(dtype).reshape(1, tokens, -1)
+        return hidden.to(dtype).reshape(1, bucket.tokens, -1)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)[0]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
 from tgi_server.engine.step import Chunk, ChunkResult, Step
@@ -15,7 +16,7 @@ from tgi_server.layers.lora import LoRAMapping
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.lora.peft_format import LoRAWeights
 from tgi_server.model.parallel.partition import RankPartition
-from tgi_server.planner.buckets import Bucket, BucketKind
+from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.messages import StepKind
 from tgi_server.worker import lora
 from tgi_server.worker.block_copier import BlockMover
@@ -132,13 +133,14 @@ class ModelRunner:
         """Leaves the hidden states in the state, and returns which tokens' are finite."""
         bucket, upload = step.bucket, self._device.upload(self._format.pack(step))
         if run_layers is None:
-            return self._run[bucket.kind](bucket.kind, bucket.tokens, bucket.blocks, bucket.sliced, upload)
+            return self._run[bucket.kind](upload, *astuple(bucket))
         assert isinstance(self.forward, PagedForward)
         inputs = self.forward.begin(bucket, upload)
         return self._save_hidden(run_layers(partial(self.forward.attention_of, inputs)))
 
-    def _run_model(self, kind: BucketKind, tokens: int, blocks: int, sliced: int, upload: Tensor) -> Tensor:
-        return self._save_hidden_compiled(self.forward.run(kind, tokens, blocks, sliced, upload))
+    def _run_model(self, upload: Tensor, *bucket_fields: Any) -> Tensor:
+        """Takes the bucket as scalars, on which a graph cache can key."""
+        return self._save_hidden_compiled(self.forward.run(Bucket(*bucket_fields), upload))
 
     def _save_hidden(self, hidden: Tensor) -> Tensor:
         overwrite(self.state.hidden, rows := hidden.squeeze(0))

@@ -4,7 +4,6 @@ Masks and sums multiply by zero, which does not remove a NaN. So none is let int
 rows: it is replaced by zero, and put back in the output of the token that it came from.
 """
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_server.layers.attention.backend import AttentionMetadata, CacheCodec, LayerCache
-from tgi_server.layers.attention.dense import DenseAttention, capped, torch_attention, with_softcap
-from tgi_server.layers.attention.token_layout import Ints, TokenLayout, padded
+from tgi_server.layers.attention.dense import DenseAttention, torch_attention, with_softcap
+from tgi_server.layers.attention.flat_decode import Decode, SharedBlocks, decode
+from tgi_server.layers.attention.token_layout import Ints, TokenLayout, padded, shared_columns
 from tgi_server.planner.attention_shapes import block_list, query_tiles
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DeviceSpec, KVCacheSpec
 
-warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
-
 _NO_TOKEN_OWNER, _NO_BLOCK_OWNER = -1, -2
-# Finite, so that a block with nothing visible gets no weight instead of a NaN.
-_MASKED = -1e30
 
 
 class _Prefill(NamedTuple):
@@ -32,17 +28,6 @@ class _Prefill(NamedTuple):
     nan: Tensor  # Gaudi would run an operator with a NaN scalar outside the layer's graph
     head_blocks: Tensor | None  # [kv_heads x blocks]: the context to gather, one head after another
     masks: tuple[Tensor, ...]  # [1, 1, queries, keys] for each tile; none if attention is plainly causal
-    softcap: float | None
-    in_float32: bool
-
-
-class _Decode(NamedTuple):
-    cache_rows: Tensor
-    nan: Tensor
-    block_ids: Tensor  # [gathered blocks], which follow the sliced ones in the next three
-    owners: Tensor  # [blocks]; padding names row 0, and has no part in `mapping`
-    mapping: Tensor  # [rows, blocks]: 1 where the row owns the block
-    is_masked: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
     softcap: float | None
     in_float32: bool
 
@@ -74,12 +59,14 @@ class FlatAttention:
         return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
 
     def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
-        tokens, (sliced, gathered) = bucket.tokens, block_list(bucket, group, self._limits)
+        tokens, (sliced, gathered, shared) = bucket.tokens, block_list(bucket, group, self._limits)
         # A token's place is sent as a block and an offset, since one number may not be exact in float32.
         sizes = {"token_blocks": tokens, "token_offsets": tokens, "token_owners": tokens}
         if gathered:
             blocks = sliced + gathered
             sizes.update(block_ids=gathered, block_owners=blocks, block_starts=blocks, context_ends=blocks)
+        if shared:
+            sizes.update(shared_ids=shared, shared_starts=shared, is_reader=tokens * shared)
         return sizes
 
     def build_metadata(
@@ -91,9 +78,17 @@ class FlatAttention:
         token_offsets = np.arange(tokens, dtype=np.int32) % size
         token_offsets[: len(offsets)] = offsets
 
-        sliced, gathered = block_list(bucket, group, self._limits)
+        sliced, gathered, shared = block_list(bucket, group, self._limits)
         owners, indices = layout.visible_blocks(bucket.kind, group.window, size)
-        block_ids = block_table[layout.table_starts[owners] + indices]
+        block_ids, arrays = block_table[layout.table_starts[owners] + indices], {}
+        if shared:
+            is_listed = (columns := shared_columns(block_ids, shared)) < 0
+            is_reader, (ids, starts) = np.zeros((tokens, shared), np.int32), np.zeros((2, shared), np.int32)
+            readers, columns = owners[~is_listed], columns[~is_listed]
+            is_reader[readers, columns] = 1
+            ids[columns], starts[columns] = block_ids[~is_listed], indices[~is_listed] * size
+            arrays = {"shared_ids": ids, "shared_starts": starts, "is_reader": is_reader.ravel()}
+            owners, indices, block_ids = owners[is_listed], indices[is_listed], block_ids[is_listed]
         entries, is_gathered = _list_entries(block_ids, sliced)
 
         def listed(values: Ints, padding: int) -> NDArray[np.int32]:
@@ -101,7 +96,7 @@ class FlatAttention:
             array[entries] = values
             return array
 
-        return {
+        return arrays | {
             "token_blocks": padded(token_blocks, tokens, spare_block),
             "token_offsets": token_offsets,
             "token_owners": padded(layout.owners, tokens, _NO_TOKEN_OWNER),
@@ -113,26 +108,20 @@ class FlatAttention:
 
     def prepare(
         self, bucket: Bucket, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
-    ) -> _Prefill | _Decode:
-        device, size = positions.device, self._block_size
-        heads = torch.arange(group.kv_heads, device=device)
+    ) -> _Prefill | Decode:
+        heads = torch.arange(group.kv_heads, device=positions.device)
         token_heads = metadata["token_blocks"][:, None] * group.kv_heads + heads
-        cache_rows = (token_heads * size + metadata["token_offsets"][:, None]).flatten()
-        nan = torch.full((1, 1, 1), torch.nan, dtype=self._dtype, device=device)
-        options, block_ids = (group.softcap, group.float32_scores), metadata.get("block_ids")
+        cache_rows = (token_heads * self._block_size + metadata["token_offsets"][:, None]).flatten()
+        nan = torch.full((1, 1, 1), torch.nan, dtype=self._dtype, device=positions.device)
+        options = group.softcap, group.float32_scores
+        if bucket.kind == "decode":
+            return Decode(cache_rows, nan, *self._prepare_decode(group, metadata, positions), *options)
         key_owners, key_positions, head_blocks = metadata["token_owners"], positions, None
-        if block_ids is not None:  # a prefill without context has none, as no tensor may be empty
-            owners, ends = metadata["block_owners"], metadata["context_ends"][:, None]
-            cached_positions = metadata["block_starts"][:, None] + torch.arange(size, device=device)
-            is_masked = cached_positions >= ends
-            if bucket.kind == "decode":
-                if group.window is not None:
-                    is_masked = is_masked | (cached_positions < ends - group.window)
-                mapping = (torch.arange(len(positions), device=device)[:, None] == owners).float()
-                owners, is_masked = owners.clamp(min=0).long(), is_masked[:, None, None, :]
-                return _Decode(cache_rows, nan, block_ids, owners, mapping, is_masked, *options)
-            head_blocks = (block_ids * group.kv_heads + heads[:, None]).flatten()
-            cached_owners = torch.where(is_masked, _NO_BLOCK_OWNER, owners[:, None])
+        if "block_ids" in metadata:  # a prefill without context has none, as no tensor may be empty
+            head_blocks = _by_head(metadata["block_ids"], group)
+            cached_positions = self._positions(metadata["block_starts"])
+            is_masked = cached_positions >= metadata["context_ends"][:, None]
+            cached_owners = torch.where(is_masked, _NO_BLOCK_OWNER, metadata["block_owners"][:, None])
             key_owners = torch.cat([cached_owners.flatten(), key_owners])
             key_positions = torch.cat([cached_positions.flatten(), key_positions])
         tiles = query_tiles(bucket, group, self._limits, self._keeps_scores)
@@ -142,18 +131,41 @@ class FlatAttention:
         ]
         return _Prefill(cache_rows, nan, head_blocks, tuple(masks), *options)
 
+    def _prepare_decode(
+        self, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, SharedBlocks | None]:
+        rows, owners, shared = (
+            torch.arange(len(positions), device=positions.device),
+            metadata["block_owners"],
+            None,
+        )
+        keys, queries = self._positions(metadata["block_starts"]), metadata["context_ends"][:, None] - 1
+        is_masked = _is_hidden(keys, queries, group.window)[:, None, None, :]
+        if "shared_ids" in metadata:
+            is_hidden = _is_hidden(
+                self._positions(metadata["shared_starts"]), positions[:, None, None], group.window
+            )
+            is_hidden = is_hidden | (metadata["is_reader"].view(len(rows), -1, 1) == 0)
+            shared = SharedBlocks(_by_head(metadata["shared_ids"], group), is_hidden.flatten(1)[:, None])
+            owners = torch.cat([owners, rows.int()])
+        mapping = (rows[:, None] == owners).float()
+        return metadata["block_ids"], is_masked, owners.clamp(min=0).long(), mapping, shared
+
+    def _positions(self, block_starts: Tensor) -> Tensor:
+        """Returns the position of each token of these blocks, as [blocks, block_size]."""
+        return block_starts[:, None] + torch.arange(self._block_size, device=block_starts.device)
+
     def _mask(self, owners: Tensor, positions: Tensor, queries: int, window: int | None) -> Tensor:
         """Returns the mask under which the last `queries` of these keys attend to all of them."""
-        query_positions = positions[-queries:, None]
-        is_hidden = (owners[-queries:, None] != owners) | (positions > query_positions)
-        if window is not None:
-            is_hidden = is_hidden | (positions <= query_positions - window)
+        is_hidden = (owners[-queries:, None] != owners) | _is_hidden(
+            positions, positions[-queries:, None], window
+        )
         return torch.zeros_like(is_hidden, dtype=self._dtype).masked_fill(is_hidden, -torch.inf)[None, None]
 
     def attend(
         self,
         cache: LayerCache,
-        prepared: _Prefill | _Decode,
+        prepared: _Prefill | Decode,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -165,8 +177,8 @@ class FlatAttention:
         cache.keys.index_copy_(0, prepared.cache_rows, key.flatten(0, 1))
         cache.values.index_copy_(0, prepared.cache_rows, value.flatten(0, 1))
         keys, values = (stored.unflatten(0, (-1, key.shape[1], self._block_size)) for stored in cache)
-        if isinstance(prepared, _Decode):
-            output = self._decode(prepared, query, keys, values, scale)
+        if isinstance(prepared, Decode):
+            output = decode(prepared, query, keys, values, scale, self._codec)
         else:
             key, value = (
                 self._after_context(prepared, keys, key),
@@ -197,42 +209,17 @@ class FlatAttention:
             start = end
         return torch.cat(outputs)
 
-    def _decode(self, prepared: _Decode, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Takes a softmax within each block, rescales it to its row's largest score, and sums by row."""
-        (rows, heads, head_dim), block_ids = query.shape, prepared.block_ids
-        sliced = len(prepared.owners) - len(block_ids)
-        query = (query.float() if prepared.in_float32 else query) * scale
-        gathered = keys.index_select(0, block_ids), values.index_select(0, block_ids)
-        peak, mass, partial = self._attend_blocks(prepared, slice(sliced, None), query, *gathered)
-        if sliced:
-            first = self._attend_blocks(prepared, slice(sliced), query, keys[:sliced], values[:sliced])
-            peak, mass, partial = (torch.cat(pair) for pair in zip(first, (peak, mass, partial), strict=True))
 
-        # A padding entry may be another request's block, and must not count for row 0.
-        listed = prepared.mapping.sum(0)[:, None] > 0
-        is_finite = mass.isfinite()
-        counts = is_finite & listed
-        peak = torch.where(counts, peak, _MASKED)
-        row_peak = peak.new_full((rows, heads), _MASKED).index_reduce(0, prepared.owners, peak, "amax")
-        rescale = torch.where(counts, (peak - row_peak.index_select(0, prepared.owners)).exp(), 0)
-        row_mass = prepared.mapping @ torch.where(counts, rescale * mass, 0)
-        share = rescale / row_mass.index_select(0, prepared.owners).clamp(min=1)
-        partial = torch.where(counts[..., None], partial * share[..., None].to(self._dtype), 0)
-        output = (prepared.mapping.to(self._dtype) @ partial.flatten(1)).view(rows, heads, head_dim)
-        return torch.where((prepared.mapping @ (~is_finite).float())[..., None] > 0, prepared.nan, output)
+def _is_hidden(keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """Returns where the keys at these positions come after the queries, or before their window."""
+    return keys > queries if window is None else (keys > queries) | (keys <= queries - window)
 
-    def _attend_blocks(
-        self, prepared: _Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns each block's and head's largest score, sum of weights, and weighted sum of values."""
-        keys, values = (self._codec.decode(stored, self._dtype) for stored in (keys, values))
-        queries = query.index_select(0, prepared.owners[part]).unflatten(1, (keys.shape[1], -1))
-        scores = capped((queries @ keys.to(query.dtype).transpose(2, 3)).float(), prepared.softcap)
-        scores = scores.masked_fill(prepared.is_masked[part], _MASKED)
-        peak = scores.amax(-1, keepdim=True)
-        weights = (scores - peak).exp()
-        partial = weights.to(self._dtype) @ values
-        return peak.flatten(1), weights.sum(-1).flatten(1), partial.flatten(1, 2)
+
+def _by_head(block_ids: Tensor, group: KVCacheSpec) -> Tensor:
+    """Returns the indices of these blocks' heads, one head after another."""
+    return (
+        block_ids * group.kv_heads + torch.arange(group.kv_heads, device=block_ids.device)[:, None]
+    ).flatten()
 
 
 def _list_entries(block_ids: NDArray[np.int32], sliced: int) -> tuple[Ints, NDArray[np.bool_]]:

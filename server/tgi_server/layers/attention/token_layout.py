@@ -46,6 +46,18 @@ def flat_block_table(chunks: Sequence[Chunk], group: int) -> NDArray[np.int32]:
     return np.fromiter(chain.from_iterable([chunk.block_tables[group] for chunk in chunks]), np.int32)
 
 
+def shared_columns(block_ids: NDArray[np.int32], count: int) -> Ints:
+    """Ranks the `count` blocks that are listed most often, and returns each entry's rank, or else -1.
+
+    Ties go by the order of the list, so the result is the same for the blocks' ids and for their places.
+    """
+    _, firsts, distinct, readers = np.unique(
+        block_ids, return_index=True, return_inverse=True, return_counts=True
+    )
+    ranks = np.lexsort((firsts, -readers)).argsort()
+    return np.where(ranks < count, ranks, -1)[distinct]
+
+
 def enumerate_runs(lengths: Sequence[int] | Ints) -> tuple[Ints, Ints]:
     """For consecutive runs of these lengths, returns each element's run and its offset within that run."""
     counts = np.array(lengths, np.int64)

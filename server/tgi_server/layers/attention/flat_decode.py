@@ -1,0 +1,111 @@
+"""The arithmetic of flat attention's decode step.
+
+Each entry of the step's list is one block with one row's query. It gives a softmax within the block, which is
+then rescaled to the row's largest score and summed by row. The shared blocks are read once for all the rows,
+and give each row one more entry. That is known as cascade attention.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_server.layers.attention.backend import CacheCodec
+from tgi_server.layers.attention.dense import capped
+
+warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
+
+# Finite, so that a block with nothing visible gets no weight instead of a NaN.
+_MASKED = -1e30
+
+
+class SharedBlocks(NamedTuple):
+    head_blocks: Tensor  # [kv_heads x blocks]: what to gather, one head after another
+    is_masked: Tensor  # [rows, 1, blocks x block_size]: true where the row may not look
+
+
+class Decode(NamedTuple):
+    """The tensors that a layer group's layers share in a decode step."""
+
+    cache_rows: Tensor  # [rows x kv_heads]: where the new keys and values go
+    nan: Tensor  # Gaudi would run an operator with a NaN scalar outside the layer's graph
+    block_ids: Tensor  # [gathered blocks], which follow the sliced ones in the list
+    is_masked: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+    owners: Tensor  # [entries]; padding names row 0, and has no part in `mapping`
+    mapping: Tensor  # [rows, entries]: 1 where the row owns the entry
+    shared: SharedBlocks | None
+    softcap: float | None
+    in_float32: bool
+
+
+class _Entries(NamedTuple):
+    peak: Tensor  # [entries, heads]: the largest score
+    mass: Tensor  # [entries, heads]: the sum of the weights, which are relative to the peak
+    partial: Tensor  # [entries, heads, head_dim]: the weighted sum of the values
+
+
+def decode(
+    prepared: Decode, query: Tensor, keys: Tensor, values: Tensor, scale: float, codec: CacheCodec
+) -> Tensor:
+    """Attends to a layer's cache, which is given as [blocks, kv_heads, block_size, head_dim]."""
+    dtype, blocks = prepared.nan.dtype, len(prepared.is_masked)
+    query = (query.float() if prepared.in_float32 else query) * scale
+    parts, sliced = [], blocks - len(prepared.block_ids)
+    if sliced:
+        in_place = [codec.decode(each[:sliced], dtype) for each in (keys, values)]
+        parts.append(_attend_listed(prepared, slice(sliced), query, *in_place))
+    gathered = [codec.decode(each.index_select(0, prepared.block_ids), dtype) for each in (keys, values)]
+    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, *gathered))
+    if (shared := prepared.shared) is not None:
+        by_head = [each.flatten(0, 1).index_select(0, shared.head_blocks) for each in (keys, values)]
+        joined = [codec.decode(each, dtype).view(keys.shape[1], -1, query.shape[2]) for each in by_head]
+        parts.append(_attend_shared(shared.is_masked, prepared.softcap, query, *joined))
+    entries = (
+        parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
+    )
+    return _sum_by_row(prepared, entries)
+
+
+def _attend_listed(prepared: Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor) -> _Entries:
+    queries = query.index_select(0, prepared.owners[part]).unflatten(1, (keys.shape[1], -1))
+    scores = capped((queries @ keys.to(query.dtype).transpose(2, 3)).float(), prepared.softcap)
+    scores = scores.masked_fill(prepared.is_masked[part], _MASKED)
+    peak = scores.amax(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    partial = weights.to(values.dtype) @ values
+    return _Entries(peak.flatten(1), weights.sum(-1).flatten(1), partial.flatten(1, 2))
+
+
+def _attend_shared(
+    is_masked: Tensor, softcap: float | None, query: Tensor, keys: Tensor, values: Tensor
+) -> _Entries:
+    """Attends from every row to keys and values of [kv_heads, tokens, head_dim]."""
+    queries = query.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
+    scores = capped((queries.flatten(1, 2) @ keys.to(query.dtype).transpose(1, 2)).float(), softcap)
+    scores = scores.unflatten(1, queries.shape[1:3]).masked_fill(is_masked, _MASKED)
+    peak = scores.amax(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    # The weights are normalized here, since a sum over thousands of tokens could overflow in float16.
+    mass = weights.sum(-1, keepdim=True)
+    weights = weights / mass
+    partial = (weights.to(values.dtype).flatten(1, 2) @ values).view(queries.shape)
+    by_head = (peak + mass.log()).squeeze(-1), weights.sum(-1), partial
+    return _Entries(*[each.transpose(0, 1).flatten(1, 2) for each in by_head])
+
+
+def _sum_by_row(prepared: Decode, entries: _Entries) -> Tensor:
+    (peak, mass, partial), owners, mapping = entries, prepared.owners, prepared.mapping
+    rows, (heads, head_dim) = len(mapping), partial.shape[1:]
+    # A padding entry may be another request's block, and must not count for row 0.
+    is_finite = mass.isfinite()
+    counts = is_finite & (mapping.sum(0)[:, None] > 0)
+    peak = torch.where(counts, peak, _MASKED)
+    row_peak = peak.new_full((rows, heads), _MASKED).index_reduce(0, owners, peak, "amax")
+    rescale = torch.where(counts, (peak - row_peak.index_select(0, owners)).exp(), 0)
+    row_mass = mapping @ torch.where(counts, rescale * mass, 0)
+    # A row of padding has no mass.
+    share = rescale / row_mass.index_select(0, owners).clamp(min=0.5)
+    partial = torch.where(counts[..., None], partial * share[..., None].to(partial.dtype), 0)
+    output = (mapping.to(partial.dtype) @ partial.flatten(1)).view(rows, heads, head_dim)
+    return torch.where((mapping @ (~is_finite).float())[..., None] > 0, prepared.nan, output)
