@@ -65,7 +65,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["cost"], "--requests", 2000, "requests in the chat trace")
     text = "a context limit; repeatable (default: 4096, 32768 and 131072, as far as the model has positions)"
     modes["cost"].add_argument("--max-total-tokens", type=_count, action="append", metavar="N", help=text)
-    _add_count(modes["buckets"], "--runs", 3, "runs of each context limit, alternating")
+    _add_count(modes["buckets"], "--runs", 2, "timings of each bucket, of which the shortest counts")
     _add_workload(modes["replicas"], runs=3)
     _add_count(
         modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"

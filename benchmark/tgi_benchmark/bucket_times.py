@@ -1,10 +1,13 @@
 """Times flat attention on this machine's device: at two context limits, and bucket by bucket."""
 
+import json
 import random
 import statistics
 import time
 from itertools import combinations
+from operator import truediv
 
+from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.results import Figures, Workload
 from tgi_server.config.config import Config
 from tgi_server.engine.core import EngineCore
@@ -14,7 +17,7 @@ from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.messages import Request
 
 _LIMITS = (1152, 32768)
-_BATCH_SIZE, _STREAMS, _PROMPT_TOKENS, _NEW_TOKENS = 128, 16, 1000, 24
+_BATCH_SIZE, _STREAMS, _PROMPT_TOKENS, _DECODE_STEPS = 128, 16, 1000, 60
 _TIMED_BUCKETS = 24  # of each kind
 _MAX_RATIO = 40  # a bucket that should take this many times as long as the cheapest of its kind is not timed
 _CLEAR_RATIO = 1.2
@@ -22,17 +25,22 @@ _CLEAR_RATIO = 1.2
 
 def measure_buckets(model_id: str, workload: Workload) -> Figures:
     engines = {limit: _open_engine(model_id, limit) for limit in _LIMITS}
-    chance = random.Random(workload.seed)
-    times: dict[int, list[float]] = {limit: [] for limit in _LIMITS}
-    for _ in range(workload.runs):
+    chance, times = random.Random(workload.seed), dict[int, list[float]]()
+    for limit, engine in engines.items():
+        _start_streams(engine, chance)
+        times[limit] = []
+    # The engines take single steps in turn, so that a drift in the machine's speed favours neither.
+    for _ in range(_DECODE_STEPS):
         for limit, engine in engines.items():
-            times[limit].append(_decode_seconds(engine, chance))
-    medians = {limit: statistics.median(each) for limit, each in times.items()}
+            times[limit].append(_decode_seconds(engine))
     engine = engines[_LIMITS[-1]]
     return {
         f"Decode of {_STREAMS} streams of {_PROMPT_TOKENS} tokens": {
-            f"Limit {limit}": {"Step, ms": 1000 * seconds, "Over the first": seconds / medians[_LIMITS[0]]}
-            for limit, seconds in medians.items()
+            f"Limit {limit}": {
+                "Step, ms": 1000 * statistics.median(each),
+                "Over the first": statistics.median(map(truediv, each, times[_LIMITS[0]])),
+            }
+            for limit, each in times.items()
         },
         "The cost model's order of buckets against the clock's": {
             "Prefill": _agreement(engine, engine.plan.buckets.prefill, workload.runs),
@@ -48,23 +56,28 @@ def _open_engine(model_id: str, limit: int) -> EngineCore:
         "max_batch_size": _BATCH_SIZE,
         "warmup": "off",
         "tuned_shapes": False,
+        # Small models have fewer positions, but no request here reaches them.
+        "config_override": json.dumps({"max_position_embeddings": _LIMITS[-1]}),
     }
     config = Config.from_settings(model_id=model_id, disable_custom_kernels=True, **settings)
     return create_engine(create_engine_config(config))
 
 
-def _decode_seconds(engine: EngineCore, chance: random.Random) -> float:
-    """Returns the median time of the decode steps that have all the streams."""
+def _start_streams(engine: EngineCore, chance: random.Random) -> None:
+    """Adds the streams, and steps until they all decode."""
     for number in range(_STREAMS):
         prompt = tuple(chance.choices(range(engine.plan.model.vocab_size), k=_PROMPT_TOKENS))
-        # The first streams start decoding while the last are still being prefilled.
-        new_tokens = _NEW_TOKENS + 3 * (_STREAMS - number)
+        new_tokens = _LIMITS[0] - _PROMPT_TOKENS
         engine.add(Request(id=number, prompt_ids=prompt, max_new_tokens=new_tokens, ignore_eos=True))
-    times = []
+    _decode_seconds(engine)
+
+
+def _decode_seconds(engine: EngineCore) -> float:
+    """Returns the time of the next decode step that has all the streams."""
     while engine.has_work:
         if (step := engine.step().step) and step.kind == "decode" and step.requests == _STREAMS:
-            times.append(step.seconds)
-    return statistics.median(times)
+            return step.seconds
+    raise BenchmarkError(f"The KV cache does not hold {_STREAMS} streams of this model: name a smaller one.")
 
 
 def _agreement(engine: EngineCore, buckets: tuple[Bucket, ...], runs: int) -> dict[str, float]:
@@ -74,7 +87,7 @@ def _agreement(engine: EngineCore, buckets: tuple[Bucket, ...], runs: int) -> di
     ordered = [bucket for bucket in ordered if estimate(bucket) <= _MAX_RATIO * estimate(ordered[0])]
     count = min(_TIMED_BUCKETS, len(ordered))
     chosen = [ordered[index * len(ordered) // count] for index in range(count)]
-    measured = {bucket: min(_seconds(engine, bucket) for _ in range(runs + 1)) for bucket in chosen}
+    measured = {bucket: min(_seconds(engine, bucket) for _ in range(runs)) for bucket in chosen}
     pairs = list(combinations(chosen, 2))
     clear = [(low, high) for low, high in pairs if estimate(high) >= _CLEAR_RATIO * estimate(low)]
 

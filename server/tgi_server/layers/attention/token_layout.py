@@ -51,11 +51,13 @@ def shared_columns(block_ids: NDArray[np.int32], count: int) -> Ints:
 
     Ties go by the order of the list, so the result is the same for the blocks' ids and for their places.
     """
-    _, firsts, distinct, readers = np.unique(
-        block_ids, return_index=True, return_inverse=True, return_counts=True
-    )
-    ranks = np.lexsort((firsts, -readers)).argsort()
-    return np.where(ranks < count, ranks, -1)[distinct]
+    entries, readers = np.arange(len(block_ids)), np.bincount(block_ids)
+    firsts, ranks = np.full(len(readers), len(entries)), np.full(len(readers), -1)
+    np.minimum.at(firsts, block_ids, entries)
+    distinct = block_ids[firsts[block_ids] == entries]
+    chosen = distinct[np.argsort(-readers[distinct], kind="stable")[:count]]
+    ranks[chosen] = np.arange(len(chosen))
+    return ranks[block_ids]
 
 
 def enumerate_runs(lengths: Sequence[int] | Ints) -> tuple[Ints, Ints]:
