@@ -1,10 +1,13 @@
 """The cost model's figures are counted and not timed, so they can be tested."""
 
 import functools
+import json
 
 import pytest
 
 from model_configs import LLAMA_3_1_8B, LLAMA_3_1_70B, config_folder
+from small_models import save_model
+from tgi_benchmark.cli import main
 from tgi_benchmark.cost.baseline import OnePromptPacking, baseline_plan
 from tgi_benchmark.cost.operator_trace import StepTracer
 from tgi_benchmark.cost.padding_loss import padding_loss
@@ -125,3 +128,23 @@ def test_no_mask_plane_reaches_2_gib(on_paper, dtype):
     ]
     largest = max(queries * keys for each in tiles if not each.is_causal for queries, keys in each.planes)
     assert GIB // 4 < largest * plan.cost.itemsize < 2 * GIB
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("words", "table", "rows"),
+    [
+        (
+            ["cost", "--requests", "20", "--max-total-tokens", "1024"],
+            "Modelled throughput over the baseline's",
+            ["Gaudi 2, 1024", "Gaudi 3, 1024"],
+        ),
+        (["buckets", "--runs", "1"], "Decode of 16 streams of 1000 tokens", ["Limit 1152", "Limit 32768"]),
+    ],
+)
+def test_the_mode_stores_its_tables(tmp_path, words, table, rows):
+    folder, output = save_model(tmp_path / "model", max_position_embeddings=1024), tmp_path / "results.json"
+    assert main([*words, "--model-id", folder, "--output", str(output)]) == 0
+    figures = json.loads(output.read_text())["figures"][table]
+    assert list(figures) == rows
+    assert all(value > 0 for row in figures.values() for value in row.values())
