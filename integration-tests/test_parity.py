@@ -77,8 +77,7 @@ def test_prompts_around_a_bucket_edge_in_one_batch(server):
 
 
 def test_every_bucket_edge(server):
-    [planned] = re.findall("Prefill buckets: .*", server.log())
-    edges = set(map(int, re.findall(r"(\d+) \[", planned)))
+    edges = set(map(int, re.findall(r"prefill (\d+) x", server.log())))
     assert edges == {32, 64, 96}
     lengths = sorted({1, 2, 127, 128} | {edge + step for edge in edges for step in (-1, 0, 1)})
     for skip, length in enumerate(lengths, start=40):
