@@ -18,6 +18,8 @@ class Family(NamedTuple):
 
 
 _WINDOW = {"sliding_window": 21}
+_TWO_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
+_LLAMA_4 = {"head_dim": 16, "intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]}
 _QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DEEPSEEK = {
     "num_key_value_heads": 4,
@@ -43,6 +45,13 @@ FAMILIES = (
         "Llama 2", "llama", "linear RoPE scaling", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     ),
     Family("Llama 3", "llama", "its RoPE scaling", {"rope_scaling": _LLAMA_3_ROPE}),
+    Family(
+        "Llama 4",
+        "llama4_text",
+        "chunked attention, a temperature",
+        _LLAMA_4 | {"attention_chunk_size": 27, "floor_scale": 20, "attn_scale": 0.5},
+        needs_transformers_5=True,
+    ),
     Family("Mistral", "mistral", "a sliding window", _WINDOW),
     Family(
         "Qwen 2",
@@ -62,13 +71,20 @@ FAMILIES = (
         "Gemma 3",
         "gemma3_text",
         "windows, two kinds of RoPE",
-        _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+        _GEMMA | _TWO_TYPES,
     ),
     Family(
         "Phi-3",
         "phi3",
         "LongRoPE",
         {"pad_token_id": 0, "original_max_position_embeddings": 128, "rope_scaling": _LONG_ROPE},
+    ),
+    Family(
+        "Granite SWA",
+        "granite_swa",
+        "attention sinks, windows",
+        _WINDOW | _TWO_TYPES | {"attention_multiplier": 0.3},
+        needs_transformers_5=True,
     ),
     Family("GPT-2", "gpt2"),
     Family("OPT", "opt", "a narrower embedding", {"ffn_dim": 104, "word_embed_proj_dim": 48}),

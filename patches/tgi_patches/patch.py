@@ -1,6 +1,7 @@
 """Defines a patch: its targets, its probe, and the context in which it is applied."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -66,6 +67,22 @@ class Edits:
         else:
             self._undo_stack.callback(delattr, owner, name)
         setattr(owner, name, value)
+
+    def intercept(self, owner: Any, name: str, interceptor: Callable[..., Any]) -> None:
+        """Sends a function's calls to `interceptor`, with the function as the first argument.
+
+        The function belongs to every model of its family in the process, so it is wrapped only once.
+        """
+        function = getattr(owner, name)
+        if interceptor in (present := getattr(function, "interceptors", ())):
+            return
+
+        @functools.wraps(function)
+        def intercepted(*args: Any) -> Any:
+            return interceptor(function, *args)
+
+        vars(intercepted)["interceptors"] = (*present, interceptor)
+        self.set(owner, name, intercepted)
 
     def undo(self) -> None:
         self._undo_stack.close()

@@ -178,6 +178,8 @@ class FakeExecutor:
             return list(map(self._run, step.chunks, sampled.chunks))
 
     def _first_visible(self, chunk, group):
+        if group.is_chunked:
+            return chunk.start // group.window * group.window
         return max(chunk.start - group.window + 1, 0) if group.window else 0
 
     def _run(self, chunk, sampled):
@@ -228,10 +230,13 @@ def fake_info(config, plan):
 _byte_tokenizer = functools.cache(byte_tokenizer_json)
 
 
-def make_engine(device=IN_PLACE, depth=1, windows=(None,), **settings):
+def make_engine(device=IN_PLACE, depth=1, windows=(None,), is_chunked=False, **settings):
     """Returns a ready engine, and its executor. The model has a layer group for each window."""
     config = Config.from_settings(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | settings)
-    groups = tuple(replace(LLAMA_7B.cache_groups[0], window=window) for window in windows)
+    groups = tuple(
+        replace(LLAMA_7B.cache_groups[0], window=window, is_chunked=is_chunked and bool(window))
+        for window in windows
+    )
     plan = make_plan(config, replace(LLAMA_7B, cache_groups=groups), device)
     plan = replace(plan, parallel=ParallelLayout.of(config))
     executor = FakeExecutor(plan, depth)

@@ -33,18 +33,19 @@ from tgi_server.protocol.messages import Beams, Request, Sampling, ScoredToken
     prefix_caching=st.booleans(),
     speculate=st.sampled_from([0, 0, 1, 5]),
     windows=st.sampled_from([(None,), (None, None), (None, 7), (None, 33)]),
+    is_chunked=st.booleans(),
     is_pipeline=st.booleans(),
     actions=st.lists(
         requests() | requests() | st.integers(1, 30) | st.tuples(st.integers(0, 20)), max_size=30
     ),
 )
 def test_any_traffic_gets_right_answers_on_warm_buckets_and_leaves_the_pool_whole(
-    device, depth, pool, prefill, rows, prefix_caching, speculate, windows, is_pipeline, actions
+    device, depth, pool, prefill, rows, prefix_caching, speculate, windows, is_chunked, is_pipeline, actions
 ):
     limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
     limits["pipeline_parallel_size"] = depth if is_pipeline else 1
     engine, _ = make_engine(
-        device, depth, windows, prefix_caching=prefix_caching, speculate=speculate, **limits
+        device, depth, windows, is_chunked, prefix_caching=prefix_caching, speculate=speculate, **limits
     )
     sent, cancelled, outputs = [], set(), []
     for action in actions:

@@ -59,30 +59,14 @@ def serve_and_compare(folder, config_json, lengths=(5, 18, 70), **settings):
 
 
 @needs_llama_4
-def test_chunked_attention_is_served_by_the_fallback_runner(tmp_path):
-    assert serve_and_compare(tmp_path, LLAMA_4 | {"attention_chunk_size": 16}, (5, 40)) == "dense"
+@pytest.mark.parametrize("chunk", [2, 16, 255])  # the last one ends within the mask's rows that are read
+def test_chunked_attention_is_read_from_the_mask(tmp_path, chunk):
+    groups = plan(tmp_path, LLAMA_4 | {"attention_chunk_size": chunk}).model.cache_groups
+    assert [(group.window, group.is_chunked) for group in groups] == [(chunk, True), (None, False)]
 
 
 @needs_llama_4
-def test_a_chunked_model_keeps_the_paged_runner_within_one_chunk(tmp_path):
-    config_json = LLAMA_4 | {"attention_chunk_size": 48, "floor_scale": 49}
-    assert serve_and_compare(tmp_path, config_json, (5, 45), max_total_tokens=49) == "paged"
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"max_total_tokens": 50},
-        {"max_total_tokens": 40, "fine_tuning": True, "adapter_dir": ".", "max_training_tokens": 49},
-    ],
-)
-@needs_llama_4
-def test_the_paged_runner_is_ruled_out_one_token_beyond_a_chunk(tmp_path, settings):
-    with pytest.raises(StartupError, match="attention_chunk_size 48"):
-        plan(tmp_path, LLAMA_4 | {"attention_chunk_size": 48}, speculate=1, **settings)
-
-
-@needs_llama_4
+@pytest.mark.skipif(not IS_TRANSFORMERS_4, reason="a patch covers it")
 def test_an_attention_temperature_is_refused_with_limits_that_work(tmp_path):
     config_json = LLAMA_4 | {"floor_scale": 32}
     with pytest.raises(StartupError, match=r"floor_scale 32; a --max-total-tokens of at most 32"):

@@ -24,18 +24,16 @@ _IMPLEMENTATION = "tgi_hpu_check"
 _TOKENS = 3
 _TOKEN_ID = 7  # not a usual padding token, which some models give no position
 # A mask's last rows are built for at most this many keys, unless the served context is longer.
-_MAX_KEYS = 2**20
+_MAX_KEYS = 2**20 - 1
 _MASKED_BELOW = -1e3
 _MASKS: ContextVar[list[Tensor | None]] = ContextVar("masks")
 
 _NOT_CAUSAL = "its tokens attend to later tokens, so it is an encoder and cannot generate"
-_OTHER_MASK = "its attention mask is neither causal nor a sliding window"
+_OTHER_MASK = "its attention mask is not causal, a sliding window or chunks"
 _OTHER_POSITIONS = "it computes with positions that do not come from position_ids"
-# Config keys of features that take effect only after that many tokens.
-_THRESHOLDS = {
-    _OTHER_MASK: {"attention_chunk_size": "chunked attention"},
-    _OTHER_POSITIONS: {"floor_scale": "attention temperature"},
-}
+# Config keys of features that depend on positions only after that many tokens. On transformers 4, no patch
+# covers them.
+_THRESHOLDS = {"floor_scale": "attention temperature"}
 
 
 class ServedLengths(NamedTuple):
@@ -45,10 +43,17 @@ class ServedLengths(NamedTuple):
     step: int
 
 
+class Window(NamedTuple):
+    """The earlier tokens that a layer attends to."""
+
+    size: int | None = None  # None for all of them
+    is_chunked: bool = False
+
+
 class PagedCheck(NamedTuple):
     """What the paged runner computes as the stock model does."""
 
-    windows: list[int | None]  # each layer's sliding window, read from its mask
+    windows: list[Window]  # each layer's, read from its mask
     sequence: int  # the most tokens in a sequence for which that was shown
 
 
@@ -60,7 +65,7 @@ def check_paged(model: Any, positions: int | None, served: ServedLengths) -> Pag
     _fill_position_buffers(model)
     model.config._attn_implementation = _IMPLEMENTATION
     longest = max(min(positions or 0, _MAX_KEYS), *served)
-    thresholds = (getattr(model.config, key, None) or 0 for keys in _THRESHOLDS.values() for key in keys)
+    thresholds = (getattr(model.config, key, None) or 0 for key in _THRESHOLDS)
     shorter = {tokens - 1 for tokens in thresholds if max(served) < tokens <= longest}
     for length in (longest, *sorted(shorter, reverse=True)):
         with contextlib.suppress(UnsupportedError):
@@ -74,7 +79,7 @@ def _check_lengths(model: Any, lengths: ServedLengths) -> PagedCheck:
     if lengths.step > lengths.sequence:
         stock = _trace_stock(model, lengths.step)
     if not _same_constants(stock, _trace_packed(model, max(lengths))):
-        raise _unsupported(model, _OTHER_POSITIONS)
+        raise _other_positions(model)
     return PagedCheck(windows, lengths.sequence)
 
 
@@ -88,7 +93,7 @@ def check_fallback(model: Any, layers: Sequence[KVCacheSpec], served: ServedLeng
     if not any(_hides_later_tokens(each, past) for each in unpadded):
         raise UnsupportedError(_NOT_CAUSAL)
     if len(unpadded) != len(padded) or not all(map(_equal_without_padding, unpadded, padded)):
-        raise _unsupported(model, _OTHER_POSITIONS)
+        raise _other_positions(model)
 
 
 class _Trace(NamedTuple):
@@ -162,27 +167,32 @@ def _same_constants(first: _Trace, second: _Trace) -> bool:
     )
 
 
-def _windows(model: Any, masks: list[Tensor | None]) -> list[int | None]:
+def _windows(model: Any, masks: list[Tensor | None]) -> list[Window]:
     distinct = {id(mask): mask for mask in masks}
-    windows = {key: None if mask is None else _window(model, mask) for key, mask in distinct.items()}
+    windows = {key: Window() if mask is None else _window(model, mask) for key, mask in distinct.items()}
     return [windows[id(mask)] for mask in masks]
 
 
-def _window(model: Any, mask: Tensor) -> int | None:
-    """Returns the mask's sliding window, or None for full causal attention. Refuses any other mask."""
+def _window(model: Any, mask: Tensor) -> Window:
+    """Returns the window of a mask that is causal, sliding or chunked. Refuses any other mask."""
     if mask.is_meta:
         raise UnsupportedError("its attention mask depends on its weights or on the text")
     is_visible = mask if mask.dtype == torch.bool else mask > _MASKED_BELOW
     if mask.is_floating_point() and mask[is_visible].any():
         raise UnsupportedError("its attention mask adds a bias to the scores")
     keys = mask.shape[-1]
-    distances = torch.arange(keys - _TOKENS, keys)[:, None] - torch.arange(keys)
+    queries = torch.arange(keys - _TOKENS, keys)[:, None]
+    distances = queries - torch.arange(keys)
     if (is_visible & (distances < 0)).any():
         raise UnsupportedError(_NOT_CAUSAL)
     window = int(is_visible.reshape(-1, keys)[-1].sum())
-    if (is_visible != ((distances >= 0) & (distances < window))).any():
-        raise _unsupported(model, _OTHER_MASK)
-    return window if window < keys else None
+    if (is_visible == ((distances >= 0) & (distances < window))).all():
+        return Window(window if window < keys else None)
+    # A few rows show where a chunk starts but not its size, so they only confirm the config's.
+    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None)
+    if chunk and (is_visible == ((distances >= 0) & (distances <= queries % chunk))).all():
+        return Window(chunk, is_chunked=True)
+    raise UnsupportedError(_OTHER_MASK)
 
 
 def _trace_padded(model: Any, layers: Sequence[KVCacheSpec], past: int, padding: int) -> list[Tensor]:
@@ -222,11 +232,11 @@ def _fill_position_buffers(model: Any) -> None:
             module.position_ids = torch.arange(positions.shape[-1]).expand(positions.shape)
 
 
-def _unsupported(model: Any, cause: str) -> UnsupportedError:
-    for key, feature in _THRESHOLDS[cause].items():
+def _other_positions(model: Any) -> UnsupportedError:
+    for key, feature in _THRESHOLDS.items():
         if tokens := getattr(model.config, key, None):
             return UnsupportedError(
-                f"{cause} ({feature}, from {key} {tokens}; a --max-total-tokens of at most {tokens}, with a "
-                "--max-batch-prefill-tokens below that, avoids it)"
+                f"{_OTHER_POSITIONS} ({feature}, from {key} {tokens}; a --max-total-tokens of at most "
+                f"{tokens}, with a --max-batch-prefill-tokens below that, avoids it)"
             )
-    return UnsupportedError(cause)
+    return UnsupportedError(_OTHER_POSITIONS)

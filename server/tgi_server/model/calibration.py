@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tgi_server.layers.attention.backend import LayerWeights
 from tgi_server.layers.attention.dense import matmul_attention
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.planner.specs import KVCacheSpec
@@ -29,10 +30,9 @@ def run_prompt(
     positions[len(token_ids) :] = 0
     hidden, calls = parts.embed(device.upload(np.array(token_ids)[positions]), device.upload(positions))
 
-    distance = positions[:, None] - np.arange(length)
     attends = {}
     for group in groups:
-        mask = np.where((distance >= 0) & (distance < (group.window or length)), 0, -np.inf)
+        mask = np.where(group.hides(np.arange(length), positions[:, None]), -np.inf, 0)
         attend = partial(_attend, device.upload(mask.astype(np.float32)).to(hidden.dtype)[None, None], group)
         attends.update(dict.fromkeys(group.layers, attend))
     for index, layer in enumerate(parts.layers):
@@ -42,8 +42,16 @@ def run_prompt(
 
 
 def _attend(
-    mask: Tensor, group: KVCacheSpec, query: Tensor, key: Tensor, value: Tensor, scale: float
+    mask: Tensor,
+    group: KVCacheSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    weights: LayerWeights,
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    output = matmul_attention(query, key, value, mask, scale, group.float32_scores, group.softcap)
+    output = matmul_attention(
+        query, key, value, mask, scale, group.float32_scores, group.softcap, weights.sinks
+    )
     return output.squeeze(0).transpose(0, 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tgi_server.layers.attention.backend import BOUND
+from tgi_server.layers.attention.backend import BOUND, LayerWeights
 from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.planner.specs import KVCacheSpec, RunnerKind
@@ -29,7 +30,6 @@ _IGNORED_OPTIONS = frozenset(
     }
 )
 _UNSUPPORTED_FEATURES = {
-    "s_aux": "attention sinks",
     "sinks": "attention sinks",
     "position_bias": "a bias on its scores",
 }
@@ -61,9 +61,11 @@ class Probe:
         for hook in self._hooks:
             hook.remove()
 
-    def set_windows(self, windows: list[int | None]) -> None:
+    def set_windows(self, windows: Sequence[tuple[int | None, bool]]) -> None:
+        """Takes the size of each layer's window, and whether it is a chunk."""
         self.layer_specs = [
-            replace(spec, window=each) for spec, each in zip(self.layer_specs, windows, strict=True)
+            replace(spec, window=size, is_chunked=is_chunked)
+            for spec, (size, is_chunked) in zip(self.layer_specs, windows, strict=True)
         ]
 
     def cache_groups(self) -> tuple[KVCacheSpec, ...]:
@@ -129,15 +131,20 @@ class PagedProbe(Probe):
                     f"its attention takes {_UNSUPPORTED_FEATURES.get(name, 'an argument')} ({name})"
                 )
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, weights: LayerWeights
+    ) -> Tensor:
         if key.shape != value.shape:
             raise UnsupportedError("its values are wider than its keys")
+        if weights.sinks is not None and weights.sinks.shape != query.shape[1:2]:
+            raise UnsupportedError("its attention sinks are not one score for each head")
         spec = KVCacheSpec(
             layers=(),
             heads=query.shape[1],
             kv_heads=key.shape[1],
             head_dim=key.shape[2],
             softcap=self._options.get("softcap"),
+            has_sinks=weights.sinks is not None,
         )
         # In transformers 4, GPT-2 applies these options in its own attention function, and passes no scale.
         module = self.attentions[-1]

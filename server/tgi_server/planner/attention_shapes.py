@@ -8,6 +8,8 @@ from tgi_server.planner.specs import KVCacheSpec
 
 # FusedSDPA gives NaN for a mask of 2 GiB. This many query-key pairs take 1 GiB in float32.
 MAX_TILE_PAIRS = 2**28
+# A prefill widens each head by this. Its sink takes two columns, and fused operators want multiples of 8.
+SINK_COLUMNS = 8
 # A prefill step lists the windows of this many prompts, unless their contexts are shorter than a window.
 _PREFILL_WINDOWS = 2
 

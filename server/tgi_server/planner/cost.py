@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tgi_server.planner.attention_shapes import block_list, query_tiles
+from tgi_server.planner.attention_shapes import SINK_COLUMNS, block_list, query_tiles
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, KVCacheSpec, LinearSpec, ModelSpec, Rates
@@ -120,7 +120,8 @@ class CostModel(Struct, frozen=True, kw_only=True):
         tiles = query_tiles(bucket, group, self.limits, self.keeps_scores)
         query, width = group.heads * group.head_dim, 2 * group.kv_heads * group.head_dim
         pairs = sum(queries * keys for queries, keys in tiles.planes)
-        values = 2 * bucket.tokens * query + sum(keys for _, keys in tiles.planes) * width
+        keys = sum(keys for _, keys in tiles.planes)
+        values = 2 * bucket.tokens * query + keys * width
         values += 0 if tiles.is_causal else pairs  # the mask
         if tiles.context:  # it is joined with the step's own keys and values
             values += 2 * (tiles.context + bucket.tokens) * width
@@ -128,6 +129,10 @@ class CostModel(Struct, frozen=True, kw_only=True):
             values += 2 * pairs * group.heads
         elif tiles.is_causal:
             pairs //= 2
+        if group.has_sinks and not (self.keeps_scores or group.softcap):
+            # The fused operator's inputs are copied, to add the sinks' columns and their key.
+            values += 2 * (bucket.tokens * query + keys * width + pairs * (not tiles.is_causal))
+            query += group.heads * SINK_COLUMNS
         return Work(
             4 * pairs * query, values * self.itemsize + 2 * tiles.context * width * self.cache_itemsize
         )

@@ -175,5 +175,9 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
         pair = 4 + bool(device.prefill_keeps_scores or group.softcap) * group.heads * (
             itemsize + 2 * _FLOAT32
         )
-        prefill_layer = max(prefill_layer, 3 * (tiles.context + prefill.tokens) * token + max(pairs) * pair)
+        pair += group.has_sinks * itemsize  # the mask is copied, like the keys, to add the sinks' key
+        copies = 3 + 2 * group.has_sinks
+        prefill_layer = max(
+            prefill_layer, copies * (tiles.context + prefill.tokens) * token + max(pairs) * pair
+        )
     return max(decode_layer, masks + prefill_layer)

@@ -194,9 +194,12 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
 def _describe_cache(plan: Plan) -> str:
     limits, size = plan.limits, plan.limits.block_size
     text = f"{limits.num_kv_blocks * size} tokens, in {limits.num_kv_blocks} blocks of {size}"
-    pools = {group.window: limits.pool_blocks(group) for group in plan.model.cache_groups}
+    pools = {
+        f"{'chunks' if group.is_chunked else 'a window'} of {group.window}": limits.pool_blocks(group)
+        for group in plan.model.cache_groups
+    }
     return text + "".join(
-        f"; {blocks} blocks in the layers with a window of {window}"
+        f"; {blocks} blocks in the layers with {window}"
         for window, blocks in pools.items()
         if blocks < limits.num_kv_blocks
     )

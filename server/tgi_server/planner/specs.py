@@ -1,6 +1,6 @@
 """What the planner needs to know about the model and about the device."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,8 +18,24 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     window: int | None = None  # a token sees this many tokens, itself included
+    is_chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
     softcap: float | None = None  # attention scores are soft-capped at this
+    has_sinks: bool = False  # each head has a learned score, which takes a share of its softmax
     float32_scores: bool = False  # its scores are too large for 16 bits to tell them apart
+
+    def window_start(self, positions: Any) -> Any:
+        """Returns the first position that each token sees, which may be negative.
+
+        `positions` is an integer, an array or a tensor.
+        """
+        if self.window is None:
+            return positions * 0
+        return positions - (positions % self.window if self.is_chunked else self.window - 1)
+
+    def hides(self, keys: Any, queries: Any) -> Any:
+        """Returns where the keys at these positions come after the queries, or before their window."""
+        is_later = keys > queries
+        return is_later if self.window is None else is_later | (keys < self.window_start(queries))
 
 
 class LinearSpec(Struct, frozen=True, kw_only=True):

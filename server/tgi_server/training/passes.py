@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_server.engine.step import Step, TrainingUnit
-from tgi_server.layers.attention.dense import matmul_attention, torch_attention, with_softcap
+from tgi_server.layers.attention.backend import LayerWeights
+from tgi_server.layers.attention.dense import extended, matmul_attention, torch_attention
 from tgi_server.layers.attention.token_layout import TokenLayout
 from tgi_server.layers.linear import leading_rows_frozen
 from tgi_server.layers.lora import LoRALinear, LoRAMapping
@@ -100,8 +101,7 @@ class TrainingPass:
         example_ids, dtype = device.upload(batch.example_ids), getattr(torch, device.spec.activation_dtype)
         self._masks = {}
         for group in self._model.spec.cache_groups:
-            distance, window = positions[:, None] - positions, group.window or self._length
-            is_masked = (example_ids[:, None] != example_ids) | (distance < 0) | (distance >= window)
+            is_masked = (example_ids[:, None] != example_ids) | group.hides(positions, positions[:, None])
             mask = torch.zeros_like(is_masked, dtype=dtype).masked_fill(is_masked, -torch.inf)[None, None]
             self._masks.update(dict.fromkeys(group.layers, (mask, group)))
         if serving_ids is not None and serving_positions is not None:
@@ -120,19 +120,21 @@ class TrainingPass:
             self._hidden = call_layer(layer, inputs, self._calls[index], attend=attend)
         self._activations.append((inputs, self._hidden))
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, weights: LayerWeights
+    ) -> Tensor:
         rows = self._serving_rows
         trained = [heads[rows:].transpose(0, 1)[None] for heads in (query, key, value)]
         attention: Any = matmul_attention if self._model.device.compiles_each_bucket else torch_attention
         mask, group = self._masks[layer]
-        output = with_softcap(attention, group.softcap)(
+        output = extended(attention, group.softcap, weights.sinks)(
             trained[0], trained[1], trained[2], mask, scale, group.float32_scores
         )
         output = output[0].transpose(0, 1)
         if self._serving_attention is None:
             return output
         with torch.no_grad():
-            served = self._serving_attention(layer)(query[:rows], key[:rows], value[:rows], scale)
+            served = self._serving_attention(layer)(query[:rows], key[:rows], value[:rows], scale, weights)
         return torch.cat([served, output])
 
     def _add_loss(self, hidden: Tensor, part: slice) -> None:

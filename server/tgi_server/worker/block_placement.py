@@ -35,7 +35,7 @@ class BlockPlacement:
         """Returns the places of a step's blocks, after moving enough of them into the bucket's slice."""
         sliced, gathered, shared = block_list(bucket, self._group, self._limits)
         if sliced:
-            owners, indices = layout.visible_blocks(bucket.kind, self._group.window, self._limits.block_size)
+            owners, indices = layout.visible_blocks(bucket.kind, self._group, self._limits.block_size)
             visible = block_table[layout.table_starts[owners] + indices]
             self._compact(
                 visible[shared_columns(visible, shared) < 0] if shared else visible, sliced, gathered

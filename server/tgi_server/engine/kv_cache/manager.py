@@ -12,8 +12,8 @@ from tgi_server.planner.specs import KVCacheSpec
 class BlockTables:
     """The blocks that one request holds.
 
-    A sliding window's table has `NULL_BLOCK` where the window has passed. It grows with each chunk of the
-    prompt, while the other tables cover the whole prompt from the start.
+    The table of a sliding window or of chunked attention has `NULL_BLOCK` where the window has passed. It
+    grows with each chunk of the prompt, while the other tables cover the whole prompt from the start.
     """
 
     def __init__(self, groups: list[list[int]], num_computed_tokens: int = 0, num_cached: int = 0) -> None:
@@ -49,10 +49,9 @@ class KVCacheManager:
         self.retained: dict[int, RetainedBlocks] = {}  # by request id
         self._prefix_caching = prefix_caching
         self._chunk_tokens = limits.max_batch_prefill_tokens
-        # For each group, its window if requests give back the blocks that it has passed.
+        # For each group, its spec if requests give back the blocks that its window has passed.
         self._windows = [
-            spec.window if limits.request_blocks(spec) < limits.max_blocks_per_request else None
-            for spec in specs
+            spec if limits.request_blocks(spec) < limits.max_blocks_per_request else None for spec in specs
         ]
 
     @property
@@ -154,9 +153,13 @@ class KVCacheManager:
             self.release(request_id)
         return bool(reclaimable)
 
-    def _first_visible(self, window: int | None, num_blocks: int) -> int:
+    def _first_visible(self, window: KVCacheSpec | None, num_blocks: int) -> int:
         """Returns the index of the first block that the token after `num_blocks` full blocks attends to."""
-        return 0 if window is None else max(num_blocks - ceil_div(window - 1, self.block_size), 0)
+        return (
+            0
+            if window is None
+            else max(window.window_start(num_blocks * self.block_size), 0) // self.block_size
+        )
 
     def _extend_prefix(self, prefix: BlockTables, num_tokens: int, watermark: int) -> BlockTables | None:
         first_chunk_end = min(num_tokens, prefix.num_computed_tokens + self._chunk_tokens)

@@ -16,8 +16,16 @@ from tgi_server.planner.specs import KVCacheSpec
 
 IMPLEMENTATION = "tgi_hpu"
 
-# (query, key, value, scale) -> output. Tensors are [tokens, heads, head_dim].
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+class LayerWeights(NamedTuple):
+    """The weights of a layer that act inside its attention."""
+
+    sinks: Tensor | None = None  # [heads]: a score that takes a share of the softmax, and has no value
+
+
+NO_WEIGHTS = LayerWeights()
+# (query, key, value, scale, weights) -> output. Tensors are [tokens, heads, head_dim].
+Attend = Callable[[Tensor, Tensor, Tensor, float, LayerWeights], Tensor]
 # One layer group's part of an `InputBatch`: integer tensors by the names in `metadata_sizes`.
 AttentionMetadata = Mapping[str, Tensor]
 
@@ -70,7 +78,14 @@ class AttentionBackend(CacheLayout, Protocol):
         """Computes on the device, once in each step, the tensors that a group's layers share."""
 
     def attend(
-        self, cache: LayerCache, prepared: Any, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self,
+        cache: LayerCache,
+        prepared: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
         """Stores the new keys and values, and attends. A token's NaN may reach no other request."""
 
@@ -93,6 +108,7 @@ def _attention(
     attention_mask: Tensor | None,
     *,
     scaling: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls. Its batch is one row of packed tokens."""
@@ -100,12 +116,13 @@ def _attention(
     if BOUND.inspect is not None:
         BOUND.inspect(module, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    weights = LayerWeights(sinks=s_aux)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if (width := value.shape[-1]) >= key.shape[-1]:
-        return BOUND.attend(query, key, value, scale).unsqueeze(0), None
+        return BOUND.attend(query, key, value, scale, weights).unsqueeze(0), None
     # The cache stores keys and values at one width, so narrower values are padded and then cut back.
     filled = torch.cat([value, key[..., width:]], -1)
-    return BOUND.attend(query, key, filled, scale)[None, ..., :width], None
+    return BOUND.attend(query, key, filled, scale, weights)[None, ..., :width], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_server.planner.attention_shapes import SINK_COLUMNS
+
 
 class DenseAttention(Protocol):
     def __call__(
@@ -39,6 +41,7 @@ def matmul_attention(
     scale: float,
     in_float32: bool = False,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends with plain products. It holds every score at once, but needs no fused operator."""
     tokens, kv_heads = query.shape[2], key.shape[1]
@@ -48,10 +51,46 @@ def matmul_attention(
         query, key = query.float(), key.float()
     grouped = (query * scale).reshape(kv_heads, -1, query.shape[3])
     scores = capped(grouped @ key.squeeze(0).transpose(1, 2), softcap).unflatten(1, (-1, tokens)) + mask
-    weights = scores.float().softmax(-1).to(value.dtype).flatten(1, 2)
-    return (weights @ value.squeeze(0)).view(query.shape)
+    if sinks is None:
+        weights = scores.float().softmax(-1)
+    else:
+        column = sinks.float().view(kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores.float(), column], -1).softmax(-1)[..., :-1]
+    return (weights.to(value.dtype).flatten(1, 2) @ value.squeeze(0)).view(query.shape)
 
 
-def with_softcap(attention: DenseAttention, softcap: float | None) -> DenseAttention:
-    """Returns an attention that applies the soft cap, which no fused operator does."""
-    return attention if softcap is None else partial(matmul_attention, softcap=softcap)
+def extended(attention: DenseAttention, softcap: float | None, sinks: Tensor | None) -> DenseAttention:
+    """Returns an attention that applies the soft cap and the sinks, which no fused operator does."""
+    if softcap is not None or attention is matmul_attention:
+        return partial(matmul_attention, softcap=softcap, sinks=sinks)
+    return attention if sinks is None else partial(_attend_with_sink_key, attention, sinks)
+
+
+def _attend_with_sink_key(
+    attention: DenseAttention,
+    sinks: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    in_float32: bool,
+) -> Tensor:
+    """Attends to one more key, which comes first, has a value of zero, and scores each head's sink.
+
+    The sinks are extra columns of the queries. That key has ones there, and every other key has zeros.
+    """
+    tokens, head_dim = query.shape[2:]
+    exact = sinks.float()[:, None, None] / scale
+    rounded = exact.to(query.dtype)
+    columns = torch.cat([rounded, (exact - rounded).to(query.dtype)], -1)
+    columns = functional.pad(columns, (0, SINK_COLUMNS - 2)).expand(1, -1, tokens, -1)
+    query = torch.cat([query, columns], -1)
+    sink_key = functional.pad(key.new_ones(1, key.shape[1], 1, SINK_COLUMNS), (head_dim, 0))
+    key = torch.cat([sink_key, functional.pad(key, (0, SINK_COLUMNS))], 2)
+    value = functional.pad(value, (0, SINK_COLUMNS, 1, 0))
+    if mask is None:  # the causal form needs a query for each key
+        query = functional.pad(query, (0, 0, 1, 0))
+    else:
+        mask = functional.pad(mask, (1, 0))
+    return attention(query, key, value, mask, scale, in_float32)[:, :, -tokens:, :head_dim]

@@ -11,8 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_server.layers.attention.backend import AttentionMetadata, CacheCodec, LayerCache
-from tgi_server.layers.attention.dense import DenseAttention, torch_attention, with_softcap
+from tgi_server.layers.attention.backend import (
+    NO_WEIGHTS,
+    AttentionMetadata,
+    CacheCodec,
+    LayerCache,
+    LayerWeights,
+)
+from tgi_server.layers.attention.dense import DenseAttention, extended, torch_attention
 from tgi_server.layers.attention.flat_decode import Decode, SharedBlocks, decode
 from tgi_server.layers.attention.token_layout import Ints, TokenLayout, padded, shared_columns
 from tgi_server.planner.attention_shapes import block_list, query_tiles
@@ -79,7 +85,7 @@ class FlatAttention:
         token_offsets[: len(offsets)] = offsets
 
         sliced, gathered, shared = block_list(bucket, group, self._limits)
-        owners, indices = layout.visible_blocks(bucket.kind, group.window, size)
+        owners, indices = layout.visible_blocks(bucket.kind, group, size)
         block_ids, arrays = block_table[layout.table_starts[owners] + indices], {}
         if shared:
             is_listed = (columns := shared_columns(block_ids, shared)) < 0
@@ -126,7 +132,7 @@ class FlatAttention:
             key_positions = torch.cat([cached_positions.flatten(), key_positions])
         tiles = query_tiles(bucket, group, self._limits, self._keeps_scores)
         masks = [
-            self._mask(key_owners[:keys], key_positions[:keys], queries, group.window)
+            self._mask(key_owners[:keys], key_positions[:keys], queries, group)
             for queries, keys in ([] if tiles.is_causal else tiles.planes)
         ]
         return _Prefill(cache_rows, nan, head_blocks, tuple(masks), *options)
@@ -140,11 +146,9 @@ class FlatAttention:
             None,
         )
         keys, queries = self._positions(metadata["block_starts"]), metadata["context_ends"][:, None] - 1
-        is_masked = _is_hidden(keys, queries, group.window)[:, None, None, :]
+        is_masked = group.hides(keys, queries)[:, None, None, :]
         if "shared_ids" in metadata:
-            is_hidden = _is_hidden(
-                self._positions(metadata["shared_starts"]), positions[:, None, None], group.window
-            )
+            is_hidden = group.hides(self._positions(metadata["shared_starts"]), positions[:, None, None])
             is_hidden = is_hidden | (metadata["is_reader"].view(len(rows), -1, 1) == 0)
             shared = SharedBlocks(_by_head(metadata["shared_ids"], group), is_hidden.flatten(1)[:, None])
             owners = torch.cat([owners, rows.int()])
@@ -155,11 +159,9 @@ class FlatAttention:
         """Returns the position of each token of these blocks, as [blocks, block_size]."""
         return block_starts[:, None] + torch.arange(self._block_size, device=block_starts.device)
 
-    def _mask(self, owners: Tensor, positions: Tensor, queries: int, window: int | None) -> Tensor:
+    def _mask(self, owners: Tensor, positions: Tensor, queries: int, group: KVCacheSpec) -> Tensor:
         """Returns the mask under which the last `queries` of these keys attend to all of them."""
-        is_hidden = (owners[-queries:, None] != owners) | _is_hidden(
-            positions, positions[-queries:, None], window
-        )
+        is_hidden = (owners[-queries:, None] != owners) | group.hides(positions, positions[-queries:, None])
         return torch.zeros_like(is_hidden, dtype=self._dtype).masked_fill(is_hidden, -torch.inf)[None, None]
 
     def attend(
@@ -170,6 +172,7 @@ class FlatAttention:
         key: Tensor,
         value: Tensor,
         scale: float,
+        weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
         key, value = self._codec.cast(key, cache.keys.dtype), self._codec.cast(value, cache.values.dtype)
         is_finite = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
@@ -178,13 +181,13 @@ class FlatAttention:
         cache.values.index_copy_(0, prepared.cache_rows, value.flatten(0, 1))
         keys, values = (stored.unflatten(0, (-1, key.shape[1], self._block_size)) for stored in cache)
         if isinstance(prepared, Decode):
-            output = decode(prepared, query, keys, values, scale, self._codec)
+            output = decode(prepared, query, keys, values, scale, self._codec, weights.sinks)
         else:
             key, value = (
                 self._after_context(prepared, keys, key),
                 self._after_context(prepared, values, value),
             )
-            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale)
+            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale, weights.sinks)
         return torch.where(is_finite, output, prepared.nan)
 
     def _after_context(self, prepared: _Prefill, blocks: Tensor, new: Tensor) -> Tensor:
@@ -196,8 +199,16 @@ class FlatAttention:
             joined = torch.cat([context.view(len(joined), -1, joined.shape[2]), joined], 1)
         return self._codec.decode(joined, self._dtype)[None]
 
-    def _prefill(self, prepared: _Prefill, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        attention = with_softcap(self._dense_attention, prepared.softcap)
+    def _prefill(
+        self,
+        prepared: _Prefill,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        attention = extended(self._dense_attention, prepared.softcap, sinks)
         if len(prepared.masks) <= 1:
             mask = prepared.masks[0] if prepared.masks else None
             return attention(query, key, value, mask, scale, prepared.in_float32).squeeze(0).transpose(0, 1)
@@ -208,11 +219,6 @@ class FlatAttention:
             outputs.append(attention(*tile, mask, scale, prepared.in_float32).squeeze(0).transpose(0, 1))
             start = end
         return torch.cat(outputs)
-
-
-def _is_hidden(keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
-    """Returns where the keys at these positions come after the queries, or before their window."""
-    return keys > queries if window is None else (keys > queries) | (keys <= queries - window)
 
 
 def _by_head(block_ids: Tensor, group: KVCacheSpec) -> Tensor:

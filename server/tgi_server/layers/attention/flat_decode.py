@@ -46,7 +46,13 @@ class _Entries(NamedTuple):
 
 
 def decode(
-    prepared: Decode, query: Tensor, keys: Tensor, values: Tensor, scale: float, codec: CacheCodec
+    prepared: Decode,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    codec: CacheCodec,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Attends to a layer's cache, which is given as [blocks, kv_heads, block_size, head_dim]."""
     dtype, blocks = prepared.nan.dtype, len(prepared.is_masked)
@@ -64,7 +70,7 @@ def decode(
     entries = (
         parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
     )
-    return _sum_by_row(prepared, entries)
+    return _sum_by_row(prepared, entries, sinks)
 
 
 def _attend_listed(prepared: Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor) -> _Entries:
@@ -94,7 +100,7 @@ def _attend_shared(
     return _Entries(*[each.transpose(0, 1).flatten(1, 2) for each in by_head])
 
 
-def _sum_by_row(prepared: Decode, entries: _Entries) -> Tensor:
+def _sum_by_row(prepared: Decode, entries: _Entries, sinks: Tensor | None) -> Tensor:
     (peak, mass, partial), owners, mapping = entries, prepared.owners, prepared.mapping
     rows, (heads, head_dim) = len(mapping), partial.shape[1:]
     # A padding entry may be another request's block, and must not count for row 0.
@@ -102,8 +108,12 @@ def _sum_by_row(prepared: Decode, entries: _Entries) -> Tensor:
     counts = is_finite & (mapping.sum(0)[:, None] > 0)
     peak = torch.where(counts, peak, _MASKED)
     row_peak = peak.new_full((rows, heads), _MASKED).index_reduce(0, owners, peak, "amax")
+    if sinks is not None:
+        row_peak = torch.maximum(row_peak, sinks.float())
     rescale = torch.where(counts, (peak - row_peak.index_select(0, owners)).exp(), 0)
     row_mass = mapping @ torch.where(counts, rescale * mass, 0)
+    if sinks is not None:
+        row_mass = row_mass + (sinks.float() - row_peak).exp()
     # A row of padding has no mass.
     share = rescale / row_mass.index_select(0, owners).clamp(min=0.5)
     partial = torch.where(counts[..., None], partial * share[..., None].to(partial.dtype), 0)

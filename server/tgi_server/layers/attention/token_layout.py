@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tgi_server.engine.step import Chunk
 from tgi_server.planner.buckets import BucketKind
+from tgi_server.planner.specs import KVCacheSpec
 
 Ints = NDArray[np.int64]
 
@@ -32,11 +33,9 @@ class TokenLayout(NamedTuple):
         """Returns where each chunk's cached context ends. A decode row reads its own token back too."""
         return self.starts + (kind == "decode")
 
-    def visible_blocks(self, kind: BucketKind, window: int | None, block_size: int) -> tuple[Ints, Ints]:
+    def visible_blocks(self, kind: BucketKind, group: KVCacheSpec, block_size: int) -> tuple[Ints, Ints]:
         """Lists the cached blocks that the chunks attend to, as the chunk and the index in its table."""
-        firsts = (
-            np.maximum(self.starts - window + 1, 0) // block_size if window else np.zeros_like(self.starts)
-        )
+        firsts = np.maximum(group.window_start(self.starts), 0) // block_size
         owners, offsets = enumerate_runs(-(-self.context_ends(kind) // block_size) - firsts)
         return owners, firsts[owners] + offsets
 

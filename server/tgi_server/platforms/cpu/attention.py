@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_server.layers.attention.backend import AttentionMetadata, LayerCache
+from tgi_server.layers.attention.backend import NO_WEIGHTS, AttentionMetadata, LayerCache, LayerWeights
 from tgi_server.layers.attention.token_layout import TokenLayout, padded
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
@@ -24,6 +24,7 @@ class _Prepared(NamedTuple):
     positions: Tensor
     window: int  # 0 for none, like the next
     softcap: float
+    is_chunked: bool
 
 
 def supports(group: KVCacheSpec) -> bool:
@@ -62,12 +63,20 @@ class NativeAttention:
     ) -> _Prepared:
         # These are copies, since the compiler would tie a graph to the offsets of views.
         tables, table_starts = metadata["block_table"].clone(), metadata["table_starts"].clone()
-        return _Prepared(tables, table_starts, positions.clone(), group.window or 0, group.softcap or 0.0)
+        settings = group.window or 0, group.softcap or 0.0, group.is_chunked
+        return _Prepared(tables, table_starts, positions.clone(), *settings)
 
     def attend(
-        self, cache: LayerCache, prepared: _Prepared, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self,
+        cache: LayerCache,
+        prepared: _Prepared,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
-        tables, table_starts, positions, window, softcap = prepared
+        tables, table_starts, positions, *settings = prepared
         return operators.attention(
-            query, key, value, *cache, tables, table_starts, positions, scale, window, softcap
+            query, key, value, *cache, tables, table_starts, positions, scale, *settings, weights.sinks
         )

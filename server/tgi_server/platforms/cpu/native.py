@@ -48,9 +48,9 @@ class PagedMetadata(Structure):
 class _Attention(Structure):
     _fields_ = (
         *_fields(_Heads, "query key value output"),
-        *_fields(c_void_p, "keys values"),
+        *_fields(c_void_p, "keys values sinks"),
         ("metadata", POINTER(PagedMetadata)),
-        *_fields(c_int64, "heads kv_heads head_dim block_size window dtype"),
+        *_fields(c_int64, "heads kv_heads head_dim block_size window is_chunked dtype"),
         *_fields(c_float, "scale softcap"),
     )
 
@@ -99,16 +99,30 @@ def attention_arguments(
     scale: float,
     window: int,
     softcap: float = 0,
+    is_chunked: bool = False,
+    sinks: Tensor | None = None,
 ) -> Structure:
     """Builds the attention kernel's arguments.
 
     `heads` holds the query, key, value and output, each of shape [tokens, heads, head_dim].
     """
     _, kv_heads, block_size, head_dim = values.shape
+    if sinks is not None and (sinks.dtype, sinks.shape, sinks.stride()) != (
+        torch.float32,
+        heads[0].shape[1:2],
+        (1,),
+    ):
+        raise TypeError(f"Expected a float32 sink for each head, got {sinks.dtype} {tuple(sinks.shape)}")
     return _Attention(
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
-        *(keys.data_ptr(), values.data_ptr(), ctypes.pointer(metadata)),
-        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, DTYPE_CODES[keys.dtype], scale, softcap),
+        *(
+            keys.data_ptr(),
+            values.data_ptr(),
+            None if sinks is None else sinks.data_ptr(),
+            ctypes.pointer(metadata),
+        ),
+        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, is_chunked, DTYPE_CODES[values.dtype]),
+        *(scale, softcap),
     )
 
 

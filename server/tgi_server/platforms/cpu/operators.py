@@ -12,7 +12,7 @@ _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? b
 _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
     "Tensor block_table, Tensor table_starts, Tensor positions, "
-    "float scale, int window, float softcap=0) -> Tensor"
+    "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None) -> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor lora_a, Tensor lora_b, Tensor ranks, Tensor slots) -> Tensor"

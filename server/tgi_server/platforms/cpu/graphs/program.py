@@ -68,7 +68,7 @@ class Attention(NamedTuple):
     keys: Tensor
     values: Tensor
     metadata_inputs: tuple[int, ...]  # the input indices of the block table, its starts and the positions
-    settings: tuple[Any, ...]  # the scale, the window and the soft cap
+    settings: tuple[Any, ...]  # the operator's arguments from the scale on
     reads: tuple[Span, ...]  # query, key, value
     writes: tuple[Span]
 

@@ -28,7 +28,10 @@ struct Problem : Attention, PagedMetadata {
     }
     return offsets.data();
   }
-  int64_t first_visible(int64_t token) const { return window ? std::max<int64_t>(0, positions[token] + 1 - window) : 0; }
+  int64_t first_visible(int64_t token) const {
+    if (!window) return 0;
+    return is_chunked ? positions[token] / window * window : std::max<int64_t>(0, positions[token] + 1 - window);
+  }
 };
 
 // Query rows of one request that share a KV head. Row r is token r / group and head r % group of the group.
@@ -46,9 +49,9 @@ void soft_cap(float* scores, int64_t length, float limit) {
   }
 }
 
-// Turns scores into unnormalized softmax weights, and returns their sum.
-float softmax_weights(float* scores, int64_t length) {
-  Floats maxima = splat(-INFINITY), sums = {};
+// Turns scores into unnormalized softmax weights, and returns their sum with the weight of the sink.
+float softmax_weights(float* scores, int64_t length, float sink) {
+  Floats maxima = splat(sink), sums = {};
   for (int64_t at = 0; at < length; at += LANES) maxima = load(scores + at) > maxima ? load(scores + at) : maxima;
   const float maximum = max_of_lanes(maxima);
   for (int64_t at = 0; at < length; at += LANES) {
@@ -56,7 +59,7 @@ float softmax_weights(float* scores, int64_t length) {
     store(scores + at, weights);
     sums += weights;
   }
-  return sum_of_lanes(sums);
+  return sum_of_lanes(sums) + exponential(splat(sink - maximum))[0];
 }
 
 template <class Stored>
@@ -107,7 +110,7 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     if (p.softcap) soft_cap(row_scores, length, p.softcap);
     std::fill(row_scores, row_scores + p.first_visible(token) - begin, -INFINITY);
     std::fill(row_scores + p.positions[token] + 1 - begin, row_scores + length, -INFINITY);
-    totals[row] = softmax_weights(row_scores, length);
+    totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[kv_head * group + (first_row + row) % group] : -INFINITY);
   }
   // Read only the slots that this request wrote, because stale data in the others may be NaN.
   for (int64_t d = 0; d < dim; d += PANEL) {

@@ -29,8 +29,9 @@ struct PagedMetadata {
 struct Attention {
   Heads query, key, value, output;
   void *keys, *values;
+  const float* sinks;  // per head; may be null
   const PagedMetadata* metadata;
-  int64_t heads, kv_heads, head_dim, block_size, window, dtype;
+  int64_t heads, kv_heads, head_dim, block_size, window, is_chunked, dtype;
   float scale, softcap;  // softcap and window are 0 when unused
 };
 

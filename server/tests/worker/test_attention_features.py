@@ -1,0 +1,106 @@
+"""Each kind of attention against transformers, on every path that computes it."""
+
+import functools
+
+import pytest
+import torch
+
+import families
+from peft_reference import save_adapter
+from references import Reference
+from small_models import greedy, open_engine, open_with_adapters, random_prompt, run, save_family, token_ids
+from tgi_server.config.config import Config
+from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.layers.attention.dense import extended, matmul_attention, torch_attention
+from tgi_server.model.calibration import run_prompt
+from tgi_server.model.loading import load_model
+from training_runs import assert_matches_peft, losses, work, write_job
+
+pytestmark = pytest.mark.parity
+
+# Each feature's family, and changes to its config. Llama 4 has no experts here.
+FEATURES = {
+    "sinks": ("Granite SWA", {}),
+    "chunks": ("Llama 4", {"moe_layers": []}),
+}
+PATHS = {"flat": {"disable_custom_kernels": True}, "replay": {"execution": "graphs"}}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    @functools.cache
+    def folder(feature):
+        name, overrides = FEATURES[feature]
+        return save_family(tmp_path_factory.mktemp("model"), families.BY_NAME[name], **overrides)
+
+    return folder
+
+
+def check_logprobs(engine, folder, requests, tolerance=1e-3):
+    stock = Reference(folder, attn_implementation="eager")
+    for request, outputs in zip(requests, run(engine, *requests), strict=True):
+        wanted = stock.logprobs([*request.prompt_ids, *token_ids(outputs)])[-len(outputs) :]
+        assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=tolerance)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_crowd_with_common_prefixes_matches_transformers(folders, feature, path):
+    limits = {"max_total_tokens": 256, "max_batch_total_tokens": 512, "max_batch_size": 6}
+    engine = open_engine(folders(feature), 2, **PATHS[path], **limits)
+    lengths = [(0, 30), (70, 9), (0, 200), (70, 40), (0, 3), (70, 1), (0, 90), (40, 150), (0, 17), (70, 20)]
+    requests = [
+        greedy(n, 0, 12 + 5 * n % 31, prompt_ids=random_prompt(70, 99)[:common] + random_prompt(own, n))
+        for n, (common, own) in enumerate(lengths)
+    ]
+    assert engine.plan.model.runner == "paged"
+    check_logprobs(engine, folders(feature), requests)
+    assert engine.status().prefix_hit_tokens
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_an_int8_cache_stays_close(folders, feature):
+    engine = open_engine(folders(feature), kv_cache_dtype="int8")
+    check_logprobs(engine, folders(feature), [greedy(0, 70, 8), greedy(1, 5, 8)], tolerance=0.1)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_calibration_computes_the_stock_logits(folders, feature):
+    engine_config = create_engine_config(Config.from_settings(model_id=folders(feature)))
+    parts, prompt, logits = load_model(engine_config), random_prompt(70, 0), []
+    parts.model.register_forward_hook(lambda _, args, output: logits.append(output.logits[0, :70]))
+    run_prompt(parts, engine_config.structure.spec.cache_groups, engine_config.device, prompt)
+    stock = Reference(folders(feature), attn_implementation="eager").model(torch.tensor([prompt]))
+    torch.testing.assert_close(logits[-1], stock.logits[0], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_training_matches_peft(folders, tmp_path, feature):
+    model = folders(feature)
+    start = save_adapter(model, tmp_path / "start", target_modules="all-linear")
+    folder, task = write_job(tmp_path / "job", start, max_steps=3)
+    engine, _ = open_with_adapters(model, adapter_dir=".", fine_tuning=True, max_training_tokens=128)
+    assert_matches_peft(model, folder, task, losses(work(engine, folder)))
+
+
+@pytest.mark.parametrize("softcap", [None, 1.5])
+@pytest.mark.parametrize("attention", [torch_attention, matmul_attention])
+def test_a_sink_in_bfloat16_takes_its_share_of_the_softmax(attention, softcap):
+    # Every score is 0 and every value is 1, so the output is the share that the sink leaves.
+    query, ones = torch.zeros(1, 4, 9, 16).bfloat16(), torch.ones(1, 2, 9, 16).bfloat16()
+    sinks, keys = torch.tensor([-3.0, 0.5, 4.0, 13.0]), torch.arange(1, 10)
+    output = extended(attention, softcap, sinks.bfloat16())(query, ones, ones, None, 0.0243, False)
+    wanted = keys / (keys + sinks.exp()[:, None])
+    torch.testing.assert_close(output[0, :, :, 0].float(), wanted, rtol=0.01, atol=0)
+
+
+def test_a_request_holds_only_the_blocks_of_its_current_chunk(folders):
+    engine, held = open_engine(folders("chunks"), max_total_tokens=256), []
+    engine.add(greedy(0, 150, 60))
+    while engine.has_work:
+        if engine.step().step.kind == "decode":
+            held.append([pool.size - pool.num_free for pool in engine.kv_cache.pools])
+    chunked, full = zip(*held[:-1], strict=True)
+    assert min(full) >= 10
+    # A sliding window of the same size would always need three.
+    assert (min(chunked), max(chunked)) == (1, 3)
