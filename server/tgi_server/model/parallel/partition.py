@@ -34,6 +34,12 @@ class RankPartition(ModelPartition):
             raise ConfigError(
                 f"--pipeline-parallel-size {parallel.pipeline} exceeds the model's layers: give 1 to {count}."
             )
+        if parallel.pipeline > 1 and (structure.spec.shares_kv or structure.needs_token_ids):
+            needed = "earlier layers' keys and values" if structure.spec.shares_kv else "the token ids"
+            raise ConfigError(
+                f"--pipeline-parallel-size cannot be honoured: this model's layers read {needed}, and a "
+                "stage receives only hidden states. Use --num-shard."
+            )
         self.layers = stage_layers(count, rank_info)
         self._structure = structure
         self._rank_info = rank_info
