@@ -39,6 +39,8 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _LLAMA_3_ROPE = LLAMA_3_1_8B["rope_scaling"] | {"original_max_position_embeddings": 32}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1 + at / 4 for at in range(8)], "long_factor": [4.0] * 8}
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 8, **_WINDOW}
+_GEMMA_4 = {"head_dim": 16, "global_head_dim": 32, **_WINDOW, **_TWO_TYPES}
+_SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _TWO_TYPES["layer_types"] * 2}
 
 FAMILIES = (
     Family(
@@ -72,6 +74,21 @@ FAMILIES = (
         "gemma3_text",
         "windows, two kinds of RoPE",
         _GEMMA | _TWO_TYPES,
+    ),
+    Family(
+        "Gemma 4",
+        "gemma4_text",
+        "heads that differ by layer",
+        _GEMMA_4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Gemma 4 E",
+        "gemma4_text",
+        "KV shared between layers, embeddings for each layer",
+        _GEMMA_4 | _SHARED_KV | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 301},
+        needs_transformers_5=True,
     ),
     Family(
         "Phi-3",

@@ -33,6 +33,7 @@ SETTINGS = {
 }
 # How many different layers each has: DeepSeek's first is dense, and every other one of Gemma's has a window.
 KINDS_OF_LAYER = {"Llama 3": 1, "Qwen 3 MoE": 1, "DeepSeek 3": 2, "Gemma 2": 2}
+KINDS_OF_LAYER |= {"Granite SWA": 2, "Llama 4": 2, "Gemma 4 E": 4}
 
 
 def warm(engine):
@@ -86,7 +87,9 @@ def is_layer(graph):
 @pytest.fixture(scope="module", params=KINDS_OF_LAYER)
 def compiled(request, tmp_path_factory):
     family, root = BY_NAME[request.param], tmp_path_factory.mktemp("compiled")
-    folder = save_family(root / "model", family, **SIZES)
+    lists = family.config.keys() & {"layer_types", "no_rope_layers"}
+    by_layer = {key: (family.config[key] * LAYERS)[:LAYERS] for key in lists}
+    folder = save_family(root / "model", family, **SIZES | by_layer)
     found = run_on_card(serve_compiled, folder, str(root / "cache"), variables=NOT_LAZY)
     return found | {"kinds": KINDS_OF_LAYER[request.param]}
 

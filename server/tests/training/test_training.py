@@ -51,6 +51,7 @@ def start(llama, tmp_path_factory):
         ("llama", {}, {"execution": "eager", "disable_custom_kernels": True}),
         ("mistral", {"sliding_window": 16}, {}),
         ("gpt2", {}, {}),
+        ("opt", {"ffn_dim": 104, "word_embed_proj_dim": 48, "dropout": 0.0}, {}),
     ],
 )
 def test_twenty_steps_match_peft(tmp_path, family, sizes, settings):

@@ -10,10 +10,13 @@ from peft_reference import save_adapter
 from references import Reference
 from small_models import greedy, open_engine, open_with_adapters, random_prompt, run, save_family, token_ids
 from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers.attention.dense import extended, matmul_attention, torch_attention
 from tgi_server.model.calibration import run_prompt
 from tgi_server.model.loading import load_model
+from tgi_server.planner.memory import cache_bytes_per_token
+from tgi_server.protocol.errors import ConfigError
 from training_runs import assert_matches_peft, losses, work, write_job
 
 pytestmark = pytest.mark.parity
@@ -22,6 +25,7 @@ pytestmark = pytest.mark.parity
 FEATURES = {
     "sinks": ("Granite SWA", {}),
     "chunks": ("Llama 4", {"moe_layers": []}),
+    "shared KV": ("Gemma 4 E", {}),
 }
 PATHS = {"flat": {"disable_custom_kernels": True}, "replay": {"execution": "graphs"}}
 
@@ -104,3 +108,28 @@ def test_a_request_holds_only_the_blocks_of_its_current_chunk(folders):
     assert min(full) >= 10
     # A sliding window of the same size would always need three.
     assert (min(chunked), max(chunked)) == (1, 3)
+
+
+def cache_bytes(engine):
+    """Returns the bytes that the caches hold for each token, after checking that the plan counts the same."""
+    plan, caches = engine.plan, engine.executor.worker.runner.state.caches
+    stored = {
+        tensor.data_ptr(): tensor.nbytes // (plan.limits.cache_blocks(group) * plan.limits.block_size)
+        for group in plan.model.cache_groups
+        for layer in group.layers
+        for tensor in caches[layer]
+    }
+    assert sum(stored.values()) == cache_bytes_per_token(plan.model, plan.device)
+    return sum(stored.values())
+
+
+def test_layers_that_share_keys_and_values_have_one_cache(folders):
+    assert cache_bytes(open_engine(folders("shared KV"))) == 2 * 2 * (16 + 32) * 4
+
+
+@pytest.mark.parametrize(("shared", "cause"), [(2, "earlier layers' keys"), (0, "the token ids")])
+def test_a_pipeline_is_refused_where_a_stage_needs_more_than_hidden_states(tmp_path, shared, cause):
+    folder = save_family(tmp_path, families.BY_NAME["Gemma 4 E"], num_kv_shared_layers=shared)
+    config = Config.from_settings(model_id=folder, pipeline_parallel_size=2)
+    with pytest.raises(ConfigError, match=f"--pipeline-parallel-size cannot be honoured.*{cause}"):
+        create_engine_config(config, plan_only=True, rank_info=RankInfo(ParallelLayout.of(config)))

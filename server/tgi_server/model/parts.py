@@ -49,6 +49,7 @@ class ModelParts:
         self.layers = all_layers[layers]
         self.embedding = model.get_submodule(structure.embedding_name)
         self._layer_slice = layers
+        self._needs_token_ids = structure.needs_token_ids
         self._embedding_size = structure.parameters[f"{structure.embedding_name}.weight"][1]
         self._exchange = _Exchange()
         stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in all_layers]
@@ -69,8 +70,12 @@ class ModelParts:
     def head(self, hidden: Tensor) -> Tensor:
         """Returns the logits of the last layer's output, as [tokens, vocabulary]."""
         positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-        inputs = self._like_embeddings(hidden)
-        return self._call(self.model, hidden, inputs_embeds=inputs, position_ids=positions)[0].logits[0]
+        inputs = (
+            {"input_ids": positions}
+            if self._needs_token_ids
+            else {"inputs_embeds": self._like_embeddings(hidden)}
+        )
+        return self._call(self.model, hidden, **inputs, position_ids=positions)[0].logits[0]
 
     def _like_embeddings(self, hidden: Tensor) -> Tensor:
         """Returns an input whose values play no part. Some models' embeddings are narrower than `hidden`."""

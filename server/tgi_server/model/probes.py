@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from tgi_server.layers.attention.backend import BOUND, LayerWeights
@@ -43,11 +46,13 @@ class Probe:
     """Records a model's sizes, each layer's attention, and the input of each linear layer."""
 
     layers_return_tuples = False
+    needs_token_ids = False
 
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = 0
         self.attentions: list[nn.Module] = []
         self.layer_specs: list[KVCacheSpec] = []  # one for each layer, with `layers` left empty
+        self._kv_sources: dict[int, int] = {}  # by layer, the earlier one whose keys and values it takes
         self._hooks: list[RemovableHandle] = []
         self._linear_inputs: list[tuple[str, Tensor]] = []
         for name, module in model.named_modules():
@@ -73,7 +78,16 @@ class Probe:
         layers = defaultdict(list)
         for index, spec in enumerate(self.layer_specs):
             layers[spec].append(index)
-        return tuple(replace(spec, layers=tuple(indices)) for spec, indices in layers.items())
+        if any(self.layer_specs[a] != self.layer_specs[b] for a, b in self._kv_sources.items()):
+            raise UnsupportedError("its layers share keys and values, but differ in their attention")
+        return tuple(
+            replace(
+                spec,
+                layers=tuple(indices),
+                kv_sources=tuple(pair for pair in self._kv_sources.items() if pair[0] in indices),
+            )
+            for spec, indices in layers.items()
+        )
 
     def linear_groups(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
         """Groups the linear layers that can be joined.
@@ -95,26 +109,31 @@ class PagedProbe(Probe):
     def __init__(self, model: Any, layers: nn.ModuleList) -> None:
         super().__init__(model)
         self._options: dict[str, Any] = {}
+        self._keys_and_values: list[tuple[Tensor, Tensor]] = []  # by layer
         self._last_output: Tensor | None = None
         for layer in layers:
             self._hooks.append(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True))
             self._hooks.append(layer.register_forward_hook(self._after_layer))
-        token_ids = torch.zeros((1, _TOKENS), dtype=torch.long)
+        token_ids, positions = (torch.zeros((1, _TOKENS), dtype=torch.long) for _ in range(2))
         BOUND.attend, BOUND.inspect = self._attend, self._inspect
         try:
-            output = model(input_ids=token_ids, position_ids=token_ids, use_cache=False, return_dict=True)
+            with _Readers(token_ids) as readers:
+                output = model(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
         finally:
             BOUND.attend = BOUND.inspect = None
         self.vocab_size = output.logits.shape[-1]
         if len(self.layer_specs) != len(layers):
             raise UnsupportedError(BYPASSES_ATTENTION_INTERFACE)
         first_pass = len(self._linear_inputs)
-        _check_takes_embeddings(model, layers[0])
+        self.needs_token_ids = not _takes_embeddings(model, layers[0])
+        # Anything but a lookup could combine neighbouring tokens, which may be of different requests.
+        if self.needs_token_ids and readers.functions != {functional.embedding}:
+            raise UnsupportedError("its layers compute with the token ids, besides their embeddings")
         del self._linear_inputs[first_pass:]
 
     def _before_layer(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden = args[0] if args else kwargs["hidden_states"]
-        if self._last_output is not None and hidden is not self._last_output:
+        if self._last_output is not None and not _is_same(hidden, self._last_output):
             raise UnsupportedError("it computes between its layers")
         self.hidden_size = hidden.shape[-1]
 
@@ -122,11 +141,15 @@ class PagedProbe(Probe):
         self.layers_return_tuples = isinstance(output, tuple)
         self._last_output = output[0] if self.layers_return_tuples else output
 
-    def _inspect(self, module: nn.Module, options: dict[str, Any]) -> None:
+    def _inspect(self, module: nn.Module, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
+        for layer, (earlier_key, earlier_value) in enumerate(self._keys_and_values):
+            if _is_same(key, earlier_key) and _is_same(value, earlier_value):
+                self._kv_sources.setdefault(len(self.attentions), layer)
+        self._keys_and_values.append((key, value))
         self.attentions.append(module)
         self._options = options
         for name in sorted(options.keys() - _SUPPORTED_OPTIONS - _IGNORED_OPTIONS):
-            if (value := options[name]) is not None and (isinstance(value, Tensor) or value):
+            if (option := options[name]) is not None and (isinstance(option, Tensor) or option):
                 raise UnsupportedError(
                     f"its attention takes {_UNSUPPORTED_FEATURES.get(name, 'an argument')} ({name})"
                 )
@@ -154,12 +177,37 @@ class PagedProbe(Probe):
         return query
 
 
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    """Returns whether two tensors are the same view of the same data."""
+    views = [
+        (id(each if each._base is None else each._base), each.shape, each.stride(), each.storage_offset())
+        for each in (first, second)
+    ]
+    return views[0] == views[1]
+
+
+class _Readers(TorchFunctionMode):
+    """Records the functions that compute a tensor from the given one."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.functions: set[Any] = set()
+        self._tensor = tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        is_read = any(leaf is self._tensor for leaf in tree_leaves((args, kwargs)))
+        if is_read and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            self.functions.add(function)
+        return result
+
+
 class _FirstLayerReachedError(Exception):
     pass
 
 
-def _check_takes_embeddings(model: Any, first_layer: nn.Module) -> None:
-    """Checks that the model accepts `inputs_embeds`, which the paged runner passes to reach the LM head."""
+def _takes_embeddings(model: Any, first_layer: nn.Module) -> bool:
+    """Returns whether the model accepts `inputs_embeds`, which images and pipeline stages need."""
 
     def stop(*_: Any) -> None:
         raise _FirstLayerReachedError
@@ -171,8 +219,9 @@ def _check_takes_embeddings(model: Any, first_layer: nn.Module) -> None:
             model(inputs_embeds=embeddings, position_ids=token_ids, use_cache=False)
         except _FirstLayerReachedError:
             pass
-        except Exception as error:
-            raise UnsupportedError("its layers need the token ids, besides their embeddings") from error
+        except Exception:
+            return False
+    return True
 
 
 def _has_custom_scale(attention: Any) -> bool:

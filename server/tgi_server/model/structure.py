@@ -53,6 +53,7 @@ class ModelStructure(NamedTuple):
     parameters: dict[str, tuple[int, ...]]  # shapes; a tied parameter is listed under each name
     attentions: dict[str, int]  # each attention module's layer index
     tensor_plan: dict[str, str]  # transformers' tensor-parallel plan
+    needs_token_ids: bool = False  # it has more embeddings than the first, so it takes no `inputs_embeds`
 
     def attention_of(self, module_name: str) -> KVCacheSpec | None:
         layer = self.attentions.get(module_name)
@@ -76,7 +77,10 @@ def inspect_model(
         )
     try:
         try:
-            return _inspect(model_config, config, "paged")
+            structure = _inspect(model_config, config, "paged")
+            if structure.needs_token_ids and checkpoint.vision_config is not None:
+                raise UnsupportedError("its layers need token ids, which an image does not have")
+            return structure
         except (PatchError, StartupError):
             raise
         except Exception as error:
@@ -176,6 +180,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         parameters=sample.all_values(shapes),
         attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
+        needs_token_ids=probe.needs_token_ids,
     )
     # The checks come last, because they modify the model.
     lengths = _served_lengths(config, spec)

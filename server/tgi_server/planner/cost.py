@@ -89,7 +89,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
     def block_copy(self, group: KVCacheSpec) -> Work:
         """Returns the work of one copy that compacts a layer group's cache: a gather and a scatter."""
         block = 2 * self.limits.block_size * group.kv_heads * group.head_dim * self.cache_itemsize
-        return Work(bytes=4 * self.limits.compaction_blocks * block * len(group.layers), launches=1)
+        return Work(bytes=4 * self.limits.compaction_blocks * block * len(group.cached_layers), launches=1)
 
     def _attention(self, bucket: Bucket, group: KVCacheSpec) -> Work:
         """Returns the work of one layer's attention, including the write to its cache."""

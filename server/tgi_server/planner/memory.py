@@ -59,7 +59,7 @@ def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
 
 def _group_bytes_per_token(group: KVCacheSpec, device: DeviceSpec) -> int:
     head = group.head_dim * DTYPE_BYTES[device.cache_dtype] + (device.cache_dtype == "int8")  # and its scale
-    return 2 * len(group.layers) * group.kv_heads * head
+    return 2 * len(group.cached_layers) * group.kv_heads * head
 
 
 def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:

@@ -22,6 +22,14 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     softcap: float | None = None  # attention scores are soft-capped at this
     has_sinks: bool = False  # each head has a learned score, which takes a share of its softmax
     float32_scores: bool = False  # its scores are too large for 16 bits to tell them apart
+    # Pairs of a layer and the earlier one whose keys and values it attends to. The two have one cache.
+    kv_sources: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def cached_layers(self) -> tuple[int, ...]:
+        """The layers that have a cache of their own."""
+        readers = dict(self.kv_sources)
+        return tuple(layer for layer in self.layers if layer not in readers)
 
     def window_start(self, positions: Any) -> Any:
         """Returns the first position that each token sees, which may be negative.
@@ -107,8 +115,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return sum(len(group.layers) for group in self.cache_groups)
 
     @property
+    def shares_kv(self) -> bool:
+        return any(group.kv_sources for group in self.cache_groups)
+
+    @property
     def cached_values_per_token(self) -> int:
-        return sum(2 * len(group.layers) * group.kv_heads * group.head_dim for group in self.cache_groups)
+        return sum(
+            2 * len(group.cached_layers) * group.kv_heads * group.head_dim for group in self.cache_groups
+        )
 
     @property
     def attention_flops_per_pair(self) -> int:

@@ -78,8 +78,12 @@ class TrainingPass:
         while gradient is not None and self._activations and self._activations[-1][1].requires_grad:
             yield unit("backward", index=len(self._activations) - 1)
             inputs, outputs = self._activations.pop()
-            outputs.backward(gradient)
+            # A layer may lead back into a graph that is needed again: that of the keys and values that it
+            # shares, or that of its own embeddings.
+            outputs.backward(gradient, retain_graph=True)
             gradient = inputs.grad
+        if gradient is not None and self._embedded.requires_grad:  # an adapted linear precedes the layers
+            self._embedded.backward(gradient)
 
     def forward_with(self, step: Step, attention_of: AttentionOf) -> Tensor:
         """Runs all the layers on a prefill step and the micro-batch, and returns the step's hidden states."""
@@ -94,7 +98,6 @@ class TrainingPass:
                 self._forward_layer()
         return self._hidden.detach()[:, : self._serving_rows]
 
-    @torch.no_grad()
     def _embed(self, serving_ids: Tensor | None = None, serving_positions: Tensor | None = None) -> None:
         device, batch = self._model.device, self._batch
         token_ids, positions = device.upload(batch.token_ids), device.upload(batch.positions)
@@ -107,8 +110,10 @@ class TrainingPass:
         if serving_ids is not None and serving_positions is not None:
             token_ids = torch.cat([serving_ids, token_ids])
             positions = torch.cat([serving_positions, positions])
-        with self._training_adapter(0):
-            self._hidden, self._calls = self._model.parts.embed(token_ids, positions)
+        with self._training_adapter(self._serving_rows), torch.set_grad_enabled(self._has_gradients):
+            torch.manual_seed(hash((self._seed, -1)) % 2**63)
+            self._embedded, self._calls = self._model.parts.embed(token_ids, positions)
+        self._hidden = self._embedded
 
     def _forward_layer(self) -> None:
         index = len(self._activations)

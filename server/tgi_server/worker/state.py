@@ -18,7 +18,7 @@ class State(NamedTuple):
     The tensors that are indexed by slot have one extra row, to which padding writes.
     """
 
-    caches: tuple[LayerCache, ...]  # the KV cache, by layer
+    caches: tuple[LayerCache, ...]  # the KV cache, by layer; layers that share theirs repeat it
     hidden: Tensor  # the last layer's output, where the head finds it whatever the step's bucket was
     is_finite: Tensor  # for each token of the last step, 1 if its hidden state is finite
     sampling_rows: Tensor  # for each sampled row of the last step, its settings and its noise
@@ -31,9 +31,9 @@ class State(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Returns all the tensors, in an order that is the same in every process."""
-        cached = [tensor for cache in self.caches for tensor in cache]
+        cached = {id(tensor): tensor for cache in self.caches for tensor in cache}
         lora = [tensor for slots in self.lora_weights.values() for tensor in slots.buffers()]
-        return [*cached, *lora, *(field for field in self if isinstance(field, Tensor))]
+        return [*cached.values(), *lora, *(field for field in self if isinstance(field, Tensor))]
 
 
 def overwrite(buffer: Tensor, rows: Tensor) -> None:
@@ -51,8 +51,10 @@ def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_
     caches = {
         layer: layout.allocate(group, getattr(torch, plan.device.dtype), device.torch_device)
         for group in model.cache_groups
-        for layer in group.layers
+        for layer in group.cached_layers
     }
+    # A layer that reads another's cache also writes to it, but only the values that are there already.
+    caches |= {layer: caches[source] for group in model.cache_groups for layer, source in group.kv_sources}
     return State(
         caches=tuple(caches[layer] for layer in sorted(caches)),
         hidden=zeros(dtype, tokens, model.hidden_size),

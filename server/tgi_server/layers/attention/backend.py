@@ -94,7 +94,7 @@ class _Binding(threading.local):
     """The attention of the layer call in progress. Some families' layers would drop it as a keyword."""
 
     attend: Attend | None = None
-    inspect: Callable[[torch.nn.Module, dict[str, Any]], None] | None = None
+    inspect: Callable[[torch.nn.Module, Tensor, Tensor, dict[str, Any]], None] | None = None
 
 
 BOUND = _Binding()
@@ -114,7 +114,7 @@ def _attention(
     """The attention function that transformers calls. Its batch is one row of packed tokens."""
     assert BOUND.attend is not None
     if BOUND.inspect is not None:
-        BOUND.inspect(module, options)
+        BOUND.inspect(module, key, value, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     weights = LayerWeights(sinks=s_aux)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
