@@ -30,8 +30,8 @@ _DEEPSEEK = {
     "topk_group": 1,
     "moe_intermediate_size": 16,
     "first_k_dense_replace": 1,
-    "kv_lora_rank": 16,
-    "qk_rope_head_dim": 8,
+    "kv_lora_rank": 48,
+    "qk_rope_head_dim": 16,
     "qk_nope_head_dim": 24,
     "v_head_dim": 16,
 }

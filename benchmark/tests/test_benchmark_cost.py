@@ -4,6 +4,7 @@ import functools
 import json
 
 import pytest
+import transformers
 
 from model_configs import LLAMA_3_1_8B, LLAMA_3_1_70B, config_folder
 from small_models import save_model
@@ -35,6 +36,18 @@ GEMMA_3_27B = {
 }
 MIXTURE = LLAMA_3_1_8B | {"model_type": "mixtral", "num_hidden_layers": 2, "num_local_experts": 8}
 MODELS = {"8B": (LLAMA_3_1_8B, 1), "70B": (LLAMA_3_1_70B, 4), "Gemma": (GEMMA_3_27B, 1), "MoE": (MIXTURE, 1)}
+# These have two layers without experts, so that attention is most of their work at a long context.
+_DENSE = {"num_hidden_layers": 2, "vocab_size": 32000, "max_position_embeddings": 131072, "pad_token_id": 0}
+_TWO_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
+if not transformers.__version__.startswith("4."):
+    MODELS |= {
+        "sinks": (_DENSE | _TWO_TYPES | {"model_type": "granite_swa"}, 1),
+        "chunks": (_DENSE | {"model_type": "llama4_text", "moe_layers": [], "no_rope_layers": [1, 0]}, 1),
+        "latent": (
+            _DENSE | {"model_type": "deepseek_v3", "num_attention_heads": 16, "num_key_value_heads": 16},
+            1,
+        ),
+    }
 
 
 @pytest.fixture(scope="module")

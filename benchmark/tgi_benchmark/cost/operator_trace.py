@@ -21,7 +21,8 @@ from tgi_server.protocol.messages import Sampling
 from tgi_server.worker.worker import Worker
 
 _PRODUCTS = {"mm", "addmm", "bmm"}
-_COPIES = {"cat", "clone", "embedding", "gather", "index_select"}  # each reads as much as it writes
+# Each of these reads as much as it writes.
+_COPIES = {"cat", "clone", "constant_pad_nd", "embedding", "gather", "index_select"}
 _COLLECTIVES = {"all_reduce": 2, "all_gather": 1}  # a ring sends this many n-ths of the result on each link
 
 

@@ -55,7 +55,9 @@ def serve_compiled(folder, cache):
 
     config = Config.from_settings(model_id=folder, execution="compile", compile_cache=cache, **SETTINGS)
     engine = warm(create_engine(create_engine_config(config)))
-    caches = {tuple(each.shape) for pair in engine.executor.worker.runner.state.caches for each in pair}
+    caches = {
+        tuple(each.shape) for pair in engine.executor.worker.runner.state.caches for each in pair.tensors()
+    }
     layer_graphs = [graph for graph in _compiler.graphs if is_layer(graph.module.graph)]
     found = {
         "buckets": len(engine.plan.buckets.prefill + engine.plan.buckets.decode),
@@ -79,9 +81,10 @@ def serve_compiled(folder, cache):
 
 
 def is_layer(graph):
-    """Only a decoder layer both multiplies matrices and writes to a tensor."""
+    """Only a decoder layer both multiplies matrices and writes to a tensor, and embeds no token."""
     targets, aten = {node.target for node in graph.nodes}, torch.ops.aten
-    return aten.mm.default in targets and bool(targets & {aten.index_copy_.default, aten.copy_.default})
+    writes = bool(targets & {aten.index_copy_.default, aten.copy_.default})
+    return writes and aten.mm.default in targets and aten.embedding.default not in targets
 
 
 @pytest.fixture(scope="module", params=KINDS_OF_LAYER)

@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
+import transformers
 
 import families
-from peft_reference import save_adapter
+from peft_reference import adapted, save_adapter
 from references import Reference
 from small_models import greedy, open_engine, open_with_adapters, random_prompt, run, save_family, token_ids
 from tgi_server.config.config import Config
@@ -21,11 +22,12 @@ from training_runs import assert_matches_peft, losses, work, write_job
 
 pytestmark = pytest.mark.parity
 
-# Each feature's family, and changes to its config. Llama 4 has no experts here.
+# Each feature's family, and changes to its config. None has experts here.
 FEATURES = {
     "sinks": ("Granite SWA", {}),
     "chunks": ("Llama 4", {"moe_layers": []}),
     "shared KV": ("Gemma 4 E", {}),
+    "latent": ("DeepSeek 3", {"first_k_dense_replace": 2}),
 }
 PATHS = {"flat": {"disable_custom_kernels": True}, "replay": {"execution": "graphs"}}
 
@@ -40,8 +42,8 @@ def folders(tmp_path_factory):
     return folder
 
 
-def check_logprobs(engine, folder, requests, tolerance=1e-3):
-    stock = Reference(folder, attn_implementation="eager")
+def check_logprobs(engine, folder, requests, tolerance=1e-3, stock=None):
+    stock = stock or Reference(folder, attn_implementation="eager")
     for request, outputs in zip(requests, run(engine, *requests), strict=True):
         wanted = stock.logprobs([*request.prompt_ids, *token_ids(outputs)])[-len(outputs) :]
         assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=tolerance)
@@ -81,7 +83,8 @@ def test_calibration_computes_the_stock_logits(folders, feature):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_training_matches_peft(folders, tmp_path, feature):
     model = folders(feature)
-    start = save_adapter(model, tmp_path / "start", target_modules="all-linear")
+    targets = ["q_b_proj", "kv_b_proj"] if feature == "latent" else "all-linear"
+    start = save_adapter(model, tmp_path / "start", target_modules=targets)
     folder, task = write_job(tmp_path / "job", start, max_steps=3)
     engine, _ = open_with_adapters(model, adapter_dir=".", fine_tuning=True, max_training_tokens=128)
     assert_matches_peft(model, folder, task, losses(work(engine, folder)))
@@ -117,7 +120,7 @@ def cache_bytes(engine):
         tensor.data_ptr(): tensor.nbytes // (plan.limits.cache_blocks(group) * plan.limits.block_size)
         for group in plan.model.cache_groups
         for layer in group.layers
-        for tensor in caches[layer]
+        for tensor in caches[layer].tensors()
     }
     assert sum(stored.values()) == cache_bytes_per_token(plan.model, plan.device)
     return sum(stored.values())
@@ -133,3 +136,37 @@ def test_a_pipeline_is_refused_where_a_stage_needs_more_than_hidden_states(tmp_p
     config = Config.from_settings(model_id=folder, pipeline_parallel_size=2)
     with pytest.raises(ConfigError, match=f"--pipeline-parallel-size cannot be honoured.*{cause}"):
         create_engine_config(config, plan_only=True, rank_info=RankInfo(ParallelLayout.of(config)))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_latent_is_cached_once_for_all_heads(folders, path, dtype):
+    engine = open_engine(folders("latent"), dtype=dtype, **PATHS[path])
+    assert cache_bytes(engine) == 2 * (48 + 16) * 2
+    check_logprobs(engine, folders("latent"), [greedy(0, 70, 8), greedy(1, 5, 8)], tolerance=0.1)
+
+
+def test_an_absorbed_projection_is_not_quantized(folders):
+    engine = open_engine(folders("latent"), quantize="int8")
+    quantized = {name.rpartition(".")[2] for name in engine.plan.device.quantization.linears}
+    assert quantized & {"q_b_proj", "kv_b_proj"} == {"q_b_proj"}
+    check_logprobs(engine, folders("latent"), [greedy(0, 70, 8)], tolerance=0.2)
+
+
+@pytest.mark.parametrize(("target", "kv_heads"), [("kv_a_proj_with_mqa", 1), ("kv_b_proj", 4)])
+def test_only_an_adapter_on_the_up_projection_expands_the_cache(folders, tmp_path, target, kv_heads):
+    adapter = save_adapter(model := folders("latent"), tmp_path, size=0.2, target_modules=[target])
+    engine, versions = open_with_adapters(model, lora_adapters=(adapter,))
+    assert [group.kv_heads for group in engine.plan.model.cache_groups] == [kv_heads]
+    requests = [greedy(0, 50, 8, adapter=version) for version in versions.values()]
+    check_logprobs(engine, model, requests, stock=adapted(model, adapter))
+
+
+def test_an_expansion_that_is_not_a_plain_projection_is_cached_whole(folders, monkeypatch):
+    folder = folders("latent")
+    attention = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
+    stock = attention.expand_kv
+    monkeypatch.setattr(attention, "expand_kv", lambda self, latent, rope: stock(self, latent.tanh(), rope))
+    engine = open_engine(folder)
+    assert [group.latent for group in engine.plan.model.cache_groups] == [None]
+    check_logprobs(engine, folder, [greedy(0, 50, 8)])

@@ -103,7 +103,7 @@ def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":
     from tgi_server.model.structure import inspect_model
 
     structure = inspect_model(checkpoint, config, choose_fallback)
-    spec = replace(structure.spec, adapters=plan_adapters(config, structure.spec, checkpoint.adapters))
+    spec = structure.spec.with_adapters(plan_adapters(config, structure.spec, checkpoint.adapters))
     if names_artifact(config):  # without its stored limits, it has the default that it always had
         spec = replace(spec, long_context=None)
     if checkpoint.vision_config is not None:

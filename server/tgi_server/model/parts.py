@@ -46,6 +46,9 @@ class ModelParts:
         """`layers` selects those of one pipeline stage."""
         all_layers = model.get_submodule(structure.layers_name)
         self.model = model
+        # Llama 4 names itself as its base model, and its head would then run on every token.
+        body_name = structure.layers_name.rpartition(".")[0]
+        self._body = model.get_submodule(body_name) if model.base_model is model else model.base_model
         self.layers = all_layers[layers]
         self.embedding = model.get_submodule(structure.embedding_name)
         self._layer_slice = layers
@@ -60,7 +63,7 @@ class ModelParts:
     ) -> tuple[Tensor, list[LayerCall]]:
         """Returns the first layer's input, and each layer's other arguments. `embeddings` replace the ids."""
         tokens = {"input_ids": token_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
-        inputs = self._call(self.model.base_model, None, **tokens, position_ids=positions[None])[1]
+        inputs = self._call(self._body, None, **tokens, position_ids=positions[None])[1]
         return inputs[0][0], [call for _, call in inputs[self._layer_slice]]
 
     def layer_calls(self, hidden: Tensor, positions: Tensor) -> list[LayerCall]:

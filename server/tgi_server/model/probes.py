@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from tgi_server.layers.attention.backend import BOUND, LayerWeights
 from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
+from tgi_server.model.latent_attention import Expansion, latent_spec, may_be_latent
 from tgi_server.planner.specs import KVCacheSpec, RunnerKind
 
 BYPASSES_ATTENTION_INTERFACE = "its layers bypass transformers' attention interface"
@@ -110,17 +112,23 @@ class PagedProbe(Probe):
         super().__init__(model)
         self._options: dict[str, Any] = {}
         self._keys_and_values: list[tuple[Tensor, Tensor]] = []  # by layer
+        self._expansions: dict[nn.Module, Expansion] = {}
         self._last_output: Tensor | None = None
         for layer in layers:
             self._hooks.append(layer.register_forward_pre_hook(self._before_layer, with_kwargs=True))
             self._hooks.append(layer.register_forward_hook(self._after_layer))
         token_ids, positions = (torch.zeros((1, _TOKENS), dtype=torch.long) for _ in range(2))
+        expanding: list[Any] = list(filter(may_be_latent, layers.modules()))
+        for module in expanding:
+            vars(module)["expand_kv"] = partial(self._expand, module, module.expand_kv)
         BOUND.attend, BOUND.inspect = self._attend, self._inspect
         try:
             with _Readers(token_ids) as readers:
                 output = model(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
         finally:
             BOUND.attend = BOUND.inspect = None
+            for module in expanding:
+                del vars(module)["expand_kv"]
         self.vocab_size = output.logits.shape[-1]
         if len(self.layer_specs) != len(layers):
             raise UnsupportedError(BYPASSES_ATTENTION_INTERFACE)
@@ -129,7 +137,25 @@ class PagedProbe(Probe):
         # Anything but a lookup could combine neighbouring tokens, which may be of different requests.
         if self.needs_token_ids and readers.functions != {functional.embedding}:
             raise UnsupportedError("its layers compute with the token ids, besides their embeddings")
+        with torch.device("cpu"):
+            self.layer_specs = [self._with_latent(layer) for layer in range(len(layers))]
         del self._linear_inputs[first_pass:]
+
+    def _expand(self, module: nn.Module, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = stock(*args, **kwargs)
+        if len(args) == len(outputs) == 2 and not kwargs:
+            self._expansions[module] = Expansion(*args, *outputs)
+        return outputs
+
+    def _with_latent(self, layer: int) -> KVCacheSpec:
+        """Returns a layer's spec, with a latent if its attention is given just the expansion of one."""
+        spec, module = self.layer_specs[layer], self.attentions[layer]
+        call, (key, value) = self._expansions.get(module), self._keys_and_values[layer]
+        if call is None or key is not call.key or value is not call.value or spec.kv_heads != spec.heads:
+            return spec
+        if (latent := latent_spec(module, call)) is None:
+            return spec
+        return replace(spec, kv_heads=1, head_dim=latent.rank + call.rope.shape[-1], latent=latent)
 
     def _before_layer(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hidden = args[0] if args else kwargs["hidden_states"]

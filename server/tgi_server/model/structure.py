@@ -17,6 +17,7 @@ from tgi_server.layers.linear import is_linear, linear_sizes
 from tgi_server.model.attention_checks import ServedLengths, check_fallback, check_paged
 from tgi_server.model.building import weightless_model
 from tgi_server.model.expert_sample import ExpertSample
+from tgi_server.model.latent_attention import UP_PROJECTION
 from tgi_server.model.probes import BYPASSES_ATTENTION_INTERFACE, FallbackProbe, PagedProbe, UnsupportedError
 from tgi_server.model.task_check import refuse_non_generator
 from tgi_server.model.weightless import autocast_on_meta
@@ -147,6 +148,12 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         if not (is_linear(module) and name == "weight")
     }
     shapes = {name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)}
+    names = {module: name for name, module in model.named_modules()}
+    absorbed = {
+        f"{names[module]}.{UP_PROJECTION}"
+        for module, layer in zip(probe.attentions, probe.layer_specs, strict=False)
+        if layer.latent
+    }
     spec = ModelSpec(
         checkpoint_dtype=checkpoint_dtype(model_config),
         max_positions=getattr(built_config, "max_position_embeddings", None)
@@ -160,7 +167,13 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         other_parameters=sum(sample.all_values(other_parameters).values()),
         cache_groups=probe.cache_groups(),
         linears=tuple(
-            LinearSpec(name=name, outputs=outputs, inputs=inputs, in_layer=name.startswith(layers_name))
+            LinearSpec(
+                name=name,
+                outputs=outputs,
+                inputs=inputs,
+                in_layer=name.startswith(layers_name),
+                is_absorbed=name in absorbed,
+            )
             for name, (outputs, inputs) in linears.items()
         ),
         runner=runner,
@@ -168,7 +181,6 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
         experts_per_token=getattr(built_config, "num_experts_per_tok", None) or 0,
     )
-    names = {module: name for name, module in model.named_modules()}
     structure = ModelStructure(
         spec=spec,
         layers_name=layers_name,

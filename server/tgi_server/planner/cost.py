@@ -88,12 +88,12 @@ class CostModel(Struct, frozen=True, kw_only=True):
 
     def block_copy(self, group: KVCacheSpec) -> Work:
         """Returns the work of one copy that compacts a layer group's cache: a gather and a scatter."""
-        block = 2 * self.limits.block_size * group.kv_heads * group.head_dim * self.cache_itemsize
+        block = self.limits.block_size * group.cached_heads * group.head_dim * self.cache_itemsize
         return Work(bytes=4 * self.limits.compaction_blocks * block * len(group.cached_layers), launches=1)
 
     def _attention(self, bucket: Bucket, group: KVCacheSpec) -> Work:
         """Returns the work of one layer's attention, including the write to its cache."""
-        width = 2 * group.kv_heads * group.head_dim  # a token's keys and values
+        width = group.cached_heads * group.head_dim  # a token's keys and values
         write = Work(bytes=2 * bucket.tokens * width * self.cache_itemsize)
         if self.attention == "padded":
             keys, rows = self.limits.row_width(bucket.blocks), bucket.tokens if bucket.kind == "decode" else 1
@@ -105,12 +105,15 @@ class CostModel(Struct, frozen=True, kw_only=True):
         size, (sliced, gathered, shared) = self.limits.block_size, block_list(bucket, group, self.limits)
         listed, block = sliced + gathered, 2 * size * group.kv_heads * group.head_dim
         rows, query, scores = bucket.tokens, group.heads * group.head_dim, group.heads * size
-        per_value = self.itemsize
+        stored = group.cached_heads / (2 * group.kv_heads)  # both products read the same latents
+        per_value: float = self.itemsize
         if self.cache_itemsize != self.itemsize:  # keys and values are converted before the products
-            per_value += self.cache_itemsize + self.itemsize
+            per_value += (self.cache_itemsize + self.itemsize) * stored
         if group.float32_scores and self.itemsize != _FLOAT32:  # and so are the keys, to float32
             per_value += _FLOAT32
-        moved = block * ((listed + shared) * per_value + 2 * (gathered + shared) * self.cache_itemsize)
+        moved = block * (
+            (listed + shared) * per_value + 2 * (gathered + shared) * self.cache_itemsize * stored
+        )
         # An entry has a copy of its row's query, and a partial output that a product sums.
         entries, attended = listed + rows * bool(shared), listed + rows * shared
         moved += ((7 * entries + rows) * query + 2 * attended * scores) * self.itemsize
@@ -118,23 +121,33 @@ class CostModel(Struct, frozen=True, kw_only=True):
 
     def _prefill(self, bucket: Bucket, group: KVCacheSpec) -> Work:
         tiles = query_tiles(bucket, group, self.limits, self.keeps_scores)
-        query, width = group.heads * group.head_dim, 2 * group.kv_heads * group.head_dim
+        full, cached = group.expanded(), group.cached_heads * group.head_dim
+        query, width = full.heads * full.head_dim, full.cached_heads * full.head_dim
         pairs = sum(queries * keys for queries, keys in tiles.planes)
         keys = sum(keys for _, keys in tiles.planes)
         values = 2 * bucket.tokens * query + keys * width
         values += 0 if tiles.is_causal else pairs  # the mask
         if tiles.context:  # it is joined with the step's own keys and values
-            values += 2 * (tiles.context + bucket.tokens) * width
+            values += 2 * (tiles.context + bucket.tokens) * cached
+        flops = 0
+        if latent := group.latent:  # the step's own tokens are counted with the linear layers
+            projected = group.heads * (latent.key_dim + latent.value_dim)
+            flops = 2 * tiles.context * latent.rank * projected
+            values += tiles.context * (2 * latent.rank + projected)
+            # The keys are joined with their rotated part, and narrower values are padded.
+            values += (tiles.context + bucket.tokens) * width * (1 + (latent.value_dim < full.head_dim))
         if self.keeps_scores or group.softcap:
             values += 2 * pairs * group.heads
         elif tiles.is_causal:
             pairs //= 2
         if group.has_sinks and not (self.keeps_scores or group.softcap):
             # The fused operator's inputs are copied, to add the sinks' columns and their key.
-            values += 2 * (bucket.tokens * query + keys * width + pairs * (not tiles.is_causal))
             query += group.heads * SINK_COLUMNS
+            values += 2 * bucket.tokens * query + 3 * keys * width
+            values += 2 * (bucket.tokens * query if tiles.is_causal else pairs)
         return Work(
-            4 * pairs * query, values * self.itemsize + 2 * tiles.context * width * self.cache_itemsize
+            flops + 4 * pairs * query,
+            values * self.itemsize + 2 * tiles.context * cached * self.cache_itemsize,
         )
 
 

@@ -59,7 +59,7 @@ def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
 
 def _group_bytes_per_token(group: KVCacheSpec, device: DeviceSpec) -> int:
     head = group.head_dim * DTYPE_BYTES[device.cache_dtype] + (device.cache_dtype == "int8")  # and its scale
-    return 2 * len(group.cached_layers) * group.kv_heads * head
+    return len(group.cached_layers) * group.cached_heads * head
 
 
 def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:
@@ -162,7 +162,9 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
     masks = decode_layer = prefill_layer = 0
     for group in model.cache_groups:
         width = group.kv_heads * group.head_dim
-        token = 2 * width * (itemsize + (device.cache_dtype != device.dtype))  # and before dequantization
+        token = (
+            group.cached_heads * group.head_dim * (itemsize + (device.cache_dtype != device.dtype))
+        )  # and before dequantization
         scores = 3 * group.heads * _FLOAT32 + group.float32_scores * width * _FLOAT32
         block = limits.block_size * (token + scores) + 4 * group.heads * group.head_dim * itemsize
         shared = min(SHARED_TOKENS[-1], limits.max_total_tokens) * (token + rows * scores)
@@ -176,8 +178,8 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
             itemsize + 2 * _FLOAT32
         )
         pair += group.has_sinks * itemsize  # the mask is copied, like the keys, to add the sinks' key
-        copies = 3 + 2 * group.has_sinks
-        prefill_layer = max(
-            prefill_layer, copies * (tiles.context + prefill.tokens) * token + max(pairs) * pair
-        )
+        key = (3 + 2 * group.has_sinks) * token
+        if group.latent:  # it is expanded into keys and values, which are copied once
+            key += 4 * group.heads * group.expanded().head_dim * itemsize
+        prefill_layer = max(prefill_layer, (tiles.context + prefill.tokens) * key + max(pairs) * pair)
     return max(decode_layer, masks + prefill_layer)

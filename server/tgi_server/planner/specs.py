@@ -10,6 +10,14 @@ TRAINING_HEAD_ROWS = 64  # the rows whose logits training computes at a time
 CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
 
+class LatentSpec(Struct, frozen=True):
+    """The sizes of latent attention (MLA). Its one KV head is a latent, followed by a rotated key."""
+
+    rank: int
+    key_dim: int  # of the part of each head's key that is projected from the latent
+    value_dim: int
+
+
 class KVCacheSpec(Struct, frozen=True, kw_only=True):
     """A group of layers whose attention is alike. A request has one block table for each group."""
 
@@ -24,6 +32,19 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     float32_scores: bool = False  # its scores are too large for 16 bits to tell them apart
     # Pairs of a layer and the earlier one whose keys and values it attends to. The two have one cache.
     kv_sources: tuple[tuple[int, int], ...] = ()
+    latent: LatentSpec | None = None
+
+    @property
+    def cached_heads(self) -> int:
+        """The vectors of `head_dim` that a layer caches for a token. A latent is both key and value."""
+        return self.kv_heads if self.latent else 2 * self.kv_heads
+
+    def expanded(self) -> "KVCacheSpec":
+        """Returns the same attention with each head's keys and values in the place of a latent."""
+        if self.latent is None:
+            return self
+        head_dim = self.head_dim - self.latent.rank + self.latent.key_dim
+        return replace(self, kv_heads=self.heads, head_dim=head_dim, latent=None)
 
     @property
     def cached_layers(self) -> tuple[int, ...]:
@@ -51,6 +72,7 @@ class LinearSpec(Struct, frozen=True, kw_only=True):
     outputs: int
     inputs: int
     in_layer: bool  # not the head, or a projection beside it
+    is_absorbed: bool = False  # latent attention computes with its weight, which is therefore not quantized
 
 
 class LoRASpec(Struct, frozen=True):
@@ -98,6 +120,21 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     experts: int = 0  # in each layer of a mixture of experts, like the next
     experts_per_token: int = 0
 
+    def with_adapters(self, adapters: LoRASpec) -> "ModelSpec":
+        """Adds LoRA slots. An adapted up-projection differs by request, so attention cannot absorb it."""
+        if not any(linear.is_absorbed and linear.name in adapters.linears for linear in self.linears):
+            return replace(self, adapters=adapters)
+        return replace(
+            self,
+            adapters=adapters,
+            cache_groups=tuple(group.expanded() for group in self.cache_groups),
+            linears=tuple(replace(linear, is_absorbed=False) for linear in self.linears),
+        )
+
+    @property
+    def quantizable_linears(self) -> list[LinearSpec]:
+        return [linear for linear in self.linears if not linear.is_absorbed]
+
     @property
     def uses_fallback(self) -> bool:
         return self.runner != "paged"
@@ -121,13 +158,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def cached_values_per_token(self) -> int:
         return sum(
-            2 * len(group.cached_layers) * group.kv_heads * group.head_dim for group in self.cache_groups
+            len(group.cached_layers) * group.cached_heads * group.head_dim for group in self.cache_groups
         )
 
     @property
     def attention_flops_per_pair(self) -> int:
         """The FLOPs, over all layers, of one token attending to one other token."""
-        return sum(4 * len(group.layers) * group.heads * group.head_dim for group in self.cache_groups)
+        return sum(
+            4 * len(group.layers) * group.heads * group.expanded().head_dim for group in self.cache_groups
+        )
 
 
 class Quantization(Struct, frozen=True, kw_only=True):

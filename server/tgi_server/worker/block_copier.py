@@ -24,7 +24,7 @@ class BlockMover:
     """Copies blocks from place to place in the caches of one layer group."""
 
     def __init__(self, state: State, group: KVCacheSpec, limits: Limits, device: Device) -> None:
-        self._tensors = [tensor for layer in group.cached_layers for tensor in state.caches[layer]]
+        self._tensors = [tensor for layer in group.cached_layers for tensor in state.caches[layer].tensors()]
         self._spare_block = limits.pool_blocks(group)
         self._num_blocks = limits.compaction_blocks
         self._block_rows = group.kv_heads * limits.block_size
@@ -57,7 +57,7 @@ class BlockTransfer:
             (index, tensor)
             for index, group in enumerate(groups)
             for layer in group.cached_layers
-            for tensor in state.caches[layer]
+            for tensor in state.caches[layer].tensors()
         ]
         self._placements = placements
         self._num_blocks = blocks_per_transfer(limits)

@@ -12,6 +12,7 @@ from tgi_server.layers.attention.backend import AttentionBackend, LayerCache
 from tgi_server.layers.attention.padded import PaddedRows
 from tgi_server.layers.decoder import LayerCall, LayerInputs, Layers
 from tgi_server.model.hf_fallback import call_model
+from tgi_server.model.latent_attention import keep_latents
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.buckets import Bucket
@@ -45,6 +46,10 @@ class PagedForward:
     ) -> None:
         self.parts = parts
         self._layers = list(parts.layers)
+        for group in groups:
+            if group.latent is not None:
+                for index in group.layers:
+                    keep_latents(self._layers[index], group.latent, attention.up_projection)
         self._attention = attention
         self._groups = groups
         self._format = batch_format

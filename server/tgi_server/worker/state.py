@@ -31,7 +31,7 @@ class State(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Returns all the tensors, in an order that is the same in every process."""
-        cached = {id(tensor): tensor for cache in self.caches for tensor in cache}
+        cached = {id(tensor): tensor for cache in self.caches for tensor in cache.tensors()}
         lora = [tensor for slots in self.lora_weights.values() for tensor in slots.buffers()]
         return [*cached.values(), *lora, *(field for field in self if isinstance(field, Tensor))]
 

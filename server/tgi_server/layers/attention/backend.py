@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
+from tgi_server.layers.attention.latent import UpProjection
 from tgi_server.layers.attention.token_layout import TokenLayout
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.specs import KVCacheSpec
@@ -21,6 +22,7 @@ class LayerWeights(NamedTuple):
     """The weights of a layer that act inside its attention."""
 
     sinks: Tensor | None = None  # [heads]: a score that takes a share of the softmax, and has no value
+    up_projection: UpProjection | None = None  # with it, the key is the vector that latent attention caches
 
 
 NO_WEIGHTS = LayerWeights()
@@ -32,7 +34,10 @@ AttentionMetadata = Mapping[str, Tensor]
 
 class LayerCache(NamedTuple):
     keys: Tensor
-    values: Tensor
+    values: Tensor | None = None  # latent attention has none
+
+    def tensors(self) -> list[Tensor]:
+        return [self.keys] if self.values is None else [self.keys, self.values]
 
 
 class CacheCodec:
@@ -71,6 +76,9 @@ class CacheLayout(Protocol):
 
 class AttentionBackend(CacheLayout, Protocol):
     """A cache layout, with the attention that reads it."""
+
+    def up_projection(self, key_weight: Tensor, value_weight: Tensor) -> UpProjection:
+        """Copies latent attention's weights, each [heads, outputs, rank], into this backend's layout."""
 
     def prepare(
         self, bucket: Bucket, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
@@ -116,8 +124,12 @@ def _attention(
     if BOUND.inspect is not None:
         BOUND.inspect(module, key, value, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    weights = LayerWeights(sinks=s_aux)
+    projection = getattr(module, "up_projection", None)
+    weights = LayerWeights(s_aux, projection if isinstance(projection, UpProjection) else None)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if weights.up_projection is not None:
+        output = BOUND.attend(query, key, value, scale, weights)
+        return output[None, ..., : weights.up_projection.value_dim], None
     if (width := value.shape[-1]) >= key.shape[-1]:
         return BOUND.attend(query, key, value, scale, weights).unsqueeze(0), None
     # The cache stores keys and values at one width, so narrower values are padded and then cut back.

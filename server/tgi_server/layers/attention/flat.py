@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_server.layers.attention import latent
 from tgi_server.layers.attention.backend import (
     NO_WEIGHTS,
     AttentionMetadata,
@@ -62,7 +63,12 @@ class FlatAttention:
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         rows = self._limits.cache_blocks(group) * group.kv_heads * self._block_size
         size, dtype = (rows, group.head_dim + self._codec.extra_columns), self._codec.stored_dtype(dtype)
-        return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(2)))
+        tensors = 1 if group.latent else 2
+        return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(tensors)))
+
+    def up_projection(self, key_weight: Tensor, value_weight: Tensor) -> latent.UpProjection:
+        key, value = (each.to(self._dtype, copy=True).contiguous() for each in (key_weight, value_weight))
+        return latent.UpProjection(key, value, value.shape[1])
 
     def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         tokens, (sliced, gathered, shared) = bucket.tokens, block_list(bucket, group, self._limits)
@@ -174,20 +180,23 @@ class FlatAttention:
         scale: float,
         weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
-        key, value = self._codec.cast(key, cache.keys.dtype), self._codec.cast(value, cache.values.dtype)
-        is_finite = (key.float() + value.float()).sum((1, 2), keepdim=True).isfinite()
-        key, value = (self._codec.encode(torch.where(is_finite, tensor, 0)) for tensor in (key, value))
-        cache.keys.index_copy_(0, prepared.cache_rows, key.flatten(0, 1))
-        cache.values.index_copy_(0, prepared.cache_rows, value.flatten(0, 1))
-        keys, values = (stored.unflatten(0, (-1, key.shape[1], self._block_size)) for stored in cache)
-        if isinstance(prepared, Decode):
-            output = decode(prepared, query, keys, values, scale, self._codec, weights.sinks)
+        stored, (sinks, projection) = cache.tensors(), weights
+        new = [self._codec.cast(each, cache.keys.dtype) for each in (key, value)[: len(stored)]]
+        is_finite = (new[0].float() + new[-1].float()).sum((1, 2), keepdim=True).isfinite()
+        new = [self._codec.encode(torch.where(is_finite, each, 0)) for each in new]
+        for tensor, rows in zip(stored, new, strict=True):
+            tensor.index_copy_(0, prepared.cache_rows, rows.flatten(0, 1))
+        blocks = [tensor.unflatten(0, (-1, key.shape[1], self._block_size)) for tensor in stored]
+        if not isinstance(prepared, Decode):
+            joined = [self._after_context(prepared, *pair) for pair in zip(blocks, new, strict=True)]
+            # For many queries, expanding the latents costs less than products with their whole width.
+            key, value = joined if projection is None else latent.expand(projection, joined[0][0, 0])
+            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale, sinks)
+        elif projection is None:
+            output = decode(prepared, query, blocks, scale, self._codec, sinks)
         else:
-            key, value = (
-                self._after_context(prepared, keys, key),
-                self._after_context(prepared, values, value),
-            )
-            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale, weights.sinks)
+            output = decode(prepared, latent.absorb(projection, query), blocks, scale, self._codec, sinks)
+            output = latent.project_output(projection, output)
         return torch.where(is_finite, output, prepared.nan)
 
     def _after_context(self, prepared: _Prefill, blocks: Tensor, new: Tensor) -> Tensor:

@@ -48,25 +48,27 @@ class _Entries(NamedTuple):
 def decode(
     prepared: Decode,
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: list[Tensor],
     scale: float,
     codec: CacheCodec,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Attends to a layer's cache, which is given as [blocks, kv_heads, block_size, head_dim]."""
+    """Attends to a layer's keys and values, or to its latents, which serve as both.
+
+    Each is given as [blocks, kv_heads, block_size, head_dim].
+    """
     dtype, blocks = prepared.nan.dtype, len(prepared.is_masked)
     query = (query.float() if prepared.in_float32 else query) * scale
     parts, sliced = [], blocks - len(prepared.block_ids)
     if sliced:
-        in_place = [codec.decode(each[:sliced], dtype) for each in (keys, values)]
-        parts.append(_attend_listed(prepared, slice(sliced), query, *in_place))
-    gathered = [codec.decode(each.index_select(0, prepared.block_ids), dtype) for each in (keys, values)]
-    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, *gathered))
+        in_place = [codec.decode(each[:sliced], dtype) for each in cache]
+        parts.append(_attend_listed(prepared, slice(sliced), query, in_place[0], in_place[-1]))
+    gathered = [codec.decode(each.index_select(0, prepared.block_ids), dtype) for each in cache]
+    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, gathered[0], gathered[-1]))
     if (shared := prepared.shared) is not None:
-        by_head = [each.flatten(0, 1).index_select(0, shared.head_blocks) for each in (keys, values)]
-        joined = [codec.decode(each, dtype).view(keys.shape[1], -1, query.shape[2]) for each in by_head]
-        parts.append(_attend_shared(shared.is_masked, prepared.softcap, query, *joined))
+        by_head = [each.flatten(0, 1).index_select(0, shared.head_blocks) for each in cache]
+        joined = [codec.decode(each, dtype).view(cache[0].shape[1], -1, query.shape[2]) for each in by_head]
+        parts.append(_attend_shared(shared.is_masked, prepared.softcap, query, joined[0], joined[-1]))
     entries = (
         parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
     )

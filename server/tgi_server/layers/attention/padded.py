@@ -60,12 +60,12 @@ class PaddedRows:
         """Returns a layer's past keys and values, each as [rows, kv_heads, past length, head_dim]."""
         keys, values = (
             stored.index_select(0, metadata["past_slots"]).to(dtype).unflatten(0, (rows, -1)).transpose(1, 2)
-            for stored in cache
+            for stored in cache.tensors()
         )
         return keys, values
 
     def write(self, cache: LayerCache, metadata: AttentionMetadata, new: tuple[Tensor, Tensor]) -> None:
         """Stores the new tokens' keys and values, which are in the form that `read` returns."""
         slot_mapping = metadata["slot_mapping"].long()
-        for stored, tensor in zip(cache, new, strict=True):
+        for stored, tensor in zip(cache.tensors(), new, strict=True):
             stored.index_copy_(0, slot_mapping, tensor.transpose(1, 2).flatten(0, 1).to(stored.dtype))

@@ -65,7 +65,7 @@ def check_tensor_parallel(
 
     A family may derive its number of heads in a way that the partition does not know.
     """
-    expected_heads = {local_heads(group, tensor_size) for group in structure.spec.cache_groups}
+    expected_heads = {local_heads(group.expanded(), tensor_size) for group in structure.spec.cache_groups}
 
     def attend(query: torch.Tensor, key: torch.Tensor, *_: Any) -> torch.Tensor:
         if (query.shape[1], key.shape[1]) not in expected_heads:

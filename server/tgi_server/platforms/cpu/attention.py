@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_server.layers.attention.backend import NO_WEIGHTS, AttentionMetadata, LayerCache, LayerWeights
+from tgi_server.layers.attention.latent import UpProjection
 from tgi_server.layers.attention.token_layout import TokenLayout, padded
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
@@ -28,7 +29,8 @@ class _Prepared(NamedTuple):
 
 
 def supports(group: KVCacheSpec) -> bool:
-    return group.head_dim % PANEL == 0
+    latent = (group.latent.rank, group.latent.value_dim) if group.latent else ()
+    return all(size % PANEL == 0 for size in (group.head_dim, *latent))
 
 
 def live_tokens(prepared: _Prepared) -> int:
@@ -38,13 +40,22 @@ def live_tokens(prepared: _Prepared) -> int:
 class NativeAttention:
     """The CPU's attention backend."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._limits = limits
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         # Within a block, the kernel lays keys out in an order of its own.
         size = (self._limits.cache_blocks(group), group.kv_heads, self._limits.block_size, group.head_dim)
-        return LayerCache(pages.zeros(size, dtype), pages.zeros(size, dtype))
+        return LayerCache(pages.zeros(size, dtype), None if group.latent else pages.zeros(size, dtype))
+
+    def up_projection(self, key_weight: Tensor, value_weight: Tensor) -> UpProjection:
+        # The kernel takes [heads, panels of outputs, inputs, PANEL], in the cache's dtype.
+        key, value = (
+            each.unflatten(2, (-1, PANEL)).transpose(1, 2).to(self._dtype, copy=True).contiguous()
+            for each in (key_weight, value_weight.transpose(1, 2))
+        )
+        return UpProjection(key, value, value_weight.shape[1])
 
     def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         # Besides its context, a chunk lists at most one new block for each of its tokens.
@@ -77,6 +88,8 @@ class NativeAttention:
         weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
         tables, table_starts, positions, *settings = prepared
+        sinks, projection = weights
+        panels = () if projection is None else (projection.key_weight, projection.value_weight)
         return operators.attention(
-            query, key, value, *cache, tables, table_starts, positions, scale, *settings, weights.sinks
+            query, key, value, *cache, tables, table_starts, positions, scale, *settings, sinks, *panels
         )

@@ -93,7 +93,7 @@ class CpuDevice(Device):
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
         return (
-            attention.NativeAttention(limits)
+            attention.NativeAttention(limits, getattr(torch, self.spec.dtype))
             if self.spec.attends_in_place
             else super().make_attention(limits)
         )
@@ -135,7 +135,7 @@ def _quantization(config: Config, model: ModelSpec, has_kernels: bool) -> Quanti
     if not has_kernels:
         raise ConfigError(f"--quantize int8 needs the CPU kernels: {_HOW_TO_GET_KERNELS}.")
     # The LM head is left out, as it alone would raise the error by half.
-    names = frozenset(linear.name for linear in model.linears if linear.in_layer)
+    names = frozenset(linear.name for linear in model.quantizable_linears if linear.in_layer)
     return Quantization(linears=names, format="int8", method="a scale for each output")
 
 

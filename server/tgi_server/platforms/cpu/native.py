@@ -48,9 +48,11 @@ class PagedMetadata(Structure):
 class _Attention(Structure):
     _fields_ = (
         *_fields(_Heads, "query key value output"),
-        *_fields(c_void_p, "keys values sinks"),
+        *_fields(c_void_p, "keys values sinks key_weight value_weight"),
         ("metadata", POINTER(PagedMetadata)),
-        *_fields(c_int64, "heads kv_heads head_dim block_size window is_chunked dtype"),
+        *_fields(
+            c_int64, "heads kv_heads head_dim rank key_dim value_dim block_size window is_chunked dtype"
+        ),
         *_fields(c_float, "scale softcap"),
     )
 
@@ -94,19 +96,31 @@ def linear_arguments(
 def attention_arguments(
     heads: Sequence[Tensor],
     keys: Tensor,
-    values: Tensor,
+    values: Tensor | None,
     metadata: PagedMetadata,
     scale: float,
     window: int,
     softcap: float = 0,
     is_chunked: bool = False,
     sinks: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
 ) -> Structure:
     """Builds the attention kernel's arguments.
 
-    `heads` holds the query, key, value and output, each of shape [tokens, heads, head_dim].
+    `heads` holds the query, key, value and output, each of shape [tokens, heads, head_dim]. Latent
+    attention has no `values`, and has the two weights.
     """
-    _, kv_heads, block_size, head_dim = values.shape
+    _, kv_heads, block_size, head_dim = keys.shape
+    rank = key_dim = 0
+    if values is None:
+        if (
+            key_weight is None
+            or value_weight is None
+            or not keys.dtype == key_weight.dtype == value_weight.dtype
+        ):
+            raise TypeError(f"Latent attention needs both of its weights, in {keys.dtype}")
+        rank, key_dim = value_weight.shape[2], key_weight.shape[2]
     if sinks is not None and (sinks.dtype, sinks.shape, sinks.stride()) != (
         torch.float32,
         heads[0].shape[1:2],
@@ -116,12 +130,12 @@ def attention_arguments(
     return _Attention(
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
         *(
-            keys.data_ptr(),
-            values.data_ptr(),
-            None if sinks is None else sinks.data_ptr(),
-            ctypes.pointer(metadata),
+            None if each is None else each.data_ptr()
+            for each in (keys, values, sinks, key_weight, value_weight)
         ),
-        *(heads[0].shape[1], kv_heads, head_dim, block_size, window, is_chunked, DTYPE_CODES[values.dtype]),
+        ctypes.pointer(metadata),
+        *(heads[0].shape[1], kv_heads, head_dim, rank, key_dim, heads[3].shape[2]),
+        *(block_size, window, is_chunked, DTYPE_CODES[keys.dtype]),
         *(scale, softcap),
     )
 

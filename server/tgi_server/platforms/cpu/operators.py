@@ -10,9 +10,10 @@ from tgi_server.platforms.cpu import native
 _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
 _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
 _OPERATORS.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, "
+    "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!)? values, "
     "Tensor block_table, Tensor table_starts, Tensor positions, "
-    "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None) -> Tensor"
+    "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None, "
+    "Tensor? key_weight=None, Tensor? value_weight=None) -> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor lora_a, Tensor lora_b, Tensor ranks, Tensor slots) -> Tensor"
@@ -51,15 +52,22 @@ def _lora(base: Tensor, inputs: Tensor, *slots: Tensor) -> Tensor:
     return output
 
 
+def _attention_output(
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor | None, *others: Any
+) -> Tensor:
+    width = query.shape[2] if values is not None else others[-1].shape[1] * native.PANEL
+    return query.new_empty((*query.shape[:2], width))
+
+
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *others: Any
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor | None, *others: Any
 ) -> Tensor:
     if not query.dtype == key.dtype == value.dtype == torch.float32:
         raise TypeError(f"Expected float32 heads, got {query.dtype}, {key.dtype} and {value.dtype}")
     index_tensors, settings = others[:3], others[3:]
     heads = [tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (query, key, value)]
     output, metadata = (
-        _empty_like_first(query),
+        _attention_output(query, key, value, keys, values, *others),
         native.PagedMetadata(*(tensor.data_ptr() for tensor in index_tensors)),
     )
     native.attention(
@@ -71,7 +79,7 @@ def _attention(
 _OPERATORS.impl("linear", _linear, "CPU")
 _OPERATORS.impl("attention", _attention, "CPU")
 torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
-torch.library.register_fake("tgi_cpu::attention", _empty_like_first, lib=_OPERATORS)
+torch.library.register_fake("tgi_cpu::attention", _attention_output, lib=_OPERATORS)
 _OPERATORS.impl("lora", _lora, "CPU")
 torch.library.register_fake("tgi_cpu::lora", _empty_like_first, lib=_OPERATORS)
 

@@ -66,7 +66,8 @@ class Attention(NamedTuple):
     """A call of the paged attention kernel."""
 
     keys: Tensor
-    values: Tensor
+    values: Tensor | None
+    head_dims: tuple[int, ...]  # of the query, the key, the value and the output
     metadata_inputs: tuple[int, ...]  # the input indices of the block table, its starts and the positions
     settings: tuple[Any, ...]  # the operator's arguments from the scale on
     reads: tuple[Span, ...]  # query, key, value

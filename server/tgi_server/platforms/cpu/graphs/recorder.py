@@ -167,7 +167,10 @@ class _Recorder(TorchDispatchMode):
         metadata, settings = others[:3], tuple(others[3:])
         reads = tuple(self.row_of(heads) for heads in (query, key, value))
         inputs = tuple(self._inputs[id(tensor)] for tensor in metadata)
-        self.nodes.append(Attention(keys, values, inputs, settings, reads, (self._new_row(result),)))
+        head_dims = tuple(heads.shape[-1] for heads in (query, key, value, result))
+        self.nodes.append(
+            Attention(keys, values, head_dims, inputs, settings, reads, (self._new_row(result),))
+        )
 
     def _torch_call(self, operator: Any, arguments: Any, result: Any) -> None:
         """Records an operator that stays in torch. Running it on one token fewer reveals its token axes."""

@@ -166,7 +166,7 @@ class Replay:
         return native.lora_arguments(matrices, node.slots)
 
     def _encode_attention(self, node: Attention) -> ctypes.Structure:
-        spans, head_dim = (*node.reads, *node.writes), node.values.shape[-1]
-        heads = [self._columns(self._frames, span).unflatten(1, (-1, head_dim)) for span in spans]
+        spans = zip((*node.reads, *node.writes), node.head_dims, strict=True)
+        heads = [self._columns(self._frames, span).unflatten(1, (-1, head_dim)) for span, head_dim in spans]
         metadata = self._metadata.setdefault(node.metadata_inputs, native.PagedMetadata())
         return native.attention_arguments(heads, node.keys, node.values, metadata, *node.settings)

@@ -1,5 +1,6 @@
 // Causal paged attention, which reads the KV cache in place. One routine serves both prefill and decode.
 // Keys are [block][kv head][panel of tokens][head_dim][PANEL]; values are [block][kv head][token][head_dim].
+// Latent attention has only keys, laid out as values are. Their first `rank` columns are its values.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -67,11 +68,46 @@ void store_token(const Problem& p, int64_t token) {
   const int64_t position = p.positions[token], slot = position % p.block_size;
   for (int64_t head = 0; head < p.kv_heads; head++) {
     const int64_t block = p.block_offset(token, head, position);
+    if (p.rank) {
+      Stored* latent = static_cast<Stored*>(p.keys) + block + slot * p.head_dim;
+      for (int64_t d = 0; d < p.head_dim; d++) store_scalar(latent + d, p.key.at(token, head)[d]);
+      continue;
+    }
     Stored* keys = static_cast<Stored*>(p.keys) + block + slot / PANEL * PANEL * p.head_dim + slot % PANEL;
     Stored* values = static_cast<Stored*>(p.values) + block + slot * p.head_dim;
     for (int64_t d = 0; d < p.head_dim; d++) {
       store_scalar(keys + d * PANEL, p.key.at(token, head)[d]);
       store_scalar(values + d, p.value.at(token, head)[d]);
+    }
+  }
+}
+
+// Sums a vector's lanes by halves, which takes fewer instructions than one lane at a time.
+INLINE float sum_by_halves(Floats lanes) {
+  UNROLL for (int half = LANES / 2; half; half /= 2) {
+    Floats swapped;
+    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = lanes[lane ^ half];
+    lanes += swapped;
+  }
+  return lanes[0];
+}
+
+// Scores one panel of tokens whose keys lie token by token.
+template <int ROWS, class Stored>
+INLINE void score_latents(const float* queries, const Stored* latents, int64_t dim, float* scores, int64_t length) {
+  constexpr int TOKENS = ACCUMULATORS / TILE_ROWS;
+  for (int first = 0; first < PANEL; first += TOKENS) {
+    Floats sums[ROWS][TOKENS] = {};
+    for (int64_t d = 0; d < dim; d += LANES) {
+      Floats keys[TOKENS];
+      UNROLL for (int at = 0; at < TOKENS; at++) keys[at] = load(latents + (first + at) * dim + d);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        const Floats query = load(queries + row * dim + d);
+        UNROLL for (int at = 0; at < TOKENS; at++) sums[row][at] = multiply_add(query, keys[at], sums[row][at]);
+      }
+    }
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      UNROLL for (int at = 0; at < TOKENS; at++) scores[row * length + first + at] = sum_by_halves(sums[row][at]);
     }
   }
 }
@@ -90,7 +126,7 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     outputs[row] = p.output.at(token, head);
   }
   const int64_t panels = length / PANEL, *offsets = p.panel_offsets(first_token, kv_head, begin, panels);
-  const Stored *keys = static_cast<const Stored*>(p.keys), *values = static_cast<const Stored*>(p.values);
+  const Stored *keys = static_cast<const Stored*>(p.keys), *values = p.rank ? keys : static_cast<const Stored*>(p.values);
   // Only a request's first tile needs prefetching: later tiles find its blocks in the CPU cache.
   const bool is_cold = first_token == 0 || p.table_starts[first_token - 1] != p.table_starts[first_token];
 
@@ -99,6 +135,10 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     for (int64_t at = 0; is_cold && at < PANEL * dim; at += 64 / sizeof(Stored)) {
       __builtin_prefetch(keys + offsets[std::min(panel + 2, panels - 1)] + at);
       __builtin_prefetch(values + offsets[panel] + at, 0, 2);
+    }
+    if (p.rank) {
+      score_latents<ROWS>(queries, keys + offsets[panel], dim, scores + panel * PANEL, length);
+      continue;
     }
     Tile<ROWS, 1> tile;
     tile.add(queries, dim, keys + offsets[panel], PANEL, 0, dim);
@@ -113,7 +153,7 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[kv_head * group + (first_row + row) % group] : -INFINITY);
   }
   // Read only the slots that this request wrote, because stale data in the others may be NaN.
-  for (int64_t d = 0; d < dim; d += PANEL) {
+  for (int64_t d = 0; d < (p.rank ? p.rank : dim); d += PANEL) {
     Tile<ROWS, 1> tile;
     for (int64_t panel = 0; panel < panels; panel++)
       tile.add(scores + panel * PANEL, length, values + offsets[panel] + d, dim, 0,
@@ -138,7 +178,7 @@ void run(const Problem& p) {
 #pragma omp for
   for (int64_t token = 0; token < p.tokens; token++) {
     if (p.table_starts[token] >= 0) store_token<Stored>(p, token);
-    else std::fill_n(p.output.at(token, 0), p.heads * p.head_dim, 0.f);
+    else std::fill_n(p.output.at(token, 0), p.heads * p.output.head_stride, 0.f);
   }
 #pragma omp for schedule(dynamic)
   for (int64_t task = 0; task < count * p.kv_heads; task++) {
@@ -147,11 +187,52 @@ void run(const Problem& p) {
   }
 }
 
+// Multiplies each head of each token by that head's matrix.
+template <class Stored>
+void project(const Problem& p, Heads input, int64_t inputs, const void* weight, Heads output, int64_t outputs) {
+  const int64_t panels = outputs / PANEL;
+#pragma omp for schedule(guided)
+  for (int64_t task = 0; task < p.heads * panels; task++) {
+    const int64_t head = task / panels;
+    const Stored* panel = static_cast<const Stored*>(weight) + task * inputs * PANEL;
+    for (int64_t token = 0; token < p.tokens; token += TILE_ROWS)
+      with_rows(std::min<int64_t>(TILE_ROWS, p.tokens - token), [&](auto rows) {
+        Tile<rows.value, 1> tile;
+        tile.add(input.at(token, head), input.token_stride, panel, PANEL, 0, inputs);
+        for (int row = 0; row < rows.value; row++) tile.write(row, output.at(token + row, head) + task % panels * PANEL);
+      });
+  }
+}
+
+// Projects the queries down, attends to the latents, and projects the outputs up.
+template <class Stored>
+void run_absorbed(const Problem& p) {
+  float* buffer;
+#pragma omp single copyprivate(buffer)
+  buffer = thread_buffer<Heads>(p.tokens * p.heads * (p.head_dim + p.rank));
+  Problem absorbed = p;
+  absorbed.query = {buffer, p.heads * p.head_dim, p.head_dim};
+  absorbed.output = {buffer + p.tokens * p.heads * p.head_dim, p.heads * p.rank, p.rank};
+#pragma omp for nowait
+  for (int64_t token = 0; token < p.tokens; token++)
+    for (int64_t head = 0; head < p.heads; head++)
+      std::copy_n(p.query.at(token, head) + p.key_dim, p.head_dim - p.rank, absorbed.query.at(token, head) + p.rank);
+  project<Stored>(p, p.query, p.key_dim, p.key_weight, absorbed.query, p.rank);
+  run<Stored>(absorbed);
+  project<Stored>(p, absorbed.output, p.rank, p.value_weight, p.output, p.value_dim);
+}
+
+template <class Stored>
+void run_any(const Problem& p) {
+  if (p.rank) run_absorbed<Stored>(p);
+  else run<Stored>(p);
+}
+
 }  // namespace
 
 void attention(const Attention& arguments, int64_t tokens) {
   const Problem problem{arguments, *arguments.metadata, tokens};
-  if (arguments.dtype == FLOAT32) run<float>(problem);
-  else if (arguments.dtype == BFLOAT16) run<BFloat16>(problem);
-  else run<Float16>(problem);
+  if (arguments.dtype == FLOAT32) run_any<float>(problem);
+  else if (arguments.dtype == BFLOAT16) run_any<BFloat16>(problem);
+  else run_any<Float16>(problem);
 }

@@ -30,8 +30,12 @@ struct Attention {
   Heads query, key, value, output;
   void *keys, *values;
   const float* sinks;  // per head; may be null
+  // Latent attention has these in the place of `values`, each as [head][panel of outputs][input][PANEL].
+  const void *key_weight, *value_weight;
   const PagedMetadata* metadata;
-  int64_t heads, kv_heads, head_dim, block_size, window, is_chunked, dtype;
+  int64_t heads, kv_heads, head_dim;
+  int64_t rank, key_dim, value_dim;  // of latent attention; `rank` is otherwise 0
+  int64_t block_size, window, is_chunked, dtype;
   float scale, softcap;  // softcap and window are 0 when unused
 };
 

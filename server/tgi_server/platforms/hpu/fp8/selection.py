@@ -69,7 +69,9 @@ def select(config: Config, model: ModelSpec, *, on_paper: bool = False) -> Selec
     unchecked = ("that the card is a Gaudi 2 or 3",) * on_paper
     if config.model.quant_config is None:
         # The LM head is left out, as its errors would go straight into the choice of token.
-        names = tuple(linear.name for linear in model.linears if linear.in_layer and config.model.quantize)
+        names = tuple(
+            linear.name for linear in model.quantizable_linears if linear.in_layer and config.model.quantize
+        )
         return Selection(names, unchecked=unchecked)
 
     if config.model.quantize:
@@ -99,7 +101,7 @@ def chosen_linears(quant_config: QuantConfig, model: ModelSpec) -> tuple[str, ..
     for pattern in (*quant_config.allowlist.names, *quant_config.blocklist.names):
         if not any(pattern.search(linear.name) for linear in model.linears):
             logger.warning("%r in QUANT_CONFIG has no effect: it names no linear layer.", pattern.pattern)
-    names = tuple(linear.name for linear in model.linears if quant_config.selects(linear.name))
+    names = tuple(linear.name for linear in model.quantizable_linears if quant_config.selects(linear.name))
     if not names:
         raise ConfigError(
             "QUANT_CONFIG's allowlist and blocklist leave no layer to quantize: "
