@@ -128,7 +128,9 @@ def test_each_edit_gets_its_verdict(tmp_path):
             r"self\._norm\(x\.float\(\)\)",
             "torch.rms_norm(x.float(), self.weight.shape, None, self.eps)",
         ),
-        (modeling("qwen3_moe"), r"Qwen3Moe(Experts|SparseMoeBlock)", r"Renamed\1"),
+        (modeling("qwen3_moe"), r"Qwen3Moe(SparseMoeBlock)", r"Renamed\1")
+        if EXPERTS == "listed_experts"
+        else ("integrations/moe.py", r"_default_apply_gate", "_renamed_gate"),
     )
     result, findings = audit_of(folder)
     assert {

@@ -1,24 +1,18 @@
-"""The routing code and the probe examples that the two mixture-of-experts (MoE) patches share."""
+"""`FusedMoE`, and the probe examples that the two mixture-of-experts (MoE) patches share."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from tgi_patches.patch import Example, PatchContext
 
-# This maps each MoE family to the prefix of its class names.
-FAMILIES = {
-    "mixtral": "Mixtral",
-    "qwen2_moe": "Qwen2Moe",
-    "qwen3_moe": "Qwen3Moe",
-    "deepseek_v2": "DeepseekV2",
-    "deepseek_v3": "DeepseekV3",
-}
 # These are the names of an expert's gate, up and down projections in checkpoints and in transformers 4.
 _LAYER_NAMES = {"mixtral": ("w1", "w3", "w2")}
 _DEFAULT_LAYER_NAMES = ("gate_proj", "up_proj", "down_proj")
+_PLAIN_ACTIVATIONS = ("silu", "relu", "gelu_pytorch_tanh")
 _QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 DEEPSEEK = {
     "num_key_value_heads": 2,
@@ -33,41 +27,76 @@ DEEPSEEK = {
 EXAMPLES = (
     Example("deepseek_v2", DEEPSEEK),
     Example("deepseek_v3", DEEPSEEK),
+    Example("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
     Example("mixtral", {"num_local_experts": 4}),
     Example("qwen2_moe", _QWEN | {"shared_expert_intermediate_size": 8}),
     Example("qwen3_moe", _QWEN | {"norm_topk_prob": True}),
 )
 
 
-class ExpertDispatcher:
-    """Runs the experts on static shapes, and sums their outputs by routing weight.
+class Activation(nn.Module):
+    """What an expert usually computes between its projections, with or without a gate."""
 
-    It uses the device's fused operator where that applies. `expert_ids` and `weights` are [tokens, top_k].
+    def __init__(self, function: nn.Module) -> None:
+        super().__init__()
+        self.function = function
+
+    @property
+    def gate_name(self) -> str | None:
+        """The config's name for the function on the gate, if a fused operator may know it."""
+        return next((name for name in _PLAIN_ACTIVATIONS if type(ACT2FN[name]) is type(self.function)), None)
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return self.function(gate) if up is None else self.function(gate) * up
+
+
+def layer_names(model: Any) -> tuple[str, ...]:
+    return _LAYER_NAMES.get(model.config.model_type, _DEFAULT_LAYER_NAMES)
+
+
+class FusedMoE(nn.ModuleList):
+    """A block's experts, with the signature that transformers 5 gives them. Ranks sum its output once.
+
+    It runs them on static shapes, and sums their outputs by routing weight. Each expert is a module of
+    ordinary linear layers, so packing, quantization, LoRA and tensor parallelism apply to them.
     """
 
-    def __init__(self, model: Any, context: PatchContext) -> None:
-        self.layer_names = _LAYER_NAMES.get(model.config.model_type, _DEFAULT_LAYER_NAMES)
-        self._fused = context.operators and context.operators.experts
-        self._activation = model.config.hidden_act
+    class Settings:
+        """How the experts are run. It is no module, since the list may hold only experts."""
 
-    def __call__(
-        self, experts: Iterable[nn.Module], hidden: Tensor, expert_ids: Tensor, weights: Tensor
-    ) -> Tensor:
-        if self._fused:
-            gate, _, down = self.layer_names
-            layers = [(getattr(expert, gate), getattr(expert, down)) for expert in experts]
-            if (output := self._fused(layers, hidden, expert_ids, weights, self._activation)) is not None:
-                return output
-        return _run_all_experts(experts, hidden, expert_ids, weights)
+        def __init__(self, names: tuple[str, ...], activation: Activation, context: PatchContext) -> None:
+            self.layer_names = names  # the gate if there is one, the up projection, and the down projection
+            self.activation = activation
+            self.gate_name = activation.gate_name if len(names) > 2 else None
+            self.fused = context.operators and context.operators.experts
+            self.grouped_linear = context.grouped_linear
 
-
-class Experts(nn.ModuleList):
-    """A block's experts, with the signature that transformers 5 gives them. Ranks sum its output once."""
-
-    dispatch: ExpertDispatcher
+    settings: Settings
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.dispatch(self, hidden_states, top_k_index, top_k_weights)
+        """`top_k_index` and `top_k_weights` are [tokens, top_k]."""
+        settings, routed = self.settings, (hidden_states, top_k_index, top_k_weights)
+        output = None
+        if settings.fused and settings.gate_name:
+            gate, _, down = settings.layer_names
+            layers = [(getattr(expert, gate), getattr(expert, down)) for expert in self]
+            output = settings.fused(layers, *routed, settings.gate_name)
+        elif settings.grouped_linear:
+            output = self._run_grouped(*routed)
+        return _run_all_experts(self, *routed) if output is None else output
+
+    def _run_grouped(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor | None:
+        """Runs each token through its own experts, or returns None if the device cannot."""
+        settings, (*inputs, down) = self.settings, self.settings.layer_names
+        assert settings.grouped_linear is not None
+        firsts = [getattr(expert, inputs[0]) for expert in self]
+        if len(inputs) > 1:  # the gate holds the product that it shares with the up projection
+            firsts = [getattr(layer, "whole", None) for layer in firsts]
+        if (projected := settings.grouped_linear(firsts, hidden, expert_ids)) is None:
+            return None
+        activated = settings.activation(*projected.chunk(len(inputs), -1))
+        outputs = settings.grouped_linear([getattr(expert, down) for expert in self], activated, expert_ids)
+        return None if outputs is None else (outputs * weights[..., None]).sum(1).to(hidden.dtype)
 
 
 def _run_all_experts(
@@ -78,8 +107,7 @@ def _run_all_experts(
     for index, expert in enumerate(experts):
         is_selected = expert_ids == index
         weight = (weights * is_selected).sum(-1, keepdim=True)
-        # Multiplying by zero is not enough, because an expert may overflow on a token that is not routed to
-        # it.
+        # Multiplying by zero is not enough, because an expert may overflow on another expert's token.
         contribution = torch.where(is_selected.any(-1, keepdim=True), expert(hidden) * weight, 0)
         total = total + contribution.to(total.dtype)
     return total

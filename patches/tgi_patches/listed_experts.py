@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher, Experts
+from tgi_patches.experts import EXAMPLES, Activation, FusedMoE, layer_names
 from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
 from tgi_patches.probe import functions_called
 
 # In these releases, Qwen2-MoE bypasses the attention interface and cannot be served at all.
-_FAMILIES = ("mixtral", "qwen3_moe")
-_TARGETS = tuple(Target.of(family, f"{FAMILIES[family]}SparseMoeBlock") for family in _FAMILIES)
+_FAMILIES = {"mixtral": "Mixtral", "qwen3_moe": "Qwen3Moe"}
+_TARGETS = tuple(Target.of(family, f"{prefix}SparseMoeBlock") for family, prefix in _FAMILIES.items())
 
 
 class _StaticBlock(nn.Module):
@@ -29,8 +29,9 @@ class _StaticBlock(nn.Module):
 
 def _apply(model: Any, block: Any, context: PatchContext, edits: Edits) -> None:
     edits.set(block, "__class__", _StaticBlock)
-    edits.set(block.experts, "__class__", Experts)
-    edits.set(block.experts, "dispatch", ExpertDispatcher(model, context))
+    edits.set(block.experts, "__class__", FusedMoE)
+    activation = Activation(block.experts[0].act_fn)
+    edits.set(block.experts, "settings", FusedMoE.Settings(layer_names(model), activation, context))
 
 
 PATCH = Patch(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -21,12 +21,18 @@ class FusedOperators(NamedTuple):
     experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str], Tensor | None] | None = None
 
 
+# Takes (each expert's layer, inputs [tokens, size] or [tokens, top_k, size], expert ids [tokens, top_k]),
+# and returns [tokens, top_k, outputs], or None if it does not support those layers.
+GroupedLinear = Callable[[Sequence[Any], Tensor, Tensor], Tensor | None]
+
+
 class PatchContext(NamedTuple):
     """What a patch needs to know about the server: the context length and the device's operators."""
 
     context_tokens: int
     operators: FusedOperators | None = None
     rope_table_positions: int = 0  # 0 if the device can compute the cosine and sine of every position
+    grouped_linear: GroupedLinear | None = None
 
 
 class Target(NamedTuple):

@@ -1,52 +1,114 @@
-"""Routes MoE tokens on static shapes in transformers 5, whose experts are slices of two stacked tensors."""
+"""Routes MoE tokens on static shapes in transformers 5, for every family that uses its experts interface.
 
-from typing import Any
+There, a block's experts are slices of a few stacked tensors, whose layout the module's flags describe.
+"""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor, nn
 
-from tgi_patches.experts import EXAMPLES, FAMILIES, ExpertDispatcher, Experts
-from tgi_patches.patch import Edits, Patch, PatchContext, Target, find_target_modules
+from tgi_patches.experts import EXAMPLES, Activation, FusedMoE, layer_names
+from tgi_patches.patch import Edits, Patch, PatchContext, Target
 
-_TARGETS = tuple(Target.of(family, f"{prefix}Experts") for family, prefix in FAMILIES.items())
-# Checkpoints use transformers 4's names, which differ for these families.
-_CHECKPOINT_NAMES = {"mixtral": (".mlp.", ".block_sparse_moe.")}
+_INTERFACE = "transformers.integrations.moe"
+_STACKS = {f"{name}{kind}" for name in ("gate_up_proj", "up_proj", "down_proj") for kind in ("", "_bias")}
 
 
-class _Expert(nn.Module):
-    """One expert, as three linear layers whose weights are views of the stacked tensors."""
+class StackedPart(NamedTuple):
+    """Where one expert's weight or bias lies in a stacked tensor."""
 
-    def __init__(self, names: tuple[str, ...], weights: tuple[Tensor, ...], activation: Any) -> None:
+    stack: str  # the tensor's name in the stock module
+    stack_shape: tuple[int, ...]
+    expert: int
+    part: int  # of the outputs, which hold the gate's and then the up projection's
+    parts: int
+    is_interleaved: bool
+    is_transposed: bool
+
+    def of(self, experts_tensor: Tensor) -> Tensor:
+        """Returns the part, given the stacked tensor's slice for this expert."""
+        rows = experts_tensor.t() if self.is_transposed else experts_tensor
+        return rows[self.part :: self.parts] if self.is_interleaved else rows.chunk(self.parts)[self.part]
+
+
+class Expert(nn.Module):
+    """One expert, as linear layers whose weights are views of the stacked tensors."""
+
+    def __init__(self, stack: Any, index: int, settings: FusedMoE.Settings) -> None:
         super().__init__()
-        self._names, self.activation = names, activation
-        for name, weight in zip(names, weights, strict=True):
-            layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-            layer.weight = nn.Parameter(weight, requires_grad=False)
-            self.add_module(name, layer)
+        self._names, self.activation = settings.layer_names, settings.activation
+        self.stacked_parts: dict[str, StackedPart] = {}  # by the name of the parameter
+        *inputs, down = self._names
+        first, is_interleaved = "gate_up_proj" if len(inputs) > 1 else "up_proj", _is_interleaved(stack)
+        sources = {name: (first, part, len(inputs)) for part, name in enumerate(inputs)}
+        for name, (source, part, parts) in (sources | {down: ("down_proj", 0, 1)}).items():
+            self.add_module(name, layer := nn.Linear(1, 1, bias=False, device="meta"))
+            for kind, stored in (("weight", source), ("bias", f"{source}_bias")):
+                if (stacked := getattr(stack, stored, None)) is not None:
+                    place = StackedPart(
+                        stored, tuple(stacked.shape), index, part, parts, is_interleaved, stack.is_transposed
+                    )
+                    self.stacked_parts[f"{name}.{kind}"] = place
+                    setattr(layer, kind, nn.Parameter(place.of(stacked[index]), requires_grad=False))
+            layer.out_features, layer.in_features = layer.weight.shape
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up, down = (getattr(self, name) for name in self._names)
-        return down(self.activation(gate(hidden)) * up(hidden))
+        *inputs, down = [getattr(self, name) for name in self._names]
+        return down(self.activation(*[layer(hidden) for layer in inputs]))
+
+
+class _OwnGate(Activation):
+    """A family's own gate function, which takes the two projections as the stacked weight gives them."""
+
+    def __init__(self, apply_gate: Callable[[Tensor], Tensor], is_interleaved: bool) -> None:
+        super().__init__(nn.Identity())
+        self._apply_gate, self._is_interleaved = apply_gate, is_interleaved
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        assert up is not None
+        joined = (
+            torch.stack([gate, up], -1).flatten(-2) if self._is_interleaved else torch.cat([gate, up], -1)
+        )
+        return self._apply_gate(joined)
+
+
+def _is_interleaved(stack: Any) -> bool:
+    return not getattr(stack, "is_concatenated", True)
+
+
+def _find(model: Any, context: PatchContext) -> list[nn.Module]:
+    """Returns the modules that use the interface, and hold nothing but its stacked tensors."""
+    return [
+        module
+        for name, module in model.named_modules()
+        if name.endswith(".experts")
+        and hasattr(module, "_apply_gate")
+        and not getattr(module, "has_post_expert_norm", False)
+        and module.state_dict().keys() <= _STACKS
+    ]
 
 
 def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
-    family, dispatch = model.config.model_type, ExpertDispatcher(model, context)
-    experts = Experts(
-        _Expert(dispatch.layer_names, (*gate_and_up.chunk(2), down), stack.act_fn)
-        for gate_and_up, down in zip(stack.gate_up_proj, stack.down_proj, strict=True)
-    )
+    has_gate = hasattr(stack, "gate_up_proj")
+    if has_gate and (stack._apply_gate.__module__ != _INTERFACE or _is_interleaved(stack)):
+        activation: Activation = _OwnGate(stack._apply_gate, _is_interleaved(stack))
+    else:
+        activation = Activation(stack.act_fn)
+    settings = FusedMoE.Settings(layer_names(model)[not has_gate :], activation, context)
+    experts = FusedMoE(Expert(stack, index, settings) for index in range(len(stack.down_proj)))
+    experts.settings = settings
     block = next(module for module in model.modules() if getattr(module, "experts", None) is stack)
-    experts.dispatch = dispatch
     edits.set(block, "experts", experts)
-    if family in _CHECKPOINT_NAMES:
-        edits.set(model, "stored_spelling", _CHECKPOINT_NAMES[family])
 
 
 PATCH = Patch(
-    targets=_TARGETS,
+    targets=(Target(_INTERFACE, "batched_mm_experts_forward"), Target(_INTERFACE, "_default_apply_gate")),
     reason="stock routing has data-dependent shapes, and stacked experts cannot be packed as linear layers",
     releases=">=5.0.0.dev0",
     remove_when="experts are linear layers again, routed on static shapes",
-    find=lambda model, _: find_target_modules(model, _TARGETS),
+    find=_find,
     apply=_apply,
     examples=EXAMPLES,
     is_needed=lambda model: any(weight.dim() == 3 for weight in model.parameters()),

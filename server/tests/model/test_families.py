@@ -90,7 +90,7 @@ def test_a_request_joins_a_running_fallback_batch_and_hits_the_prefix_cache(tmp_
 @pytest.mark.parametrize(
     ("family", "overrides", "cause"),
     [
-        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}, "olmoe model cannot be served"),
+        ("jetmoe", {"kv_channels": 16}, "jetmoe model cannot be served"),
         ("mamba", {}, "mamba model cannot be served"),
     ],
 )

@@ -29,7 +29,8 @@ class ExpertSample:
         block: Any
         for stack in stacked_experts.PATCH.find(model, context):
             self._counts[names[stack].rpartition(".")[0]] = len(stack.down_proj)
-            stack.gate_up_proj, stack.down_proj = frozen(stack.gate_up_proj[:1]), frozen(stack.down_proj[:1])
+            for name, stacked in list(stack.named_parameters()):
+                setattr(stack, name, frozen(stacked[:1]))
         for block in listed_experts.PATCH.find(model, context):
             if names[block] not in self._counts:
                 self._counts[names[block]] = len(block.experts)

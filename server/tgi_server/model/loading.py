@@ -70,8 +70,9 @@ def load_model(
 
 def _apply_patches(model: Any, plan: Plan, device: Device) -> None:
     positions = rope_table_positions(plan.limits, plan.model, plan.device)
+    tokens, operators = plan.limits.max_total_tokens, device.fused_operators()
     try:
-        apply_series(model, PatchContext(plan.limits.max_total_tokens, device.fused_operators(), positions))
+        apply_series(model, PatchContext(tokens, operators, positions, device.grouped_linear))
     except RopeTableError as error:
         raise StartupError(
             f"The {plan.device.name} device needs a table of RoPE's angles for {positions} positions, but "

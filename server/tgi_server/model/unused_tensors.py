@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,11 @@ def refuse_unused_tensors(
     """Checks a model that still has all its parameters. `harmless` adds patterns of names to accept."""
     if reader is None:
         return
-    parameters = [source.stored_name(name) for name, _ in model.named_parameters(remove_duplicate=False)]
-    if None in parameters:
+    parameters = [source.sources(name) for name, _ in model.named_parameters(remove_duplicate=False)]
+    if not all(parameters):
         return  # loading will name the missing weight, which is the real cause
-    buffers = (source.stored_name(name) for name, _ in model.named_buffers(remove_duplicate=False))
-    read = {*parameters, *buffers}
+    buffers = (source.sources(name) for name, _ in model.named_buffers(remove_duplicate=False))
+    read = set(chain(*parameters, *buffers))
     patterns = (*_HARMLESS, *harmless, *_declared_ignorable(model))
     is_harmless = re.compile("|".join(f"(?:{pattern})" for pattern in patterns)).search
     unused = [
@@ -89,7 +89,7 @@ def unserved_tensor_patterns(
     the text model of a multimodal checkpoint.
     """
     first_layer = next(name for name, _ in model.named_parameters() if name.startswith(f"{layers_name}.0."))
-    stored_layers = re.escape((source.stored_name(first_layer) or "").partition(".0.")[0])
+    stored_layers = re.escape(next(iter(source.sources(first_layer)), "").partition(".0.")[0])
     count = len(model.get_submodule(layers_name))
     draft_layers = range(count, count + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
     patterns = [rf"^{stored_layers}\.{index}\." for index in draft_layers]
@@ -110,7 +110,7 @@ def _outside_the_text_model(model: Any, source: WeightSource) -> str:
     inner = [name for name in names if name.startswith(base_prefix)] or [
         each for each in names if "head" not in each
     ]
-    paths = [(source.stored_name(name) or "").split(".") for name in inner]
+    paths = [next(iter(source.sources(name)), "").split(".") for name in inner]
     shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
     prefix = "".join(f"{parts[0]}." for parts in shared)
     return rf"^(?!{re.escape(prefix)}|.*lm_head\.)"

@@ -1,13 +1,16 @@
 """Reads a checkpoint's tensors by the model's parameter names."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
 import torch
 from torch import Tensor, nn
 
+from tgi_patches.stacked_experts import Expert
 from tgi_server.model.files.weight_reader import WeightReader
+from tgi_server.model.key_conversion import ConvertedNames
 from tgi_server.model.lora.peft_format import LoRAAdapter
 from tgi_server.model.partition import WHOLE, ModelPartition, TensorSlice
 from tgi_server.protocol.errors import StartupError
@@ -25,7 +28,7 @@ _PREFIX_ALIASES = (
     ("model.vision_tower.", "model.vision_tower.vision_model."),
     ("model.vision_tower.vision_model.", "vision_tower."),
 )
-_OLDER_SPELLINGS = (("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"))
+_SPELLINGS = (("", ""), ("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta"))
 _RANDOM_STD = 0.02
 
 
@@ -53,8 +56,14 @@ class WeightSource:
         self._lora_to_merge = merge
         # A checkpoint of the bare base model has no prefix.
         self._prefixes = (("", ""), (f"{model.base_model_prefix}.", ""), *_PREFIX_ALIASES)
-        # A patch sets `stored_spelling` if checkpoints spell part of a name differently.
-        self._spellings = (("", ""), getattr(model, "stored_spelling", ("", "")), *_OLDER_SPELLINGS)
+        self._converted = ConvertedNames(model, reader)
+        # By an expert's parameter: the stock module's name, and the place in its stacked tensors.
+        self._stacked_parts = {
+            f"{module_name}.{name}": (module_name.rpartition(".")[0], part)
+            for module_name, module in model.named_modules()
+            if isinstance(module, Expert)
+            for name, part in module.stacked_parts.items()
+        }
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._tied_names = defaultdict(list)
         for name, parameter in self._parameters.items():
@@ -65,16 +74,49 @@ class WeightSource:
         return id(parameter) in self._tied_names
 
     def stored_name(self, name: str) -> str | None:
-        """Returns the checkpoint's name for a tensor, or None. A tied weight may have any of its names."""
+        """Returns the checkpoint's name for a tensor, or None if it is not stored as a tensor of its own."""
+        for key in self._keys(name):
+            if key in self._converted.computed:
+                return None
+            if stored := self._renamed(key):
+                return stored
+        if name not in self._stacked_parts:
+            return None
+        listed, (module, part) = self._converted.listed, self._stacked_parts[name]
+        stacks = (listed[key] for key in self._keys(f"{module}.{part.stack}") if key in listed)
+        return next(stacks, {}).get((part.expert, part.part))
+
+    def sources(self, name: str) -> list[str]:
+        """Returns the stored tensors that a tensor is read or computed from, or none if it is missing."""
+        if stored := self.stored_name(name):
+            return [stored]
+        if (key := self._whole_key(name)) is None:
+            return []
+        computation = self._converted.computed.get(key)
+        return list(computation.sources) if computation else [self._renamed(key) or key]
+
+    def _keys(self, name: str) -> Iterator[str]:
+        """Yields the names that a tensor may have in a checkpoint. A tied weight has several."""
         tied = self._tied_names[id(self._parameters[name])] if name in self._parameters else []
-        candidates = (
+        return (
             stored_prefix + spelled.removeprefix(model_prefix)
             for alias in (name, *tied)
-            for spelled in (alias.replace(*spelling) for spelling in self._spellings)
+            for spelled in dict.fromkeys(alias.replace(*spelling) for spelling in _SPELLINGS)
             for model_prefix, stored_prefix in self._prefixes
             if spelled.startswith(model_prefix)
         )
-        return next((each for each in candidates if self._reader is not None and each in self._reader), None)
+
+    def _renamed(self, key: str) -> str | None:
+        return self._converted.renamed.get(key) or (key if self._reader and key in self._reader else None)
+
+    def _whole_key(self, name: str) -> str | None:
+        """Returns the converted name of a tensor, or for an expert's that of the stacked tensor."""
+        if name in self._stacked_parts:
+            module, part = self._stacked_parts[name]
+            name = f"{module}.{part.stack}"
+        return next(
+            (key for key in self._keys(name) if key in self._converted.computed or self._renamed(key)), None
+        )
 
     def read(self, name: str, *, transpose: bool = False) -> Tensor:
         """Returns this rank's slice of a parameter.
@@ -87,33 +129,70 @@ class WeightSource:
             return (tensor if tensor_slice is None else tensor_slice.take(tensor, tensor_slice.axis)).to(
                 self._dtype
             )
-        if (stored := self.stored_name(name)) is None:
-            raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
-        if transpose and self._reader.is_packed(stored):
-            shape, transpose = shape[::-1], False
-        if (found := self._reader.shape(stored)) != shape:
-            raise StartupError(
-                f"{stored} is {found} in the weights, but config.json makes it {shape}: "
-                "they do not belong together."
-            )
-        if tensor_slice is None:
-            tensor = self._reader.read(stored)
+        if (stored := self.stored_name(name)) is not None:
+            tensor = self._read_stored(self._reader, stored, shape, tensor_slice, transpose)
         else:
-            axis = tensor_slice.axis ^ transpose
-            indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in tensor_slice.spans)
-            tensor = concatenate([self._reader.read(stored, index) for index in indices], axis)
+            tensor = self._read_converted(self._reader, name, shape)
+            tensor = tensor.T if transpose else tensor
+            tensor = tensor if tensor_slice is None else tensor_slice.take(tensor, tensor_slice.axis)
         if not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise StartupError(f"{stored} is quantized, and config.json does not say how: use the original.")
-        tensor = tensor.T if transpose else tensor
+            raise StartupError(
+                f"{self.sources(name)[0]} is quantized, and config.json does not say how: use the original."
+            )
         if self._lora_to_merge is not None:
             tensor = _merge_lora(self._lora_to_merge, name, tensor, tensor_slice)
         return tensor.to(self._dtype)
 
+    @staticmethod
+    def _read_stored(
+        reader: WeightReader,
+        stored: str,
+        shape: tuple[int, ...],
+        tensor_slice: TensorSlice | None,
+        transpose: bool,
+    ) -> Tensor:
+        if transpose and reader.is_packed(stored):
+            shape, transpose = shape[::-1], False
+        _check_shape(stored, reader.shape(stored), shape)
+        if tensor_slice is None:
+            tensor = reader.read(stored)
+        else:
+            axis = tensor_slice.axis ^ transpose
+            indices = ((*[slice(None)] * axis, slice(span.start, span.stop)) for span in tensor_slice.spans)
+            tensor = concatenate([reader.read(stored, index) for index in indices], axis)
+        return tensor.T if transpose else tensor
+
+    def _read_converted(self, reader: WeightReader, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns a tensor that transformers computes from stored ones, or that is part of a stacked one."""
+        if (key := self._whole_key(name)) is None:
+            raise StartupError(f"The weights lack {name}: they do not belong with this config.json.")
+        part = self._stacked_parts[name][1] if name in self._stacked_parts else None
+        shape, stored = part.stack_shape if part else shape, self.sources(name)[0]
+        if key in self._converted.computed:
+            whole = self._converted.compute(key, shape)
+            _check_shape(stored, tuple(whole.shape), shape)
+            return part.of(whole[part.expert]) if part else whole
+        assert part is not None
+        _check_shape(stored, reader.shape(stored), shape)
+        return part.of(reader.read(stored, (slice(part.expert, part.expert + 1),))[0])
+
     def read_buffer(self, name: str, computed: Tensor) -> Tensor:
         """Returns a persistent buffer, such as a router's bias, or `computed` if the checkpoint lacks it."""
-        if self._reader is None or (stored := self.stored_name(name)) is None:
+        if self._reader is None or not self.sources(name):
             return computed
-        return self._reader.read(stored).to(computed.dtype, copy=True)
+        stored = self.stored_name(name)
+        tensor = (
+            self._reader.read(stored) if stored else self._read_converted(self._reader, name, computed.shape)
+        )
+        return tensor.to(computed.dtype, copy=True)
+
+
+def _check_shape(stored: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise StartupError(
+            f"{stored} is {found} in the weights, but config.json makes it {wanted}: "
+            "they do not belong together."
+        )
 
 
 def concatenate(tensors: list[Tensor], axis: int = 0) -> Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
-from tgi_patches.patch import FusedOperators
+from tgi_patches.patch import FusedOperators, GroupedLinear
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.flat import FlatAttention
@@ -34,6 +34,7 @@ class Device(ABC):
     torch_device: torch.device
     # A device that computes while the host goes on gains from having the next step ready.
     steps_in_flight = 1
+    grouped_linear: GroupedLinear | None = None  # runs each token through its own experts
     quantizer = Quantizer()
     collectives: Collectives
     # Whether each bucket compiles by itself to a cache on disk, so that ranks can divide that work.

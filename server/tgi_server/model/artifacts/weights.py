@@ -14,6 +14,7 @@ from tgi_server.model.lora.base_weights import read_adapter_to_merge
 from tgi_server.model.saving import save_config_and_tokenizer, save_weights
 from tgi_server.model.structure import inspect_model
 from tgi_server.model.weight_source import WeightSource
+from tgi_server.protocol.errors import ConfigError
 
 
 def write_model(folder: Path, checkpoint: Checkpoint, config: Config, dtype: str) -> None:
@@ -39,6 +40,13 @@ def _converted_tensors(
         owner, _, kind = name.rpartition(".")
         transpose = kind == "weight" and is_transposed(model.get_submodule(owner))
         stored = source.stored_name(name)
+        if stored is None and source.sources(name):  # the tensors that it comes from are copied below
+            if merge is not None and owner in merge.layers:
+                raise ConfigError(
+                    f"The adapter cannot be merged into {owner}, which the checkpoint stores as part of "
+                    "another tensor. Export the base model with --lora-adapters instead."
+                )
+            continue
         # A tied weight is written once, unless a merged adapter has made the two differ.
         if stored is not None and stored in written:
             if merge is None or torch.equal(source.read(name), reader.read(stored).to(dtype)):

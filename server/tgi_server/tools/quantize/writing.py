@@ -47,7 +47,11 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
     reader = checkpoint.weights()
     assert reader is not None
     source = WeightSource(model, reader, torch.float32)
-    to_quantize = {source.stored_name(f"{each.name}.weight"): f"{each.name}.weight" for each in linears}
+    weights = [f"{each.name}.weight" for each in linears]
+    # The format cannot hold a layer that is stored as part of another tensor, so that one stays as it is.
+    to_quantize = {
+        stored: name for name in weights if (stored := source.stored_name(name)) or not source.sources(name)
+    }
     layout = "pack-quantized" if scheme.weights.type == "int" else "float-quantized"
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
@@ -71,7 +75,7 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
     )
     settings = {"quantization_config": quantization_config.model_dump(mode="json")}
     save_config_and_tokenizer(folder, checkpoint, read_json(checkpoint.folder / "config.json") | settings)
-    return len(linears)
+    return len(to_quantize)
 
 
 def _scheme(preset: str, group_size: int | None) -> Any:
