@@ -16,13 +16,15 @@ from tgi_server.platforms.cpu.graphs.program import NotRecordableError, TorchCal
 from tgi_server.platforms.cpu.graphs.recorder import record
 from tgi_server.platforms.cpu.graphs.replay import Replay
 from tgi_server.platforms.cpu.graphs.values import TRACE_TOKENS
-from tgi_server.platforms.cpu.linear import NativeLinear
+from tgi_server.platforms.cpu.linear import NativeLinear, grouped_linear
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.messages import Request, Sampling
 
 WIDTH = 42  # not a multiple of any vector width
 WEIGHT = torch.linspace(-2, 2, WIDTH)
 LINEAR = NativeLinear(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) / 6, WEIGHT)
+ROUTER = torch.randn(12, WIDTH, generator=torch.Generator().manual_seed(1)) / 6
+EXPERTS = [NativeLinear(LINEAR.unpack().roll(n, 0), WEIGHT.roll(n)) for n in range(len(ROUTER))]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,7 +44,34 @@ def in_place(x):
     return y.mul_(x)
 
 
+def experts(x, weights, expert_ids):
+    hidden = grouped_linear(EXPERTS, x[0], expert_ids)
+    outputs = grouped_linear(EXPERTS, functional.silu(hidden), expert_ids)
+    return (outputs * weights[..., None]).sum(1)[None]
+
+
+def sigmoid_router(x):
+    scores = functional.linear(x[0], ROUTER).sigmoid()
+    expert_ids = (scores + WEIGHT[:12] / 9).topk(3, sorted=False).indices
+    weights = scores.gather(1, expert_ids)
+    weights /= weights.sum(-1, keepdim=True)
+    return weights, expert_ids
+
+
+def grouped_router(x):
+    scores = functional.linear(x[0], ROUTER).sigmoid()
+    groups = scores.view(-1, 3, 4).topk(2).values.sum(-1)
+    mask = torch.zeros_like(groups)
+    mask.scatter_(1, groups.topk(2).indices, 1)
+    return scores.masked_fill(~mask[..., None].expand(-1, 3, 4).reshape(-1, 12).bool(), -torch.inf).topk(3)
+
+
 NATIVE = {
+    "softmax router": lambda x: experts(x, *functional.linear(x[0], ROUTER, WEIGHT[:12]).softmax(-1).topk(3)),
+    "sigmoid router": lambda x: experts(x, *sigmoid_router(x)),
+    "one expert": lambda x: experts(x, *functional.linear(x[0], ROUTER).topk(1)),
+    "softmax by head": lambda x: (30 * x).unflatten(-1, (3, -1)).transpose(1, 2).softmax(-1).sum(1),
+    "clamped gate": lambda x: x[..., ::2].clamp(max=0.5) * x[..., 1::2].clamp(-1, 1) + x[..., :21].relu(),
     "rms norm": lambda x: WEIGHT * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
     "layer norm": lambda x: functional.layer_norm(x, [WIDTH], WEIGHT, 1 + WEIGHT),
     "activations": lambda x: functional.silu(50 * x) + functional.gelu(x, approximate="tanh") - x.tanh(),
@@ -52,6 +81,8 @@ NATIVE = {
     "in place": in_place,
 }
 IN_TORCH = {
+    "grouped router": lambda x: experts(x, *grouped_router(x)),
+    "smallest": lambda x: x.topk(2, largest=False).values,
     "gelu": lambda x: LINEAR(functional.gelu(x + 1)),
     "routing": lambda x: x * (x.softmax(-1).topk(2).indices == 3).any(-1, keepdim=True),
     "downcast": lambda x: x.bfloat16().float() + x,
@@ -75,11 +106,26 @@ def test_a_replay_equals_torch_on_any_number_of_tokens(name):
         torch.testing.assert_close(replay.run({0: inputs}, tokens), function(inputs)[0], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["softmax router", "sigmoid router", "grouped router", "clamped gate"])
+@torch.inference_mode()
+def test_a_nan_stays_in_its_row_of_a_mixture_of_experts(name):
+    replay, inputs = Replay(recorded((NATIVE | IN_TORCH)[name]), 9), torch.randn(1, 9, WIDTH)
+    expected = replay.run({0: inputs}, 9).clone()
+    inputs[0, 4, 40] = torch.nan
+    outputs = replay.run({0: inputs}, 9)
+    assert outputs.isnan().any(1).tolist() == [row == 4 for row in range(9)]
+    assert torch.equal(outputs[:4], expected[:4])
+    assert torch.equal(outputs[5:], expected[5:])
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: x - x.mean(1, keepdim=True),
         lambda x: x + x[:, :1],
+        lambda x: x + x.sum(1, keepdim=True),
+        lambda x: x.mT.softmax(-1).mT,
+        lambda x: (x[0].T @ torch.ones(TRACE_TOKENS, TRACE_TOKENS)).T,
         lambda x: x + torch.cat([x[:, 1:], x[:, :1]], 1),
         lambda x: x * torch.arange(x.shape[1])[:, None],
         lambda x: x * x.max().item(),

@@ -11,7 +11,7 @@ from torch.nn import functional
 from tgi_server.config.config import Config
 from tgi_server.config.paths import compile_cache
 from tgi_server.platforms.cpu import host, native, native_build, pages
-from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear
+from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear, grouped_linear
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -49,6 +49,46 @@ def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows
     product = layer(values)
     torch.testing.assert_close(product, functional.linear(values, layer.unpack(), bias), rtol=0, atol=5e-3)
     assert torch.equal(layer(values[-1:]), product[-1:])
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(
+    tokens=st.integers(1, 120),
+    experts=st.integers(1, 9),
+    top_k=st.integers(1, 4),
+    size=st.tuples(st.integers(1, 200), st.integers(1, 150)),
+    dtype=dtypes,
+    pack=st.sampled_from([NativeLinear, Int8Linear]),
+    with_bias=st.booleans(),
+    shares_input=st.booleans(),
+)
+def test_a_grouped_product_gives_each_row_the_bits_of_its_expert_alone(
+    tokens, experts, top_k, size, dtype, pack, with_bias, shares_input
+):
+    torch.manual_seed(tokens)
+    layers = [
+        pack(torch.randn(size).to(dtype), torch.randn(size[0]) if with_bias else None) for _ in range(experts)
+    ]
+    inputs = torch.randn(tokens, 1 if shares_input else top_k, size[1])
+    inputs[1::7] = torch.nan
+    expert_ids = torch.randint(-1, experts + 1, (tokens, top_k))  # the first and the last name no expert
+    expected = torch.zeros(tokens, top_k, size[0])
+    for index, layer in enumerate(layers):
+        expected = torch.where(expert_ids[..., None] == index, layer(inputs), expected)
+    product = grouped_linear(layers, inputs[:, 0] if shares_input else inputs, expert_ids)
+    torch.testing.assert_close(product, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_grouped_product_declines_gradients_and_layers_that_differ():
+    weight, inputs, expert_ids = torch.ones(3, 4), torch.ones(2, 4), torch.zeros(2, 1, dtype=torch.long)
+    layer = NativeLinear(weight, None)
+    for other in (torch.nn.Linear(4, 3), Int8Linear(weight, None), NativeLinear(weight, torch.ones(3))):
+        assert grouped_linear([layer, other], inputs, expert_ids) is None
+    with pytest.raises(TypeError, match="do not match"):
+        grouped_linear([layer], inputs[:1], expert_ids)
+    assert grouped_linear([layer], inputs.requires_grad_(), expert_ids) is None
 
 
 @pytest.mark.usefixtures("kernels")

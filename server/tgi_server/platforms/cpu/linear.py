@@ -1,9 +1,9 @@
 """The CPU's linear layers, whose weights are repacked at load time for the kernel that reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
@@ -23,23 +23,23 @@ class NativeLinear(PackedLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._outputs, scales = len(weight), None
+        self.outputs, scales = len(weight), None
         if weight.dtype == torch.bfloat16:
             scales = torch.exp2((_row_absmax(weight).frexp().exponent - 15).clamp(min=-126).float())
             weight = _scale_and_convert(weight, scales, torch.float16, lambda rows: rows)
         self.panels, self.scales, self.bias = _pack_panels(weight), _pad_channels(scales), _pad_channels(bias)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        return operators.linear(inputs, self.panels, self.scales, self.bias, self._outputs)
+        return operators.linear(inputs, self.panels, self.scales, self.bias, self.outputs)
 
     def unpack(self) -> Tensor:
         weight = self.panels.transpose(1, 2).flatten(0, 1)
-        return (weight if self.scales is None else weight * self.scales[:, None])[: self._outputs]
+        return (weight if self.scales is None else weight * self.scales[:, None])[: self.outputs]
 
     def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input. It converts a few panels at a time, to stay in the CPU cache."""
-        rows = gradient.reshape(-1, self._outputs)
-        rows = rows if self.scales is None else rows * self.scales[: self._outputs]
+        rows = gradient.reshape(-1, self.outputs)
+        rows = rows if self.scales is None else rows * self.scales[: self.outputs]
         total = rows.new_zeros(len(rows), self.panels.shape[1])
         converted = rows.new_empty(self.panels.shape[1], _PANELS_PER_CHUNK, PANEL)
         for panels, part in zip(
@@ -59,7 +59,7 @@ class Int8Linear(PackedLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._outputs, self._inputs = weight.shape
+        self.outputs, self._inputs = weight.shape
         scales = (_row_absmax(weight) / 127).clamp(min=1e-30)
         codes = functional.pad(
             _scale_and_convert(weight, scales, torch.int8, torch.round), (0, self._inputs % 2)
@@ -68,12 +68,12 @@ class Int8Linear(PackedLinear):
         self.scales, self.bias = _pad_channels(scales), _pad_channels(bias)
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        return operators.linear(inputs, self.panels, self.scales, self.bias, self._outputs)
+        return operators.linear(inputs, self.panels, self.scales, self.bias, self.outputs)
 
     def unpack(self) -> Tensor:
         assert self.scales is not None
         codes = self.panels.unflatten(2, (PANEL, 2)).transpose(1, 2).reshape(len(self.scales), -1)
-        return (codes * self.scales[:, None])[: self._outputs, : self._inputs]
+        return (codes * self.scales[:, None])[: self.outputs, : self._inputs]
 
 
 class Int8Quantizer(Quantizer):
@@ -84,6 +84,24 @@ class Int8Quantizer(Quantizer):
 
     def packer(self, names: tuple[str, ...]) -> Packer | None:
         return Int8Linear if self._names.issuperset(names) else None
+
+
+def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tensor) -> Tensor | None:
+    """Applies to each token the layers that `expert_ids`, [tokens, top_k], names for it.
+
+    The layers have one size and one dtype. `inputs` is [tokens, inputs] or [tokens, top_k, inputs], and the
+    result is [tokens, top_k, outputs]. An id that names no layer gives zeros. Returns None if a gradient is
+    needed, or unless the kernel can read all the layers alike.
+    """
+    packed = [layer for layer in layers if isinstance(layer, NativeLinear | Int8Linear)]
+    if inputs.requires_grad or len(packed) < len(layers) or len({type(layer) for layer in packed}) > 1:
+        return None
+    scales = [vector for layer in packed if (vector := layer.scales) is not None]
+    biases = [vector for layer in packed if (vector := layer.bias) is not None]
+    if len(scales) not in (0, len(packed)) or len(biases) not in (0, len(packed)):
+        return None
+    panels = [layer.panels for layer in packed]
+    return operators.grouped_linear(inputs, expert_ids, panels, scales, biases, packed[0].outputs)
 
 
 def _row_absmax(weight: Tensor) -> Tensor:

@@ -28,6 +28,15 @@ class _Linear(Structure):
     )
 
 
+class _GroupedLinear(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "input expert_ids output"),
+        ("weights", POINTER(c_void_p)),
+        *_fields(c_int64, "input_stride ids_stride output_stride choice_stride"),
+        *_fields(c_int64, "experts top_k inputs outputs dtype"),
+    )
+
+
 class _Lora(Structure):
     _fields_ = (
         *_fields(c_void_p, "base input output lora_a lora_b ranks slots"),
@@ -66,6 +75,8 @@ def load(library: Path) -> None:
     kernels.tgi_replay.argtypes = [c_void_p, c_int64] * 2 + [c_int64, c_void_p, c_int64, c_int64]
     kernels.tgi_linear.restype = kernels.tgi_attention.restype = kernels.tgi_replay.restype = None
     kernels.tgi_lora.argtypes, kernels.tgi_lora.restype = [POINTER(_Lora), c_int64, c_int64], None
+    kernels.tgi_grouped_linear.argtypes = [POINTER(_GroupedLinear), c_int64, c_int64]
+    kernels.tgi_grouped_linear.restype = None
     _kernels = kernels
 
 
@@ -90,6 +101,29 @@ def linear_arguments(
     return _Linear(
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(inputs.stride(0), output.stride(0), inputs.shape[1], output.shape[1], DTYPE_CODES[panels.dtype]),
+    )
+
+
+def grouped_linear_arguments(
+    matrices: Sequence[Tensor], weights: Sequence[Sequence[Tensor]], inputs: int
+) -> Structure:
+    """Builds the grouped linear kernel's arguments.
+
+    `matrices` holds the input, the expert ids and the output, in float32 and with one row for each token.
+    `weights` holds the experts' panels, their scales and their biases. The last two lists may be empty.
+    """
+    rows, expert_ids, output = matrices
+    panels, top_k = weights[0], expert_ids.shape[1]
+    table = (c_void_p * (len(panels) * len(weights)))()
+    for column, tensors in enumerate(weights):
+        if tensors:
+            table[column :: len(weights)] = [tensor.data_ptr() for tensor in tensors]
+    return _GroupedLinear(
+        *(matrix.data_ptr() for matrix in matrices),
+        table,
+        *(matrix.stride(0) for matrix in matrices),
+        0 if rows.shape[1] == inputs else inputs,
+        *(len(panels), top_k, inputs, output.shape[1] // top_k, DTYPE_CODES[panels[0].dtype]),
     )
 
 
@@ -160,6 +194,10 @@ def lora(arguments: Structure, tokens: int) -> None:
 
 def linear(arguments: Structure, tokens: int) -> None:
     _kernels.tgi_linear(arguments, tokens, torch.get_num_threads())
+
+
+def grouped_linear(arguments: Structure, tokens: int) -> None:
+    _kernels.tgi_grouped_linear(arguments, tokens, torch.get_num_threads())
 
 
 def attention(arguments: Structure, tokens: int) -> None:

@@ -10,6 +10,10 @@ from tgi_server.platforms.cpu import native
 _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
 _OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
 _OPERATORS.define(
+    "grouped_linear(Tensor input, Tensor expert_ids, Tensor[] panels, Tensor[] scales, Tensor[] biases, "
+    "int outputs) -> Tensor"
+)
+_OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!)? values, "
     "Tensor block_table, Tensor table_starts, Tensor positions, "
     "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None, "
@@ -24,18 +28,38 @@ def _linear_output(inputs: Tensor, *others: Any) -> Tensor:
     return inputs.new_empty((*inputs.shape[:-1], others[-1]))
 
 
-def _linear(
-    inputs: Tensor, panels: Tensor, scales: Tensor | None, bias: Tensor | None, outputs: int
-) -> Tensor:
+def _check_panels(inputs: Tensor, panels: Tensor) -> None:
     width = inputs.shape[-1]
     depth = (width + 1) // 2 if panels.dtype == torch.int8 else width
     if inputs.dtype != torch.float32 or panels.dtype == torch.bfloat16 or panels.shape[1] != depth:
         raise TypeError(f"{inputs.dtype} rows of {width} do not match panels of {tuple(panels.shape)}")
+
+
+def _linear(
+    inputs: Tensor, panels: Tensor, scales: Tensor | None, bias: Tensor | None, outputs: int
+) -> Tensor:
+    _check_panels(inputs, panels)
+    width = inputs.shape[-1]
     rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
     workspace = native.linear_workspace(len(rows), width)
     native.linear(
         native.linear_arguments(rows, panels, scales, bias, output.view(-1, outputs), workspace), len(rows)
     )
+    return output
+
+
+def _grouped_linear_output(inputs: Tensor, expert_ids: Tensor, *others: Any) -> Tensor:
+    return inputs.new_empty((*expert_ids.shape, others[-1]))
+
+
+def _grouped_linear(inputs: Tensor, expert_ids: Tensor, *others: Any) -> Tensor:
+    *weights, outputs = others
+    _check_panels(inputs, weights[0][0])
+    if expert_ids.dim() != 2 or inputs.shape[:-1] not in (expert_ids.shape, expert_ids.shape[:1]):
+        raise TypeError(f"Inputs of {tuple(inputs.shape)} do not match ids of {tuple(expert_ids.shape)}")
+    output = _grouped_linear_output(inputs, expert_ids, outputs)
+    matrices = [tensor.contiguous().flatten(1) for tensor in (inputs, expert_ids.float(), output)]
+    native.grouped_linear(native.grouped_linear_arguments(matrices, weights, inputs.shape[-1]), len(output))
     return output
 
 
@@ -80,9 +104,12 @@ _OPERATORS.impl("linear", _linear, "CPU")
 _OPERATORS.impl("attention", _attention, "CPU")
 torch.library.register_fake("tgi_cpu::linear", _linear_output, lib=_OPERATORS)
 torch.library.register_fake("tgi_cpu::attention", _attention_output, lib=_OPERATORS)
+_OPERATORS.impl("grouped_linear", _grouped_linear, "CPU")
+torch.library.register_fake("tgi_cpu::grouped_linear", _grouped_linear_output, lib=_OPERATORS)
 _OPERATORS.impl("lora", _lora, "CPU")
 torch.library.register_fake("tgi_cpu::lora", _empty_like_first, lib=_OPERATORS)
 
 linear = torch.ops.tgi_cpu.linear.default
+grouped_linear = torch.ops.tgi_cpu.grouped_linear.default
 lora = torch.ops.tgi_cpu.lora.default
 attention = torch.ops.tgi_cpu.attention.default

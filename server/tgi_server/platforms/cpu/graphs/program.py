@@ -25,6 +25,11 @@ class OpCode(IntEnum):
     SQUARE_ROOT = 5
     SIGMOID = 6
     SUM = 7
+    MINIMUM = 8
+    MAXIMUM = 9
+    SOFTMAX = 10
+    TOP_K = 11  # writes the indices
+    GATHER = 12  # reads the values and the indices
 
 
 class Span(NamedTuple):
@@ -33,11 +38,11 @@ class Span(NamedTuple):
     value: int
     start: int
     size: int
-    step: int = 1  # 0 broadcasts one element
+    step: int = 1  # 0 broadcasts one element, and 2 takes every other one
 
 
 class Arithmetic(NamedTuple):
-    """An elementwise operation, or a sum."""
+    """An elementwise operation, or one on a whole vector, such as a sum."""
 
     code: OpCode
     reads: tuple[Span, ...]
@@ -51,6 +56,15 @@ class Linear(NamedTuple):
     scales: Tensor | None
     bias: Tensor | None
     reads: tuple[Span]
+    writes: tuple[Span]
+
+
+class GroupedLinear(NamedTuple):
+    """A call of the grouped linear kernel, which applies each token's experts."""
+
+    weights: tuple[list[Tensor], ...]  # the experts' panels, their scales and their biases
+    inputs: int
+    reads: tuple[Span, ...]  # input, expert ids
     writes: tuple[Span]
 
 
@@ -83,7 +97,7 @@ class TorchCall(NamedTuple):
     writes: tuple[Span, ...]
 
 
-Node = Arithmetic | Linear | Lora | Attention | TorchCall
+Node = Arithmetic | Linear | GroupedLinear | Lora | Attention | TorchCall
 
 
 class InputBinding(NamedTuple):

@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tgi_server.platforms.cpu import operators
-from tgi_server.platforms.cpu.graphs.decompositions import DECOMPOSITIONS, aten, is_last_axis
+from tgi_server.platforms.cpu.graphs.decompositions import DECOMPOSITIONS, OUT_OF_PLACE, aten, is_last_axis
 from tgi_server.platforms.cpu.graphs.program import (
     Arithmetic,
     Attention,
+    GroupedLinear,
     InputBinding,
     Linear,
     Lora,
@@ -34,6 +35,7 @@ from tgi_server.platforms.cpu.graphs.values import (
     find_token_axis,
     token_order,
 )
+from tgi_server.platforms.cpu.linear import NativeLinear
 
 _ELEMENTWISE = {
     aten.add.Tensor: OpCode.ADD,
@@ -42,9 +44,14 @@ _ELEMENTWISE = {
     aten.div.Tensor: OpCode.DIVIDE,
     aten.sqrt.default: OpCode.SQUARE_ROOT,
     aten.sigmoid.default: OpCode.SIGMOID,
+    aten.minimum.default: OpCode.MINIMUM,
+    aten.maximum.default: OpCode.MAXIMUM,
 }
 # These only move elements, so the recorder applies them to the addresses and emits no node.
 _DATA_MOVEMENT = (aten.cat.default, aten.stack.default, aten.clone.default)
+# A router multiplies by a plain parameter, of which the program keeps a packed copy. The memory plan has no
+# room for a copy of a wider weight.
+_MAX_ROUTER_OUTPUTS = 1024
 
 
 def record(run: Callable[[], Tensor], inputs: Sequence[Tensor], token_axes: Sequence[int | None]) -> Program:
@@ -82,6 +89,8 @@ class _Recorder(TorchDispatchMode):
         are_floats = all(operand.dtype == torch.float32 for operand in operands)
         decomposition = DECOMPOSITIONS.get(operator) if operands and are_floats else None
         with self:
+            if operator in OUT_OF_PLACE and values.depends_on_input(args[0]):
+                return args[0].copy_(OUT_OF_PLACE[operator](*args, **kwargs))
             result = (decomposition or operator.decompose)(*args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -101,12 +110,26 @@ class _Recorder(TorchDispatchMode):
         elif operator is operators.linear:
             inputs, panels, scales, bias, _ = args
             self.nodes.append(Linear(panels, scales, bias, (self.row_of(inputs),), (self._new_row(result),)))
+        elif operator is operators.grouped_linear:
+            reads, width = tuple(map(self.row_of, args[:2])), args[0].shape[-1]
+            self.nodes.append(GroupedLinear(args[2:5], width, reads, (self._new_row(result),)))
+        elif operator in (aten.mm.default, aten.addmm.default) and not kwargs and self._is_router(*args):
+            layer = NativeLinear(args[-1].T, args[0] if len(args) > 2 else None)
+            row = self.row_of(args[-2])
+            self.nodes.append(Linear(layer.panels, None, layer.bias, (row,), (self._new_row(result),)))
         elif operator is operators.lora:
             self.nodes.append(Lora(args[2:], tuple(map(self.row_of, args[:2])), (self._new_row(result),)))
         elif operator in _ELEMENTWISE and are_floats and result.dtype == torch.float32 and not kwargs:
             self._elementwise(_ELEMENTWISE[operator], args, result)
         elif operator is aten.sum.dim_IntList and are_floats and is_last_axis(*args[:2]):
-            self._sum(args[0], result)
+            self._by_vector(OpCode.SUM, result, args[0])
+        elif operator is aten._softmax.default and are_floats and is_last_axis(args[0], args[1:2]):
+            self._by_vector(OpCode.SOFTMAX, result, args[0])
+        elif operator is aten.topk.default and are_floats and _takes_largest_of_last_axis(*args):
+            self._by_vector(OpCode.TOP_K, result[1], args[0])
+            self._by_vector(OpCode.GATHER, result[0], args[0], result[1])
+        elif operator is aten.gather.default and len(operands) == 2 and _gathers_from_last_axis(*args):
+            self._by_vector(OpCode.GATHER, result, args[0], args[2])
         else:
             self._torch_call(operator, (args, kwargs), result)
         return result
@@ -128,7 +151,7 @@ class _Recorder(TorchDispatchMode):
     def _gather(self, slots: IntArray) -> Span:
         """Returns the slots as one span, and emits a copy first if they are not contiguous."""
         [span], *others = self.values.split_into_spans(slots)
-        if others or not span.step:
+        if others or span.step != 1:
             span = self.values.create(len(slots))
             self._emit(OpCode.COPY, span, slots)
         return span
@@ -152,15 +175,36 @@ class _Recorder(TorchDispatchMode):
         ]
         self._emit(code, values.bind(result, order), *sources)
 
-    def _sum(self, terms: Tensor, result: Tensor) -> None:
-        (order, slots), width = self.values.token_map(terms), terms.shape[-1]
-        tokens = self.values.addresses(terms) % TRACE_TOKENS
-        if not (tokens == tokens[..., :1]).all():
-            raise NotRecordableError("it mixes tokens outside attention")
-        source, target = self._gather(slots), self.values.bind(result, order[:, ::width] // width)
-        for index in range(target.size):
-            read = source._replace(start=source.start + index * width, size=width)
-            self.nodes.append(Arithmetic(OpCode.SUM, (read,), (target._replace(start=index, size=1),)))
+    def _by_vector(self, code: OpCode, result: Tensor, *operands: Tensor) -> None:
+        """Records an operation that maps each vector along the operands' last axis to one of the result."""
+        sources, orders = [], []
+        for operand in operands:
+            (order, slots), width = self.values.token_map(operand), operand.shape[-1]
+            tokens = self.values.addresses(operand) % TRACE_TOKENS
+            orders.append(order[:, ::width] // width)
+            if not (tokens == tokens[..., :1]).all() or not np.array_equal(orders[0], orders[-1]):
+                raise NotRecordableError("it mixes tokens outside attention")
+            sources.append(self._gather(slots))
+        count, width = orders[0].shape[1], result.numel() // orders[0].size
+        order = (orders[0][..., None] * width + np.arange(width)).reshape(TRACE_TOKENS, -1)
+        target = self.values.bind(result, order)
+        for index in range(count):
+            written, *read = (
+                Span(value, start + index * size // count, size // count)
+                for value, start, size, _ in (target, *sources)
+            )
+            self.nodes.append(Arithmetic(code, tuple(read), (written,)))
+
+    def _is_router(self, *operands: Tensor) -> bool:
+        """Returns whether a product's operands are a router's: any bias, each token's row, and a weight."""
+        *biases, rows, weight = operands
+        return (
+            not any(map(self.values.depends_on_input, (weight, *biases)))
+            and all(bias.shape == weight.shape[1:] for bias in biases)
+            and weight.dtype == torch.float32
+            and weight.shape[1] <= _MAX_ROUTER_OUTPUTS
+            and len(rows) == TRACE_TOKENS
+        )
 
     def _attention(self, result: Tensor, *args: Any) -> None:
         query, key, value, keys, values, *others = args
@@ -212,6 +256,16 @@ class _Recorder(TorchDispatchMode):
             if size == TRACE_TOKENS and np.array_equal(order, token_order(tensor, axis)):
                 return axis
         raise NotRecordableError("it merges the token axis with another axis")
+
+
+def _takes_largest_of_last_axis(
+    values: Tensor, k: int, axis: int = -1, largest: bool = True, *_: Any
+) -> bool:
+    return largest and is_last_axis(values, [axis])
+
+
+def _gathers_from_last_axis(values: Tensor, axis: int, indices: Tensor) -> bool:
+    return is_last_axis(values, [axis]) and values.shape[:-1] == indices.shape[:-1]
 
 
 def _rows(tensor: Tensor) -> IntArray:

@@ -15,6 +15,7 @@ from tgi_server.platforms.cpu import native
 from tgi_server.platforms.cpu.graphs.program import (
     Arithmetic,
     Attention,
+    GroupedLinear,
     Linear,
     Lora,
     Program,
@@ -23,7 +24,7 @@ from tgi_server.platforms.cpu.graphs.program import (
 )
 
 _CACHE_LINE_FLOATS = 16
-_ARITHMETIC, _LINEAR, _ATTENTION, _LORA = range(4)  # the kinds of stage, as in kernels/replay.cpp
+_ARITHMETIC, _LINEAR, _ATTENTION, _LORA, _GROUPED_LINEAR = range(5)  # as Kind in kernels/replay.cpp
 
 
 class MemorySpace(IntEnum):
@@ -136,6 +137,7 @@ class Replay:
             Linear: (_LINEAR, self._encode_linear),
             Attention: (_ATTENTION, self._encode_attention),
             Lora: (_LORA, self._encode_lora),
+            GroupedLinear: (_GROUPED_LINEAR, self._encode_grouped_linear),
         }
         stages = []
         for kind, group in groupby(nodes, type):
@@ -154,12 +156,17 @@ class Replay:
         return [
             node.code,
             node.reads[0].size,
+            node.writes[0].size,
             *(n for s in spans for n in (*self._memory_plan.locate(s), s.step)),
         ]
 
     def _encode_linear(self, node: Linear) -> ctypes.Structure:
         inputs, output = (self._columns(self._frames, span) for span in (*node.reads, *node.writes))
         return native.linear_arguments(inputs, node.panels, node.scales, node.bias, output, self._workspace)
+
+    def _encode_grouped_linear(self, node: GroupedLinear) -> ctypes.Structure:
+        matrices = [self._columns(self._frames, span) for span in (*node.reads, *node.writes)]
+        return native.grouped_linear_arguments(matrices, node.weights, node.inputs)
 
     def _encode_lora(self, node: Lora) -> ctypes.Structure:
         matrices = [self._columns(self._frames, span) for span in (*node.reads, *node.writes)]

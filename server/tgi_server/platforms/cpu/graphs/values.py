@@ -13,6 +13,7 @@ from tgi_server.platforms.cpu.graphs.program import NotRecordableError, Span
 
 TRACE_TOKENS = 3  # the number of tokens that a function is traced on
 MIXED = -1  # the address of an element that does not belong to a single token
+_MAX_STEP = 2  # some models interleave two vectors, such as an expert's gate and up projections
 
 IntArray = NDArray[np.int64]
 
@@ -70,7 +71,7 @@ class ValueTracker:
         """Allocates a new value."""
         self._starts.append(self._next_slot)
         self.sizes.append(size)
-        self._next_slot += size + 1  # the gap keeps a span from crossing into the next value
+        self._next_slot += size + _MAX_STEP  # the gap keeps a span from crossing into the next value
         return Span(len(self.sizes) - 1, 0, size)
 
     def slots(self, span: Span) -> IntArray:
@@ -100,7 +101,7 @@ class ValueTracker:
         start, length = 0, len(columns[0])
         while start < length:
             step, last = [1] * len(columns), start
-            if start < length - 1 and set(steps[:, start].tolist()) <= {0, 1}:
+            if start < length - 1 and set(steps[:, start].tolist()) <= set(range(_MAX_STEP + 1)):
                 index = np.searchsorted(changes, start, side="right")
                 step = steps[:, start].tolist()
                 last = int(changes[index]) if index < len(changes) else length - 1

@@ -13,6 +13,19 @@ struct Linear {
   int64_t input_stride, output_stride, inputs, outputs, dtype;
 };
 
+struct ExpertWeights {
+  const void* panels;
+  const float *scales, *bias;
+};
+
+struct GroupedLinear {
+  const float* input;       // [token][inputs], or [token][top_k][inputs] if choice_stride is not 0
+  const float* expert_ids;  // [token][top_k]; floats, like every value of a replay
+  float* output;            // [token][top_k][outputs]
+  const ExpertWeights* weights;
+  int64_t input_stride, ids_stride, output_stride, choice_stride, experts, top_k, inputs, outputs, dtype;
+};
+
 struct Heads {  // [token][head][head_dim]
   float* data;
   int64_t token_stride, head_stride;
@@ -50,4 +63,5 @@ struct Lora {
 
 void lora(const Lora& arguments, int64_t tokens);
 void linear(const Linear& arguments, int64_t tokens);
+void grouped_linear(const GroupedLinear& arguments, int64_t tokens);
 void attention(const Attention& arguments, int64_t tokens);

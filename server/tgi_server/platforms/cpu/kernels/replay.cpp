@@ -1,5 +1,6 @@
 // The library's entry points, which run one kernel or replay a recorded step. The enums match the Python
 // package cpu/graphs.
+#include <algorithm>
 #include <cmath>
 
 #include "kernels.h"
@@ -7,15 +8,15 @@
 
 namespace {
 
-enum OpCode { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM };
-enum Kind { ARITHMETIC, LINEAR, ATTENTION, LORA };
+enum OpCode { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM, MINIMUM, MAXIMUM, SOFTMAX, TOP_K, GATHER };
+enum Kind { ARITHMETIC, LINEAR, ATTENTION, LORA, GROUPED_LINEAR };
 
 struct Operand {
   int32_t space, offset, step;
 };
 
 struct Instruction {
-  int32_t code, size;
+  int32_t code, size, target_size;  // `size` is the left operand's
   Operand target, left, right;
 };
 
@@ -25,15 +26,22 @@ struct Stage {
   int64_t count;
 };
 
+INLINE Floats load_spaced(const float* from, int step) {
+  if (step < 2) return step ? load(from) : splat(*from);
+  Floats values;
+  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = from[lane * step];
+  return values;
+}
+
 // `spaces` are the token's frame, the thread's scratch and the constants.
 template <class Function>
 INLINE void apply(const Instruction& instruction, float* const* spaces, Function function) {
-  const auto [code, size, target, left, right] = instruction;
+  const auto [code, size, target_size, target, left, right] = instruction;
   float* to = spaces[target.space] + target.offset;
   const float *a = spaces[left.space] + left.offset, *b = spaces[right.space] + right.offset;
   int at = 0;
   for (; at + LANES <= size; at += LANES)
-    store(to + at, function(left.step ? load(a + at) : splat(*a), right.step ? load(b + at) : splat(*b)));
+    store(to + at, function(load_spaced(a + at * left.step, left.step), load_spaced(b + at * right.step, right.step)));
   for (; at < size; at++) to[at] = function(splat(a[at * left.step]), splat(b[at * right.step]))[0];
 }
 
@@ -57,8 +65,35 @@ INLINE Floats square_root(Floats x) {
   return x;
 }
 
+void softmax(const float* logits, int size, float* to) {
+  const float maximum = *std::max_element(logits, logits + size);
+  int at = 0;
+  for (; at + LANES <= size; at += LANES) store(to + at, exponential(load(logits + at) - maximum));
+  for (; at < size; at++) to[at] = exponential(splat(logits[at] - maximum))[0];
+  const float total = sum(to, size);
+  for (at = 0; at < size; at++) to[at] /= total;
+}
+
+// Writes the indices of the k largest values, largest first. As in torch, a NaN is the largest.
+void top_k(const float* values, int size, float* indices, int k) {
+  const auto exceeds = [](float a, float b) { return a > b || (a != a && b == b); };
+  for (int index = 0; index < size; index++) {
+    int at = std::min(index, k);
+    for (; at > 0 && exceeds(values[index], values[int(indices[at - 1])]); at--)
+      if (at < k) indices[at] = indices[at - 1];
+    if (at < k) indices[at] = index;
+  }
+}
+
+// An index that is out of range gives NaN, which fails only its own request.
+void gather(const float* values, int size, const float* indices, float* to, int count) {
+  for (int at = 0; at < count; at++) to[at] = indices[at] >= 0 && indices[at] < size ? values[int(indices[at])] : NAN;
+}
+
 void execute(const Instruction& instruction, float* const* spaces) {
-  switch (instruction.code) {
+  const auto [code, size, target_size, target, left, right] = instruction;
+  const auto at = [&](Operand operand) { return spaces[operand.space] + operand.offset; };
+  switch (code) {
     case COPY: return apply(instruction, spaces, [](Floats a, Floats) { return a; });
     case ADD: return apply(instruction, spaces, [](Floats a, Floats b) { return a + b; });
     case SUBTRACT: return apply(instruction, spaces, [](Floats a, Floats b) { return a - b; });
@@ -66,9 +101,13 @@ void execute(const Instruction& instruction, float* const* spaces) {
     case DIVIDE: return apply(instruction, spaces, [](Floats a, Floats b) { return a / b; });
     case SQUARE_ROOT: return apply(instruction, spaces, [](Floats a, Floats) { return square_root(a); });
     case SIGMOID: return apply(instruction, spaces, [](Floats a, Floats) { return sigmoid(a); });
-    case SUM:
-      spaces[instruction.target.space][instruction.target.offset] =
-          sum(spaces[instruction.left.space] + instruction.left.offset, instruction.size);
+    // A NaN in either operand propagates.
+    case MINIMUM: return apply(instruction, spaces, [](Floats a, Floats b) { return (a < b) | (a != a) ? a : b; });
+    case MAXIMUM: return apply(instruction, spaces, [](Floats a, Floats b) { return (a > b) | (a != a) ? a : b; });
+    case SOFTMAX: return softmax(at(left), size, at(target));
+    case TOP_K: return top_k(at(left), size, at(target), target_size);
+    case GATHER: return gather(at(left), size, at(right), at(target), target_size);
+    case SUM: *at(target) = sum(at(left), size);
   }
 }
 
@@ -83,6 +122,7 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
       if (stage->kind == LINEAR) linear(*static_cast<const Linear*>(stage->arguments), tokens);
       else if (stage->kind == ATTENTION) attention(*static_cast<const Attention*>(stage->arguments), tokens);
       else if (stage->kind == LORA) lora(*static_cast<const Lora*>(stage->arguments), tokens);
+      else if (stage->kind == GROUPED_LINEAR) grouped_linear(*static_cast<const GroupedLinear*>(stage->arguments), tokens);
       else {
         // Run all the arithmetic between two kernels for one token at a time, while its data is in cache.
 #pragma omp for schedule(guided)
@@ -99,6 +139,11 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
 extern "C" void tgi_linear(const Linear* arguments, int64_t tokens, int64_t threads) {
 #pragma omp parallel num_threads(threads)
   linear(*arguments, tokens);
+}
+
+extern "C" void tgi_grouped_linear(const GroupedLinear* arguments, int64_t tokens, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+  grouped_linear(*arguments, tokens);
 }
 
 extern "C" void tgi_lora(const Lora* arguments, int64_t tokens, int64_t threads) {
