@@ -22,7 +22,7 @@ from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, Qua
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu import attention, compiler, host, native
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
-from tgi_server.platforms.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear
+from tgi_server.platforms.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear, grouped_linear
 from tgi_server.platforms.cpu.lora import NativeLoRASlots
 from tgi_server.platforms.cpu.native_build import BuildError
 from tgi_server.platforms.interface import Device, Function
@@ -66,6 +66,7 @@ class CpuDevice(Device):
             or host.free_memory() // local_ranks + _process_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             computes_on_host=True,
+            routes_experts=self._has_kernels,
             rates=PROCESSOR_RATES,
             default_block_size=16,
             # A larger prefill chunk would be no faster, and running streams wait for each one.
@@ -74,6 +75,7 @@ class CpuDevice(Device):
             quantization=_quantization(config, model, self._has_kernels),
         )
         self.quantizer = Int8Quantizer(self.spec.quantization.linears)
+        self.grouped_linear = grouped_linear if self._has_kernels else None
 
     def compilations(self) -> int:
         return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)
