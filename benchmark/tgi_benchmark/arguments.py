@@ -27,6 +27,7 @@ _MODES = {
     "padding": "simulate a chat-like trace, and report how much of Gaudi's work is bucket padding",
     "cost": "estimate Gaudi's padding and throughput with the cost model, beside vllm-gaudi's bucket rules",
     "buckets": "time flat attention's buckets on this machine's device, beside the cost model's ranking",
+    "experts": "time a seeded mixture of experts against a dense model of its active size",
     "replicas": "measure data-parallel scaling: several single-threaded replicas against one",
     "adapters": "compare throughput with several LoRA adapters against the base model alone",
     "training": "measure fine-tuning throughput against the latency of concurrent requests",
@@ -53,7 +54,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in _MODES.keys() - {"static", "serving", "peers", "compare", "report"}:
+    for name in _MODES.keys() - {"static", "serving", "peers", "compare", "experts", "report"}:
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts to score (default: Python's language reference)"
@@ -66,6 +67,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     text = "a context limit; repeatable (default: 4096, 32768 and 131072, as far as the model has positions)"
     modes["cost"].add_argument("--max-total-tokens", type=_count, action="append", metavar="N", help=text)
     _add_count(modes["buckets"], "--runs", 2, "timings of each bucket, of which the shortest counts")
+    _add_workload(modes["experts"], runs=3, streams=1, output_tokens=64)
+    _add_count(modes["experts"], "--layers", 12, "decoder layers, of 78 million parameters each")
     _add_workload(modes["replicas"], runs=3)
     _add_count(
         modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"
@@ -112,6 +115,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "--work sets its own sizes: leave out either --work, or --streams and the token counts"
     if getattr(arguments, "replicas", None) == 1:
         return "--replicas must be at least 2"
+    if arguments.mode == "experts" and arguments.output_tokens == 1:
+        return "--output-tokens must be at least 2, since the first token comes from the prefill"
     if arguments.mode not in ("serving", "compare"):
         return None
     if {"prompts", "input_tokens"} <= passed:

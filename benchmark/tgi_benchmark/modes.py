@@ -150,6 +150,13 @@ def _buckets(arguments: Namespace) -> Report:
     return _report(arguments, workload, figures=measure_buckets(arguments.model, workload))
 
 
+def _experts(arguments: Namespace) -> Report:
+    from tgi_benchmark.experts import measure_experts  # it needs torch
+
+    workload, model = _workload(arguments), f"seeded Qwen 3 models of {arguments.layers} layers"
+    return _report(arguments, workload, model=model, figures=measure_experts(arguments.layers, workload))
+
+
 def _placeholder_workload(seed: int, runs: int = 1, **fields: Any) -> Workload:
     """Returns the stored workload of a mode that chooses its own concurrency and lengths."""
     return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **fields)
@@ -256,6 +263,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "padding": _padding,
     "cost": _cost,
     "buckets": _buckets,
+    "experts": _experts,
     "replicas": _replicas,
     "adapters": _adapters,
     "training": _training,

@@ -161,6 +161,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "padding",
         "cost",
         "buckets",
+        "experts",
         "replicas",
         "adapters",
         "training",
