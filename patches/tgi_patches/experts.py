@@ -91,7 +91,9 @@ class FusedMoE(nn.ModuleList):
         assert settings.grouped_linear is not None
         firsts = [getattr(expert, inputs[0]) for expert in self]
         if len(inputs) > 1:  # the gate holds the product that it shares with the up projection
-            firsts = [getattr(layer, "whole", None) for layer in firsts]
+            if any(not hasattr(getattr(expert, name), "whole") for expert in self for name in inputs):
+                return None  # one of them is wrapped, as by LoRA, or they are not joined
+            firsts = [layer.whole for layer in firsts]
         if (projected := settings.grouped_linear(firsts, hidden, expert_ids)) is None:
             return None
         activated = settings.activation(*projected.chunk(len(inputs), -1))
