@@ -157,7 +157,7 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
     # Without a fused operator, static shapes make every expert run on every token.
     routes = (
         device.routes_experts
-        and not device.quantization.linears
+        and (not device.quantization.linears or device.quantization.format == "int8")
         and model.experts
         and model.experts_per_token
     )

@@ -133,6 +133,8 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         layer += (
             tokens * model.widest_activation * (itemsize + 1)
         )  # an input's absolute values, and its quantized copy
+    if device.routes_experts and device.computes_on_host:
+        layer += tokens * model.experts_per_token * _expert_values(model) * itemsize
     if model.uses_fallback:
         layer += _fallback_bytes(limits, model, itemsize)
     elif not device.attends_in_place:
@@ -141,6 +143,15 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         buffers += tokens * model.hidden_size * itemsize
         layer = max(layer, model.vision.workspace_values * _FLOAT32)
     return buffers + max(layer, _LIVE_LOGITS * logits)
+
+
+def _expert_values(model: ModelSpec) -> int:
+    """Returns the values that grouped products hold for one expert of one token.
+
+    Each projection's output is alive beside its activated or weighted copy.
+    """
+    experts = (linear for linear in model.linears if ".experts." in linear.name)
+    return 2 * sum({linear.name.rpartition(".")[2]: linear.outputs for linear in experts}.values())
 
 
 def _fallback_bytes(limits: Limits, model: ModelSpec, itemsize: int) -> int:
