@@ -44,6 +44,13 @@ def in_place(x):
     return y.mul_(x)
 
 
+def filled(x):
+    y = x.new_empty(*x.shape[:2], 2, 10)
+    y[..., :6] = x[..., :12].unflatten(-1, (2, 6))
+    y[..., 6:] = x[..., None, -4:]
+    return y.flatten(2)
+
+
 def experts(x, weights, expert_ids):
     hidden = grouped_linear(EXPERTS, x[0], expert_ids)
     outputs = grouped_linear(EXPERTS, functional.silu(hidden), expert_ids)
@@ -79,6 +86,7 @@ NATIVE = {
     "linear": lambda x: x + LINEAR(LINEAR(x).sigmoid()),
     "by head": by_head,
     "in place": in_place,
+    "filled": filled,
 }
 IN_TORCH = {
     "grouped router": lambda x: experts(x, *grouped_router(x)),
@@ -123,6 +131,7 @@ def test_a_nan_stays_in_its_row_of_a_mixture_of_experts(name):
     [
         lambda x: x - x.mean(1, keepdim=True),
         lambda x: x + x[:, :1],
+        lambda x: x + x.new_empty(x.shape),
         lambda x: x + x.sum(1, keepdim=True),
         lambda x: x.mT.softmax(-1).mT,
         lambda x: (x[0].T @ torch.ones(TRACE_TOKENS, TRACE_TOKENS)).T,

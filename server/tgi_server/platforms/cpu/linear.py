@@ -96,8 +96,8 @@ def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tens
     packed = [layer for layer in layers if isinstance(layer, NativeLinear | Int8Linear)]
     if inputs.requires_grad or len(packed) < len(layers) or len({type(layer) for layer in packed}) > 1:
         return None
-    scales = [vector for layer in packed if (vector := layer.scales) is not None]
-    biases = [vector for layer in packed if (vector := layer.bias) is not None]
+    scales = [layer.scales for layer in packed if layer.scales is not None]
+    biases = [layer.bias for layer in packed if layer.bias is not None]
     if len(scales) not in (0, len(packed)) or len(biases) not in (0, len(packed)):
         return None
     panels = [layer.panels for layer in packed]

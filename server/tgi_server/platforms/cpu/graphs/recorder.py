@@ -104,6 +104,8 @@ class _Recorder(TorchDispatchMode):
             raise NotRecordableError(f"it writes in place, with {operator}")
         elif not operands or {_storage(leaf) for leaf in tree_leaves(result)} <= storages:
             pass  # a constant, or a view
+        elif operator in (aten.new_empty.default, aten.empty_like.default):
+            values.addresses(result)  # its elements belong to no token until they are written
         elif operator in _DATA_MOVEMENT and len(operands) == len(tree_leaves(args[0])):
             moved = operator(*tree_map_only(Tensor, values.addresses, args), **kwargs)
             values.addresses(result).copy_(moved)
