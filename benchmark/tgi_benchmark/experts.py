@@ -101,7 +101,7 @@ def _time_steps(
         for engine in engines.values():
             new_tokens = workload.output_tokens
             engine.add(Request(id=number, prompt_ids=prompt, max_new_tokens=new_tokens, ignore_eos=True))
-    times = defaultdict(list)
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
     # The engines take single steps in turn, so that a drift in the machine's speed favours neither.
     while busy := [name for name, engine in engines.items() if engine.has_work]:
         for name in busy:
