@@ -74,6 +74,15 @@ class _OwnGate(Activation):
         return self._apply_gate(joined)
 
 
+def unstack(model: Any, stack: Any, activation: Activation, context: PatchContext) -> FusedMoE:
+    """Returns the experts of a stock module, each with its own linear layers."""
+    names = layer_names(model) if hasattr(stack, "gate_up_proj") else layer_names(model)[1:]
+    settings = FusedMoE.Settings(names, activation, context)
+    experts = FusedMoE(Expert(stack, index, settings) for index in range(len(stack.down_proj)))
+    experts.settings = settings
+    return experts
+
+
 def _is_interleaved(stack: Any) -> bool:
     return not getattr(stack, "is_concatenated", True)
 
@@ -96,11 +105,8 @@ def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
         activation: Activation = _OwnGate(stack._apply_gate, _is_interleaved(stack))
     else:
         activation = Activation(stack.act_fn)
-    settings = FusedMoE.Settings(layer_names(model)[not has_gate :], activation, context)
-    experts = FusedMoE(Expert(stack, index, settings) for index in range(len(stack.down_proj)))
-    experts.settings = settings
     block = next(module for module in model.modules() if getattr(module, "experts", None) is stack)
-    edits.set(block, "experts", experts)
+    edits.set(block, "experts", unstack(model, stack, activation, context))
 
 
 PATCH = Patch(

@@ -46,12 +46,12 @@ def save_model(folder, family="llama", shard_size="1GB", tokenizer=None, **overr
     )
     model = seeded(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
-    (tokenizer or _tokenizer(config.get_text_config().vocab_size)).save_pretrained(folder)
+    (tokenizer or small_tokenizer(config.get_text_config().vocab_size)).save_pretrained(folder)
     return str(folder)
 
 
 @functools.cache
-def _tokenizer(vocab_size):
+def small_tokenizer(vocab_size):
     """Returns GPT-2's tokenizer cut to the model's vocabulary, since the whole one is slow to load."""
     whole = transformers.AutoTokenizer.from_pretrained(GPT2)
     if vocab_size >= len(whole):

@@ -33,7 +33,7 @@ def plan(folder, family, architecture, **fields):
         ("wav2vec2", "Wav2Vec2ForCTC", "is a speech or audio model"),
         ("vit", "ViTForImageClassification", "is a vision model"),
         ("clip", "CLIPModel", "is a vision model"),
-        ("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", "vision-language.*llava_next"),
+        ("paligemma", "PaliGemmaForConditionalGeneration", "multimodal family paligemma"),
         ("bert", "BertForQuestionAnswering", "LLM.answer"),
     ],
 )

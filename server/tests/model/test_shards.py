@@ -1,62 +1,22 @@
 """Each family's shards, on threads that stand in for cards, against transformers."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-import torch
 import transformers
 
 from model_configs import LLAMA_3_1_70B, config_folder
 from references import Reference
-from small_models import random_prompt, run, save_model, token_ids
+from shard_threads import serve_in_shards
+from small_models import random_prompt, save_model, token_ids
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.executor.create_engine import create_engine
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.layers import collectives
-from tgi_server.model.parallel.planning import check_tensor_parallel, plan_ranks
 from tgi_server.planner.report import as_json
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.messages import Request
-from tgi_server.worker.worker import Worker
 
 GIB = 2**30
 IS_4 = transformers.__version__.startswith("4")
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-
-
-class Threads(collectives.OrderedCollectives):
-    def __init__(self, count):
-        self.own, self._values, self._barrier = threading.local(), [None] * count, threading.Barrier(count)
-
-    def stack(self, values):
-        self._values[self.own.rank] = values
-        self._barrier.wait(60)
-        stacked = torch.stack(self._values)
-        self._barrier.wait(60)
-        return stacked
-
-
-def serve_in_shards(folder, shards, request, monkeypatch, **settings):
-    """Each shard's outputs."""
-    config = Config.from_settings(
-        model_id=folder, warmup="off", max_total_tokens=128, max_batch_total_tokens=256, **settings
-    )
-    engine_config, engines = create_engine_config(config), []
-    check_tensor_parallel(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
-    for rank_info in ParallelLayout(tensor=shards).rank_infos(0):
-        plan = plan_ranks(config, engine_config.structure, engine_config.device.spec, rank_info)
-        worker = Worker(engine_config._replace(plan=plan), rank_info)
-        engines.append(create_engine(worker.engine_config, worker))
-    monkeypatch.setattr(collectives, "_joined", threads := Threads(shards), raising=False)
-
-    def serve(rank):
-        threads.own.rank = rank
-        return run(engines[rank], request)[0]
-
-    with ThreadPoolExecutor(shards) as pool:
-        return list(pool.map(serve, range(shards)))
 
 
 @pytest.mark.parametrize(

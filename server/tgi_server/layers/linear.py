@@ -72,6 +72,12 @@ class PackedLinear(nn.Module):
         """Returns the weight as [outputs, inputs]."""
         raise NotImplementedError
 
+    def __getattr__(self, name: str) -> Any:
+        # Some stock routers read their layer's weight, if only for its dtype.
+        if name == "weight" and name not in self._parameters and name not in self._buffers:
+            return self.unpack()
+        return super().__getattr__(name)
+
     def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input, given that of the output."""
         return gradient @ self.unpack().to(gradient.dtype)

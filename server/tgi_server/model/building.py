@@ -16,10 +16,9 @@ from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
 from tgi_server.model.expert_sample import ExpertSample
+from tgi_server.model.text_model import DTYPE_KEYS, TextModelForCausalLM, lacks_causal_class
 from tgi_server.model.weightless import SkipRandomFill
 from tgi_server.planner.specs import RunnerKind
-
-DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 
 
 def sanitized_config(model_config: Any) -> Any:
@@ -48,6 +47,10 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
         stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         model_class = getattr(sys.modules[stock.__module__], stock.__name__)
         model = model_class._from_config(config, attn_implementation=attention)
+    elif lacks_causal_class(config):
+        model = TextModelForCausalLM(
+            transformers.AutoModel.from_config(config, attn_implementation=attention)
+        )
     else:
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, trust_remote_code=trust_remote_code

@@ -1,6 +1,5 @@
 """A model's config, tokenizer and weights, read from its files as transformers reads them."""
 
-import copy
 import functools
 import json
 import logging
@@ -9,15 +8,15 @@ from typing import Any
 import transformers
 
 from tgi_server.config.config import Config
-from tgi_server.model.building import DTYPE_KEYS
 from tgi_server.model.files.repository import TOKENIZER_FILES, Repository, explain_load_errors, read_json
 from tgi_server.model.files.weight_files import WeightFiles
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.lora.sources import fetch_adapters
 from tgi_server.model.quantized.reader import DequantizingReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
+from tgi_server.model.text_model import serves_text_model, text_model_config
 from tgi_server.model.tokenizer import load_tokenizer
-from tgi_server.model.vision.towers import TEXT_ONLY_FAMILIES, VISION_TOWERS
+from tgi_server.model.vision.towers import VISION_TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -42,12 +41,7 @@ class Checkpoint(Repository):
         for part in (full_config, getattr(full_config, "text_config", None)):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         self.vision_config = full_config if full_config.model_type in VISION_TOWERS else None
-        self.model_config = full_config
-        if self.vision_config or full_config.model_type in TEXT_ONLY_FAMILIES:
-            self.model_config = copy.deepcopy(full_config.text_config)
-            vars(self.model_config).update(
-                {key: vars(full_config)[key] for key in DTYPE_KEYS if vars(full_config).get(key)}
-            )
+        self.model_config = text_model_config(full_config) if serves_text_model(full_config) else full_config
         _apply_rope_flags(self.model_config, config)
         self.adapters = fetch_adapters(config)
 

@@ -42,6 +42,7 @@ class ConvertedNames:
         # For a stack of experts: the stored name, by the expert and the part of its outputs.
         self.listed: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
         self.computed: dict[str, _Computation] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of those, as the model has them; some rules ask
         self._config, self._reader = model.config, reader
         self.compute = lru_cache(_CACHED_RESULTS)(self._compute)
         if _HAS_RULES and reader is not None:
@@ -74,15 +75,16 @@ class ConvertedNames:
                 [name, *(name.replace(first, each) for each in others)], computation
             )
 
-    def _compute(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Returns a tensor of `computed`. Some rules decide by the shape that the model expects."""
+    def _compute(self, name: str) -> Tensor:
+        """Returns a tensor of `computed`."""
         assert self._reader is not None
         computation = self.computed[name]
         converter = copy.deepcopy(computation.converter)
         for stored, pattern in computation.sources.items():
             converter.add_tensor(computation.first_name, stored, pattern, partial(self._reader.read, stored))
-        model = SimpleNamespace(
-            config=self._config, get_parameter=lambda _: torch.empty(shape, device="meta")
-        )
+        model = SimpleNamespace(config=self._config, get_parameter=self._placeholder)
         result = converter.convert(computation.first_name, model=model, config=self._config)[name]
         return result[0] if isinstance(result, list) else result
+
+    def _placeholder(self, name: str) -> Tensor:
+        return torch.empty(self.shapes[name], device="meta")

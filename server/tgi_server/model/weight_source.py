@@ -68,6 +68,10 @@ class WeightSource:
         self._tied_names = defaultdict(list)
         for name, parameter in self._parameters.items():
             self._tied_names[id(parameter)].append(name)
+        for name, parameter in self._parameters.items() if self._converted.computed else ():
+            stacked = self._stacked_parts.get(name)
+            shape = stacked[1].stack_shape if stacked else tuple(parameter.shape)
+            self._converted.shapes[self._whole_key(name) or name] = shape
 
     def is_unloaded(self, parameter: nn.Parameter) -> bool:
         """Returns whether the parameter is still a placeholder that has not been loaded."""
@@ -169,7 +173,7 @@ class WeightSource:
         part = self._stacked_parts[name][1] if name in self._stacked_parts else None
         shape, stored = part.stack_shape if part else shape, self.sources(name)[0]
         if key in self._converted.computed:
-            whole = self._converted.compute(key, shape)
+            whole = self._converted.compute(key)
             _check_shape(stored, tuple(whole.shape), shape)
             return part.of(whole[part.expert]) if part else whole
         assert part is not None

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from tgi_server.config.config import Config
 from tgi_server.layers.linear import is_transposed
-from tgi_server.model.building import DTYPE_KEYS, weightless_model
+from tgi_server.model.building import weightless_model
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.lora.base_weights import read_adapter_to_merge
 from tgi_server.model.saving import save_config_and_tokenizer, save_weights
 from tgi_server.model.structure import inspect_model
+from tgi_server.model.text_model import DTYPE_KEYS
 from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.errors import ConfigError
 

@@ -17,6 +17,7 @@ from tgi_server.protocol.adapters import CONFIG_NAME, AdapterFiles
 from tgi_server.protocol.errors import ValidationError
 
 _PREFIX = "base_model.model."
+_TEXT_MODEL_PREFIX = re.compile(r"^(model\.language_model|language_model\.model)\.")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.(lora_A|lora_B)(?:\.default)?\.weight")
 # PEFT stores the base's own head and embedding in some adapters.
 _BASE_WEIGHT_NAME = re.compile(
@@ -153,8 +154,9 @@ def _check_targets(
 
 
 def name_variants(name: str) -> tuple[str, ...]:
-    """Returns the names that a layer may have, as the adapter may be for the model without its head."""
-    return name, f"model.{name}", f"transformer.{name}"
+    """Returns the names that a layer may have, as the adapter may be for a bare or a multimodal model."""
+    in_text_model = _TEXT_MODEL_PREFIX.sub("model.", name)
+    return name, f"model.{name}", f"transformer.{name}", in_text_model
 
 
 def _read_tensors(content: bytes) -> dict[str, Tensor]:

@@ -19,10 +19,12 @@ from tgi_server.protocol.errors import ConfigError
 
 _COLWISE, _ROWWISE = "colwise", "rowwise"
 _QKV, _GATE_UP = "fused_qkv", "fused_gate_up"
+_LATENT = "mla_kv_a_proj"  # latent attention's projection, which all the heads read
 # For families where transformers has no plan, or one that gathers a fused layer's output and so does not
 # split the heads.
 _FAMILY_PLANS = {
     "gpt2": {"*.c_attn": _QKV, "*.c_fc": _COLWISE, "*.c_proj": _ROWWISE},
+    "gpt_oss": {"*.[qkv]_proj": _COLWISE, "*.o_proj": _ROWWISE},
     "phi3": {"*.qkv_proj": _QKV, "*.gate_up_proj": _GATE_UP, "*.o_proj": _ROWWISE, "*.down_proj": _ROWWISE},
 }
 # The experts' layers, as the patches lay them out.
@@ -73,10 +75,11 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
     style_of, spans_of = cache(partial(_style, structure)), cache(_spans)
     for block, layers in _blocks(structure).items():
         styles = [style_of(_EXPERT_NUMBER.sub(".experts.0.", layer.name)) for layer in layers]
-        is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP} and styles.count(_ROWWISE) == 1 < len(
-            styles
-        )
-        if is_known:
+        if _LATENT in styles:  # every rank has the whole of the projections into the latents
+            split = [index for index, style in enumerate(styles) if style not in (_LATENT, None)]
+            layers, styles = [layers[index] for index in split], [styles[index] for index in split]
+        is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP}
+        if is_known and styles.count(_ROWWISE) == 1 < len(styles):
             row_parallel = layers[styles.index(_ROWWISE)]
             group = structure.attention_of(block)
             for layer, style in zip(layers, styles, strict=True):
@@ -84,6 +87,9 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
                 _add_slices(sharding, layer, style, spans_of(tuple(sections), tp_rank, tp_size))
             if group is not None:
                 sharding.attentions[block] = group
+                if structure.parameters.get(f"{block}.sinks") == (group.heads,):
+                    heads = spans_of(((group.heads, 1),), tp_rank, tp_size)
+                    sharding.slices[f"{block}.sinks"] = TensorSlice(0, heads)
     if len(sharding.attentions) < structure.spec.layers:
         raise ConfigError(
             "--num-shard cannot be honoured: transformers has no tensor-parallel plan for the attention of "

@@ -84,5 +84,3 @@ VISION_TOWERS: dict[str, type[VisionTower]] = {
     "llava_next": LlavaNext,
     "smolvlm": Idefics3,
 }
-# Families whose text model is served, but whose images are refused.
-TEXT_ONLY_FAMILIES = ("gemma3",)

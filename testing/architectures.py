@@ -1,0 +1,124 @@
+"""Shrinks any architecture's config to a small one that keeps each kind of its layers."""
+
+import copy
+
+import transformers
+
+from small_models import VOCABULARY
+
+HIDDEN, HEADS, HEAD_DIM, WINDOW, EXPERTS = 64, 4, 16, 21, 8
+_MIN_LAYERS, _MAX_LAYERS = 3, 12
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
+_HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+# Each pair has the endings of some keys, and the most that their values may be. The first match counts.
+_LIMITS = (
+    (("vocab_size", "vocab_size_per_layer_input"), VOCABULARY),
+    # Selecting among equal keys is ambiguous, so these stay above the prompts' lengths.
+    (("index_topk", "keep_window_size"), 256),
+    (("shared_experts",), 1),
+    (("per_tok", "per_token", "top_k", "topk", "top_k_experts", "moe_k"), 2),
+    (("n_group", "n_groups", "expert_groups"), 2),
+    (("topk_group", "limited_groups", "first_k_dense_replace", "dense_layers", "shared_layers"), 1),
+    (("experts", "zero_expert_num"), EXPERTS),
+    (("rope_head_dim", "nope_head_dim", "rotary_dim"), HEAD_DIM // 2),
+    (("global_head_dim",), 2 * HEAD_DIM),
+    (("head_dim", "kv_channels", "d_head", "head_size", "lora_rank", "state_size", "d_state"), HEAD_DIM),
+    (("intermediate_size", "intermediate_size_mlp", "ffn_dim", "ffn_hidden_size", "n_inner", "dff"), 48),
+    (("hidden_size", "n_embd", "d_model", "embed_dim", "embedding_size", "proj_dim", "emb_dim"), HIDDEN),
+    (("per_layer_input",), HEAD_DIM),
+    (("sliding_window", "window_size", "attention_chunk_size", "floor_scale"), WINDOW),
+    (("original_max_position_embeddings",), 256),
+    (("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions"), 512),
+    (("depth",), 2),
+)
+# Recurrent layers' sizes must agree with each other, and Mamba's heads fill twice the hidden size.
+_EXACT = {
+    "mamba_d_ssm": 2 * HIDDEN,
+    "mamba_n_heads": 2 * HEADS,
+    "mamba_num_heads": 2 * HEADS,
+    "linear_num_key_heads": HEADS // 2,
+    "linear_num_value_heads": HEADS,
+}
+# Some default configs leave these unset, although their models need them.
+_IF_UNSET = {
+    "num_key_value_heads": HEADS // 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+}
+_NEED_HEAD_DIM = ("hunyuan", "ministral")
+_NEED_SECTIONS = ("glm4v", "glm_ocr", "glm_image", "paddleocr", "qwen2_vl", "qwen2_5_")
+
+
+def shrunk(config):
+    """Returns a small config of the same architecture."""
+    return type(config).from_dict(_shrunk_values(config.to_dict()))
+
+
+def default_config(model_type):
+    return transformers.AutoConfig.for_model(model_type)
+
+
+def _shrunk_values(values):
+    values = {key: each for key, each in copy.deepcopy(values).items() if key != "quantization_config"}
+    heads = next((values[key] for key in _HEAD_COUNTS if values.get(key)), None)
+    head_dim = values.get("head_dim") or (isinstance(heads, int) and values.get("hidden_size", 0) // heads)
+    _shorten_layers(values)
+    small = {key: _shrunk_value(key, value, heads, head_dim) for key, value in values.items()}
+    if values.get("qk_rope_head_dim") and values.get("head_dim") == values["qk_rope_head_dim"]:
+        small["head_dim"] = small["qk_rope_head_dim"]
+    family = values.get("model_type", "")
+    unset = _IF_UNSET | ({"head_dim": HEAD_DIM} if family.startswith(_NEED_HEAD_DIM) else {})
+    small |= {key: value for key, value in unset.items() if small.get(key, value) is None}
+    if (
+        family.startswith(_NEED_SECTIONS)
+        and "vision" not in family
+        and (rope := small.get("rope_parameters"))
+    ):
+        pairs = int(HEAD_DIM * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
+    return small
+
+
+def _shrunk_value(key, value, heads, head_dim):
+    if key in ("dtype", "torch_dtype"):
+        return "float32"
+    if key == "per_layer_config" and value:  # these layers' heads stay wider than the others'
+        return {
+            index: _shrunk_values(each) | ({"head_dim": 2 * HEAD_DIM} if "head_dim" in each else {})
+            for index, each in value.items()
+        }
+    if isinstance(value, dict):
+        if "model_type" in value or key.endswith("_config"):
+            return _shrunk_values(value)
+        return {name: _shrunk_value(str(name), each, heads, head_dim) for name, each in value.items()}
+    if key == "mrope_section" and value and head_dim:
+        total = sum(value) * HEAD_DIM // head_dim
+        return [total - (len(value) - 1) * (total // len(value))] + [total // len(value)] * (len(value) - 1)
+    if key in ("short_factor", "long_factor") and head_dim:
+        return value[: len(value) * HEAD_DIM // head_dim]
+    if isinstance(value, list):
+        return [_shrunk_value(key, each, heads, head_dim) for each in value]
+    if type(value) is not int:
+        return value
+    if key.endswith(("token_id", "token_index")):
+        return value if value < 3 else VOCABULARY - 1
+    if key in _EXACT:
+        return _EXACT[key]
+    if key.endswith(("heads", "n_head", "heads_per_layer")):
+        return HEADS if value == heads else min(value, HEADS // 2)
+    return min([value, *[most for endings, most in _LIMITS if key.endswith(endings)][:1]])
+
+
+def _shorten_layers(values):
+    """Keeps the first layers, up to the one with which every list by layer has had each of its values."""
+    keys = [key for key in _LAYER_COUNTS if isinstance(values.get(key), int)]
+    if not keys:
+        return
+    count = values[keys[0]]
+    lists = [key for key, each in values.items() if isinstance(each, list) and len(each) == count]
+    firsts = [values[key].index(each) + 1 for key in lists for each in values[key]]
+    kept = min(max([_MIN_LAYERS, *firsts]) + bool(values.get("num_kv_shared_layers")), _MAX_LAYERS, count)
+    values.update({key: values[key][:kept] for key in lists} | dict.fromkeys(keys, kept))
+    if by_layer := values.get("per_layer_config"):
+        values["per_layer_config"] = {index: each for index, each in by_layer.items() if int(index) < kept}

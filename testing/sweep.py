@@ -1,0 +1,159 @@
+"""Runs every text-generating architecture of the installed transformers, shrunk, and compares the answers.
+
+Each must equal transformers, or be refused from its config alone. docs/architectures.md is the output of
+`PYTHONPATH=server/tests python testing/sweep.py`, and a release test compares each architecture with it.
+"""
+
+import re
+import tempfile
+import textwrap
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from architectures import default_config, shrunk
+from small_models import VOCABULARY, greedy, open_engine, run, seeded, small_tokenizer, token_ids
+from tgi_server.config.config import Config
+from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.model.vision.towers import VISION_TOWERS
+from tgi_server.protocol.errors import StartupError
+
+DOCS = Path(__file__).parents[1] / "docs" / "architectures.md"
+TOLERANCE = 1e-3
+_MAX_PARAMETERS = 50_000_000
+_LIMITS = {"max_total_tokens": 128, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 160}
+_HEADINGS = {
+    "paged": "Served by the paged runner",
+    "fallback": "Served by the fallback runner",
+    "refused": "Refused",
+    "not run": "Not tested",
+}
+# A refusal is listed under the first of these patterns that it matches.
+_CAUSES = {
+    "recurrent state": "It keeps a recurrent state",
+    r"\(indices\)|compressed": "It has sparse or compressed attention",
+    "an encoder|speech|vision model": "It is an encoder, an encoder-decoder, or not for text",
+    "position_ids": "Its positions do not come from `position_ids`",
+    "multimodal family": "Its text model is not known to answer the same alone",
+    "": "Another cause, which the error gives",
+}
+_WRAPPERS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+class Outcome(NamedTuple):
+    verdict: str  # paged, fallback, refused, or "not run" if transformers cannot run the shrunk model
+    detail: str = ""
+
+
+def model_types():
+    """Leaves out the families whose images are served, which need a processor and have their own tests."""
+    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS} - {*VISION_TOWERS})
+
+
+def save_shrunk(config, folder):
+    """Saves a seeded checkpoint, and returns it as transformers loads it."""
+    is_wrapper = config.model_type in _WRAPPERS
+    auto = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    small = shrunk(config)
+    with torch.device("meta"):
+        if (count := auto.from_config(small).num_parameters()) > _MAX_PARAMETERS:
+            raise ValueError(f"it still has {count} parameters")
+    seeded(auto.from_config(small)).save_pretrained(folder)
+    small_tokenizer(VOCABULARY).save_pretrained(folder)
+    return auto.from_pretrained(folder, attn_implementation="eager").float().eval()
+
+
+def check(config, folder, **settings):
+    """Returns what the server does with an architecture, or raises an error if that is wrong."""
+    try:
+        stock = save_shrunk(config() if callable(config) else config, folder)
+        _distributions(stock, range(3, 100))
+    except Exception as error:
+        return Outcome("not run", f"{type(error).__name__}: {error}".strip().partition("\n")[0])
+    settings = {"disable_custom_kernels": True, **_LIMITS, **settings}
+    try:
+        create_engine_config(Config.from_settings(model_id=str(folder), **settings), plan_only=True)
+    except StartupError as error:
+        return Outcome("refused", str(error).replace(str(folder), "It"))
+    engine = open_engine(str(folder), 2, **settings)
+    # The first runs alone. The others are a crowd that the cache cannot hold, and one of them hits a prefix.
+    first = greedy(0, 50, 4, score_prompt=True)
+    crowd = [greedy(number, length, 24) for number, length in enumerate([1, 15, 17, 31, 70], start=1)]
+    crowd.insert(0, greedy(9, 0, 24, prompt_ids=(*first.prompt_ids[:40], 7, 8)))
+    for requests in ([first], crowd):
+        for request, outputs in zip(requests, run(engine, *requests), strict=True):
+            assert not outputs[-1].error, outputs[-1].error
+            compare(stock, request, outputs)
+    is_paged = engine.plan.model.runner == "paged"
+    assert engine.status().prefix_hit_tokens
+    assert engine.status().preemptions or not is_paged
+    return Outcome("paged" if is_paged else "fallback")
+
+
+def _distributions(stock, ids):
+    with torch.no_grad():
+        return stock(input_ids=torch.tensor([list(ids)]), use_cache=False).logits[0].float().log_softmax(-1)
+
+
+def compare(stock, request, outputs):
+    ids = [*request.prompt_ids, *token_ids(outputs)]
+    table = _distributions(stock, ids[:-1])
+    scores = [each.logprob for each in (*outputs[0].prompt_scores, *(output.token for output in outputs))]
+    wanted = table[range(len(table)), ids[1:]]
+    error = (torch.tensor(scores) - wanted[-len(scores) :]).abs().max()
+    assert error <= TOLERANCE, f"the log-probabilities differ by {error:.2g}"
+    assert (table.amax(-1) - wanted)[-len(outputs) :].max() <= TOLERANCE, "the answer is not the greedy one"
+
+
+def check_type(model_type, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        return check(lambda: default_config(model_type), Path(folder), **settings)
+
+
+def documented():
+    """Returns the verdict that the docs give for each architecture."""
+    sections = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", DOCS.read_text(), re.MULTILINE))
+    return {
+        name: verdict
+        for verdict, heading in _HEADINGS.items()
+        for line in sections[heading].splitlines()
+        for name in re.findall(r"`([\w.-]+)`", line.rstrip(" |").rpartition("|")[2])
+    }
+
+
+def page(outcomes):
+    counts = Counter(outcome.verdict for outcome in outcomes.values())
+    served, ran = counts["paged"] + counts["fallback"], len(outcomes) - counts["not run"]
+    introduction = (
+        f"transformers {transformers.__version__} has {len(outcomes)} architectures that generate text, "
+        "besides those [whose images are served](models.md). Each is shrunk to a small seeded checkpoint, "
+        f"and transformers runs {ran} of those. tgi-hpu serves {served}, with log-probabilities within "
+        f"{TOLERANCE} of transformers' in float32: alone, in a batch, after a prefix cache hit and after "
+        "preemption. It refuses the others from their configs. A multimodal architecture is served for text."
+    )
+    names, causes = defaultdict(list), defaultdict(list)
+    for name, (verdict, detail) in outcomes.items():
+        names[verdict].append(f"`{name}`")
+        if verdict == "refused":
+            causes[next(text for pattern, text in _CAUSES.items() if re.search(pattern, detail))].append(name)
+    texts = {verdict: _wrapped(", ".join(each)) for verdict, each in names.items()}
+    rows = [f"| {cause} | `{'`, `'.join(causes[cause])}` |" for cause in _CAUSES.values() if cause in causes]
+    texts["refused"] = "\n".join(["| Cause | Architectures |", "|---|---|", *rows])
+    texts["not run"] = (
+        f"transformers cannot run these on text alone, as they are shrunk.\n\n{texts['not run']}"
+    )
+    sections = (f"## {heading}\n\n{texts[verdict]}" for verdict, heading in _HEADINGS.items())
+    note = "Each is tested with its default config, so run `plan` to check a real checkpoint."
+    return "\n\n".join(["# Architectures", _wrapped(f"{introduction} {note}"), *sections])
+
+
+def _wrapped(text):
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
+
+if __name__ == "__main__":
+    print(page({name: check_type(name) for name in model_types()}))
