@@ -143,6 +143,20 @@ FAMILIES = (
         _DEEPSEEK | {"q_lora_rank": 24, "rope_scaling": _YARN},
         needs_transformers_5=True,
     ),
+    Family(
+        "GLM-4.7-Flash",
+        "glm4_moe_lite",
+        "latent attention",
+        _DEEPSEEK | {"q_lora_rank": 24, "qk_nope_head_dim": 16, "v_head_dim": 32},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "gpt-oss",
+        "gpt_oss",
+        "attention sinks, experts with biases",
+        _WINDOW | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+        needs_transformers_5=True,
+    ),
     Family("Bloom", "bloom", "ALiBi", runner="dense"),
     Family("MPT", "mpt", "ALiBi", {"max_seq_len": 128}, runner="dense"),
     Family(

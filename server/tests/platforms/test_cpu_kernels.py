@@ -11,6 +11,7 @@ from torch.nn import functional
 from tgi_server.config.config import Config
 from tgi_server.config.paths import compile_cache
 from tgi_server.platforms.cpu import host, native, native_build, pages
+from tgi_server.platforms.cpu.attention import NativeAttention
 from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear, grouped_linear
 
 ON_X86 = platform.machine() == "x86_64"
@@ -176,3 +177,44 @@ def test_a_large_buffer_is_populated_later_and_keeps_its_content(monkeypatch):
     assert process.memory_info().rss - before > 0.9 * buffer.nbytes
     assert buffer[7, 5] == 3
     assert buffer.count_nonzero() == 1
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=30)
+@given(
+    length=st.integers(1, 100),
+    cut=st.integers(0, 100),
+    heads=st.sampled_from([1, 5, 16]),
+    chunk=st.sampled_from([0, 7, 32]),
+    dtype=dtypes,
+)
+def test_latent_attention_with_sinks_and_chunks_equals_its_expanded_form(length, cut, heads, chunk, dtype):
+    torch.manual_seed(length)
+    rank, rope, key_dim, value_dim = 48, 16, 24, 32
+    query, latent = torch.randn(length, heads, key_dim + rope), torch.randn(length, 1, rank + rope)
+    weights = [(0.2 * torch.randn(heads, size, rank)).to(dtype).float() for size in (key_dim, value_dim)]
+    packed, sinks = NativeAttention(None, dtype).up_projection(*weights), 2 * torch.randn(heads)
+    block_table, positions = torch.randperm(8).int(), torch.arange(length).int()
+
+    def attend(*spans):
+        cache = torch.full((8, 1, 16, rank + rope), torch.nan, dtype=dtype)
+        outputs = [
+            torch.ops.tgi_cpu.attention(
+                *(query[span], latent[span], latent[span, :, :rank], cache, None),
+                *(block_table, torch.zeros_like(positions[span]), positions[span]),
+                *(0.2, chunk, 0.0, True, sinks, packed.key_weight, packed.value_weight),
+            )
+            for span in spans
+        ]
+        return torch.cat(outputs)
+
+    stored = latent[:, 0].to(dtype).float()
+    key, value = (stored[:, :rank] @ weight.mT for weight in weights)
+    scores = 0.2 * query.transpose(0, 1) @ torch.cat([key, stored[:, rank:].expand(heads, -1, -1)], -1).mT
+    chunks = positions // (chunk or length)
+    is_visible = (positions[:, None] >= positions) & (chunks[:, None] == chunks)
+    shares = scores.exp() * is_visible
+    expected = shares / (shares.sum(-1, keepdim=True) + sinks.exp()[:, None, None]) @ value
+    whole = attend(slice(None))
+    torch.testing.assert_close(whole, expected.transpose(0, 1), rtol=1e-4, atol=1e-4)
+    assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
