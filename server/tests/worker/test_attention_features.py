@@ -9,6 +9,7 @@ import transformers
 import families
 from peft_reference import adapted, save_adapter
 from references import Reference
+from shard_threads import serve_in_shards
 from small_models import greedy, open_engine, open_with_adapters, random_prompt, run, save_family, token_ids
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout, RankInfo
@@ -170,3 +171,12 @@ def test_an_expansion_that_is_not_a_plain_projection_is_cached_whole(folders, mo
     engine = open_engine(folder)
     assert [group.latent for group in engine.plan.model.cache_groups] == [None]
     check_logprobs(engine, folder, [greedy(0, 50, 8)])
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_two_ranks_match_transformers(folders, monkeypatch, feature):
+    request = greedy(0, 70, 8)
+    outputs, _ = serve_in_shards(folders(feature), 2, request, monkeypatch, execution="eager")
+    stock = Reference(folders(feature), attn_implementation="eager")
+    wanted = stock.logprobs([*request.prompt_ids, *token_ids(outputs)])[-len(outputs) :]
+    assert [output.token.logprob for output in outputs] == pytest.approx(wanted, abs=1e-3)
