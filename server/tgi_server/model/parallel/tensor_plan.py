@@ -128,6 +128,7 @@ def _sections(
     """Returns the sections of the axis to split, each as (number of units, unit size). Units stay whole."""
     if group is None:
         return [(inner_size, 1)] * (2 if style == _GATE_UP else 1)
+    group = group.expanded()  # the layers that are split have heads, and not the latent that is cached
     keys = (group.kv_heads, group.head_dim)
     if style == _QKV:
         return [(group.heads, group.head_dim), keys, keys]
