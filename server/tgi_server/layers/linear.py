@@ -74,7 +74,8 @@ class PackedLinear(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         # Some stock routers read their layer's weight, if only for its dtype.
-        if name == "weight" and name not in self._parameters and name not in self._buffers:
+        # A layer that is still being built has no parts, and torch then asks whether the name is taken.
+        if name == "weight" and self.parts and name not in self._parameters and name not in self._buffers:
             return self.unpack()
         return super().__getattr__(name)
 
