@@ -72,13 +72,6 @@ class PackedLinear(nn.Module):
         """Returns the weight as [outputs, inputs]."""
         raise NotImplementedError
 
-    def __getattr__(self, name: str) -> Any:
-        # Some stock routers read their layer's weight, if only for its dtype.
-        # A layer that is still being built has no parts, and torch then asks whether the name is taken.
-        if name == "weight" and self.parts and name not in self._parameters and name not in self._buffers:
-            return self.unpack()
-        return super().__getattr__(name)
-
     def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input, given that of the output."""
         return gradient @ self.unpack().to(gradient.dtype)

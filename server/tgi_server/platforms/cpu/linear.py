@@ -13,7 +13,16 @@ from tgi_server.platforms.cpu.native import PANEL, STRIP
 _PANELS_PER_CHUNK = 32
 
 
-class NativeLinear(PackedLinear):
+class _RepackedLinear(PackedLinear):
+    """A linear layer that keeps no weight in torch's layout."""
+
+    @property
+    def weight(self) -> Tensor:
+        """Some stock routers read their layer's weight, if only for its dtype."""
+        return self.unpack()
+
+
+class NativeLinear(_RepackedLinear):
     """A linear layer that runs on the C++ kernel. Its weight keeps its width, and is packed into panels.
 
     A bfloat16 weight is stored as float16, which converts to float32 in fewer instructions, with a
@@ -50,7 +59,7 @@ class NativeLinear(PackedLinear):
         return total.view(*gradient.shape[:-1], -1)
 
 
-class Int8Linear(PackedLinear):
+class Int8Linear(_RepackedLinear):
     """A linear layer with int8 weights and a scale for each output channel.
 
     The kernel quantizes each input row to int16 with its own scale, so other tokens in the batch cannot
@@ -139,7 +148,7 @@ def _pad_channels(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else frozen(functional.pad(vector.float(), (0, -len(vector) % STRIP)))
 
 
-class OneDnnLinear(PackedLinear):
+class OneDnnLinear(_RepackedLinear):
     """A linear layer in oneDNN's packed format, for when the C++ kernels are unavailable.
 
     It uses float32, because torch's 16-bit kernels are slow without hardware support.
