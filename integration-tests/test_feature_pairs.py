@@ -19,7 +19,7 @@ import transformers
 
 import feature_pairs
 import vision_models
-from families import VISION_FAMILIES
+from families import BY_NAME, VISION_FAMILIES
 from feature_pairs import allowed_pairs, covering_array, rank_count, settings_of
 from harness import launch, local_only
 from peft_reference import save_adapter, train
@@ -68,6 +68,7 @@ NEW_TOKENS = 20
 LOGIT_BIAS = {262: 30.0, 290: 30.0, 318: 30.0}
 # The vocabulary and the end token are those of GPT-2's tokenizer.
 TEXT_CONFIG = {"vocab_size": 50257, "eos_token_id": 50256, "max_position_embeddings": 512}
+HYBRID = BY_NAME["Qwen 3.5"]
 WORDS = TEXT.split()
 TEMPLATE = (
     "{% set content = messages[0].content %}user: {% if content is string %}{{ content }}{% else %}"
@@ -129,7 +130,9 @@ class Model:
 
     def __init__(self, root, family, has_vision):
         self._has_vision = has_vision
-        self.text_folder = save_model(root / "text", family, **TEXT_CONFIG)
+        self.text_folder = save_model(
+            root / "text", family, **TEXT_CONFIG | (HYBRID.config if family == HYBRID.model_type else {})
+        )
         self.folder = self.text_folder
         if has_vision:
             with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG):
@@ -182,6 +185,8 @@ def model_for(tmp_path_factory):
 
     def choose(features):
         has_vision = matrix.IMAGES in features
+        if matrix.RECURRENT_LAYERS in features:
+            return build(HYBRID.model_type, has_vision)
         return build(
             "bloom" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama", has_vision
         )

@@ -34,6 +34,7 @@ _LIMITS = (
 # Recurrent layers' sizes must agree with each other, and Mamba's heads fill twice the hidden size.
 _EXACT = {
     "mamba_d_ssm": 2 * HIDDEN,
+    "mamba_d_head": HEAD_DIM,
     "mamba_n_heads": 2 * HEADS,
     "mamba_num_heads": 2 * HEADS,
     "linear_num_key_heads": HEADS // 2,
@@ -46,6 +47,14 @@ _IF_UNSET = {
     "n_routed_experts": EXPERTS,
     "n_shared_experts": 1,
 }
+# These hybrids' default configs have only one kind of layer among their first ones.
+_MIXED_LAYERS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
+    "jamba": {"attn_layer_offset": 1},
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+}
 _NEED_HEAD_DIM = ("hunyuan", "ministral")
 _NEED_SECTIONS = ("glm4v", "glm_ocr", "glm_image", "paddleocr", "qwen2_vl", "qwen2_5_")
 
@@ -56,7 +65,7 @@ def shrunk(config):
 
 
 def default_config(model_type):
-    return transformers.AutoConfig.for_model(model_type)
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_MIXED_LAYERS.get(model_type, {})))
 
 
 def _shrunk_values(values):
@@ -77,7 +86,7 @@ def _shrunk_values(values):
     ):
         pairs = int(HEAD_DIM * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
-    return small
+    return small | ({"num_heads": 2 * HEADS} if family == "mamba2" else {})
 
 
 def _shrunk_value(key, value, heads, head_dim):

@@ -35,6 +35,23 @@ _DEEPSEEK = {
     "qk_nope_head_dim": 24,
     "v_head_dim": 16,
 }
+_DELTA_NET = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_MAMBA = {
+    "head_dim": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA_3_ROPE = LLAMA_3_1_8B["rope_scaling"] | {"original_max_position_embeddings": 32}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1 + at / 4 for at in range(8)], "long_factor": [4.0] * 8}
@@ -155,6 +172,27 @@ FAMILIES = (
         "gpt_oss",
         "attention sinks, experts with biases",
         _WINDOW | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen 3.5",
+        "qwen3_5_text",
+        "a gated delta net",
+        _DELTA_NET | {"layer_types": ["linear_attention", "full_attention"]},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Nemotron-H",
+        "nemotron_h",
+        "Mamba 2, experts without a gate",
+        _MAMBA | {"layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "LFM2",
+        "lfm2",
+        "short convolutions",
+        {"layer_types": ["conv", "full_attention"]},
         needs_transformers_5=True,
     ),
     Family("Bloom", "bloom", "ALiBi", runner="dense"),

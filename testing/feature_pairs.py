@@ -16,7 +16,7 @@ from tgi_server.config.parallel import ParallelLayout
 PAGE = Path(__file__).parent.parent / "docs" / "compatibility.md"
 _TABLES_START = "<!-- The rest of this page is written by `python testing/feature_pairs.py`. -->\n"
 
-# Settings that turn each feature on. The model decides the two that have none.
+# Settings that turn each feature on. The model decides those that have none.
 SETTINGS = {
     matrix.TENSOR_PARALLEL: {"num_shard": 2},
     matrix.PIPELINE_PARALLEL: {"pipeline_parallel_size": 2},
@@ -38,6 +38,7 @@ SETTINGS = {
     matrix.FP8_KV_CACHE: {"kv_cache_dtype": "fp8_e4m3fn"},
     matrix.IMAGES: {},
     matrix.FALLBACK_RUNNER: {},
+    matrix.RECURRENT_LAYERS: {},
     matrix.EAGER: {"execution": "eager"},
     matrix.COMPILE: {"execution": "compile"},
     matrix.GRAPHS: {"execution": "graphs"},
@@ -51,11 +52,14 @@ SETTINGS = {
 class _Model(NamedTuple):
     vision: bool
     uses_fallback: bool
+    states: bool
     runner_reason: str = ""
 
 
 def settings_of(features):
     """Returns the settings that turn on these features and no others, or None if two need the same flag."""
+    if matrix.RECURRENT_LAYERS in features and {matrix.IMAGES, matrix.FALLBACK_RUNNER} & {*features}:
+        return None  # the model decides these, and the tests have none with both
     settings = {}
     for feature in features:
         for name, value in SETTINGS[feature].items():
@@ -66,7 +70,9 @@ def settings_of(features):
 
 def launch_of(features):
     config = Config.from_settings(model_id="any", **settings_of(features))
-    model = _Model(matrix.IMAGES in features, matrix.FALLBACK_RUNNER in features)
+    model = _Model(
+        matrix.IMAGES in features, matrix.FALLBACK_RUNNER in features, matrix.RECURRENT_LAYERS in features
+    )
     return Launch(config, config.platform.device, model)
 
 
@@ -156,7 +162,7 @@ def page():
         "## Features in pairs",
         "The columns are numbered like the rows. ✓ means that the pair is accepted on each device with both\n"
         "features, and ✗ that it is refused. ◐ means that one device refuses it, and = that the two are\n"
-        "values of the same flag.",
+        "values of the same flag, or kinds of model that are not tested together.",
         _table(["Feature", *map(str, range(1, len(features) + 1))], by_feature),
         "## Why a pair is refused",
         _table(["Feature", "Refused with", "Reason"], by_reason),

@@ -80,11 +80,11 @@ def check(config, folder, **settings):
     except StartupError as error:
         return Outcome("refused", str(error).replace(str(folder), "It"))
     engine = open_engine(str(folder), 2, **settings)
-    # The first runs alone. The others are a crowd that the cache cannot hold, and one of them hits a prefix.
+    # The first runs alone. One of the crowd then hits its prefix, and the last outgrow the cache together.
     first = greedy(0, 50, 4, score_prompt=True)
-    crowd = [greedy(number, length, 24) for number, length in enumerate([1, 15, 17, 31, 70], start=1)]
-    crowd.insert(0, greedy(9, 0, 24, prompt_ids=(*first.prompt_ids[:40], 7, 8)))
-    for requests in ([first], crowd):
+    crowd = [greedy(number, length, 6) for number, length in enumerate([1, 15, 17, 70], start=1)]
+    crowd.insert(0, greedy(5, 0, 6, prompt_ids=(*first.prompt_ids[:49], 7, 8)))
+    for requests in ([first], crowd, [greedy(number, 3 + number, 40) for number in range(6, 10)]):
         for request, outputs in zip(requests, run(engine, *requests), strict=True):
             assert not outputs[-1].error, outputs[-1].error
             compare(stock, request, outputs)

@@ -28,6 +28,7 @@ _MODES = {
     "cost": "estimate Gaudi's padding and throughput with the cost model, beside vllm-gaudi's bucket rules",
     "buckets": "time flat attention's buckets on this machine's device, beside the cost model's ranking",
     "experts": "time a seeded mixture of experts against a dense model of its active size",
+    "hybrid": "time a seeded model with recurrent layers against transformers' generate",
     "replicas": "measure data-parallel scaling: several single-threaded replicas against one",
     "adapters": "compare throughput with several LoRA adapters against the base model alone",
     "training": "measure fine-tuning throughput against the latency of concurrent requests",
@@ -54,7 +55,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])
     _add_compare(modes["compare"])
-    for name in _MODES.keys() - {"static", "serving", "peers", "compare", "experts", "report"}:
+    for name in _MODES.keys() - {"static", "serving", "peers", "compare", "experts", "hybrid", "report"}:
         modes[name].add_argument("--model-id", dest="model", required=True, help=_MODEL_HELP)
     modes["quality"].add_argument(
         "--prompts", type=Path, metavar="FILE", help="texts to score (default: Python's language reference)"
@@ -69,6 +70,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["buckets"], "--runs", 2, "timings of each bucket, of which the shortest counts")
     _add_workload(modes["experts"], runs=3, streams=1, output_tokens=64)
     _add_count(modes["experts"], "--layers", 12, "decoder layers, of 78 million parameters each")
+    _add_workload(modes["hybrid"], runs=3, streams=8, output_tokens=128)
+    _add_count(modes["hybrid"], "--layers", 8, "decoder layers, of 21 million parameters each")
     _add_workload(modes["replicas"], runs=3)
     _add_count(
         modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"

@@ -7,15 +7,11 @@ from collections import defaultdict
 from operator import truediv
 from pathlib import Path
 
-import tokenizers
-import torch
 import transformers
 
 from tgi_benchmark.results import Figures, Workload
-from tgi_server.config.config import Config
+from tgi_benchmark.seeded_models import open_engine, save_model
 from tgi_server.engine.core import EngineCore
-from tgi_server.executor.create_engine import create_engine
-from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.protocol.messages import Request
 
 _EXPERTS, _ACTIVE_EXPERTS = 64, 8
@@ -46,8 +42,8 @@ def measure_experts(layers: int, workload: Workload) -> Figures:
     }
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: Path(scratch, config.model_type) for name, config in configs.items()}
-        parameters = {name: _save_model(configs[name], folders[name], workload.seed) for name in configs}
-        engines = {name: _open_engine(folder, workload) for name, folder in folders.items()}
+        parameters = {name: save_model(configs[name], folders[name], workload.seed) for name in configs}
+        engines = {name: open_engine(folder, workload) for name, folder in folders.items()}
         chance = random.Random(workload.seed)
         warmup_and_runs = [_time_steps(engines, chance, workload) for _ in range(1 + workload.runs)]
 
@@ -63,33 +59,6 @@ def measure_experts(layers: int, workload: Workload) -> Figures:
         }
 
     return {"Decode": table("decode"), "Prefill": table("prefill")}
-
-
-def _save_model(config: transformers.PretrainedConfig, folder: Path, seed: int) -> int:
-    """Writes a bfloat16 checkpoint of random weights, and returns the number of its parameters."""
-    torch.manual_seed(seed)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    model.bfloat16().to_empty(device="cpu").requires_grad_(False)
-    for weight in model.parameters():
-        if weight.dim() > 1:
-            weight.uniform_(-0.03, 0.03)
-        else:
-            weight.fill_(1)
-    # With small embeddings, attention would make the tokens alike, so that all chose the same experts.
-    model.get_input_embeddings().weight.normal_()
-    model.save_pretrained(folder)
-    words = tokenizers.models.WordLevel({str(index): index for index in range(config.vocab_size)}, "0")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
-    return model.num_parameters()
-
-
-def _open_engine(folder: Path, workload: Workload) -> EngineCore:
-    tokens = (workload.input_tokens or 0) + workload.output_tokens
-    config = Config.from_settings(
-        model_id=str(folder), max_total_tokens=tokens, max_batch_size=workload.streams, warmup="off"
-    )
-    return create_engine(create_engine_config(config))
 
 
 def _time_steps(

@@ -157,6 +157,13 @@ def _experts(arguments: Namespace) -> Report:
     return _report(arguments, workload, model=model, figures=measure_experts(arguments.layers, workload))
 
 
+def _hybrid(arguments: Namespace) -> Report:
+    from tgi_benchmark.hybrid import measure_hybrid  # it needs torch
+
+    workload, model = _workload(arguments), f"a seeded Qwen 3.5 model of {arguments.layers} layers"
+    return _report(arguments, workload, model=model, figures=measure_hybrid(arguments.layers, workload))
+
+
 def _placeholder_workload(seed: int, runs: int = 1, **fields: Any) -> Workload:
     """Returns the stored workload of a mode that chooses its own concurrency and lengths."""
     return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **fields)
@@ -264,6 +271,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "cost": _cost,
     "buckets": _buckets,
     "experts": _experts,
+    "hybrid": _hybrid,
     "replicas": _replicas,
     "adapters": _adapters,
     "training": _training,

@@ -162,6 +162,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "cost",
         "buckets",
         "experts",
+        "hybrid",
         "replicas",
         "adapters",
         "training",

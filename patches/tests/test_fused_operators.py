@@ -38,6 +38,8 @@ CALLS = {
     **dict.fromkeys(("Mixtral", "Qwen 2 MoE"), (5, 4)),
     **dict.fromkeys(("Qwen 3", "Qwen 3 MoE", "Gemma 2", "OLMo 2"), (9, 4)),
     **dict.fromkeys(("GPT-NeoX", "Falcon", "Falcon 40B", "StarCoder 2", "Nemotron"), (0, 4)),
+    **dict.fromkeys(("Qwen 3.5", "LFM2"), (7, 2)),
+    "Nemotron-H": (4, 0),
     "Gemma 3": (13, 4),
     "DeepSeek 2": (7, 0),
     "DeepSeek 3": (9, 0),

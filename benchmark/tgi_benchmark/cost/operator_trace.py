@@ -88,12 +88,12 @@ class _CountingDevice(PlanningDevice):
     def accelerate_layer(self, run_layer: Function) -> Function:
         launch: Callable[..., Tensor] = self.compile(run_layer)
 
-        def run(layer: torch.nn.Module, attention: Any, hidden: Tensor, *arguments: Any) -> Tensor:
-            key = id(arguments[-1]), *(each.shape for each in layer.parameters())  # its group, and its sizes
+        def run(layer: torch.nn.Module, hidden: Tensor, call: Any, attention: Any, recurrence: Any) -> Tensor:
+            key = id(attention[-1]), *(each.shape for each in layer.parameters())  # its group, and its sizes
             before = self._counter.work
             if key not in self.layer_work:
                 self._counter.work = Work()
-                launch(layer, attention, hidden, *arguments)
+                launch(layer, hidden, call, attention, recurrence)
                 self.layer_work[key] = self._counter.work
             self._counter.work = before + self.layer_work[key]
             return hidden

@@ -226,7 +226,9 @@ def test_an_8_bit_kv_cache_has_the_planned_size_and_stays_close(tmp_path, kind, 
     engine = open_engine(folder := save_model(tmp_path), kv_cache_dtype=kind)
     request = greedy(0, 70, 20, score_prompt=True)
     [outputs], limits = run(engine, request), engine.plan.limits
-    stored = sum(each.nbytes for cache in engine.executor.worker.runner.state.caches for each in cache)
+    stored = sum(
+        each.nbytes for cache in engine.executor.worker.runner.state.caches.values() for each in cache
+    )
     assert stored * limits.num_kv_blocks == engine.plan.memory.kv_cache * (
         limits.num_kv_blocks + 1 + limits.compaction_blocks
     )

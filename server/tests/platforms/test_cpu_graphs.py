@@ -150,7 +150,7 @@ def test_a_function_that_cannot_be_replayed_correctly_is_rejected(function):
 @torch.inference_mode()
 def test_an_unrecordable_model_runs_eagerly_unless_graphs_were_requested(caplog):
     def example(tokens):
-        return LayerInputs(torch.ones(1, tokens, 2), [], {})
+        return LayerInputs(torch.ones(1, tokens, 2), [], {}, {})
 
     layers = Layers(lambda layer_inputs: layer_inputs.hidden * layer_inputs.hidden.sum(), example, 8)
     assert RecordedLayers(layers, may_fall_back=True)(example(5)).unique().item() == 10

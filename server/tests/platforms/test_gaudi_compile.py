@@ -56,7 +56,9 @@ def serve_compiled(folder, cache):
     config = Config.from_settings(model_id=folder, execution="compile", compile_cache=cache, **SETTINGS)
     engine = warm(create_engine(create_engine_config(config)))
     caches = {
-        tuple(each.shape) for pair in engine.executor.worker.runner.state.caches for each in pair.tensors()
+        tuple(each.shape)
+        for pair in engine.executor.worker.runner.state.caches.values()
+        for each in pair.tensors()
     }
     layer_graphs = [graph for graph in _compiler.graphs if is_layer(graph.module.graph)]
     found = {

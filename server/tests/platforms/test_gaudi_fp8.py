@@ -56,7 +56,7 @@ def observe(folder, settings):
     weights = {*parts.model.parameters(), *parts.layers.parameters()}
     codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
     limits, [group] = engine.plan.limits, engine.plan.model.cache_groups
-    stored = sum(part.nbytes for cache in state.caches for part in cache)
+    stored = sum(part.nbytes for cache in state.caches.values() for part in cache)
     return observed | {
         "channel peaks": torch.cat([each.abs().amax(1) for each in codes]).unique().tolist(),
         "head": str(parts.model.lm_head.weight.dtype),

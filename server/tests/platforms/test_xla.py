@@ -69,7 +69,7 @@ def serve_small(folder, cache):
     engine, device = open_warm(folder, cache)
 
     def addresses():
-        stored = (each for cache in engine.executor.worker.runner.state.caches for each in cache)
+        stored = (each for cache in engine.executor.worker.runner.state.caches.values() for each in cache)
         return [device.arrays.by_id[id(each)].unsafe_buffer_pointer() for each in stored]
 
     before = addresses()

@@ -21,6 +21,8 @@ class ModelTraits(Protocol):
     def runner_reason(self) -> str: ...
     @property
     def vision(self) -> object: ...
+    @property
+    def states(self) -> object: ...
 
 
 class Launch(NamedTuple):
@@ -115,6 +117,7 @@ IMAGES = Feature("a vision model", (), lambda launch: launch.model and launch.mo
 FALLBACK_RUNNER = Feature(
     "the fallback runner", (), lambda launch: launch.model and launch.model.uses_fallback
 )
+RECURRENT_LAYERS = Feature("recurrent layers", (), lambda launch: launch.model and launch.model.states)
 EAGER = _execution("eager execution", "eager")
 COMPILE = _execution("compiled execution", "compile")
 GRAPHS = _execution("graph replay", "graphs")
@@ -128,7 +131,7 @@ FEATURES = (
     *(TENSOR_PARALLEL, PIPELINE_PARALLEL, DATA_PARALLEL, DISAGGREGATED_PREFILL, RAY, DEVICE_IDS),
     *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, MANUAL_BUCKETS),
     *(FLOAT16, INT8_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
-    *(IMAGES, FALLBACK_RUNNER, EAGER, COMPILE, GRAPHS, *DEVICES),
+    *(IMAGES, FALLBACK_RUNNER, RECURRENT_LAYERS, EAGER, COMPILE, GRAPHS, *DEVICES),
 )
 
 _WHOLE_MODEL = "that runner calls the whole stock model"
@@ -192,6 +195,16 @@ CONFLICTS = (
     ),
     Conflict(QUANT_CONFIG, FALLBACK_RUNNER, "`measure` cannot calibrate such a model", _USE_FP8_FLAG),
     Conflict(XLA, FALLBACK_RUNNER, "only the paged runner's step is traced", "Choose another device"),
+    # Recurrent layers.
+    Conflict(SPECULATION, RECURRENT_LAYERS, "a state cannot be taken back to before a rejected draft token"),
+    Conflict(DISAGGREGATED_PREFILL, RECURRENT_LAYERS, "the KV connector transfers blocks, and not states"),
+    Conflict(PIPELINE_PARALLEL, RECURRENT_LAYERS, "the states are not divided among stages"),
+    Conflict(FINE_TUNING, RECURRENT_LAYERS, "their operators have no backward pass"),
+    Conflict(QUANT_CONFIG, RECURRENT_LAYERS, "`measure` cannot calibrate such a model", _USE_FP8_FLAG),
+    *(
+        Conflict(mode, RECURRENT_LAYERS, "their operators depend on the number of tokens", only_on=CPU)
+        for mode in (GRAPHS, COMPILE)
+    ),
     # XLA.
     Conflict(TENSOR_PARALLEL, XLA, "a step is one jax.jit program on one device, with no collectives"),
     Conflict(PIPELINE_PARALLEL, XLA, "every rank would take JAX's first device"),

@@ -11,6 +11,7 @@ from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
+from tgi_server.planner.recurrent_shapes import MAX_RECURRENT_PROMPTS
 
 # Every token of a prefill attends to all of the step's context, under a mask. A prompt waits for the next
 # step if that makes it cost this much more than a step of its own, which would have padding too.
@@ -45,7 +46,7 @@ class Packed:
     """The paged path's packing, in which a step lists each request's blocks one after another."""
 
     def __init__(self, plan: Plan, buckets: BucketManager) -> None:
-        self.max_prompts = plan.limits.max_batch_size
+        self.max_prompts = MAX_RECURRENT_PROMPTS if plan.model.states else plan.limits.max_batch_size
         self._plan = plan
         self._buckets = buckets
         self._block_size = plan.limits.block_size

@@ -186,6 +186,8 @@ class Scheduler:
             start = sequence.num_scheduled
             allocated = sequence.block_tables.num_blocks * self._block_size - start
             wanted = min(sequence.num_unscheduled, allocated, room)
+            if state := sequence.block_tables.state:
+                wanted = min(wanted, state.tokens_until_save(start) or wanted)
             if spans and not self._packing.can_pack(list(spans.values()), range(start, start + wanted)):
                 break
             if count := self._within_encoder_budget(sequence, wanted):

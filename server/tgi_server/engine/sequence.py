@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from tgi_server.engine.kv_cache.manager import BlockTables
-from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Chunk, History, ImagePart
+from tgi_server.engine.step import NO_LORA_SLOT, NO_STATE, PLACEHOLDER, Chunk, History, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
@@ -95,6 +95,8 @@ class Sequence:
         if self._needs_history:
             history = History(request.prompt_ids, tuple(self.token_ids[len(request.prompt_ids) :]))
         score_ids = request.prompt_ids[self._next_to_score : end + 1]
+        state = self.block_tables.state
+        state_source, state_target = state.next_chunk(end) if state else (NO_STATE, NO_STATE)
         chunk = Chunk(
             request_id=request.id,
             slot=self.slot,
@@ -109,6 +111,8 @@ class Sequence:
             lora_slot=self.lora_slot,
             grammar_mask=self.matcher.mask if samples and self.matcher else None,
             images=tuple(self.images_within(start, end)) if request.images else (),
+            state_source=state_source,
+            state_target=state_target,
         )
         self._needs_history = False
         self._next_to_score += len(score_ids)

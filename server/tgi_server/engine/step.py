@@ -11,6 +11,7 @@ from tgi_server.protocol.messages import Sampling, ScoredToken
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
 PLACEHOLDER = -1
 NO_LORA_SLOT = -1
+NO_STATE = -1  # as a chunk's source, the recurrent state before the first token
 NULL_BLOCK = -1  # in a block table, stands for a block that a sliding window has passed
 DISK_POLL_SECONDS = 0.002  # the pause after a training unit of the kind "wait"
 
@@ -50,6 +51,8 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     grammar_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
     images: tuple[ImagePart, ...] = ()
     is_draft: bool = False
+    state_source: int = NO_STATE  # the entry of the recurrent states that it reads
+    state_target: int = NO_STATE  # and the one that it writes
 
     @property
     def end(self) -> int:

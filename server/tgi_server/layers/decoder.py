@@ -1,6 +1,6 @@
 """The inputs of a model's decoder layers, in the form that a device can record or compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +19,7 @@ class LayerInputs(NamedTuple):
     hidden: Tensor
     calls: list[LayerCall]  # by layer
     prepared: dict[int, Any]  # by layer: the result of `AttentionBackend.prepare` for its group
+    recurrent: Mapping[str, Tensor]  # the indices of the recurrent layers' states
 
 
 class Layers(NamedTuple):

@@ -15,8 +15,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.masking_utils import eager_mask
 
+from tgi_server.layers.recurrent.functions import STATE_IN_POOL
 from tgi_server.model.hf_fallback import cache_argument, call_model
-from tgi_server.model.probes import UnsupportedError
+from tgi_server.model.probes import BYPASSES_ATTENTION_INTERFACE, KEEPS_STATE, UnsupportedError
+from tgi_server.model.recurrent_layers import recording_states
 from tgi_server.model.weightless import ConstantRecorder, skip_repeated_modules
 from tgi_server.planner.specs import KVCacheSpec
 
@@ -104,11 +106,12 @@ class _Trace(NamedTuple):
 
 
 class _EmptyCache(DynamicCache):  # type: ignore[misc]
-    """A cache that reports a length but stores nothing."""
+    """A cache that reports a length but stores nothing. It refuses a state that our operators do not keep."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
         self._length = length
+        self.updates = 0
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         return self._length
@@ -117,7 +120,23 @@ class _EmptyCache(DynamicCache):  # type: ignore[misc]
         return self._length + _TOKENS, 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.updates += 1
         return keys, values
+
+    def get_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def get_recurrent_states_to_keep(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, state: object, *args: Any, **kwargs: Any) -> None:
+        if state is not STATE_IN_POOL:
+            raise UnsupportedError(KEEPS_STATE)
+
+    def get_conv_state(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError(KEEPS_STATE)
+
+    update_conv_state = get_conv_state
 
 
 def _trace_stock(model: Any, length: int) -> _Trace:
@@ -134,10 +153,12 @@ def _trace(model: Any, cache: _EmptyCache, **inputs: Tensor) -> _Trace:
     trace = _Trace(ConstantRecorder(), [])
     token_ids, reset_token = torch.full((1, _TOKENS), _TOKEN_ID), _MASKS.set(trace.masks)
     try:
-        with skip_repeated_modules(model), trace.constants:
+        with skip_repeated_modules(model), recording_states(), trace.constants:
             model(input_ids=token_ids, use_cache=True, **inputs, **cache_argument(model, cache))
     finally:
         _MASKS.reset(reset_token)
+    if cache.updates > len(trace.masks):
+        raise UnsupportedError(BYPASSES_ATTENTION_INTERFACE)
     return trace
 
 

@@ -16,6 +16,7 @@ from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
 from tgi_server.model.expert_sample import ExpertSample
+from tgi_server.model.recurrent_layers import replace_recurrent_functions
 from tgi_server.model.text_model import DTYPE_KEYS, TextModelForCausalLM, lacks_causal_class
 from tgi_server.model.weightless import SkipRandomFill
 from tgi_server.planner.specs import RunnerKind
@@ -55,6 +56,7 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, trust_remote_code=trust_remote_code
         )
+    replace_recurrent_functions(model)
     return model.eval().requires_grad_(False)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from tgi_server.layers.attention.backend import BOUND, Attend
 from tgi_server.layers.decoder import LayerCall
+from tgi_server.layers.recurrent.functions import RECURRENT
+from tgi_server.layers.recurrent.operators import Recurrence
 from tgi_server.model.structure import ModelStructure
 
 
@@ -94,9 +96,11 @@ class ModelParts:
         return result, seen
 
 
-def call_layer(layer: nn.Module, hidden: Tensor, call: LayerCall, attend: Attend) -> Tensor:
-    BOUND.attend = attend
+def call_layer(
+    layer: nn.Module, hidden: Tensor, call: LayerCall, attend: Attend, recurrence: Recurrence | None = None
+) -> Tensor:
+    BOUND.attend, RECURRENT.recurrence = attend, recurrence
     # A layer's `__call__` is skipped, since it only adds gradient checkpointing.
     output = layer.forward(hidden, *call.args, **call.kwargs)
-    BOUND.attend = None
+    BOUND.attend = RECURRENT.recurrence = None
     return output[0] if isinstance(output, tuple) else output

@@ -18,10 +18,12 @@ from tgi_server.layers.attention.backend import BOUND, LayerWeights
 from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.model.latent_attention import Expansion, latent_spec, may_be_latent
-from tgi_server.planner.specs import KVCacheSpec, RunnerKind
+from tgi_server.model.recurrent_layers import recording_states
+from tgi_server.planner.specs import KVCacheSpec, RunnerKind, StateSpec
 
 BYPASSES_ATTENTION_INTERFACE = "its layers bypass transformers' attention interface"
-_TOKENS = 3
+KEEPS_STATE = "it keeps a recurrent state other than that of a gated delta net, Mamba 2 or a convolution"
+_TOKENS, _UNUSED_HEAD_DIM = 3, 16
 # Arguments of the attention function. The window and causality are taken from the mask, as in transformers.
 _SUPPORTED_OPTIONS = frozenset({"softcap", "sliding_window", "is_causal"})
 _IGNORED_OPTIONS = frozenset(
@@ -53,8 +55,10 @@ class Probe:
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = 0
         self.attentions: list[nn.Module] = []
-        self.layer_specs: list[KVCacheSpec] = []  # one for each layer, with `layers` left empty
-        self._kv_sources: dict[int, int] = {}  # by layer, the earlier one whose keys and values it takes
+        self.layer_specs: list[KVCacheSpec] = []  # one for each attention, with `layers` left empty
+        self.attention_layers: list[int] = []  # the layer of each attention
+        self.states: list[StateSpec] = []
+        self._kv_sources: dict[int, int] = {}  # by attention, the earlier one whose keys and values it takes
         self._hooks: list[RemovableHandle] = []
         self._linear_inputs: list[tuple[str, Tensor]] = []
         for name, module in model.named_modules():
@@ -78,15 +82,18 @@ class Probe:
     def cache_groups(self) -> tuple[KVCacheSpec, ...]:
         """Returns one spec for each group of layers whose attention is the same."""
         layers = defaultdict(list)
-        for index, spec in enumerate(self.layer_specs):
+        for index, spec in zip(self.attention_layers, self.layer_specs, strict=True):
             layers[spec].append(index)
         if any(self.layer_specs[a] != self.layer_specs[b] for a, b in self._kv_sources.items()):
             raise UnsupportedError("its layers share keys and values, but differ in their attention")
+        if not layers:  # the scheduler counts a request's tokens in blocks, even if no layer has any
+            return (KVCacheSpec(layers=(), heads=1, kv_heads=1, head_dim=_UNUSED_HEAD_DIM),)
+        sources = [(self.attention_layers[a], self.attention_layers[b]) for a, b in self._kv_sources.items()]
         return tuple(
             replace(
                 spec,
                 layers=tuple(indices),
-                kv_sources=tuple(pair for pair in self._kv_sources.items() if pair[0] in indices),
+                kv_sources=tuple(pair for pair in sources if pair[0] in indices),
             )
             for spec, indices in layers.items()
         )
@@ -123,14 +130,19 @@ class PagedProbe(Probe):
             vars(module)["expand_kv"] = partial(self._expand, module, module.expand_kv)
         BOUND.attend, BOUND.inspect = self._attend, self._inspect
         try:
-            with _Readers(token_ids) as readers:
+            with _Readers(token_ids) as readers, recording_states() as self._recorder:
                 output = model(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
         finally:
             BOUND.attend = BOUND.inspect = None
             for module in expanding:
                 del vars(module)["expand_kv"]
         self.vocab_size = output.logits.shape[-1]
-        if len(self.layer_specs) != len(layers):
+        self.states = self._recorder.states
+        if getattr(model, "_is_stateful", False) and not self.states:
+            raise UnsupportedError(KEEPS_STATE)
+        # Only in a hybrid may a layer have no attention.
+        wanted = set(self.attention_layers) if self.states else range(len(layers))
+        if self.attention_layers != sorted(wanted):
             raise UnsupportedError(BYPASSES_ATTENTION_INTERFACE)
         first_pass = len(self._linear_inputs)
         self.needs_token_ids = not _takes_embeddings(model, layers[0])
@@ -138,7 +150,7 @@ class PagedProbe(Probe):
         if self.needs_token_ids and readers.functions != {functional.embedding}:
             raise UnsupportedError("its layers compute with the token ids, besides their embeddings")
         with torch.device("cpu"):
-            self.layer_specs = [self._with_latent(layer) for layer in range(len(layers))]
+            self.layer_specs = [self._with_latent(layer) for layer in range(len(self.attentions))]
         del self._linear_inputs[first_pass:]
 
     def _expand(self, module: nn.Module, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -161,9 +173,12 @@ class PagedProbe(Probe):
         hidden = args[0] if args else kwargs["hidden_states"]
         if self._last_output is not None and not _is_same(hidden, self._last_output):
             raise UnsupportedError("it computes between its layers")
+        if hidden.dim() > 3:
+            raise UnsupportedError("its layers pass on several hidden states for each token")
         self.hidden_size = hidden.shape[-1]
 
     def _after_layer(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self._recorder.layer += 1
         self.layers_return_tuples = isinstance(output, tuple)
         self._last_output = output[0] if self.layers_return_tuples else output
 
@@ -173,6 +188,7 @@ class PagedProbe(Probe):
                 self._kv_sources.setdefault(len(self.attentions), layer)
         self._keys_and_values.append((key, value))
         self.attentions.append(module)
+        self.attention_layers.append(self._recorder.layer)
         self._options = options
         for name in sorted(options.keys() - _SUPPORTED_OPTIONS - _IGNORED_OPTIONS):
             if (option := options[name]) is not None and (isinstance(option, Tensor) or option):
@@ -260,6 +276,8 @@ class FallbackProbe(Probe):
 
     def __init__(self, model: Any, layers: nn.ModuleList, runner: RunnerKind) -> None:
         super().__init__(model)
+        if getattr(model, "_is_stateful", False):
+            raise UnsupportedError(KEEPS_STATE)
         head_tensors: list[Tensor] = []
         head = model.get_output_embeddings()
         self._hooks.append(
@@ -275,6 +293,7 @@ class FallbackProbe(Probe):
         self.hidden_size, self.vocab_size = head_tensors[0].shape[-1], logits.shape[-1]
         if len(cached) != len(layers) or any(keys.shape != values.shape for keys, values in cached):
             raise UnsupportedError("its cache is not one of keys and values for each layer")
+        self.attention_layers = list(range(len(layers)))
         for keys, _ in cached:
             _, kv_heads, _, head_dim = keys.shape
             heads = model.config.num_attention_heads

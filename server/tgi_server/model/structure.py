@@ -18,7 +18,13 @@ from tgi_server.model.attention_checks import ServedLengths, check_fallback, che
 from tgi_server.model.building import weightless_model
 from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.latent_attention import UP_PROJECTION
-from tgi_server.model.probes import BYPASSES_ATTENTION_INTERFACE, FallbackProbe, PagedProbe, UnsupportedError
+from tgi_server.model.probes import (
+    BYPASSES_ATTENTION_INTERFACE,
+    KEEPS_STATE,
+    FallbackProbe,
+    PagedProbe,
+    UnsupportedError,
+)
 from tgi_server.model.task_check import refuse_non_generator
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.planner.limits import requested_context
@@ -34,7 +40,6 @@ _MAX_DEFAULT_PREFILL_TOKENS = 2048
 # Layer types that explain a failed probe better than its exception does.
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
 _EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")
-_KEEPS_STATE = "it keeps a recurrent state"
 # The families whose key biases give attention scores in the thousands, which bfloat16 rounds by whole units.
 _FLOAT32_SCORES = ("qwen2",)
 _LLAMA_4_FIXED = Version("4.56.1")
@@ -85,7 +90,8 @@ def inspect_model(
         except (PatchError, StartupError):
             raise
         except Exception as error:
-            if isinstance(error, UnsupportedError) or _claims_attention_interface(model_config):
+            is_known_reason = isinstance(error, UnsupportedError)
+            if is_known_reason or _claims_attention_interface(model_config):
                 reason = _failure_reason(error)
         structure = _inspect(model_config, config, fallback(model_config.model_type))
         return structure._replace(spec=replace(structure.spec, runner_reason=f"the fallback, as {reason}"))
@@ -100,7 +106,8 @@ def inspect_model(
             if each != BYPASSES_ATTENTION_INTERFACE
         )
         if _RECURRENT.search(str(getattr(model_config.get_text_config(), "layer_types", ""))):
-            causes = _KEEPS_STATE
+            # The fallback runner serves no recurrent layer, so only the paged runner's reason counts.
+            causes = reason if is_known_reason and reason != BYPASSES_ATTENTION_INTERFACE else KEEPS_STATE
         raise StartupError(f"{refusal}: {causes}. docs/models.md lists those that can.") from error
 
 
@@ -130,8 +137,6 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
     sample = ExpertSample()
     model = weightless_model(model_config, config.model.trust_remote_code, runner, sample)
     built_config = model.config
-    if getattr(model, "_is_stateful", False):
-        raise UnsupportedError(_KEEPS_STATE)
     layers_name = _find_layers(model)
     layers = model.get_submodule(layers_name)
     with torch.device("meta"), torch.no_grad(), autocast_on_meta():
@@ -180,6 +185,8 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         rope_bytes_per_position=rope_bytes,
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
         experts_per_token=getattr(built_config, "num_experts_per_tok", None) or 0,
+        states=tuple(probe.states),
+        layers_without_attention=len(layers) - len(probe.attention_layers),
     )
     structure = ModelStructure(
         spec=spec,
@@ -190,7 +197,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         embedding_name=names[model.get_input_embeddings()],
         lm_head_name=names[model.get_output_embeddings()],
         parameters=sample.all_values(shapes),
-        attentions={names[module]: layer for layer, module in enumerate(probe.attentions)},
+        attentions=dict(zip(map(names.__getitem__, probe.attentions), probe.attention_layers, strict=False)),
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
         needs_token_ids=probe.needs_token_ids,
     )

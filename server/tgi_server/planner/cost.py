@@ -5,15 +5,26 @@ that ranks exchange. It takes elementwise operators to be fused into those. The 
 same things in the operator trace of the real step, and a test holds the formula to those counts.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tgi_server.planner.attention_shapes import SINK_COLUMNS, block_list, query_tiles
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, KVCacheSpec, LinearSpec, ModelSpec, Rates
+from tgi_server.planner.recurrent_shapes import scan_shape, state_rows
+from tgi_server.planner.specs import (
+    DTYPE_BYTES,
+    DeviceSpec,
+    KVCacheSpec,
+    LinearSpec,
+    ModelSpec,
+    Rates,
+    StateSpec,
+)
 
 _FLOAT32 = 4
 _OPERATORS_PER_LAYER = 60  # in eager execution, each is a launch
@@ -71,6 +82,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
     per_token: dict[str, Work]
     expert_bytes: float  # the weights of all the experts, which a step reads only if a token goes to them
     expert_share: float  # of the experts, those that one token goes to
+    states: tuple[tuple[StateSpec, int], ...]  # each shape of recurrent state, and how often it occurs
 
     def seconds(self, bucket: Bucket) -> float:
         return self.work(bucket).seconds(self.rates)
@@ -81,6 +93,8 @@ class CostModel(Struct, frozen=True, kw_only=True):
             return work
         if self.expert_bytes:  # the expected share of them, if tokens choose at random
             work += Work(bytes=self.expert_bytes * (1 - (1 - self.expert_share) ** bucket.tokens))
+        for state, count in self.states:
+            work += _recurrence(bucket, state) * count
         # Attention in place skips the padding blocks, so its work is the same in every bucket.
         for group in () if self.attention == "in place" else self.groups:
             work += self._attention(bucket, group) * len(group.layers)
@@ -196,7 +210,25 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
         per_token={"prefill": layers, "decode": layers, "sample": logits},
         expert_bytes=_weight_bytes(experts, device),
         expert_share=share,
+        states=tuple(Counter(replace(state, layer=0) for state in model.states).items()),
     )
+
+
+def _recurrence(bucket: Bucket, state: StateSpec) -> Work:
+    """Returns the work of one recurrent operator. A scan is counted as the delta rule's, which is larger."""
+    work = Work(bytes=4 * state_rows(bucket) * state.bytes)  # a gather and a scatter
+    if state.kind == "convolution":
+        return work + Work(bytes=2 * bucket.tokens * (state.bytes + 2 * state.shape[1] * _FLOAT32))
+    heads, key_dim, value_dim = state.shape
+    if bucket.kind == "decode":
+        return work + Work(4 * heads * key_dim * value_dim, state.bytes) * bucket.tokens
+    tiles, length = scan_shape(bucket)
+    pair = 6 * key_dim + 4 * value_dim + 4 * length * (length.bit_length() - 1)
+    token = Work(
+        flops=6 * key_dim * value_dim + length * pair,
+        bytes=(14 * (key_dim + value_dim) + 6 * length * length.bit_length()) * _FLOAT32,
+    )
+    return work + (token * (heads * length) + Work(bytes=7 * state.bytes)) * tiles
 
 
 def _weight_bytes(linears: Iterable[LinearSpec], device: DeviceSpec) -> int:

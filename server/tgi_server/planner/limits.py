@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, ModelSpec
+from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, KVCacheSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 # The default context where the model's own does not apply.
@@ -17,6 +17,8 @@ _NEW_TOKENS_AFTER_LONG_INPUT = 1024
 _LONGEST_OVER_MEAN = 32
 # One copy compacts this many tokens' blocks, and the free places for it add at most 1/32 to the cache.
 _COMPACTION_TOKENS, _COMPACTION_DIVISOR = 1024, 32
+# By default, recurrent states take at most half of the free memory, and a third of them are saved prefixes.
+_STATE_MEMORY_DIVISOR, _SAVED_STATE_DIVISOR, _MIN_SAVED_STATES = 2, 3, 4
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -32,6 +34,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     draft_tokens: int = 0  # the most that one request may have in a step
     frees_window_blocks: bool = False  # a request gives back the blocks that its sliding windows have left
     compaction_blocks: int = 0  # that one copy moves to the start of the cache; 0 if decode slices nothing
+    num_states: int = 0  # recurrent states, of running requests and of saved prefixes
 
     @property
     def max_decode_rows(self) -> int:
@@ -133,6 +136,9 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
     # The cache is rounded down to whole blocks, unless the longest request would then not fit.
     num_kv_blocks = max(cache_tokens // block_size, ceil_div(total - 1, block_size))
     batch_size = min(requested_batch_size(config), num_kv_blocks)
+    batch_size, num_states = (
+        _with_states(config, model, device, batch_size) if model.states else (batch_size, 0)
+    )
     prefill = config.scheduler.max_batch_prefill_tokens or device.default_prefill_tokens
     if model.runner == "optimum-habana":
         if config.scheduler.max_batch_prefill_tokens is not None and prefill < total - 1:
@@ -159,4 +165,18 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
         # The fallback runner reads a request's whole past, and a KV connector transfers it.
         frees_window_blocks=not (model.uses_fallback or layout.prefill_replicas),
         compaction_blocks=copied if compacts else 0,
+        num_states=num_states,
     )
+
+
+def _with_states(config: Config, model: ModelSpec, device: DeviceSpec, batch_size: int) -> tuple[int, int]:
+    """Returns the batch size of a model with recurrent layers, and the number of its states."""
+    linear_bytes = 1 if device.quantization.linears else DTYPE_BYTES[device.linear_dtype]
+    weights = model.linear_parameters * linear_bytes + model.other_parameters * DTYPE_BYTES[device.dtype]
+    room = (device.available_bytes - device.runtime_bytes - weights) // _STATE_MEMORY_DIVISOR
+    count = min(room, device.default_cache_bytes or room) // model.state_bytes
+    saved = count // _SAVED_STATE_DIVISOR if config.cache.prefix_caching else 0
+    if config.scheduler.max_batch_size is None:
+        batch_size = max(min(batch_size, count - saved), 1)
+    saved = max(min(count - batch_size, batch_size), _MIN_SAVED_STATES) if config.cache.prefix_caching else 0
+    return batch_size, batch_size + saved

@@ -5,12 +5,21 @@ from msgspec import Struct
 from tgi_server.planner.attention_shapes import block_list, query_tiles
 from tgi_server.planner.buckets import SHARED_TOKENS, Bucket, max_context_blocks, max_fallback_blocks
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DTYPE_BYTES, TRAINING_HEAD_ROWS, DeviceSpec, KVCacheSpec, ModelSpec
+from tgi_server.planner.recurrent_shapes import SPARE_STATES, scan_shape
+from tgi_server.planner.specs import (
+    DTYPE_BYTES,
+    TRAINING_HEAD_ROWS,
+    DeviceSpec,
+    KVCacheSpec,
+    ModelSpec,
+    StateSpec,
+)
 
 _FLOAT32 = 4
 # How many tensors of each width are alive at the peak of a decoder layer, and of the sampler.
 _LIVE_HIDDEN = 6
 _LIVE_WIDEST = 2
+_LIVE_SCAN_VALUES = 6
 _LIVE_LOGITS = 8
 _LIVE_TRAINING_LOGITS = 4
 # The LoRA weights, their gradients, the optimizer's two moments, and the temporaries of an update.
@@ -67,7 +76,8 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     blocks = [(each, limits.block_size * _group_bytes_per_token(each, device)) for each in model.cache_groups]
     kv_cache = sum(limits.pool_blocks(group) * block for group, block in blocks)
     spare = sum(limits.cache_blocks(group) * block for group, block in blocks) - kv_cache
-    workspace = _workspace_bytes(limits, model, device) + spare
+    kv_cache += limits.num_states * model.state_bytes
+    workspace = _workspace_bytes(limits, model, device) + spare + SPARE_STATES * model.state_bytes
     graphs = _graph_bytes(limits, model, device, weights)
     adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
@@ -139,6 +149,7 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         layer += _fallback_bytes(limits, model, itemsize)
     elif not device.attends_in_place:
         layer += _flat_attention_bytes(limits, model, device)
+    layer += max((_recurrent_bytes(limits, state) for state in model.states), default=0)
     if model.vision:
         buffers += tokens * model.hidden_size * itemsize
         layer = max(layer, model.vision.workspace_values * _FLOAT32)
@@ -152,6 +163,16 @@ def _expert_values(model: ModelSpec) -> int:
     """
     experts = (linear for linear in model.linears if ".experts." in linear.name)
     return 2 * sum({linear.name.rpartition(".")[2]: linear.outputs for linear in experts}.values())
+
+
+def _recurrent_bytes(limits: Limits, state: StateSpec) -> int:
+    """Returns the workspace of one recurrent operator: copies of its states, and of its tokens' values."""
+    tiles, length = scan_shape(Bucket("prefill", limits.max_batch_prefill_tokens, 1))
+    if state.kind == "convolution":
+        return 2 * max(tiles * length, limits.max_decode_rows) * (state.bytes + 2 * state.shape[1] * _FLOAT32)
+    heads, key_dim, value_dim = state.shape
+    token = heads * (_LIVE_SCAN_VALUES * (key_dim + value_dim + length)) * _FLOAT32
+    return max(tiles * (3 * state.bytes + length * token), 2 * limits.max_decode_rows * state.bytes)
 
 
 def _fallback_bytes(limits: Limits, model: ModelSpec, itemsize: int) -> int:

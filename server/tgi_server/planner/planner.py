@@ -83,7 +83,7 @@ def _default_cache_tokens(config: Config, model: ModelSpec, device: DeviceSpec) 
         decode_rows_with_drafts(requested_batch_size(config), config.scheduler.speculate) * request_blocks
     )
     if device.default_cache_bytes is not None:
-        capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device))
+        capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device) or 1)
         blocks = max(min(blocks, capped), 1)
     min_tokens = min_cache_tokens(config)
     cache_tokens = max_cache_tokens(config, model, with_reserve(device), min_tokens, blocks * block_size)

@@ -40,6 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "block_size": limits.block_size,
         "kv_cache_blocks": limits.num_kv_blocks,
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
+        "recurrent_states": limits.num_states,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": [
             {"rows": s.tokens, "blocks": s.blocks, "sliced_blocks": s.sliced, "shared_blocks": s.shared}

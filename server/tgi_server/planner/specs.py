@@ -1,5 +1,6 @@
 """What the planner needs to know about the model and about the device."""
 
+import math
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -67,6 +68,18 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
         return is_later if self.window is None else is_later | (keys < self.window_start(queries))
 
 
+class StateSpec(Struct, frozen=True):
+    """One float32 tensor that a recurrent layer keeps for each request, whatever its length."""
+
+    layer: int
+    kind: Literal["convolution", "scan"]
+    shape: tuple[int, ...]  # the earlier inputs and their channels; or the heads, key_dim and value_dim
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES["float32"]
+
+
 class LinearSpec(Struct, frozen=True, kw_only=True):
     name: str
     outputs: int
@@ -119,6 +132,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     rope_bytes_per_position: int = 0  # in the tables of cosines and sines, where a device needs those
     experts: int = 0  # in each layer of a mixture of experts, like the next
     experts_per_token: int = 0
+    states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
+    layers_without_attention: int = 0
 
     def with_adapters(self, adapters: LoRASpec) -> "ModelSpec":
         """Adds LoRA slots. An adapted up-projection differs by request, so attention cannot absorb it."""
@@ -149,7 +164,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def layers(self) -> int:
-        return sum(len(group.layers) for group in self.cache_groups)
+        return sum(len(group.layers) for group in self.cache_groups) + self.layers_without_attention
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one request's recurrent state."""
+        return sum(state.bytes for state in self.states)
 
     @property
     def shares_kv(self) -> bool:

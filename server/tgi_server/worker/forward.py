@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tgi_server.engine.step import Step
-from tgi_server.layers.attention.backend import AttentionBackend, LayerCache
+from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.padded import PaddedRows
 from tgi_server.layers.decoder import LayerCall, LayerInputs, Layers
+from tgi_server.layers.recurrent.metadata import StateMetadata
+from tgi_server.layers.recurrent.operators import PooledRecurrence
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.model.latent_attention import keep_latents
 from tgi_server.model.parts import ModelParts, call_layer
@@ -83,15 +85,16 @@ class PagedForward:
         token_ids, positions = batch.token_ids.long(), batch.positions.long()
         if batch.stage_input is not None:
             hidden = batch.stage_input[None].clone()
-            return LayerInputs(hidden, self.parts.layer_calls(hidden, positions), prepared)
+            return LayerInputs(hidden, self.parts.layer_calls(hidden, positions), prepared, batch.recurrent)
         embeddings = _with_images(self.parts.embedding, token_ids[None], batch)
-        return LayerInputs(*self.parts.embed(token_ids, positions, embeddings), prepared)
+        return LayerInputs(*self.parts.embed(token_ids, positions, embeddings), prepared, batch.recurrent)
 
     def _loop(self, inputs: LayerInputs) -> Tensor:
-        hidden, calls, prepared = inputs
+        (hidden, calls, prepared, indices), state = inputs, self._state
         for index, layer in enumerate(self._layers):
-            cache = self._state.caches[index]
-            hidden = self._run_layer(layer, self._attention, hidden, calls[index], cache, prepared[index])
+            attention = self._attention, state.caches.get(index), prepared.get(index)
+            recurrence = (state.recurrent[index], indices) if index in state.recurrent else None
+            hidden = self._run_layer(layer, hidden, calls[index], attention, recurrence)
         return hidden
 
     def _example(self, tokens: int) -> LayerInputs:
@@ -129,7 +132,7 @@ class FallbackForward:
         self._group_of_layer = {layer: index for index, group in groups for layer in group.layers}
 
     def run(self, bucket: Bucket, upload: Tensor) -> Tensor:
-        caches, dtype = self._state.caches, self._state.hidden.dtype
+        caches, dtype = list(self._state.caches.values()), self._state.hidden.dtype
         batch = self._format.unpack(bucket, upload, self._state)
         batch.save(self._state)
         rows, past_length = self._rows.sizes(bucket)
@@ -160,11 +163,12 @@ def _with_images(embedding: nn.Module, token_ids: Tensor, batch: InputBatch) -> 
 
 def _run_layer(
     layer: nn.Module,
-    attention: AttentionBackend,
     hidden: Tensor,
     call: LayerCall,
-    cache: LayerCache,
-    prepared: Any,
+    attention: tuple[AttentionBackend, Any, Any],
+    recurrence: tuple[list[Tensor], StateMetadata] | None,
 ) -> Tensor:
-    """Runs one layer. The layer and its cache are arguments, so that one compiled graph serves them all."""
-    return call_layer(layer, hidden, call, attend=partial(attention.attend, cache, prepared))
+    """Runs one layer. The layer and its caches are arguments, so that one compiled graph serves them all."""
+    backend, cache, prepared = attention
+    attend = partial(backend.attend, cache, prepared)
+    return call_layer(layer, hidden, call, attend, PooledRecurrence(*recurrence) if recurrence else None)

@@ -15,6 +15,7 @@ from torch import Tensor
 from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Step
 from tgi_server.layers.attention.backend import AttentionMetadata, CacheLayout
 from tgi_server.layers.attention.token_layout import TokenLayout, flat_block_table, padded
+from tgi_server.layers.recurrent.metadata import StateLayout, StateMetadata
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import Plan
 from tgi_server.worker.block_placement import BlockPlacement
@@ -28,6 +29,7 @@ class InputBatch(NamedTuple):
     token_ids: Tensor  # [tokens], with placeholders replaced by the tokens that were sampled for them
     positions: Tensor  # [tokens]
     attention: dict[int, AttentionMetadata]  # by layer group
+    recurrent: StateMetadata  # empty unless the model has recurrent layers
     sampling_rows: Tensor  # [sampled rows and one of padding, width]
     lora_slots: Tensor | None  # [tokens]: the slot of each token's adapter
     is_image: Tensor | None  # [tokens]: 1 where the token's embedding comes from an image
@@ -52,6 +54,7 @@ class InputBatchFormat:
         self._cache_layout = cache_layout
         # A pipeline stage may have no layer of some group.
         self._groups = {index: group for index, group in enumerate(plan.model.cache_groups) if group.layers}
+        self._states = [StateLayout(plan.model.states, plan.limits.num_states)] if plan.model.states else []
         self._token_fields = ["token_ids", "positions", "slots"]
         self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
         self._token_fields += ["is_image"] if plan.model.vision else []
@@ -65,6 +68,7 @@ class InputBatchFormat:
         for index, group in self._groups.items():
             places = self._placements[index].place(bucket, layout, flat_block_table(chunks, index))
             sections.append(self._cache_layout.build_metadata(bucket, group, layout, places))
+        sections += [each.build(bucket, chunks) for each in self._states]
         sizes = self._section_sizes(bucket)
         arrays = [section[name] for section, fields in zip(sections, sizes, strict=True) for name in fields]
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
@@ -89,6 +93,7 @@ class InputBatchFormat:
             token_ids=torch.where(tokens["token_ids"] == PLACEHOLDER, sampled, tokens["token_ids"]),
             positions=tokens["positions"],
             attention={group: sections[1 + index] for index, group in enumerate(self._groups)},
+            recurrent=sections[-1] if self._states else {},
             sampling_rows=upload[offset:].view(-1, state.sampling_rows.shape[1]),
             lora_slots=tokens.get("lora_slots"),
             is_image=tokens.get("is_image"),
@@ -97,11 +102,12 @@ class InputBatchFormat:
         )
 
     def _section_sizes(self, bucket: Bucket) -> list[dict[str, int]]:
-        """Returns the lengths of the integer fields: those by token, and then each group's metadata."""
+        """Returns the lengths of the integer fields: those by token, by layer group, and of the states."""
         by_token = {name: bucket.tokens for name in self._token_fields}  # noqa: C420 (dynamo traces this)
         return [
             by_token,
             *[self._cache_layout.metadata_sizes(bucket, each) for each in self._groups.values()],
+            *[each.sizes(bucket) for each in self._states],
         ]
 
     def _token_arrays(self, step: Step, layout: TokenLayout) -> dict[str, NDArray[np.int32]]:

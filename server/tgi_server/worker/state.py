@@ -8,6 +8,7 @@ from torch import Tensor
 from tgi_server.layers.attention.backend import CacheLayout, LayerCache
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.planner.planner import Plan
+from tgi_server.planner.recurrent_shapes import SPARE_STATES
 from tgi_server.platforms.interface import Device
 from tgi_server.worker.sampling.rows import row_width
 
@@ -18,7 +19,8 @@ class State(NamedTuple):
     The tensors that are indexed by slot have one extra row, to which padding writes.
     """
 
-    caches: tuple[LayerCache, ...]  # the KV cache, by layer; layers that share theirs repeat it
+    caches: dict[int, LayerCache]  # the KV cache, by layer; layers that share theirs repeat it
+    recurrent: dict[int, list[Tensor]]  # by layer, the pools of states, in the order of their use
     hidden: Tensor  # the last layer's output, where the head finds it whatever the step's bucket was
     is_finite: Tensor  # for each token of the last step, 1 if its hidden state is finite
     sampling_rows: Tensor  # for each sampled row of the last step, its settings and its noise
@@ -31,9 +33,10 @@ class State(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Returns all the tensors, in an order that is the same in every process."""
-        cached = {id(tensor): tensor for cache in self.caches for tensor in cache.tensors()}
+        cached = {id(tensor): tensor for cache in self.caches.values() for tensor in cache.tensors()}
         lora = [tensor for slots in self.lora_weights.values() for tensor in slots.buffers()]
-        return [*cached.values(), *lora, *(field for field in self if isinstance(field, Tensor))]
+        recurrent = [pool for pools in self.recurrent.values() for pool in pools]
+        return [*cached.values(), *recurrent, *lora, *(field for field in self if isinstance(field, Tensor))]
 
 
 def overwrite(buffer: Tensor, rows: Tensor) -> None:
@@ -55,8 +58,13 @@ def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_
     }
     # A layer that reads another's cache also writes to it, but only the values that are there already.
     caches |= {layer: caches[source] for group in model.cache_groups for layer, source in group.kv_sources}
+    recurrent: dict[int, list[Tensor]] = {}
+    for each in model.states:
+        pool = zeros(torch.float32, plan.limits.num_states + SPARE_STATES, *each.shape)
+        recurrent.setdefault(each.layer, []).append(pool)
     return State(
-        caches=tuple(caches[layer] for layer in sorted(caches)),
+        caches=dict(sorted(caches.items())),
+        recurrent=recurrent,
         hidden=zeros(dtype, tokens, model.hidden_size),
         is_finite=zeros(torch.float32, tokens),
         sampling_rows=zeros(torch.float32, plan.buckets.sample[-1].tokens, row_width(model.vocab_size)),

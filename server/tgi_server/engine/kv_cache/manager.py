@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tgi_server.engine.kv_cache.block_pool import BlockPool
-from tgi_server.engine.step import NULL_BLOCK, BlockIds
+from tgi_server.engine.kv_cache.recurrent_state import RecurrentState
+from tgi_server.engine.step import NO_STATE, NULL_BLOCK, BlockIds
 from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.specs import KVCacheSpec
+
+# Saving a recurrent state costs a step, which must spare a later request at least this many blocks.
+_MIN_SAVED_BLOCKS = 2
 
 
 class BlockTables:
@@ -21,6 +25,7 @@ class BlockTables:
         self.num_blocks = min(map(len, groups))  # that every table has
         self.num_computed_tokens = num_computed_tokens  # that the blocks held when they were allocated
         self.num_cached = num_cached  # leading blocks that are full, and offered to the prefix cache
+        self.state: RecurrentState | None = None  # if the model has recurrent layers
         self._ids: BlockIds = ((),) * len(groups)
 
     def ids(self, num_blocks: int) -> BlockIds:
@@ -40,11 +45,18 @@ class RetainedBlocks(NamedTuple):
     is_reclaimable: bool  # whether they may be freed when nothing else can run
 
 
+class _Prefix(NamedTuple):
+    tables: BlockTables
+    state: int  # the recurrent state that was saved after those blocks
+    attended_blocks: int  # how long the prefix would be if it needed no such state
+
+
 class KVCacheManager:
     """Allocates, shares and frees KV blocks. Each layer group has its own pool."""
 
     def __init__(self, specs: Sequence[KVCacheSpec], limits: Limits, prefix_caching: bool) -> None:
         self.pools = [BlockPool(limits.pool_blocks(spec)) for spec in specs]
+        self.states = BlockPool(limits.num_states) if limits.num_states else None
         self.block_size = limits.block_size
         self.retained: dict[int, RetainedBlocks] = {}  # by request id
         self._prefix_caching = prefix_caching
@@ -60,10 +72,13 @@ class KVCacheManager:
         return max(1 - pool.num_free / pool.size for pool in self.pools)
 
     def cached_prefix(self, prefix_hashes: Iterable[bytes]) -> BlockTables:
-        """Finds the longest prefix of which every group has cached all that the next token attends to."""
+        """Finds the longest prefix of which the cache has all that the next token needs."""
+        return self._find_prefix(prefix_hashes).tables
+
+    def _find_prefix(self, prefix_hashes: Iterable[bytes]) -> _Prefix:
         hits: list[list[int]] = [[] for _ in self.pools]
         needed_from = [0] * len(self.pools)  # a prefix must leave out each group's blocks before this one
-        length = 0
+        length, state, attended = 0, NO_STATE, 0
         for count, block_hash in enumerate(prefix_hashes if self._prefix_caching else (), 1):
             for group, pool in enumerate(self.pools):
                 hits[group].append(NULL_BLOCK if (block := pool.lookup(block_hash)) is None else block)
@@ -72,19 +87,35 @@ class KVCacheManager:
             if any(first and window is None for window, first in pairs):
                 break
             if all(first <= self._first_visible(window, count) for window, first in pairs):
-                length = count
+                attended = count
+                if (saved := self.states.lookup(block_hash) if self.states else NO_STATE) is not None:
+                    length, state = count, saved
         firsts = (self._first_visible(window, length) for window in self._windows)
         groups = [
             [NULL_BLOCK] * first + table[first:length] for first, table in zip(firsts, hits, strict=True)
         ]
-        return BlockTables(groups, length * self.block_size, length)
+        return _Prefix(BlockTables(groups, length * self.block_size, length), state, attended)
 
     def allocate(self, num_tokens: int, prefix_hashes: Iterable[bytes], watermark: int) -> BlockTables | None:
         """Allocates blocks for a request, reusing its cached prefix.
 
         Returns None, and changes nothing, if fewer than `watermark` free blocks would be left.
         """
-        return self._extend_prefix(self.cached_prefix(prefix_hashes), num_tokens, watermark)
+        prefix, states = self._find_prefix(prefix_hashes), self.states
+        if states and states.num_free <= states.count_evictable([prefix.state]):
+            return None
+        tables = self._extend_prefix(prefix.tables, num_tokens, watermark)
+        if tables and states:
+            tables.state = RecurrentState(states, prefix.state, self._save_points(prefix, num_tokens))
+        return tables
+
+    def _save_points(self, prefix: _Prefix, num_tokens: int) -> list[int]:
+        """Returns where a prompt saves its state: where it parts from an earlier one, and near its end."""
+        points, last = [], prefix.tables.num_cached
+        for blocks in (prefix.attended_blocks, (num_tokens - 1) // self.block_size):
+            if self._prefix_caching and blocks >= last + _MIN_SAVED_BLOCKS:
+                points.append((last := blocks) * self.block_size)
+        return points
 
     def fork(self, parent_id: int, num_tokens: int, watermark: int) -> BlockTables | None:
         """Like `allocate`, for a request that continues a retained one and shares its full blocks.
@@ -125,16 +156,22 @@ class KVCacheManager:
                 pool.free([table[index]])
                 table[index] = NULL_BLOCK
                 tables.forget_ids()
+        if tables.state:
+            tables.state.record(num_tokens, lambda: block_hash(new - 1))
         tables.num_cached = new
 
     def free(self, tables: BlockTables) -> None:
         for pool, table in zip(self.pools, tables.groups, strict=True):
             pool.free(_held(table))
             table.clear()
-        tables.num_blocks = 0
+        if tables.state:
+            tables.state.free()
+        tables.num_blocks, tables.state = 0, None
 
     def retain(self, request_id: int, tables: BlockTables, num_tokens: int, *, is_reclaimable: bool) -> None:
         """Keeps the blocks of a request's first `num_tokens` tokens after it ends, until `release`."""
+        if self.states:  # its forks then start from the prefix cache
+            return
         groups = [table[: ceil_div(num_tokens, self.block_size)] for table in tables.groups]
         for pool, table in zip(self.pools, groups, strict=True):
             pool.share(_held(table))

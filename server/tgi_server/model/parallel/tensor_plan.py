@@ -90,7 +90,7 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
                 if structure.parameters.get(f"{block}.sinks") == (group.heads,):
                     heads = spans_of(((group.heads, 1),), tp_rank, tp_size)
                     sharding.slices[f"{block}.sinks"] = TensorSlice(0, heads)
-    if len(sharding.attentions) < structure.spec.layers:
+    if len(sharding.attentions) < len(structure.attentions):
         raise ConfigError(
             "--num-shard cannot be honoured: transformers has no tensor-parallel plan for the attention of "
             f"{structure.family} models. Use --pipeline-parallel-size or --data-parallel-size."

@@ -49,7 +49,9 @@ class CpuDevice(Device):
         self._has_kernels = build is not None and _load_kernels(build)
         suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
         attends_in_place = self._has_kernels and suits_kernel and config.cache.kv_cache_dtype is None
-        execution, reason = _choose_execution(config.platform.execution, attends_in_place)
+        execution, reason = _choose_execution(
+            config.platform.execution, attends_in_place and not model.states
+        )
         self._execution_is_explicit = config.platform.execution is not None
         self._recorded: list[RecordedLayers] = []
         dtype = config.model.dtype or model.checkpoint_dtype

@@ -1,7 +1,7 @@
 """The card's fused operators, each a single step in a trace. They refuse layouts not known to work."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from habana_frameworks.torch._runtime import calls
@@ -60,13 +60,14 @@ def experts(
     experts_max: int,
 ) -> Tensor:
     assert (expert_routing_table.dtype, router_weights.dtype) == (torch.int64, hidden_states.dtype)
-    assert (permuted_weights, activation, hidden_states.dim()) == (True, "silu", 2)
+    assert (permuted_weights, hidden_states.dim()) == (True, 2)
+    activate = {"silu": functional.silu, "relu": functional.relu, "gelu": nn.GELU("tanh")}[activation]
     calls["mixture_of_experts"] += 1
     total = torch.zeros_like(hidden_states)
     for number, first, last in zip(range(experts_min, experts_max + 1), w12, w3, strict=True):
         rows, places = (expert_routing_table == number).nonzero().T
         gate, up = (hidden_states[rows] @ first.T).chunk(2, -1)
-        total[rows] += (functional.silu(gate) * up) @ last.T * router_weights[rows, places, None]
+        total[rows] += (activate(gate) * up) @ last.T * router_weights[rows, places, None]
     return total
 
 

@@ -1,0 +1,98 @@
+"""The configs of deployed models plan on their usual cards, and equal transformers when they are shrunk."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import sweep
+from gaudi import run_on_card
+from shard_threads import serve_in_shards
+from small_models import greedy, open_engine, run, token_ids
+from test_static_steps import trace_every_bucket
+from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout, RankInfo
+from tgi_server.executor.engine_config import create_engine_config
+
+MODELS = Path(__file__).parents[4] / "shared" / "models"
+if not MODELS.is_dir() or transformers.__version__.startswith("4."):
+    pytest.skip("needs the real configs, and transformers 5", allow_module_level=True)
+
+pytestmark = pytest.mark.release
+
+ROWS = csv.DictReader((MODELS / "cards.tsv").read_text().splitlines(), delimiter="\t")
+CARDS = {row["name"]: int(row["cards_of_96GiB"]) for row in ROWS if row["group"] == "architecture"}
+ON_STAND_IN = {
+    "dtype": "float32",
+    "warmup": "full",
+    "block_size": 16,
+    "max_batch_size": 2,
+    "minimal_buckets": True,
+}
+
+
+def on_paper(name):
+    config = Config.from_settings(
+        model_id=str(MODELS / name), num_shard=CARDS[name], device_memory=96 * 2**30
+    )
+    return create_engine_config(config, plan_only=True, rank_info=RankInfo(ParallelLayout.of(config)))
+
+
+def parameters(spec):
+    return spec.linear_parameters + spec.other_parameters
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_it_plans_on_the_paged_runner_with_an_even_share_of_the_weights(name):
+    engine_config = on_paper(name)
+    assert engine_config.plan.model.runner == "paged"
+    assert parameters(engine_config.plan.model) * CARDS[name] <= 1.1 * parameters(
+        engine_config.structure.spec
+    )
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_shrunk_it_equals_transformers_on_one_rank_and_on_two(tmp_path, monkeypatch, name):
+    config, request = (
+        transformers.AutoConfig.from_pretrained(MODELS / name),
+        greedy(0, 50, 6, score_prompt=True),
+    )
+    assert sweep.check(config, tmp_path) == sweep.Outcome("paged")
+    stock = sweep.save_shrunk(config, tmp_path)
+    for outputs in serve_in_shards(str(tmp_path), 2, request, monkeypatch, execution="eager"):
+        sweep.compare(stock, request, outputs)
+
+
+def serve_on_the_stand_in(folder, execution):
+    engine = open_engine(folder, None, device="hpu", execution=execution, **ON_STAND_IN)
+    while not engine.warmup.done:
+        engine.warmup.warm_next()
+    answers, status = list(map(token_ids, run(engine, *stand_in_requests()))), engine.status()
+    return answers, status.serving_compilations, status.cpu_fallbacks
+
+
+def stand_in_requests():
+    return [greedy(number, length, 4) for number, length in enumerate([1, 5, 17, 70])]
+
+
+@pytest.mark.parametrize("execution", ["graphs", "compile"])
+@pytest.mark.parametrize("name", CARDS)
+def test_shrunk_it_serves_on_the_stand_in_without_compiling(tmp_path, name, execution):
+    stock = sweep.save_shrunk(transformers.AutoConfig.from_pretrained(MODELS / name), tmp_path)
+    variables = {"PT_HPU_LAZY_MODE": f"{execution == 'graphs':d}"}
+    answers, *counts = run_on_card(serve_on_the_stand_in, str(tmp_path), execution, variables=variables)
+    assert counts == [0, 0]
+    for request, answer in zip(stand_in_requests(), answers, strict=True):
+        logits = stock(input_ids=torch.tensor([[*request.prompt_ids, *answer[:-1]]])).logits
+        assert answer == logits[0, -len(answer) :].argmax(-1).tolist()
+
+
+def test_shrunk_they_all_use_only_operators_that_the_card_has(tmp_path):
+    for name in CARDS:
+        sweep.save_shrunk(transformers.AutoConfig.from_pretrained(MODELS / name), tmp_path / name)
+    cases = [(str(tmp_path / name), {"minimal_buckets": True}) for name in CARDS]
+    found = run_on_card(trace_every_bucket, cases, variables={"PT_HPU_LAZY_MODE": "0"})
+    assert (found["differing"], found["objections"]) == ([], [])
+    assert found["buckets"] >= 2 * len(cases)
