@@ -25,7 +25,7 @@ LIMITS = (
     "--max-batch-size",
     "4",
     "--max-batch-prefill-tokens",
-    "64",
+    "72",
 )
 IMAGES = picture(90, 30), picture(33, 70), picture(64, 64)
 
@@ -49,9 +49,9 @@ def check_both_forms(server, folder, images):
 
     with ThreadPoolExecutor(len(images)) as pool:
         assert list(pool.map(generate, images)) == [
-            stock.greedy("<image>What?", [each], 6)[1] for each in images
+            stock.greedy(f"{stock.marker}What?", [each], 6)[1] for each in images
         ]
-    prompt, answer, _ = stock.greedy("user: <image>What?assistant:", [images[0]], 6)
+    prompt, answer, _ = stock.greedy(f"user: {stock.marker}What?assistant:", [images[0]], 6)
     reply = chat(server, data_url(images[0]))
     assert reply.usage.prompt_tokens == len(prompt)
     assert reply.choices[0].message.content == stock.processor.decode(answer)

@@ -217,6 +217,23 @@ _TOWER = {
     "image_size": 32,
     "patch_size": 8,
 }
+_GEMMA_4_TOWER = {
+    **{key: value for key, value in _TOWER.items() if key != "image_size"},
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "position_embedding_size": 256,
+    "standardize": True,
+}
+_QWEN_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "out_hidden_size": 64,
+    "depth": 3,
+    "num_heads": 2,
+    "patch_size": 4,
+}
+_QWEN_3_TOWER = {**_QWEN_TOWER, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
+_M_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
 VISION_FAMILIES = (
     Family(
         "LLaVA-NeXT",
@@ -228,6 +245,70 @@ VISION_FAMILIES = (
         },
     ),
     Family("SmolVLM", "idefics3", "images", {"vision_config": _TOWER, "scale_factor": 2}),
+    Family(
+        "Gemma 3 with images",
+        "gemma3",
+        "images whose tokens see each other",
+        {
+            "vision_config": {**_TOWER, "image_size": 48, "patch_size": 4, "vision_use_head": False},
+            "text_config": _GEMMA | _TWO_TYPES,
+            "mm_tokens_per_image": 36,
+        },
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Gemma 4 with images",
+        "gemma4",
+        "the same, in the layers with a window",
+        {
+            "vision_config": _GEMMA_4_TOWER,
+            "text_config": _GEMMA_4
+            | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+        },
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Mistral 3",
+        "mistral3",
+        "images",
+        {
+            "vision_config": {
+                "model_type": "pixtral",
+                **_TOWER,
+                "image_size": 96,
+                "patch_size": 4,
+                "head_dim": 16,
+            }
+        },
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen2.5-VL",
+        "qwen2_5_vl",
+        "images, M-RoPE",
+        {
+            "vision_config": {**_QWEN_TOWER, "window_size": 24, "fullatt_block_indexes": [1]},
+            "text_config": _M_ROPE,
+        },
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen3-VL",
+        "qwen3_vl",
+        "images, M-RoPE, deepstack",
+        {"vision_config": _QWEN_3_TOWER, "text_config": {**_M_ROPE, "head_dim": 16, "num_hidden_layers": 4}},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen3-VL MoE",
+        "qwen3_vl_moe",
+        "the same, and experts",
+        {
+            "vision_config": _QWEN_3_TOWER,
+            "text_config": {**_M_ROPE, **_QWEN_MOE, "head_dim": 16, "num_hidden_layers": 4},
+        },
+        needs_transformers_5=True,
+    ),
 )
 
 

@@ -19,7 +19,7 @@ from architectures import default_config, shrunk
 from small_models import VOCABULARY, greedy, open_engine, run, seeded, small_tokenizer, token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.model.vision.towers import VISION_TOWERS
+from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol.errors import StartupError
 
 DOCS = Path(__file__).parents[1] / "docs" / "architectures.md"
@@ -50,8 +50,9 @@ class Outcome(NamedTuple):
 
 
 def model_types():
-    """Leaves out the families whose images are served, which need a processor and have their own tests."""
-    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS} - {*VISION_TOWERS})
+    """Leaves out the families that cannot be served without a processor, which have their own tests."""
+    need_processor = {name for name, tower in VISION_TOWERS.items() if not tower.is_optional}
+    return sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS} - need_processor)
 
 
 def save_shrunk(config, folder):

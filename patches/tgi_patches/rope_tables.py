@@ -12,6 +12,7 @@ from tgi_patches.probe import functions_called
 
 _TWO_TYPES = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 _YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}}
+_AXES = 3  # of multimodal RoPE
 
 
 class RopeTableError(Exception):
@@ -22,14 +23,20 @@ class _Table(nn.Module):
     """One output of a rotary module, in float32, with a row for each position."""
 
     rows: Tensor
+    axes: Tensor | None  # with multimodal RoPE, [axes, 1, 1, channels]: 1 where a channel reads that axis
 
-    def __init__(self, rows: Tensor, has_input_dtype: bool) -> None:
+    def __init__(self, rows: Tensor, has_input_dtype: bool, axes: Tensor | None) -> None:
         super().__init__()
         self.register_buffer("rows", rows, persistent=False)
+        self.register_buffer("axes", axes, persistent=False)
         self._has_input_dtype = has_input_dtype  # some families rotate in float32 whatever the input is
 
     def forward(self, positions: Tensor, input_dtype: torch.dtype) -> Tensor:
+        if positions.dim() == 3 and self.axes is None:
+            positions = positions[0]  # such a model is served for text only, whose axes are equal
         found = self.rows.index_select(0, positions.flatten()).unflatten(0, positions.shape)
+        if positions.dim() == 3 and self.axes is not None:
+            found = (found * self.axes).sum(0)
         return found.to(input_dtype) if self._has_input_dtype else found
 
 
@@ -37,9 +44,7 @@ class _TableRotary(nn.Module):
     """Replaces the class of a stock rotary module."""
 
     def forward(self: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
-        # Multimodal RoPE takes a position for each of three axes, and the runners make those equal.
-        positions = position_ids[0] if position_ids.dim() == 3 else position_ids
-        outputs = tuple([table(positions, x.dtype) for table in self.tables[str(layer_type)]])
+        outputs = tuple([table(position_ids, x.dtype) for table in self.tables[str(layer_type)]])
         return outputs if len(outputs) > 1 else outputs[0]
 
 
@@ -49,7 +54,9 @@ def table_bytes_per_position(model: nn.Module) -> int:
         tables = [_tabulate(rotary, 2) for rotary in _rotary_modules(model)]
     except RopeTableError:
         return 0  # that is reported at loading, and only if the tables are needed
-    return sum(rows[0].nbytes for each in tables for rows in each.buffers())
+    return sum(
+        rows[0].nbytes for each in tables for name, rows in each.named_buffers() if name.endswith("rows")
+    )
 
 
 def _rotary_modules(model: nn.Module) -> list[nn.Module]:
@@ -86,8 +93,17 @@ def _tabulate_layer_type(rotary: Any, positions: int, layer_type: str | None) ->
             raise ValueError("its output is not one vector for each position")
         return outputs
 
-    pairs = zip(evaluate(positions, torch.float32), evaluate(1, torch.bfloat16), strict=True)
-    return nn.ModuleList(_Table(wide[0], narrow.dtype == torch.bfloat16) for wide, narrow in pairs)
+    outputs = evaluate(positions, torch.float32)
+    axes: list[Tensor | None] = [None] * len(outputs)
+    if len(getattr(rotary, "mrope_section", None) or ()) == _AXES:
+        # Token n has NaN on axis n, which shows in the channels that read it.
+        marked = torch.full((_AXES,), torch.nan, device=device).diag()[:, None]
+        found = rotary(torch.zeros((1, _AXES, 1), device=device), position_ids=marked, **options)
+        axes = [each.isnan().float().view(_AXES, 1, 1, -1) for each in found]
+    triples = zip(outputs, evaluate(1, torch.bfloat16), axes, strict=True)
+    return nn.ModuleList(
+        _Table(wide[0], narrow.dtype == torch.bfloat16, mask) for wide, narrow, mask in triples
+    )
 
 
 def _apply(model: Any, rotary: Any, context: PatchContext, edits: Edits) -> None:

@@ -14,7 +14,7 @@ from vision_models import SMOLVLM, VisionReference, data_url, picture, png, save
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
-LIMITS = {"dtype": "float32", "max_total_tokens": 400, "max_batch_prefill_tokens": 48, "max_batch_size": 8}
+LIMITS = {"dtype": "float32", "max_total_tokens": 400, "max_batch_prefill_tokens": 72, "max_batch_size": 8}
 # The last two are of one size, and so have the same tokens.
 SETS = [[], [picture(90, 30)], [picture(33, 70), picture(200, 3)], [picture(50, 50, 1)], [picture(50, 50, 2)]]
 
@@ -39,7 +39,7 @@ def check(result, stock, images, count=8):
     prompt, answer, logprobs = stock.greedy(result.prompt, images, count, add_special_tokens=False)
     [output] = result.outputs
     assert (result.prompt_token_ids, output.token_ids) == (prompt, answer)
-    assert [max(each.values()) for each in output.logprobs] == pytest.approx(logprobs, abs=2e-3)
+    assert [max(each.values()) for each in output.logprobs] == pytest.approx(logprobs, abs=1e-3)
 
 
 @pytest.mark.parity
@@ -50,7 +50,7 @@ def test_images_of_all_sizes_in_one_batch_equal_transformers_also_from_the_prefi
         check(result, stock, images)
     assert llm.chat([turn(*map(png, images)) for images in SETS], GREEDY) == results
     marked = llm.generate(f"Look ![]({data_url(SETS[1][0])}) here", GREEDY)[0]
-    assert marked.prompt == "Look <image> here"
+    assert marked.prompt == f"Look {stock.marker} here"
     check(marked, stock, SETS[1])
 
 
@@ -143,17 +143,22 @@ def test_so_they_do_on_two_ranks(folder, size):
         (turn(picture(999, 1)), {}, "at most 200 times"),
         (turn(*[picture(9, 9)] * 3), {}, "at most 2 images"),
         ([{"role": "system", "content": "<image>"}, *turn(picture(9, 9))], {}, "cannot also be in the text"),
-        (turn(picture(9, 9)), {"truncate_prompt_tokens": 10}, "would cut into an image"),
+        (turn(picture(9, 9)), {"truncate_prompt_tokens": 8}, "would cut into an image"),
     ],
 )
-def test_a_bad_image_is_named(llm, messages, params, message):
+def test_a_bad_image_is_named(llm, folder, messages, params, message):
+    if messages[0]["role"] == "system":
+        messages = [{"role": "system", "content": VisionReference(folder).image_token}, *messages[1:]]
     with pytest.raises(RequestError, match=message):
         llm.chat(messages, SamplingParams(**params))
 
 
 def test_the_image_token_in_a_users_text_is_text(llm, folder):
-    image_id = VisionReference(folder).processor.tokenizer.convert_tokens_to_ids("<image>")
-    plain, spelled = llm.chat([turn(picture(9, 9), text=text) for text in ("Hi", "<image>")], ONE_TOKEN)
+    stock = VisionReference(folder)
+    image_id = stock.model.config.image_token_id
+    plain, spelled = llm.chat(
+        [turn(picture(9, 9), text=text) for text in ("Hi", stock.image_token)], ONE_TOKEN
+    )
     assert spelled.prompt_token_ids.count(image_id) == plain.prompt_token_ids.count(image_id) > 0
 
 

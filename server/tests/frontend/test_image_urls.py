@@ -9,6 +9,7 @@ import pytest
 from tgi_server.config.config import Config
 from tgi_server.frontend import image_fetcher
 from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import ImageTokens
 
 CONTENT = b"0123456789"
 
@@ -43,7 +44,7 @@ def mock_at():
 
 def fetch(url, **settings):
     async def tokenize(data):
-        return [1]
+        return ImageTokens((1,))
 
     fetcher = image_fetcher.ImageFetcher(
         Config.from_settings(model_id="any", max_image_bytes=100, **settings), tokenize

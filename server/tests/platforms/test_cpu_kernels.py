@@ -126,7 +126,11 @@ def test_attention_equals_torch_however_it_is_chunked(
         cache = torch.full((2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype)
         outputs = []
         for chunk in chunks:
-            metadata = (block_table, torch.zeros_like(positions[chunk]), positions[chunk])
+            metadata = (
+                block_table,
+                torch.zeros_like(positions[chunk]),
+                positions[chunk].repeat_interleave(2),
+            )
             outputs.append(
                 torch.ops.tgi_cpu.attention(
                     query[chunk], key[chunk], value[chunk], *cache, *metadata, 0.2, window
@@ -201,7 +205,7 @@ def test_latent_attention_with_sinks_and_chunks_equals_its_expanded_form(length,
         outputs = [
             torch.ops.tgi_cpu.attention(
                 *(query[span], latent[span], latent[span, :, :rank], cache, None),
-                *(block_table, torch.zeros_like(positions[span]), positions[span]),
+                *(block_table, torch.zeros_like(positions[span]), positions[span].repeat_interleave(2)),
                 *(0.2, chunk, 0.0, True, sinks, packed.key_weight, packed.value_weight),
             )
             for span in spans

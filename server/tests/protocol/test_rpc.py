@@ -9,6 +9,7 @@ from google.protobuf import descriptor_pb2
 from tgi_server.protocol import rpc
 from tgi_server.protocol.messages import (
     Command,
+    ImageTokens,
     Output,
     Request,
     Sampling,
@@ -62,6 +63,6 @@ def test_zero_and_absent_survive_the_wire(message):
 def test_a_call_is_decoded_and_checked_by_its_annotations():
     signature = rpc.signature(rpc.EngineCalls.read_image)
     assert signature.decode_arguments(rpc.encode((b"file",))) == (b"file",)
-    assert signature.decode_result(rpc.encode([1, 2])) == (1, 2)
+    assert signature.decode_result(rpc.encode(ImageTokens((1, 2)))) == ImageTokens((1, 2))
     with pytest.raises(msgspec.ValidationError, match="Expected `bytes`"):
         signature.decode_arguments(rpc.encode((3,)))

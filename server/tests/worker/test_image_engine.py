@@ -17,7 +17,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.images import TokenizedImage
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.validation import Validator
-from tgi_server.model.vision.towers import VISION_TOWERS
+from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol import rpc
 from tgi_server.protocol.messages import Command, Image, Request
 from vision_models import VisionReference, picture, png, save_vision_model
@@ -105,10 +105,10 @@ def test_a_slow_tower_encodes_one_tile_a_step_beside_a_stream_and_choices_share_
 ):
     image, tiles_by_step, prepare = picture(64, 64, 2), [0], served.tower.prepare
 
-    def slowly(self, tile):
+    def slowly(self, *tile):
         tiles_by_step[-1] += 1
         time.sleep(0.11)
-        return prepare(self, tile)
+        return prepare(self, *tile)
 
     monkeypatch.setattr(served.tower, "prepare", slowly)
     served.engine.add(served.request(9, picture(9, 9, 2)))  # from which the engine learns a tile's time

@@ -296,6 +296,7 @@ class MultimodalConfig(Struct, frozen=True, kw_only=True):
     max_images: Annotated[int, Meta(ge=0, le=1024), Option("maximum images in a prompt")] = 8
     max_image_bytes: Annotated[Count, Option("maximum bytes in an image file")] = 20_000_000
     max_image_pixels: Annotated[Count, Option("maximum pixels in an image")] = 25_000_000
+    max_image_tokens: Annotated[Count, Option("maximum tokens of an image that is encoded whole")] = 4096
     allow_private_image_urls: Annotated[bool, Option("also fetch images from private addresses")] = False
     image_dir: Annotated[str | None, Option("allow file: image URLs, within this folder only")] = None
 

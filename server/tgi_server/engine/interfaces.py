@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from tgi_server.engine.step import BlockIds, ChunkResult, ImagePart, Step, TrainingUnit
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.messages import ImageTokens
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.training import JobFolder, Progress
 
@@ -65,7 +66,7 @@ class Executor(Protocol):
     def check_adapter(self, files: AdapterFiles) -> int:
         """Checks that a LoRA adapter suits the model, and returns its rank."""
 
-    def read_image(self, data: bytes) -> tuple[int, ...]:
+    def read_image(self, data: bytes) -> ImageTokens:
         """Preprocesses an image file, and returns the token ids that stand for it."""
 
     def model_identity(self) -> ModelIdentity:

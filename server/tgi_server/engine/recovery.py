@@ -60,6 +60,7 @@ class StepRecovery:
         scheduler.preempt_steps_in_flight()
         tokens = step.bucket.tokens - step.padding_tokens
         smallest = min(bucket.tokens for bucket in self._buckets.warm("prefill"))
+        smallest = max(smallest, min(scheduler.unsplit_tokens, self._full_budget.prefill_tokens))
         can_shrink = step.bucket.kind == "prefill" and tokens > smallest
         max_tokens = max(tokens // 2, smallest) if can_shrink else scheduler.budget.prefill_tokens
         self._reduce_budget(ceil_div(len(request_ids), 2), max_tokens)

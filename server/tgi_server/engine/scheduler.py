@@ -68,6 +68,8 @@ class Scheduler:
         self._connector = connector
         self._lora = lora
         self._encoder_budget = encoder_budget
+        # The tokens of an image that attend to each other, which one step must therefore hold.
+        self.unsplit_tokens = plan.model.vision.unsplit_tokens if plan.model.vision else 0
         self._free_slots = list(reversed(range(plan.limits.max_batch_size)))
         self._in_flight: deque[list[Sequence]] = deque()  # for each step, the sequence of each chunk
         self._num_steps = 0
@@ -157,7 +159,12 @@ class Scheduler:
             return None
         size = self._packing.prefill_size(list(spans.values()))
         # A prompt that has overtaken a long one is not cut, or its rest would wait for that one's turn.
-        if not self._is_long_prompt_due and (tokens := self._packing.prefill_tokens(size)) < size.tokens:
+        may_cut = not (self.unsplit_tokens and any(sequence.request.images for sequence in spans))
+        if (
+            may_cut
+            and not self._is_long_prompt_due
+            and (tokens := self._packing.prefill_tokens(size)) < size.tokens
+        ):
             spans = _first_tokens(spans, tokens)
             size = self._packing.prefill_size(list(spans.values()))
         bucket = self._buckets.fit(size)
@@ -188,6 +195,8 @@ class Scheduler:
             wanted = min(sequence.num_unscheduled, allocated, room)
             if state := sequence.block_tables.state:
                 wanted = min(wanted, state.tokens_until_save(start) or wanted)
+            if self.unsplit_tokens:
+                wanted = sequence.before_split_image(wanted)
             if spans and not self._packing.can_pack(list(spans.values()), range(start, start + wanted)):
                 break
             if count := self._within_encoder_budget(sequence, wanted):

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from tgi_server.engine.kv_cache.manager import BlockTables
-from tgi_server.engine.step import NO_LORA_SLOT, NO_STATE, PLACEHOLDER, Chunk, History, ImagePart
+from tgi_server.engine.step import NO_LORA_SLOT, NO_STATE, PLACEHOLDER, Chunk, History, ImageGrid, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
@@ -46,6 +46,11 @@ class Sequence:
         self.has_output = False
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
+        self._grids = tuple(
+            ImageGrid(image.places[0], len(image.places) // image.columns, image.columns)
+            for image in request.images
+            if image.columns
+        )
         self._block_size = block_size
         self._block_hashes: list[bytes] = []
         self._needs_history = False
@@ -113,6 +118,7 @@ class Sequence:
             images=tuple(self.images_within(start, end)) if request.images else (),
             state_source=state_source,
             state_target=state_target,
+            grids=self._grids,
         )
         self._needs_history = False
         self._next_to_score += len(score_ids)
@@ -146,6 +152,14 @@ class Sequence:
             first, last = bisect_left(image.places, start), bisect_left(image.places, end)
             if first < last:
                 yield ImagePart(image.data, first, tuple(place - start for place in image.places[first:last]))
+
+    def before_split_image(self, count: int) -> int:
+        """Shortens the next chunk, if it would end inside an image, so that it ends before that image."""
+        end = self.num_scheduled + count
+        starts = (
+            image.places[0] for image in self.request.images if image.places[0] < end <= image.places[-1]
+        )
+        return max(next(starts, end) - self.num_scheduled, 0)
 
     def discard_steps_in_flight(self) -> None:
         """Forgets the steps in flight, whose results were lost."""

@@ -8,7 +8,7 @@ from tgi_server.engine.training import TrainingScheduler
 from tgi_server.planner.report import as_json
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
-from tgi_server.protocol.messages import EngineInfo
+from tgi_server.protocol.messages import EngineInfo, ImageTokens
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.rpc import EngineCalls
 from tgi_server.protocol.training import JobFolder, Progress
@@ -30,7 +30,7 @@ class EngineService(EngineCalls):
     def model_identity(self) -> ModelIdentity:
         return self._engine.executor.model_identity()
 
-    def read_image(self, data: bytes) -> tuple[int, ...]:
+    def read_image(self, data: bytes) -> ImageTokens:
         return self._engine.executor.read_image(data)
 
     def add_adapter(self, files: AdapterFiles) -> str:

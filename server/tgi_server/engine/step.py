@@ -34,6 +34,14 @@ class ImagePart(Struct, frozen=True):
     offsets: tuple[int, ...]  # where those tokens lie in the chunk
 
 
+class ImageGrid(Struct, frozen=True):
+    """An image whose tokens have positions in height and in width (M-RoPE)."""
+
+    start: int  # the index of its first token in the request
+    rows: int
+    columns: int
+
+
 class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     """One request's tokens in a step: a piece of its prompt, its next token, or one draft token."""
 
@@ -50,6 +58,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     lora_slot: int = NO_LORA_SLOT
     grammar_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
     images: tuple[ImagePart, ...] = ()
+    grids: tuple[ImageGrid, ...] = ()  # all the request's, since each shifts the positions after it
     is_draft: bool = False
     state_source: int = NO_STATE  # the entry of the recurrent states that it reads
     state_target: int = NO_STATE  # and the one that it writes

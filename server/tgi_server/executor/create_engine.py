@@ -66,7 +66,10 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
     tokenizer = checkpoint.tokenizer()
     eos_ids = checkpoint.eos_ids(tokenizer)
     if plan.model.vision and config.model.tokenizer_override is None:
-        tokenizer.chat_template = checkpoint.processor.chat_template or tokenizer.chat_template
+        templates = checkpoint.processor.chat_template, tokenizer.chat_template
+        # Where images are optional, a text gets the same prompt with them and without.
+        first, second = templates[::-1] if checkpoint.tower and checkpoint.tower.is_optional else templates
+        tokenizer.chat_template = first or second
     files = export_tokenizer(tokenizer, eos_ids)
     return EngineInfo(
         model_id=config.model.model_id,
@@ -83,4 +86,7 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         tokenizer=with_tokenizer_config(files, config.model.tokenizer_config_path),
         training_tokens=plan.model.adapters.training_tokens,
         image_token=checkpoint.image_token(tokenizer),
+        image_marker=checkpoint.image_marker(tokenizer),
+        image_expansion=checkpoint.image_expansion(tokenizer),
+        image_refusal=checkpoint.image_refusal,
     )

@@ -57,7 +57,14 @@ def create_engine_config(
         logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
 
     try:
-        plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+        try:
+            plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+        except DoesNotFitError:
+            if not (structure.spec.vision and checkpoint.tower and checkpoint.tower.is_optional):
+                raise
+            structure = structure._replace(spec=structure.spec.with_vision(None))
+            plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
+            checkpoint.refuse_images("the vision encoder does not fit in memory: lower --max-image-tokens")
     except DoesNotFitError as error:
         from tgi_server.executor.refusal import with_remedies
 
@@ -107,9 +114,9 @@ def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":
     if names_artifact(config):  # without its stored limits, it has the default that it always had
         spec = replace(spec, long_context=None)
     if checkpoint.vision_config is not None:
-        from tgi_server.model.vision.loading import vision_spec
+        from tgi_server.model.vision.planning import with_vision
 
-        spec = replace(spec, vision=vision_spec(checkpoint.vision_config))
+        spec = with_vision(checkpoint, config, structure._replace(spec=spec))
     return structure._replace(spec=spec)
 
 

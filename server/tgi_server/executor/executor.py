@@ -13,6 +13,7 @@ from tgi_server.model.lora.base_weights import read_checked_adapter
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import ImageTokens
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.training import JobFolder, Progress
 from tgi_server.training.job import Job, initial_adapter
@@ -112,10 +113,10 @@ class ReplicaExecutor(Executor):
         config, checkpoint, structure, _, _ = self.worker.engine_config
         return read_checked_adapter(config, checkpoint, structure, files).rank
 
-    def read_image(self, data: bytes) -> tuple[int, ...]:
+    def read_image(self, data: bytes) -> ImageTokens:
         if self.worker.vision_encoder is None:
-            raise ValidationError("this model takes no images")
-        return tuple(self.worker.vision_encoder.images.read(data).token_ids)
+            raise ValidationError(self.worker.engine_config.checkpoint.image_refusal)
+        return self.worker.vision_encoder.images.read(data).tokens
 
     def model_identity(self) -> ModelIdentity:
         # It reads all the weights, and most engines are never asked for it.

@@ -30,7 +30,7 @@ from tgi_server.frontend.routing.replica_pool import Model, ReplicaPool
 from tgi_server.frontend.validation import Prompt, ValidRequest
 from tgi_server.protocol.errors import DeadlineError, GenerationError, RequestError, ValidationError
 from tgi_server.protocol.heartbeat import Heartbeat
-from tgi_server.protocol.messages import Hypothesis, Output
+from tgi_server.protocol.messages import Hypothesis, ImageTokens, Output
 from tgi_server.protocol.rpc import EngineCalls
 from tgi_server.utils.background import run_in_background
 
@@ -119,7 +119,7 @@ class AsyncLLM:
         """Returns the buckets and the memory plan, as `text-generation-server plan --json` prints them."""
         return json.loads(await self.replicas.call(EngineCalls.plan))
 
-    async def tokenize_image(self, data: bytes) -> Sequence[int]:
+    async def tokenize_image(self, data: bytes) -> ImageTokens:
         """Returns the token ids that stand for an image's file."""
         async with self._image_reads:
             return await self.replicas.call(EngineCalls.read_image, data)
@@ -217,7 +217,10 @@ class Generation:
         llm.check_running()
         ids = [next(llm.request_ids) for _ in self._prompts]
         fetcher = ImageFetcher(llm.config, llm.tokenize_image, self._charge_images)
-        prompts = [await fetcher.read(prompt, self.info.image_token) for prompt in self._prompts]
+        prompts = [
+            await fetcher.read(prompt, self.info.image_marker, self.info.image_refusal)
+            for prompt in self._prompts
+        ]
         requests = await llm.tokenizer_pool.run(
             self._context.body_bytes,
             lambda: [

@@ -13,6 +13,7 @@ import aiohttp
 from tgi_server.config.config import Config
 from tgi_server.frontend.images import TokenizedImage, check_image_count, extract_images, read_data_url
 from tgi_server.protocol.errors import ValidationError
+from tgi_server.protocol.messages import NO_IMAGES, ImageTokens
 from tgi_server.utils.version import VERSION
 
 _FETCH_SECONDS = 10
@@ -52,7 +53,7 @@ class ImageFetcher:
     def __init__(
         self,
         config: Config,
-        tokenize: Callable[[bytes], Awaitable[Sequence[int]]],
+        tokenize: Callable[[bytes], Awaitable[ImageTokens]],
         charge: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._config = config
@@ -61,15 +62,20 @@ class ImageFetcher:
         self._total_bytes = 0
         self._fetched: dict[str | bytes, TokenizedImage] = {}
 
-    async def read(self, prompt: Any, marker: str) -> tuple[Any, list[TokenizedImage]]:
+    async def read(
+        self, prompt: Any, marker: str, refusal: str = NO_IMAGES
+    ) -> tuple[Any, list[TokenizedImage]]:
         """Returns the prompt with `marker` in place of each image, and the images in their order."""
-        prompt, sources = prompt if isinstance(prompt, MarkedPrompt) else extract_images(prompt, marker)
+        prompt, sources = (
+            prompt if isinstance(prompt, MarkedPrompt) else extract_images(prompt, marker, refusal)
+        )
         check_image_count(sources, self._config.multimodal.max_images)
         for number, source in enumerate(sources, 1):
             try:
                 if source not in self._fetched:
                     data = await self._fetch(source)
-                    self._fetched[source] = TokenizedImage(data, await self._tokenize(data))
+                    tokens = await self._tokenize(data)
+                    self._fetched[source] = TokenizedImage(data, tokens.token_ids, tokens.columns)
             except ValidationError as error:
                 raise ValidationError(f"image {number} cannot be used: {error}") from None
         return prompt, [self._fetched[source] for source in sources]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.protocol.errors import ValidationError
-from tgi_server.protocol.messages import Image
+from tgi_server.protocol.messages import NO_IMAGES, Image
 
 # TGI's prompts embed images as Markdown. Excluding brackets keeps the search linear in the text's length.
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")
@@ -22,12 +22,13 @@ class TokenizedImage(NamedTuple):
 
     data: bytes
     token_ids: Sequence[int]  # the tokens that replace its marker in the prompt
+    columns: int = 0  # as in `ImageTokens`
 
 
-def extract_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
+def extract_images(prompt: Any, marker: str, refusal: str = NO_IMAGES) -> tuple[Any, list[Any]]:
     """Returns the prompt with `marker` in place of each image, and the images' sources.
 
-    A text-only model has an empty marker. Markdown then stays text, and an image part is refused.
+    A text-only model has an empty marker. Markdown then stays text, and an image part gets `refusal`.
     """
     if isinstance(prompt, str) and marker:
         pieces = _MARKDOWN_IMAGE.split(prompt)
@@ -44,7 +45,7 @@ def extract_images(prompt: Any, marker: str) -> tuple[Any, list[Any]]:
             if not marker:
                 raise ValidationError(
                     f"`messages[{index}].content` must be text. Given: a part of type `image_url`, "
-                    "and this model takes no images"
+                    f"and {refusal}"
                 )
             sources.append(part["image_url"]["url"])
             # A template that accepts parts reads the type, and any other gets the marker as text.
@@ -102,7 +103,7 @@ def locate_images(ids: Sequence[int], images: Sequence[TokenizedImage], marker_i
     positions = [position for position, token_id in enumerate(ids) if token_id == marker_id]
     counts = [image.token_ids.count(marker_id) for image in images]
     for image, count in zip(images, counts, strict=True):
-        yield Image(data=image.data, places=tuple(positions[:count]))
+        yield Image(data=image.data, places=tuple(positions[:count]), columns=image.columns)
         del positions[:count]
 
 

@@ -49,7 +49,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_top_n_tokens: int
     ignore_eos: bool = False  # for every request
     no_grammar_reason: str | None = None  # why grammars are refused, if they are
-    image_token: str = ""
+    image_token: str = ""  # as in `EngineInfo`, like the next two
+    image_marker: str = ""
+    image_expansion: str = ""
     eos_count: int = 1  # a beam search needs that many candidates beyond its width
     has_prefill_replicas: bool = False
 
@@ -92,6 +94,8 @@ class Validator:
             ignore_eos=config.sampling.text_generation_server_ignore_eos_token,
             no_grammar_reason=_no_grammar_reason(info, config),
             image_token=info.image_token,
+            image_marker=info.image_marker,
+            image_expansion=info.image_expansion,
             eos_count=len(files.eos_ids),
             has_prefill_replicas=bool(config.parallel.prefill_replicas),
         )
@@ -213,7 +217,9 @@ class Validator:
         if truncate is not None:
             # Until its tokens are put in, an image is one marker.
             truncate = max(truncate - sum(len(image.token_ids) - 1 for image in images), 1)
-        text, ids = self._tokenize(prompt, options.add_special_tokens, truncate, dialect)
+        text, ids = self._tokenize(
+            prompt, options.add_special_tokens, truncate, dialect, has_images=bool(images)
+        )
         if not ids:
             raise ValidationError(f"`{field}` cannot be empty, and this text has no tokens")
         if images:
@@ -221,7 +227,7 @@ class Validator:
                 raise ValidationError(
                     f"`{dialect.truncate_field}` would cut into an image: raise it, or leave it out"
                 )
-            ids = expand_image_markers(ids, images, self._image_id, self.limits.image_token)
+            ids = expand_image_markers(ids, images, self._image_id, self.limits.image_marker)
         # Text is checked too: a tokenizer can have added tokens that the model has no embedding for.
         for token_id in (min(ids), max(ids)):
             if not 0 <= token_id < self.limits.vocab_size:
@@ -239,7 +245,13 @@ class Validator:
         return options.truncate
 
     def _tokenize(
-        self, prompt: Prompt, add_special_tokens: bool | None, truncate: int | None, dialect: Dialect
+        self,
+        prompt: Prompt,
+        add_special_tokens: bool | None,
+        truncate: int | None,
+        dialect: Dialect,
+        *,
+        has_images: bool = False,
     ) -> tuple[str | None, Sequence[int]]:
         if not isinstance(prompt, str | Chat):
             return None, prompt[-(truncate or 0) :]
@@ -249,7 +261,9 @@ class Validator:
         if truncate is None:
             self._refuse_huge_text(text, dialect.prompt_field)
         adds_special = isinstance(prompt, str) if add_special_tokens is None else add_special_tokens
-        ids = self.tokenizer.encode(text, add_special_tokens=adds_special, truncate=truncate)
+        expansion = self.limits.image_expansion if has_images else ""
+        expanded = text.replace(self.limits.image_marker, expansion) if expansion else text
+        ids = self.tokenizer.encode(expanded, add_special_tokens=adds_special, truncate=truncate)
         if len(ids) == truncate and text.startswith("".join(map(self.tokenizer.token_text, self._start_ids))):
             ids[: len(self._start_ids)] = self._start_ids  # a chat template writes them as part of the text
         return unescape(text), ids

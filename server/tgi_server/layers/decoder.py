@@ -11,6 +11,7 @@ class LayerCall(NamedTuple):
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    added: Tensor | None = None  # what the model adds to the layer's output
 
 
 class LayerInputs(NamedTuple):

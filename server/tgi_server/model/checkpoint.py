@@ -16,21 +16,23 @@ from tgi_server.model.quantized.reader import DequantizingReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
 from tgi_server.model.text_model import serves_text_model, text_model_config
 from tgi_server.model.tokenizer import load_tokenizer
-from tgi_server.model.vision.towers import VISION_TOWERS
+from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
+from tgi_server.protocol.messages import NO_IMAGES
 
 logger = logging.getLogger(__name__)
 
 # transformers 5 still reads these keys, but stores them under other names.
 _OLDER_KEYS = ("rope_scaling", "rope_theta", "torch_dtype")
-_ROPE_KEYS_TO_KEEP = ("rope_theta", "partial_rotary_factor")
+_ROPE_KEYS_TO_KEEP = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 class Checkpoint(Repository):
     """A `Repository` whose files are read with transformers.
 
     `full_config` is the config of the whole model, and `model_config` is that of its text model.
-    `vision_config` is `full_config` if the model's images are served, and otherwise None.
+    `vision_config` is `full_config` if the model's images are served, and otherwise None, for the reason
+    in `image_refusal`.
     """
 
     def __init__(self, config: Config) -> None:
@@ -40,7 +42,9 @@ class Checkpoint(Repository):
         # The weights are dequantized as they are read, so transformers must build plain layers.
         for part in (full_config, getattr(full_config, "text_config", None)):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
-        self.vision_config = full_config if full_config.model_type in VISION_TOWERS else None
+        self.tower = VISION_TOWERS.get(full_config.model_type)
+        self.vision_config = full_config if self.tower else None
+        self.image_refusal = NO_IMAGES
         self.model_config = text_model_config(full_config) if serves_text_model(full_config) else full_config
         _apply_rope_flags(self.model_config, config)
         self.adapters = fetch_adapters(config)
@@ -59,14 +63,33 @@ class Checkpoint(Repository):
         """The image processor of a vision-language model."""
         what = f"the image processor of {self._settings.model.model_id}"
         with explain_load_errors(what, self.folder, ("*processor*.json", *TOKENIZER_FILES)):
-            return transformers.AutoProcessor.from_pretrained(
-                self.folder, trust_remote_code=self._settings.model.trust_remote_code
-            )
+            assert self.tower is not None
+            trusts = self._settings.model.trust_remote_code
+            return self.tower.load_processor(self.folder, self.full_config, trusts)
+
+    def refuse_images(self, cause: str) -> None:
+        """Leaves the model to be served for text only."""
+        self.vision_config, self.image_refusal = None, f"this model is served without images, as {cause}"
+        logger.warning("Images will be refused, as %s.", cause)
+
+    def image_marker(self, tokenizer: Any) -> str:
+        """Returns the text that stands for an image in a prompt."""
+        if self.tower is None or self.vision_config is None:
+            return ""
+        tokens = tokenizer.convert_ids_to_tokens(list(self.tower.marker(self.vision_config)))
+        return "".join(tokens) if all(tokens) else ""
+
+    def image_expansion(self, tokenizer: Any) -> str:
+        if self.tower is None or not self.image_marker(tokenizer):
+            return ""
+        parts = self.tower.expansion(self.full_config)
+        return "".join(
+            each if isinstance(each, str) else tokenizer.convert_ids_to_tokens(each) or "" for each in parts
+        )
 
     def image_token(self, tokenizer: Any) -> str:
-        return (
-            tokenizer.convert_ids_to_tokens(self.vision_config.image_token_id) if self.vision_config else ""
-        )
+        has_images = self.image_marker(tokenizer)
+        return tokenizer.convert_ids_to_tokens(self.full_config.image_token_id) if has_images else ""
 
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
         """Returns every EOS id. Chat models name their end-of-turn token in any of three files."""

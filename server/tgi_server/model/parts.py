@@ -65,7 +65,7 @@ class ModelParts:
     ) -> tuple[Tensor, list[LayerCall]]:
         """Returns the first layer's input, and each layer's other arguments. `embeddings` replace the ids."""
         tokens = {"input_ids": token_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
-        inputs = self._call(self._body, None, **tokens, position_ids=positions[None])[1]
+        inputs = self._call(self._body, None, **tokens, position_ids=positions.unsqueeze(-2))[1]
         return inputs[0][0], [call for _, call in inputs[self._layer_slice]]
 
     def layer_calls(self, hidden: Tensor, positions: Tensor) -> list[LayerCall]:
@@ -103,4 +103,5 @@ def call_layer(
     # A layer's `__call__` is skipped, since it only adds gradient checkpointing.
     output = layer.forward(hidden, *call.args, **call.kwargs)
     BOUND.attend = RECURRENT.recurrence = None
-    return output[0] if isinstance(output, tuple) else output
+    output = output[0] if isinstance(output, tuple) else output
+    return output if call.added is None else output + call.added

@@ -84,7 +84,7 @@ def inspect_model(
     try:
         try:
             structure = _inspect(model_config, config, "paged")
-            if structure.needs_token_ids and checkpoint.vision_config is not None:
+            if structure.needs_token_ids and checkpoint.tower and not checkpoint.tower.is_optional:
                 raise UnsupportedError("its layers need token ids, which an image does not have")
             return structure
         except (PatchError, StartupError):

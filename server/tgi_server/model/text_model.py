@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from tgi_server.model.hf_fallback import cache_argument
 from tgi_server.model.key_conversion import WRAPPER_TYPE
-from tgi_server.model.vision.towers import VISION_TOWERS
+from tgi_server.model.vision.families import VISION_TOWERS
 
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
 # Some multimodal classes change the masks, the positions or the logits of their text model. For these, the

@@ -28,11 +28,14 @@ class QueryTiles(NamedTuple):
     ends: tuple[int, ...]  # where each tile ends among the step's tokens
     context: int  # the cached tokens that come before the step's own keys
     is_causal: bool  # there is one tile, and it needs no mask
+    lookahead: int = 0  # the keys after its end that a tile needs even so
 
     @property
     def planes(self) -> list[tuple[int, int]]:
         """The queries and the keys of each tile."""
-        return [(end - start, self.context + end) for start, end in zip((0, *self.ends), self.ends)]  # noqa: B905
+        keys = [min(end + self.lookahead, self.ends[-1]) for end in self.ends[:-1]] + [self.ends[-1]]
+        tiles = zip((0, *self.ends), self.ends, keys)  # noqa: B905
+        return [(end - start, self.context + own_keys) for start, end, own_keys in tiles]
 
 
 def block_list(bucket: Bucket, group: KVCacheSpec, limits: Limits) -> BlockList:
@@ -51,10 +54,14 @@ def query_tiles(bucket: Bucket, group: KVCacheSpec, limits: Limits, keeps_scores
     pairs_of_a_query = planes * (context + tokens)
     # torch.compile traces this on symbolic sizes, and would fix them at the `range` below.
     is_one_tile = tokens * pairs_of_a_query <= MAX_TILE_PAIRS
-    is_plain = not context and not group.softcap and (group.window or tokens) >= tokens
+    is_plain = (
+        not context and not group.softcap and not group.lookahead and (group.window or tokens) >= tokens
+    )
     if is_plain and (not keeps_scores or is_one_tile):
         return QueryTiles((tokens,), 0, is_causal=True)
     if is_one_tile:
         return QueryTiles((tokens,), context, is_causal=False)
     size = ceil_div(tokens, ceil_div(tokens, max(MAX_TILE_PAIRS // pairs_of_a_query, 1)))
-    return QueryTiles((*range(size, tokens, size), tokens), context, is_causal=False)
+    return QueryTiles(
+        (*range(size, tokens, size), tokens), context, is_causal=False, lookahead=group.lookahead
+    )

@@ -151,8 +151,10 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         layer += _flat_attention_bytes(limits, model, device)
     layer += max((_recurrent_bytes(limits, state) for state in model.states), default=0)
     if model.vision:
-        buffers += tokens * model.hidden_size * itemsize
-        layer = max(layer, model.vision.workspace_values * _FLOAT32)
+        deepstack = tokens * model.hidden_size * model.vision.deepstack_layers * itemsize
+        buffers += tokens * model.hidden_size * itemsize + deepstack
+        largest = max(model.vision.buckets(limits.max_input_tokens), default=1)
+        layer = max(layer + deepstack, largest * model.vision.workspace_values * _FLOAT32)
     return buffers + max(layer, _LIVE_LOGITS * logits)
 
 

@@ -166,6 +166,7 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
     device, limits = plan.device, plan.limits
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
     side = plan.model.vision and plan.model.vision.tile_pixels
+    image_buckets = plan.model.vision.buckets(plan.limits.max_input_tokens) if plan.model.vision else []
     drafts = limits.draft_tokens
     return [
         *_answer_rows(plan),
@@ -173,6 +174,7 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
         ("Execution", f"{device.execution} ({device.execution_reason})"),
         ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
         *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
+        *([("Images", f"padded to {', '.join(map(str, image_buckets))} tokens")] if image_buckets else []),
         *_quantization_rows(plan),
         (
             "Step",

@@ -1,6 +1,7 @@
 """What the planner needs to know about the model and about the device."""
 
 import math
+from collections.abc import Container
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     # Pairs of a layer and the earlier one whose keys and values it attends to. The two have one cache.
     kv_sources: tuple[tuple[int, int], ...] = ()
     latent: LatentSpec | None = None
+    lookahead: int = 0  # an image's token also sees the rest of its image, which is at most this many tokens
 
     @property
     def cached_heads(self) -> int:
@@ -62,9 +64,12 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
             return positions * 0
         return positions - (positions % self.window if self.is_chunked else self.window - 1)
 
-    def hides(self, keys: Any, queries: Any) -> Any:
-        """Returns where the keys at these positions come after the queries, or before their window."""
-        is_later = keys > queries
+    def hides(self, keys: Any, queries: Any, last_visible: Any = None) -> Any:
+        """Returns where the keys at these positions come after the queries, or before their window.
+
+        `last_visible` is the last position that each query sees, if that is not its own.
+        """
+        is_later = keys > (queries if last_visible is None else last_visible)
         return is_later if self.window is None else is_later | (keys < self.window_start(queries))
 
 
@@ -99,12 +104,27 @@ class LoRASpec(Struct, frozen=True):
     remote_parameters: int = 0  # of a full adapter, those that match only other ranks' base weights
 
 
+_SMALLEST_IMAGE_BUCKET = 128
+
+
 class VisionSpec(Struct, frozen=True, kw_only=True):
-    """The vision encoder's sizes. An image is cut into tiles, which it encodes one at a time."""
+    """The vision encoder's sizes. It encodes a tile at a time, or a whole image padded to a bucket."""
 
     parameters: int
-    tile_pixels: int  # along a side
-    workspace_values: int
+    tile_pixels: int | None  # along a side; None if it takes whole images
+    workspace_values: int  # for a tile, or for each token of a whole image
+    max_tokens: int = 0  # of a whole image
+    patches_per_token: int = 1
+    has_grid_positions: bool = False  # M-RoPE: a token has a position in time, in height and in width
+    deepstack_layers: int = 0  # the first text layers, to whose outputs further features are added
+    unsplit_tokens: int = 0  # the most tokens of an image, if one step must hold them all
+
+    def buckets(self, max_input_tokens: int) -> list[int]:
+        """Returns the token counts to which a whole image is padded. Each is twice the one before."""
+        sizes = [min(self.max_tokens, max_input_tokens)] if self.max_tokens else []
+        while sizes and sizes[0] >= 2 * _SMALLEST_IMAGE_BUCKET:
+            sizes.insert(0, -(-sizes[0] // 2))
+        return sizes
 
 
 # The last two are the fallback runner's, on transformers' model classes and on optimum-habana's.
@@ -134,6 +154,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     experts_per_token: int = 0
     states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
     layers_without_attention: int = 0
+
+    def with_vision(
+        self, vision: VisionSpec | None, bidirectional_layers: Container[int] = ()
+    ) -> "ModelSpec":
+        """Sets the vision encoder, and the layers in which an image's tokens all see each other."""
+        lookahead = vision.unsplit_tokens if vision else 0
+        groups = tuple(
+            replace(
+                group,
+                lookahead=lookahead if any(each in bidirectional_layers for each in group.layers) else 0,
+            )
+            for group in self.cache_groups
+        )
+        return replace(self, vision=vision, cache_groups=groups)
 
     def with_adapters(self, adapters: LoRASpec) -> "ModelSpec":
         """Adds LoRA slots. An adapted up-projection differs by request, so attention cannot absorb it."""

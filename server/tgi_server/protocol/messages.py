@@ -38,9 +38,20 @@ class Source(Struct, frozen=True, kw_only=True):
     request_id: int
 
 
+NO_IMAGES = "this model takes no images"
+
+
+class ImageTokens(Struct, frozen=True):
+    """What an image becomes in a prompt."""
+
+    token_ids: tuple[int, ...]  # the tokens that replace the image token
+    columns: int = 0  # its width in tokens, if their positions are a grid
+
+
 class Image(Struct, frozen=True, kw_only=True):
     data: bytes  # its file
     places: tuple[int, ...]  # the positions in the prompt that it fills, in order
+    columns: int = 0  # as in `ImageTokens`
 
 
 class Beams(Struct, frozen=True, kw_only=True):
@@ -176,4 +187,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerFiles
     adapters: dict[str, str] = {}  # the versions of those that the launch names
     training_tokens: int = 0  # of the longest example
-    image_token: str = ""  # marks an image in a prompt's text; empty if the model takes none
+    image_token: str = ""  # holds the place of an image's embeddings; empty if the model takes none
+    image_marker: str = ""  # what a chat template writes for an image
+    image_expansion: str = ""  # what replaces the marker before tokenizing, if anything does
+    image_refusal: str = NO_IMAGES  # why those are empty

@@ -11,7 +11,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from tgi_server.protocol.adapters import AdapterFiles
-from tgi_server.protocol.messages import Command, EngineInfo, Image, Update
+from tgi_server.protocol.messages import Command, EngineInfo, Image, ImageTokens, Update
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.protocol.training import Progress
 
@@ -42,7 +42,7 @@ class EngineCalls(Protocol):
     def model_identity(self) -> ModelIdentity:
         """Returns digests of the model's files. The first call reads all the weights."""
 
-    def read_image(self, data: bytes) -> tuple[int, ...]:
+    def read_image(self, data: bytes) -> ImageTokens:
         """Preprocesses an image file, and returns the token ids that stand for it in a prompt."""
 
     def add_adapter(self, files: AdapterFiles) -> str:

@@ -82,12 +82,13 @@ class PagedForward:
         for index, metadata in batch.attention.items():
             shared = self._attention.prepare(bucket, self._groups[index], metadata, batch.positions)
             prepared.update(dict.fromkeys(self._groups[index].layers, shared))
-        token_ids, positions = batch.token_ids.long(), batch.positions.long()
+        token_ids, positions = batch.token_ids.long(), batch.rope_positions.long()
         if batch.stage_input is not None:
             hidden = batch.stage_input[None].clone()
             return LayerInputs(hidden, self.parts.layer_calls(hidden, positions), prepared, batch.recurrent)
         embeddings = _with_images(self.parts.embedding, token_ids[None], batch)
-        return LayerInputs(*self.parts.embed(token_ids, positions, embeddings), prepared, batch.recurrent)
+        hidden, calls = self.parts.embed(token_ids, positions, embeddings)
+        return LayerInputs(hidden, _with_deepstack(calls, hidden, batch), prepared, batch.recurrent)
 
     def _loop(self, inputs: LayerInputs) -> Tensor:
         (hidden, calls, prepared, indices), state = inputs, self._state
@@ -158,7 +159,19 @@ def _with_images(embedding: nn.Module, token_ids: Tensor, batch: InputBatch) -> 
         return None
     text = embedding(token_ids)
     is_image = batch.is_image.view(*token_ids.shape, 1) > 0
-    return torch.where(is_image, batch.image_embeddings.view(text.shape), text)
+    return torch.where(is_image, batch.image_embeddings[:, : text.shape[-1]].reshape(text.shape), text)
+
+
+def _with_deepstack(calls: list[LayerCall], hidden: Tensor, batch: InputBatch) -> list[LayerCall]:
+    """Gives the first layers the further features of the images, which are added to their outputs."""
+    if batch.is_image is None or batch.image_embeddings is None:
+        return calls
+    size, calls = hidden.shape[-1], list(calls)
+    for index in range(min(batch.image_embeddings.shape[1] // size - 1, len(calls))):
+        features = batch.image_embeddings[None, :, (index + 1) * size : (index + 2) * size]
+        added = torch.where(batch.is_image[:, None] > 0, features, torch.zeros_like(features))
+        calls[index] = LayerCall(calls[index].args, calls[index].kwargs, added)
+    return calls
 
 
 def _run_layer(

@@ -21,6 +21,7 @@ from tgi_server.planner.planner import Plan
 from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.sampling.rows import SamplingRows
 from tgi_server.worker.state import State, overwrite
+from tgi_server.worker.vision.positions import AXES, grid_positions
 
 
 class InputBatch(NamedTuple):
@@ -28,12 +29,13 @@ class InputBatch(NamedTuple):
 
     token_ids: Tensor  # [tokens], with placeholders replaced by the tokens that were sampled for them
     positions: Tensor  # [tokens]
+    rope_positions: Tensor  # what the model is given: those, or [3, tokens] with M-RoPE
     attention: dict[int, AttentionMetadata]  # by layer group
     recurrent: StateMetadata  # empty unless the model has recurrent layers
     sampling_rows: Tensor  # [sampled rows and one of padding, width]
     lora_slots: Tensor | None  # [tokens]: the slot of each token's adapter
     is_image: Tensor | None  # [tokens]: 1 where the token's embedding comes from an image
-    image_embeddings: Tensor | None  # [tokens, hidden_size]
+    image_embeddings: Tensor | None  # [tokens, hidden_size], and as much again for each deepstack layer
     stage_input: Tensor | None  # [tokens, hidden_size], from the previous pipeline stage
 
     def save(self, state: State) -> None:
@@ -58,6 +60,7 @@ class InputBatchFormat:
         self._token_fields = ["token_ids", "positions", "slots"]
         self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
         self._token_fields += ["is_image"] if plan.model.vision else []
+        self._token_fields += AXES if plan.model.vision and plan.model.vision.has_grid_positions else []
         self._sampling = SamplingRows(plan.model.vocab_size, spare_slot=plan.limits.max_batch_size)
         self._max_sampled_rows = plan.buckets.sample[-1].tokens
 
@@ -92,6 +95,9 @@ class InputBatchFormat:
         return InputBatch(
             token_ids=torch.where(tokens["token_ids"] == PLACEHOLDER, sampled, tokens["token_ids"]),
             positions=tokens["positions"],
+            rope_positions=torch.stack([tokens[axis] for axis in AXES])
+            if AXES[0] in tokens
+            else tokens["positions"],
             attention={group: sections[1 + index] for index, group in enumerate(self._groups)},
             recurrent=sections[-1] if self._states else {},
             sampling_rows=upload[offset:].view(-1, state.sampling_rows.shape[1]),
@@ -125,4 +131,6 @@ class InputBatchFormat:
             for chunk, first_row in zip(chunks, step.first_rows(), strict=True):
                 for part in chunk.images:
                     arrays["is_image"][first_row + np.array(part.offsets)] = 1
+        if AXES[0] in self._token_fields:
+            arrays |= zip(AXES, grid_positions(step, arrays["positions"]), strict=True)
         return arrays

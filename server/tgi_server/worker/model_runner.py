@@ -27,7 +27,7 @@ from tgi_server.worker.outputs import read_results
 from tgi_server.worker.sampling.rows import HIDDEN_ROW
 from tgi_server.worker.sampling.sampler import Sampler
 from tgi_server.worker.state import allocate_state, overwrite
-from tgi_server.worker.vision.encoder import VisionEncoder
+from tgi_server.worker.vision.encoder import VisionEncoder, open_vision_encoder
 
 # Runs the decoder layers in the runner's place. It is given a function from a layer's index to that
 # layer's attention, and returns the last layer's output.
@@ -77,7 +77,7 @@ class ModelRunner:
             self.forward = PagedForward(parts, attention, groups, self._format, state, device)
         self.vision_encoder: VisionEncoder | None = None
         if state.image_embeddings is not None:
-            self.vision_encoder = VisionEncoder(engine_config, state.image_embeddings)
+            self.vision_encoder = open_vision_encoder(engine_config, state.image_embeddings, partition)
 
         self._save_hidden_compiled = device.compile(self._save_hidden)
         self._run = {kind: device.capture(self._run_model, kind) for kind in get_args(StepKind)}

@@ -51,6 +51,7 @@ def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_
     model, lora = plan.model, plan.model.adapters
     tokens, slots = plan.buckets.max_tokens, plan.limits.max_batch_size + 1
     dtype = getattr(torch, plan.device.activation_dtype)
+    image_size = model.hidden_size * (1 + model.vision.deepstack_layers) if model.vision else 0
     caches = {
         layer: layout.allocate(group, getattr(torch, plan.device.dtype), device.torch_device)
         for group in model.cache_groups
@@ -75,6 +76,6 @@ def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_
             for each in (model.adapted_linears if lora.slots else ())
         },
         lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
-        image_embeddings=zeros(dtype, tokens, model.hidden_size) if model.vision and is_first_stage else None,
+        image_embeddings=zeros(dtype, tokens, image_size) if image_size and is_first_stage else None,
         stage_input=None if is_first_stage else zeros(dtype, tokens, model.hidden_size),
     )

@@ -44,18 +44,18 @@ def new_generation(llm: AsyncLLM, request: Any, version: Version, context: Reque
         options = replace(options, add_special_tokens=False, adapter_id=None, model=request.adapter_id)
     text_is_ids = llm.config.server.skip_tokenizer_in_tgi and request.id != LIVENESS_ID
     dialect = replace(_DIALECT, text_is_ids=text_is_ids)
-    return llm.generate([_prompt(request, info.image_token)], options, dialect, context)
+    return llm.generate([_prompt(request, info.image_marker, info.image_refusal)], options, dialect, context)
 
 
-def _prompt(request: Any, image_token: str) -> MarkedPrompt:
+def _prompt(request: Any, marker: str, refusal: str) -> MarkedPrompt:
     """Returns the text and its images, which the router sends as chunks or as data: URLs in `inputs`."""
     if chunks := request.input_chunks.chunks:
-        text = "".join(image_token if chunk.HasField("image") else chunk.text for chunk in chunks)
+        text = "".join(marker if chunk.HasField("image") else chunk.text for chunk in chunks)
         sources = [chunk.image.data for chunk in chunks if chunk.HasField("image")]
     else:
-        text, sources = extract_images(request.inputs, image_token)
-    if sources and not image_token:
-        raise ValidationError("Images are not supported by this model: send only text")
+        text, sources = extract_images(request.inputs, marker)
+    if sources and not marker:
+        raise ValidationError(f"Images are not supported, since {refusal}: send only text")
     for number, source in enumerate(sources, 1):
         if isinstance(source, str) and not source.lower().startswith("data:"):
             raise ValidationError(

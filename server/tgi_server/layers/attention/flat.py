@@ -74,6 +74,8 @@ class FlatAttention:
         tokens, (sliced, gathered, shared) = bucket.tokens, block_list(bucket, group, self._limits)
         # A token's place is sent as a block and an offset, since one number may not be exact in float32.
         sizes = {"token_blocks": tokens, "token_offsets": tokens, "token_owners": tokens}
+        if group.lookahead and bucket.kind == "prefill":
+            sizes.update(last_visible=tokens)
         if gathered:
             blocks = sliced + gathered
             sizes.update(block_ids=gathered, block_owners=blocks, block_starts=blocks, context_ends=blocks)
@@ -111,6 +113,7 @@ class FlatAttention:
         return arrays | {
             "token_blocks": padded(token_blocks, tokens, spare_block),
             "token_offsets": token_offsets,
+            "last_visible": padded(layout.last_visible, tokens, 0),
             "token_owners": padded(layout.owners, tokens, _NO_TOKEN_OWNER),
             "block_ids": padded(block_ids[is_gathered], gathered, spare_block),
             "block_owners": listed(owners, _NO_BLOCK_OWNER),
@@ -137,10 +140,12 @@ class FlatAttention:
             key_owners = torch.cat([cached_owners.flatten(), key_owners])
             key_positions = torch.cat([cached_positions.flatten(), key_positions])
         tiles = query_tiles(bucket, group, self._limits, self._keeps_scores)
-        masks = [
-            self._mask(key_owners[:keys], key_positions[:keys], queries, group)
-            for queries, keys in ([] if tiles.is_causal else tiles.planes)
-        ]
+        owners, last_visible = metadata["token_owners"], metadata.get("last_visible", positions)
+        masks, start = [], 0
+        for queries, keys in [] if tiles.is_causal else tiles.planes:
+            rows, start = slice(start, start + queries), start + queries
+            is_hidden = group.hides(key_positions[:keys], positions[rows, None], last_visible[rows, None])
+            masks.append(self._mask((owners[rows, None] != key_owners[:keys]) | is_hidden))
         return _Prefill(cache_rows, nan, head_blocks, tuple(masks), *options)
 
     def _prepare_decode(
@@ -165,9 +170,7 @@ class FlatAttention:
         """Returns the position of each token of these blocks, as [blocks, block_size]."""
         return block_starts[:, None] + torch.arange(self._block_size, device=block_starts.device)
 
-    def _mask(self, owners: Tensor, positions: Tensor, queries: int, group: KVCacheSpec) -> Tensor:
-        """Returns the mask under which the last `queries` of these keys attend to all of them."""
-        is_hidden = (owners[-queries:, None] != owners) | group.hides(positions, positions[-queries:, None])
+    def _mask(self, is_hidden: Tensor) -> Tensor:
         return torch.zeros_like(is_hidden, dtype=self._dtype).masked_fill(is_hidden, -torch.inf)[None, None]
 
     def attend(

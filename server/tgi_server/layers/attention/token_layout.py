@@ -21,13 +21,19 @@ class TokenLayout(NamedTuple):
     table_starts: Ints  # for each chunk, where its blocks begin in a flattened block table
     owners: Ints  # for each token, the index of its chunk
     positions: Ints  # for each token, its position in its request
+    last_visible: Ints  # for each token, that position, or the last of its image's in the chunk
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> "TokenLayout":
         starts = np.array([chunk.start for chunk in chunks], np.int64)
         num_blocks = np.array([len(chunk.block_tables[0]) for chunk in chunks], np.int64)
         owners, offsets = enumerate_runs([len(chunk.token_ids) for chunk in chunks])
-        return cls(starts, num_blocks.cumsum() - num_blocks, owners, starts[owners] + offsets)
+        positions = starts[owners] + offsets
+        last_visible = positions.copy()
+        for index, part in [(index, part) for index, chunk in enumerate(chunks) for part in chunk.images]:
+            rows = np.searchsorted(owners, index) + np.array(part.offsets)
+            last_visible[rows] = positions[rows[-1]]
+        return cls(starts, num_blocks.cumsum() - num_blocks, owners, positions, last_visible)
 
     def context_ends(self, kind: BucketKind) -> Ints:
         """Returns where each chunk's cached context ends. A decode row reads its own token back too."""

@@ -22,7 +22,7 @@ _PADDING = -1
 class _Prepared(NamedTuple):
     block_table: Tensor
     table_starts: Tensor  # for each token, where its request's blocks begin in the table
-    positions: Tensor
+    positions: Tensor  # [tokens, 2]: each token's own, and the last that it sees
     window: int  # 0 for none, like the next
     softcap: float
     is_chunked: bool
@@ -59,7 +59,8 @@ class NativeAttention:
 
     def metadata_sizes(self, bucket: Bucket, group: KVCacheSpec) -> dict[str, int]:
         # Besides its context, a chunk lists at most one new block for each of its tokens.
-        return {"table_starts": bucket.tokens, "block_table": bucket.tokens + bucket.blocks}
+        sizes = {"table_starts": bucket.tokens, "block_table": bucket.tokens + bucket.blocks}
+        return {**sizes, "last_visible": bucket.tokens} if group.lookahead else sizes
 
     def build_metadata(
         self, bucket: Bucket, group: KVCacheSpec, layout: TokenLayout, block_table: NDArray[np.int32]
@@ -67,6 +68,7 @@ class NativeAttention:
         return {
             "table_starts": padded(layout.table_starts[layout.owners], bucket.tokens, _PADDING),
             "block_table": padded(block_table, bucket.tokens + bucket.blocks, _PADDING),
+            "last_visible": padded(layout.last_visible, bucket.tokens, 0),
         }
 
     def prepare(
@@ -75,7 +77,8 @@ class NativeAttention:
         # These are copies, since the compiler would tie a graph to the offsets of views.
         tables, table_starts = metadata["block_table"].clone(), metadata["table_starts"].clone()
         settings = group.window or 0, group.softcap or 0.0, group.is_chunked
-        return _Prepared(tables, table_starts, positions.clone(), *settings)
+        both = torch.stack([positions, metadata.get("last_visible", positions)], 1)
+        return _Prepared(tables, table_starts, both, *settings)
 
     def attend(
         self,

@@ -71,7 +71,7 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_stored_dtype: b
     import transformers
     from torch.nn.utils import parametrize
 
-    from tgi_server.model.vision.towers import VISION_TOWERS
+    from tgi_server.model.vision.families import VISION_TOWERS
 
     class Upcast(torch.nn.Module):
         def forward(self, weight: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,8 @@ async def chat_text(request: Request, body: ChatRequest) -> str:
 def escaped_prompt(request: Request, body: ChatRequest) -> str:
     """Returns what generation would tokenize. It runs the template, so call it off the loop."""
     info, validator = service_of(request).ready_model()
-    return validator.chat_renderer.render_escaped(extract_images(read_chat(body), info.image_token)[0])
+    chat, _ = extract_images(read_chat(body), info.image_marker, info.image_refusal)
+    return validator.chat_renderer.render_escaped(chat)
 
 
 def _prepare(request: Request, body: ChatRequest) -> Generation:

@@ -31,7 +31,8 @@ struct Problem : Attention, PagedMetadata {
   }
   int64_t first_visible(int64_t token) const {
     if (!window) return 0;
-    return is_chunked ? positions[token] / window * window : std::max<int64_t>(0, positions[token] + 1 - window);
+    const int64_t position = positions[token].own;
+    return is_chunked ? position / window * window : std::max<int64_t>(0, position + 1 - window);
   }
 };
 
@@ -65,7 +66,7 @@ float softmax_weights(float* scores, int64_t length, float sink) {
 
 template <class Stored>
 void store_token(const Problem& p, int64_t token) {
-  const int64_t position = p.positions[token], slot = position % p.block_size;
+  const int64_t position = p.positions[token].own, slot = position % p.block_size;
   for (int64_t head = 0; head < p.kv_heads; head++) {
     const int64_t block = p.block_offset(token, head, position);
     if (p.rank) {
@@ -116,7 +117,7 @@ template <int ROWS, class Stored>
 __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64_t kv_head) {
   const int64_t group = p.heads / p.kv_heads, dim = p.head_dim, first_token = first_row / group;
   const int64_t first_visible = p.first_visible(first_token), begin = first_visible / PANEL * PANEL;
-  const int64_t end = p.positions[(first_row + ROWS - 1) / group] + 1;
+  const int64_t end = p.positions[(first_row + ROWS - 1) / group].last_visible + 1;
   const int64_t length = (end - begin + PANEL - 1) / PANEL * PANEL;
   float *queries = thread_buffer<Problem>(ROWS * (dim + length)), *scores = queries + ROWS * dim, *outputs[ROWS], totals[ROWS];
 
@@ -149,7 +150,7 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     float* row_scores = scores + row * length;
     if (p.softcap) soft_cap(row_scores, length, p.softcap);
     std::fill(row_scores, row_scores + p.first_visible(token) - begin, -INFINITY);
-    std::fill(row_scores + p.positions[token] + 1 - begin, row_scores + length, -INFINITY);
+    std::fill(row_scores + p.positions[token].last_visible + 1 - begin, row_scores + length, -INFINITY);
     totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[kv_head * group + (first_row + row) % group] : -INFINITY);
   }
   // Read only the slots that this request wrote, because stale data in the others may be NaN.

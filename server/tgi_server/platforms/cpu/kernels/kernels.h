@@ -32,11 +32,16 @@ struct Heads {  // [token][head][head_dim]
   float* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
 };
 
+struct TokenPositions {
+  int32_t own;
+  int32_t last_visible;  // never less than that of the request's token before
+};
+
 // The attention inputs that change with every step.
 struct PagedMetadata {
   const int32_t* block_table;   // the requests' block ids, concatenated
   const int32_t* table_starts;  // per token: where its request's block ids start; negative for padding
-  const int32_t* positions;     // per token
+  const TokenPositions* positions;
 };
 
 struct Attention {
