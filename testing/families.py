@@ -234,6 +234,11 @@ _QWEN_TOWER = {
 }
 _QWEN_3_TOWER = {**_QWEN_TOWER, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
 _M_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}
+_QWEN_3_5 = _DELTA_NET | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": _M_ROPE["rope_parameters"]
+    | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 VISION_FAMILIES = (
     Family(
         "LLaVA-NeXT",
@@ -306,6 +311,23 @@ VISION_FAMILIES = (
         {
             "vision_config": _QWEN_3_TOWER,
             "text_config": {**_M_ROPE, **_QWEN_MOE, "head_dim": 16, "num_hidden_layers": 4},
+        },
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen 3.5 with images",
+        "qwen3_5",
+        "images, M-RoPE, a gated delta net",
+        {"vision_config": {**_QWEN_TOWER, "num_position_embeddings": 36}, "text_config": _QWEN_3_5},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Qwen 3.5 MoE with images",
+        "qwen3_5_moe",
+        "the same, and experts",
+        {
+            "vision_config": {**_QWEN_TOWER, "num_position_embeddings": 36},
+            "text_config": {**_QWEN_3_5, **_QWEN_MOE, "shared_expert_intermediate_size": 32},
         },
         needs_transformers_5=True,
     ),

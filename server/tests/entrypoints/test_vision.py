@@ -48,7 +48,11 @@ def test_images_of_all_sizes_in_one_batch_equal_transformers_also_from_the_prefi
     results = llm.chat([turn(*images) for images in SETS], GREEDY)
     for result, images in zip(results, SETS, strict=True):
         check(result, stock, images)
-    assert llm.chat([turn(*map(png, images)) for images in SETS], GREEDY) == results
+    again = llm.chat([turn(*map(png, images)) for images in SETS], GREEDY)
+    for result, images in zip(again, SETS, strict=True):
+        check(result, stock, images)
+    # A recurrent layer rounds differently where a prompt is chunked differently.
+    assert again == results or "linear_attention" in stock.model.config.text_config.layer_types
     marked = llm.generate(f"Look ![]({data_url(SETS[1][0])}) here", GREEDY)[0]
     assert marked.prompt == f"Look {stock.marker} here"
     check(marked, stock, SETS[1])

@@ -64,7 +64,7 @@ def check(result, stock, images):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("model_type", ["mistral3", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_a_large_image_equals_transformers_in_chunks_and_after_a_prefix_hit_inside_it(
     saved, model_type, cached, monkeypatch
 ):
@@ -72,8 +72,8 @@ def test_a_large_image_equals_transformers_in_chunks_and_after_a_prefix_hit_insi
     stock, image = VisionReference(saved(model_type)), picture(150, 110)
     with LLM(saved(model_type), **LIMITS, max_batch_prefill_tokens=48) as llm:
         prompt = f"Look ![]({data_url(image)})"
-        # The second prompt's last whole block ends among the image's tokens.
-        for text in (prompt + " and say what you see there, in a few words.", prompt):
+        # The short prompt's last whole block ends among the image's tokens. A hybrid saves a state there.
+        for text in (prompt + " and say what you see there, in a few words.", prompt, prompt):
             [result] = llm.generate(text, GREEDY)
             check(result, stock, [image])
         assert 48 < cached[-1] < len(result.prompt_token_ids) - 2
@@ -120,7 +120,7 @@ def test_it_is_still_read_after_a_failed_step_has_halved_the_steps(saved, monkey
     assert not failures
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_the_tables_of_a_long_context_keep_the_three_axes_apart(saved, model_type):
     text_model = VisionReference(saved(model_type)).model.model.language_model
     hidden, positions = torch.zeros(1, 9, 1), torch.arange(27).view(3, 1, 9)

@@ -10,6 +10,8 @@ VISION_TOWERS: dict[str, type[VisionTower]] = {
     "llava_next": LlavaNext,
     "mistral3": Mistral3,
     "qwen2_5_vl": Qwen25VL,
+    "qwen3_5": Qwen3VL,
+    "qwen3_5_moe": Qwen3VL,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
     "smolvlm": Idefics3,

@@ -221,7 +221,7 @@ class Qwen25VL(_Qwen):
 
 
 class Qwen3VL(_Qwen):
-    """Qwen3-VL. Its deepstack features follow the embedding in each encoded row."""
+    """Qwen3-VL and Qwen 3.5. Any deepstack features follow the embedding in each encoded row."""
 
     on_host = ("visual.pos_embed",)
 
