@@ -131,10 +131,10 @@ def page(outcomes):
     served, ran = counts["paged"] + counts["fallback"], len(outcomes) - counts["not run"]
     introduction = (
         f"transformers {transformers.__version__} has {len(outcomes)} architectures that generate text, "
-        "besides those [whose images are served](models.md). Each is shrunk to a small seeded checkpoint, "
+        "besides those [that need a processor](models.md). Each is shrunk to a small seeded checkpoint, "
         f"and transformers runs {ran} of those. tgi-hpu serves {served}, with log-probabilities within "
         f"{TOLERANCE} of transformers' in float32: alone, in a batch, after a prefix cache hit and after "
-        "preemption. It refuses the others from their configs. A multimodal architecture is served for text."
+        "preemption. It refuses the others from their configs. A multimodal architecture is tested on text."
     )
     names, causes = defaultdict(list), defaultdict(list)
     for name, (verdict, detail) in outcomes.items():
