@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from tgi_patches.experts import FusedMoE
 from tgi_server.layers.attention.backend import BOUND, LayerWeights
 from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
@@ -53,7 +54,7 @@ class Probe:
     needs_token_ids = False
 
     def __init__(self, model: Any) -> None:
-        self.hidden_size = self.vocab_size = 0
+        self.hidden_size = self.vocab_size = self.experts_per_token = 0
         self.attentions: list[nn.Module] = []
         self.layer_specs: list[KVCacheSpec] = []  # one for each attention, with `layers` left empty
         self.attention_layers: list[int] = []  # the layer of each attention
@@ -67,6 +68,12 @@ class Probe:
                     lambda _, args, name=name: self._linear_inputs.append((name, args[0]))
                 )
                 self._hooks.append(hook)
+            elif isinstance(module, FusedMoE):
+                self._hooks.append(module.register_forward_pre_hook(self._before_experts, with_kwargs=True))
+
+    def _before_experts(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        expert_ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
+        self.experts_per_token = max(self.experts_per_token, expert_ids.shape[-1])
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:

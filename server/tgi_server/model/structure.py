@@ -184,7 +184,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         runner=runner,
         rope_bytes_per_position=rope_bytes,
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
-        experts_per_token=getattr(built_config, "num_experts_per_tok", None) or 0,
+        experts_per_token=probe.experts_per_token,
         states=tuple(probe.states),
         layers_without_attention=len(layers) - len(probe.attention_layers),
     )

@@ -20,21 +20,25 @@ _RANDOM_FILLS = (Tensor.normal_, nn.init.normal_, nn.init.kaiming_uniform_)
 def autocast_on_meta() -> Iterator[None]:
     """Lets `torch.autocast` accept the meta device, which it treats as the CPU. Other devices are unaffected.
 
-    transformers 4 turns autocast off for its input's device, and the constructor of `torch.autocast` rejects
-    meta. A TorchFunctionMode never sees that constructor, so the class is replaced while the block runs.
+    Up to its early 5.x releases, transformers turns autocast off for its input's device, and torch rejects
+    meta there. A TorchFunctionMode never sees those calls, so they are replaced while the block runs.
     """
     with _AUTOCAST_LOCK:  # overlapping threads could otherwise restore each other's replacement
         stock: Any = torch.autocast
+        stock_is_enabled: Any = torch.is_autocast_enabled
 
         class MetaAutocast(stock):  # type: ignore[misc]
             def __init__(self, device_type: str, *args: Any, **kwargs: Any) -> None:
                 super().__init__("cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
-        vars(torch)["autocast"] = MetaAutocast
+        def is_enabled(*device_type: str) -> bool:
+            return device_type != ("meta",) and bool(stock_is_enabled(*device_type))
+
+        vars(torch).update(autocast=MetaAutocast, is_autocast_enabled=is_enabled)
         try:
             yield
         finally:
-            vars(torch)["autocast"] = stock
+            vars(torch).update(autocast=stock, is_autocast_enabled=stock_is_enabled)
 
 
 @contextlib.contextmanager

@@ -17,9 +17,11 @@ class WeightReader:
 
     def __init__(self, files: list[Path]) -> None:
         self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._last_pickle: dict[Path, dict[str, torch.Tensor]] = {}
         for path in files:
-            self._files.update(dict.fromkeys(self._names(path), path))
+            self._shapes |= (shapes := self._read_shapes(path))
+            self._files |= dict.fromkeys(shapes, path)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -32,11 +34,7 @@ class WeightReader:
         return False
 
     def shape(self, name: str) -> tuple[int, ...]:
-        path = self._files[name]
-        if _is_pickle(path):
-            return tuple(self._unpickled(path)[name].shape)
-        with safe_open(path, "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+        return self._shapes[name]
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
         """Returns a tensor, or a slice of it. Only the pages that `index` touches are read."""
@@ -47,12 +45,12 @@ class WeightReader:
         with safe_open(path, "pt") as file:
             return file.get_slice(name)[index] if index else file.get_tensor(name)
 
-    def _names(self, path: Path) -> list[str]:
+    def _read_shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
         if _is_pickle(path):
-            return list(self._unpickled(path))
+            return {name: tuple(tensor.shape) for name, tensor in self._unpickled(path).items()}
         try:
             with safe_open(path, "pt") as file:
-                return list(file.keys())
+                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
             raise _damaged_error(path, error) from None
 
