@@ -162,7 +162,7 @@ def page():
         "## Features in pairs",
         "The columns are numbered like the rows. ✓ means that the pair is accepted on each device with both\n"
         "features, and ✗ that it is refused. ◐ means that one device refuses it, and = that the two are\n"
-        "values of the same flag, or kinds of model that are not tested together.",
+        "values of the same flag, or kinds of model that are not tested here.",
         _table(["Feature", *map(str, range(1, len(features) + 1))], by_feature),
         "## Why a pair is refused",
         _table(["Feature", "Refused with", "Reason"], by_reason),

@@ -34,7 +34,7 @@ _HEADINGS = {
 }
 # A refusal is listed under the first of these patterns that it matches.
 _CAUSES = {
-    "recurrent state": "It keeps a recurrent state",
+    "recurrent state": "It keeps a recurrent state of another kind",
     r"\(indices\)|compressed": "It has sparse or compressed attention",
     "an encoder|speech|vision model": "It is an encoder, an encoder-decoder, or not for text",
     "position_ids": "Its positions do not come from `position_ids`",
