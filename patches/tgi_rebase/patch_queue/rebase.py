@@ -47,7 +47,14 @@ def rebase_transformers(version: str, *, accept: bool) -> bool:
             return False
         print("Running the parity tests.", flush=True)
         # The pytest plugins of a shadowed package are still listed, but cannot be loaded.
-        options = "--disable-plugin-autoload", "-q", "--tb=short", "-m", "parity"
+        options = (
+            "--disable-plugin-autoload",
+            "-q",
+            "--tb=short",
+            "--release",
+            "-m",
+            "sweep or parity and not release",
+        )
         if subprocess.run([scratch.python, "-m", "pytest", *options], cwd=ROOT).returncode:
             return False
     records = refreshed(read_records(), result)

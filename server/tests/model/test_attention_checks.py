@@ -8,11 +8,9 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import families
-from shrinking import save_shrunk, shrink
-from small_models import SIZES, VOCABULARY, greedy, open_engine, run, token_ids
+from references import Reference
+from small_models import SIZES, VOCABULARY, greedy, open_engine, run, save_model, token_ids
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.weightless import autocast_on_meta
@@ -21,7 +19,6 @@ from tgi_server.protocol.errors import StartupError
 pytestmark = pytest.mark.parity
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
-PUBLISHED_CONFIGS = sorted((Path(__file__).parents[4] / "shared" / "models").glob("*/config.json"))
 BASE_SETTINGS = {"dtype": "float32", "disable_custom_kernels": True, "disable_grammar_support": True}
 needs_llama_4 = pytest.mark.skipif(
     Version(transformers.__version__) < Version("4.56.1"), reason="its experts mix tokens before that release"
@@ -47,7 +44,10 @@ def plan(folder, config_json, **settings):
 
 def serve_and_compare(folder, config_json, lengths=(5, 18, 70), **settings):
     """Checks the engine's logprobs against transformers, and returns the runner that served the model."""
-    stock = save_shrunk(folder, config_json)
+    overrides = dict(config_json)
+    stock = Reference(
+        save_model(folder, overrides.pop("model_type"), **overrides), attn_implementation="eager"
+    )
     engine = open_engine(str(folder), **BASE_SETTINGS | settings)
     # No token is repeated, because a model with top-k attention would break the ties by the row's width.
     prompts = [tuple(random.Random(length).sample(range(3, VOCABULARY), length)) for length in lengths]
@@ -81,7 +81,7 @@ def test_a_step_longer_than_any_request_does_not_raise_the_temperature(tmp_path)
 
 
 def test_gpt2_per_layer_attention_scale_is_applied(tmp_path):
-    config_json = shrink(transformers.GPT2Config(scale_attn_by_inverse_layer_idx=True).to_dict())
+    config_json = {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}
     assert serve_and_compare(tmp_path, config_json, (18,)) == ("dense" if IS_TRANSFORMERS_4 else "paged")
 
 
@@ -119,42 +119,10 @@ def test_autocast_accepts_the_meta_device_only_inside_the_block():
     with autocast_on_meta():
         with torch.autocast(device_type="meta", enabled=False):
             assert torch.ones(2, device="meta").sum().is_meta
+        assert not torch.is_autocast_enabled("meta")
         with torch.autocast("cpu", torch.bfloat16):
+            assert torch.is_autocast_enabled("cpu")
             assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.bfloat16
     assert torch.autocast is stock
     with pytest.raises(RuntimeError), torch.autocast("meta", enabled=False):
         pass
-
-
-def check_matches_or_is_refused(folder, config_json):
-    """Uses bfloat16, as published configs do, because some families pass the probe only in that dtype."""
-    try:
-        small = shrink(transformers.AutoConfig.for_model(**config_json).to_dict()) | {"dtype": "bfloat16"}
-        transformers.AutoConfig.for_model(**small)
-    except Exception as error:
-        pytest.skip(f"transformers has no small config of it: {error}")
-    try:
-        plan(folder, small, max_batch_prefill_tokens=40)
-        serve_and_compare(folder, small)
-    except StartupError:
-        documented = {
-            each.model_type
-            for each in families.FAMILIES
-            if not (IS_TRANSFORMERS_4 and each.needs_transformers_5)
-        }
-        if small["model_type"] in documented:
-            raise
-
-
-@pytest.mark.release
-@pytest.mark.parametrize("family", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_every_causal_family_equals_transformers_or_is_refused(tmp_path, family):
-    check_matches_or_is_refused(
-        tmp_path, {"model_type": family, "is_decoder": True, "is_encoder_decoder": False}
-    )
-
-
-@pytest.mark.release
-@pytest.mark.parametrize("path", PUBLISHED_CONFIGS, ids=lambda path: path.parent.name)
-def test_every_published_config_equals_transformers_or_is_refused(tmp_path, path):
-    check_matches_or_is_refused(tmp_path, json.loads(path.read_text()))

@@ -22,7 +22,7 @@ if not MODELS.is_dir() or transformers.__version__.startswith("4."):
 
 pytestmark = pytest.mark.release
 
-ROWS = csv.DictReader((MODELS / "cards.tsv").read_text().splitlines(), delimiter="\t")
+ROWS = list(csv.DictReader((MODELS / "cards.tsv").read_text().splitlines(), delimiter="\t"))
 CARDS = {row["name"]: int(row["cards_of_96GiB"]) for row in ROWS if row["group"] == "architecture"}
 ON_STAND_IN = {
     "dtype": "float32",
@@ -63,6 +63,13 @@ def test_shrunk_it_equals_transformers_on_one_rank_and_on_two(tmp_path, monkeypa
     stock = sweep.save_shrunk(config, tmp_path)
     for outputs in serve_in_shards(str(tmp_path), 2, request, monkeypatch, execution="eager"):
         sweep.compare(stock, request, outputs)
+
+
+@pytest.mark.parametrize("name", [row["name"] for row in ROWS if row["name"] not in CARDS])
+def test_shrunk_any_other_equals_transformers_or_is_refused(tmp_path, name):
+    outcome = sweep.check(lambda: transformers.AutoConfig.from_pretrained(MODELS / name), tmp_path)
+    if outcome.verdict == "not run":
+        pytest.skip(outcome.detail)
 
 
 def serve_on_the_stand_in(folder, execution):
