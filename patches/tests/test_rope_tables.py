@@ -39,7 +39,7 @@ def angles_of(model, positions):
     """Returns all that the model's rotary modules give its layers."""
     outputs = []
     for name, module in model.named_modules():
-        if name.rpartition(".")[2].startswith("rotary_emb"):
+        if "rotary_emb" in name:
             module.register_forward_hook(lambda _, args, output: outputs.append(output))
     model(torch.ones_like(positions), position_ids=positions, use_cache=False)
     return tree_leaves(outputs)
