@@ -1,6 +1,7 @@
 """On Gaudi, the cosines and sines of a long context come from tables that the host makes."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def angles_of(model, positions):
     """Returns all that the model's rotary modules give its layers."""
     outputs = []
     for name, module in model.named_modules():
-        if "rotary_emb" in name:
+        if re.search(r"rotary_emb\w*(\.\d+)?$", name):
             module.register_forward_hook(lambda _, args, output: outputs.append(output))
     model(torch.ones_like(positions), position_ids=positions, use_cache=False)
     return tree_leaves(outputs)
