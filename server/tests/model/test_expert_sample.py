@@ -30,5 +30,6 @@ def test_one_expert_stands_for_all(tmp_path, monkeypatch, example):
     whole = inspect_model(checkpoint, config)
     assert sampled == whole
     assert (whole.spec.experts, whole.spec.experts_per_token) == (4, 2)
+    assert whole.spec.has_plain_experts == (example.family != "gpt_oss")
     assert list(sampled.parameters) == list(whole.parameters)
     assert any(".experts.3." in name for name in whole.parameters)

@@ -41,7 +41,7 @@ def test_a_batch_equals_transformers_with_two_steps_in_flight(tmp_path, family, 
     assert engine.plan.model.runner == family.runner
     check_batch_matches_transformers(engine, folder)
     assert engine.status().preemptions > 0 or family.runner == "dense"
-    assert "cannot be recorded" not in caplog.text or family.name == "Llama 4"
+    assert "cannot be recorded" not in caplog.text
 
 
 @pytest.mark.release

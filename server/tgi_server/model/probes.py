@@ -52,6 +52,7 @@ class Probe:
 
     layers_return_tuples = False
     needs_token_ids = False
+    has_plain_experts = True
 
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = self.experts_per_token = 0
@@ -71,9 +72,11 @@ class Probe:
             elif isinstance(module, FusedMoE):
                 self._hooks.append(module.register_forward_pre_hook(self._before_experts, with_kwargs=True))
 
-    def _before_experts(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_experts(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         expert_ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
         self.experts_per_token = max(self.experts_per_token, expert_ids.shape[-1])
+        has_bias = any(name.endswith(".bias") for name, _ in experts[0].named_parameters())
+        self.has_plain_experts &= experts.settings.gate_name is not None and not has_bias
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:

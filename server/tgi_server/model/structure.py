@@ -185,6 +185,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         rope_bytes_per_position=rope_bytes,
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
         experts_per_token=probe.experts_per_token,
+        has_plain_experts=probe.has_plain_experts,
         states=tuple(probe.states),
         layers_without_attention=len(layers) - len(probe.attention_layers),
     )

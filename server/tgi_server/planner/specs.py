@@ -152,6 +152,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     rope_bytes_per_position: int = 0  # in the tables of cosines and sines, where a device needs those
     experts: int = 0  # in each layer of a mixture of experts, like the next
     experts_per_token: int = 0
+    has_plain_experts: bool = True  # they have a usual gate and no bias, as Gaudi's fused operator needs
     states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
     layers_without_attention: int = 0
 

@@ -100,6 +100,6 @@ def hpu_spec(
         graph_kinds=mode.graph_kinds,
         max_angle=8192,  # the published sources of the kernels return 0 above it
         prefill_keeps_scores=not (uses_fused_attention(config) and recomputes_attention(config)),
-        routes_experts=not config.platform.disable_custom_kernels,
+        routes_experts=model.has_plain_experts and not config.platform.disable_custom_kernels,
         rates=card_rates(card_name, available_bytes),
     )
