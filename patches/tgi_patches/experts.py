@@ -1,4 +1,4 @@
-"""`FusedMoE`, and the probe examples that the two mixture-of-experts (MoE) patches share."""
+"""`FusedMoE`, and the probe examples that the mixture-of-experts (MoE) patches share."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -70,20 +70,33 @@ class FusedMoE(nn.ModuleList):
             self.gate_name = activation.gate_name if len(names) > 2 else None
             self.fused = context.operators and context.operators.experts
             self.grouped_linear = context.grouped_linear
+            self.first_expert = 0  # the router's number for the first expert that this rank has
 
     settings: Settings
 
+    def keep(self, numbers: range) -> None:
+        """Removes the other ranks' experts, which then add nothing here. The rest keep their names."""
+        self.settings.first_expert = numbers.start
+        for name in [name for name in self._modules if int(name) not in numbers]:
+            delattr(self, name)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`top_k_index` and `top_k_weights` are [tokens, top_k]."""
-        settings, routed = self.settings, (hidden_states, top_k_index, top_k_weights)
+        settings, first = self.settings, self.settings.first_expert
         output = None
         if settings.fused and settings.gate_name:
             gate, _, down = settings.layer_names
             layers = [(getattr(expert, gate), getattr(expert, down)) for expert in self]
-            output = settings.fused(layers, *routed, settings.gate_name)
+            output = settings.fused(
+                layers, hidden_states, top_k_index, top_k_weights, settings.gate_name, first
+            )
         elif settings.grouped_linear:
-            output = self._run_grouped(*routed)
-        return _run_all_experts(self, *routed) if output is None else output
+            output = self._run_grouped(
+                hidden_states, top_k_index - first if first else top_k_index, top_k_weights
+            )
+        if output is None:
+            return _run_all_experts(enumerate(self, first), hidden_states, top_k_index, top_k_weights)
+        return output
 
     def _run_grouped(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor | None:
         """Runs each token through its own experts, or returns None if the device cannot."""
@@ -102,11 +115,11 @@ class FusedMoE(nn.ModuleList):
 
 
 def _run_all_experts(
-    experts: Iterable[nn.Module], hidden: Tensor, expert_ids: Tensor, weights: Tensor
+    experts: Iterable[tuple[int, nn.Module]], hidden: Tensor, expert_ids: Tensor, weights: Tensor
 ) -> Tensor:
     """Runs every expert on every token, and masks out the experts that were not selected."""
     total = torch.zeros_like(hidden)
-    for index, expert in enumerate(experts):
+    for index, expert in experts:
         is_selected = expert_ids == index
         weight = (weights * is_selected).sum(-1, keepdim=True)
         # Multiplying by zero is not enough, because an expert may overflow on another expert's token.

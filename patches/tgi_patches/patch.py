@@ -16,9 +16,9 @@ class FusedOperators(NamedTuple):
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     # Takes (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]), and rotates halves as Llama does.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
-    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name).
-    # Returns None if it does not support those layers.
-    experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str], Tensor | None] | None = None
+    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name, and
+    # the id of the first expert). Other ids add nothing. Returns None if it does not support those layers.
+    experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str, int], Tensor | None] | None = None
 
 
 # Takes (each expert's layer, inputs [tokens, size] or [tokens, top_k, size], expert ids [tokens, top_k]),

@@ -27,14 +27,15 @@ class Threads(collectives.OrderedCollectives):
         return stacked
 
 
-def serve_in_shards(folder, shards, request, monkeypatch, **settings):
+def serve_in_shards(folder, shards, request, monkeypatch, splits_experts=False, **settings):
     """Each shard's outputs."""
     config = Config.from_settings(
         model_id=folder, warmup="off", max_total_tokens=128, max_batch_total_tokens=256, **settings
     )
     engine_config, engines = create_engine_config(config), []
-    check_tensor_parallel(engine_config.checkpoint.model_config, config, engine_config.structure, shards)
-    for rank_info in ParallelLayout(tensor=shards).rank_infos(0):
+    layout = ParallelLayout(tensor=shards, splits_experts=splits_experts)
+    check_tensor_parallel(engine_config.checkpoint.model_config, config, engine_config.structure, layout)
+    for rank_info in layout.rank_infos(0):
         plan = plan_ranks(config, engine_config.structure, engine_config.device.spec, rank_info)
         worker = Worker(engine_config._replace(plan=plan), rank_info)
         engines.append(create_engine(worker.engine_config, worker))

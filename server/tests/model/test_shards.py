@@ -3,10 +3,11 @@
 import pytest
 import transformers
 
+from families import BY_NAME
 from model_configs import LLAMA_3_1_70B, config_folder
 from references import Reference
 from shard_threads import serve_in_shards
-from small_models import random_prompt, save_model, token_ids
+from small_models import random_prompt, save_family, save_model, token_ids
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
@@ -40,16 +41,60 @@ QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
     ],
 )
 def test_shards_give_the_answer_of_the_whole(tmp_path, monkeypatch, family, shards, sizes):
-    folder = save_model(tmp_path, family, **sizes)
+    check_shards(save_model(tmp_path, family, **sizes), shards, monkeypatch, execution="eager")
+
+
+def check_shards(folder, shards, monkeypatch, **settings):
     # The vocabulary is odd, so the last two shards overlap. These ids lie at their edges.
     prompt = (*random_prompt(30, 0), 0, 75, 76, 150, 151, 225, 226, 227, 228, 299)
     request = Request(id=0, prompt_ids=prompt, max_new_tokens=8, score_prompt=True)
-    first, *others = serve_in_shards(folder, shards, request, monkeypatch, execution="eager")
+    first, *others = serve_in_shards(folder, shards, request, monkeypatch, **settings)
     scores = [score.logprob for score in (*first[0].prompt_scores, *(output.token for output in first))]
     stock = Reference(folder)
     assert token_ids(first) == stock.greedy_choices(prompt, token_ids(first))
     assert scores == pytest.approx(stock.logprobs([*prompt, *token_ids(first)]), abs=1e-3)
     assert all([each.token for each in outputs] == [each.token for each in first] for outputs in others)
+
+
+@pytest.mark.parametrize(
+    ("name", "shards", "settings"),
+    [
+        ("Qwen 3 MoE", 2, {}),
+        ("Qwen 3 MoE", 4, {"execution": "eager", "disable_custom_kernels": True}),
+        ("Qwen 2 MoE", 2, {"execution": "eager"}),
+        ("gpt-oss", 2, {"execution": "eager"}),
+        ("Llama 4", 2, {"execution": "eager"}),
+        ("Nemotron-H", 2, {}),
+    ],
+)
+def test_ranks_with_whole_experts_give_the_answer_of_the_whole(tmp_path, monkeypatch, name, shards, settings):
+    uneven = {"num_experts": 5} if name.startswith("Qwen") else {}
+    folder = save_family(tmp_path, BY_NAME[name], **uneven)
+    check_shards(folder, shards, monkeypatch, splits_experts=True, **settings)
+
+
+def rank_zero(folder, **settings):
+    config = Config.from_settings(model_id=folder, **settings)
+    rank_info = ParallelLayout.of(config).rank_infos(0)[0]
+    return create_engine_config(config, plan_only=True, rank_info=rank_info).plan.model
+
+
+def test_a_rank_plans_for_its_own_experts_at_their_whole_size(tmp_path):
+    folder = save_family(tmp_path, BY_NAME["Qwen 3 MoE"], num_experts=6, moe_intermediate_size=24)
+    linears = rank_zero(folder, num_shard=2, enable_expert_parallel=True).linears
+    downs = [(each.name, each.inputs) for each in linears if ".0.mlp.experts." in each.name][2::3]
+    assert downs == [(f"model.layers.0.mlp.experts.{number}.down_proj", 24) for number in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("Qwen 3.5", {}), ("Nemotron-H", {"n_groups": 2}), ("Nemotron-H", {"n_groups": 1}), ("LFM2", {})],
+)
+def test_each_rank_keeps_the_recurrent_states_of_its_own_heads(tmp_path, monkeypatch, name, sizes):
+    folder = save_family(tmp_path, BY_NAME[name], **sizes)
+    whole, half = (rank_zero(folder, num_shard=shards).states for shards in (1, 2))
+    assert 2 * half[-1].bytes == whole[-1].bytes
+    check_shards(folder, 2, monkeypatch)
 
 
 def test_int8_shards_stay_close(tmp_path, monkeypatch):
@@ -82,6 +127,7 @@ def plan_on_paper(folder, **settings):
             "one of 1, 2, 4, 12,",
         ),
         ("llama", {}, {"pipeline_parallel_size": 3}, "give 1 to 2"),
+        ("llama", {}, {"num_shard": 2, "enable_expert_parallel": True}, "has no experts to divide"),
         ("olmo2", {}, {"num_shard": 2}, "--num-shard cannot be honoured.* olmo2"),
         ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, {"num_shard": 2}, "Use --pipeline-parallel-size"),
     ],

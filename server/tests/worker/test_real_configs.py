@@ -1,11 +1,14 @@
 """The configs of deployed models plan on their usual cards, and equal transformers when they are shrunk."""
 
 import csv
+import functools
+import math
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import sweep
 from gaudi import run_on_card
@@ -33,6 +36,7 @@ ON_STAND_IN = {
 }
 
 
+@functools.cache
 def on_paper(name):
     config = Config.from_settings(
         model_id=str(MODELS / name), num_shard=CARDS[name], device_memory=96 * 2**30
@@ -51,6 +55,29 @@ def test_it_plans_on_the_paged_runner_with_an_even_share_of_the_weights(name):
     assert parameters(engine_config.plan.model) * CARDS[name] <= 1.1 * parameters(
         engine_config.structure.spec
     )
+
+
+def needed_values(config, cards):
+    """Returns a rank's cached values for a token, and those of its recurrent states, by transformers' cache."""
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, experts_implementation="batched_mm")
+        cache = model(input_ids=torch.zeros((1, 1), dtype=torch.long), use_cache=True).past_key_values
+    per_token = states = 0
+    for layer in cache.layers:
+        if getattr(layer, "keys", None) is not None:
+            _, heads, _, width = layer.keys.shape
+            latent = getattr(config, "kv_lora_rank", None) and config.kv_lora_rank + config.qk_rope_head_dim
+            per_token += latent or 2 * math.ceil(heads / cards) * width
+        kept = tree_leaves([getattr(layer, name, None) for name in ("conv_states", "recurrent_states")])
+        states += sum(each.numel() for each in kept if each is not None) / cards
+    return per_token, states
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_a_rank_caches_its_share_or_one_whole_head(name):
+    model, config = on_paper(name).plan.model, transformers.AutoConfig.from_pretrained(MODELS / name)
+    wanted = needed_values(config.get_text_config(), CARDS[name])
+    assert (model.cached_values_per_token, model.state_bytes / 4) == pytest.approx(wanted, rel=0.1)
 
 
 @pytest.mark.parametrize("name", CARDS)

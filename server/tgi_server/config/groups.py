@@ -136,6 +136,9 @@ class ParallelConfig(Struct, frozen=True, kw_only=True):
     num_shard: Annotated[
         Size | None, Option("tensor parallelism: the ranks that each layer is split over")
     ] = None
+    enable_expert_parallel: Annotated[
+        bool, Option("expert parallelism: each of those ranks has whole experts, and not a slice of all")
+    ] = False
     pipeline_parallel_size: Annotated[
         Size, Option("pipeline parallelism: the stages that the layers are divided into")
     ] = 1

@@ -19,6 +19,7 @@ class ParallelLayout(Struct, frozen=True):
     pipeline: int = 1
     data: int = 1
     prefill_replicas: int = 0
+    splits_experts: bool = False  # expert parallelism: the tensor-parallel ranks each have whole experts
 
     @classmethod
     def of(cls, config: Config) -> "ParallelLayout":
@@ -28,6 +29,7 @@ class ParallelLayout(Struct, frozen=True):
             pipeline=parallel.pipeline_parallel_size,
             data=parallel.data_parallel_size,
             prefill_replicas=parallel.prefill_replicas,
+            splits_experts=parallel.enable_expert_parallel and (parallel.num_shard or 1) > 1,
         )
 
     @property

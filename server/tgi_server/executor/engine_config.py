@@ -144,5 +144,5 @@ def _plan(
         device = replace(device, cards=tuple(cards))
     plan = plan_ranks(config, structure, device, rank_info)
     if rank_info.parallel.tensor > 1:
-        check_tensor_parallel(checkpoint.model_config, config, structure, rank_info.parallel.tensor)
+        check_tensor_parallel(checkpoint.model_config, config, structure, rank_info.parallel)
     return plan

@@ -110,7 +110,7 @@ class _Search:
                 )
             context = min(plan_limits(config, each, device).max_total_tokens for each in ranks)
             if layout.tensor > 1 and not self._is_tensor_parallel_checked:
-                check_tensor_parallel(self._model_config, config, self._structure, layout.tensor)
+                check_tensor_parallel(self._model_config, config, self._structure, layout)
                 self._is_tensor_parallel_checked = True
         except ConfigError:
             return None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tgi_server.layers.collectives import all_gather, all_reduce, local_columns
 from tgi_server.planner.limits import ceil_div
@@ -48,6 +49,28 @@ class RowParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         partial = self.layer(*args, **kwargs)
         return _AllReduce.apply(partial) if partial.requires_grad else all_reduce(partial)
+
+
+def gated_rms_norm(
+    hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float, tensor_size: int = 1
+) -> Tensor:
+    """Applies Mamba 2's norm to one rank's even share of the channels."""
+    gated = hidden.float() * functional.silu(gate.float())
+    variance = (gated * gated).mean(-1, keepdim=True)
+    if tensor_size > 1:
+        variance = all_reduce(variance / tensor_size)
+    return weight * (gated * (variance + epsilon).rsqrt()).to(hidden.dtype)
+
+
+class ParallelGatedNorm(nn.Module):
+    """Replaces the norm of a Mamba 2 mixer that has one group, whose channels lie on all the ranks."""
+
+    def __init__(self, norm: Any, tensor_size: int) -> None:
+        super().__init__()
+        self.weight, self._epsilon, self._tensor_size = norm.weight, norm.variance_epsilon, tensor_size
+
+    def forward(self, hidden: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(hidden, gate, self.weight, self._epsilon, self._tensor_size)
 
 
 class VocabParallelEmbedding(nn.Module):

@@ -18,6 +18,7 @@ from tgi_server.model.attention_checks import ServedLengths, check_fallback, che
 from tgi_server.model.building import weightless_model
 from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.latent_attention import UP_PROJECTION
+from tgi_server.model.mixers import Mixer, find_mixers
 from tgi_server.model.probes import (
     BYPASSES_ATTENTION_INTERFACE,
     KEEPS_STATE,
@@ -59,7 +60,12 @@ class ModelStructure(NamedTuple):
     parameters: dict[str, tuple[int, ...]]  # shapes; a tied parameter is listed under each name
     attentions: dict[str, int]  # each attention module's layer index
     tensor_plan: dict[str, str]  # transformers' tensor-parallel plan
+    mixers: dict[str, Mixer]  # those of the recurrent layers that can be split, by module name
     needs_token_ids: bool = False  # it has more embeddings than the first, so it takes no `inputs_embeds`
+
+    def layer_of(self, name: str) -> int:
+        """Returns the index of the decoder layer that has this module or parameter."""
+        return int(name.removeprefix(f"{self.layers_name}.").partition(".")[0])
 
     def attention_of(self, module_name: str) -> KVCacheSpec | None:
         layer = self.attentions.get(module_name)
@@ -200,6 +206,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         parameters=sample.all_values(shapes),
         attentions=dict(zip(map(names.__getitem__, probe.attentions), probe.attention_layers, strict=False)),
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
+        mixers=find_mixers(layers, layers_name, probe.states),
         needs_token_ids=probe.needs_token_ids,
     )
     # The checks come last, because they modify the model.

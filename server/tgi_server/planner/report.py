@@ -89,6 +89,7 @@ def _parallelism_rows(plan: Plan) -> list[tuple[str, str]]:
     if (layout := plan.parallel).size == 1:
         return []
     sizes = "data parallel {data} x pipeline parallel {pipeline} x tensor parallel {tensor}"
+    sizes += ", with expert parallelism" * layout.splits_experts
     rows = [("Parallelism", f"{layout.size} ranks: {sizes.format_map(asdict(layout))}")]
     for index, rank in enumerate(_ranks_as_json(plan)):
         role = "" if rank["role"] == "both" else f" ({rank['role']})"

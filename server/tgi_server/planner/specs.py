@@ -84,6 +84,15 @@ class StateSpec(Struct, frozen=True):
     def bytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES["float32"]
 
+    @property
+    def split_size(self) -> int:
+        """The size of the axis that tensor parallelism splits: the channels, or the heads."""
+        return self.shape[self.kind == "convolution"]
+
+    def with_split_size(self, size: int) -> "StateSpec":
+        shape = (self.shape[0], size) if self.kind == "convolution" else (size, *self.shape[1:])
+        return replace(self, shape=shape)
+
 
 class LinearSpec(Struct, frozen=True, kw_only=True):
     name: str

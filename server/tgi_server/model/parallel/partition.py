@@ -8,16 +8,23 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
+from tgi_patches.experts import FusedMoE
 from tgi_server.config.parallel import RankInfo
 from tgi_server.layers.linear import frozen
-from tgi_server.layers.tensor_parallel import ParallelLMHead, RowParallel, VocabParallelEmbedding
-from tgi_server.model.parallel.tensor_plan import TensorParallelPlan, local_heads, plan_tensor_parallel
+from tgi_server.layers.tensor_parallel import (
+    ParallelGatedNorm,
+    ParallelLMHead,
+    RowParallel,
+    VocabParallelEmbedding,
+)
+from tgi_server.model.mixers import NORM
+from tgi_server.model.parallel.tensor_plan import EXPERT_NUMBER, local_heads, plan_tensor_parallel
 from tgi_server.model.partition import ModelPartition, TensorSlice
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.memory import adapter_parameters
-from tgi_server.planner.specs import LinearSpec, ModelSpec
+from tgi_server.planner.specs import LinearSpec, ModelSpec, StateSpec
 from tgi_server.protocol.errors import ConfigError
 
 
@@ -43,11 +50,7 @@ class RankPartition(ModelPartition):
         self.layers = stage_layers(count, rank_info)
         self._structure = structure
         self._rank_info = rank_info
-        self._sharding = (
-            plan_tensor_parallel(structure, rank_info.tensor_rank, parallel.tensor)
-            if parallel.tensor > 1
-            else TensorParallelPlan({}, [], {})
-        )
+        self._sharding = plan_tensor_parallel(structure, rank_info)
         others = [f"{structure.layers_name}.{index}" for index in range(count) if index not in self.layers]
         self._absent_layers = others
         self._absent = (
@@ -57,6 +60,9 @@ class RankPartition(ModelPartition):
         )
 
     def holds(self, name: str) -> bool:
+        experts = self._sharding.experts
+        if experts and (number := EXPERT_NUMBER.search(f"{name}.")) and int(number[1]) not in experts:
+            return False
         return not f"{name}.".startswith(self._absent)
 
     def tensor_slice(self, name: str) -> TensorSlice | None:
@@ -86,9 +92,22 @@ class RankPartition(ModelPartition):
             ),
             cache_groups=tuple(groups),
             linears=tuple(linears.values()),
+            states=self._states(),
         )
         remote = adapter_parameters(whole) - adapter_parameters(part)
         return replace(part, adapters=replace(whole.adapters, remote_parameters=remote))
+
+    def _states(self) -> tuple[StateSpec, ...]:
+        """Returns the recurrent states, of which the rank has those of its own heads."""
+        structure, sizes = self._structure, {}
+        for name in self._sharding.mixer_sizes:
+            mixer, layer = structure.mixers[name], structure.layer_of(name)
+            sizes[layer, "convolution"] = self._sharding.slices[f"{name}.{mixer.convolution}"].size
+            sizes[layer, "scan"] = mixer.state_sizes[-1] // self._rank_info.parallel.tensor
+        return tuple(
+            state.with_split_size(sizes.get((state.layer, state.kind), state.split_size))
+            for state in structure.spec.states
+        )
 
     def cut_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         tensor_slice = self.tensor_slice(name)
@@ -118,12 +137,20 @@ class RankPartition(ModelPartition):
                     *local_heads(group, self._rank_info.parallel.tensor),
                     group.head_dim,
                 )
+        for name, sizes in self._sharding.mixer_sizes.items():
+            vars(model.get_submodule(name)).update(sizes)
+        if self._sharding.experts:
+            for experts in _expert_blocks(model).values():
+                experts.keep(self._sharding.experts)
 
     def take_apart(self, model: Any, structure: ModelStructure) -> ModelParts:
         shard, shards = self._rank_info.tensor_rank, self._rank_info.parallel.tensor
-        for name in dict.fromkeys(
-            _summed_at(model, name) for name in self._sharding.row_parallel_layers if self.holds(name)
-        ):
+        for name in self._sharding.mixer_sizes:
+            if structure.mixers[name].has_whole_norm:
+                norm = f"{name}.{NORM}"
+                model.set_submodule(norm, ParallelGatedNorm(model.get_submodule(norm), shards))
+        summed = [_summed_at(model, name) for name in self._sharding.row_parallel_layers if self.holds(name)]
+        for name in dict.fromkeys([*summed, *(_expert_blocks(model) if self._sharding.experts else ())]):
             model.set_submodule(name, RowParallel(model.get_submodule(name)))
         if shards > 1 and self.holds(name := structure.embedding_name):
             size = structure.parameters[f"{name}.weight"][0]
@@ -137,6 +164,10 @@ class RankPartition(ModelPartition):
     def _cut_linear(self, linear: LinearSpec) -> LinearSpec:
         outputs, inputs = self.cut_shape(f"{linear.name}.weight", (linear.outputs, linear.inputs))
         return replace(linear, outputs=outputs, inputs=inputs)
+
+
+def _expert_blocks(model: Any) -> dict[str, FusedMoE]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, FusedMoE)}
 
 
 def _summed_at(model: Any, name: str) -> str:

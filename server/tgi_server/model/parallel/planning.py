@@ -15,6 +15,7 @@ from tgi_server.model.files.repository import first_line
 from tgi_server.model.parallel.partition import RankPartition, stage_layers
 from tgi_server.model.parallel.tensor_plan import local_heads, splits_evenly
 from tgi_server.model.parts import call_layer
+from tgi_server.model.recurrent_layers import StateRecorder
 from tgi_server.model.structure import ModelStructure
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.planner.limits import Limits
@@ -26,7 +27,7 @@ from tgi_server.protocol.errors import ConfigError
 
 def rank_specs(structure: ModelStructure, layout: ParallelLayout) -> Iterator[ModelSpec]:
     """Yields the spec of each rank's part of the model, for one replica."""
-    is_even, spec = splits_evenly(structure, layout.tensor), structure.spec
+    is_even, spec = splits_evenly(structure, layout), structure.spec
     for each in layout.rank_infos(0):
         if layout.replica_size > 1 and not (is_even and each.tensor_rank):
             spec = RankPartition(structure, each).spec()
@@ -59,13 +60,13 @@ def cache_capacity(limits: Limits) -> tuple[int, int]:
 
 
 def check_tensor_parallel(
-    model_config: Any, config: Config, structure: ModelStructure, tensor_size: int
+    model_config: Any, config: Config, structure: ModelStructure, layout: ParallelLayout
 ) -> None:
     """Runs one tensor-parallel rank without weights, and refuses a family that does not split correctly.
 
     A family may derive its number of heads in a way that the partition does not know.
     """
-    expected_heads = {local_heads(group.expanded(), tensor_size) for group in structure.spec.cache_groups}
+    expected_heads = {local_heads(group.expanded(), layout.tensor) for group in structure.spec.cache_groups}
 
     def attend(query: torch.Tensor, key: torch.Tensor, *_: Any) -> torch.Tensor:
         if (query.shape[1], key.shape[1]) not in expected_heads:
@@ -77,7 +78,7 @@ def check_tensor_parallel(
     spec = replace(
         structure.spec, linears=tuple(each for each in structure.spec.linears if each.name in present)
     )
-    partition = RankPartition(structure._replace(spec=spec), RankInfo(ParallelLayout(tensor=tensor_size)))
+    partition = RankPartition(structure._replace(spec=spec), RankInfo(replace(layout, pipeline=1)))
     try:
         with torch.device("meta"), torch.no_grad(), autocast_on_meta():
             _cut_parameters(model, partition)
@@ -85,7 +86,7 @@ def check_tensor_parallel(
             parts, token_ids = partition.take_apart(model, structure), torch.zeros(3, dtype=torch.long)
             hidden, calls = parts.embed(token_ids, token_ids)
             for layer, call in zip(parts.layers, calls, strict=True):
-                hidden = call_layer(layer, hidden, call, attend=attend)
+                hidden = call_layer(layer, hidden, call, attend, StateRecorder())
             parts.head(hidden)
     except Exception as error:
         raise ConfigError(

@@ -2,15 +2,19 @@
 
 In a block, such as an attention or an MLP, the first linear layers are column-parallel (split by outputs) and
 the last is row-parallel (split by inputs). Each rank computes a partial result, and one all-reduce sums them.
+With expert parallelism, a rank has some of the experts whole, and the same all-reduce sums their outputs.
 """
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import NamedTuple
 
+from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.layers.tensor_parallel import vocabulary_span
+from tgi_server.model.mixers import OUTPUT_PROJECTION, Mixer, Sections
 from tgi_server.model.partition import TensorSlice
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
@@ -32,7 +36,9 @@ _EXPERTS = {
     f"*expert*.{name}": _ROWWISE if name in ("w2", "down_proj") else _COLWISE
     for name in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
 }
-_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
+# Granite's shared expert, for which transformers has no plan.
+_EXPERTS |= {"*.shared_mlp.input_linear": _GATE_UP, "*.shared_mlp.output_linear": _ROWWISE}
+EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
 
 
 class TensorParallelPlan(NamedTuple):
@@ -41,6 +47,8 @@ class TensorParallelPlan(NamedTuple):
     slices: dict[str, TensorSlice]  # by parameter name
     row_parallel_layers: list[str]  # the row-parallel layers, whose outputs must be all-reduced
     attentions: dict[str, KVCacheSpec]  # the attention modules that are split, with their unsplit specs
+    mixer_sizes: dict[str, dict[str, int]]  # the recurrent mixers that are split, with this rank's sizes
+    experts: range | None = None  # with expert parallelism, the experts that the rank has in each layer
 
 
 def valid_tp_sizes(structure: ModelStructure) -> list[int]:
@@ -58,23 +66,35 @@ def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
     return group.heads // tp_size, ceil_div(group.kv_heads, tp_size)
 
 
-def splits_evenly(structure: ModelStructure, tp_size: int) -> bool:
+def splits_evenly(structure: ModelStructure, layout: ParallelLayout) -> bool:
     """Returns whether every rank's slices have the same sizes. Those of heads and of the vocabulary do."""
-    return not any(linear.inputs % tp_size for linear in structure.spec.linears if linear.in_layer)
+    spec = structure.spec
+    sizes = {linear.inputs for linear in spec.linears if linear.in_layer} | {
+        spec.experts * layout.splits_experts
+    }
+    return not any(size % layout.tensor for size in sizes)
 
 
-def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) -> TensorParallelPlan:
-    """Returns the part of the model that `tp_rank` holds. A block with no known plan stays whole."""
+def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> TensorParallelPlan:
+    """Returns the part of the model that a rank holds. A block with no known plan stays whole."""
+    tp_rank, tp_size = rank_info.tensor_rank, rank_info.parallel.tensor
+    sharding = TensorParallelPlan({}, [], {}, {}, _local_experts(structure, rank_info))
+    if tp_size == 1:
+        return sharding
     if tp_size not in (sizes := valid_tp_sizes(structure)):
         first = structure.spec.cache_groups[0]
         raise ConfigError(
             f"--num-shard {tp_size} cannot split {first.heads} heads with {first.kv_heads} KV heads: "
             f"give one of {', '.join(map(str, sizes))}, or use --pipeline-parallel-size."
         )
-    sharding = TensorParallelPlan({}, [], {})
     style_of, spans_of = cache(partial(_style, structure)), cache(_spans)
+    for name, mixer in structure.mixers.items():
+        if mixer.splits_over(tp_size):
+            _split_mixer(sharding, name, mixer, partial(spans_of, tp_rank=tp_rank, tp_size=tp_size))
     for block, layers in _blocks(structure).items():
-        styles = [style_of(_EXPERT_NUMBER.sub(".experts.0.", layer.name)) for layer in layers]
+        if block in structure.mixers or (sharding.experts and EXPERT_NUMBER.search(f"{block}.")):
+            continue
+        styles = [style_of(EXPERT_NUMBER.sub(".experts.0.", layer.name)) for layer in layers]
         if _LATENT in styles:  # every rank has the whole of the projections into the latents
             split = [index for index, style in enumerate(styles) if style not in (_LATENT, None)]
             layers, styles = [layers[index] for index in split], [styles[index] for index in split]
@@ -84,7 +104,7 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
             group = structure.attention_of(block)
             for layer, style in zip(layers, styles, strict=True):
                 sections = _sections(layer, style, row_parallel.inputs, group)
-                _add_slices(sharding, layer, style, spans_of(tuple(sections), tp_rank, tp_size))
+                _add_slices(sharding, layer.name, style, spans_of(tuple(sections), tp_rank, tp_size))
             if group is not None:
                 sharding.attentions[block] = group
                 if structure.parameters.get(f"{block}.sinks") == (group.heads,):
@@ -105,6 +125,27 @@ def plan_tensor_parallel(structure: ModelStructure, tp_rank: int, tp_size: int) 
                 0, (vocabulary_span(structure.parameters[name][0], tp_rank, tp_size),)
             )
     return sharding
+
+
+def _local_experts(structure: ModelStructure, rank_info: RankInfo) -> range | None:
+    spec, layout = structure.spec, rank_info.parallel
+    if not layout.splits_experts:
+        return None
+    if not spec.experts_per_token or spec.experts < layout.tensor:
+        raise ConfigError(
+            f"--enable-expert-parallel cannot be honoured: the model has {spec.experts or 'no'} experts to "
+            f"divide among {layout.tensor} ranks. Remove it."
+        )
+    return _spans(((spec.experts, 1),), rank_info.tensor_rank, layout.tensor)[0]
+
+
+def _split_mixer(
+    sharding: TensorParallelPlan, name: str, mixer: Mixer, spans_of: Callable[[Sections], tuple[range, ...]]
+) -> None:
+    for owner, sections in mixer.tensors.items():
+        style = _ROWWISE if owner == OUTPUT_PROJECTION else _COLWISE
+        _add_slices(sharding, f"{name}.{owner}", style, spans_of(sections))
+    sharding.mixer_sizes[name] = {key: sum(map(len, spans_of(each))) for key, each in mixer.sizes.items()}
 
 
 def _blocks(structure: ModelStructure) -> dict[str, list[LinearSpec]]:
@@ -136,7 +177,7 @@ def _sections(
     return [keys] if size == group.kv_heads * group.head_dim else [(group.heads, size // group.heads)]
 
 
-def _spans(sections: tuple[tuple[int, int], ...], tp_rank: int, tp_size: int) -> tuple[range, ...]:
+def _spans(sections: Sections, tp_rank: int, tp_size: int) -> tuple[range, ...]:
     """Returns this rank's range of each section."""
     spans, offset = [], 0
     for count, unit in sections:
@@ -147,13 +188,10 @@ def _spans(sections: tuple[tuple[int, int], ...], tp_rank: int, tp_size: int) ->
     return tuple(spans)
 
 
-def _add_slices(
-    sharding: TensorParallelPlan, layer: LinearSpec, style: str | None, spans: tuple[range, ...]
-) -> None:
+def _add_slices(sharding: TensorParallelPlan, name: str, style: str | None, spans: tuple[range, ...]) -> None:
+    """Slices the weight and the bias of a layer, or else the parameter of this name."""
     if style != _ROWWISE:
-        sharding.slices.update(
-            dict.fromkeys((f"{layer.name}.weight", f"{layer.name}.bias"), TensorSlice(0, spans))
-        )
+        sharding.slices.update(dict.fromkeys((name, f"{name}.weight", f"{name}.bias"), TensorSlice(0, spans)))
         return
-    sharding.slices[f"{layer.name}.weight"] = TensorSlice(1, spans)
-    sharding.row_parallel_layers.append(layer.name)
+    sharding.slices[f"{name}.weight"] = TensorSlice(1, spans)
+    sharding.row_parallel_layers.append(name)

@@ -46,7 +46,12 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _experts(
-    layers: list[tuple[Any, Any]], hidden: Tensor, expert_ids: Tensor, weights: Tensor, activation: str
+    layers: list[tuple[Any, Any]],
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    activation: str,
+    first: int,
 ) -> Tensor | None:
     """Runs the fused mixture-of-experts operator, or returns None if it does not support these layers.
 
@@ -57,9 +62,9 @@ def _experts(
     if not are_plain or activation not in _ACTIVATIONS or hidden.requires_grad:
         return None
     gates_and_ups, downs = ([layer.weight for layer in side] for side in zip(*pairs, strict=True))
-    routing, is_permuted, last_expert = (expert_ids.long(), weights.to(hidden.dtype)), True, len(layers) - 1
+    routing, is_permuted, last = (expert_ids.long(), weights.to(hidden.dtype)), True, first + len(layers) - 1
     return torch.ops.hpu.mixture_of_experts(
-        hidden, *routing, gates_and_ups, downs, is_permuted, _ACTIVATIONS[activation], 0, last_expert
+        hidden, *routing, gates_and_ups, downs, is_permuted, _ACTIVATIONS[activation], first, last
     )
 
 
