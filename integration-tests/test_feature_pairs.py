@@ -69,6 +69,7 @@ LOGIT_BIAS = {262: 30.0, 290: 30.0, 318: 30.0}
 # The vocabulary and the end token are those of GPT-2's tokenizer.
 TEXT_CONFIG = {"vocab_size": 50257, "eos_token_id": 50256, "max_position_embeddings": 512}
 HYBRID = BY_NAME["Qwen 3.5"]
+CONFIGS = {each.model_type: each.config for each in (HYBRID, BY_NAME["Falcon RW"])}
 WORDS = TEXT.split()
 TEMPLATE = (
     "{% set content = messages[0].content %}user: {% if content is string %}{{ content }}{% else %}"
@@ -130,9 +131,7 @@ class Model:
 
     def __init__(self, root, family, has_vision):
         self._has_vision = has_vision
-        self.text_folder = save_model(
-            root / "text", family, **TEXT_CONFIG | (HYBRID.config if family == HYBRID.model_type else {})
-        )
+        self.text_folder = save_model(root / "text", family, **TEXT_CONFIG | CONFIGS.get(family, {}))
         self.folder = self.text_folder
         if has_vision:
             with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG):
@@ -188,7 +187,7 @@ def model_for(tmp_path_factory):
         if matrix.RECURRENT_LAYERS in features:
             return build(HYBRID.model_type, has_vision)
         return build(
-            "bloom" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama", has_vision
+            "falcon" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama", has_vision
         )
 
     return choose

@@ -3,6 +3,7 @@
 import copy
 
 import transformers
+from transformers.models.auto import modeling_auto
 
 from small_models import VOCABULARY
 
@@ -14,7 +15,7 @@ _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decode
 _LIMITS = (
     (("vocab_size", "vocab_size_per_layer_input"), VOCABULARY),
     # Selecting among equal keys is ambiguous, so these stay above the prompts' lengths.
-    (("index_topk", "keep_window_size"), 256),
+    (("index_topk", "indexer_budget", "keep_window_size"), 256),
     (("shared_experts",), 1),
     (("per_tok", "per_token", "top_k", "topk", "top_k_experts", "moe_k"), 2),
     (("n_group", "n_groups", "expert_groups"), 2),
@@ -47,13 +48,72 @@ _IF_UNSET = {
     "n_routed_experts": EXPERTS,
     "n_shared_experts": 1,
 }
-# These hybrids' default configs have only one kind of layer among their first ones.
-_MIXED_LAYERS = {
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [22, 22, 20]}}}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}
+_QWEN_4 = {f"indexer_{key}": value for key, value in _INDEXER.items()}
+_IMAGE_TOKENS = {"vocabulary_map": {"<image>": VOCABULARY - 1, "IMGIMGAZ": VOCABULARY - 2}}
+# What a default config lacks: a value that its model needs, or a second kind of layer among its first ones.
+_DEFAULTS = {
     "bamba": {"attn_layer_indices": [1]},
+    "bert-generation": {"is_decoder": True},
+    "chameleon": _IMAGE_TOKENS,
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
+    "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"text_config": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}},
+    "emu3": _IMAGE_TOKENS,
+    "gemma3n_text": {"activation_sparsity_pattern": [0.95] + [0.0] * 34},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/1"},
     "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
     "jamba": {"attn_layer_offset": 1},
-    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
-    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS,
+    "qwen4_exp": {"text_config": _QWEN_4},
+    "qwen4_exp_text": _QWEN_4,
+    "reformer": {"is_decoder": True, "attn_layers": ["local"] * 3},
+    "step3p7": {"text_config": {"sliding_window": 512}},
+    "xlm": {"causal": True},
+    "xmod": {"default_language": "en_XX"},
+}
+_FEATURE_LAYERS = {"vision_feature_layer": [2, 1]}
+_SMALL_VQGAN = {"base_channels": 32, "latent_channels": 32, "channel_multiplier": [1, 1]}
+# Values that must agree with the shrunk ones, by the `model_type` of the config or the part that has them.
+_AFTER_SHRINKING = {
+    "apertus1p5_vision_tokenizer": _SMALL_VQGAN | {"codebook_size": 8},
+    "apertus1p5": {"image_token_offset": VOCABULARY - 16, "audio_token_offset": VOCABULARY - 8},
+    "bailing_hybrid": {"num_expert_group": 2},
+    "chameleon_vqgan": _SMALL_VQGAN,
+    "dots3_note_audio_encoder": {"adapter_input_size": HIDDEN},
+    "dots3_note_vision_encoder": {"adapter_in_dim": HIDDEN},
+    "dory": {
+        "n_input_layers": 2,
+        "n_recurrent_layers": 4,
+        "n_output_layers": 2,
+        "num_hidden_layers": 8,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"] * 2,
+    },
+    "emu3_vqgan": _SMALL_VQGAN,
+    "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}},
+    "glm5_next_text": {"qk_nope_head_dim": HEAD_DIM},
+    "hy_v4_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
+    "hunyuan_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}},
+    "janus_vqgan": _SMALL_VQGAN,
+    "kolibri1_1": {"index_layers": [4]},
+    "mamba2": {"num_heads": 2 * HEADS},
+    "molmo2_adapter": _FEATURE_LAYERS,
+    "molmo3_adapter": _FEATURE_LAYERS,
+    "muse_spark_audio": {"hidden_sizes": [16] * 4},
+    "reformer": {"axial_pos_embds_dim": [HIDDEN // 2] * 2},
+    "wavtokenizer_encoder": {"codebook_dim": HIDDEN, "codebook_size": 8},
+    "xlstm": {"embedding_dim": HIDDEN, "num_blocks": _MIN_LAYERS},
+    "zamba2": {
+        "mamba_headdim": HIDDEN,
+        "attention_hidden_size": 2 * HIDDEN,
+        "attention_head_dim": 2 * HEAD_DIM,
+        "hybrid_layer_ids": [6],
+    },
 }
 _NEED_HEAD_DIM = ("hunyuan", "ministral")
 _NEED_SECTIONS = ("glm4v", "glm_ocr", "glm_image", "paddleocr", "qwen2_vl", "qwen2_5_")
@@ -65,7 +125,10 @@ def shrunk(config):
 
 
 def default_config(model_type):
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_MIXED_LAYERS.get(model_type, {})))
+    """Returns the family's default config, as that of a causal model if the family has encoders too."""
+    is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    values = ({"is_decoder": True} if is_encoder else {}) | copy.deepcopy(_DEFAULTS.get(model_type, {}))
+    return transformers.AutoConfig.for_model(model_type, **values)
 
 
 def _shrunk_values(values):
@@ -86,7 +149,7 @@ def _shrunk_values(values):
     ):
         pairs = int(HEAD_DIM * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
-    return small | ({"num_heads": 2 * HEADS} if family == "mamba2" else {})
+    return small | copy.deepcopy(_AFTER_SHRINKING.get(family, {}))
 
 
 def _shrunk_value(key, value, heads, head_dim):

@@ -42,6 +42,7 @@ _DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
+_DELTA_ATTENTION = {"linear_head_dim": 16, "linear_num_heads": 2, "pad_token_id": 0}
 _MAMBA = {
     "head_dim": 16,
     "mamba_num_heads": 4,
@@ -195,8 +196,29 @@ FAMILIES = (
         {"layer_types": ["conv", "full_attention"]},
         needs_transformers_5=True,
     ),
-    Family("Bloom", "bloom", "ALiBi", runner="dense"),
-    Family("MPT", "mpt", "ALiBi", {"max_seq_len": 128}, runner="dense"),
+    Family(
+        "Jamba",
+        "jamba",
+        "Mamba 1",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 8},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "Kimi Linear",
+        "kimi_linear",
+        "a delta rule with a decay for each channel",
+        _DEEPSEEK | _DELTA_ATTENTION | {"layer_types": ["linear_attention", "full_attention"]},
+        needs_transformers_5=True,
+    ),
+    Family(
+        "DeepSeek 3.2",
+        "deepseek_v32",
+        "sparse attention, within its budget",
+        _DEEPSEEK | {"q_lora_rank": 16, "index_topk": 128, "index_n_heads": 2, "index_head_dim": 32},
+        needs_transformers_5=True,
+    ),
+    Family("Bloom", "bloom", "ALiBi", needs_transformers_5=True),
+    Family("MPT", "mpt", "ALiBi", {"max_seq_len": 256}, needs_transformers_5=True),
     Family(
         "Falcon RW",
         "falcon",

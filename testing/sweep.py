@@ -11,16 +11,19 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from architectures import default_config, shrunk
+from shard_threads import serve_in_shards
 from small_models import VOCABULARY, greedy, open_engine, run, seeded, small_tokenizer, token_ids
+from tgi_patches.sparse_attention import has_indexer
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.vision.families import VISION_TOWERS
-from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.errors import ConfigError, StartupError
 
 DOCS = Path(__file__).parents[1] / "docs" / "architectures.md"
 TOLERANCE = 1e-3
@@ -28,6 +31,7 @@ _MAX_PARAMETERS = 50_000_000
 _LIMITS = {"max_total_tokens": 128, "max_batch_prefill_tokens": 40, "max_batch_total_tokens": 160}
 _HEADINGS = {
     "paged": "Served by the paged runner",
+    "short": "Served within the budget of their sparse attention",
     "fallback": "Served by the fallback runner",
     "refused": "Refused",
     "not run": "Not tested",
@@ -35,17 +39,18 @@ _HEADINGS = {
 # A refusal is listed under the first of these patterns that it matches.
 _CAUSES = {
     "recurrent state": "It keeps a recurrent state of another kind",
-    r"\(indices\)|compressed": "It has sparse or compressed attention",
+    "sparse attention": "Its sparse attention compresses or changes its keys",
     "an encoder|speech|vision model": "It is an encoder, an encoder-decoder, or not for text",
     "position_ids": "Its positions do not come from `position_ids`",
-    "multimodal family": "Its text model is not known to answer the same alone",
+    "position_bias": "Its attention adds a learned bias to the scores",
+    "branches on tensor values": "Its step branches on tensor values, as experts outside the interface do",
     "": "Another cause, which the error gives",
 }
 _WRAPPERS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 class Outcome(NamedTuple):
-    verdict: str  # paged, fallback, refused, or "not run" if transformers cannot run the shrunk model
+    verdict: str  # paged, short, fallback, refused, or "not run" if transformers cannot run the shrunk model
     detail: str = ""
 
 
@@ -56,16 +61,16 @@ def model_types():
 
 
 def save_shrunk(config, folder):
-    """Saves a seeded checkpoint, and returns it as transformers loads it."""
+    """Saves a seeded checkpoint in bfloat16, and returns it as transformers loads it in float32."""
     is_wrapper = config.model_type in _WRAPPERS
     auto = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
     small = shrunk(config)
     with torch.device("meta"):
         if (count := auto.from_config(small).num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"it still has {count} parameters")
-    seeded(auto.from_config(small)).save_pretrained(folder)
+    seeded(auto.from_config(small)).bfloat16().save_pretrained(folder)
     small_tokenizer(VOCABULARY).save_pretrained(folder)
-    return auto.from_pretrained(folder, attn_implementation="eager").float().eval()
+    return auto.from_pretrained(folder, attn_implementation="eager", torch_dtype=torch.float32).eval()
 
 
 def check(config, folder, **settings):
@@ -75,7 +80,7 @@ def check(config, folder, **settings):
         _distributions(stock, range(3, 100))
     except Exception as error:
         return Outcome("not run", f"{type(error).__name__}: {error}".strip().partition("\n")[0])
-    settings = {"disable_custom_kernels": True, **_LIMITS, **settings}
+    settings = {"dtype": "float32", "disable_custom_kernels": True, **_LIMITS, **settings}
     try:
         create_engine_config(Config.from_settings(model_id=str(folder), **settings), plan_only=True)
     except StartupError as error:
@@ -92,7 +97,21 @@ def check(config, folder, **settings):
     is_paged = engine.plan.model.runner == "paged"
     assert engine.status().prefix_hit_tokens
     assert engine.status().preemptions or not is_paged
-    return Outcome("paged" if is_paged else "fallback")
+    if not is_paged:
+        return Outcome("fallback")
+    return Outcome("short" if has_indexer(stock) else "paged", _check_two_ranks(stock, folder, first))
+
+
+def _check_two_ranks(stock, folder, request):
+    """Returns the reason why tensor parallelism is refused, or nothing if both ranks are right."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        try:
+            ranks = serve_in_shards(str(folder), 2, request, monkeypatch, dtype="float32", execution="eager")
+        except ConfigError as error:
+            return str(error)
+    for outputs in ranks:
+        compare(stock, request, outputs)
+    return ""
 
 
 def _distributions(stock, ids):
@@ -122,13 +141,13 @@ def documented():
         name: verdict
         for verdict, heading in _HEADINGS.items()
         for line in sections[heading].splitlines()
-        for name in re.findall(r"`([\w.-]+)`", line.rstrip(" |").rpartition("|")[2])
+        for name in re.findall(r"`(\w[\w.-]+)`", line.rstrip(" |").rpartition("|")[2])
     }
 
 
 def page(outcomes):
     counts = Counter(outcome.verdict for outcome in outcomes.values())
-    served, ran = counts["paged"] + counts["fallback"], len(outcomes) - counts["not run"]
+    served, ran = counts["paged"] + counts["short"] + counts["fallback"], len(outcomes) - counts["not run"]
     introduction = (
         f"transformers {transformers.__version__} has {len(outcomes)} architectures that generate text, "
         "besides those [that need a processor](models.md). Each is shrunk to a small seeded checkpoint, "
@@ -138,12 +157,20 @@ def page(outcomes):
     )
     names, causes = defaultdict(list), defaultdict(list)
     for name, (verdict, detail) in outcomes.items():
-        names[verdict].append(f"`{name}`")
+        names[verdict].append(f"`{name}`" + "†" * bool(detail and verdict in ("paged", "short")))
         if verdict == "refused":
             causes[next(text for pattern, text in _CAUSES.items() if re.search(pattern, detail))].append(name)
     texts = {verdict: _wrapped(", ".join(each)) for verdict, each in names.items()}
     rows = [f"| {cause} | `{'`, `'.join(causes[cause])}` |" for cause in _CAUSES.values() if cause in causes]
     texts["refused"] = "\n".join(["| Cause | Architectures |", "|---|---|", *rows])
+    texts["paged"] = (
+        "Those marked † refuse `--num-shard`. The others give the same answers on two ranks.\n\n"
+        + texts["paged"]
+    )
+    texts["short"] = (
+        "These use the paged runner, with [a context of at most that budget](models.md#sparse-attention).\n\n"
+        + texts["short"]
+    )
     texts["not run"] = (
         f"transformers cannot run these on text alone, as they are shrunk.\n\n{texts['not run']}"
     )

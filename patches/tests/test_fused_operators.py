@@ -49,6 +49,9 @@ CALLS = {
     "DeepSeek 2": (7, 0),
     "DeepSeek 3": (9, 0),
     "GLM-4": (9, 0),
+    "Jamba": (8, 0),
+    "Kimi Linear": (6, 0),
+    "DeepSeek 3.2": (9, 0),
 }
 
 

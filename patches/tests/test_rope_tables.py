@@ -26,7 +26,7 @@ from tgi_server.protocol.errors import StartupError
 CONTEXT = 8320
 LONG = {"max_position_embeddings": CONTEXT}
 # These have no RoPE, or keep a table of their own.
-WITHOUT_ANGLES = ("gpt2", "opt", "bloom", "mpt", "gptj", "codegen", "nemotron_h")
+WITHOUT_ANGLES = ("gpt2", "opt", "bloom", "mpt", "gptj", "codegen", "nemotron_h", "jamba", "kimi_linear")
 CASES = {
     each.name: (each.model_type, each.config) for each in FAMILIES if each.model_type not in WITHOUT_ANGLES
 }

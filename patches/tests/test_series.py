@@ -52,6 +52,7 @@ def test_the_series_applies_in_order_and_can_be_undone(tmp_path, caplog):
     assert torch.equal(model(batch).logits, stock)
     assert repr(model) == layout
     for_other_families = ("plain_linears", "real_rope", "attention_temperature", "llama4_experts")
+    for_other_families += ("alibi_attention", "sparse_attention", "decoder_positions")
     applied = [name for name in SERIES if name not in for_other_families]
     assert all(SERIES[name].is_needed(model) for name in applied)
     assert [message.split()[1] for message in caplog.messages if message.startswith("Patch")] == applied

@@ -1,6 +1,6 @@
 """`FusedMoE`, and the probe examples that the mixture-of-experts (MoE) patches share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Activation(nn.Module):
 
 
 def layer_names(model: Any) -> tuple[str, ...]:
-    return _LAYER_NAMES.get(model.config.model_type, _DEFAULT_LAYER_NAMES)
+    return _LAYER_NAMES.get(model.config.get_text_config().model_type, _DEFAULT_LAYER_NAMES)
 
 
 class FusedMoE(nn.ModuleList):
@@ -62,22 +62,33 @@ class FusedMoE(nn.ModuleList):
     """
 
     class Settings:
-        """How the experts are run. It is no module, since the list may hold only experts."""
+        """How the experts are run. It is no module, so that it adds no names to the model."""
 
-        def __init__(self, names: tuple[str, ...], activation: Activation, context: PatchContext) -> None:
+        def __init__(
+            self,
+            names: tuple[str, ...],
+            activation: Activation,
+            context: PatchContext,
+            output_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+        ) -> None:
             self.layer_names = names  # the gate if there is one, the up projection, and the down projection
             self.activation = activation
-            self.gate_name = activation.gate_name if len(names) > 2 else None
+            self.output_norm = output_norm  # takes rows of the experts' outputs, and each row's expert id
+            self.gate_name = activation.gate_name if len(names) > 2 and output_norm is None else None
             self.fused = context.operators and context.operators.experts
             self.grouped_linear = context.grouped_linear
             self.first_expert = 0  # the router's number for the first expert that this rank has
 
     settings: Settings
 
+    def __iter__(self) -> Iterator[Any]:
+        """Yields the experts, and not the norm that they may share."""
+        return iter([module for name, module in self._modules.items() if name.isdigit()])
+
     def keep(self, numbers: range) -> None:
         """Removes the other ranks' experts, which then add nothing here. The rest keep their names."""
         self.settings.first_expert = numbers.start
-        for name in [name for name in self._modules if int(name) not in numbers]:
+        for name in [name for name in self._modules if name.isdigit() and int(name) not in numbers]:
             delattr(self, name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -91,12 +102,8 @@ class FusedMoE(nn.ModuleList):
                 layers, hidden_states, top_k_index, top_k_weights, settings.gate_name, first
             )
         elif settings.grouped_linear:
-            output = self._run_grouped(
-                hidden_states, top_k_index - first if first else top_k_index, top_k_weights
-            )
-        if output is None:
-            return _run_all_experts(enumerate(self, first), hidden_states, top_k_index, top_k_weights)
-        return output
+            output = self._run_grouped(hidden_states, top_k_index, top_k_weights)
+        return _run_all_experts(self, hidden_states, top_k_index, top_k_weights) if output is None else output
 
     def _run_grouped(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor | None:
         """Runs each token through its own experts, or returns None if the device cannot."""
@@ -107,22 +114,25 @@ class FusedMoE(nn.ModuleList):
             if any(not hasattr(getattr(expert, name), "whole") for expert in self for name in inputs):
                 return None  # one of them is wrapped, as by LoRA, or they are not joined
             firsts = [layer.whole for layer in firsts]
-        if (projected := settings.grouped_linear(firsts, hidden, expert_ids)) is None:
+        local_ids = expert_ids - settings.first_expert if settings.first_expert else expert_ids
+        if (projected := settings.grouped_linear(firsts, hidden, local_ids)) is None:
             return None
         activated = settings.activation(*projected.chunk(len(inputs), -1))
-        outputs = settings.grouped_linear([getattr(expert, down) for expert in self], activated, expert_ids)
-        return None if outputs is None else (outputs * weights[..., None]).sum(1).to(hidden.dtype)
+        outputs = settings.grouped_linear([getattr(expert, down) for expert in self], activated, local_ids)
+        if outputs is None:
+            return None
+        if settings.output_norm is not None:  # the zeros of another rank's expert stay zeros
+            outputs = settings.output_norm(outputs.flatten(0, 1), expert_ids.flatten()).view(outputs.shape)
+        return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _run_all_experts(
-    experts: Iterable[tuple[int, nn.Module]], hidden: Tensor, expert_ids: Tensor, weights: Tensor
-) -> Tensor:
+def _run_all_experts(experts: FusedMoE, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     """Runs every expert on every token, and masks out the experts that were not selected."""
-    total = torch.zeros_like(hidden)
-    for index, expert in experts:
+    total, norm = torch.zeros_like(hidden), experts.settings.output_norm
+    for index, expert in enumerate(experts, experts.settings.first_expert):
         is_selected = expert_ids == index
-        weight = (weights * is_selected).sum(-1, keepdim=True)
+        weight, output = (weights * is_selected).sum(-1, keepdim=True), expert(hidden)
+        output = output if norm is None else norm(output, torch.full_like(expert_ids[:, 0], index))
         # Multiplying by zero is not enough, because an expert may overflow on another expert's token.
-        contribution = torch.where(is_selected.any(-1, keepdim=True), expert(hidden) * weight, 0)
-        total = total + contribution.to(total.dtype)
+        total = total + torch.where(is_selected.any(-1, keepdim=True), output * weight, 0).to(total.dtype)
     return total

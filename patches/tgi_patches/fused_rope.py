@@ -73,20 +73,23 @@ def _matches(stock: Callable[..., Any], call: _Call) -> bool:
     return computes(partial(stock, **options), partial(_rotate_all, plain_rotate, **options), *heads, *angles)
 
 
-def _stock_function(model: nn.Module) -> Any:
-    """Returns the function of the model's family, which another model in the process may have replaced."""
-    function = getattr(sys.modules[type(model).__module__], _FUNCTION, None)
+def _stock_function(module: nn.Module) -> Any:
+    """Returns the function of the module's family, which another model in the process may have replaced."""
+    function = getattr(sys.modules[type(module).__module__], _FUNCTION, None)
     return getattr(function, "stock", function)
 
 
 def _find(model: Any, context: PatchContext) -> list[nn.Module]:
-    stock = context.operators and _stock_function(model)
-    return [model] if stock and _matching_calls(stock) else []
+    """Returns one module of each family that the model is made of, if that family's rotation matches."""
+    by_family = {type(module).__module__: module for module in model.modules()} if context.operators else {}
+    return [
+        each for each in by_family.values() if (stock := _stock_function(each)) and _matching_calls(stock)
+    ]
 
 
-def _apply(model: Any, _: Any, context: PatchContext, edits: Edits) -> None:
+def _apply(model: Any, module: Any, context: PatchContext, edits: Edits) -> None:
     assert context.operators is not None
-    operator, stock = context.operators.rotate, _stock_function(model)
+    operator, stock = context.operators.rotate, _stock_function(module)
     matching = _matching_calls(stock)
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
@@ -95,7 +98,7 @@ def _apply(model: Any, _: Any, context: PatchContext, edits: Edits) -> None:
         return stock(*args, **kwargs)
 
     vars(rotate)["stock"] = stock
-    edits.set(sys.modules[type(model).__module__], _FUNCTION, rotate)
+    edits.set(sys.modules[type(module).__module__], _FUNCTION, rotate)
 
 
 PATCH = Patch(

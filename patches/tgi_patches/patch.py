@@ -16,8 +16,8 @@ class FusedOperators(NamedTuple):
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     # Takes (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]), and rotates halves as Llama does.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
-    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name, and
-    # the id of the first expert). Other ids add nothing. Returns None if it does not support those layers.
+    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name,
+    # the first expert's id). Other ids add nothing. Returns None if it does not support those layers.
     experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str, int], Tensor | None] | None = None
 
 
@@ -50,7 +50,7 @@ class Target(NamedTuple):
 
     def applies_to(self, model: nn.Module) -> bool:
         """Returns whether the model may use this code. Code outside `models/` applies to every model."""
-        return ".models." not in self.module or self.module == type(model).__module__
+        return ".models." not in self.module or self.module in source_modules(model)
 
 
 class Example(NamedTuple):
@@ -59,6 +59,7 @@ class Example(NamedTuple):
     family: str
     config: Mapping[str, Any] = {}
     context_tokens: int = 12
+    attention: str = "eager"  # the attention implementation
 
 
 class Edits:
@@ -84,8 +85,8 @@ class Edits:
             return
 
         @functools.wraps(function)
-        def intercepted(*args: Any) -> Any:
-            return interceptor(function, *args)
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            return interceptor(function, *args, **kwargs)
 
         vars(intercepted)["interceptors"] = (*present, interceptor)
         self.set(owner, name, intercepted)
@@ -112,6 +113,16 @@ class Patch(NamedTuple):
 
     def covers(self, release: str) -> bool:
         return SpecifierSet(self.releases).contains(release, prereleases=True)
+
+
+def is_paged(model: Any) -> bool:
+    """Returns whether the model was built for an attention function of ours, and not for the stock one."""
+    return model.config.get_text_config()._attn_implementation not in ("eager", "sdpa")
+
+
+def source_modules(model: nn.Module) -> list[str]:
+    """Returns the Python modules that define the model's classes. A multimodal model has several."""
+    return list(dict.fromkeys(type(module).__module__ for module in model.modules()))
 
 
 def find_target_modules(model: nn.Module, targets: tuple[Target, ...]) -> list[nn.Module]:

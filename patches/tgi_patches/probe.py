@@ -10,9 +10,11 @@ import torch
 import transformers
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers.masking_utils import eager_mask
 
 from tgi_patches.patch import Edits, Example, FusedOperators, Patch, PatchContext
 
+PLAIN_ATTENTION = "tgi_patches_plain"  # stands in for paged attention
 _TOLERANCE = 1e-4
 _BFLOAT16_TOLERANCE = 3e-2
 _SIZES: dict[str, Any] = {
@@ -112,7 +114,7 @@ def _probe_example(patch: Patch, example: Example) -> ProbeResult:
 def _build(example: Example) -> Any:
     config = transformers.AutoConfig.for_model(example.family, **_SIZES | copy.deepcopy(dict(example.config)))
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=example.attention)
     generator = torch.Generator().manual_seed(0)
     for parameter in model.eval().requires_grad_(False).parameters():
         parameter.copy_(0.3 * torch.randn(parameter.shape, generator=generator))
@@ -134,4 +136,27 @@ def plain_rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return heads * cos + heads.roll(half, -1) * sin * heads.new_tensor([-1.0] * half + [1.0] * half)
 
 
+def _plain_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attends under an additive mask, or causally if there is none."""
+    if mask is None:
+        distances = torch.arange(key.shape[2])[:, None] - torch.arange(key.shape[2])
+        mask = torch.where(distances < 0, -torch.inf, 0)
+        mask = mask if alibi_slopes is None else mask - alibi_slopes[:, None, None] * distances
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=scaling, enable_gqa=True
+    )
+    return output.transpose(1, 2), None
+
+
+transformers.AttentionInterface.register(PLAIN_ATTENTION, _plain_attention)
+transformers.AttentionMaskInterface.register(PLAIN_ATTENTION, eager_mask)
 _PLAIN_OPERATORS = FusedOperators(plain_rms_norm, plain_rotate)

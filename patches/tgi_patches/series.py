@@ -48,7 +48,7 @@ def _should_apply(name: str, patch: Patch, model: Any) -> bool:
     drifted = [
         str(target) for target in patch.targets if target.applies_to(model) and not is_recorded(target)
     ]
-    return not drifted or _passes_probe(name, model.config.model_type, ", ".join(drifted))
+    return not drifted or _passes_probe(name, model.config.get_text_config().model_type, ", ".join(drifted))
 
 
 @cache

@@ -13,6 +13,7 @@ from tgi_patches.experts import EXAMPLES, Activation, FusedMoE, layer_names
 from tgi_patches.patch import Edits, Patch, PatchContext, Target
 
 _INTERFACE = "transformers.integrations.moe"
+_NORM = "post_expert_norm"
 _STACKS = {f"{name}{kind}" for name in ("gate_up_proj", "up_proj", "down_proj") for kind in ("", "_bias")}
 
 
@@ -77,9 +78,14 @@ class _OwnGate(Activation):
 def unstack(model: Any, stack: Any, activation: Activation, context: PatchContext) -> FusedMoE:
     """Returns the experts of a stock module, each with its own linear layers."""
     names = layer_names(model) if hasattr(stack, "gate_up_proj") else layer_names(model)[1:]
-    settings = FusedMoE.Settings(names, activation, context)
+    has_norm = getattr(stack, "has_post_expert_norm", False)
+    settings = FusedMoE.Settings(
+        names, activation, context, stack._apply_post_expert_norm if has_norm else None
+    )
     experts = FusedMoE(Expert(stack, index, settings) for index in range(len(stack.down_proj)))
     experts.settings = settings
+    if has_norm:
+        experts.add_module(_NORM, getattr(stack, _NORM))
     return experts
 
 
@@ -88,14 +94,13 @@ def _is_interleaved(stack: Any) -> bool:
 
 
 def _find(model: Any, context: PatchContext) -> list[nn.Module]:
-    """Returns the modules that use the interface, and hold nothing but its stacked tensors."""
+    """Returns the modules that use the interface, and hold nothing but its stacked tensors and norm."""
     return [
         module
         for name, module in model.named_modules()
         if name.endswith(".experts")
         and hasattr(module, "_apply_gate")
-        and not getattr(module, "has_post_expert_norm", False)
-        and module.state_dict().keys() <= _STACKS
+        and {name.partition(".")[0] for name in module.state_dict()} <= _STACKS | {_NORM}
     ]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import families
+import sweep
 from references import Reference
 from small_models import (
     check_batch_matches_transformers,
@@ -24,7 +25,16 @@ pytestmark = pytest.mark.parity
 
 # Every family runs with flat attention by default. These, one of each design, also run on the CPU's kernels
 # and graph replay, and the others do so with --release.
-QUICK_ON_CPU_KERNELS = ("Llama 3", "Gemma 2", "Phi-3", "GPT-2", "Falcon", "Mixtral", "DeepSeek 3", "Bloom")
+QUICK_ON_CPU_KERNELS = (
+    "Llama 3",
+    "Gemma 2",
+    "Phi-3",
+    "GPT-2",
+    "Falcon",
+    "Mixtral",
+    "DeepSeek 3",
+    "Falcon RW",
+)
 
 
 def family_cases():
@@ -56,7 +66,7 @@ def test_the_docs_list_these_families():
 
 
 def test_the_fallback_runner_resumes_preempted_requests(tmp_path):
-    folder = save_family(tmp_path, families.BY_NAME["Bloom"])
+    folder = save_family(tmp_path, families.BY_NAME["Falcon RW"])
     engine = open_engine(folder, 2, max_batch_total_tokens=144)
     requests = [greedy(n, 5 + n, 60) for n in range(4)]
     answers, stock = map(token_ids, run(engine, *requests)), Reference(folder)
@@ -66,12 +76,12 @@ def test_the_fallback_runner_resumes_preempted_requests(tmp_path):
 
 
 def test_a_request_joins_a_running_fallback_batch_and_hits_the_prefix_cache(tmp_path):
-    folder = save_family(tmp_path, families.BY_NAME["MPT"])
+    folder = save_family(tmp_path, families.BY_NAME["Falcon RW"], max_position_embeddings=128)
     engine, first = open_engine(folder, warmup="early"), greedy(0, 100, 28)
     # Only the largest buckets are warm, so their padding must stop at the model's last position.
     while not engine.warmup.ready:
         engine.warmup.warm_next()
-    assert "bypass" in engine.plan.model.runner_reason
+    assert engine.plan.model.runner_reason.startswith("the fallback, as it")
     engine.add(first)
     early = [output for _ in range(12) for output in engine.step().outputs]
     while not engine.warmup.done:
@@ -91,7 +101,7 @@ def test_a_request_joins_a_running_fallback_batch_and_hits_the_prefix_cache(tmp_
     ("family", "overrides", "cause"),
     [
         ("jetmoe", {"kv_channels": 16}, "jetmoe model cannot be served"),
-        ("mamba", {}, "mamba model cannot be served"),
+        ("rwkv", {}, "rwkv model cannot be served"),
     ],
 )
 def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path, family, overrides, cause):
@@ -99,6 +109,15 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(StartupError, match=cause):
         create_engine_config(Config.from_settings(model_id=str(tmp_path)))
+
+
+def test_sparse_attention_is_served_up_to_its_budget_and_no_further(tmp_path):
+    folder = save_family(tmp_path, families.BY_NAME["DeepSeek 3.2"], index_topk=48)
+    engine, request = open_engine(folder, max_total_tokens=None), greedy(0, 40, 8, score_prompt=True)
+    assert engine.plan.limits.max_total_tokens == 48
+    sweep.compare(Reference(folder).model, request, *run(engine, request))
+    with pytest.raises(StartupError, match=r"at most 48 tokens.*sparse attention"):
+        open_engine(folder, max_total_tokens=49)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +129,6 @@ def test_a_model_that_neither_runner_serves_is_refused_from_its_config(tmp_path,
     ],
 )
 def test_features_that_the_fallback_runner_lacks_are_refused_by_name(tmp_path, setting, name):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neo"}))
     with pytest.raises(StartupError, match=f"{name} cannot be honoured"):
         create_engine_config(Config.from_settings(model_id=str(tmp_path), **setting))

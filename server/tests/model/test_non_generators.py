@@ -33,7 +33,7 @@ def plan(folder, family, architecture, **fields):
         ("wav2vec2", "Wav2Vec2ForCTC", "is a speech or audio model"),
         ("vit", "ViTForImageClassification", "is a vision model"),
         ("clip", "CLIPModel", "is a vision model"),
-        ("paligemma", "PaliGemmaForConditionalGeneration", "multimodal family paligemma"),
+        ("paligemma", "PaliGemmaForConditionalGeneration", "positions that do not come from position_ids"),
         ("bert", "BertForQuestionAnswering", "LLM.answer"),
     ],
 )

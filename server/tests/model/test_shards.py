@@ -31,6 +31,8 @@ QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
         ("qwen3", 4, {"head_dim": 32}),
         ("phi3", 4, {"pad_token_id": 0}),
         ("gpt2", 4, {}),
+        ("olmo2", 4, {}),
+        ("opt", 2, {"ffn_dim": 64, "word_embed_proj_dim": 64}),
         ("mixtral", 2, {"num_local_experts": 4}),
         pytest.param(
             "qwen2_moe",
@@ -128,8 +130,12 @@ def plan_on_paper(folder, **settings):
         ),
         ("llama", {}, {"pipeline_parallel_size": 3}, "give 1 to 2"),
         ("llama", {}, {"num_shard": 2, "enable_expert_parallel": True}, "has no experts to divide"),
-        ("olmo2", {}, {"num_shard": 2}, "--num-shard cannot be honoured.* olmo2"),
-        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64}, {"num_shard": 2}, "Use --pipeline-parallel-size"),
+        (
+            "gpt_bigcode",
+            {},
+            {"num_shard": 2},
+            "cannot be honoured.* gpt_bigcode.* Use --pipeline-parallel-size",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_with_what_can(tmp_path, family, sizes, settings, message):

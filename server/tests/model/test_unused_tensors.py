@@ -101,7 +101,7 @@ def test_an_adapter_sees_the_scaled_activation(starcoder, tmp_path):
     assert_matches(add_scales(adapted(dequantized, adapter)), run(engine, request)[0])
 
 
-def test_awq_activation_scales_are_applied_on_the_fallback_runner(tmp_path):
+def test_awq_activation_scales_are_applied_to_blooms_own_activation(tmp_path):
     stored, dequantized, add_scales = scaled_awq(tmp_path, "bloom", "transformer.h.{}.mlp.gelu_impl")
     assert_matches(add_scales(Reference(dequantized)), run(open_engine(stored), REQUEST)[0])
 

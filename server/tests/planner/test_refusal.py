@@ -19,7 +19,8 @@ WIDE = LLAMA_3_1_8B | {
     "head_dim": 128,
 }
 WIDE |= {"vocab_size": 1024, "num_attention_heads": 256, "num_key_value_heads": 64}
-FALLBACK = {"model_type": "bloom", "hidden_size": 2**15, "n_layer": 2, "n_head": 4, "vocab_size": 1024}
+FALLBACK = {"model_type": "falcon", "alibi": True, "multi_query": False, "vocab_size": 1024}
+FALLBACK |= {"hidden_size": 2**15, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def plan(folder, line):
@@ -43,9 +44,9 @@ def plan(folder, line):
             "--device-memory 64GiB --max-total-tokens 131072",
             ["--num-shard 2", "--quantize fp8", r"--max-total-tokens \d+"],
         ),
-        # Its norms span all the heads, so tensor parallelism would be refused.
+        # Its norms have a weight for each head, so tensor parallelism would be refused.
         (
-            WIDE | {"model_type": "olmo2", "rope_scaling": None},
+            WIDE | {"model_type": "cohere", "use_qk_norm": True, "rope_scaling": None},
             "--device-memory 48GiB",
             ["--pipeline-parallel-size 2", "--quantize fp8"],
         ),

@@ -206,7 +206,7 @@ def test_latent_attention_with_sinks_and_chunks_equals_its_expanded_form(length,
             torch.ops.tgi_cpu.attention(
                 *(query[span], latent[span], latent[span, :, :rank], cache, None),
                 *(block_table, torch.zeros_like(positions[span]), positions[span].repeat_interleave(2)),
-                *(0.2, chunk, 0.0, True, sinks, packed.key_weight, packed.value_weight),
+                *(0.2, chunk, 0.0, True, sinks, None, packed.key_weight, packed.value_weight),
             )
             for span in spans
         ]

@@ -85,9 +85,8 @@ def expected(folder, classes):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("name", ["MPT", "Bloom"])
-def test_transformers_classes_run_in_graphs(tmp_path, name):
-    folder = save_family(tmp_path, BY_NAME[name])
+def test_transformers_classes_run_in_graphs(tmp_path):
+    folder = save_family(tmp_path, BY_NAME["Falcon RW"])
     found = run_on_card(serve, folder, "graphs", False, variables=mode_variables("graphs"))
     assert found == expected(folder, "transformers")
 

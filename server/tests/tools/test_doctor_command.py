@@ -202,6 +202,6 @@ def test_it_passes_on_the_other_kinds_of_model(tmp_path, kind):
     folder = {
         "quantized": lambda: quantize(tmp_path, "awq")[0],
         "vision": lambda: save_vision_model(tmp_path / "model", VISION_FAMILIES[0]),
-        "fallback": lambda: save_family(tmp_path / "model", BY_NAME["Bloom"]),
+        "fallback": lambda: save_family(tmp_path / "model", BY_NAME["Falcon RW"]),
     }[kind]()
     assert Doctor(tmp_path, "--model-id", folder, *LIMITS).named("pass") >= MODEL_CHECKS - {"memory"}

@@ -14,7 +14,8 @@ from small_models import greedy, open_engine, open_with_adapters, random_prompt,
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.executor.engine_config import create_engine_config
-from tgi_server.layers.attention.dense import extended, matmul_attention, torch_attention
+from tgi_server.layers.attention.backend import LayerWeights
+from tgi_server.layers.attention.dense import matmul_attention, torch_attention, with_score_changes
 from tgi_server.model.calibration import run_prompt
 from tgi_server.model.loading import load_model
 from tgi_server.planner.memory import cache_bytes_per_token
@@ -28,6 +29,7 @@ FEATURES = {
     "sinks": ("Granite SWA", {}),
     "chunks": ("Llama 4", {"moe_layers": []}),
     "shared KV": ("Gemma 4 E", {}),
+    "ALiBi": ("MPT", {}),
     "latent": ("DeepSeek 3", {"first_k_dense_replace": 2}),
 }
 PATHS = {"flat": {"disable_custom_kernels": True}, "replay": {"execution": "graphs"}}
@@ -97,7 +99,9 @@ def test_a_sink_in_bfloat16_takes_its_share_of_the_softmax(attention, softcap):
     # Every score is 0 and every value is 1, so the output is the share that the sink leaves.
     query, ones = torch.zeros(1, 4, 9, 16).bfloat16(), torch.ones(1, 2, 9, 16).bfloat16()
     sinks, keys = torch.tensor([-3.0, 0.5, 4.0, 13.0]), torch.arange(1, 10)
-    output = extended(attention, softcap, sinks.bfloat16())(query, ones, ones, None, 0.0243, False)
+    output = with_score_changes(attention, softcap, LayerWeights(sinks.bfloat16()))(
+        query, ones, ones, None, 0.0243, False
+    )
     wanted = keys / (keys + sinks.exp()[:, None])
     torch.testing.assert_close(output[0, :, :, 0].float(), wanted, rtol=0.01, atol=0)
 

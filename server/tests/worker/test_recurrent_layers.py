@@ -18,10 +18,10 @@ HEADS, KEY_DIM, VALUE_DIM, CHANNELS, TAPS = 2, 8, 5, 3, 4
 STATES = StateSpec(0, "convolution", (TAPS - 1, CHANNELS)), StateSpec(0, "scan", (HEADS, KEY_DIM, VALUE_DIM))
 
 
-def random_tokens(count, is_delta_rule):
+def random_tokens(count, is_delta_rule, decays=1):
     key = torch.nn.functional.normalize(torch.randn(count, HEADS, KEY_DIM), dim=-1)
     query, value = torch.randn(count, HEADS, KEY_DIM), torch.randn(count, HEADS, VALUE_DIM)
-    gates = -torch.rand(count, HEADS, 1) / 9, torch.rand(count, HEADS, 1) if is_delta_rule else None
+    gates = -torch.rand(count, HEADS, decays) / 9, torch.rand(count, HEADS, 1) if is_delta_rule else None
     return torch.randn(count, CHANNELS), ScanInputs(query, key, value, *gates)
 
 
@@ -30,8 +30,8 @@ def one_by_one(inputs):
     for index in range(len(inputs.key)):
         query, key, written, log_decay = (each[index].double() for each in inputs[:4])
         state = state * log_decay.exp()[..., None]
-        if inputs.rate is not None:
-            written = inputs.rate[index] * (written - torch.einsum("hk,hkv->hv", key, state))
+        if inputs.beta is not None:
+            written = inputs.beta[index] * (written - torch.einsum("hk,hkv->hv", key, state))
         state = state + key[..., None] * written[:, None]
         outputs.append(torch.einsum("hk,hkv->hv", query, state))
     return torch.stack(outputs).float()
@@ -66,8 +66,10 @@ def in_steps(requests, weight, steps):
 
 
 @pytest.mark.parametrize("is_delta_rule", [True, False])
-@pytest.mark.parametrize("seed", range(4))
-def test_any_packing_gives_the_results_of_a_plain_loop_and_a_nan_stays_in_its_request(seed, is_delta_rule):
+@pytest.mark.parametrize(("seed", "decays"), list(enumerate([1, 1, 1, KEY_DIM, KEY_DIM])))
+def test_any_packing_gives_the_results_of_a_plain_loop_and_a_nan_stays_in_its_request(
+    seed, decays, is_delta_rule
+):
     chance, steps = random.Random(seed), []
     torch.manual_seed(seed)
     for _ in range(8):
@@ -77,7 +79,10 @@ def test_any_packing_gives_the_results_of_a_plain_loop_and_a_nan_stays_in_its_re
         steps.append((bucket, {each: chance.choice([1, most, chance.randint(1, most)]) for each in numbers}))
     steps.append((Bucket("decode", 6, 6), dict.fromkeys(range(5), 1)))
     lengths = [sum(counts.get(number, 0) for _, counts in steps) for number in range(5)]
-    requests, weight = [random_tokens(each, is_delta_rule) for each in lengths], torch.randn(CHANNELS, TAPS)
+    requests, weight = (
+        [random_tokens(each, is_delta_rule, decays) for each in lengths],
+        torch.randn(CHANNELS, TAPS),
+    )
     requests[0][0][0] = requests[0][1].key[0] = torch.nan
     for (channels, inputs), (convolved, scanned) in list(
         zip(requests, in_steps(requests, weight, steps), strict=True)
@@ -90,7 +95,7 @@ def test_any_packing_gives_the_results_of_a_plain_loop_and_a_nan_stays_in_its_re
 def test_the_delta_rule_is_stable_when_every_key_is_the_same():
     channels, inputs = random_tokens(256, is_delta_rule=True)
     inputs = inputs._replace(
-        key=inputs.key[:1].expand(256, -1, -1), log_decay=inputs.log_decay * 0, rate=inputs.rate * 0 + 1
+        key=inputs.key[:1].expand(256, -1, -1), log_decay=inputs.log_decay * 0, beta=inputs.beta * 0 + 1
     )
     steps = [(Bucket("prefill", 256), {0: 256})]
     [[_, scanned]] = in_steps([(channels, inputs)], torch.ones(CHANNELS, TAPS), steps)

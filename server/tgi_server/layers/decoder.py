@@ -6,12 +6,26 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
+class Streams(NamedTuple):
+    """The several hidden states of a token, as in hyper-connections. Outside a layer they are joined."""
+
+    axis: int  # where the stock model has them
+    size: int
+
+    def join(self, hidden: Tensor) -> Tensor:
+        return hidden.movedim(self.axis, 2).flatten(2)
+
+    def split(self, hidden: Tensor) -> Tensor:
+        return hidden.unflatten(2, (self.size, -1)).movedim(2, self.axis)
+
+
 class LayerCall(NamedTuple):
     """The arguments that the stock model passes to a layer, besides the hidden states."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     added: Tensor | None = None  # what the model adds to the layer's output
+    streams: Streams | None = None
 
 
 class LayerInputs(NamedTuple):

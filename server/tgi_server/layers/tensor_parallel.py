@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional
 
 from tgi_server.layers.collectives import all_gather, all_reduce, local_columns
@@ -47,30 +48,44 @@ class RowParallel(nn.Module):
         self.layer = layer
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        partial = self.layer(*args, **kwargs)
-        return _AllReduce.apply(partial) if partial.requires_grad else all_reduce(partial)
+        return _sum_over_ranks(self.layer(*args, **kwargs))
 
 
-def gated_rms_norm(
-    hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float, tensor_size: int = 1
+def _sum_over_ranks(partial: Tensor) -> Tensor:
+    return _AllReduce.apply(partial) if partial.requires_grad else all_reduce(partial)
+
+
+def rms_norm(
+    hidden: Tensor, gate: Tensor | None, weight: Tensor, epsilon: float, tensor_size: int = 1
 ) -> Tensor:
-    """Applies Mamba 2's norm to one rank's even share of the channels."""
-    gated = hidden.float() * functional.silu(gate.float())
-    variance = (gated * gated).mean(-1, keepdim=True)
+    """Normalizes one rank's even share of the channels. Mamba 2 applies a gate first."""
+    values = hidden.float() if gate is None else hidden.float() * functional.silu(gate.float())
+    variance = (values * values).mean(-1, keepdim=True)
     if tensor_size > 1:
-        variance = all_reduce(variance / tensor_size)
-    return weight * (gated * (variance + epsilon).rsqrt()).to(hidden.dtype)
+        variance = _sum_over_ranks(variance / tensor_size)
+    return weight * (values * (variance + epsilon).rsqrt()).to(hidden.dtype)
 
 
-class ParallelGatedNorm(nn.Module):
-    """Replaces the norm of a Mamba 2 mixer that has one group, whose channels lie on all the ranks."""
+def is_rms_norm(norm: Any, is_gated: bool = False) -> bool:
+    """Returns whether a stock module, which may have no weights yet, computes `rms_norm`."""
+    if not hasattr(norm, "variance_epsilon") or [name for name, _ in norm.named_parameters()] != ["weight"]:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    weight, hidden, gate = torch.randn((3, 1, 1, len(norm.weight)), generator=generator, device="cpu")
+    stock = functional_call(norm, {"weight": weight.flatten()}, (hidden, gate) if is_gated else (hidden,))
+    wanted = rms_norm(hidden, gate if is_gated else None, weight, norm.variance_epsilon)
+    return torch.allclose(stock, wanted, atol=1e-5)
+
+
+class ParallelRMSNorm(nn.Module):
+    """Replaces a norm over all of a layer's heads, whose channels lie on all the ranks."""
 
     def __init__(self, norm: Any, tensor_size: int) -> None:
         super().__init__()
         self.weight, self._epsilon, self._tensor_size = norm.weight, norm.variance_epsilon, tensor_size
 
-    def forward(self, hidden: Tensor, gate: Tensor) -> Tensor:
-        return gated_rms_norm(hidden, gate, self.weight, self._epsilon, self._tensor_size)
+    def forward(self, hidden: Tensor, gate: Tensor | None = None) -> Tensor:
+        return rms_norm(hidden, gate, self.weight, self._epsilon, self._tensor_size)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -107,6 +122,11 @@ class ParallelLMHead(nn.Module):
         self.head, self._tensor_size = head, tensor_size
         length = len(vocabulary_span(vocab_size, 0, tensor_size))
         self._last_start, self._overlap = (tensor_size - 1) * length, tensor_size * length - vocab_size
+
+    @property
+    def weight(self) -> Any:
+        """Some stock models read their head's weight for its dtype."""
+        return self.head.weight
 
     def forward(self, hidden: Tensor) -> Tensor:
         local, size = self.head(hidden), self._tensor_size

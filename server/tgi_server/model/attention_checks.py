@@ -67,7 +67,7 @@ def check_paged(model: Any, positions: int | None, served: ServedLengths) -> Pag
     _fill_position_buffers(model)
     model.config._attn_implementation = _IMPLEMENTATION
     longest = max(min(positions or 0, _MAX_KEYS), *served)
-    thresholds = (getattr(model.config, key, None) or 0 for key in _THRESHOLDS)
+    thresholds = (getattr(model.config.get_text_config(), key, None) or 0 for key in _THRESHOLDS)
     shorter = {tokens - 1 for tokens in thresholds if max(served) < tokens <= longest}
     for length in (longest, *sorted(shorter, reverse=True)):
         with contextlib.suppress(UnsupportedError):
@@ -80,7 +80,9 @@ def _check_lengths(model: Any, lengths: ServedLengths) -> PagedCheck:
     windows = _windows(model, stock.masks)
     if lengths.step > lengths.sequence:
         stock = _trace_stock(model, lengths.step)
-    if not _same_constants(stock, _trace_packed(model, max(lengths))):
+    # The second pair shows that the model, left to itself, counts its positions from zero.
+    pairs = (stock, max(lengths)), (_trace(model, _EmptyCache(0)), _TOKENS)
+    if not all(_same_constants(trace, _trace_packed(model, length)) for trace, length in pairs):
         raise _other_positions(model)
     return PagedCheck(windows, lengths.sequence)
 
@@ -140,8 +142,9 @@ class _EmptyCache(DynamicCache):  # type: ignore[misc]
 
 
 def _trace_stock(model: Any, length: int) -> _Trace:
-    """Runs the last tokens of a sequence after a cache, as transformers does."""
-    return _trace(model, _EmptyCache(max(length - _TOKENS, 0)))
+    """Runs the last tokens of a sequence after a cache, as transformers' `generate` does."""
+    past = max(length - _TOKENS, 0)
+    return _trace(model, _EmptyCache(past), position_ids=past + torch.arange(_TOKENS)[None])
 
 
 def _trace_packed(model: Any, length: int) -> _Trace:
@@ -255,7 +258,7 @@ def _fill_position_buffers(model: Any) -> None:
 
 def _other_positions(model: Any) -> UnsupportedError:
     for key, feature in _THRESHOLDS.items():
-        if tokens := getattr(model.config, key, None):
+        if tokens := getattr(model.config.get_text_config(), key, None):
             return UnsupportedError(
                 f"{_OTHER_POSITIONS} ({feature}, from {key} {tokens}; a --max-total-tokens of at most "
                 f"{tokens}, with a --max-batch-prefill-tokens below that, avoids it)"

@@ -17,7 +17,13 @@ from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
 from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.recurrent_layers import replace_recurrent_functions
-from tgi_server.model.text_model import DTYPE_KEYS, TextModelForCausalLM, lacks_causal_class
+from tgi_server.model.text_model import (
+    DTYPE_KEYS,
+    TextModelForCausalLM,
+    build_without_encoders,
+    is_multimodal,
+    lacks_causal_class,
+)
 from tgi_server.model.weightless import SkipRandomFill
 from tgi_server.planner.specs import RunnerKind
 
@@ -26,9 +32,10 @@ def sanitized_config(model_config: Any) -> Any:
     """Returns a copy of the config without the options that a server must not take from a model's files."""
     config = copy.deepcopy(model_config)
     # A config file can ask for outputs that a step has no use for.
-    config.output_attentions = config.output_hidden_states = False
     # It can also name kernels, which transformers would fetch from the Hub and run.
-    config._experts_implementation = None
+    for each in (config, config.get_text_config()):
+        each.output_attentions = each.output_hidden_states = False
+        each._experts_implementation = None
     return config
 
 
@@ -52,6 +59,8 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
         model = TextModelForCausalLM(
             transformers.AutoModel.from_config(config, attn_implementation=attention)
         )
+    elif is_multimodal(config):
+        model = build_without_encoders(config, attention)
     else:
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, trust_remote_code=trust_remote_code

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_server.layers.attention.backend import LayerWeights
-from tgi_server.layers.attention.dense import matmul_attention
+from tgi_server.layers.attention.dense import additive_mask, matmul_attention, with_score_changes
 from tgi_server.model.parts import ModelParts, call_layer
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
@@ -32,8 +32,9 @@ def run_prompt(
 
     attends = {}
     for group in groups:
-        mask = np.where(group.hides(np.arange(length), positions[:, None]), -np.inf, 0)
-        attend = partial(_attend, device.upload(mask.astype(np.float32)).to(hidden.dtype)[None, None], group)
+        queries, keys = device.upload(positions), device.upload(np.arange(length))
+        mask = additive_mask(group, group.hides(keys, queries[:, None]), queries, keys, hidden.dtype)
+        attend = partial(_attend, mask, group)
         attends.update(dict.fromkeys(group.layers, attend))
     for index, layer in enumerate(parts.layers):
         hidden = call_layer(layer, hidden, calls[index], attends[index])
@@ -51,7 +52,6 @@ def _attend(
     weights: LayerWeights,
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    output = matmul_attention(
-        query, key, value, mask, scale, group.float32_scores, group.softcap, weights.sinks
-    )
+    attention = with_score_changes(matmul_attention, group.softcap, weights)
+    output = attention(query, key, value, mask, scale, group.float32_scores)
     return output.squeeze(0).transpose(0, 1)

@@ -14,7 +14,7 @@ from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.lora.sources import fetch_adapters
 from tgi_server.model.quantized.reader import DequantizingReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
-from tgi_server.model.text_model import serves_text_model, text_model_config
+from tgi_server.model.text_model import has_separate_text_model, text_model_config
 from tgi_server.model.tokenizer import load_tokenizer
 from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
@@ -30,7 +30,7 @@ _ROPE_KEYS_TO_KEEP = ("rope_theta", "partial_rotary_factor", "mrope_section", "m
 class Checkpoint(Repository):
     """A `Repository` whose files are read with transformers.
 
-    `full_config` is the config of the whole model, and `model_config` is that of its text model.
+    `full_config` is the config of the whole model, and `model_config` is that of the part that generates.
     `vision_config` is `full_config` if the model's images are served, and otherwise None, for the reason
     in `image_refusal`.
     """
@@ -40,13 +40,14 @@ class Checkpoint(Repository):
         full_config = self.full_config = self._read_config(json.loads(config.model.config_override or "{}"))
         self.scheme = self._read_scheme(self.quantization())
         # The weights are dequantized as they are read, so transformers must build plain layers.
-        for part in (full_config, getattr(full_config, "text_config", None)):
+        for part in (full_config, full_config.get_text_config()):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         self.tower = VISION_TOWERS.get(full_config.model_type)
         self.vision_config = full_config if self.tower else None
         self.image_refusal = NO_IMAGES
-        self.model_config = text_model_config(full_config) if serves_text_model(full_config) else full_config
-        _apply_rope_flags(self.model_config, config)
+        is_separate = has_separate_text_model(full_config)
+        self.model_config = text_model_config(full_config) if is_separate else full_config
+        _apply_rope_flags(self.model_config.get_text_config(), config)
         self.adapters = fetch_adapters(config)
 
     def tokenizer(self) -> Any:
@@ -97,7 +98,10 @@ class Checkpoint(Repository):
         ids: set[int] = set()
         for value in (
             generation.get("eos_token_id"),
-            *(getattr(each, "eos_token_id", None) for each in (self.full_config, self.model_config)),
+            *(
+                getattr(each, "eos_token_id", None)
+                for each in (self.full_config, self.full_config.get_text_config())
+            ),
             tokenizer.eos_token_id,
         ):
             ids.update([value] if isinstance(value, int) else value or [])

@@ -29,7 +29,7 @@ class ExpertSample:
         block: Any
         for stack in stacked_experts.PATCH.find(model, context):
             self._counts[names[stack].rpartition(".")[0]] = len(stack.down_proj)
-            for name, stacked in list(stack.named_parameters()):
+            for name, stacked in list(stack.named_parameters(recurse=False)):
                 setattr(stack, name, frozen(stacked[:1]))
         for block in listed_experts.PATCH.find(model, context):
             if names[block] not in self._counts:

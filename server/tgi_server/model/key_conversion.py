@@ -38,6 +38,7 @@ class ConvertedNames:
     """The converted names of a checkpoint's tensors. With transformers 4, there are none."""
 
     def __init__(self, model: Any, reader: WeightReader | None) -> None:
+        self.names: dict[str, str] = {}  # the converted name of every stored tensor
         self.renamed: dict[str, str] = {}  # the stored name, by the converted one
         # For a stack of experts: the stored name, by the expert and the part of its outputs.
         self.listed: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
@@ -59,6 +60,7 @@ class ConvertedNames:
         by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
         for stored in sorted(reader, key=core_model_loading.dot_natural_key):
             name, pattern = core_model_loading.rename_source_key(stored, renamings, converters)
+            self.names[stored] = name
             if pattern is None:
                 self.renamed[name] = stored
                 continue

@@ -8,11 +8,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from torch.func import functional_call
 
-from tgi_server.layers.tensor_parallel import gated_rms_norm
+from tgi_server.layers.tensor_parallel import is_rms_norm
 from tgi_server.planner.specs import StateSpec
 
 # The sections of an axis, each as (number of units, unit size). A rank takes whole units of each.
@@ -76,7 +74,7 @@ def _mamba2(module: Any) -> Mixer | None:
     heads, groups = module.num_heads, module.n_groups
     if module.norm.group_size * groups != module.intermediate_size:
         return None
-    if groups == 1 and not _is_gated_rms_norm(module.norm):
+    if groups == 1 and not is_rms_norm(module.norm, is_gated=True):
         return None
     value, key, gate = (heads, module.head_dim), (groups, module.ssm_state_size), (heads, 1)
     tensors: dict[str, Sections] = {
@@ -110,10 +108,3 @@ def _covers(mixer: Mixer, module: nn.Module) -> bool:
             if parameter.shape[owner == OUTPUT_PROJECTION] != size:
                 return False
     return not list(module.buffers())
-
-
-def _is_gated_rms_norm(norm: Any) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    weight, hidden, gate = torch.randn((3, 1, 1, len(norm.weight)), generator=generator, device="cpu")
-    stock = functional_call(norm, {"weight": weight.flatten()}, (hidden, gate))
-    return torch.allclose(stock, gated_rms_norm(hidden, gate, weight, norm.variance_epsilon), atol=1e-5)

@@ -55,6 +55,7 @@ class ModelParts:
         self.embedding = model.get_submodule(structure.embedding_name)
         self._layer_slice = layers
         self._needs_token_ids = structure.needs_token_ids
+        self._streams = structure.streams
         self._embedding_size = structure.parameters[f"{structure.embedding_name}.weight"][1]
         self._exchange = _Exchange()
         stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in all_layers]
@@ -66,7 +67,10 @@ class ModelParts:
         """Returns the first layer's input, and each layer's other arguments. `embeddings` replace the ids."""
         tokens = {"input_ids": token_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
         inputs = self._call(self._body, None, **tokens, position_ids=positions.unsqueeze(-2))[1]
-        return inputs[0][0], [call for _, call in inputs[self._layer_slice]]
+        hidden, calls = inputs[0][0], [call for _, call in inputs[self._layer_slice]]
+        if (streams := self._streams) is None:
+            return hidden, calls
+        return streams.join(hidden), [LayerCall(call.args, call.kwargs, None, streams) for call in calls]
 
     def layer_calls(self, hidden: Tensor, positions: Tensor) -> list[LayerCall]:
         """Returns each layer's other arguments, for a pipeline stage that is given its hidden states."""
@@ -80,6 +84,7 @@ class ModelParts:
             if self._needs_token_ids
             else {"inputs_embeds": self._like_embeddings(hidden)}
         )
+        hidden = hidden if self._streams is None else self._streams.split(hidden)
         return self._call(self.model, hidden, **inputs, position_ids=positions)[0].logits[0]
 
     def _like_embeddings(self, hidden: Tensor) -> Tensor:
@@ -100,8 +105,10 @@ def call_layer(
     layer: nn.Module, hidden: Tensor, call: LayerCall, attend: Attend, recurrence: Recurrence | None = None
 ) -> Tensor:
     BOUND.attend, RECURRENT.recurrence = attend, recurrence
+    hidden = hidden if call.streams is None else call.streams.split(hidden)
     # A layer's `__call__` is skipped, since it only adds gradient checkpointing.
     output = layer.forward(hidden, *call.args, **call.kwargs)
     BOUND.attend = RECURRENT.recurrence = None
     output = output[0] if isinstance(output, tuple) else output
+    output = output if call.streams is None else call.streams.join(output)
     return output if call.added is None else output + call.added

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tgi_patches.experts import FusedMoE
 from tgi_server.layers.attention.backend import BOUND, LayerWeights
+from tgi_server.layers.decoder import Streams
 from tgi_server.layers.linear import is_linear
 from tgi_server.model.hf_fallback import call_model
 from tgi_server.model.latent_attention import Expansion, latent_spec, may_be_latent
@@ -23,7 +24,7 @@ from tgi_server.model.recurrent_layers import recording_states
 from tgi_server.planner.specs import KVCacheSpec, RunnerKind, StateSpec
 
 BYPASSES_ATTENTION_INTERFACE = "its layers bypass transformers' attention interface"
-KEEPS_STATE = "it keeps a recurrent state other than that of a gated delta net, Mamba 2 or a convolution"
+KEEPS_STATE = "it keeps a recurrent state other than that of a gated delta net, Mamba or a convolution"
 _TOKENS, _UNUSED_HEAD_DIM = 3, 16
 # Arguments of the attention function. The window and causality are taken from the mask, as in transformers.
 _SUPPORTED_OPTIONS = frozenset({"softcap", "sliding_window", "is_causal"})
@@ -36,6 +37,10 @@ _IGNORED_OPTIONS = frozenset(
         "output_attentions",
         "output_hidden_states",
     }
+)
+_REDUCTIONS = frozenset(
+    {"mean", "sum", "std", "var", "amax", "max", "topk", "softmax"}
+    | {"norm", "linalg_vector_norm", "normalize", "layer_norm", "rms_norm"}
 )
 _UNSUPPORTED_FEATURES = {
     "sinks": "attention sinks",
@@ -53,6 +58,8 @@ class Probe:
     layers_return_tuples = False
     needs_token_ids = False
     has_plain_experts = True
+    norms_experts = False
+    streams: Streams | None = None
 
     def __init__(self, model: Any) -> None:
         self.hidden_size = self.vocab_size = self.experts_per_token = 0
@@ -60,6 +67,7 @@ class Probe:
         self.layer_specs: list[KVCacheSpec] = []  # one for each attention, with `layers` left empty
         self.attention_layers: list[int] = []  # the layer of each attention
         self.states: list[StateSpec] = []
+        self.reduced_widths: dict[str, set[int]] = {}
         self._kv_sources: dict[int, int] = {}  # by attention, the earlier one whose keys and values it takes
         self._hooks: list[RemovableHandle] = []
         self._linear_inputs: list[tuple[str, Tensor]] = []
@@ -75,8 +83,9 @@ class Probe:
     def _before_experts(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         expert_ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
         self.experts_per_token = max(self.experts_per_token, expert_ids.shape[-1])
-        has_bias = any(name.endswith(".bias") for name, _ in experts[0].named_parameters())
+        has_bias = any(name.endswith(".bias") for name, _ in next(iter(experts)).named_parameters())
         self.has_plain_experts &= experts.settings.gate_name is not None and not has_bias
+        self.norms_experts |= experts.settings.output_norm is not None
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
@@ -107,6 +116,10 @@ class Probe:
             )
             for spec, indices in layers.items()
         )
+
+    @property
+    def called_linears(self) -> set[str]:
+        return {name for name, _ in self._linear_inputs}
 
     def linear_groups(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
         """Groups the linear layers that can be joined.
@@ -140,13 +153,18 @@ class PagedProbe(Probe):
             vars(module)["expand_kv"] = partial(self._expand, module, module.expand_kv)
         BOUND.attend, BOUND.inspect = self._attend, self._inspect
         try:
-            with _Readers(token_ids) as readers, recording_states() as self._recorder:
+            with (
+                _Readers(token_ids) as readers,
+                _Reductions(self._linear_inputs) as reductions,
+                recording_states() as self._recorder,
+            ):
                 output = model(input_ids=token_ids, position_ids=positions, use_cache=False, return_dict=True)
         finally:
             BOUND.attend = BOUND.inspect = None
             for module in expanding:
                 del vars(module)["expand_kv"]
         self.vocab_size = output.logits.shape[-1]
+        self.reduced_widths = reductions.widths_by_block()
         self.states = self._recorder.states
         if getattr(model, "_is_stateful", False) and not self.states:
             raise UnsupportedError(KEEPS_STATE)
@@ -184,8 +202,9 @@ class PagedProbe(Probe):
         if self._last_output is not None and not _is_same(hidden, self._last_output):
             raise UnsupportedError("it computes between its layers")
         if hidden.dim() > 3:
-            raise UnsupportedError("its layers pass on several hidden states for each token")
-        self.hidden_size = hidden.shape[-1]
+            axis = 2 if hidden.shape[:2] == (1, _TOKENS) else 0
+            self.streams = Streams(axis, hidden.shape[axis])
+        self.hidden_size = hidden.numel() // _TOKENS
 
     def _after_layer(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._recorder.layer += 1
@@ -220,6 +239,7 @@ class PagedProbe(Probe):
             head_dim=key.shape[2],
             softcap=self._options.get("softcap"),
             has_sinks=weights.sinks is not None,
+            has_alibi=weights.alibi_slopes is not None,
         )
         # In transformers 4, GPT-2 applies these options in its own attention function, and passes no scale.
         module = self.attentions[-1]
@@ -252,6 +272,28 @@ class _Readers(TorchFunctionMode):
         if is_read and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             self.functions.add(function)
         return result
+
+
+class _Reductions(TorchFunctionMode):
+    """Records where values are combined along their last axis, which ranks could then not divide."""
+
+    def __init__(self, linear_calls: list[tuple[str, Tensor]]) -> None:
+        super().__init__()
+        self._calls = linear_calls
+        self._found: set[tuple[int, int]] = set()  # the linear calls so far, and the width
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in _REDUCTIONS and args and args[0].dim():
+            self._found.add((len(self._calls), args[0].shape[-1]))
+        return function(*args, **kwargs or {})
+
+    def widths_by_block(self) -> dict[str, set[int]]:
+        """Returns the widths that each module reduces between two of its own linear layers."""
+        blocks, widths = [name.rpartition(".")[0] for name, _ in self._calls], defaultdict(set)
+        for calls, width in self._found:
+            if 0 < calls < len(blocks) and blocks[calls - 1] == blocks[calls]:
+                widths[blocks[calls]].add(width)
+        return dict(widths)
 
 
 class _FirstLayerReachedError(Exception):
@@ -306,7 +348,7 @@ class FallbackProbe(Probe):
         self.attention_layers = list(range(len(layers)))
         for keys, _ in cached:
             _, kv_heads, _, head_dim = keys.shape
-            heads = model.config.num_attention_heads
+            heads = model.config.get_text_config().num_attention_heads
             self.layer_specs.append(KVCacheSpec(layers=(), heads=heads, kv_heads=kv_heads, head_dim=head_dim))
         first_pass = len(self._linear_inputs)
         call_model(model, runner, last, last, token_ids, cached)

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from tgi_server.layers.recurrent.functions import RECURRENT
 from tgi_server.layers.recurrent.metadata import StateLayout
 from tgi_server.layers.recurrent.operators import PooledRecurrence, ScanInputs
 from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.recurrent_shapes import SPARE_STATES
 from tgi_server.planner.specs import StateSpec
 
 _TOKENS, _GROUPS, _HEADS, _WIDTH, _TAPS = 5, 2, 4, 3, 3
@@ -42,7 +43,8 @@ class StateRecorder:
         return inputs
 
     def scan(self, inputs: ScanInputs) -> Tensor:
-        self.states.append(StateSpec(self.layer, "scan", (*inputs.key.shape[1:], inputs.value.shape[2])))
+        _, heads, value_dim = inputs.value.shape
+        self.states.append(StateSpec(self.layer, "scan", (heads, inputs.key.shape[2], value_dim)))
         return inputs.value
 
 
@@ -56,7 +58,8 @@ def recording_states() -> Iterator[StateRecorder]:
 
 
 def replace_recurrent_functions(model: Any) -> None:
-    _replace_in(type(model.base_model).__module__)
+    for name in {type(module).__module__ for module in model.modules()}:
+        _replace_in(name)
 
 
 def _convolution_example(random: _Random) -> _Arguments:
@@ -66,9 +69,9 @@ def _convolution_example(random: _Random) -> _Arguments:
     return (layer, random(1, _WIDTH, _TOKENS), None, 0), {"activation": "silu"}
 
 
-def _delta_rule_example(random: _Random) -> _Arguments:
+def _delta_rule_example(random: _Random, decays: tuple[int, ...] = ()) -> _Arguments:
     query, key, value = (random(1, _TOKENS, _HEADS, _WIDTH) for _ in range(3))
-    gates = {"g": -random(1, _TOKENS, _HEADS).exp(), "beta": random(1, _TOKENS, _HEADS).sigmoid()}
+    gates = {"g": -random(1, _TOKENS, _HEADS, *decays).exp(), "beta": random(1, _TOKENS, _HEADS).sigmoid()}
     return (query, key, value), gates | {"use_qk_l2norm_in_kernel": True}
 
 
@@ -78,9 +81,20 @@ def _mamba2_example(random: _Random) -> _Arguments:
     return (*inputs, *random(2, 1, _TOKENS, _GROUPS, _WIDTH)), options | {"chunk_size": 4}
 
 
+def _mamba_example(random: _Random) -> _Arguments:
+    values, steps, gates = random(3, 1, _HEADS, _TOKENS)
+    options = {"D": random(_HEADS), "z": gates, "delta_bias": random(_HEADS), "delta_softplus": True}
+    return (values, steps, -random(_HEADS, _WIDTH).exp(), *random(2, 1, _WIDTH, _TOKENS)), options
+
+
 _REPLACEMENTS: dict[str, tuple[Callable[..., Any], Callable[[_Random], _Arguments]]] = {
     "causal_conv1d_forward": (functions.causal_convolution, _convolution_example),
     "torch_chunk_gated_delta_rule": (functions.gated_delta_rule, _delta_rule_example),
+    "chunk_kimi_delta_attention": (
+        functions.gated_delta_rule,
+        partial(_delta_rule_example, decays=(_WIDTH,)),
+    ),
+    "mamba_selective_scan": (functions.selective_scan, _mamba_example),
     "mamba2_chunk_scan": (functions.mamba2_scan, _mamba2_example),
 }
 
@@ -106,7 +120,7 @@ def _computes_the_same(
     replacement(recorder, *args, **kwargs)
     chunk = Chunk(request_id=0, slot=0, start=0, token_ids=(0,) * _TOKENS, block_tables=())
     arrays = StateLayout(recorder.states, 0).build(bucket, [chunk])
-    pools = [torch.zeros(2, *state.shape, dtype=torch.float32) for state in recorder.states]
+    pools = [torch.zeros(SPARE_STATES, *state.shape, dtype=torch.float32) for state in recorder.states]
     recurrence = PooledRecurrence(pools, {name: torch.from_numpy(each) for name, each in arrays.items()})
     try:
         results = stock(*args, **kwargs), replacement(recurrence, *args, **kwargs)

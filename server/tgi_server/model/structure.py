@@ -1,5 +1,6 @@
 """Learns a model's structure by running it without weights, instead of describing each family by hand."""
 
+import logging
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,8 +13,11 @@ from torch import nn
 
 from tgi_patches.rope_tables import table_bytes_per_position
 from tgi_patches.series import PatchError
+from tgi_patches.sparse_attention import exact_context, has_indexer
 from tgi_server.config.config import Config
-from tgi_server.layers.linear import is_linear, linear_sizes
+from tgi_server.layers.decoder import Streams
+from tgi_server.layers.linear import linear_sizes
+from tgi_server.layers.tensor_parallel import is_rms_norm
 from tgi_server.model.attention_checks import ServedLengths, check_fallback, check_paged
 from tgi_server.model.building import weightless_model
 from tgi_server.model.expert_sample import ExpertSample
@@ -27,19 +31,23 @@ from tgi_server.model.probes import (
     UnsupportedError,
 )
 from tgi_server.model.task_check import refuse_non_generator
+from tgi_server.model.text_model import DTYPE_KEYS
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.planner.limits import requested_context
 from tgi_server.planner.specs import DTYPE_BYTES, KVCacheSpec, LinearSpec, ModelSpec, RunnerKind
-from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.errors import ConfigError, StartupError
 
 if TYPE_CHECKING:
     from tgi_server.model.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 # No device has a larger default for --max-batch-prefill-tokens. The model is inspected before the device is
 # opened, so the actual default is not known.
 _MAX_DEFAULT_PREFILL_TOKENS = 2048
 # Layer types that explain a failed probe better than its exception does.
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
+_DOES_NOT_RUN = "it does not run as a causal model on static shapes"
 _EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")
 # The families whose key biases give attention scores in the thousands, which bfloat16 rounds by whole units.
 _FLOAT32_SCORES = ("qwen2",)
@@ -60,8 +68,12 @@ class ModelStructure(NamedTuple):
     parameters: dict[str, tuple[int, ...]]  # shapes; a tied parameter is listed under each name
     attentions: dict[str, int]  # each attention module's layer index
     tensor_plan: dict[str, str]  # transformers' tensor-parallel plan
+    has_own_code: bool  # the model's code comes from its repository, and not from transformers
+    reduced_widths: dict[str, set[int]]  # by block: the widths that it reduces between its linear layers
+    attention_norms: dict[str, int]  # the width of each plain RMS norm inside an attention module
     mixers: dict[str, Mixer]  # those of the recurrent layers that can be split, by module name
     needs_token_ids: bool = False  # it has more embeddings than the first, so it takes no `inputs_embeds`
+    streams: Streams | None = None
 
     def layer_of(self, name: str) -> int:
         """Returns the index of the decoder layer that has this module or parameter."""
@@ -96,8 +108,7 @@ def inspect_model(
         except (PatchError, StartupError):
             raise
         except Exception as error:
-            is_known_reason = isinstance(error, UnsupportedError)
-            if is_known_reason or _claims_attention_interface(model_config):
+            if isinstance(error, UnsupportedError) or _claims_attention_interface(model_config):
                 reason = _failure_reason(error)
         structure = _inspect(model_config, config, fallback(model_config.model_type))
         return structure._replace(spec=replace(structure.spec, runner_reason=f"the fallback, as {reason}"))
@@ -113,13 +124,15 @@ def inspect_model(
         )
         if _RECURRENT.search(str(getattr(model_config.get_text_config(), "layer_types", ""))):
             # The fallback runner serves no recurrent layer, so only the paged runner's reason counts.
-            causes = reason if is_known_reason and reason != BYPASSES_ATTENTION_INTERFACE else KEEPS_STATE
+            causes = (
+                KEEPS_STATE if reason.startswith((BYPASSES_ATTENTION_INTERFACE, _DOES_NOT_RUN)) else reason
+            )
         raise StartupError(f"{refusal}: {causes}. docs/models.md lists those that can.") from error
 
 
-def checkpoint_dtype(config: Any) -> str:
-    """Returns the config's dtype, or float32 if it names none of 16 or 32 bits."""
-    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+def checkpoint_dtype(*configs: Any) -> str:
+    """Returns the first dtype that the configs name, or float32 if that is not of 16 or 32 bits."""
+    dtype = next(filter(None, (vars(config).get(key) for config in configs for key in DTYPE_KEYS)), None)
     name = str(dtype).removeprefix("torch.")
     return name if DTYPE_BYTES.get(name, 1) > 1 else "float32"
 
@@ -134,15 +147,22 @@ def _failure_reason(error: Exception) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
     text = next(iter(str(error).splitlines()), "")[:200].rstrip(".")
-    if "meta tensor" in text or "mat_a" in text:  # "mat_a" is from the experts' grouped matmul
+    if re.search("meta tensor|nonzero|mat_a", text):  # "mat_a" is from the experts' grouped matmul
         return "its step branches on tensor values (as expert routing does), and no patch covers that"
-    return f"it does not run as a causal model on static shapes ({type(error).__name__}: {text})"
+    if isinstance(error, AttributeError) and isinstance(error.obj, transformers.Cache):
+        return KEEPS_STATE
+    return f"{_DOES_NOT_RUN} ({type(error).__name__}: {text})"
 
 
 def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStructure:
     sample = ExpertSample()
     model = weightless_model(model_config, config.model.trust_remote_code, runner, sample)
-    built_config = model.config
+    if runner == "paged" and has_indexer(model):
+        raise StartupError(
+            f"This {model_config.model_type} model cannot be served: its sparse attention compresses or "
+            "changes the keys that it selects. docs/models.md lists those that can."
+        )
+    built_config = model.config.get_text_config()
     layers_name = _find_layers(model)
     layers = model.get_submodule(layers_name)
     with torch.device("meta"), torch.no_grad(), autocast_on_meta():
@@ -150,13 +170,15 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         rope_bytes = table_bytes_per_position(model)
 
     probe.remove_hooks()
-    sampled = linear_sizes(model)
+    # A layer that is never called keeps its plain parameters, which the stock code may read, as Mamba does.
+    called = probe.called_linears
+    sampled = {name: size for name, size in linear_sizes(model).items() if name in called}
     linears, groups = sample.all_values(sampled), sample.all_groups(probe.linear_groups(list(sampled)))
     other_parameters = {
         f"{module_name}.{name}": parameter.numel()
         for module_name, module in model.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if not (is_linear(module) and name == "weight")
+        if not (module_name in sampled and name == "weight")
     }
     shapes = {name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)}
     names = {module: name for name, module in model.named_modules()}
@@ -166,9 +188,8 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         if layer.latent
     }
     spec = ModelSpec(
-        checkpoint_dtype=checkpoint_dtype(model_config),
-        max_positions=getattr(built_config, "max_position_embeddings", None)
-        or getattr(built_config, "max_seq_len", None),
+        checkpoint_dtype=checkpoint_dtype(model_config, built_config),
+        max_positions=_max_positions(model, config),
         vocab_size=probe.vocab_size,
         hidden_size=probe.hidden_size,
         widest_activation=max(
@@ -192,6 +213,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
         experts_per_token=probe.experts_per_token,
         has_plain_experts=probe.has_plain_experts,
+        norms_experts=probe.norms_experts,
         states=tuple(probe.states),
         layers_without_attention=len(layers) - len(probe.attention_layers),
     )
@@ -206,8 +228,17 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         parameters=sample.all_values(shapes),
         attentions=dict(zip(map(names.__getitem__, probe.attentions), probe.attention_layers, strict=False)),
         tensor_plan=dict(getattr(built_config, "base_model_tp_plan", None) or {}),
+        has_own_code=not type(built_config).__module__.startswith("transformers."),
+        reduced_widths=probe.reduced_widths,
+        attention_norms={
+            names[norm]: norm.get_parameter("weight").numel()
+            for attention in probe.attentions
+            for norm in attention.children()
+            if is_rms_norm(norm)
+        },
         mixers=find_mixers(layers, layers_name, probe.states),
         needs_token_ids=probe.needs_token_ids,
+        streams=probe.streams,
     )
     # The checks come last, because they modify the model.
     lengths = _served_lengths(config, spec)
@@ -221,6 +252,24 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
     needs_float32 = built_config.model_type.startswith(_FLOAT32_SCORES)
     cache_groups = tuple(replace(group, float32_scores=needs_float32) for group in probe.cache_groups())
     return structure._replace(spec=replace(spec, cache_groups=cache_groups))
+
+
+def _max_positions(model: Any, config: Config) -> int | None:
+    """Returns the most tokens of a request that the model can be served with, if there is a limit."""
+    text = model.config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if (exact := exact_context(model)) is None or (positions and positions <= exact):
+        return positions
+    if max(config.scheduler.max_total_tokens or 0, (config.scheduler.max_input_tokens or 0) + 1) > exact:
+        raise ConfigError(
+            f"This {text.model_type} model is served with at most {exact} tokens in a request. Beyond that, "
+            "its sparse attention selects among them, which is not supported. Lower --max-total-tokens and "
+            "--max-input-tokens, or remove them."
+        )
+    logger.warning(
+        "Requests are limited to %d tokens, as sparse attention is not supported beyond that.", exact
+    )
+    return exact
 
 
 def _long_context(model_config: Any, positions: int | None, checked_sequence: int) -> int | None:
@@ -258,7 +307,9 @@ def _served_lengths(config: Config, model: ModelSpec) -> ServedLengths:
 
 
 def _find_layers(model: Any) -> str:
+    config = model.config.get_text_config()
+    count = getattr(config, "decoder_layers", None) or config.num_hidden_layers
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+        if isinstance(module, nn.ModuleList) and len(module) == count:
             return name
     raise UnsupportedError("it has no list of decoder layers")

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tgi_server.model.text_model import serves_text_model
+from tgi_server.model.text_model import has_separate_text_model, is_multimodal
 from tgi_server.protocol.errors import StartupError
 
 _USE_A_DECODER = "Name a decoder-only language model; docs/models.md lists the families that are served."
@@ -40,7 +40,9 @@ def _other_task(config: Any, folder: Path) -> tuple[str, str] | None:
             "an embedding model (its modules.json pools the hidden states), and generates no text",
             _USE_TEI,
         )
-    if serves_text_model(config):
+    if _is_listed(family, "IMAGE_CLASSIFICATION"):
+        return "a vision model, and generates no text", _USE_A_DECODER
+    if has_separate_text_model(config) or is_multimodal(config):
         return _other_head(names)
     if not _has_causal_class(config):
         return _without_causal_class(config, names)
@@ -63,9 +65,6 @@ def _other_head(names: list[str]) -> tuple[str, str] | None:
 
 def _without_causal_class(config: Any, names: list[str]) -> tuple[str, str]:
     family = config.model_type
-    if _is_listed(family, "IMAGE_TEXT_TO_TEXT"):
-        cause = f"of the multimodal family {family}, whose text model is not known to answer the same alone"
-        return cause, _USE_A_DECODER
     if hasattr(config, "vision_config") or hasattr(config, "num_channels"):
         return "a vision model, and generates no text", _USE_A_DECODER
     if _is_listed(family, "MASKED_LM", "TEXT_ENCODING"):

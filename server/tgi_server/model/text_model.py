@@ -1,6 +1,11 @@
-"""The text model inside a multimodal checkpoint, which is served without the encoders around it."""
+"""The part of a multimodal checkpoint that generates text.
+
+Where images are served, the text model is built alone, and the encoder apart from it. Any other multimodal
+class is kept without its encoders, since it may change the masks, the positions or the logits.
+"""
 
 import copy
+import re
 from typing import Any
 
 import transformers
@@ -12,21 +17,57 @@ from tgi_server.model.key_conversion import WRAPPER_TYPE
 from tgi_server.model.vision.families import VISION_TOWERS
 
 DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5's name, and 4's
-# Some multimodal classes change the masks, the positions or the logits of their text model. For these, the
-# sweep in testing/sweep.py checks that the text model alone gives the same answers, unless it is refused.
-_TEXT_ONLY_FAMILIES = """
-    aria aya_vision deepseek_vl deepseek_vl_hybrid exaone4_5 fuyu gemma3 gemma4 gemma4_unified glm46v
-    glm4v glm4v_moe glm5_next glm_ocr glmga got_ocr2 hyperclovax_vision_v2 idefics2 inkling2 inkling2_loop
-    internvl kimi_k25 lfm2_vl lfm3_vl lighton_ocr llama4 llava llava_next_video llava_onevision
-    minicpm_ocr minicpmv4_6 minicpmv4_7 minimax_m3_vl mistral3 mistral_large4 nemotron_h_omni ovis2
-    ovis2_5 pp_chart2table qianfan_ocr qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4
-    qwen4_moe video_llama_3 video_llava vipllava
-""".split()  # noqa: SIM905
 
 
-def serves_text_model(full_config: Any) -> bool:
-    family = full_config.model_type
-    return (family in VISION_TOWERS or family in _TEXT_ONLY_FAMILIES) and hasattr(full_config, "text_config")
+def has_separate_text_model(full_config: Any) -> bool:
+    return full_config.model_type in VISION_TOWERS and hasattr(full_config, "text_config")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Returns whether transformers generates from this config with one of its image-to-text classes."""
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or hasattr(config, WRAPPER_TYPE):
+        return False
+    return (
+        config.get_text_config() is not config or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+
+
+def build_without_encoders(config: Any, attention: str) -> Any:
+    """Returns the multimodal class, with none of the modules that are beside its text model and its head."""
+    text = config.get_text_config()
+    # Some encoders cannot be built with an attention implementation that they do not know.
+    implementations = {
+        key: attention if getattr(config, key) is text else "eager" for key in config.sub_configs
+    }
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation=implementations | {"": attention}
+    )
+    owners = {
+        name: each for name, each in model.named_modules() if isinstance(each, transformers.PreTrainedModel)
+    }
+    if model.get_output_embeddings() is None:  # only the causal model inside it names the head
+        inner = next(each for each in owners.values() if each.config is text)
+        model.get_output_embeddings = inner.get_output_embeddings
+    paths = {module: f"{name}." for name, module in model.named_modules() if name}
+    embedding, head = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
+    text_model = max((f"{name}." for name in owners if embedding.startswith(f"{name}.")), key=len, default="")
+    removed: list[str] = []
+    for path in paths.values():
+        if not (
+            embedding.startswith(path) or head.startswith(path) or path.startswith((text_model, *removed))
+        ):
+            model.set_submodule(path.rstrip("."), _RemovedEncoder())
+            removed.append(path)
+    patterns = (f"^{re.escape(path)}" for path in removed)
+    model._keys_to_ignore_on_load_unexpected = [*(model._keys_to_ignore_on_load_unexpected or ()), *patterns]
+    return model
+
+
+class _RemovedEncoder(nn.Module):
+    """Takes the place of a module that only images or audio pass through."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("text passes through a part outside the text model")
 
 
 def text_model_config(full_config: Any) -> Any:

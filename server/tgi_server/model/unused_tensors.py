@@ -14,6 +14,7 @@ from typing import Any
 from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.model.files.weight_reader import WeightReader
+from tgi_server.model.text_model import is_multimodal
 from tgi_server.model.weight_source import WeightSource
 from tgi_server.protocol.errors import StartupError
 
@@ -60,7 +61,8 @@ def refuse_unused_tensors(
     unused = [
         name
         for name in reader
-        if name not in read and not is_harmless(name) and not _is_zero_bias(reader, name)
+        if name not in read
+        and not (is_harmless(name) or is_harmless(source.converted_name(name)) or _is_zero_bias(reader, name))
     ]
     if not unused:
         return
@@ -91,14 +93,16 @@ def unserved_tensor_patterns(
     first_layer = next(name for name, _ in model.named_parameters() if name.startswith(f"{layers_name}.0."))
     stored_layers = re.escape(next(iter(source.sources(first_layer)), "").partition(".0.")[0])
     count = len(model.get_submodule(layers_name))
-    draft_layers = range(count, count + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
+    draft_layers = range(
+        count, count + (getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0)
+    )
     patterns = [rf"^{stored_layers}\.{index}\." for index in draft_layers]
     override = json.dumps(json.loads(config.model.config_override or "{}"))
     if any(f'"{key}"' in override for key in _LAYER_COUNT_KEYS):
         kept = "|".join(map(str, range(count)))
         patterns.append(rf"^{stored_layers}\.(?!({kept})\.)")
     has_sub_models = any(key.endswith("_config") for key in full_config.sub_configs)
-    if has_sub_models and hasattr(full_config, "text_config"):
+    if has_sub_models and hasattr(full_config, "text_config") and not is_multimodal(model.config):
         patterns.append(_outside_the_text_model(model, source))
     return patterns
 

@@ -90,6 +90,10 @@ class WeightSource:
         stacks = (listed[key] for key in self._keys(f"{module}.{part.stack}") if key in listed)
         return next(stacks, {}).get((part.expert, part.part))
 
+    def converted_name(self, stored: str) -> str:
+        """Returns the name under which transformers loads a stored tensor."""
+        return self._converted.names.get(stored, stored)
+
     def sources(self, name: str) -> list[str]:
         """Returns the stored tensors that a tensor is read or computed from, or none if it is missing."""
         if stored := self.stored_name(name):

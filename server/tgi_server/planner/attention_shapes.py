@@ -50,12 +50,15 @@ def block_list(bucket: Bucket, group: KVCacheSpec, limits: Limits) -> BlockList:
 def query_tiles(bucket: Bucket, group: KVCacheSpec, limits: Limits, keeps_scores: bool) -> QueryTiles:
     """Cuts a prefill into equal tiles. With `keeps_scores`, attention holds a plane for each head."""
     tokens, context = bucket.tokens, block_list(bucket, group, limits).gathered * limits.block_size
-    planes = group.heads if keeps_scores or group.softcap else 1
+    planes = group.heads if keeps_scores or group.changes_scores else 1
     pairs_of_a_query = planes * (context + tokens)
     # torch.compile traces this on symbolic sizes, and would fix them at the `range` below.
     is_one_tile = tokens * pairs_of_a_query <= MAX_TILE_PAIRS
     is_plain = (
-        not context and not group.softcap and not group.lookahead and (group.window or tokens) >= tokens
+        not context
+        and not group.changes_scores
+        and not group.lookahead
+        and (group.window or tokens) >= tokens
     )
     if is_plain and (not keeps_scores or is_one_tile):
         return QueryTiles((tokens,), 0, is_causal=True)

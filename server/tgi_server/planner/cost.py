@@ -150,7 +150,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
             values += tiles.context * (2 * latent.rank + projected)
             # The keys are joined with their rotated part, and narrower values are padded.
             values += (tiles.context + bucket.tokens) * width * (1 + (latent.value_dim < full.head_dim))
-        if self.keeps_scores or group.softcap:
+        if self.keeps_scores or group.changes_scores:
             values += 2 * pairs * group.heads
         elif tiles.is_causal:
             pairs //= 2

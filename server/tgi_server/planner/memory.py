@@ -173,7 +173,8 @@ def _recurrent_bytes(limits: Limits, state: StateSpec) -> int:
     if state.kind == "convolution":
         return 2 * max(tiles * length, limits.max_decode_rows) * (state.bytes + 2 * state.shape[1] * _FLOAT32)
     heads, key_dim, value_dim = state.shape
-    token = heads * (_LIVE_SCAN_VALUES * (key_dim + value_dim + length)) * _FLOAT32
+    pairs = length * (value_dim > 1)  # Mamba 1, whose heads are single channels, has no products of pairs
+    token = heads * (_LIVE_SCAN_VALUES * (key_dim + value_dim + pairs)) * _FLOAT32
     return max(tiles * (3 * state.bytes + length * token), 2 * limits.max_decode_rows * state.bytes)
 
 
@@ -208,7 +209,7 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
         pairs = [queries * keys for queries, keys in tiles.planes]
         masks += sum(pairs) * itemsize  # every group's masks last for the whole step
         # In one tile, each pair has the mask's temporaries and, where they are kept, each head's score.
-        pair = 4 + bool(device.prefill_keeps_scores or group.softcap) * group.heads * (
+        pair = 4 + bool(device.prefill_keeps_scores or group.changes_scores) * group.heads * (
             itemsize + 2 * _FLOAT32
         )
         pair += group.has_sinks * itemsize  # the mask is copied, like the keys, to add the sinks' key

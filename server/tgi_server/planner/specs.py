@@ -31,6 +31,7 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     is_chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
     softcap: float | None = None  # attention scores are soft-capped at this
     has_sinks: bool = False  # each head has a learned score, which takes a share of its softmax
+    has_alibi: bool = False  # each head subtracts its slope times the distance from a score
     float32_scores: bool = False  # its scores are too large for 16 bits to tell them apart
     # Pairs of a layer and the earlier one whose keys and values it attends to. The two have one cache.
     kv_sources: tuple[tuple[int, int], ...] = ()
@@ -41,6 +42,11 @@ class KVCacheSpec(Struct, frozen=True, kw_only=True):
     def cached_heads(self) -> int:
         """The vectors of `head_dim` that a layer caches for a token. A latent is both key and value."""
         return self.kv_heads if self.latent else 2 * self.kv_heads
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether prefill needs a value for each head and pair of tokens, even with a fused operator."""
+        return bool(self.softcap or self.has_alibi)
 
     def expanded(self) -> "KVCacheSpec":
         """Returns the same attention with each head's keys and values in the place of a latent."""
@@ -162,6 +168,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     experts: int = 0  # in each layer of a mixture of experts, like the next
     experts_per_token: int = 0
     has_plain_experts: bool = True  # they have a usual gate and no bias, as Gaudi's fused operator needs
+    norms_experts: bool = False  # a norm follows each expert, which can therefore not be sliced
     states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
     layers_without_attention: int = 0
 

@@ -12,7 +12,12 @@ from torch.nn import functional
 
 from tgi_server.engine.step import Step, TrainingUnit
 from tgi_server.layers.attention.backend import LayerWeights
-from tgi_server.layers.attention.dense import extended, matmul_attention, torch_attention
+from tgi_server.layers.attention.dense import (
+    additive_mask,
+    matmul_attention,
+    torch_attention,
+    with_score_changes,
+)
 from tgi_server.layers.attention.token_layout import TokenLayout
 from tgi_server.layers.linear import leading_rows_frozen
 from tgi_server.layers.lora import LoRALinear, LoRAMapping
@@ -105,7 +110,7 @@ class TrainingPass:
         self._masks = {}
         for group in self._model.spec.cache_groups:
             is_masked = (example_ids[:, None] != example_ids) | group.hides(positions, positions[:, None])
-            mask = torch.zeros_like(is_masked, dtype=dtype).masked_fill(is_masked, -torch.inf)[None, None]
+            mask = additive_mask(group, is_masked, positions, positions, dtype)
             self._masks.update(dict.fromkeys(group.layers, (mask, group)))
         if serving_ids is not None and serving_positions is not None:
             token_ids = torch.cat([serving_ids, token_ids])
@@ -132,7 +137,7 @@ class TrainingPass:
         trained = [heads[rows:].transpose(0, 1)[None] for heads in (query, key, value)]
         attention: Any = matmul_attention if self._model.device.compiles_each_bucket else torch_attention
         mask, group = self._masks[layer]
-        output = extended(attention, group.softcap, weights.sinks)(
+        output = with_score_changes(attention, group.softcap, weights)(
             trained[0], trained[1], trained[2], mask, scale, group.float32_scores
         )
         output = output[0].transpose(0, 1)

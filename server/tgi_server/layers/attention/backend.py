@@ -22,6 +22,7 @@ class LayerWeights(NamedTuple):
     """The weights of a layer that act inside its attention."""
 
     sinks: Tensor | None = None  # [heads]: a score that takes a share of the softmax, and has no value
+    alibi_slopes: Tensor | None = None  # [heads], in float32
     up_projection: UpProjection | None = None  # with it, the key is the vector that latent attention caches
 
 
@@ -117,6 +118,7 @@ def _attention(
     *,
     scaling: float | None = None,
     s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls. Its batch is one row of packed tokens."""
@@ -125,7 +127,7 @@ def _attention(
         BOUND.inspect(module, key, value, options)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     projection = getattr(module, "up_projection", None)
-    weights = LayerWeights(s_aux, projection if isinstance(projection, UpProjection) else None)
+    weights = LayerWeights(s_aux, alibi_slopes, projection if isinstance(projection, UpProjection) else None)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if weights.up_projection is not None:
         output = BOUND.attend(query, key, value, scale, weights)

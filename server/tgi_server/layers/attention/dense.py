@@ -1,13 +1,15 @@
 """Attention over whole tensors of keys and values, for prefill, training and calibration."""
 
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_server.layers.attention.backend import LayerWeights
 from tgi_server.planner.attention_shapes import SINK_COLUMNS
+from tgi_server.planner.specs import KVCacheSpec
 
 
 class DenseAttention(Protocol):
@@ -18,6 +20,19 @@ class DenseAttention(Protocol):
 
         The tensors are [1, heads, tokens, head_dim]. With `in_float32`, no score is rounded to 16 bits.
         """
+
+
+def additive_mask(
+    group: KVCacheSpec, is_hidden: Tensor, queries: Tensor, keys: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Returns [1, 1, queries, keys], given the tokens' positions.
+
+    With ALiBi, a visible pair holds minus its distance, which each layer multiplies by its heads' slopes.
+    """
+    visible = (
+        (keys - queries[:, None]).to(dtype) if group.has_alibi else torch.zeros_like(is_hidden, dtype=dtype)
+    )
+    return visible.masked_fill(is_hidden, -torch.inf)[None, None]
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:
@@ -47,6 +62,8 @@ def matmul_attention(
     tokens, kv_heads = query.shape[2], key.shape[1]
     if mask is None:
         mask = query.new_full((1, 1, tokens, tokens), -torch.inf).triu(1)
+    elif mask.shape[1] > 1:
+        mask = mask.squeeze(0).unflatten(0, (kv_heads, -1))
     if in_float32:
         query, key = query.float(), key.float()
     grouped = (query * scale).reshape(kv_heads, -1, query.shape[3])
@@ -59,11 +76,28 @@ def matmul_attention(
     return (weights.to(value.dtype).flatten(1, 2) @ value.squeeze(0)).view(query.shape)
 
 
-def extended(attention: DenseAttention, softcap: float | None, sinks: Tensor | None) -> DenseAttention:
-    """Returns an attention that applies the soft cap and the sinks, which no fused operator does."""
+def with_score_changes(
+    attention: DenseAttention, softcap: float | None, weights: LayerWeights
+) -> DenseAttention:
+    """Returns an attention that applies the soft cap, the sinks and ALiBi, which no fused operator does."""
     if softcap is not None or attention is matmul_attention:
-        return partial(matmul_attention, softcap=softcap, sinks=sinks)
-    return attention if sinks is None else partial(_attend_with_sink_key, attention, sinks)
+        attention = partial(matmul_attention, softcap=softcap, sinks=weights.sinks)
+    elif weights.sinks is not None:
+        attention = partial(_attend_with_sink_key, attention, weights.sinks)
+    slopes = weights.alibi_slopes
+    return attention if slopes is None else partial(_attend_with_alibi, attention, slopes)
+
+
+def _attend_with_alibi(
+    attention: DenseAttention,
+    slopes: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *options: Any,
+) -> Tensor:
+    return attention(query, key, value, (mask.float() * slopes[:, None, None]).to(mask.dtype), *options)
 
 
 def _attend_with_sink_key(

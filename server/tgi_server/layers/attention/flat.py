@@ -19,7 +19,12 @@ from tgi_server.layers.attention.backend import (
     LayerCache,
     LayerWeights,
 )
-from tgi_server.layers.attention.dense import DenseAttention, extended, torch_attention
+from tgi_server.layers.attention.dense import (
+    DenseAttention,
+    additive_mask,
+    torch_attention,
+    with_score_changes,
+)
 from tgi_server.layers.attention.flat_decode import Decode, SharedBlocks, decode
 from tgi_server.layers.attention.token_layout import Ints, TokenLayout, padded, shared_columns
 from tgi_server.planner.attention_shapes import block_list, query_tiles
@@ -145,12 +150,13 @@ class FlatAttention:
         for queries, keys in [] if tiles.is_causal else tiles.planes:
             rows, start = slice(start, start + queries), start + queries
             is_hidden = group.hides(key_positions[:keys], positions[rows, None], last_visible[rows, None])
-            masks.append(self._mask((owners[rows, None] != key_owners[:keys]) | is_hidden))
+            is_hidden = is_hidden | (owners[rows, None] != key_owners[:keys])
+            masks.append(additive_mask(group, is_hidden, positions[rows], key_positions[:keys], self._dtype))
         return _Prefill(cache_rows, nan, head_blocks, tuple(masks), *options)
 
     def _prepare_decode(
         self, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, SharedBlocks | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, SharedBlocks | None]:
         rows, owners, shared = (
             torch.arange(len(positions), device=positions.device),
             metadata["block_owners"],
@@ -158,20 +164,22 @@ class FlatAttention:
         )
         keys, queries = self._positions(metadata["block_starts"]), metadata["context_ends"][:, None] - 1
         is_masked = group.hides(keys, queries)[:, None, None, :]
+        offsets = (keys - queries).float()[:, None, None, :] if group.has_alibi else None
         if "shared_ids" in metadata:
-            is_hidden = group.hides(self._positions(metadata["shared_starts"]), positions[:, None, None])
-            is_hidden = is_hidden | (metadata["is_reader"].view(len(rows), -1, 1) == 0)
-            shared = SharedBlocks(_by_head(metadata["shared_ids"], group), is_hidden.flatten(1)[:, None])
+            keys, queries = self._positions(metadata["shared_starts"]), positions[:, None, None]
+            is_hidden = group.hides(keys, queries) | (metadata["is_reader"].view(len(rows), -1, 1) == 0)
+            shared = SharedBlocks(
+                _by_head(metadata["shared_ids"], group),
+                is_hidden.flatten(1)[:, None],
+                (keys - queries).float().flatten(1)[:, None] if group.has_alibi else None,
+            )
             owners = torch.cat([owners, rows.int()])
         mapping = (rows[:, None] == owners).float()
-        return metadata["block_ids"], is_masked, owners.clamp(min=0).long(), mapping, shared
+        return metadata["block_ids"], is_masked, offsets, owners.clamp(min=0).long(), mapping, shared
 
     def _positions(self, block_starts: Tensor) -> Tensor:
         """Returns the position of each token of these blocks, as [blocks, block_size]."""
         return block_starts[:, None] + torch.arange(self._block_size, device=block_starts.device)
-
-    def _mask(self, is_hidden: Tensor) -> Tensor:
-        return torch.zeros_like(is_hidden, dtype=self._dtype).masked_fill(is_hidden, -torch.inf)[None, None]
 
     def attend(
         self,
@@ -183,7 +191,7 @@ class FlatAttention:
         scale: float,
         weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
-        stored, (sinks, projection) = cache.tensors(), weights
+        stored, projection = cache.tensors(), weights.up_projection
         new = [self._codec.cast(each, cache.keys.dtype) for each in (key, value)[: len(stored)]]
         is_finite = (new[0].float() + new[-1].float()).sum((1, 2), keepdim=True).isfinite()
         new = [self._codec.encode(torch.where(is_finite, each, 0)) for each in new]
@@ -194,11 +202,11 @@ class FlatAttention:
             joined = [self._after_context(prepared, *pair) for pair in zip(blocks, new, strict=True)]
             # For many queries, expanding the latents costs less than products with their whole width.
             key, value = joined if projection is None else latent.expand(projection, joined[0][0, 0])
-            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale, sinks)
+            output = self._prefill(prepared, query.transpose(0, 1)[None], key, value, scale, weights)
         elif projection is None:
-            output = decode(prepared, query, blocks, scale, self._codec, sinks)
+            output = decode(prepared, query, blocks, scale, self._codec, weights)
         else:
-            output = decode(prepared, latent.absorb(projection, query), blocks, scale, self._codec, sinks)
+            output = decode(prepared, latent.absorb(projection, query), blocks, scale, self._codec, weights)
             output = latent.project_output(projection, output)
         return torch.where(is_finite, output, prepared.nan)
 
@@ -218,9 +226,9 @@ class FlatAttention:
         key: Tensor,
         value: Tensor,
         scale: float,
-        sinks: Tensor | None,
+        weights: LayerWeights,
     ) -> Tensor:
-        attention = extended(self._dense_attention, prepared.softcap, sinks)
+        attention = with_score_changes(self._dense_attention, prepared.softcap, weights)
         if len(prepared.masks) <= 1:
             mask = prepared.masks[0] if prepared.masks else None
             return attention(query, key, value, mask, scale, prepared.in_float32).squeeze(0).transpose(0, 1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_server.layers.attention.backend import CacheCodec
+from tgi_server.layers.attention.backend import CacheCodec, LayerWeights
 from tgi_server.layers.attention.dense import capped
 
 warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
@@ -23,6 +23,7 @@ _MASKED = -1e30
 class SharedBlocks(NamedTuple):
     head_blocks: Tensor  # [kv_heads x blocks]: what to gather, one head after another
     is_masked: Tensor  # [rows, 1, blocks x block_size]: true where the row may not look
+    offsets: Tensor | None  # likewise; with ALiBi, each key's position minus the row's
 
 
 class Decode(NamedTuple):
@@ -32,6 +33,7 @@ class Decode(NamedTuple):
     nan: Tensor  # Gaudi would run an operator with a NaN scalar outside the layer's graph
     block_ids: Tensor  # [gathered blocks], which follow the sliced ones in the list
     is_masked: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+    offsets: Tensor | None  # likewise; with ALiBi, each key's position minus the owner's
     owners: Tensor  # [entries]; padding names row 0, and has no part in `mapping`
     mapping: Tensor  # [rows, entries]: 1 where the row owns the entry
     shared: SharedBlocks | None
@@ -51,33 +53,38 @@ def decode(
     cache: list[Tensor],
     scale: float,
     codec: CacheCodec,
-    sinks: Tensor | None,
+    weights: LayerWeights,
 ) -> Tensor:
     """Attends to a layer's keys and values, or to its latents, which serve as both.
 
     Each is given as [blocks, kv_heads, block_size, head_dim].
     """
     dtype, blocks = prepared.nan.dtype, len(prepared.is_masked)
+    slopes = weights.alibi_slopes
     query = (query.float() if prepared.in_float32 else query) * scale
     parts, sliced = [], blocks - len(prepared.block_ids)
     if sliced:
         in_place = [codec.decode(each[:sliced], dtype) for each in cache]
-        parts.append(_attend_listed(prepared, slice(sliced), query, in_place[0], in_place[-1]))
+        parts.append(_attend_listed(prepared, slice(sliced), query, in_place[0], in_place[-1], slopes))
     gathered = [codec.decode(each.index_select(0, prepared.block_ids), dtype) for each in cache]
-    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, gathered[0], gathered[-1]))
+    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, gathered[0], gathered[-1], slopes))
     if (shared := prepared.shared) is not None:
         by_head = [each.flatten(0, 1).index_select(0, shared.head_blocks) for each in cache]
         joined = [codec.decode(each, dtype).view(cache[0].shape[1], -1, query.shape[2]) for each in by_head]
-        parts.append(_attend_shared(shared.is_masked, prepared.softcap, query, joined[0], joined[-1]))
+        parts.append(_attend_shared(shared, prepared.softcap, query, joined[0], joined[-1], slopes))
     entries = (
         parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
     )
-    return _sum_by_row(prepared, entries, sinks)
+    return _sum_by_row(prepared, entries, weights.sinks)
 
 
-def _attend_listed(prepared: Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor) -> _Entries:
+def _attend_listed(
+    prepared: Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor, slopes: Tensor | None
+) -> _Entries:
     queries = query.index_select(0, prepared.owners[part]).unflatten(1, (keys.shape[1], -1))
     scores = capped((queries @ keys.to(query.dtype).transpose(2, 3)).float(), prepared.softcap)
+    if slopes is not None and prepared.offsets is not None:
+        scores = scores + slopes.view(keys.shape[1], -1, 1) * prepared.offsets[part]
     scores = scores.masked_fill(prepared.is_masked[part], _MASKED)
     peak = scores.amax(-1, keepdim=True)
     weights = (scores - peak).exp()
@@ -86,12 +93,20 @@ def _attend_listed(prepared: Decode, part: slice, query: Tensor, keys: Tensor, v
 
 
 def _attend_shared(
-    is_masked: Tensor, softcap: float | None, query: Tensor, keys: Tensor, values: Tensor
+    shared: SharedBlocks,
+    softcap: float | None,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slopes: Tensor | None,
 ) -> _Entries:
     """Attends from every row to keys and values of [kv_heads, tokens, head_dim]."""
     queries = query.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
     scores = capped((queries.flatten(1, 2) @ keys.to(query.dtype).transpose(1, 2)).float(), softcap)
-    scores = scores.unflatten(1, queries.shape[1:3]).masked_fill(is_masked, _MASKED)
+    scores = scores.unflatten(1, queries.shape[1:3])
+    if slopes is not None and shared.offsets is not None:
+        scores = scores + slopes.view(len(keys), 1, -1, 1) * shared.offsets
+    scores = scores.masked_fill(shared.is_masked, _MASKED)
     peak = scores.amax(-1, keepdim=True)
     weights = (scores - peak).exp()
     # The weights are normalized here, since a sum over thousands of tokens could overflow in float16.

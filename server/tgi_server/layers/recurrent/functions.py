@@ -15,7 +15,16 @@ from torch.nn import functional
 from tgi_server.layers.recurrent.operators import Recurrence, ScanInputs
 
 _NORM_EPSILON = 1e-6
-STATE_IN_POOL = object()  # what a stock layer is given for a state that it would store in its cache
+
+
+class _StateInPool:
+    """What a stock layer is given for a state that it would convert and store in its cache."""
+
+    def to(self, *_: Any) -> "_StateInPool":
+        return self
+
+
+STATE_IN_POOL = _StateInPool()
 
 
 class _Binding(threading.local):
@@ -61,9 +70,10 @@ def gated_delta_rule(
     queries, keys = (_for_each_head(each, value.shape[2]) for each in (query, key))
     if use_qk_l2norm_in_kernel:
         queries, keys = _normalized(queries), _normalized(keys)
-    log_decay, rate = (each.squeeze(0).float()[..., None] for each in (g, beta))
+    # Kimi's delta attention has a decay for each of a key's channels.
+    log_decay, gate = (each.squeeze(0).float().reshape(*keys.shape[:2], -1) for each in (g, beta))
     scale = operator.index(key.shape[-1]) ** -0.5  # a symbolic width would be computed with in float64
-    inputs = ScanInputs(queries * scale, keys, value.squeeze(0).float(), log_decay, rate)
+    inputs = ScanInputs(queries * scale, keys, value.squeeze(0).float(), log_decay, gate)
     return recurrence.scan(inputs).to(query.dtype)[None], STATE_IN_POOL
 
 
@@ -91,6 +101,33 @@ def mamba2_scan(
     output = recurrence.scan(ScanInputs(queries, keys, values * steps, steps * A.float()[:, None], None))
     output = (output if D is None else output + D.float()[:, None] * values)[None]
     return (output, STATE_IN_POOL) if return_final_states else output
+
+
+def selective_scan(
+    recurrence: Recurrence,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    use_mambapy: bool = False,
+    use_associative_scan: bool = False,
+    **_: Any,
+) -> Tensor | tuple[Tensor, object]:
+    """Runs Mamba 1's scan, in which each channel is a head. Its tensors have the tokens last."""
+    values, steps, keys, queries = (each.squeeze(0).t().float() for each in (hidden_states, dt, B, C))
+    steps = steps if delta_bias is None else steps + delta_bias.float()
+    steps = (functional.softplus(steps) if delta_softplus else steps)[..., None]
+    inputs = ScanInputs(queries[:, None], keys[:, None], values[..., None] * steps, steps * A.float(), None)
+    output = recurrence.scan(inputs).squeeze(2)
+    output = (output if D is None else output + D.float() * values).t()[None]
+    output = output if z is None else output * functional.silu(z)
+    return (output, STATE_IN_POOL) if return_last_state else output
 
 
 def _normalized(values: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ StateMetadata = Mapping[str, Tensor]
 
 
 class StateLayout:
+    """Gives the sizes of a bucket's `StateMetadata`, and fills it on the host."""
+
     def __init__(self, states: Sequence[StateSpec], num_states: int) -> None:
         self._histories = sorted({state.shape[0] for state in states if state.kind == "convolution"})
         self._has_scan = any(state.kind == "scan" for state in states)

@@ -1,8 +1,8 @@
 """The arithmetic of recurrent layers, in float32 and on static shapes.
 
 A scan keeps a matrix S for each head. For each token, S becomes decay * S + key^T * written, and the output
-is query * S. Mamba 2 writes the token's value. The delta rule writes `rate` times the difference between the
-value and what S already holds for the key.
+is query * S. Mamba writes the token's value. The delta rule writes `beta` times the difference between the
+value and what S already holds for the key. The decay is one number for a head, or one for each row of S.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from tgi_server.layers.recurrent.metadata import StateMetadata
 
 
 class ScanInputs(NamedTuple):
-    query: Tensor  # [tokens, heads, key_dim], like the next
+    query: Tensor  # [tokens, heads or 1, key_dim], like the next
     key: Tensor
     value: Tensor  # [tokens, heads, value_dim]
-    log_decay: Tensor  # [tokens, heads, 1], like the next
-    rate: Tensor | None  # only the delta rule has one
+    log_decay: Tensor  # [tokens, heads, 1 or key_dim]
+    beta: Tensor | None  # [tokens, heads, 1]; only the delta rule has it
 
 
 class Recurrence(Protocol):
@@ -59,14 +59,14 @@ class PooledRecurrence:
 
 def _scan_one_token(inputs: ScanInputs, states: Tensor) -> tuple[Tensor, Tensor]:
     """Advances each row's state, of which it is given a copy, and reads that copy only twice."""
-    query, key, written, log_decay, rate = inputs
+    query, key, written, log_decay, beta = inputs
     decay = log_decay.exp()
-    if rate is None:
-        earlier = (query[:, :, None] @ states).squeeze(2)
+    if beta is None:
+        earlier = ((query * decay)[:, :, None] @ states).squeeze(2)
     else:
-        earlier, held = (torch.stack([query, key], 2) @ states).unbind(2)
-        written = rate * (written - decay * held)
-    output = decay * earlier + (query * key).sum(-1, keepdim=True) * written
+        earlier, held = (torch.stack([query * decay, key * decay], 2) @ states).unbind(2)
+        written = beta * (written - held)
+    output = earlier + (query * key).sum(-1, keepdim=True) * written
     return output, states.mul_(decay[..., None]).addcmul_(key[..., None], written[:, :, None])
 
 
@@ -83,24 +83,62 @@ def _scan_tiles(inputs: ScanInputs, pool: Tensor, metadata: StateMetadata) -> tu
     order = torch.arange(key.shape[2], device=key.device)
     is_earlier = (order[:, None] >= order).float()
     total = is_earlier @ log_decay  # from the start of the tile
-    decays = ((total - total.transpose(2, 3)) * is_earlier).exp() * is_earlier  # between pairs of tokens
     held_keys = None
-    if inputs.rate is not None:
+    if inputs.beta is not None:
         # What a token writes depends on what those before it wrote, which is a triangular system.
-        rated_keys = (rate := tiled(inputs.rate)) * key
-        inverse = _inverse_of_unit_triangle(rated_keys @ key.transpose(2, 3) * decays, order)
-        written, held_keys = inverse @ (rate * written), inverse @ (rated_keys * total.exp())
-    scores, queries = query @ key.transpose(2, 3) * decays, query * total.exp()
-    keys, tile_decays = (key * (total[:, :, -1:] - total).exp()).transpose(2, 3), total[:, :, -1:].exp()
+        scaled_keys = (beta := tiled(inputs.beta)) * key
+        inverse = _inverse_of_unit_triangle(_decayed_products(scaled_keys, key, total, is_earlier), order)
+        written, held_keys = inverse @ (beta * written), inverse @ (scaled_keys * total.exp())
+    scores = None
+    if held_keys is not None or log_decay.shape[3] == 1:
+        within = (scores := _decayed_products(query, key, total, is_earlier)) @ written
+    else:
+        within = _scan_each_tile(query, key, written, log_decay.exp())
+    queries = query * total.exp()
+    if scores is not None and held_keys is not None:
+        queries = queries - scores @ held_keys
+    keys = (key * (total[:, :, -1:] - total).exp()).transpose(2, 3)
+    tile_decays = total[:, :, -1, :, None].exp()
     initial, is_first = pool.index_select(0, metadata["tile_sources"]), metadata["is_first_tile"] > 0
     state, outputs, states = initial[0], [], []
     for tile in range(tiles):
         state = torch.where(is_first[tile : tile + 1], initial[tile], state)
         values = written[tile] if held_keys is None else written[tile] - held_keys[tile] @ state
-        outputs.append(queries[tile] @ state + scores[tile] @ values)
+        outputs.append(queries[tile] @ state)
         states.append(state := state * tile_decays[tile] + keys[tile] @ values)
-    output = torch.stack(outputs).transpose(1, 2).flatten(0, 1).index_select(0, metadata["token_places"])
+    output = (
+        (torch.stack(outputs) + within)
+        .transpose(1, 2)
+        .flatten(0, 1)
+        .index_select(0, metadata["token_places"])
+    )
     return output, torch.stack(states).index_select(0, metadata["last_tiles"])
+
+
+def _decayed_products(rows: Tensor, key: Tensor, total: Tensor, is_earlier: Tensor) -> Tensor:
+    """Returns the product of each token's row with each key up to its own, decayed over the tokens between.
+
+    The decays are taken as differences, since a key's own factor, exp(-total), could overflow.
+    """
+    if total.shape[3] == 1:
+        return rows @ key.transpose(2, 3) * ((total - total.transpose(2, 3)) * is_earlier).exp() * is_earlier
+    columns = [
+        (rows * key[:, :, at, None] * (total - total[:, :, at, None]).clamp(max=0).exp()).sum(-1)
+        for at in range(key.shape[2])
+    ]
+    return torch.stack(columns, -1) * is_earlier
+
+
+def _scan_each_tile(query: Tensor, key: Tensor, written: Tensor, decay: Tensor) -> Tensor:
+    """Returns the outputs that each tile would give from a state of zeros, one token after another.
+
+    Mamba 1 has thousands of heads with tiny states, which cost less than the products of pairs of tokens.
+    """
+    state, outputs = torch.zeros_like(decay[:, :, 0, :, None]), []
+    for at in range(key.shape[2]):
+        state = state * decay[:, :, at, :, None] + key[:, :, at, :, None] * written[:, :, at, None]
+        outputs.append((query[:, :, at, :, None] * state).sum(2))
+    return torch.stack(outputs, 2)
 
 
 def _inverse_of_unit_triangle(matrix: Tensor, order: Tensor) -> Tensor:

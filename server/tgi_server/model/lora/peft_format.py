@@ -156,7 +156,11 @@ def _check_targets(
 def name_variants(name: str) -> tuple[str, ...]:
     """Returns the names that a layer may have, as the adapter may be for a bare or a multimodal model."""
     in_text_model = _TEXT_MODEL_PREFIX.sub("model.", name)
-    return name, f"model.{name}", f"transformer.{name}", in_text_model
+    in_multimodal = (
+        re.sub(r"^model\.", "model.language_model.", in_text_model),
+        f"language_model.{in_text_model}",
+    )
+    return name, f"model.{name}", f"transformer.{name}", in_text_model, *in_multimodal
 
 
 def _read_tensors(content: bytes) -> dict[str, Tensor]:

@@ -12,12 +12,11 @@ from tgi_patches.experts import FusedMoE
 from tgi_server.config.parallel import RankInfo
 from tgi_server.layers.linear import frozen
 from tgi_server.layers.tensor_parallel import (
-    ParallelGatedNorm,
     ParallelLMHead,
+    ParallelRMSNorm,
     RowParallel,
     VocabParallelEmbedding,
 )
-from tgi_server.model.mixers import NORM
 from tgi_server.model.parallel.tensor_plan import EXPERT_NUMBER, local_heads, plan_tensor_parallel
 from tgi_server.model.partition import ModelPartition, TensorSlice
 from tgi_server.model.parts import ModelParts
@@ -137,6 +136,11 @@ class RankPartition(ModelPartition):
                     *local_heads(group, self._rank_info.parallel.tensor),
                     group.head_dim,
                 )
+                if group.has_alibi:
+                    attention, info = model.get_submodule(name), self._rank_info
+                    attention.alibi_slopes = attention.alibi_slopes.chunk(info.parallel.tensor)[
+                        info.tensor_rank
+                    ]
         for name, sizes in self._sharding.mixer_sizes.items():
             vars(model.get_submodule(name)).update(sizes)
         if self._sharding.experts:
@@ -145,10 +149,8 @@ class RankPartition(ModelPartition):
 
     def take_apart(self, model: Any, structure: ModelStructure) -> ModelParts:
         shard, shards = self._rank_info.tensor_rank, self._rank_info.parallel.tensor
-        for name in self._sharding.mixer_sizes:
-            if structure.mixers[name].has_whole_norm:
-                norm = f"{name}.{NORM}"
-                model.set_submodule(norm, ParallelGatedNorm(model.get_submodule(norm), shards))
+        for name in filter(self.holds, self._sharding.parallel_norms):
+            model.set_submodule(name, ParallelRMSNorm(model.get_submodule(name), shards))
         summed = [_summed_at(model, name) for name in self._sharding.row_parallel_layers if self.holds(name)]
         for name in dict.fromkeys([*summed, *(_expert_blocks(model) if self._sharding.experts else ())]):
             model.set_submodule(name, RowParallel(model.get_submodule(name)))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.layers.tensor_parallel import vocabulary_span
-from tgi_server.model.mixers import OUTPUT_PROJECTION, Mixer, Sections
+from tgi_server.model.mixers import NORM, OUTPUT_PROJECTION, Mixer, Sections
 from tgi_server.model.partition import TensorSlice
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
@@ -27,8 +27,14 @@ _LATENT = "mla_kv_a_proj"  # latent attention's projection, which all the heads 
 # For families where transformers has no plan, or one that gathers a fused layer's output and so does not
 # split the heads.
 _FAMILY_PLANS = {
+    "bloom": {
+        "*.query_key_value": _COLWISE,
+        "*.dense_h_to_4h": _COLWISE,
+        "*.dense": _ROWWISE,
+        "*.dense_4h_to_h": _ROWWISE,
+    },
     "gpt2": {"*.c_attn": _QKV, "*.c_fc": _COLWISE, "*.c_proj": _ROWWISE},
-    "gpt_oss": {"*.[qkv]_proj": _COLWISE, "*.o_proj": _ROWWISE},
+    "mpt": {"*.Wqkv": _QKV},
     "phi3": {"*.qkv_proj": _QKV, "*.gate_up_proj": _GATE_UP, "*.o_proj": _ROWWISE, "*.down_proj": _ROWWISE},
 }
 # The experts' layers, as the patches lay them out.
@@ -36,8 +42,17 @@ _EXPERTS = {
     f"*expert*.{name}": _ROWWISE if name in ("w2", "down_proj") else _COLWISE
     for name in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
 }
-# Granite's shared expert, for which transformers has no plan.
-_EXPERTS |= {"*.shared_mlp.input_linear": _GATE_UP, "*.shared_mlp.output_linear": _ROWWISE}
+# Where a family's plan is silent or gathers its outputs, these names are split. Each family of transformers
+# is tested on two ranks, so that this does not apply to a model with its own code.
+_USUAL_NAMES = {
+    **{f"*.{name}_proj": _COLWISE for name in ("q", "k", "v", "g", "gate", "up", "q_b", "kv_b")},
+    **{f"*.{name}_proj": _ROWWISE for name in ("o", "out", "down")},
+    "*.kv_a_proj_with_mqa": _LATENT,
+    "*.fc1": _COLWISE,
+    "*.fc2": _ROWWISE,
+    "*.shared_mlp.input_linear": _GATE_UP,
+    "*.shared_mlp.output_linear": _ROWWISE,
+}
 EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
 
 
@@ -47,6 +62,7 @@ class TensorParallelPlan(NamedTuple):
     slices: dict[str, TensorSlice]  # by parameter name
     row_parallel_layers: list[str]  # the row-parallel layers, whose outputs must be all-reduced
     attentions: dict[str, KVCacheSpec]  # the attention modules that are split, with their unsplit specs
+    parallel_norms: list[str]  # the norms whose channels lie on all the ranks
     mixer_sizes: dict[str, dict[str, int]]  # the recurrent mixers that are split, with this rank's sizes
     experts: range | None = None  # with expert parallelism, the experts that the rank has in each layer
 
@@ -70,7 +86,7 @@ def splits_evenly(structure: ModelStructure, layout: ParallelLayout) -> bool:
     """Returns whether every rank's slices have the same sizes. Those of heads and of the vocabulary do."""
     spec = structure.spec
     sizes = {linear.inputs for linear in spec.linears if linear.in_layer} | {
-        spec.experts * layout.splits_experts
+        spec.experts * (layout.splits_experts or spec.norms_experts)
     }
     return not any(size % layout.tensor for size in sizes)
 
@@ -78,9 +94,13 @@ def splits_evenly(structure: ModelStructure, layout: ParallelLayout) -> bool:
 def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> TensorParallelPlan:
     """Returns the part of the model that a rank holds. A block with no known plan stays whole."""
     tp_rank, tp_size = rank_info.tensor_rank, rank_info.parallel.tensor
-    sharding = TensorParallelPlan({}, [], {}, {}, _local_experts(structure, rank_info))
+    sharding = TensorParallelPlan({}, [], {}, [], {}, _local_experts(structure, rank_info))
     if tp_size == 1:
         return sharding
+    if not structure.attentions:
+        raise ConfigError(
+            "--num-shard cannot be honoured: this model has no attention heads. Use --data-parallel-size."
+        )
     if tp_size not in (sizes := valid_tp_sizes(structure)):
         first = structure.spec.cache_groups[0]
         raise ConfigError(
@@ -99,20 +119,23 @@ def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> Tens
             split = [index for index, style in enumerate(styles) if style not in (_LATENT, None)]
             layers, styles = [layers[index] for index in split], [styles[index] for index in split]
         is_known = set(styles) <= {_COLWISE, _ROWWISE, _QKV, _GATE_UP}
-        if is_known and styles.count(_ROWWISE) == 1 < len(styles):
-            row_parallel = layers[styles.index(_ROWWISE)]
-            group = structure.attention_of(block)
-            for layer, style in zip(layers, styles, strict=True):
-                sections = _sections(layer, style, row_parallel.inputs, group)
-                _add_slices(sharding, layer.name, style, spans_of(tuple(sections), tp_rank, tp_size))
-            if group is not None:
-                sharding.attentions[block] = group
-                if structure.parameters.get(f"{block}.sinks") == (group.heads,):
-                    heads = spans_of(((group.heads, 1),), tp_rank, tp_size)
-                    sharding.slices[f"{block}.sinks"] = TensorSlice(0, heads)
+        if not (is_known and styles.count(_ROWWISE) == 1 < len(styles)):
+            continue
+        inner_size, group = layers[styles.index(_ROWWISE)].inputs, structure.attention_of(block)
+        if (norms := _norms_to_split(structure, block, inner_size, group)) is None:
+            continue
+        for layer, style in [*zip(layers, styles, strict=True), *((norm, _COLWISE) for norm in norms)]:
+            sections = _sections(layer, style, inner_size, group)
+            _add_slices(sharding, layer.name, style, spans_of(tuple(sections), tp_rank, tp_size))
+        sharding.parallel_norms.extend(norm.name for norm in norms)
+        if group is not None:
+            sharding.attentions[block] = group
+            if structure.parameters.get(f"{block}.sinks") == (group.heads,):
+                heads = spans_of(((group.heads, 1),), tp_rank, tp_size)
+                sharding.slices[f"{block}.sinks"] = TensorSlice(0, heads)
     if len(sharding.attentions) < len(structure.attentions):
         raise ConfigError(
-            "--num-shard cannot be honoured: transformers has no tensor-parallel plan for the attention of "
+            "--num-shard cannot be honoured: there is no tensor-parallel plan for the attention of "
             f"{structure.family} models. Use --pipeline-parallel-size or --data-parallel-size."
         )
     for name in (
@@ -127,9 +150,30 @@ def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> Tens
     return sharding
 
 
+def _norms_to_split(
+    structure: ModelStructure, block: str, inner_size: int, group: KVCacheSpec | None
+) -> list[LinearSpec] | None:
+    """Returns an attention's norms over all its heads, as layers with those outputs.
+
+    Returns None if the block combines its channels in any other way, and so cannot be split.
+    """
+    reduced = structure.reduced_widths.get(EXPERT_NUMBER.sub(".experts.0.", f"{block}.").rstrip("."), set())
+    if group is None:
+        return None if inner_size in reduced else []
+    if group.latent is not None:  # its norms are over the latents, which every rank has whole
+        return []
+    widths = {count * group.head_dim for count in (group.heads, group.kv_heads) if count > 1}
+    norms = [
+        LinearSpec(name=name, outputs=width, inputs=1, in_layer=True)
+        for name, width in structure.attention_norms.items()
+        if name.rpartition(".")[0] == block and width in widths
+    ]
+    return norms if reduced & widths <= {norm.outputs for norm in norms} else None
+
+
 def _local_experts(structure: ModelStructure, rank_info: RankInfo) -> range | None:
     spec, layout = structure.spec, rank_info.parallel
-    if not layout.splits_experts:
+    if not (layout.splits_experts or (spec.norms_experts and layout.tensor > 1)):
         return None
     if not spec.experts_per_token or spec.experts < layout.tensor:
         raise ConfigError(
@@ -145,6 +189,7 @@ def _split_mixer(
     for owner, sections in mixer.tensors.items():
         style = _ROWWISE if owner == OUTPUT_PROJECTION else _COLWISE
         _add_slices(sharding, f"{name}.{owner}", style, spans_of(sections))
+    sharding.parallel_norms.extend([f"{name}.{NORM}"] * mixer.has_whole_norm)
     sharding.mixer_sizes[name] = {key: sum(map(len, spans_of(each))) for key, each in mixer.sizes.items()}
 
 
@@ -158,8 +203,13 @@ def _blocks(structure: ModelStructure) -> dict[str, list[LinearSpec]]:
 
 
 def _style(structure: ModelStructure, name: str) -> str | None:
-    plan = _EXPERTS | {f"*.{key}": style for key, style in structure.tensor_plan.items()}
-    plans = _FAMILY_PLANS.get(structure.family, {}), plan
+    known = {
+        f"*.{key}": each
+        for key, each in structure.tensor_plan.items()
+        if each in (_COLWISE, _ROWWISE, _LATENT)
+    }
+    usual = {} if structure.has_own_code else _USUAL_NAMES
+    plans = _FAMILY_PLANS.get(structure.family, {}), _EXPERTS | known, usual
     return next((style for each in plans for key, style in each.items() if fnmatchcase(name, key)), None)
 
 

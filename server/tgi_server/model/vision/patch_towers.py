@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tgi_server.model.vision.attention import IMPLEMENTATION, QUERY_BLOCK, Segments
 from tgi_server.model.vision.processor import PixtralProcessor, without_other_media
 from tgi_server.model.vision.towers import LIVE_WIDEST, MAX_ASPECT_RATIO, VisionTower
+from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.specs import VisionSpec
 
 _WINDOW, _VALUES = 2, 3  # columns
@@ -41,6 +42,10 @@ class PatchTower(VisionTower):
         self._tapped = list(getattr(config, "deepstack_visual_indexes", None) or ())
         self._is_fused = config._attn_implementation == "sdpa"
         config._attn_implementation = IMPLEMENTATION
+
+    @staticmethod
+    def load_processor(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+        return without_other_media(folder, config)
 
     @abstractmethod
     def _patch_grid(self, sizes: Tensor) -> tuple[int, int]:
@@ -114,7 +119,7 @@ class Mistral3(PatchTower):
     def _max_tokens(self, processor: Any) -> int:
         size = processor.image_processor.size
         side = size.get("longest_edge") or max(size["height"], size["width"])
-        return (-(-side // (self._config.patch_size * self._merge))) ** 2
+        return ceil_div(side, self._config.patch_size * self._merge) ** 2
 
     def prepare(self, tile: Tensor, sizes: Any) -> Tensor:
         side = self._config.patch_size
@@ -150,10 +155,6 @@ class _Qwen(PatchTower):
 
     encoder_name = "visual"
     has_grid_positions = True
-
-    @staticmethod
-    def load_processor(folder: Path, config: Any, trust_remote_code: bool) -> Any:
-        return without_other_media(folder, config)
 
     @staticmethod
     def tiles_and_sizes(processed: Any) -> tuple[Tensor, Tensor | None]:
@@ -255,10 +256,6 @@ class Gemma4(PatchTower):
     """Gemma 4. Its processor scales an image to a budget of tokens, and lists the patches line by line."""
 
     encoder_name = "vision_tower"
-
-    @staticmethod
-    def load_processor(folder: Path, config: Any, trust_remote_code: bool) -> Any:
-        return without_other_media(folder, config)
 
     @staticmethod
     def bidirectional_layers(config: Any) -> set[int]:

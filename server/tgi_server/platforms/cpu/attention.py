@@ -91,8 +91,19 @@ class NativeAttention:
         weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
         tables, table_starts, positions, *settings = prepared
-        sinks, projection = weights
+        sinks, slopes, projection = weights
         panels = () if projection is None else (projection.key_weight, projection.value_weight)
         return operators.attention(
-            query, key, value, *cache, tables, table_starts, positions, scale, *settings, sinks, *panels
+            query,
+            key,
+            value,
+            *cache,
+            tables,
+            table_starts,
+            positions,
+            scale,
+            *settings,
+            sinks,
+            slopes,
+            *panels,
         )

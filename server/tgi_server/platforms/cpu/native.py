@@ -57,7 +57,7 @@ class PagedMetadata(Structure):
 class _Attention(Structure):
     _fields_ = (
         *_fields(_Heads, "query key value output"),
-        *_fields(c_void_p, "keys values sinks key_weight value_weight"),
+        *_fields(c_void_p, "keys values sinks alibi_slopes key_weight value_weight"),
         ("metadata", POINTER(PagedMetadata)),
         *_fields(
             c_int64, "heads kv_heads head_dim rank key_dim value_dim block_size window is_chunked dtype"
@@ -137,6 +137,7 @@ def attention_arguments(
     softcap: float = 0,
     is_chunked: bool = False,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     key_weight: Tensor | None = None,
     value_weight: Tensor | None = None,
 ) -> Structure:
@@ -155,17 +156,18 @@ def attention_arguments(
         ):
             raise TypeError(f"Latent attention needs both of its weights, in {keys.dtype}")
         rank, key_dim = value_weight.shape[2], key_weight.shape[2]
-    if sinks is not None and (sinks.dtype, sinks.shape, sinks.stride()) != (
-        torch.float32,
-        heads[0].shape[1:2],
-        (1,),
-    ):
-        raise TypeError(f"Expected a float32 sink for each head, got {sinks.dtype} {tuple(sinks.shape)}")
+    for each in (sinks, alibi_slopes):
+        if each is not None and (each.dtype, each.shape, each.stride()) != (
+            torch.float32,
+            heads[0].shape[1:2],
+            (1,),
+        ):
+            raise TypeError(f"Expected a float32 value for each head, got {each.dtype} {tuple(each.shape)}")
     return _Attention(
         *(_Heads(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in heads),
         *(
             None if each is None else each.data_ptr()
-            for each in (keys, values, sinks, key_weight, value_weight)
+            for each in (keys, values, sinks, alibi_slopes, key_weight, value_weight)
         ),
         ctypes.pointer(metadata),
         *(heads[0].shape[1], kv_heads, head_dim, rank, key_dim, heads[3].shape[2]),

@@ -17,7 +17,7 @@ _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!)? values, "
     "Tensor block_table, Tensor table_starts, Tensor positions, "
     "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None, "
-    "Tensor? key_weight=None, Tensor? value_weight=None) -> Tensor"
+    "Tensor? alibi_slopes=None, Tensor? key_weight=None, Tensor? value_weight=None) -> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor lora_a, Tensor lora_b, Tensor ranks, Tensor slots) -> Tensor"

@@ -71,7 +71,7 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_stored_dtype: b
     import transformers
     from torch.nn.utils import parametrize
 
-    from tgi_server.model.vision.families import VISION_TOWERS
+    from tgi_server.model.text_model import is_multimodal
 
     class Upcast(torch.nn.Module):
         def forward(self, weight: torch.Tensor) -> torch.Tensor:
@@ -80,7 +80,7 @@ def load_reference(folder: str, trust_remote_code: bool, *, keep_stored_dtype: b
     transformers.logging.disable_progress_bar()
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     options[keyword] = "auto" if keep_stored_dtype else torch.float32
-    has_tower = getattr(options.get("config"), "model_type", None) in VISION_TOWERS
+    has_tower = is_multimodal(options.get("config"))
     auto_class = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     for module in list(model.modules()):

@@ -51,6 +51,14 @@ void soft_cap(float* scores, int64_t length, float limit) {
   }
 }
 
+// Subtracts from each score the slope times its distance from the query, whose own score is at `own`.
+void add_alibi(float* scores, int64_t length, float slope, int64_t own) {
+  Floats lanes;
+  for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+  for (int64_t at = 0; at < length; at += LANES)
+    store(scores + at, multiply_add(splat(slope), lanes + float(at - own), load(scores + at)));
+}
+
 // Turns scores into unnormalized softmax weights, and returns their sum with the weight of the sink.
 float softmax_weights(float* scores, int64_t length, float sink) {
   Floats maxima = splat(sink), sums = {};
@@ -146,12 +154,13 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + panel * PANEL);
   }
   for (int row = 0; row < ROWS; row++) {
-    const int64_t token = (first_row + row) / group;
+    const int64_t token = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
     float* row_scores = scores + row * length;
     if (p.softcap) soft_cap(row_scores, length, p.softcap);
+    if (p.alibi_slopes) add_alibi(row_scores, length, p.alibi_slopes[head], p.positions[token].own - begin);
     std::fill(row_scores, row_scores + p.first_visible(token) - begin, -INFINITY);
     std::fill(row_scores + p.positions[token].last_visible + 1 - begin, row_scores + length, -INFINITY);
-    totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[kv_head * group + (first_row + row) % group] : -INFINITY);
+    totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[head] : -INFINITY);
   }
   // Read only the slots that this request wrote, because stale data in the others may be NaN.
   for (int64_t d = 0; d < (p.rank ? p.rank : dim); d += PANEL) {

@@ -47,7 +47,7 @@ struct PagedMetadata {
 struct Attention {
   Heads query, key, value, output;
   void *keys, *values;
-  const float* sinks;  // per head; may be null
+  const float *sinks, *alibi_slopes;  // per head; may be null
   // Latent attention has these in the place of `values`, each as [head][panel of outputs][input][PANEL].
   const void *key_weight, *value_weight;
   const PagedMetadata* metadata;
