@@ -51,7 +51,7 @@ CALLS = {
     "GLM-4": (9, 0),
     "Jamba": (8, 0),
     "Kimi Linear": (6, 0),
-    "DeepSeek 3.2": (9, 0),
+    "DeepSeek 3.2": (9, 4),
 }
 
 

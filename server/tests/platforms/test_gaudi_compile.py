@@ -123,10 +123,14 @@ class TestFamilies:
         assert set(compiled["eager while serving"]) <= {"aten.full.default"}  # each step's one NaN
 
 
-def run_rank(folder, root, execution, rank):
+def run_rank(folder, root, execution, rank, settings):
     """Runs one of two tensor-parallel ranks. Each has an engine of its own, and they take the same steps."""
     config = Config.from_settings(
-        model_id=folder, execution=execution, num_shard=2, compile_cache=f"{root}/cache", **SETTINGS
+        model_id=folder,
+        execution=execution,
+        num_shard=2,
+        compile_cache=f"{root}/cache",
+        **SETTINGS | settings,
     )
     rank_info = ParallelLayout.of(config).rank_infos(0)[rank]
     engine_config = create_engine_config(config, rank_info=rank_info)
@@ -149,10 +153,7 @@ def run_rank(folder, root, execution, rank):
     return found | {"trained": [output.tolist(), inputs.grad.tolist()]}
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("execution", ["compile", "graphs", "eager"])
-def test_two_ranks_sum_in_place(tmp_path, execution):
-    folder = save_model(tmp_path / "model", max_position_embeddings=1024)
+def run_two_ranks(folder, tmp_path, execution, **settings):
     (recipes := tmp_path / "recipes").mkdir()
     variables = {
         "PT_HPU_LAZY_MODE": f"{execution == 'graphs':d}",
@@ -163,13 +164,30 @@ def test_two_ranks_sum_in_place(tmp_path, execution):
 
     def start(rank):
         own = variables | {"HLS_MODULE_ID": str(rank)}
-        return run_on_card(run_rank, folder, str(tmp_path), execution, rank, variables=own, count=2)
+        return run_on_card(run_rank, folder, str(tmp_path), execution, rank, settings, variables=own, count=2)
 
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(start, range(2)))
     for found in ranks:
         assert found["tokens"] == Reference(folder).greedy_choices(greedy(0, 41).prompt_ids, found["tokens"])
         assert found["compilations"] == 0
+    return ranks
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("execution", ["compile", "graphs"])
+@pytest.mark.parametrize("name", ["Qwen 3 MoE", "Nemotron-H", "Bloom"])
+def test_two_ranks_split_experts_mixers_and_slopes(tmp_path, name, execution):
+    sizes = {"max_position_embeddings": 1024} | ({"n_groups": 1} if name == "Nemotron-H" else {})
+    folder = save_family(tmp_path / "model", BY_NAME[name], **sizes)
+    run_two_ranks(folder, tmp_path, execution, enable_expert_parallel=name != "Bloom")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("execution", ["compile", "graphs", "eager"])
+def test_two_ranks_sum_in_place(tmp_path, execution):
+    ranks = run_two_ranks(save_model(tmp_path / "model", max_position_embeddings=1024), tmp_path, execution)
+    for found in ranks:
         assert found["sum"] == [[3, 3], [3, 3]]
         assert found["trained"] == [[1, 1], [1.5, 1.5]]
         if execution == "compile":

@@ -95,10 +95,10 @@ def open_ranks(monkeypatch):
     monkeypatch.setattr(torch, "manual_seed", with_thread_generator(torch.manual_seed))
     monkeypatch.setattr(torch.nn.functional, "dropout", with_thread_generator(torch.nn.functional.dropout))
 
-    def open_engine(model, ranks, **settings):
+    def open_engine(model, ranks, splits_experts=False, **settings):
         config = Config.from_settings(model_id=model, **SETTINGS | settings)
         whole, workers = create_engine_config(config), []
-        for rank_info in ParallelLayout(tensor=ranks).rank_infos(0):
+        for rank_info in ParallelLayout(tensor=ranks, splits_experts=splits_experts).rank_infos(0):
             plan = plan_ranks(config, whole.structure, whole.device.spec, rank_info)
             workers.append(Worker(whole._replace(plan=plan), rank_info))
         monkeypatch.setattr(collectives, "_joined", ThreadCollectives(ranks), raising=False)
@@ -122,6 +122,7 @@ def llama(tmp_path_factory):
         pytest.param("llama", 2, {"mlp_bias": True, "intermediate_size": 101}, LLAMA_LAYERS, id="uneven"),
         pytest.param("llama", 4, {}, LLAMA_LAYERS, id="replicated KV heads"),
         pytest.param("phi3", 4, {"pad_token_id": 0}, "all-linear", id="fused layers"),
+        pytest.param("olmo2", 2, {}, "all-linear", id="norms over all heads"),
         pytest.param("gpt2", 2, {}, "all-linear", id="Conv1D", marks=pytest.mark.release),
         pytest.param("mixtral", 2, {"num_local_experts": 4}, ["q_proj", "v_proj"], id="experts"),
     ],
@@ -140,6 +141,16 @@ def test_losses_weights_and_validation_match_peft(open_ranks, tmp_path, family, 
     work(engine, split)
     work(open_ranks(model, 1), alone)
     torch.testing.assert_close(moments(split, 1), moments(alone, 1), atol=1e-5, rtol=1e-3)
+
+
+def test_whole_experts_train_as_sliced_ones_do(open_ranks, tmp_path):
+    model, found = save_model(tmp_path / "model", "mixtral", num_local_experts=4), []
+    start = save_adapter(model, tmp_path / "start", target_modules=["q_proj", "v_proj"])
+    for splits_experts in (False, True):
+        folder, _ = write_job(tmp_path / str(splits_experts), start, max_steps=1)
+        work(open_ranks(model, 2, splits_experts), folder)
+        found.append(moments(folder, 1))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
 
 
 def moments(folder, step):
