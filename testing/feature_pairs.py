@@ -34,6 +34,7 @@ SETTINGS = {
     matrix.INT8_WEIGHTS: {"quantize": "int8"},
     matrix.FP8_WEIGHTS: {"quantize": "fp8"},
     matrix.QUANT_CONFIG: {"quant_config": "quant.json"},
+    matrix.INT4_WEIGHTS: {"quantize": "int4"},
     matrix.INT8_KV_CACHE: {"kv_cache_dtype": "int8"},
     matrix.FP8_KV_CACHE: {"kv_cache_dtype": "fp8_e4m3fn"},
     matrix.IMAGES: {},

@@ -15,12 +15,17 @@ def rounded_by_row(rows, largest):
     return rounded(rows * scales.reciprocal(), largest) * scales
 
 
+def rounded_by_head(heads, largest, dtype):
+    scales = (heads.abs().amax(-1, keepdim=True) / largest).bfloat16().float()
+    return rounded(heads / scales, largest, dtype) * scales
+
+
 def dequantized_model(folder, largest, cache=None):
     """`cache` is (largest, dtype) for the keys and values. With no `largest`, the weights are exact."""
 
     def attention(module, query, key, value, attention_mask, scaling=None, **_):
         if cache is not None:
-            key, value = rounded(key, *cache), rounded(value, *cache)
+            key, value = rounded_by_head(key, *cache), rounded_by_head(value, *cache)
         output = functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scaling, enable_gqa=True
         )

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 TESTING = Path(__file__).parent
+TESTS = TESTING.parent / "server" / "tests"
 DOUBLE = TESTING / "gaudi_double"
 
 
@@ -36,7 +37,7 @@ def run_in_process(function, *arguments, variables):
     import torch.
     """
     module = Path(inspect.getfile(function))
-    folders = [str(module.parent), str(TESTING), str(TESTING.parent / "server" / "tests")]
+    folders = [str(module.parent), str(TESTING), *map(str, (TESTS, TESTS / "worker"))]
     program = (
         "from tgi_server.utils.garbage_collector import collect_rarely; collect_rarely(); "
         f"import json, sys; sys.path += {folders!r}; from {module.stem} import {function.__name__} as call; "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from tgi_patches.patch import Example, PatchContext
+from tgi_patches.patch import Example, Gate, PatchContext
 
 # These are the names of an expert's gate, up and down projections in checkpoints and in transformers 4.
 _LAYER_NAMES = {"mixtral": ("w1", "w3", "w2")}
@@ -42,9 +42,10 @@ class Activation(nn.Module):
         self.function = function
 
     @property
-    def gate_name(self) -> str | None:
-        """The config's name for the function on the gate, if a fused operator may know it."""
-        return next((name for name in _PLAIN_ACTIVATIONS if type(ACT2FN[name]) is type(self.function)), None)
+    def gate(self) -> Gate | None:
+        """What it computes, if a fused operator may know that."""
+        names = (name for name in _PLAIN_ACTIVATIONS if type(ACT2FN[name]) is type(self.function))
+        return next(map(Gate, names), None)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         return self.function(gate) if up is None else self.function(gate) * up
@@ -74,7 +75,7 @@ class FusedMoE(nn.ModuleList):
             self.layer_names = names  # the gate if there is one, the up projection, and the down projection
             self.activation = activation
             self.output_norm = output_norm  # takes rows of the experts' outputs, and each row's expert id
-            self.gate_name = activation.gate_name if len(names) > 2 and output_norm is None else None
+            self.gate = activation.gate if len(names) > 2 and output_norm is None else None
             self.fused = context.operators and context.operators.experts
             self.grouped_linear = context.grouped_linear
             self.first_expert = 0  # the router's number for the first expert that this rank has
@@ -95,12 +96,10 @@ class FusedMoE(nn.ModuleList):
         """`top_k_index` and `top_k_weights` are [tokens, top_k]."""
         settings, first = self.settings, self.settings.first_expert
         output = None
-        if settings.fused and settings.gate_name:
+        if settings.fused and settings.gate:
             gate, _, down = settings.layer_names
             layers = [(getattr(expert, gate), getattr(expert, down)) for expert in self]
-            output = settings.fused(
-                layers, hidden_states, top_k_index, top_k_weights, settings.gate_name, first
-            )
+            output = settings.fused(layers, hidden_states, top_k_index, top_k_weights, settings.gate, first)
         elif settings.grouped_linear:
             output = self._run_grouped(hidden_states, top_k_index, top_k_weights)
         return _run_all_experts(self, hidden_states, top_k_index, top_k_weights) if output is None else output

@@ -8,6 +8,16 @@ from typing import Any, NamedTuple
 from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
+CLAMPED_SWIGLU = "clamped_swiglu"
+
+
+class Gate(NamedTuple):
+    """What an expert computes from its gate and up projections, in terms that a fused operator may know."""
+
+    name: str  # the config's name for the function on the gate, or CLAMPED_SWIGLU
+    alpha: float = 0  # of gpt-oss's clamped SwiGLU, like the next
+    limit: float = 0
+
 
 class FusedOperators(NamedTuple):
     """The fused operators that a device supplies, so that patches need not know any device."""
@@ -16,9 +26,9 @@ class FusedOperators(NamedTuple):
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     # Takes (heads [tokens, heads, dim], cos and sin [tokens, 1, dim]), and rotates halves as Llama does.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
-    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the activation's config name,
-    # the first expert's id). Other ids add nothing. Returns None if it does not support those layers.
-    experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, str, int], Tensor | None] | None = None
+    # Takes (each expert's gate and down layers, hidden, expert ids, weights, the gate, the first expert's
+    # id). Other ids add nothing. Returns None if it does not support those layers.
+    experts: Callable[[list[tuple[Any, Any]], Tensor, Tensor, Tensor, Gate, int], Tensor | None] | None = None
 
 
 # Takes (each expert's layer, inputs [tokens, size] or [tokens, top_k, size], expert ids [tokens, top_k]),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tgi_patches.experts import EXAMPLES, Activation, FusedMoE, layer_names
-from tgi_patches.patch import Edits, Patch, PatchContext, Target
+from tgi_patches.patch import CLAMPED_SWIGLU, Edits, Gate, Patch, PatchContext, Target
 
 _INTERFACE = "transformers.integrations.moe"
 _NORM = "post_expert_norm"
@@ -63,9 +63,22 @@ class Expert(nn.Module):
 class _OwnGate(Activation):
     """A family's own gate function, which takes the two projections as the stacked weight gives them."""
 
-    def __init__(self, apply_gate: Callable[[Tensor], Tensor], is_interleaved: bool) -> None:
+    def __init__(self, stack: Any) -> None:
         super().__init__(nn.Identity())
-        self._apply_gate, self._is_interleaved = apply_gate, is_interleaved
+        self._apply_gate: Callable[[Tensor], Tensor] = stack._apply_gate
+        self._is_interleaved = _is_interleaved(stack)
+        self._constants = getattr(stack, "alpha", None), getattr(stack, "limit", None)
+
+    @property
+    def gate(self) -> Gate | None:
+        """The clamped SwiGLU, if the function equals that on values beyond its limit too."""
+        alpha, limit = self._constants
+        if not (isinstance(alpha, float) and isinstance(limit, float | int)):
+            return None
+        gate, up = limit * torch.randn((2, 1, 64), generator=torch.Generator().manual_seed(0), device="cpu")
+        clamped = gate.clamp(max=limit)
+        wanted = clamped * (alpha * clamped).sigmoid() * (up.clamp(-limit, limit) + 1)
+        return Gate(CLAMPED_SWIGLU, alpha, float(limit)) if self.forward(gate, up).allclose(wanted) else None
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         assert up is not None
@@ -107,7 +120,7 @@ def _find(model: Any, context: PatchContext) -> list[nn.Module]:
 def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
     has_gate = hasattr(stack, "gate_up_proj")
     if has_gate and (stack._apply_gate.__module__ != _INTERFACE or _is_interleaved(stack)):
-        activation: Activation = _OwnGate(stack._apply_gate, _is_interleaved(stack))
+        activation: Activation = _OwnGate(stack)
     else:
         activation = Activation(stack.act_fn)
     block = next(module for module in model.modules() if getattr(module, "experts", None) is stack)

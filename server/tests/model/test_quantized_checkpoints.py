@@ -1,136 +1,208 @@
 """Each checkpoint is written from known codes, and must match transformers on their dequantized values."""
 
 import json
-import shutil
 import sys
-from pathlib import Path
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
+from architectures import default_config
+from peft_reference import adapted, save_adapter
+from quantized_models import (
+    FORMATS,
+    fp8_blocks,
+    held_bytes,
+    mxfp4_model,
+    quantize,
+    quantize_experts,
+    rewrite,
+    set_quantization_config,
+)
 from references import Reference
-from small_models import check_batch_matches_transformers, greedy, open_engine, run, save_model
+from shard_threads import serve_in_shards
+from small_models import (
+    check_batch_matches_transformers,
+    greedy,
+    open_engine,
+    open_with_adapters,
+    run,
+    save_model,
+)
+from sweep import compare, save_shrunk
+from tgi_patches import experts
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.cli import main
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.model.artifacts.weights import write_model
+from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.quantized import layouts
+from tgi_server.model.quantized.schemes import read_scheme
 from tgi_server.protocol.errors import StartupError
+from training_runs import assert_matches_peft, losses, work, write_job
 
-GROUP = 32
-
-
-def pack_words(fields, bits, order=None):
-    """Packs the last axis into 32-bit words, with Python integers so as to share no code with the reader."""
-    count = 32 // bits
-    rows = fields.reshape(-1, count).tolist()
-    packed = [
-        sum(row[at] << bits * position for position, at in enumerate(order or range(count))) % 2**32
-        for row in rows
-    ]
-    return torch.from_numpy(np.array(packed, np.uint32).view(np.int32)).view(len(fields), -1)
+# The second setting leaves the layers to be dequantized in each step, as on CUDA and XLA.
+KERNELS = {"kernels": {"execution": "graphs"}, "no kernels": {"disable_custom_kernels": True}}
+with_and_without_kernels = pytest.mark.parametrize("settings", KERNELS.values(), ids=KERNELS)
 
 
-def quantize_groups(weight, bits, groups):
-    """Returns unsigned codes, each group's zero point and scale, and the dequantized weight."""
-    outputs, count, generator = len(weight), int(groups.max()) + 1, torch.Generator().manual_seed(0)
-    zeros = torch.randint(2**bits, (outputs, count), generator=generator)
-    scales = ((1 + torch.rand(outputs, count, generator=generator)) * 0.3 / 2**bits).half()
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1).long()
-    return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups].float()
-
-
-def gptq(bits, zero_offset):
-    def write(weight):
-        groups = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(1)) // GROUP
-        codes, zeros, scales, dequantized = quantize_groups(weight, bits, groups)
-        parts = {
-            "qweight": pack_words(codes, bits).T,
-            "qzeros": pack_words(zeros.T - zero_offset, bits),
-            "scales": scales.T,
-        }
-        return parts | {"g_idx": groups.int()}, dequantized
-
-    settings = {
-        "bits": bits,
-        "group_size": GROUP,
-        "desc_act": True,
-        "checkpoint_format": "gptq" if zero_offset else "gptq_v2",
-    }
-    return {"quant_method": "gptq", **settings}, write
-
-
-def awq(weight):
-    codes, zeros, scales, dequantized = quantize_groups(weight, 4, torch.arange(weight.shape[1]) // GROUP)
-    order = [0, 2, 4, 6, 1, 3, 5, 7]
-    return {
-        "qweight": pack_words(codes.T, 4, order),
-        "qzeros": pack_words(zeros.T, 4, order),
-        "scales": scales.T,
-    }, dequantized
-
-
-def fp8_tensor(weight):
-    codes = (weight / (scale := weight.abs().max() / 448)).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
-
-
-def fp8_blocks(weight):
-    """Uses blocks of 48 by 40, so that the last ones are partial."""
-    scales = 0.002 + 0.002 * torch.rand(
-        -(-len(weight) // 48), -(-weight.shape[1] // 40), generator=torch.Generator().manual_seed(0)
-    )
-    spread = torch.kron(scales, torch.ones(48, 40))[: len(weight), : weight.shape[1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
-
-
-FORMATS = {
-    "gptq 4": gptq(4, 1),
-    "gptq 8": gptq(8, 1),
-    "gptq v2": gptq(2, 0),
-    "awq": (
-        {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM", "zero_point": True},
-        awq,
-    ),
-    "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, fp8_tensor),
-    "fp8 blocks": ({"quant_method": "fp8", "weight_block_size": [48, 40]}, fp8_blocks),
-}
-
-
-def set_quantization_config(folder, settings):
-    path = Path(folder, "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
-
-
-def quantize(folder, name, family="llama"):
-    """Returns the folder of a quantized model, and that of the same model dequantized."""
-    settings, write = FORMATS[name]
-    dequantized_folder = save_model(folder / "dequantized", family, intermediate_size=96)
-    shutil.copytree(dequantized_folder, stored_folder := folder / "stored")
-    dequantized, stored = load_file(f"{dequantized_folder}/model.safetensors"), {}
-    orient = torch.t if family == "gpt2" else torch.clone
-    for key, weight in dequantized.items():
-        parts = {key.rpartition(".")[2]: weight}
-        if weight.dim() == 2 and (".layers." in key or ".h." in key):
-            parts, values = write(orient(weight))
-            dequantized[key] = orient(values).contiguous()
-        stored |= {f"{key.rpartition('.')[0]}.{part}": each.contiguous() for part, each in parts.items()}
-    for tensors, target in (dequantized, dequantized_folder), (stored, stored_folder):
-        save_file(tensors, f"{target}/model.safetensors", {"format": "pt"})
-    set_quantization_config(stored_folder, settings)
-    return str(stored_folder), dequantized_folder
-
-
+@with_and_without_kernels
 @pytest.mark.parametrize(("name", "family"), [*((name, "llama") for name in FORMATS), ("gptq 4", "gpt2")])
-def test_a_quantized_checkpoint_equals_its_dequantized_form(tmp_path, name, family):
+def test_a_quantized_checkpoint_equals_its_dequantized_form(tmp_path, caplog, name, family, settings):
     stored, dequantized = quantize(tmp_path, name, family)
-    check_batch_matches_transformers(
-        open_engine(stored, dtype="float32", quantize="awq" if name == "awq" else None), dequantized
+    engine = open_engine(stored, dtype="float32", quantize="awq" if name == "awq" else None, **settings)
+    check_batch_matches_transformers(engine, dequantized)
+    assert engine.plan.device.quantization.keeps_codes
+    assert "memory plan is too low" not in caplog.text
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("name", ["awq", "gptq 8", "int8", "fp8 blocks", "mxfp4"])
+def test_the_weights_stay_packed_and_take_what_the_plan_says(tmp_path, name, settings):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    stored, plain = mxfp4_model(tmp_path, **sizes) if name == "mxfp4" else quantize(tmp_path, name, **sizes)
+    engine = open_engine(stored, **settings)
+    assert held_bytes(engine) == pytest.approx(engine.plan.memory.weights, rel=0.05)
+    assert held_bytes(engine) < 0.4 * held_bytes(open_engine(plain, **settings))
+
+
+@pytest.mark.parametrize("name", ["gptq 4", "awq", "fp8 blocks", "mxfp4"])
+def test_quantized_experts_run_only_on_their_own_tokens(tmp_path, monkeypatch, name):
+    stored, dequantized = mxfp4_model(tmp_path) if name == "mxfp4" else quantize_experts(tmp_path, name)
+    engine = open_engine(stored, execution="graphs")
+    monkeypatch.delattr(experts, "_run_all_experts")
+    check_batch_matches_transformers(engine, dequantized)
+
+
+def test_mxfp4_without_kernels_equals_transformers_dequantization(tmp_path):
+    stored, dequantized = mxfp4_model(tmp_path)
+    check_batch_matches_transformers(open_engine(stored, disable_custom_kernels=True), dequantized)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_fp8_experts_may_be_stored_as_stacks(tmp_path, caplog, is_transposed):
+    """Qwen3-VL's own checkpoints have the transposed order."""
+    if transformers.__version__.startswith("4."):
+        pytest.skip("needs transformers 5")
+    stock = save_shrunk(default_config("qwen3_vl_moe"), plain := tmp_path / "plain")
+    shapes = {name.rpartition(".")[2]: each.shape for name, each in stock.named_parameters()}
+    settings, write = {"quant_method": "fp8", "weight_block_size": [40, 40]}, partial(fp8_blocks, height=40)
+
+    def convert(key, weight):
+        if ".experts." not in key:
+            return None
+        is_swapped = is_transposed == (weight.shape == shapes[key.rpartition(".")[2]])
+        parts, values = zip(*map(write, (weight.mT if is_swapped else weight).float()), strict=True)
+        codes, scales = (torch.stack([each[name] for each in parts]) for name in parts[0])
+        return {key: codes, f"{key}_scale_inv": scales}, torch.stack(values)
+
+    settings = settings | {"modules_to_not_convert": ["self_attn"]}
+    engine = open_engine(rewrite(plain, tmp_path / "stored", settings, convert), dtype="float32")
+    request, stock = (
+        greedy(0, 41, 6, score_prompt=True),
+        type(stock).from_pretrained(plain, dtype=torch.float32),
     )
+    compare(stock, request, run(engine, request)[0])
+    assert "memory plan is too low" not in caplog.text
+
+
+@with_and_without_kernels
+@pytest.mark.parametrize("name", ["gptq 4", "awq", "fp8 blocks", "mxfp4", "experts"])
+def test_ranks_may_cut_through_groups_and_blocks(tmp_path, monkeypatch, name, settings):
+    special = {"mxfp4": mxfp4_model, "experts": lambda folder: quantize_experts(folder, "awq")}
+    stored, dequantized = special[name](tmp_path) if name in special else quantize(tmp_path, name)
+    request = greedy(0, 41, 6, score_prompt=True)
+    for outputs in serve_in_shards(stored, 2, request, monkeypatch, **settings | {"execution": "eager"}):
+        compare(Reference(dequantized, attn_implementation="eager").model, request, outputs)
+
+
+@pytest.mark.parametrize("name", ["gptq 4", "fp8 blocks"])
+def test_neighbours_and_chunks_change_no_bit(tmp_path, name):
+    stored, _ = quantize(tmp_path, name)
+    whole, chunked = (open_engine(stored, execution="graphs", max_batch_prefill_tokens=n) for n in (128, 13))
+    requests = [greedy(number, length, 8) for number, length in enumerate([98, 1, 15, 41, 66])]
+    alone = [[output.token for output in run(whole, request)[0]] for request in requests]
+    assert [[output.token for output in outputs] for outputs in run(chunked, *requests)] == alone
+
+
+@with_and_without_kernels
+def test_adapters_are_served_and_trained_over_packed_weights(tmp_path, settings):
+    stored, dequantized = quantize(tmp_path, "gptq 4")
+    start = save_adapter(dequantized, tmp_path / "start")
+    training = {"adapter_dir": ".", "fine_tuning": True, "max_training_tokens": 128}
+    engine, versions = open_with_adapters(stored, lora_adapters=(f"a={start}",), **training, **settings)
+    request = greedy(0, 41, 6, score_prompt=True, adapter=versions["a"])
+    compare(adapted(dequantized, start).model, request, run(engine, request)[0])
+    folder, task = write_job(tmp_path / "job", start, max_steps=5)
+    assert_matches_peft(dequantized, folder, task, losses(work(engine, folder)))
+
+
+def test_an_adapter_as_the_model_is_merged_into_dequantized_weights(tmp_path):
+    stored, dequantized = quantize(tmp_path, "awq")
+    adapter = save_adapter(dequantized, tmp_path / "adapter")
+    config = tmp_path / "adapter" / "adapter_config.json"
+    config.write_text(config.read_text().replace(dequantized, stored))
+    engine, request = open_engine(adapter), greedy(0, 41, 6, score_prompt=True)
+    assert not engine.plan.device.quantization.linears
+    compare(adapted(dequantized, adapter).model, request, run(engine, request)[0])
+
+
+@pytest.mark.parametrize("name", ["gptq 4", "fp8", "mxfp4"])
+def test_an_artifact_holds_the_stored_tensors(tmp_path, name):
+    stored, dequantized = mxfp4_model(tmp_path) if name == "mxfp4" else quantize(tmp_path, name)
+    config = Config.from_settings(model_id=stored)
+    for copy, dequantizes in (("packed", False), ("plain", True)):
+        write_model(tmp_path / copy, Checkpoint(config), config, "float32", dequantizes=dequantizes)
+    for copy, source in (("packed", stored), ("plain", dequantized)):
+        written = load_file(tmp_path / copy / "model-00001.safetensors")
+        torch.testing.assert_close(written, load_file(f"{source}/model.safetensors"), rtol=0, atol=0)
+    check_batch_matches_transformers(open_engine(str(tmp_path / "packed")), dequantized)
+
+
+@pytest.mark.parametrize(("name", "flag", "keeps_codes"), [("awq", "int4", True), ("awq", "int8", False)])
+def test_a_flag_rounds_a_checkpoint_again_only_for_another_width(tmp_path, name, flag, keeps_codes):
+    stored, dequantized = quantize(tmp_path, name)
+    engine, request = open_engine(stored, quantize=flag), greedy(0, 41, 1, score_prompt=True)
+    assert engine.plan.device.quantization.keeps_codes == keeps_codes
+    scores = [each.logprob for each in run(engine, request)[0][0].prompt_scores]
+    assert scores == pytest.approx(Reference(dequantized).logprobs(request.prompt_ids), abs=0.1)
+
+
+def test_layers_that_the_settings_misdescribe_are_still_right(tmp_path, caplog):
+    settings, write = FORMATS["awq"]
+    plain = save_model(tmp_path / "plain", intermediate_size=96)
+
+    def convert(key, weight):
+        if key.endswith(("q_proj.weight", "v_proj.weight", "down_proj.weight")):
+            parts, values = write(weight)
+            return {key.removesuffix("weight") + part: each for part, each in parts.items()}, values
+        return None
+
+    stored = rewrite(
+        plain, tmp_path / "stored", settings | {"modules_to_not_convert": ["down_proj"]}, convert
+    )
+    check_batch_matches_transformers(open_engine(stored, execution="graphs"), plain)
+    assert "are not stored as the quantization settings say" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "left_out"),
+    [
+        ({"modules_to_not_convert": ["gate"]}, ["mlp.gate"]),
+        ({"modules_to_not_convert": ["model.layers.*.self_attn"]}, ["self_attn.q_proj"]),
+        ({"ignored_layers": ["language_model.model.layers.1.mlp.gate_proj"]}, ["mlp.gate_proj"]),
+        ({"ignore": ["re:.*block_sparse_moe.gate$", "model.layers.11.self_attn.q_proj"]}, ["mlp.gate"]),
+        ({"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.gate_proj"]]}, ["mlp.gate"]),
+    ],
+)
+def test_the_settings_name_the_layers_in_any_of_their_spellings(settings, left_out):
+    names = {f"model.layers.1.{name}" for name in ("mlp.gate", "mlp.gate_proj", "self_attn.q_proj")}
+    quantized = read_scheme({"quant_method": "fp8"} | settings).quantized_layers(names)
+    assert names - quantized == {f"model.layers.1.{name}" for name in left_out}
 
 
 def test_the_packing_order_is_that_of_autogptq_and_autoawq():
@@ -141,13 +213,13 @@ def test_the_packing_order_is_that_of_autogptq_and_autoawq():
         "qzeros": torch.tensor([[0x77777777]]),
         "scales": ones,
     }
-    assert torch.equal(layouts.gptq(gptq_parts, 4, -1, zeros_minus_one=True)[0], eight - 8)
+    assert torch.equal(layouts.gptq(gptq_parts, 4, -1, zeros_minus_one=True).dequantize()[0], eight - 8)
     awq_parts = {
         "qweight": torch.tensor([[0x75316420]]),
         "qzeros": torch.tensor([[0x11111111]]),
         "scales": ones,
     }
-    assert torch.equal(layouts.awq(awq_parts, 1)[:, 0], eight - 1)
+    assert torch.equal(layouts.awq(awq_parts, 1).dequantize()[:, 0], eight - 1)
 
 
 def run_command(monkeypatch, *arguments):
@@ -186,7 +258,11 @@ def test_what_quantize_writes_is_read_as_compressed_tensors_reads_it(tmp_path, m
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--act-order"], "--act-order cannot be honoured"), (["--scheme", "W4A16"], "give --groupsize 8")],
+    [
+        (["--act-order"], "--act-order cannot be honoured"),
+        (["--scheme", "fp8"], "text in --prompts"),
+        (["--scheme", "W4A16"], "give --groupsize 8"),
+    ],
 )
 def test_quantize_refuses_by_name_and_writes_nothing(tmp_path, monkeypatch, caplog, flags, message):
     with pytest.raises(SystemExit):
@@ -219,21 +295,3 @@ def test_codes_that_the_config_does_not_describe_are_never_served(tmp_path, sett
     set_quantization_config(stored, settings)
     with pytest.raises(StartupError, match=r"do not belong together|does not say how"):
         open_engine(stored)
-
-
-@pytest.mark.parametrize(("kind", "tolerance"), [("int8", 0.06), ("fp8_e4m3fn", 0.5), ("fp8_e5m2", 0.7)])
-def test_an_8_bit_kv_cache_has_the_planned_size_and_stays_close(tmp_path, kind, tolerance):
-    engine = open_engine(folder := save_model(tmp_path), kv_cache_dtype=kind)
-    request = greedy(0, 70, 20, score_prompt=True)
-    [outputs], limits = run(engine, request), engine.plan.limits
-    stored = sum(
-        each.nbytes for cache in engine.executor.worker.runner.state.caches.values() for each in cache
-    )
-    assert stored * limits.num_kv_blocks == engine.plan.memory.kv_cache * (
-        limits.num_kv_blocks + 1 + limits.compaction_blocks
-    )
-    assert engine.plan.memory.kv_cache < 0.27 * open_engine(folder).plan.memory.kv_cache
-    scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
-    expected = Reference(folder).logprobs([request.prompt_ids[0], *(score.id for score in scores)])
-    max_error = max(abs(score.logprob - each) for score, each in zip(scores, expected, strict=True))
-    assert 1e-3 < max_error < tolerance

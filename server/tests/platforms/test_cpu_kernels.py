@@ -1,5 +1,6 @@
 import platform
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -10,9 +11,14 @@ from torch.nn import functional
 
 from tgi_server.config.config import Config
 from tgi_server.config.paths import compile_cache
+from tgi_server.layers.attention.cache_codecs import CacheCodec, ScaledCodec
+from tgi_server.layers.quantization.dequantizing import DequantizingLinear
+from tgi_server.layers.quantization.rounding import random_codes, round_to_int4
+from tgi_server.planner.specs import WeightFormat
 from tgi_server.platforms.cpu import host, native, native_build, pages
 from tgi_server.platforms.cpu.attention import NativeAttention
 from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear, grouped_linear
+from tgi_server.platforms.cpu.quantized import GroupQuantizedLinear
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -52,6 +58,78 @@ def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows
     assert torch.equal(layer(values[-1:]), product[-1:])
 
 
+def quantized_weight(element, shape, group_size, is_reordered):
+    """Every code occurs, but for FP8's NaN."""
+    weight = random_codes(WeightFormat(element=element, group_size=group_size), shape, None, "cpu")
+    codes = torch.randint(2 ** int(element[-1]), shape).byte()
+    scales = weight.scales * (torch.randint_like(weight.scales, 3).exp2())
+    if element != "fp4":
+        scales = (scales * (0.5 + torch.rand_like(scales))).half().float()
+    return weight._replace(
+        codes=torch.where(codes & 127 == 127, 0, codes) if element == "fp8" else codes,
+        scales=scales,
+        zeros=None if weight.zeros is None else torch.randint_like(weight.zeros, int(codes.max()) + 1),
+        groups=weight.groups[torch.randperm(shape[1])] if is_reordered else weight.groups,
+    )
+
+
+elements = st.sampled_from(["int4", "int8", "fp4", "fp8"])
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=150)
+@given(
+    element=elements,
+    rows=st.integers(1, 110),
+    shape=st.tuples(st.integers(1, 200), st.integers(1, 600)),
+    group_size=st.sampled_from([0, 5, 32, 128]),
+    is_reordered=st.booleans(),
+    with_bias=st.booleans(),
+)
+def test_quantized_groups_equal_torch_and_are_batch_invariant(
+    element, rows, shape, group_size, is_reordered, with_bias
+):
+    torch.manual_seed(rows)
+    weight, values = quantized_weight(element, shape, group_size, is_reordered), torch.randn(rows, shape[1])
+    bias, plain = torch.randn(shape[0]) if with_bias else None, weight.dequantize()
+    layer = GroupQuantizedLinear(weight, bias)
+    product = layer(values)
+    tolerance = 2e-4 * plain.norm(dim=1).max().item() + 1e-6
+    torch.testing.assert_close(product, functional.linear(values, plain, bias), rtol=1e-5, atol=tolerance)
+    assert torch.equal(layer(values[-1:]), product[-1:])
+    assert torch.equal(layer.unpack(), plain)
+    assert torch.equal(DequantizingLinear(weight, bias, torch.float32, "cpu").unpack(), plain)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("element", "code", "value"), [("int4", 15, 15), ("int8", 0, -255), ("fp4", 7, 6)])
+def test_a_long_group_cannot_overflow_and_keeps_a_nan_in_its_row(element, code, value):
+    weight = quantized_weight(element, (1, 30_000), 0, False)
+    zeros = None if element == "fp4" else torch.full_like(weight.zeros, code - value)
+    weight = weight._replace(codes=torch.full_like(weight.codes, code), scales=torch.ones(1, 1), zeros=zeros)
+    values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
+    values[2, 5], values[3, 5] = torch.nan, torch.inf
+    large, zero, *non_finite = GroupQuantizedLinear(weight, None)(values)
+    assert (large.item(), zero.item()) == pytest.approx((3e34 * value, 0), rel=1e-4)
+    assert not any(row.isfinite() for row in non_finite)
+
+
+def test_rounding_to_int4_errs_less_than_the_plain_range_and_keeps_zeros():
+    torch.manual_seed(0)
+    weight = torch.randn(40, 100) * torch.logspace(-8, 3, 40)[:, None]
+    weight[3], weight[4] = 0, weight[4].abs()
+    rounded = round_to_int4(weight, 32)
+    errors = (rounded.dequantize() - weight).norm(dim=1) / weight.norm(dim=1).clamp(min=1e-30)
+    assert (rounded.codes.max(), errors[3]) == (15, 0)
+    assert errors.mean() < 0.075  # a group's plain range gives 0.08
+
+
+def int4_linear(weight, bias):
+    """Reorders the inputs, and each layer's in its own way."""
+    rounded = round_to_int4(weight, 32)
+    return GroupQuantizedLinear(rounded.select_inputs(torch.randperm(weight.shape[1])), bias)
+
+
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=60)
 @given(
@@ -60,7 +138,7 @@ def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows
     top_k=st.integers(1, 4),
     size=st.tuples(st.integers(1, 200), st.integers(1, 150)),
     dtype=dtypes,
-    pack=st.sampled_from([NativeLinear, Int8Linear]),
+    pack=st.sampled_from([NativeLinear, Int8Linear, int4_linear]),
     with_bias=st.booleans(),
     shares_input=st.booleans(),
 )
@@ -111,7 +189,7 @@ def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row():
     head_dim=st.sampled_from([16, 64, 80]),
     block_size=st.sampled_from([16, 48]),
     window=st.sampled_from([0, 1, 20]),
-    dtype=dtypes,
+    dtype=dtypes | st.sampled_from([torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]),
 )
 def test_attention_equals_torch_however_it_is_chunked(
     length, cut, heads, head_dim, block_size, window, dtype
@@ -123,8 +201,12 @@ def test_attention_equals_torch_however_it_is_chunked(
 
     def attend(*chunks):
         # Stale data from a block's previous request must not affect the result.
-        cache = torch.full((2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype)
-        outputs = []
+        cache = torch.full(
+            (2, 8, heads[1], block_size, head_dim), torch.nan, dtype=dtype if dtype.itemsize > 1 else None
+        )
+        if dtype.itemsize == 1:
+            cache = torch.full((*cache.shape[:-1], head_dim + 2), -1, dtype=torch.int8)
+        outputs, fp8_code = [], native.DTYPE_CODES[dtype] * str(dtype).startswith("torch.float8")
         for chunk in chunks:
             metadata = (
                 block_table,
@@ -133,14 +215,16 @@ def test_attention_equals_torch_however_it_is_chunked(
             )
             outputs.append(
                 torch.ops.tgi_cpu.attention(
-                    query[chunk], key[chunk], value[chunk], *cache, *metadata, 0.2, window
+                    query[chunk], key[chunk], value[chunk], *cache, *metadata, 0.2, window, 0, False, fp8_code
                 )
             )
         return torch.cat(outputs)
 
     distance = positions[:, None] - positions
     visible = (distance >= 0) & (distance < (window or length))
-    unpaged = [tensor.transpose(0, 1) for tensor in (query, key.to(dtype).float(), value.to(dtype).float())]
+    codec = ScaledCodec(dtype) if dtype.itemsize == 1 else CacheCodec()
+    stored = [codec.decode(codec.encode(codec.cast(each, dtype)), torch.float32) for each in (key, value)]
+    unpaged = [tensor.transpose(0, 1) for tensor in (query, *stored)]
     expected = functional.scaled_dot_product_attention(
         *unpaged, visible, scale=0.2, enable_gqa=True
     ).transpose(0, 1)
@@ -197,7 +281,8 @@ def test_latent_attention_with_sinks_and_chunks_equals_its_expanded_form(length,
     rank, rope, key_dim, value_dim = 48, 16, 24, 32
     query, latent = torch.randn(length, heads, key_dim + rope), torch.randn(length, 1, rank + rope)
     weights = [(0.2 * torch.randn(heads, size, rank)).to(dtype).float() for size in (key_dim, value_dim)]
-    packed, sinks = NativeAttention(None, dtype).up_projection(*weights), 2 * torch.randn(heads)
+    device = SimpleNamespace(dtype=(name := str(dtype).removeprefix("torch.")), cache_dtype=name)
+    packed, sinks = NativeAttention(None, device).up_projection(*weights), 2 * torch.randn(heads)
     block_table, positions = torch.randperm(8).int(), torch.arange(length).int()
 
     def attend(*spans):
@@ -206,7 +291,7 @@ def test_latent_attention_with_sinks_and_chunks_equals_its_expanded_form(length,
             torch.ops.tgi_cpu.attention(
                 *(query[span], latent[span], latent[span, :, :rank], cache, None),
                 *(block_table, torch.zeros_like(positions[span]), positions[span].repeat_interleave(2)),
-                *(0.2, chunk, 0.0, True, sinks, None, packed.key_weight, packed.value_weight),
+                *(0.2, chunk, 0.0, True, 0, sinks, None, packed.key_weight, packed.value_weight),
             )
             for span in spans
         ]

@@ -7,6 +7,7 @@ import torch
 
 from families import BY_NAME
 from gaudi import run_on_card
+from quantized_models import mxfp4_model, quantize
 from references import Reference
 from small_models import greedy, open_engine, run, save_family, save_model, token_ids
 from tgi_server.config.config import Config
@@ -153,7 +154,7 @@ def run_rank(folder, root, execution, rank, settings):
     return found | {"trained": [output.tolist(), inputs.grad.tolist()]}
 
 
-def run_two_ranks(folder, tmp_path, execution, **settings):
+def run_two_ranks(folder, tmp_path, execution, reference=None, **settings):
     (recipes := tmp_path / "recipes").mkdir()
     variables = {
         "PT_HPU_LAZY_MODE": f"{execution == 'graphs':d}",
@@ -167,9 +168,9 @@ def run_two_ranks(folder, tmp_path, execution, **settings):
         return run_on_card(run_rank, folder, str(tmp_path), execution, rank, settings, variables=own, count=2)
 
     with ThreadPoolExecutor(2) as pool:
-        ranks = list(pool.map(start, range(2)))
+        ranks, stock = list(pool.map(start, range(2))), Reference(reference or folder)
     for found in ranks:
-        assert found["tokens"] == Reference(folder).greedy_choices(greedy(0, 41).prompt_ids, found["tokens"])
+        assert found["tokens"] == stock.greedy_choices(greedy(0, 41).prompt_ids, found["tokens"])
         assert found["compilations"] == 0
     return ranks
 
@@ -181,6 +182,19 @@ def test_two_ranks_split_experts_mixers_and_slopes(tmp_path, name, execution):
     sizes = {"max_position_embeddings": 1024} | ({"n_groups": 1} if name == "Nemotron-H" else {})
     folder = save_family(tmp_path / "model", BY_NAME[name], **sizes)
     run_two_ranks(folder, tmp_path, execution, enable_expert_parallel=name != "Bloom")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["gptq 4", "awq experts", "mxfp4"])
+def test_two_ranks_split_packed_weights(tmp_path, name):
+    sizes = {"max_position_embeddings": 1024}
+    if name == "mxfp4":
+        stored, dequantized = mxfp4_model(tmp_path, **sizes)
+    elif name == "awq experts":
+        stored, dequantized = quantize(tmp_path, "awq", "Qwen 3 MoE", moe_intermediate_size=96, **sizes)
+    else:
+        stored, dequantized = quantize(tmp_path, name, **sizes)
+    run_two_ranks(stored, tmp_path, "graphs", dequantized)
 
 
 @pytest.mark.release

@@ -15,7 +15,8 @@ import torch
 
 from gaudi import TESTING, run_on_card
 
-API = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())["python"]
+FACTS = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())
+API = FACTS["python"]
 LAZY, EAGER = {"PT_HPU_LAZY_MODE": "1"}, {"PT_HPU_LAZY_MODE": "0"}
 
 
@@ -51,6 +52,30 @@ def test_every_signature_matches_the_real_bridge(mode):
         assert spec.items() <= API[name].items(), name
     assert len(described) > 12
     assert ("habana_frameworks.torch.hpu.wrap_in_hpu_graph" in described) == (mode is LAZY)
+
+
+def operator_schemas():
+    importlib.import_module("habana_frameworks.torch")
+    names = [name for name in torch._C._dispatch_get_all_op_names() if re.match("hpu::(?!fused_)", name)]
+    return {name: str(torch._C._get_schema(*name.partition(".")[::2])) for name in names}
+
+
+def recorded_schema(name):
+    operator = FACTS["torch_ops"][f"torch.ops.{name.replace('::', '.')}"]
+    parameters = (
+        f"{each['type']} {each['name']}".strip() + (f"={each['default']}" if "default" in each else "")
+        for each in operator["parameters"]
+    )
+    return f"{name}({', '.join(parameters)}) -> {operator['returns']}"
+
+
+def test_every_operator_has_the_real_bridges_schema():
+    schemas = run_on_card(operator_schemas, variables=EAGER)
+    # The arguments of these two are known only from their callers.
+    for form in ("fp8_fused_weights_dynamic", "bias_mxfp4_fused_weights"):
+        del schemas[f"hpu::mixture_of_experts.{form}"]
+    assert len(schemas) == 9
+    assert schemas == {name: recorded_schema(name) for name in schemas}
 
 
 class Scale(torch.nn.Module):

@@ -1,14 +1,12 @@
 """Tests of --quantize fp8 and --kv-cache-dtype, on the Gaudi test double."""
 
-import json
 import os
-import re
 
 import pytest
 import torch
 
 from fp8_reference import dequantized_model, errors
-from gaudi import TESTING, environment, run_on_card
+from gaudi import environment, run_on_card
 from small_models import open_engine, random_prompt, run, save_model, token_ids
 from tgi_server.protocol.errors import StartupError
 from tgi_server.protocol.messages import Request
@@ -56,13 +54,12 @@ def observe(folder, settings):
     weights = {*parts.model.parameters(), *parts.layers.parameters()}
     codes = [weight.float() for weight in weights if weight.dtype == torch.float8_e4m3fn]
     limits, [group] = engine.plan.limits, engine.plan.model.cache_groups
-    stored = sum(part.nbytes for cache in state.caches.values() for part in cache)
+    stored = sum(part.nbytes for cache in state.caches.values() for part in cache.tensors())
     return observed | {
         "channel peaks": torch.cat([each.abs().amax(1) for each in codes]).unique().tolist(),
         "head": str(parts.model.lm_head.weight.dtype),
         "weight bytes": [sum(weight.nbytes for weight in weights), memory.weights],
         "cache bytes": [stored * limits.num_kv_blocks // limits.cache_blocks(group), memory.kv_cache],
-        "schemas": operator_schemas(),
         "cache": observe_cache(runner._device, engine.plan),
         "linear": observe_linear(runner._device, engine.plan),
     }
@@ -85,8 +82,13 @@ def observe_cache(device, plan):
     prepared = attention.prepare(step.bucket, group, metadata, torch.arange(4) % 2)
     key = torch.tensor([1e6, -1e6, 1, torch.inf])[:, None, None].expand(4, group.kv_heads, group.head_dim)
     output = attention.attend(cache, prepared, torch.ones(4, group.heads, group.head_dim), key, key, 1e-6)
+    codes, scales = (
+        each.float().unflatten(0, (-1, group.kv_heads, 16))[:2, 0, :2, 0].flatten()
+        for each in (cache.keys, cache.scales)
+    )
     return {
-        "stored": cache.keys.float().unflatten(0, (-1, group.kv_heads, 16))[:2, 0, :2, 0].flatten().tolist(),
+        "codes": codes.tolist(),
+        "stored": (codes * scales).tolist(),
         "finite": output.isfinite().flatten(1).all(1).tolist(),
     }
 
@@ -96,7 +98,7 @@ def observe_linear(device, plan):
     torch.manual_seed(0)
     weight, row = torch.randn(24, 32).bfloat16(), torch.randn(1, 32).bfloat16()
     weight[3] = 0
-    layer = device.quantizer.packer((plan.model.linears[0].name,))(weight, torch.ones(24).bfloat16())
+    layer = device.linear_method.quantize(weight, torch.ones(24).bfloat16())
     batched = layer(torch.cat([row, row * 1e30, row * 0, row * torch.nan]))
     return {
         "same among others": torch.equal(batched[:1], layer(row)),
@@ -119,6 +121,8 @@ def test_fp8_matches_the_dequantized_model_in_the_cards_range(
 ):
     folder, (cache_format, cache_largest) = save_model(tmp_path / "model", family), cache
     settings = {"quantize": "fp8", "kv_cache_dtype": f"fp8_{cache_format}", "execution": execution}
+    # Without this, decode also rounds its queries and weights, which test_gaudi_quantized.py checks.
+    settings["disable_custom_kernels"] = True
     observed = run_on_card(observe, folder, settings, variables=mode_variables(execution), name=card)
 
     def median_error(*rounding):
@@ -133,7 +137,11 @@ def test_fp8_matches_the_dequantized_model_in_the_cards_range(
 
     assert observed["channel peaks"] == [largest]
     assert observed["head"] == "torch.float32"
-    assert observed["cache"] == {"stored": [cache_largest, -cache_largest, 1, 0], "finite": [1, 1, 1, 0]}
+    assert observed["cache"] == {
+        "codes": [cache_largest, -cache_largest, cache_largest, 0],
+        "stored": pytest.approx([1e6, -1e6, 1, 0], rel=2**-8),
+        "finite": [1, 1, 1, 0],
+    }
     assert observed["linear"] == {
         "same among others": True,
         "finite": [True, True, True, False],
@@ -142,24 +150,6 @@ def test_fp8_matches_the_dequantized_model_in_the_cards_range(
     }
     for held, planned in (observed["weight bytes"], observed["cache bytes"]):
         assert held == planned
-    assert len(observed["schemas"]) == 6
-    assert observed["schemas"] == {name: recorded_schema(name) for name in observed["schemas"]}
-
-
-def operator_schemas():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if re.match("hpu::.*fp8", name)]
-    return {name: str(torch._C._get_schema(*name.partition(".")[::2])) for name in names}
-
-
-def recorded_schema(name):
-    spec = json.loads((TESTING / "gaudi_facts" / "api.json").read_text())
-    key = f"torch.ops.{name.replace('::', '.')}"
-    [operator] = [section[key] for section in spec.values() if isinstance(section, dict) and key in section]
-    parameters = (
-        f"{each['type']} {each['name']}" + (f"={each['default']}" if "default" in each else "")
-        for each in operator["parameters"]
-    )
-    return f"{name}({', '.join(parameters)}) -> {operator['returns']}"
 
 
 def refusals(folder, cases):

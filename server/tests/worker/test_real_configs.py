@@ -26,6 +26,7 @@ pytestmark = pytest.mark.release
 
 ROWS = list(csv.DictReader((MODELS / "cards.tsv").read_text().splitlines(), delimiter="\t"))
 CARDS = {row["name"]: int(row["cards_of_96GiB"]) for row in ROWS if row["group"] == "architecture"}
+QUANTIZED = {row["name"]: int(row["cards_of_96GiB"]) for row in ROWS if row["group"] == "quantized"}
 ON_STAND_IN = {
     "dtype": "float32",
     "warmup": "full",
@@ -38,7 +39,7 @@ ON_STAND_IN = {
 @functools.cache
 def on_paper(name):
     config = Config.from_settings(
-        model_id=str(MODELS / name), num_shard=CARDS[name], device_memory=96 * 2**30
+        model_id=str(MODELS / name), num_shard=(CARDS | QUANTIZED)[name], device_memory=96 * 2**30
     )
     return create_engine_config(config, plan_only=True, rank_info=RankInfo(ParallelLayout.of(config)))
 
@@ -54,6 +55,23 @@ def test_it_plans_on_the_paged_runner_with_an_even_share_of_the_weights(name):
     assert parameters(engine_config.plan.model) * CARDS[name] <= 1.1 * parameters(
         engine_config.structure.spec
     )
+
+
+# The bytes that each format stores for a weight, with its scales and zero points.
+STORED_BYTES = {"FP8": 1, "INT4": (4 + 20 / 128) / 8, "MXFP4": 17 / 32}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_one_plans_with_about_its_checkpoints_size(name):
+    _, _, structure, device, plan = on_paper(name)
+    whole, quantization = structure.spec, device.spec.quantization
+    packed = sum(each.outputs * each.inputs for each in whole.linears if each.name in quantization.linears)
+    plain = parameters(whole) - packed + (whole.vision.parameters if whole.vision else 0)
+    assert packed > 0.8 * parameters(whole)
+    stored = packed * STORED_BYTES[quantization.format] + 2 * plain
+    held = sum(rank.memory.weights for rank in plan.ranks) if plan.ranks else plan.memory.weights
+    assert held == pytest.approx(stored, rel=0.1)
+    assert plan.limits.max_total_tokens >= 32768 or name != "DeepSeek-R1"
 
 
 def needed_values(config, cards):

@@ -102,6 +102,7 @@ MANUAL_BUCKETS = _setting(
 )
 FLOAT16 = _setting("float16", "--dtype float16", lambda c: c.model.dtype == "float16")
 INT8_WEIGHTS = _setting("INT8 weights", "--quantize int8", lambda c: c.model.quantize == "int8")
+INT4_WEIGHTS = _setting("INT4 weights", "--quantize int4", lambda c: c.model.quantize == "int4")
 # Until the device is chosen, the flag may only say how the checkpoint is stored, which any device accepts.
 FP8_WEIGHTS = Feature(
     "FP8 weights", ("--quantize fp8",), lambda launch: launch.device and launch.config.model.quantize == "fp8"
@@ -130,7 +131,7 @@ DEVICES = (GAUDI, CPU, CUDA, XLA)
 FEATURES = (
     *(TENSOR_PARALLEL, PIPELINE_PARALLEL, DATA_PARALLEL, DISAGGREGATED_PREFILL, RAY, DEVICE_IDS),
     *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, MANUAL_BUCKETS),
-    *(FLOAT16, INT8_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
+    *(FLOAT16, INT8_WEIGHTS, INT4_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
     *(IMAGES, FALLBACK_RUNNER, RECURRENT_LAYERS, EAGER, COMPILE, GRAPHS, *DEVICES),
 )
 
@@ -144,14 +145,18 @@ CONFLICTS = (
     Conflict(SHARED_PASSES, IMAGES, "a prompt that joins a training pass would lose its images"),
     Conflict(QUANT_CONFIG, FINE_TUNING, "Intel Neural Compressor's layers pass no gradient", _USE_FP8_FLAG),
     # Quantization.
-    Conflict(INT8_WEIGHTS, QUANT_CONFIG, "a layer's weights are in either INT8 or FP8"),
+    *(
+        Conflict(integers, QUANT_CONFIG, "a layer's weights are either integers or in FP8")
+        for integers in (INT8_WEIGHTS, INT4_WEIGHTS)
+    ),
     *(
         Conflict(
-            INT8_WEIGHTS,
+            integers,
             device,
-            "only the CPU has INT8 kernels",
-            "Give --device cpu, or --quantize fp8 on Gaudi",
+            "only the CPU rounds weights to integers as they load",
+            "Give --device cpu, a quantized checkpoint, or --quantize fp8 on Gaudi",
         )
+        for integers in (INT8_WEIGHTS, INT4_WEIGHTS)
         for device in (GAUDI, CUDA, XLA)
     ),
     *(
@@ -171,15 +176,7 @@ CONFLICTS = (
         for fp8 in (FP8_WEIGHTS, QUANT_CONFIG, FP8_KV_CACHE)
     ),
     # The CPU's graphs.
-    *(
-        Conflict(
-            GRAPHS,
-            feature,
-            "a graph needs the CPU's paged attention kernel, which reads a cache of 16 bits or more",
-            only_on=CPU,
-        )
-        for feature in (INT8_KV_CACHE, FP8_KV_CACHE, FALLBACK_RUNNER)
-    ),
+    Conflict(GRAPHS, FALLBACK_RUNNER, "a graph needs the CPU's paged attention kernel", only_on=CPU),
     # The fallback runner.
     Conflict(TENSOR_PARALLEL, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, whose attention is not split by heads"),
     Conflict(PIPELINE_PARALLEL, FALLBACK_RUNNER, f"{_WHOLE_MODEL}, which cannot be cut into stages"),

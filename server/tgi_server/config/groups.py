@@ -18,7 +18,7 @@ DeviceName = Literal["auto", "cpu", "cuda", "hpu", "xla"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Execution = Literal["eager", "compile", "graphs"]
 KvCacheDtype = Literal["fp8_e4m3fn", "fp8_e5m2", "int8"]
-Quantize = Literal["fp8", "int8", "awq", "compressed-tensors", "gptq"]
+Quantize = Literal["fp8", "int8", "int4", "awq", "compressed-tensors", "gptq"]
 WarmupMode = Literal["early", "full", "off"]
 
 BLOCK_SIZE_MULTIPLE = 16
@@ -83,7 +83,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     quantize: Annotated[
         Quantize | None,
         Option(
-            "quantize the weights: fp8 on Gaudi, int8 on the CPU; the others name a checkpoint's format",
+            "quantize the weights: fp8 on Gaudi, int8 or int4 on the CPU; others name a checkpoint's format",
             Tag.ARTIFACT_DEVICE,
         ),
     ] = None

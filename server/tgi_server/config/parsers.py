@@ -193,8 +193,8 @@ def _parse_memory(text: str) -> int:
 def _parse_quantize(text: str) -> str:
     if (name := text.strip().lower()) not in get_args(Quantize):
         raise ValueError(
-            "only fp8 and int8 have kernels here. Give --quantize fp8 on Gaudi, int8 on the CPU, or no flag; "
-            "a checkpoint in awq, compressed-tensors or gptq needs none"
+            "only fp8, int8 and int4 have kernels here. Give --quantize fp8 on Gaudi, int8 or int4 on the "
+            "CPU, or no flag; a quantized checkpoint needs none"
         )
     return name
 

@@ -150,7 +150,7 @@ def _write_model_and_manifest(config: Config, folder: Path, plan: dict[str, Any]
     if config.model.tokenizer_config_path is not None:
         shutil.copyfile(Path(config.model.tokenizer_config_path).expanduser(), folder / _TOKENIZER_CONFIG)
         values["tokenizer_config_path"] = _TOKENIZER_CONFIG
-    # These only say how the checkpoint was stored, and the artifact's weights are not stored so.
+    # These only say how the checkpoint is stored, which the artifact's config tells for itself.
     if config.model.quantize in STORED_QUANTIZATIONS or (
         config.model.quantize == "fp8" and plan["device"] != "hpu"
     ):

@@ -16,7 +16,7 @@ from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo, vi
 from tgi_server.model.artifacts.opening import names_artifact, with_artifact
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import DoesNotFitError, Plan, make_plan
-from tgi_server.planner.specs import DeviceSpec
+from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.planner.tuning import with_tuned_buckets
 from tgi_server.platforms.hpu.optimum import choose_fallback
 from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
@@ -30,11 +30,12 @@ logger = logging.getLogger(__name__)
 
 
 def create_engine_config(
-    config: Config, *, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK
+    config: Config, *, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK, dequantizes: bool = False
 ) -> EngineConfig:
     """Chooses the device, inspects the model without its weights, and plans one rank's buckets and memory.
 
-    With `plan_only`, --device-memory stands for a card that need not be present.
+    With `plan_only`, --device-memory stands for a card that need not be present. With `dequantizes`, a
+    quantized checkpoint loads as plain weights.
     """
     if ParallelLayout.of(config) != rank_info.parallel:
         raise ConfigError(
@@ -49,9 +50,12 @@ def create_engine_config(
 
     checkpoint = _open_checkpoint(config, claimed_format)
     structure = _inspect(checkpoint, config)
+    if not dequantizes:
+        structure = structure._replace(spec=_with_stored_format(checkpoint, config, structure.spec))
     check_compatibility(config, open_device.name, structure.spec)
 
     device = open_device(structure.spec)
+    device.keep_codes(structure.spec)
     device.spec = _with_memory_settings(device.spec, config)
     if config.observability.env:
         logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
@@ -118,6 +122,26 @@ def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":
 
         spec = with_vision(checkpoint, config, structure._replace(spec=spec))
     return structure._replace(spec=spec)
+
+
+def _with_stored_format(checkpoint: "Checkpoint", config: Config, spec: ModelSpec) -> ModelSpec:
+    """Marks the layers that keep the checkpoint's codes. None does if the settings quantize them anew."""
+    scheme = checkpoint.scheme
+    if (
+        scheme is None
+        or config.model.quant_config
+        or config.model.quantize not in (None, scheme.format.element)
+    ):
+        return spec
+    if checkpoint.merged_adapter is not None:
+        logger.warning(
+            "The weights are dequantized as they load, so that the adapter can be merged into them. To keep "
+            "them small, serve the base model with --lora-adapters."
+        )
+        return spec
+    names = scheme.quantized_layers(linear.name for linear in spec.quantizable_linears if linear.in_layer)
+    linears = tuple(replace(linear, is_stored_quantized=linear.name in names) for linear in spec.linears)
+    return replace(spec, linears=linears, stored_format=scheme.format) if names else spec
 
 
 def _with_memory_settings(device: DeviceSpec, config: Config) -> DeviceSpec:

@@ -18,7 +18,6 @@ from tgi_server.model.parallel.tensor_plan import valid_tp_sizes
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.fitting import fitting_limits
 from tgi_server.planner.limits import SHORT_CONTEXT, ceil_div, requested_context
-from tgi_server.planner.memory import weight_bytes
 from tgi_server.planner.planner import DoesNotFitError, plan_limits
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.platforms.hpu.fp8 import selection as fp8
@@ -97,7 +96,7 @@ class _Search:
             config = self._config.with_settings(**changes)
             check_compatibility(config, self._device.name, model)
             layout, device = ParallelLayout.of(config), self._device_with(changes, config)
-            if weight_bytes(model, device) > layout.replica_size * device.available_bytes:
+            if device.weight_bytes(model) > layout.replica_size * device.available_bytes:
                 return None
             ranks: Iterable[ModelSpec] = (spec for spec, _ in groupby(rank_specs(self._structure, layout)))
             if lowers_limits:

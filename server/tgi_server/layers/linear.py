@@ -5,7 +5,6 @@ matrix multiplication.
 """
 
 import contextlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -82,6 +81,15 @@ class PackedLinear(nn.Module):
         return self.multiply(inputs)
 
 
+class RepackedLinear(PackedLinear):
+    """A linear layer that keeps no weight in torch's layout."""
+
+    @property
+    def weight(self) -> Tensor:
+        """Some stock routers read their layer's weight, if only for its dtype."""
+        return self.unpack()
+
+
 class _InputGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: PackedLinear) -> Tensor:
@@ -151,26 +159,3 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 # Builds a device's linear layer from a weight and a bias.
 Packer = Callable[[Tensor, Tensor | None], PackedLinear]
-
-
-class Quantizer:
-    """Decides how each linear layer is quantized. This base class quantizes nothing."""
-
-    def packer(self, names: tuple[str, ...]) -> Packer | None:
-        """Returns the packer for these joined layers, or None to use the device's `pack_linear`."""
-        return None
-
-    def needs_stock_linear(self, name: str) -> bool:
-        """Returns whether the layer must stay an unjoined nn.Linear, on the host, until `finish`."""
-        return False
-
-    def finish(self, model: nn.Module) -> None:
-        """Called once all weights have loaded, while every module still has its stock name."""
-
-
-class Calibrator(Quantizer, ABC):
-    """Leaves the layers unquantized, and records calibration statistics of the values that pass through."""
-
-    @abstractmethod
-    def save(self) -> str:
-        """Writes the statistics, and returns their location."""

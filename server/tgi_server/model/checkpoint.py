@@ -12,7 +12,7 @@ from tgi_server.model.files.repository import TOKENIZER_FILES, Repository, expla
 from tgi_server.model.files.weight_files import WeightFiles
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.lora.sources import fetch_adapters
-from tgi_server.model.quantized.reader import DequantizingReader
+from tgi_server.model.quantized.reader import QuantizedReader
 from tgi_server.model.quantized.schemes import QuantizationScheme, read_scheme
 from tgi_server.model.text_model import has_separate_text_model, text_model_config
 from tgi_server.model.tokenizer import load_tokenizer
@@ -39,7 +39,7 @@ class Checkpoint(Repository):
         super().__init__(config)
         full_config = self.full_config = self._read_config(json.loads(config.model.config_override or "{}"))
         self.scheme = self._read_scheme(self.quantization())
-        # The weights are dequantized as they are read, so transformers must build plain layers.
+        # transformers must build plain layers, which ours then replace.
         for part in (full_config, full_config.get_text_config()):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         self.tower = VISION_TOWERS.get(full_config.model_type)
@@ -116,7 +116,7 @@ class Checkpoint(Repository):
         if files.is_guess:
             _require_one_model(files)
         paths = files.paths
-        return WeightReader(paths) if self.scheme is None else DequantizingReader(paths, self.scheme)
+        return WeightReader(paths) if self.scheme is None else QuantizedReader(paths, self.scheme)
 
     def _stock_config(self) -> Any:
         with explain_load_errors(
@@ -150,14 +150,12 @@ class Checkpoint(Repository):
         if not settings:
             return None
         try:
-            scheme = read_scheme(settings)
+            return read_scheme(settings)
         except (ValueError, TypeError, AttributeError) as error:
             raise StartupError(
                 f"{self._settings.model.model_id} is quantized in a way that cannot be read: {error}. "
                 "Use the original."
             ) from None
-        logger.info("The checkpoint is in %s, and its weights are dequantized as they load.", scheme.method)
-        return scheme
 
 
 def _require_one_model(files: WeightFiles) -> None:

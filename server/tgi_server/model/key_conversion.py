@@ -77,6 +77,11 @@ class ConvertedNames:
                 [name, *(name.replace(first, each) for each in others)], computation
             )
 
+    def only_transposes(self, name: str) -> bool:
+        """Returns whether a tensor of `computed` is one stored tensor, at most with two axes swapped."""
+        converter, _, sources = self.computed[name]
+        return len(sources) == 1 and [type(each).__name__ for each in converter.operations] == ["Transpose"]
+
     def _compute(self, name: str) -> Tensor:
         """Returns a tensor of `computed`."""
         assert self._reader is not None

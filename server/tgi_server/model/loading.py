@@ -1,6 +1,5 @@
 """Streams the weights in: each is read, converted, packed and placed before the next is read."""
 
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,15 +8,17 @@ from torch import nn
 from tgi_patches.patch import PatchContext
 from tgi_patches.rope_tables import RopeTableError
 from tgi_patches.series import apply_series
-from tgi_server.layers.linear import LinearPart, Packer, Quantizer, frozen, is_transposed, replacement_modules
+from tgi_server.layers.linear import frozen
+from tgi_server.layers.quantization.method import Calibrator
 from tgi_server.model.building import build_model, in_float32, parameters_on_meta
 from tgi_server.model.engine_config import EngineConfig
+from tgi_server.model.linear_loader import LinearLoader
 from tgi_server.model.lora.base_weights import read_adapter_to_merge
 from tgi_server.model.partition import WHOLE, ModelPartition
 from tgi_server.model.parts import ModelParts
 from tgi_server.model.quantized.activation_scales import add_activation_scales
 from tgi_server.model.unused_tensors import refuse_unused_tensors, unserved_tensor_patterns
-from tgi_server.model.weight_source import WeightSource, concatenate
+from tgi_server.model.weight_source import WeightSource
 from tgi_server.planner.memory import rope_table_positions
 from tgi_server.planner.planner import Plan
 from tgi_server.platforms.interface import Device
@@ -25,11 +26,10 @@ from tgi_server.protocol.errors import StartupError
 
 
 def load_weights(
-    engine_config: EngineConfig, partition: ModelPartition = WHOLE, quantizer: Quantizer | None = None
+    engine_config: EngineConfig, partition: ModelPartition = WHOLE, calibrator: Calibrator | None = None
 ) -> Any:
     """Returns the stock model with the weights of this rank's part loaded."""
     config, checkpoint, structure, device, plan = engine_config
-    quantizer = quantizer or device.quantizer
     model_config = checkpoint.model_config
     if device.spec.dtype == "float32":
         model_config = in_float32(model_config)
@@ -46,26 +46,24 @@ def load_weights(
     )
     refuse_unused_tensors(model, source, reader, config, not_served)
     partition.strip(model)
+    linears = LinearLoader(model, source, device, plan.model.stored_format, calibrator)
     # The head and the embedding are the largest, and go first: their temporary copies then raise no peak.
     for group in reversed([group for group in structure.linear_groups if partition.holds(group[0])]):
         if group[0].startswith(structure.layers_name):
             _load_parameters(
                 model.get_submodule(structure.embedding_name), structure.embedding_name, source, device
             )
-        for name in filter(quantizer.needs_stock_linear, group):
-            _load_stock_linear(model, name, source)
-        if names := tuple(name for name in group if not quantizer.needs_stock_linear(name)):
-            load_linears(model, names, source, quantizer.packer(names) or device.pack_linear)
+        linears.load(group)
     load_other_tensors(model, source, device)
-    quantizer.finish(model)
+    linears.finish()
     return model
 
 
 def load_model(
-    engine_config: EngineConfig, partition: ModelPartition = WHOLE, quantizer: Quantizer | None = None
+    engine_config: EngineConfig, partition: ModelPartition = WHOLE, calibrator: Calibrator | None = None
 ) -> ModelParts:
     """Returns the loaded model in its three parts, for a caller that runs it without a worker."""
-    return ModelParts(load_weights(engine_config, partition, quantizer), engine_config.structure)
+    return ModelParts(load_weights(engine_config, partition, calibrator), engine_config.structure)
 
 
 def _apply_patches(model: Any, plan: Plan, device: Device) -> None:
@@ -78,36 +76,6 @@ def _apply_patches(model: Any, plan: Plan, device: Device) -> None:
             f"The {plan.device.name} device needs a table of RoPE's angles for {positions} positions, but "
             f"{error}. Keep --max-total-tokens and --max-training-tokens within {plan.device.max_angle}."
         ) from error
-
-
-def _load_stock_linear(model: Any, name: str, source: WeightSource) -> None:
-    module = model.get_submodule(name)
-    weight = source.read(f"{name}.weight", transpose=is_transposed(module))
-    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    layer.weight = frozen(weight.contiguous())
-    if module.bias is not None:
-        layer.bias = frozen(source.read(f"{name}.bias"))
-    model.set_submodule(name, layer)
-
-
-def load_linears(model: Any, names: tuple[str, ...], source: WeightSource, pack: Packer) -> None:
-    modules = {name: model.get_submodule(name) for name in names}
-    weights = [source.read(f"{name}.weight", transpose=is_transposed(modules[name])) for name in names]
-    sizes = [len(weight) for weight in weights]
-    bias = None
-    if any(module.bias is not None for module in modules.values()):
-        bias = torch.cat(
-            [
-                weight.new_zeros(len(weight)) if modules[name].bias is None else source.read(f"{name}.bias")
-                for name, weight in zip(names, weights, strict=True)
-            ]
-        )
-    whole = concatenate(weights).contiguous()
-    del weights
-    layer = pack(whole, bias)
-    layer.parts = tuple(map(LinearPart, names, accumulate(sizes, initial=0), sizes))
-    for name, module in replacement_modules(layer).items():
-        model.set_submodule(name, module)
 
 
 def _load_parameters(module: nn.Module, module_name: str, source: WeightSource, device: Device) -> None:

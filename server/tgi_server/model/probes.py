@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from tgi_patches.experts import FusedMoE
+from tgi_patches.patch import CLAMPED_SWIGLU
 from tgi_server.layers.attention.backend import BOUND, LayerWeights
 from tgi_server.layers.decoder import Streams
 from tgi_server.layers.linear import is_linear
@@ -58,6 +59,7 @@ class Probe:
     layers_return_tuples = False
     needs_token_ids = False
     has_plain_experts = True
+    has_clamped_experts = False
     norms_experts = False
     streams: Streams | None = None
 
@@ -84,7 +86,9 @@ class Probe:
         expert_ids = args[1] if len(args) > 1 else kwargs["top_k_index"]
         self.experts_per_token = max(self.experts_per_token, expert_ids.shape[-1])
         has_bias = any(name.endswith(".bias") for name, _ in next(iter(experts)).named_parameters())
-        self.has_plain_experts &= experts.settings.gate_name is not None and not has_bias
+        gate = experts.settings.gate
+        self.has_clamped_experts = gate is not None and gate.name == CLAMPED_SWIGLU
+        self.has_plain_experts &= gate is not None and not (has_bias or self.has_clamped_experts)
         self.norms_experts |= experts.settings.output_norm is not None
 
     def remove_hooks(self) -> None:

@@ -213,6 +213,7 @@ def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStru
         experts=len({match[1] for name in linears if (match := _EXPERT.search(name))}),
         experts_per_token=probe.experts_per_token,
         has_plain_experts=probe.has_plain_experts,
+        has_clamped_experts=probe.has_clamped_experts,
         norms_experts=probe.norms_experts,
         states=tuple(probe.states),
         layers_without_attention=len(layers) - len(probe.attention_layers),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -9,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from tgi_patches.stacked_experts import Expert
+from tgi_server.layers.quantization.rounding import random_codes
+from tgi_server.layers.quantization.weight import QuantizedWeight
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.key_conversion import ConvertedNames
 from tgi_server.model.lora.peft_format import LoRAAdapter
 from tgi_server.model.partition import WHOLE, ModelPartition, TensorSlice
+from tgi_server.planner.specs import WeightFormat
 from tgi_server.protocol.errors import StartupError
 
 # A prefix in the model, and one that a checkpoint may use instead. Most are for vision-language models.
@@ -151,6 +155,43 @@ class WeightSource:
             tensor = _merge_lora(self._lora_to_merge, name, tensor, tensor_slice)
         return tensor.to(self._dtype)
 
+    def read_codes(
+        self, name: str, weight_format: WeightFormat, *, transpose: bool
+    ) -> QuantizedWeight | None:
+        """Returns this rank's slice of a linear layer's weight, or None if it is not in this format."""
+        shape = tuple(self._parameters[name].shape)[:: -1 if transpose else 1]
+        if self._reader is None:
+            weight: QuantizedWeight | None = random_codes(
+                weight_format, shape, _seeded(name), self._random_on
+            )
+        elif (stored := self.stored_name(name)) is not None:
+            if (weight := self._reader.read_codes(stored, None, transpose)) is not None:
+                _check_shape(stored, weight.shape, shape)
+        else:
+            weight = self._read_stacked_codes(self._reader, name)
+        if weight is None or weight.element != weight_format.element:
+            return None
+        if (tensor_slice := self._partition.tensor_slice(name)) is None:
+            return weight
+        if tensor_slice.axis == 0:
+            return weight.select_outputs(partial(tensor_slice.take, axis=0))
+        return weight.select_inputs(tensor_slice.take(torch.arange(shape[1]), 0))
+
+    def _read_stacked_codes(self, reader: WeightReader, name: str) -> QuantizedWeight | None:
+        if name not in self._stacked_parts or (key := self._whole_key(name)) is None:
+            return None
+        part, stored = self._stacked_parts[name][1], self.sources(name)[0]
+        experts, rows, columns = part.stack_shape
+        if not (is_swapped := key in self._converted.computed):
+            _check_shape(stored, reader.shape(stored), part.stack_shape)
+        elif not (self._converted.only_transposes(key) and rows != columns):
+            return None
+        elif reader.shape(stored) != (experts, columns, rows):
+            is_swapped = False  # the rule leaves a tensor that has the model's shape as it is
+            _check_shape(stored, reader.shape(stored), part.stack_shape)
+        weight = reader.read_codes(stored, part.expert, part.is_transposed ^ is_swapped)
+        return None if weight is None else weight.select_outputs(part._replace(is_transposed=False).of)
+
     @staticmethod
     def _read_stored(
         reader: WeightReader,
@@ -221,7 +262,11 @@ def _merge_lora(lora: LoRAAdapter, name: str, weight: Tensor, tensor_slice: Tens
     return weight.float().addmm(*by_axis, alpha=lora_weights.scale)
 
 
+def _seeded(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(crc32(name.encode()))
+
+
 def _random_weight(name: str, shape: tuple[int, ...], device: str) -> Tensor:
     """Returns the same values on every rank. Norm weights are near 1, so activations keep their scale."""
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(crc32(name.encode())), device=device)
+    noise = torch.randn(shape, generator=_seeded(name), device=device)
     return noise.mul_(_RANDOM_STD).add_(len(shape) == 1 and name.endswith("weight"))

@@ -17,6 +17,7 @@ from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.recurrent_shapes import scan_shape, state_rows
 from tgi_server.planner.specs import (
+    CACHE_SCALE_BYTES,
     DTYPE_BYTES,
     DeviceSpec,
     KVCacheSpec,
@@ -78,6 +79,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
     keeps_scores: bool
     itemsize: int  # of the activations
     cache_itemsize: int
+    multiplies_fp8_cache: bool
     per_step: dict[str, Work]  # by the kind of bucket, like the next
     per_token: dict[str, Work]
     expert_bytes: float  # the weights of all the experts, which a step reads only if a token goes to them
@@ -120,18 +122,22 @@ class CostModel(Struct, frozen=True, kw_only=True):
         listed, block = sliced + gathered, 2 * size * group.kv_heads * group.head_dim
         rows, query, scores = bucket.tokens, group.heads * group.head_dim, group.heads * size
         stored = group.cached_heads / (2 * group.kv_heads)  # both products read the same latents
-        per_value: float = self.itemsize
-        if self.cache_itemsize != self.itemsize:  # keys and values are converted before the products
-            per_value += (self.cache_itemsize + self.itemsize) * stored
+        in_fp8 = self.multiplies_fp8_cache and not group.float32_scores
+        operand = 1 if in_fp8 else self.itemsize  # the size of a value that the products read
+        per_value: float = operand
+        if self.cache_itemsize != operand:  # keys and values are converted before the products
+            per_value += (self.cache_itemsize + operand) * stored
         if group.float32_scores and self.itemsize != _FLOAT32:  # and so are the keys, to float32
             per_value += _FLOAT32
-        moved = block * (
-            (listed + shared) * per_value + 2 * (gathered + shared) * self.cache_itemsize * stored
-        )
+        scales = CACHE_SCALE_BYTES / group.head_dim * (self.cache_itemsize == 1)
+        copied = 2 * (gathered + shared) * (self.cache_itemsize + scales) * stored
+        moved = block * ((listed + shared) * (per_value + scales) + copied)
         # An entry has a copy of its row's query, and a partial output that a product sums.
         entries, attended = listed + rows * bool(shared), listed + rows * shared
-        moved += ((7 * entries + rows) * query + 2 * attended * scores) * self.itemsize
-        return Work(query * (4 * attended * size + 2 * entries * rows), moved)
+        moved += (3 * entries * query + attended * scores) * operand
+        moved += ((4 * entries + rows) * query + attended * scores) * self.itemsize
+        products, sums = 4 * query * attended * size, 2 * query * entries * rows
+        return Work(sums, moved, fp8_flops=products) if in_fp8 else Work(sums + products, moved)
 
     def _prefill(self, bucket: Bucket, group: KVCacheSpec) -> Work:
         tiles = query_tiles(bucket, group, self.limits, self.keeps_scores)
@@ -169,12 +175,7 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
     """Returns the cost model of one rank, whose part of the model is `model`."""
     itemsize = DTYPE_BYTES[device.activation_dtype]
     # Without a fused operator, static shapes make every expert run on every token.
-    routes = (
-        device.routes_experts
-        and (not device.quantization.linears or device.quantization.format == "int8")
-        and model.experts
-        and model.experts_per_token
-    )
+    routes = device.routes_experts and model.experts and model.experts_per_token
     share = model.experts_per_token / model.experts if routes else 1
     experts = [linear for linear in model.linears if routes and ".experts." in linear.name]
     routed = {linear.name for linear in experts}
@@ -190,7 +191,8 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
     def per_step(kind: str, linears: list[LinearSpec], regions: int, collectives: int) -> Work:
         # Outside a captured graph, a collective is a launch, and it cuts its region in two.
         launches = 1 if kind in device.graph_kinds else regions + 2 * collectives
-        return Work(bytes=_weight_bytes(linears, device), launches=launches)
+        converted = _conversion_bytes(linears if kind == "sample" else linears + experts, device)
+        return Work(bytes=_product_bytes(linears, device) + converted, launches=launches)
 
     # Around the layers come the upload, the embedding, and the saving of the hidden states.
     regions = 3 + model.layers * (_OPERATORS_PER_LAYER if device.execution == "eager" else 1)
@@ -202,13 +204,14 @@ def cost_model(model: ModelSpec, device: DeviceSpec, limits: Limits, tensor_size
         keeps_scores=device.prefill_keeps_scores,
         itemsize=itemsize,
         cache_itemsize=DTYPE_BYTES[device.cache_dtype],
+        multiplies_fp8_cache=device.multiplies_fp8_cache,
         per_step={
             "prefill": per_step("prefill", dense, regions, sums),
             "decode": per_step("decode", dense, regions, sums),
             "sample": per_step("sample", head, 3, gathers),
         },
         per_token={"prefill": layers, "decode": layers, "sample": logits},
-        expert_bytes=_weight_bytes(experts, device),
+        expert_bytes=_product_bytes(experts, device),
         expert_share=share,
         states=tuple(Counter(replace(state, layer=0) for state in model.states).items()),
     )
@@ -231,14 +234,24 @@ def _recurrence(bucket: Bucket, state: StateSpec) -> Work:
     return work + (token * (heads * length) + Work(bytes=7 * state.bytes)) * tiles
 
 
-def _weight_bytes(linears: Iterable[LinearSpec], device: DeviceSpec) -> int:
-    quantized, itemsize = device.quantization.linears, DTYPE_BYTES[device.linear_dtype]
-    return sum(each.inputs * each.outputs * (1 if each.name in quantized else itemsize) for each in linears)
+def _product_bytes(linears: Iterable[LinearSpec], device: DeviceSpec) -> int:
+    """Returns the size of the weights as the products read them."""
+    if device.quantization.product == "dequantized":
+        return sum(each.inputs * each.outputs for each in linears) * DTYPE_BYTES[device.linear_dtype]
+    return sum(map(device.linear_bytes, linears))
+
+
+def _conversion_bytes(linears: Iterable[LinearSpec], device: DeviceSpec) -> int:
+    """Returns what a step moves to dequantize weights, if no compiler fuses that into the products."""
+    if device.quantization.product != "dequantized":
+        return 0
+    quantized = [each for each in linears if each.name in device.quantization.linears]
+    return sum(map(device.linear_bytes, quantized)) + _product_bytes(quantized, device)
 
 
 def _token_work(linears: list[LinearSpec], device: DeviceSpec) -> Work:
     """Returns the work that one more token adds to these linear layers."""
-    in_fp8 = device.quantization.linears if device.quantization.format == "FP8" else frozenset()
+    in_fp8 = device.quantization.linears if device.quantization.product == "fp8" else frozenset()
     return Work(
         flops=sum(2 * each.inputs * each.outputs for each in linears if each.name not in in_fp8),
         fp8_flops=sum(2 * each.inputs * each.outputs for each in linears if each.name in in_fp8),

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
-from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, KVCacheSpec, ModelSpec
+from tgi_server.planner.specs import DeviceSpec, KVCacheSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 # The default context where the model's own does not apply.
@@ -171,9 +171,9 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
 
 def _with_states(config: Config, model: ModelSpec, device: DeviceSpec, batch_size: int) -> tuple[int, int]:
     """Returns the batch size of a model with recurrent layers, and the number of its states."""
-    linear_bytes = 1 if device.quantization.linears else DTYPE_BYTES[device.linear_dtype]
-    weights = model.linear_parameters * linear_bytes + model.other_parameters * DTYPE_BYTES[device.dtype]
-    room = (device.available_bytes - device.runtime_bytes - weights) // _STATE_MEMORY_DIVISOR
+    room = (
+        device.available_bytes - device.runtime_bytes - device.weight_bytes(model)
+    ) // _STATE_MEMORY_DIVISOR
     count = min(room, device.default_cache_bytes or room) // model.state_bytes
     saved = count // _SAVED_STATE_DIVISOR if config.cache.prefix_caching else 0
     if config.scheduler.max_batch_size is None:

@@ -1,5 +1,7 @@
 """Estimates the device memory that a model needs under given limits."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from tgi_server.planner.attention_shapes import block_list, query_tiles
@@ -7,6 +9,7 @@ from tgi_server.planner.buckets import SHARED_TOKENS, Bucket, max_context_blocks
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.recurrent_shapes import SPARE_STATES, scan_shape
 from tgi_server.planner.specs import (
+    CACHE_SCALE_BYTES,
     DTYPE_BYTES,
     TRAINING_HEAD_ROWS,
     DeviceSpec,
@@ -20,6 +23,7 @@ _FLOAT32 = 4
 _LIVE_HIDDEN = 6
 _LIVE_WIDEST = 2
 _LIVE_SCAN_VALUES = 6
+_LIVE_DEQUANTIZED = 6  # two joined weights, each with the temporaries of its conversion
 _LIVE_LOGITS = 8
 _LIVE_TRAINING_LOGITS = 4
 # The LoRA weights, their gradients, the optimizer's two moments, and the temporaries of an update.
@@ -50,29 +54,18 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
         return self.total <= self.available
 
 
-def weight_bytes(model: ModelSpec, device: DeviceSpec) -> int:
-    quantized = [linear for linear in model.linears if linear.name in device.quantization.linears]
-    quantized_parameters = sum(linear.outputs * linear.inputs for linear in quantized)
-    return (
-        quantized_parameters
-        + sum(linear.outputs for linear in quantized) * _FLOAT32  # at most a scale for each channel
-        + (model.linear_parameters - quantized_parameters) * DTYPE_BYTES[device.linear_dtype]
-        + model.other_parameters * DTYPE_BYTES[device.dtype]
-        + (model.vision.parameters if model.vision else 0) * DTYPE_BYTES[device.linear_dtype]
-    )
-
-
 def cache_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
     return sum(_group_bytes_per_token(group, device) for group in model.cache_groups)
 
 
 def _group_bytes_per_token(group: KVCacheSpec, device: DeviceSpec) -> int:
-    head = group.head_dim * DTYPE_BYTES[device.cache_dtype] + (device.cache_dtype == "int8")  # and its scale
+    head = group.head_dim * DTYPE_BYTES[device.cache_dtype]
+    head += CACHE_SCALE_BYTES * bool(device.quantization.cache_dtype)
     return len(group.cached_layers) * group.cached_heads * head
 
 
 def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryPlan:
-    weights = weight_bytes(model, device)
+    weights = device.weight_bytes(model)
     blocks = [(each, limits.block_size * _group_bytes_per_token(each, device)) for each in model.cache_groups]
     kv_cache = sum(limits.pool_blocks(group) * block for group, block in blocks)
     spare = sum(limits.cache_blocks(group) * block for group, block in blocks) - kv_cache
@@ -140,9 +133,7 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
     buffers += rope_table_positions(limits, model, device) * model.rope_bytes_per_position
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * itemsize
     if device.quantization.linears:
-        layer += (
-            tokens * model.widest_activation * (itemsize + 1)
-        )  # an input's absolute values, and its quantized copy
+        layer += _quantization_bytes(model, device, tokens)
     if device.routes_experts and device.computes_on_host:
         layer += tokens * model.experts_per_token * _expert_values(model) * itemsize
     if model.uses_fallback:
@@ -156,6 +147,22 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         largest = max(model.vision.buckets(limits.max_input_tokens), default=1)
         layer = max(layer + deepstack, largest * model.vision.workspace_values * _FLOAT32)
     return buffers + max(layer, _LIVE_LOGITS * logits)
+
+
+def _quantization_bytes(model: ModelSpec, device: DeviceSpec, tokens: int) -> int:
+    """Returns the workspace of a quantized layer's product."""
+    itemsize = DTYPE_BYTES[device.activation_dtype]
+    if device.quantization.product != "dequantized":  # an input's absolute values, and its quantized copy
+        return tokens * model.widest_activation * (itemsize + 1)
+    largest, experts = 0, Counter[str]()
+    for linear in model.linears:
+        if linear.name in device.quantization.linears:
+            largest = max(largest, size := linear.outputs * linear.inputs)
+            block, is_expert, _ = linear.name.partition(".experts.")
+            experts[block] += size * bool(is_expert)
+    # A fused operator needs all of a layer's experts at once.
+    fused = max(experts.values(), default=0) * device.routes_experts
+    return (_LIVE_DEQUANTIZED * largest + fused) * itemsize
 
 
 def _expert_values(model: ModelSpec) -> int:

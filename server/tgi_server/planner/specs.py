@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1}
+CACHE_SCALE_BYTES = 2  # in an 8-bit KV cache, for each head of each token
 TRAINING_HEAD_ROWS = 64  # the rows whose logits training computes at a time
 CACHE_DTYPES = {"fp8_e4m3fn": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2", "int8": "int8"}
 
@@ -106,6 +107,29 @@ class LinearSpec(Struct, frozen=True, kw_only=True):
     inputs: int
     in_layer: bool  # not the head, or a projection beside it
     is_absorbed: bool = False  # latent attention computes with its weight, which is therefore not quantized
+    is_stored_quantized: bool = False  # by the checkpoint's config
+
+
+# What one code of a quantized weight is. Integers of 2 bits are held as those of 4.
+Element = Literal["int4", "int8", "fp4", "fp8"]
+MXFP4_GROUP_SIZE = 32
+
+
+class WeightFormat(Struct, frozen=True, kw_only=True):
+    """How weights are quantized, as far as a config tells it."""
+
+    element: Element
+    group_size: int = 0  # the inputs that share a scale; 0 for all of them
+    # How a layer's inputs are scaled, if the checkpoint asks for them in FP8.
+    fp8_inputs: Literal["dynamic", "static"] | None = None
+
+    @property
+    def name(self) -> str:
+        return "MXFP4" if self.element == "fp4" else self.element.upper()
+
+    def bits_per_weight(self, group_bits: int) -> float:
+        """Returns the size of a code with its share of the `group_bits` that each group has."""
+        return int(self.element[-1]) + (group_bits / self.group_size if self.group_size else 0)
 
 
 class LoRASpec(Struct, frozen=True):
@@ -168,9 +192,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     experts: int = 0  # in each layer of a mixture of experts, like the next
     experts_per_token: int = 0
     has_plain_experts: bool = True  # they have a usual gate and no bias, as Gaudi's fused operator needs
+    has_clamped_experts: bool = False  # they have gpt-oss's clamped SwiGLU, as its MXFP4 operator needs
     norms_experts: bool = False  # a norm follows each expert, which can therefore not be sliced
     states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
     layers_without_attention: int = 0
+    stored_format: WeightFormat | None = None  # if the checkpoint's weights are to stay quantized
 
     def with_vision(
         self, vision: VisionSpec | None, bidirectional_layers: Container[int] = ()
@@ -241,9 +267,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
-    linears: frozenset[str] = frozenset()  # those whose weights take a byte each
+    """Which linear layers are quantized on the device, and what that costs."""
+
+    linears: frozenset[str] = frozenset()
     format: str = "FP8"
     method: str = ""
+    bits_per_weight: float = 8  # with the scales of groups. Each output may have a scale besides
+    # "fp8" also quantizes the inputs. "dequantized" makes a full-size copy of the weight in each step.
+    product: Literal["fp8", "packed", "dequantized"] = "fp8"
+    keeps_codes: bool = False  # they are the checkpoint's own, and are not rounded as they load
     cache_dtype: str | None = None
     unchecked: tuple[str, ...] = ()  # what a plan without the card could not check
 
@@ -289,13 +321,37 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
     max_angle: int | None = None  # its cosine and sine may be wrong above this
     routes_experts: bool = False  # an operator runs each expert only on the tokens that chose it
+    has_fp8_products: bool = False  # decode can multiply by an FP8 cache without converting it
     rates: Rates = ACCELERATOR_RATES
     quantization: Quantization = Quantization()
 
     def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":
-        stored = CACHE_DTYPES.get(kv_cache_dtype or "")
-        return replace(self, quantization=replace(self.quantization, cache_dtype=stored))
+        return self.with_quantization(cache_dtype=CACHE_DTYPES.get(kv_cache_dtype or ""))
+
+    def with_quantization(self, **changes: Any) -> "DeviceSpec":
+        return replace(self, quantization=replace(self.quantization, **changes))
 
     @property
     def cache_dtype(self) -> str:
         return self.quantization.cache_dtype or self.dtype
+
+    @property
+    def multiplies_fp8_cache(self) -> bool:
+        """Whether decode rounds its queries and weights to the cache's FP8. E5M2 is too coarse for that."""
+        return self.has_fp8_products and self.cache_dtype == "float8_e4m3fn"
+
+    def linear_bytes(self, linear: LinearSpec) -> int:
+        """Returns the size of a linear layer's weight on this device."""
+        count, quantization = linear.outputs * linear.inputs, self.quantization
+        if linear.name not in quantization.linears:
+            return count * DTYPE_BYTES[self.linear_dtype]
+        return int(count * quantization.bits_per_weight) // 8 + linear.outputs * DTYPE_BYTES["float32"]
+
+    def weight_bytes(self, model: ModelSpec) -> int:
+        quantized = [linear for linear in model.linears if linear.name in self.quantization.linears]
+        plain = model.linear_parameters - sum(linear.outputs * linear.inputs for linear in quantized)
+        return (
+            sum(map(self.linear_bytes, quantized))
+            + (plain + (model.vision.parameters if model.vision else 0)) * DTYPE_BYTES[self.linear_dtype]
+            + model.other_parameters * DTYPE_BYTES[self.dtype]
+        )

@@ -17,11 +17,13 @@ from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
 from tgi_server.layers.decoder import LayerInputs, Layers
-from tgi_server.layers.linear import Calibrator, PackedLinear, PlainLinear, Quantizer
+from tgi_server.layers.linear import PackedLinear, PlainLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
+from tgi_server.layers.quantization.dequantizing import DequantizingMethod
+from tgi_server.layers.quantization.method import Calibrator, LinearMethod
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.planner.specs import DeviceSpec, ModelSpec, WeightFormat
 from tgi_server.protocol.errors import ConfigError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,7 +37,7 @@ class Device(ABC):
     # A device that computes while the host goes on gains from having the next step ready.
     steps_in_flight = 1
     grouped_linear: GroupedLinear | None = None  # runs each token through its own experts
-    quantizer = Quantizer()
+    linear_method = LinearMethod()  # for the layers in `spec.quantization`
     collectives: Collectives
     # Whether each bucket compiles by itself to a cache on disk, so that ranks can divide that work.
     compiles_each_bucket = False
@@ -59,6 +61,18 @@ class Device(ABC):
         dtype = getattr(torch, self.spec.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
+
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+        """Returns the method for a checkpoint's codes, or None if they must be dequantized as they load."""
+        return DequantizingMethod(weight_format, self.spec.activation_dtype, self.torch_device)
+
+    def keep_codes(self, model: ModelSpec) -> None:
+        """Sets the device up to hold the checkpoint's quantized layers as they are, if it has any."""
+        if model.stored_format is None or (method := self.make_linear_method(model.stored_format)) is None:
+            return
+        linears = frozenset(linear.name for linear in model.linears if linear.is_stored_quantized)
+        spec = self.spec.with_quantization(linears=linears, format=model.stored_format.name, keeps_codes=True)
+        self.spec, self.linear_method = method.plan(spec), method
 
     def make_calibrator(self, quant_config: str, model: ModelSpec) -> Calibrator:
         raise ConfigError(f"The {self.spec.name} device cannot measure for FP8: use a Gaudi 2 or 3.")
@@ -132,8 +146,14 @@ class PlanningDevice(Device):
 
     torch_device = torch.device("meta")
 
-    def __init__(self, spec: DeviceSpec) -> None:
-        self.spec = spec
+    def __init__(
+        self, spec: DeviceSpec, choose_method: Callable[[WeightFormat], LinearMethod | None] | None = None
+    ) -> None:
+        """`choose_method` is the card's `make_linear_method`, if it has one of its own."""
+        self.spec, self._choose_method = spec, choose_method
+
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+        return (self._choose_method or super().make_linear_method)(weight_format)
 
     def compilations(self) -> int:
         return 0

@@ -164,10 +164,12 @@ def _open_hpu(config: Config, model: ModelSpec) -> "Device":
 
 
 def _open_planned(config: Config, name: str, model: ModelSpec) -> "Device":
+    from tgi_server.platforms.hpu.linear_methods import choose_method
     from tgi_server.platforms.interface import PlanningDevice
 
     assert config.platform.device_memory is not None
     if name == "cuda":
         return PlanningDevice(cuda_spec(config, model, config.platform.device_memory))
     spec = hpu_spec(config, model, config.platform.device_memory)
-    return PlanningDevice(fp8.with_fp8(spec, config, fp8.select(config, model, on_paper=True)))
+    spec = fp8.with_fp8(spec, config, fp8.select(config, model, on_paper=True))
+    return PlanningDevice(spec, partial(choose_method, config, model, spec, spec.rates.name.replace(" ", "")))

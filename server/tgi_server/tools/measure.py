@@ -15,6 +15,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.frontend.data_files.prompts_file import Prompt, read_prompts
 from tgi_server.planner.limits import requested_context
 from tgi_server.protocol.errors import ConfigError
+from tgi_server.tools.calibration_prompts import tokenize_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
             "QUANT_CONFIG is not set: name the JSON file that the server will use. It says where the "
             'statistics go, as in {"mode": "QUANTIZE", "dump_stats_path": "./hqt_output/measure"}.'
         )
-    engine_config = create_engine_config(_measurement_config(config))
+    engine_config = create_engine_config(_measurement_config(config), dequantizes=True)
     _, checkpoint, structure, device, plan = engine_config
     from tgi_server.model.calibration import run_prompt
     from tgi_server.model.loading import load_model
@@ -54,11 +55,11 @@ def measure(config: Config, prompts: list[Prompt]) -> None:
     longest = min(
         plan.limits.max_total_tokens, requested_context(config, replace(plan.model, long_context=None))
     )
-    chunks = _tokenize(checkpoint.tokenizer(), prompts, longest)
+    chunks = tokenize_prompts(checkpoint.tokenizer(), prompts, longest)
     if (largest := max(map(max, chunks))) >= structure.spec.vocab_size:
         raise ConfigError(f"A prompt has token {largest}, which the model lacks: check its tokenizer.")
     logger.info("Loading the weights.")
-    parts = load_model(engine_config, quantizer=calibrator)
+    parts = load_model(engine_config, calibrator=calibrator)
     for done, token_ids in enumerate(chunks, 1):
         run_prompt(parts, structure.spec.cache_groups, device, token_ids)
         if done % max(len(chunks) // _PROGRESS_LINES, 1) == 0:
@@ -80,20 +81,3 @@ def _measurement_config(config: Config) -> Config:
         max_batch_total_tokens=None,
         max_batch_size=1,
     )
-
-
-def _tokenize(tokenizer: Any, prompts: list[Prompt], max_tokens: int) -> list[list[int]]:
-    """Returns the prompts' token ids. A prompt that is longer than `max_tokens` is split into chunks."""
-    chunks = []
-    for number, prompt in enumerate(prompts, 1):
-        try:
-            is_text = isinstance(prompt, str)
-            text = prompt if is_text else tokenizer.apply_chat_template(prompt, tokenize=False)
-            token_ids = tokenizer.encode(text, add_special_tokens=is_text, verbose=False)
-        except Exception as error:
-            cause = str(error).partition("!")[0].partition("\n")[0]
-            raise ConfigError(f"Prompt {number} cannot be tokenized ({cause}): give plain text.") from None
-        chunks += [token_ids[start : start + max_tokens] for start in range(0, len(token_ids), max_tokens)]
-    if not chunks:
-        raise ConfigError("The prompts have no tokens: give some typical text.")
-    return chunks

@@ -53,18 +53,16 @@ class BlockTransfer:
         self, state: State, placements: Sequence[BlockPlacement], plan: Plan, device: Device
     ) -> None:
         groups, limits = plan.model.cache_groups, plan.limits
-        self._tensors = [
-            (index, tensor)
-            for index, group in enumerate(groups)
-            for layer in group.cached_layers
-            for tensor in state.caches[layer].tensors()
-        ]
+        # Each tensor, with the index of its layer group. An 8-bit cache's scales have a dtype of their own.
+        self._tensors: dict[torch.dtype, list[tuple[int, Tensor]]] = {}
+        for index, group in enumerate(groups):
+            for layer in group.cached_layers:
+                for tensor in state.caches[layer].tensors():
+                    self._tensors.setdefault(tensor.dtype, []).append((index, tensor))
         self._placements = placements
         self._num_blocks = blocks_per_transfer(limits)
         self._device = device
-        self._widths = [
-            tensor.numel() // limits.cache_blocks(groups[index]) for index, tensor in self._tensors
-        ]
+        self._cache_blocks = [limits.cache_blocks(group) for group in groups]
         self._gather = device.capture(device.compile(self._gather_rows), "sample")
         self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
         spare = ((NULL_BLOCK,),) * len(groups)
@@ -72,31 +70,45 @@ class BlockTransfer:
 
     def read(self, blocks: BlockIds) -> bytes:
         with torch.inference_mode():
-            rows = self._gather(self._upload(blocks))
-        return rows.cpu().view(torch.uint8).numpy()[: len(blocks[0])].tobytes()
+            parts = self._gather(self._upload(blocks))
+        return (
+            torch.cat([rows.cpu().view(torch.uint8)[: len(blocks[0])] for rows in parts], 1).numpy().tobytes()
+        )
 
     def write(self, blocks: BlockIds, data: bytes) -> None:
-        count, dtype = len(blocks[0]), self._tensors[0][1].dtype
-        rows = np.zeros((self._num_blocks, sum(self._widths) * dtype.itemsize), np.uint8)
+        count = len(blocks[0])
+        sizes = [
+            sum(each.nbytes // self._cache_blocks[group] for group, each in same)
+            for same in self._tensors.values()
+        ]
+        rows = np.zeros((self._num_blocks, sum(sizes)), np.uint8)
         rows[:count] = np.frombuffer(data, np.uint8).reshape(count, rows.shape[1])
-        values = torch.from_numpy(rows).view(dtype)
+        parts = [
+            part.contiguous().view(dtype).to(self._device.torch_device)
+            for part, dtype in zip(torch.from_numpy(rows).split(sizes, 1), self._tensors, strict=True)
+        ]
         with torch.inference_mode():
-            self._scatter(self._upload(blocks), values.to(self._device.torch_device))
+            self._scatter(self._upload(blocks), *parts)
 
     def _upload(self, blocks: BlockIds) -> Tensor:
         pairs = zip(self._placements, blocks, strict=True)
         places = [placement.places[padded(ids, self._num_blocks, NULL_BLOCK)] for placement, ids in pairs]
         return self._device.upload(np.stack(places))
 
-    def _by_block(self) -> list[tuple[int, Tensor]]:
-        """Returns each cache tensor as one row for each block, with the index of its layer group."""
-        pairs = zip(self._tensors, self._widths, strict=True)
-        return [(group, tensor.view(-1, width)) for (group, tensor), width in pairs]
+    def _by_block(self) -> list[list[tuple[int, Tensor]]]:
+        """Returns the tensors of each dtype, with one row for each block."""
+        return [
+            [(group, tensor.view(self._cache_blocks[group], -1)) for group, tensor in same]
+            for same in self._tensors.values()
+        ]
 
-    def _gather_rows(self, blocks: Tensor) -> Tensor:
-        return torch.cat([rows.index_select(0, blocks[group]) for group, rows in self._by_block()], 1)
+    def _gather_rows(self, blocks: Tensor) -> tuple[Tensor, ...]:
+        parts = [[rows.index_select(0, blocks[group]) for group, rows in same] for same in self._by_block()]
+        return tuple([torch.cat(each, 1) for each in parts])
 
-    def _scatter_rows(self, blocks: Tensor, values: Tensor) -> Tensor:
-        for (group, rows), part in zip(self._by_block(), values.split(self._widths, 1), strict=True):
-            rows.index_copy_(0, blocks[group].long(), part)
+    def _scatter_rows(self, blocks: Tensor, *values: Tensor) -> Tensor:
+        for same, joined in zip(self._by_block(), values, strict=True):
+            parts = joined.split([rows.shape[1] for _, rows in same], 1)
+            for (group, rows), part in zip(same, parts, strict=True):
+                rows.index_copy_(0, blocks[group].long(), part)
         return blocks + 0  # a graph needs an output

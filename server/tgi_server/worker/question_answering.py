@@ -15,7 +15,8 @@ from tgi_server.layers.linear import linear_sizes
 from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.repository import first_line
-from tgi_server.model.loading import load_linears, load_other_tensors
+from tgi_server.model.linear_loader import LinearLoader
+from tgi_server.model.loading import load_other_tensors
 from tgi_server.model.structure import checkpoint_dtype
 from tgi_server.model.unused_tensors import PRETRAINING_HEADS, refuse_unused_tensors
 from tgi_server.model.weight_source import WeightSource
@@ -45,9 +46,9 @@ class Encoder:
         self.rows = sorted({1, max_rows}) if config.buckets.minimal_buckets else bucket_sizes(max_rows, 1, 2)
         source = WeightSource(model, reader := checkpoint.weights(), getattr(torch, device.spec.dtype))
         refuse_unused_tensors(model, source, reader, config, PRETRAINING_HEADS)
+        linears = LinearLoader(model, source, device)
         for linear in spec.linears:
-            names = (linear.name,)
-            load_linears(model, names, source, device.quantizer.packer(names) or device.pack_linear)
+            linears.load([linear.name])
         load_other_tensors(model, source, device)
         self._run = device.capture(device.compile(self._forward), "prefill")
         if config.platform.warmup != "off" and (device.compiles_each_bucket or device.spec.graph_kinds):

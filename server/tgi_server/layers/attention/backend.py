@@ -36,29 +36,10 @@ AttentionMetadata = Mapping[str, Tensor]
 class LayerCache(NamedTuple):
     keys: Tensor
     values: Tensor | None = None  # latent attention has none
+    scales: Tensor | None = None  # of an 8-bit cache: for each row of the others, a column for each of them
 
     def tensors(self) -> list[Tensor]:
-        return [self.keys] if self.values is None else [self.keys, self.values]
-
-
-class CacheCodec:
-    """Converts keys and values to the form in which the cache stores them. The default is a plain cast."""
-
-    extra_columns = 0  # after each head's values
-
-    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
-
-    def cast(self, tensor: Tensor, stored_dtype: torch.dtype) -> Tensor:
-        """Does the part of encoding that can overflow, which must come before the check for NaN."""
-        return tensor.to(stored_dtype)
-
-    def encode(self, tensor: Tensor) -> Tensor:
-        """Does the rest of the encoding, on a tensor that is finite."""
-        return tensor
-
-    def decode(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return stored.to(dtype)
+        return [tensor for tensor in self if tensor is not None]
 
 
 class CacheLayout(Protocol):

@@ -15,10 +15,10 @@ from tgi_server.layers.attention import latent
 from tgi_server.layers.attention.backend import (
     NO_WEIGHTS,
     AttentionMetadata,
-    CacheCodec,
     LayerCache,
     LayerWeights,
 )
+from tgi_server.layers.attention.cache_codecs import SCALE_DTYPE, CacheCodec, Encoded
 from tgi_server.layers.attention.dense import (
     DenseAttention,
     additive_mask,
@@ -67,9 +67,14 @@ class FlatAttention:
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         rows = self._limits.cache_blocks(group) * group.kv_heads * self._block_size
-        size, dtype = (rows, group.head_dim + self._codec.extra_columns), self._codec.stored_dtype(dtype)
-        tensors = 1 if group.latent else 2
-        return LayerCache(*(torch.zeros(size, dtype=dtype, device=device) for _ in range(tensors)))
+        dtype, count = self._codec.stored_dtype(dtype), 1 if group.latent else 2
+        keys, *values = (
+            torch.zeros((rows, group.head_dim), dtype=dtype, device=device) for _ in range(count)
+        )
+        scales = (
+            torch.zeros((rows, count), dtype=SCALE_DTYPE, device=device) if self._codec.has_scales else None
+        )
+        return LayerCache(keys, next(iter(values), None), scales)
 
     def up_projection(self, key_weight: Tensor, value_weight: Tensor) -> latent.UpProjection:
         key, value = (each.to(self._dtype, copy=True).contiguous() for each in (key_weight, value_weight))
@@ -191,13 +196,14 @@ class FlatAttention:
         scale: float,
         weights: LayerWeights = NO_WEIGHTS,
     ) -> Tensor:
-        stored, projection = cache.tensors(), weights.up_projection
-        new = [self._codec.cast(each, cache.keys.dtype) for each in (key, value)[: len(stored)]]
-        is_finite = (new[0].float() + new[-1].float()).sum((1, 2), keepdim=True).isfinite()
-        new = [self._codec.encode(torch.where(is_finite, each, 0)) for each in new]
-        for tensor, rows in zip(stored, new, strict=True):
-            tensor.index_copy_(0, prepared.cache_rows, rows.flatten(0, 1))
-        blocks = [tensor.unflatten(0, (-1, key.shape[1], self._block_size)) for tensor in stored]
+        projection = weights.up_projection
+        cast = [
+            self._codec.cast(each, cache.keys.dtype)
+            for each in (key, value)[: 1 if cache.values is None else 2]
+        ]
+        is_finite = (cast[0].float() + cast[-1].float()).sum((1, 2), keepdim=True).isfinite()
+        new = [self._codec.encode(torch.where(is_finite, each, 0)) for each in cast]
+        blocks = self._store(cache, prepared.cache_rows, new)
         if not isinstance(prepared, Decode):
             joined = [self._after_context(prepared, *pair) for pair in zip(blocks, new, strict=True)]
             # For many queries, expanding the latents costs less than products with their whole width.
@@ -210,14 +216,32 @@ class FlatAttention:
             output = latent.project_output(projection, output)
         return torch.where(is_finite, output, prepared.nan)
 
-    def _after_context(self, prepared: _Prefill, blocks: Tensor, new: Tensor) -> Tensor:
+    def _store(self, cache: LayerCache, cache_rows: Tensor, new: list[Encoded]) -> list[Encoded]:
+        """Writes the new keys and values, and returns all as [blocks, kv_heads, block_size, head_dim]."""
+        rows, scales = [each.codes for each in new], [each.scales for each in new if each.scales is not None]
+        if scales:
+            rows.append(torch.cat(scales, -1))
+        for tensor, written in zip(cache.tensors(), rows, strict=True):
+            tensor.index_copy_(0, cache_rows, written.flatten(0, 1))
+        blocks = [tensor.unflatten(0, (-1, rows[0].shape[1], self._block_size)) for tensor in cache.tensors()]
+        return [
+            Encoded(blocks[index], blocks[-1][..., index : index + 1] if scales else None)
+            for index in range(len(new))
+        ]
+
+    def _after_context(self, prepared: _Prefill, blocks: Encoded, new: Encoded) -> Tensor:
         """Returns the cached keys or values and then the new ones, as [1, kv_heads, tokens, head_dim]."""
+
+        def join(cached: Tensor, own: Tensor) -> Tensor:
+            own = own.transpose(0, 1)
+            if prepared.head_blocks is None:
+                return own
+            context = cached.flatten(0, 1).index_select(0, prepared.head_blocks)
+            return torch.cat([context.view(len(own), -1, own.shape[2]), own], 1)
+
         # The new ones are used as they were stored, so that it does not matter where a prompt is chunked.
-        joined = new.transpose(0, 1)
-        if prepared.head_blocks is not None:
-            context = blocks.flatten(0, 1).index_select(0, prepared.head_blocks)
-            joined = torch.cat([context.view(len(joined), -1, joined.shape[2]), joined], 1)
-        return self._codec.decode(joined, self._dtype)[None]
+        scales = None if blocks.scales is None or new.scales is None else join(blocks.scales, new.scales)
+        return self._codec.decode(Encoded(join(blocks.codes, new.codes), scales), self._dtype)[None]
 
     def _prefill(
         self,

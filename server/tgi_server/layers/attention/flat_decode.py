@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_server.layers.attention.backend import CacheCodec, LayerWeights
+from tgi_server.layers.attention.backend import LayerWeights
+from tgi_server.layers.attention.cache_codecs import CacheCodec, Encoded
 from tgi_server.layers.attention.dense import capped
 
 warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
@@ -50,7 +51,7 @@ class _Entries(NamedTuple):
 def decode(
     prepared: Decode,
     query: Tensor,
-    cache: list[Tensor],
+    cache: list[Encoded],
     scale: float,
     codec: CacheCodec,
     weights: LayerWeights,
@@ -59,19 +60,25 @@ def decode(
 
     Each is given as [blocks, kv_heads, block_size, head_dim].
     """
-    dtype, blocks = prepared.nan.dtype, len(prepared.is_masked)
-    slopes = weights.alibi_slopes
-    query = (query.float() if prepared.in_float32 else query) * scale
+    blocks, kv_heads, slopes = len(prepared.is_masked), cache[0].codes.shape[1], weights.alibi_slopes
+    query = ((query.float() if prepared.in_float32 else query) * scale).unflatten(1, (kv_heads, -1))
+    queries = Encoded(query) if prepared.in_float32 else codec.encode_query(query)
     parts, sliced = [], blocks - len(prepared.block_ids)
     if sliced:
-        in_place = [codec.decode(each[:sliced], dtype) for each in cache]
-        parts.append(_attend_listed(prepared, slice(sliced), query, in_place[0], in_place[-1], slopes))
-    gathered = [codec.decode(each.index_select(0, prepared.block_ids), dtype) for each in cache]
-    parts.append(_attend_listed(prepared, slice(sliced, blocks), query, gathered[0], gathered[-1], slopes))
+        in_place = [each.map(lambda tensor: tensor[:sliced]) for each in cache]
+        parts.append(_attend_listed(prepared, slice(sliced), queries, in_place, codec, slopes))
+    gathered = [each.map(lambda tensor: tensor.index_select(0, prepared.block_ids)) for each in cache]
+    parts.append(_attend_listed(prepared, slice(sliced, blocks), queries, gathered, codec, slopes))
     if (shared := prepared.shared) is not None:
-        by_head = [each.flatten(0, 1).index_select(0, shared.head_blocks) for each in cache]
-        joined = [codec.decode(each, dtype).view(cache[0].shape[1], -1, query.shape[2]) for each in by_head]
-        parts.append(_attend_shared(shared, prepared.softcap, query, joined[0], joined[-1], slopes))
+
+        def by_head(tensor: Tensor) -> Tensor:
+            return (
+                tensor.flatten(0, 1).index_select(0, shared.head_blocks).view(kv_heads, -1, tensor.shape[3])
+            )
+
+        parts.append(
+            _attend_shared(prepared, shared, queries, [each.map(by_head) for each in cache], codec, slopes)
+        )
     entries = (
         parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
     )
@@ -79,41 +86,48 @@ def decode(
 
 
 def _attend_listed(
-    prepared: Decode, part: slice, query: Tensor, keys: Tensor, values: Tensor, slopes: Tensor | None
+    prepared: Decode,
+    part: slice,
+    query: Encoded,
+    cache: list[Encoded],
+    codec: CacheCodec,
+    slopes: Tensor | None,
 ) -> _Entries:
-    queries = query.index_select(0, prepared.owners[part]).unflatten(1, (keys.shape[1], -1))
-    scores = capped((queries @ keys.to(query.dtype).transpose(2, 3)).float(), prepared.softcap)
+    """`query` is [rows, kv_heads, group, head_dim], here and in the next function."""
+    queries = query.map(lambda tensor: tensor.index_select(0, prepared.owners[part]))
+    scores = capped(codec.scores(queries, cache[0], prepared.nan.dtype), prepared.softcap)
     if slopes is not None and prepared.offsets is not None:
-        scores = scores + slopes.view(keys.shape[1], -1, 1) * prepared.offsets[part]
+        scores = scores + slopes.view(scores.shape[1], -1, 1) * prepared.offsets[part]
     scores = scores.masked_fill(prepared.is_masked[part], _MASKED)
     peak = scores.amax(-1, keepdim=True)
     weights = (scores - peak).exp()
-    partial = weights.to(values.dtype) @ values
+    partial = codec.weighted_sum(weights, cache[-1], prepared.nan.dtype)
     return _Entries(peak.flatten(1), weights.sum(-1).flatten(1), partial.flatten(1, 2))
 
 
 def _attend_shared(
+    prepared: Decode,
     shared: SharedBlocks,
-    softcap: float | None,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    query: Encoded,
+    cache: list[Encoded],
+    codec: CacheCodec,
     slopes: Tensor | None,
 ) -> _Entries:
     """Attends from every row to keys and values of [kv_heads, tokens, head_dim]."""
-    queries = query.unflatten(1, (len(keys), -1)).transpose(0, 1)  # [kv_heads, rows, group, head_dim]
-    scores = capped((queries.flatten(1, 2) @ keys.to(query.dtype).transpose(1, 2)).float(), softcap)
-    scores = scores.unflatten(1, queries.shape[1:3])
+    rows, kv_heads, group, _ = query.codes.shape
+    queries = query.map(lambda tensor: tensor.transpose(0, 1).flatten(1, 2))
+    scores = capped(codec.scores(queries, cache[0], prepared.nan.dtype), prepared.softcap)
+    scores = scores.unflatten(1, (rows, group))
     if slopes is not None and shared.offsets is not None:
-        scores = scores + slopes.view(len(keys), 1, -1, 1) * shared.offsets
+        scores = scores + slopes.view(kv_heads, 1, -1, 1) * shared.offsets
     scores = scores.masked_fill(shared.is_masked, _MASKED)
     peak = scores.amax(-1, keepdim=True)
     weights = (scores - peak).exp()
     # The weights are normalized here, since a sum over thousands of tokens could overflow in float16.
     mass = weights.sum(-1, keepdim=True)
     weights = weights / mass
-    partial = (weights.to(values.dtype).flatten(1, 2) @ values).view(queries.shape)
-    by_head = (peak + mass.log()).squeeze(-1), weights.sum(-1), partial
+    partial = codec.weighted_sum(weights.flatten(1, 2), cache[-1], prepared.nan.dtype)
+    by_head = (peak + mass.log()).squeeze(-1), weights.sum(-1), partial.unflatten(1, (rows, group))
     return _Entries(*[each.transpose(0, 1).flatten(1, 2) for each in by_head])
 
 

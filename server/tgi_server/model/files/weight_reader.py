@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tgi_server.layers.quantization.weight import QuantizedWeight
 from tgi_server.model.files.repository import first_line
 from tgi_server.protocol.errors import StartupError
 
@@ -32,6 +33,10 @@ class WeightReader:
     def is_packed(self, name: str) -> bool:
         """Returns whether the weight is [outputs, inputs] even if its layer stores the transpose."""
         return False
+
+    def read_codes(self, name: str, expert: int | None, is_transposed: bool) -> QuantizedWeight | None:
+        """Returns a weight without dequantizing it, or None if it is not quantized."""
+        return None
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._shapes[name]

@@ -18,7 +18,7 @@ from tgi_server.model.mixers import NORM, OUTPUT_PROJECTION, Mixer, Sections
 from tgi_server.model.partition import TensorSlice
 from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.limits import ceil_div
-from tgi_server.planner.specs import KVCacheSpec, LinearSpec
+from tgi_server.planner.specs import MXFP4_GROUP_SIZE, KVCacheSpec, LinearSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 _COLWISE, _ROWWISE = "colwise", "rowwise"
@@ -85,7 +85,7 @@ def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
 def splits_evenly(structure: ModelStructure, layout: ParallelLayout) -> bool:
     """Returns whether every rank's slices have the same sizes. Those of heads and of the vocabulary do."""
     spec = structure.spec
-    sizes = {linear.inputs for linear in spec.linears if linear.in_layer} | {
+    sizes = {linear.inputs // _split_unit(spec, linear) for linear in spec.linears if linear.in_layer} | {
         spec.experts * (layout.splits_experts or spec.norms_experts)
     }
     return not any(size % layout.tensor for size in sizes)
@@ -124,8 +124,10 @@ def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> Tens
         inner_size, group = layers[styles.index(_ROWWISE)].inputs, structure.attention_of(block)
         if (norms := _norms_to_split(structure, block, inner_size, group)) is None:
             continue
+        if group is None and inner_size < tp_size * _split_unit(structure.spec, layers[0]):
+            continue
         for layer, style in [*zip(layers, styles, strict=True), *((norm, _COLWISE) for norm in norms)]:
-            sections = _sections(layer, style, inner_size, group)
+            sections = _sections(layer, style, inner_size, group, _split_unit(structure.spec, layer))
             _add_slices(sharding, layer.name, style, spans_of(tuple(sections), tp_rank, tp_size))
         sharding.parallel_norms.extend(norm.name for norm in norms)
         if group is not None:
@@ -213,12 +215,18 @@ def _style(structure: ModelStructure, name: str) -> str | None:
     return next((style for each in plans for key, style in each.items() if fnmatchcase(name, key)), None)
 
 
+def _split_unit(spec: ModelSpec, layer: LinearSpec) -> int:
+    """Returns the channels of an MLP that stay on one rank. An MXFP4 operator takes only whole groups."""
+    is_mxfp4 = layer.is_stored_quantized and spec.stored_format and spec.stored_format.element == "fp4"
+    return MXFP4_GROUP_SIZE if is_mxfp4 else 1
+
+
 def _sections(
-    layer: LinearSpec, style: str | None, inner_size: int, group: KVCacheSpec | None
+    layer: LinearSpec, style: str | None, inner_size: int, group: KVCacheSpec | None, unit: int
 ) -> list[tuple[int, int]]:
     """Returns the sections of the axis to split, each as (number of units, unit size). Units stay whole."""
     if group is None:
-        return [(inner_size, 1)] * (2 if style == _GATE_UP else 1)
+        return [(inner_size // unit, unit)] * (2 if style == _GATE_UP else 1)
     group = group.expanded()  # the layers that are split have heads, and not the latent that is cached
     keys = (group.kv_heads, group.head_dim)
     if style == _QKV:

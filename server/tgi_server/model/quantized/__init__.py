@@ -1,1 +1,1 @@
-"""Reads quantized checkpoints: GPTQ, AWQ, FP8 and compressed-tensors."""
+"""Reads quantized checkpoints: GPTQ, AWQ, FP8, MXFP4 and compressed-tensors."""

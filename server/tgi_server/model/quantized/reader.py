@@ -1,69 +1,92 @@
-"""Reads a quantized checkpoint as if it held the dequantized weights."""
+"""Reads a quantized checkpoint's weights, as codes or dequantized."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from tgi_server.layers.quantization.weight import QuantizedWeight
 from tgi_server.model.files.repository import first_line
 from tgi_server.model.files.weight_reader import WeightReader
 from tgi_server.model.quantized import layouts
 from tgi_server.model.quantized.schemes import QuantizationScheme
+from tgi_server.planner.specs import MXFP4_GROUP_SIZE
 from tgi_server.protocol.errors import StartupError
 
 
-class DequantizingReader(WeightReader):
-    """A `WeightReader` that presents each quantized layer's tensors as one float32 `weight`."""
+class QuantizedReader(WeightReader):
+    """A `WeightReader` that presents each quantized weight's tensors as one in float32."""
 
     def __init__(self, files: list[Path], scheme: QuantizationScheme) -> None:
-        super().__init__([])  # all reads go to `_stored`
-        self._stored = WeightReader(files)
+        super().__init__([])  # all reads go to `stored`
+        self.stored = WeightReader(files)
         self._scheme = scheme
-        self._cached: dict[str, Tensor] = {}
-        parts = defaultdict(list)
-        for name in self._stored:
-            layer, _, part = name.rpartition(".")
-            parts[f"{layer}.weight"].append(part)
+        self._read_codes = lru_cache(1)(self._parse)
         # The stored tensors that make up each quantized weight. Any other tensor is passed through unchanged.
-        used = {weight: layouts.used_tensors(scheme.method, tensors) for weight, tensors in parts.items()}
-        self._tensors_of = {weight: tensors for weight, tensors in used.items() if tensors}
-        for weight, tensors in self._tensors_of.items():
-            if weight in self._stored and "weight" not in tensors:
+        self.parts = layouts.quantized_weights(scheme.method, dict.fromkeys(self.stored))
+        for weight, parts in self.parts.items():
+            if weight in self.stored and "weight" not in parts:
                 raise StartupError(
                     f"{weight} is stored both plain and in {scheme.method}, so it is not known which is "
                     "meant: quantize the model again."
                 )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors_of or name in self._stored
+        return name in self.parts or name in self.stored
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._tensors_of
-        for name in self._stored:
-            layer, _, part = name.rpartition(".")
-            if part not in self._tensors_of.get(f"{layer}.weight", ()):
-                yield name
+        yield from self.parts
+        used = {name for parts in self.parts.values() for name in parts.values()}
+        yield from (name for name in self.stored if name not in used)
 
     def is_packed(self, name: str) -> bool:
-        return "qweight" in self._tensors_of.get(name, ())
+        return "qweight" in self.parts.get(name, ())
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._dequantized(name).shape) if name in self._tensors_of else self._stored.shape(name)
+        parts = self.parts.get(name, {"weight": name})
+        if "blocks" in parts:  # a stack of [outputs, groups, bytes], whose plain form is transposed
+            experts, outputs, groups, *_ = self.stored.shape(parts["blocks"])
+            return experts, groups * MXFP4_GROUP_SIZE, outputs
+        return self.stored.shape(name) if "weight" in parts else self._read_codes(name, None, False).shape
 
     def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        return self._dequantized(name)[index] if name in self._tensors_of else self._stored.read(name, index)
+        if name not in self.parts:
+            return self.stored.read(name, index)
+        if len(shape := self.shape(name)) == 2:
+            return self._read_codes(name, None, False).dequantize()[index]
+        matrices = [self._read_codes(name, each, False).dequantize() for each in range(shape[0])[index[0]]]
+        stack = torch.stack(matrices)
+        return (stack.mT if "blocks" in self.parts[name] else stack)[(slice(None), *index[1:])]
 
-    def _dequantized(self, name: str) -> Tensor:
-        if name not in self._cached:
-            self._cached.clear()
-            layer = name.removesuffix(".weight")
-            parts = {part: self._stored.read(f"{layer}.{part}") for part in self._tensors_of[name]}
-            try:
-                self._cached[name] = self._scheme.dequantize(parts)
-            except (LookupError, RuntimeError, ValueError, AssertionError, ZeroDivisionError) as error:
-                raise StartupError(
-                    f"{layer} is not stored in {self._scheme.method} as config.json describes it "
-                    f"({type(error).__name__}: {first_line(error)}): they do not belong together."
-                ) from None
-        return self._cached[name]
+    def read_codes(self, name: str, expert: int | None, is_transposed: bool) -> QuantizedWeight | None:
+        """Returns a weight as [outputs, inputs], or None if it is not quantized.
+
+        `expert` selects one matrix of a stack, and `is_transposed` tells the order of the plain form.
+        """
+        if name not in self.parts:
+            return None
+        # The packed layouts have one order, whatever the plain form's is.
+        return self._read_codes(name, expert, is_transposed and "weight" in self.parts[name])
+
+    def _parse(self, name: str, expert: int | None, transposes: bool) -> QuantizedWeight:
+        try:
+            parts = {part: self._read_part(stored, expert) for part, stored in self.parts[name].items()}
+            return self._scheme.read(_transposed(parts) if transposes else parts)
+        except (LookupError, RuntimeError, ValueError, ZeroDivisionError) as error:
+            raise StartupError(
+                f"{name.removesuffix('.weight')} is not stored in {self._scheme.method} as config.json "
+                f"describes it ({type(error).__name__}: {first_line(error)}): they do not belong together."
+            ) from None
+
+    def _read_part(self, name: str, expert: int | None) -> Tensor:
+        return (
+            self.stored.read(name)
+            if expert is None
+            else self.stored.read(name, (slice(expert, expert + 1),))[0]
+        )
+
+
+def _transposed(parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: (each[:, None] if each.dim() == 1 else each).t() for name, each in parts.items()}

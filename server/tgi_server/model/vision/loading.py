@@ -10,7 +10,8 @@ from tgi_server.layers.linear import frozen, linear_sizes
 from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.engine_config import EngineConfig
-from tgi_server.model.loading import load_linears, load_other_tensors
+from tgi_server.model.linear_loader import LinearLoader
+from tgi_server.model.loading import load_other_tensors
 from tgi_server.model.unused_tensors import refuse_unused_tensors
 from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.model.vision.towers import VisionTower
@@ -48,8 +49,9 @@ def load_vision_tower(engine_config: EngineConfig) -> VisionTower:
         if name.startswith(on_host):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, frozen(float32_source.read(name).clone()))
+    linears = LinearLoader(model, source, device)
     for name in linear_sizes(model):
-        load_linears(model, (name,), source, device.pack_linear)
+        linears.load([name])
     load_other_tensors(model, source, device)
     return encoder
 

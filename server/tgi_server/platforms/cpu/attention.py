@@ -12,9 +12,9 @@ from tgi_server.layers.attention.latent import UpProjection
 from tgi_server.layers.attention.token_layout import TokenLayout, padded
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import KVCacheSpec
+from tgi_server.planner.specs import CACHE_SCALE_BYTES, DeviceSpec, KVCacheSpec
 from tgi_server.platforms.cpu import operators, pages
-from tgi_server.platforms.cpu.native import PANEL
+from tgi_server.platforms.cpu.native import DTYPE_CODES, PANEL
 
 _PADDING = -1
 
@@ -26,6 +26,7 @@ class _Prepared(NamedTuple):
     window: int  # 0 for none, like the next
     softcap: float
     is_chunked: bool
+    fp8_code: int
 
 
 def supports(group: KVCacheSpec) -> bool:
@@ -40,17 +41,21 @@ def live_tokens(prepared: _Prepared) -> int:
 class NativeAttention:
     """The CPU's attention backend."""
 
-    def __init__(self, limits: Limits, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, limits: Limits, device: DeviceSpec) -> None:
+        self._dtype, self._cache_dtype = getattr(torch, device.dtype), getattr(torch, device.cache_dtype)
+        # FP8 values are stored as bytes, since few of torch's operators take an FP8 tensor.
+        self._fp8_code = DTYPE_CODES[self._cache_dtype] * device.cache_dtype.startswith("float8")
         self._limits = limits
 
     def allocate(self, group: KVCacheSpec, dtype: torch.dtype, device: torch.device) -> LayerCache:
         # Within a block, the kernel lays keys out in an order of its own.
-        size = (self._limits.cache_blocks(group), group.kv_heads, self._limits.block_size, group.head_dim)
+        dtype = torch.uint8 if self._fp8_code else self._cache_dtype
+        width = group.head_dim + CACHE_SCALE_BYTES * (dtype.itemsize == 1)
+        size = (self._limits.cache_blocks(group), group.kv_heads, self._limits.block_size, width)
         return LayerCache(pages.zeros(size, dtype), None if group.latent else pages.zeros(size, dtype))
 
     def up_projection(self, key_weight: Tensor, value_weight: Tensor) -> UpProjection:
-        # The kernel takes [heads, panels of outputs, inputs, PANEL], in the cache's dtype.
+        # The kernel takes [heads, panels of outputs, inputs, PANEL].
         key, value = (
             each.unflatten(2, (-1, PANEL)).transpose(1, 2).to(self._dtype, copy=True).contiguous()
             for each in (key_weight, value_weight.transpose(1, 2))
@@ -76,7 +81,7 @@ class NativeAttention:
     ) -> _Prepared:
         # These are copies, since the compiler would tie a graph to the offsets of views.
         tables, table_starts = metadata["block_table"].clone(), metadata["table_starts"].clone()
-        settings = group.window or 0, group.softcap or 0.0, group.is_chunked
+        settings = group.window or 0, group.softcap or 0.0, group.is_chunked, self._fp8_code
         both = torch.stack([positions, metadata.get("last_visible", positions)], 1)
         return _Prepared(tables, table_starts, both, *settings)
 
@@ -97,7 +102,8 @@ class NativeAttention:
             query,
             key,
             value,
-            *cache,
+            cache.keys,
+            cache.values,
             tables,
             table_starts,
             positions,

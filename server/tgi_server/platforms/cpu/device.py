@@ -17,14 +17,17 @@ from tgi_server.layers.collectives import OrderedCollectives
 from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.layers.linear import PackedLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
+from tgi_server.layers.quantization.method import LinearMethod
+from tgi_server.layers.quantization.rounding import INT4_AT_LOAD
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, Quantization
+from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, WeightFormat
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu import attention, compiler, host, native
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
-from tgi_server.platforms.cpu.linear import Int8Quantizer, NativeLinear, OneDnnLinear, grouped_linear
+from tgi_server.platforms.cpu.linear import Int8Method, NativeLinear, OneDnnLinear, grouped_linear
 from tgi_server.platforms.cpu.lora import NativeLoRASlots
 from tgi_server.platforms.cpu.native_build import BuildError
+from tgi_server.platforms.cpu.quantized import GroupQuantizedMethod
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import ConfigError
 
@@ -48,7 +51,7 @@ class CpuDevice(Device):
             torch.set_num_threads(min(quota, torch.get_num_threads()))
         self._has_kernels = build is not None and _load_kernels(build)
         suits_kernel = all(map(attention.supports, model.cache_groups)) and not model.uses_fallback
-        attends_in_place = self._has_kernels and suits_kernel and config.cache.kv_cache_dtype is None
+        attends_in_place = self._has_kernels and suits_kernel
         execution, reason = _choose_execution(
             config.platform.execution, attends_in_place and not model.states
         )
@@ -74,10 +77,25 @@ class CpuDevice(Device):
             # A larger prefill chunk would be no faster, and running streams wait for each one.
             default_prefill_tokens=512,
             default_cache_bytes=2 * 2**30,
-            quantization=_quantization(config, model, self._has_kernels),
         )
-        self.quantizer = Int8Quantizer(self.spec.quantization.linears)
+        if config.model.quantize in ("int8", "int4"):
+            self._quantize_at_load(config.model.quantize, model)
         self.grouped_linear = grouped_linear if self._has_kernels else None
+
+    def _quantize_at_load(self, flag: str, model: ModelSpec) -> None:
+        if not self._has_kernels:
+            raise ConfigError(f"--quantize {flag} needs the CPU kernels: {_HOW_TO_GET_KERNELS}.")
+        self.linear_method = Int8Method() if flag == "int8" else GroupQuantizedMethod(INT4_AT_LOAD)
+        # The LM head is left out, as in int8 it alone would raise the error by half.
+        names = frozenset(linear.name for linear in model.quantizable_linears if linear.in_layer)
+        self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
+
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+        return (
+            GroupQuantizedMethod(weight_format)
+            if self._has_kernels
+            else super().make_linear_method(weight_format)
+        )
 
     def compilations(self) -> int:
         return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)
@@ -97,7 +115,7 @@ class CpuDevice(Device):
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
         return (
-            attention.NativeAttention(limits, getattr(torch, self.spec.dtype))
+            attention.NativeAttention(limits, self.spec)
             if self.spec.attends_in_place
             else super().make_attention(limits)
         )
@@ -133,16 +151,6 @@ def _load_kernels(build: "Future[Path]") -> bool:
     return True
 
 
-def _quantization(config: Config, model: ModelSpec, has_kernels: bool) -> Quantization:
-    if config.model.quantize != "int8":
-        return Quantization()
-    if not has_kernels:
-        raise ConfigError(f"--quantize int8 needs the CPU kernels: {_HOW_TO_GET_KERNELS}.")
-    # The LM head is left out, as it alone would raise the error by half.
-    names = frozenset(linear.name for linear in model.quantizable_linears if linear.in_layer)
-    return Quantization(linears=names, format="int8", method="a scale for each output")
-
-
 def _choose_execution(requested: Execution | None, can_record: bool) -> tuple[Execution, str]:
     if requested == "graphs" and not can_record:
         raise ConfigError(
@@ -157,4 +165,4 @@ def _choose_execution(requested: Execution | None, can_record: bool) -> tuple[Ex
         return requested, "as --execution asks"
     if can_record:
         return "graphs", "the fastest here"
-    return "eager", "graphs need the CPU kernels, which are off or do not suit the model or its cache"
+    return "eager", "graphs need the CPU kernels, which are off or do not suit the model"

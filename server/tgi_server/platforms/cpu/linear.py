@@ -6,24 +6,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
+from tgi_server.layers.linear import RepackedLinear, frozen
+from tgi_server.layers.quantization.method import LinearMethod
+from tgi_server.planner.specs import DeviceSpec
 from tgi_server.platforms.cpu import operators
 from tgi_server.platforms.cpu.native import PANEL, STRIP
 
 _PANELS_PER_CHUNK = 32
 
 
-class _RepackedLinear(PackedLinear):
-    """A linear layer that keeps no weight in torch's layout."""
+class KernelLinear(RepackedLinear):
+    """A linear layer that runs on the C++ kernels, which tell its format from its tensors."""
 
-    @property
-    def weight(self) -> Tensor:
-        """Some stock routers read their layer's weight, if only for its dtype."""
-        return self.unpack()
+    inputs: int
+    outputs: int
+    panels: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    groups: Tensor | None  # InputGroups in kernels/kernels.h
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.panels, self.scales, self.bias, self.groups
+
+    def multiply(self, inputs: Tensor) -> Tensor:
+        return operators.linear(inputs, *self.tensors(), self.inputs, self.outputs)
 
 
-class NativeLinear(_RepackedLinear):
-    """A linear layer that runs on the C++ kernel. Its weight keeps its width, and is packed into panels.
+class NativeLinear(KernelLinear):
+    """A linear layer whose weight keeps its width, and is packed into panels.
 
     A bfloat16 weight is stored as float16, which converts to float32 in fewer instructions, with a
     power-of-two scale for each output channel. That is exact for every value within a factor of 2**31 of its
@@ -32,14 +42,11 @@ class NativeLinear(_RepackedLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.outputs, scales = len(weight), None
+        (self.outputs, self.inputs), self.groups, scales = weight.shape, None, None
         if weight.dtype == torch.bfloat16:
             scales = torch.exp2((_row_absmax(weight).frexp().exponent - 15).clamp(min=-126).float())
             weight = _scale_and_convert(weight, scales, torch.float16, lambda rows: rows)
-        self.panels, self.scales, self.bias = _pack_panels(weight), _pad_channels(scales), _pad_channels(bias)
-
-    def multiply(self, inputs: Tensor) -> Tensor:
-        return operators.linear(inputs, self.panels, self.scales, self.bias, self.outputs)
+        self.panels, self.scales, self.bias = _pack_panels(weight), pad_channels(scales), pad_channels(bias)
 
     def unpack(self) -> Tensor:
         weight = self.panels.transpose(1, 2).flatten(0, 1)
@@ -59,7 +66,7 @@ class NativeLinear(_RepackedLinear):
         return total.view(*gradient.shape[:-1], -1)
 
 
-class Int8Linear(_RepackedLinear):
+class Int8Linear(KernelLinear):
     """A linear layer with int8 weights and a scale for each output channel.
 
     The kernel quantizes each input row to int16 with its own scale, so other tokens in the batch cannot
@@ -68,31 +75,28 @@ class Int8Linear(_RepackedLinear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.outputs, self._inputs = weight.shape
+        (self.outputs, self.inputs), self.groups = weight.shape, None
         scales = (_row_absmax(weight) / 127).clamp(min=1e-30)
         codes = functional.pad(
-            _scale_and_convert(weight, scales, torch.int8, torch.round), (0, self._inputs % 2)
+            _scale_and_convert(weight, scales, torch.int8, torch.round), (0, self.inputs % 2)
         )
         self.panels = frozen(_pack_panels(codes.view(torch.int16)).view(torch.int8))
-        self.scales, self.bias = _pad_channels(scales), _pad_channels(bias)
-
-    def multiply(self, inputs: Tensor) -> Tensor:
-        return operators.linear(inputs, self.panels, self.scales, self.bias, self.outputs)
+        self.scales, self.bias = pad_channels(scales), pad_channels(bias)
 
     def unpack(self) -> Tensor:
         assert self.scales is not None
         codes = self.panels.unflatten(2, (PANEL, 2)).transpose(1, 2).reshape(len(self.scales), -1)
-        return (codes * self.scales[:, None])[: self.outputs, : self._inputs]
+        return (codes * self.scales[:, None])[: self.outputs, : self.inputs]
 
 
-class Int8Quantizer(Quantizer):
-    """Quantizes the named linear layers to int8 as they load."""
+class Int8Method(LinearMethod):
+    """Rounds plain weights to int8 as they load, for `--quantize int8`."""
 
-    def __init__(self, names: frozenset[str]) -> None:
-        self._names = names
+    def plan(self, device: DeviceSpec) -> DeviceSpec:
+        return device.with_quantization(format="int8", product="packed", method="a scale for each output")
 
-    def packer(self, names: tuple[str, ...]) -> Packer | None:
-        return Int8Linear if self._names.issuperset(names) else None
+    def quantize(self, weight: Tensor, bias: Tensor | None) -> Int8Linear:
+        return Int8Linear(weight, bias)
 
 
 def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tensor) -> Tensor | None:
@@ -102,15 +106,16 @@ def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tens
     result is [tokens, top_k, outputs]. An id that names no layer gives zeros. Returns None if a gradient is
     needed, or unless the kernel can read all the layers alike.
     """
-    packed = [layer for layer in layers if isinstance(layer, NativeLinear | Int8Linear)]
-    if inputs.requires_grad or len(packed) < len(layers) or len({type(layer) for layer in packed}) > 1:
+    packed = [layer for layer in layers if isinstance(layer, KernelLinear)]
+    if inputs.requires_grad or len(packed) < len(layers):
         return None
-    scales = [layer.scales for layer in packed if layer.scales is not None]
-    biases = [layer.bias for layer in packed if layer.bias is not None]
-    if len(scales) not in (0, len(packed)) or len(biases) not in (0, len(packed)):
+    if len({(layer.panels.dtype, layer.inputs, layer.outputs) for layer in packed}) > 1:
         return None
-    panels = [layer.panels for layer in packed]
-    return operators.grouped_linear(inputs, expert_ids, panels, scales, biases, packed[0].outputs)
+    by_kind = zip(*[layer.tensors() for layer in packed], strict=True)
+    tensors = [[each for each in kind if each is not None] for kind in by_kind]
+    if any(len(kind) not in (0, len(packed)) for kind in tensors):
+        return None
+    return operators.grouped_linear(inputs, expert_ids, *tensors, packed[0].inputs, packed[0].outputs)
 
 
 def _row_absmax(weight: Tensor) -> Tensor:
@@ -143,12 +148,12 @@ def _pack_panels(weight: Tensor) -> Tensor:
     return frozen(panels)
 
 
-def _pad_channels(vector: Tensor | None) -> Tensor | None:
+def pad_channels(vector: Tensor | None) -> Tensor | None:
     """Pads a per-channel vector to whole strips, in float32."""
     return None if vector is None else frozen(functional.pad(vector.float(), (0, -len(vector) % STRIP)))
 
 
-class OneDnnLinear(_RepackedLinear):
+class OneDnnLinear(RepackedLinear):
     """A linear layer in oneDNN's packed format, for when the C++ kernels are unavailable.
 
     It uses float32, because torch's 16-bit kernels are slow without hardware support.

@@ -10,9 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_server.planner.specs import CACHE_SCALE_BYTES
+
 PANEL = 16  # the output channels in one panel of a packed weight
 STRIP = 4 * PANEL  # the output channels that one thread computes at a time
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+# The dtypes of packed tensors, in the order of Dtype in kernels/vector.h. The last two hold INT4 and FP4.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate((*_DTYPES, torch.int32, torch.uint8))}
 
 _kernels: Any = None
 
@@ -23,7 +27,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class _Linear(Structure):
     _fields_ = (
-        *_fields(c_void_p, "input output panels scales bias workspace"),
+        *_fields(c_void_p, "input output panels scales bias groups workspace"),
         *_fields(c_int64, "input_stride output_stride inputs outputs dtype"),
     )
 
@@ -59,9 +63,8 @@ class _Attention(Structure):
         *_fields(_Heads, "query key value output"),
         *_fields(c_void_p, "keys values sinks alibi_slopes key_weight value_weight"),
         ("metadata", POINTER(PagedMetadata)),
-        *_fields(
-            c_int64, "heads kv_heads head_dim rank key_dim value_dim block_size window is_chunked dtype"
-        ),
+        *_fields(c_int64, "heads kv_heads head_dim rank key_dim value_dim block_size window is_chunked"),
+        *_fields(c_int64, "dtype weight_dtype"),
         *_fields(c_float, "scale softcap"),
     )
 
@@ -85,19 +88,12 @@ def linear_workspace(rows: int, inputs: int) -> Tensor:
     return torch.empty(rows, (inputs + 1) // 2 + PANEL)
 
 
-def linear_arguments(
-    inputs: Tensor,
-    panels: Tensor,
-    scales: Tensor | None,
-    bias: Tensor | None,
-    output: Tensor,
-    workspace: Tensor,
-) -> Structure:
+def linear_arguments(inputs: Tensor, weights: Sequence[Any], output: Tensor, workspace: Tensor) -> Structure:
     """Builds the linear kernel's arguments.
 
-    `inputs` and `output` are matrices, and `scales` and `bias` are padded to whole strips.
+    `inputs` and `output` are matrices. `weights` holds the panels, the scales, the bias and the groups.
     """
-    tensors = (inputs, output, panels, scales, bias, workspace)
+    tensors, panels = (inputs, output, *weights, workspace), weights[0]
     return _Linear(
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(inputs.stride(0), output.stride(0), inputs.shape[1], output.shape[1], DTYPE_CODES[panels.dtype]),
@@ -110,7 +106,7 @@ def grouped_linear_arguments(
     """Builds the grouped linear kernel's arguments.
 
     `matrices` holds the input, the expert ids and the output, in float32 and with one row for each token.
-    `weights` holds the experts' panels, their scales and their biases. The last two lists may be empty.
+    `weights` holds the experts' panels, scales, biases and groups. All lists but the first may be empty.
     """
     rows, expert_ids, output = matrices
     panels, top_k = weights[0], expert_ids.shape[1]
@@ -136,6 +132,7 @@ def attention_arguments(
     window: int,
     softcap: float = 0,
     is_chunked: bool = False,
+    fp8_code: int = 0,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     key_weight: Tensor | None = None,
@@ -144,18 +141,20 @@ def attention_arguments(
     """Builds the attention kernel's arguments.
 
     `heads` holds the query, key, value and output, each of shape [tokens, heads, head_dim]. Latent
-    attention has no `values`, and has the two weights.
+    attention has no `values`, and has the two weights. An FP8 cache is stored as bytes, and
+    `fp8_code` is its dtype's code.
     """
     _, kv_heads, block_size, head_dim = keys.shape
-    rank = key_dim = 0
+    head_dim -= CACHE_SCALE_BYTES * (keys.element_size() == 1)
+    rank = key_dim = weight_dtype = 0
     if values is None:
-        if (
-            key_weight is None
-            or value_weight is None
-            or not keys.dtype == key_weight.dtype == value_weight.dtype
-        ):
-            raise TypeError(f"Latent attention needs both of its weights, in {keys.dtype}")
-        rank, key_dim = value_weight.shape[2], key_weight.shape[2]
+        if key_weight is None or value_weight is None or key_weight.dtype != value_weight.dtype:
+            raise TypeError("Latent attention needs both of its weights, in one dtype")
+        rank, key_dim, weight_dtype = (
+            value_weight.shape[2],
+            key_weight.shape[2],
+            DTYPE_CODES[key_weight.dtype],
+        )
     for each in (sinks, alibi_slopes):
         if each is not None and (each.dtype, each.shape, each.stride()) != (
             torch.float32,
@@ -171,7 +170,7 @@ def attention_arguments(
         ),
         ctypes.pointer(metadata),
         *(heads[0].shape[1], kv_heads, head_dim, rank, key_dim, heads[3].shape[2]),
-        *(block_size, window, is_chunked, DTYPE_CODES[keys.dtype]),
+        *(block_size, window, is_chunked, fp8_code or DTYPE_CODES[keys.dtype], weight_dtype),
         *(scale, softcap),
     )
 

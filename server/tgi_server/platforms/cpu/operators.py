@@ -8,16 +8,20 @@ from torch import Tensor
 from tgi_server.platforms.cpu import native
 
 _OPERATORS = torch.library.Library("tgi_cpu", "DEF")
-_OPERATORS.define("linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, int outputs) -> Tensor")
+_OPERATORS.define(
+    "linear(Tensor input, Tensor panels, Tensor? scales, Tensor? bias, Tensor? groups, int inputs, "
+    "int outputs) -> Tensor"
+)
 _OPERATORS.define(
     "grouped_linear(Tensor input, Tensor expert_ids, Tensor[] panels, Tensor[] scales, Tensor[] biases, "
-    "int outputs) -> Tensor"
+    "Tensor[] groups, int inputs, int outputs) -> Tensor"
 )
 _OPERATORS.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!)? values, "
     "Tensor block_table, Tensor table_starts, Tensor positions, "
-    "float scale, int window, float softcap=0, bool is_chunked=False, Tensor? sinks=None, "
-    "Tensor? alibi_slopes=None, Tensor? key_weight=None, Tensor? value_weight=None) -> Tensor"
+    "float scale, int window, float softcap=0, bool is_chunked=False, int fp8_code=0, "
+    "Tensor? sinks=None, Tensor? alibi_slopes=None, Tensor? key_weight=None, Tensor? value_weight=None) "
+    "-> Tensor"
 )
 _OPERATORS.define(
     "lora(Tensor base, Tensor input, Tensor lora_a, Tensor lora_b, Tensor ranks, Tensor slots) -> Tensor"
@@ -28,23 +32,17 @@ def _linear_output(inputs: Tensor, *others: Any) -> Tensor:
     return inputs.new_empty((*inputs.shape[:-1], others[-1]))
 
 
-def _check_panels(inputs: Tensor, panels: Tensor) -> None:
-    width = inputs.shape[-1]
-    depth = (width + 1) // 2 if panels.dtype == torch.int8 else width
-    if inputs.dtype != torch.float32 or panels.dtype == torch.bfloat16 or panels.shape[1] != depth:
-        raise TypeError(f"{inputs.dtype} rows of {width} do not match panels of {tuple(panels.shape)}")
+def _check_inputs(inputs: Tensor, width: int) -> None:
+    if inputs.dtype != torch.float32 or inputs.shape[-1] != width:
+        raise TypeError(f"{inputs.dtype} rows of {inputs.shape[-1]} do not match a weight of {width} inputs")
 
 
-def _linear(
-    inputs: Tensor, panels: Tensor, scales: Tensor | None, bias: Tensor | None, outputs: int
-) -> Tensor:
-    _check_panels(inputs, panels)
-    width = inputs.shape[-1]
+def _linear(inputs: Tensor, *others: Any) -> Tensor:
+    *weights, width, outputs = others
+    _check_inputs(inputs, width)
     rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
     workspace = native.linear_workspace(len(rows), width)
-    native.linear(
-        native.linear_arguments(rows, panels, scales, bias, output.view(-1, outputs), workspace), len(rows)
-    )
+    native.linear(native.linear_arguments(rows, weights, output.view(-1, outputs), workspace), len(rows))
     return output
 
 
@@ -53,8 +51,8 @@ def _grouped_linear_output(inputs: Tensor, expert_ids: Tensor, *others: Any) -> 
 
 
 def _grouped_linear(inputs: Tensor, expert_ids: Tensor, *others: Any) -> Tensor:
-    *weights, outputs = others
-    _check_panels(inputs, weights[0][0])
+    *weights, width, outputs = others
+    _check_inputs(inputs, width)
     if expert_ids.dim() != 2 or inputs.shape[:-1] not in (expert_ids.shape, expert_ids.shape[:1]):
         raise TypeError(f"Inputs of {tuple(inputs.shape)} do not match ids of {tuple(expert_ids.shape)}")
     output = _grouped_linear_output(inputs, expert_ids, outputs)

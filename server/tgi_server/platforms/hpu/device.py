@@ -18,13 +18,14 @@ from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.dense import DenseAttention, matmul_attention
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
-from tgi_server.layers.linear import Calibrator
+from tgi_server.layers.quantization.method import Calibrator, LinearMethod
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import ModelSpec
+from tgi_server.planner.specs import ModelSpec, WeightFormat
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.hpu import bridge, fused
 from tgi_server.platforms.hpu.fp8 import setup as fp8
+from tgi_server.platforms.hpu.linear_methods import Fp8Method, choose_method
 from tgi_server.platforms.hpu.spec import hpu_spec, recomputes_attention, uses_fused_attention
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import StartupError
@@ -51,12 +52,12 @@ class HpuDevice(Device):
     encoder_attention = "eager"
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
-        self._config = config
+        self._config, self._model = config, model
         self._captures = 0
         self._skips_capture = False
         self.card_name, free = _acquire_card()
         self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free), self.card_name)
-        self.spec, self.quantizer = fp8.set_up(config, model, self.spec, self.card_name)
+        self.spec, self.linear_method = fp8.set_up(config, model, self.spec, self.card_name)
         self._is_lazy = self.spec.execution == "graphs"
 
     def compilations(self) -> int:
@@ -85,6 +86,12 @@ class HpuDevice(Device):
             attention = partial(fused.attention, recomputes_attention(self._config))
         codec = fp8.cache_codec(self.spec, self.card_name)
         return FlatAttention(limits, self.spec, attention, codec)
+
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+        method = choose_method(self._config, self._model, self.spec, self.card_name, weight_format)
+        if isinstance(method, Fp8Method):
+            fp8.enter_inference_mode()
+        return method
 
     def make_calibrator(self, quant_config: str, model: ModelSpec) -> Calibrator:
         return fp8.make_calibrator(quant_config, model, self.spec, self.card_name)

@@ -101,5 +101,6 @@ def hpu_spec(
         max_angle=8192,  # the published sources of the kernels return 0 above it
         prefill_keeps_scores=not (uses_fused_attention(config) and recomputes_attention(config)),
         routes_experts=model.has_plain_experts and not config.platform.disable_custom_kernels,
+        has_fp8_products=not config.platform.disable_custom_kernels,
         rates=card_rates(card_name, available_bytes),
     )

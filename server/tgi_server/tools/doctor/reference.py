@@ -57,7 +57,7 @@ def compare(
     with tempfile.TemporaryDirectory() as scratch:
         # transformers would need other libraries to read these.
         if checkpoint.scheme or checkpoint.merged_adapter:
-            write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32")
+            write_model(Path(folder := f"{scratch}/model"), checkpoint, config, "float32", dequantizes=True)
         model = load_reference(
             folder, config.model.trust_remote_code, keep_stored_dtype=is_tight, config=whole
         )

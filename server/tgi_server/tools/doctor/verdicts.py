@@ -13,15 +13,19 @@ from tgi_server.utils.memory import format_bytes
 # How far a token's log-probability may lie below the best one's, both as the reference gives them.
 _MARGIN_16_BITS = 0.5
 _MARGIN_8_BITS = 1.5
+_MARGIN_4_BITS = 4.0
 _MEMORY_TOLERANCE = 1.1
 _MAX_REFERENCE_MINUTES = 15
 _BUG = "file a bug with this report"
 
 
 def margin(device: DeviceSpec) -> float:
-    if device.quantization.linears or device.quantization.cache_dtype:
-        return _MARGIN_8_BITS
-    return 0.0 if device.dtype == "float32" else _MARGIN_16_BITS
+    quantization = device.quantization
+    # The reference has the checkpoint's own codes, so only further rounding counts.
+    rounds = quantization.linears and (quantization.product == "fp8" or not quantization.keeps_codes)
+    if rounds or quantization.cache_dtype:
+        return _MARGIN_4_BITS if rounds and quantization.format == "INT4" else _MARGIN_8_BITS
+    return 0.0 if device.dtype == "float32" and not quantization.linears else _MARGIN_16_BITS
 
 
 def reason_to_skip_far(model: ModelSpec, limits: Limits) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -18,11 +18,22 @@ from tgi_server.model.files.repository import read_json
 from tgi_server.model.saving import save_config_and_tokenizer, save_weights
 from tgi_server.model.structure import inspect_model
 from tgi_server.model.weight_source import WeightSource
+from tgi_server.planner.specs import LinearSpec
 from tgi_server.protocol.errors import ConfigError
 
 
-def write_quantized(config: Config, folder: Path, preset: str, group_size: int | None) -> int:
-    """Writes the model with the linear layers of its decoder layers quantized, and returns their number."""
+class Job(NamedTuple):
+    """A model whose decoder layers' linear layers can be quantized by `scheme`."""
+
+    config: Config
+    checkpoint: Checkpoint
+    model: Any  # without weights
+    linears: list[LinearSpec]
+    scheme: Any  # compressed-tensors' QuantizationScheme
+
+
+def open_job(config: Config, preset: str, group_size: int | None) -> Job:
+    """Refuses what cannot be quantized, before any weight is read."""
     checkpoint = Checkpoint(config)
     if checkpoint.scheme or checkpoint.merged_adapter:
         raise ConfigError(
@@ -44,6 +55,12 @@ def write_quantized(config: Config, folder: Path, preset: str, group_size: int |
                 f"{linear.name} has {linear.inputs} inputs, which groups of {size} do not fill: "
                 f"give --groupsize {math.gcd(size, *(each.inputs for each in linears))}."
             )
+    return Job(config, checkpoint, model, linears, scheme)
+
+
+def write_rounded(job: Job, folder: Path) -> int:
+    """Writes the model with each weight rounded to the nearest code, and returns the number of layers."""
+    _, checkpoint, model, linears, scheme = job
     reader = checkpoint.weights()
     assert reader is not None
     source = WeightSource(model, reader, torch.float32)
@@ -84,7 +101,9 @@ def _scheme(preset: str, group_size: int | None) -> Any:
     if group_size is None:
         group_size = weights.group_size if weights.num_bits == 4 else -1
     if group_size > 0 and weights.type != "int":
-        raise ConfigError(f"--groupsize cannot be honoured: {preset} has a scale for each output. Remove it.")
+        raise ConfigError(f"--groupsize cannot be honoured: {preset} has no groups. Remove it.")
+    if weights.type != "int":
+        return scheme
     grouping = {"strategy": "group", "group_size": group_size} if group_size > 0 else {"strategy": "channel"}
     scheme.weights = QuantizationArgs(
         num_bits=weights.num_bits, type=weights.type, symmetric=weights.symmetric, **grouping

@@ -4,9 +4,9 @@ import torch
 from torch._dynamo import register_backend
 
 from habana_frameworks import CARD, autoload
-from habana_frameworks.torch import _compiler, _faults, _fp8, _operators, core, hpu
+from habana_frameworks.torch import _compiler, _experts, _faults, _fp8, _int4, _operators, core, hpu
 
-__all__ = ["_fp8", "_operators", "core", "hpu"]
+__all__ = ["_experts", "_fp8", "_int4", "_operators", "core", "hpu"]
 
 autoload()
 _faults.plant()

@@ -1,7 +1,7 @@
 """The card's fused operators, each a single step in a trace. They refuse layouts not known to work."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from habana_frameworks.torch._runtime import calls
@@ -47,30 +47,6 @@ def sdpa(
     ).contiguous()
 
 
-@torch.library.custom_op("hpu::mixture_of_experts", mutates_args=())
-def experts(
-    hidden_states: Tensor,
-    expert_routing_table: Tensor,
-    router_weights: Tensor,
-    w12: list[Tensor],
-    w3: list[Tensor],
-    permuted_weights: bool,
-    activation: str,
-    experts_min: int,
-    experts_max: int,
-) -> Tensor:
-    assert (expert_routing_table.dtype, router_weights.dtype) == (torch.int64, hidden_states.dtype)
-    assert (permuted_weights, hidden_states.dim()) == (True, 2)
-    activate = {"silu": functional.silu, "relu": functional.relu, "gelu": nn.GELU("tanh")}[activation]
-    calls["mixture_of_experts"] += 1
-    total = torch.zeros_like(hidden_states)
-    for number, first, last in zip(range(experts_min, experts_max + 1), w12, w3, strict=True):
-        rows, places = (expert_routing_table == number).nonzero().T
-        gate, up = (hidden_states[rows] @ first.T).chunk(2, -1)
-        total[rows] += (activate(gate) * up) @ last.T * router_weights[rows, places, None]
-    return total
-
-
 def _keep_inputs(ctx, inputs, output):
     ctx.inputs = inputs
 
@@ -85,5 +61,5 @@ def _rms_norm_backward(ctx, gradient):
 # Of these, the bridge's wrapper of this one alone is used with a gradient.
 rms_norm.register_autograd(_rms_norm_backward, setup_context=_keep_inputs)
 
-for _operator in (rms_norm, rope, sdpa, experts):
+for _operator in (rms_norm, rope, sdpa):
     _operator.register_fake(lambda first, *_: first.new_empty(first.shape))

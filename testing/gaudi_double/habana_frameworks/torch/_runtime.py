@@ -52,6 +52,10 @@ def in_recipe(is_inside):
         _is_in_recipe = before
 
 
+def is_in_recipe():
+    return _is_in_recipe
+
+
 def compile_recipe(recipe):
     """Counts a compilation, unless a cache has the recipe."""
     if recipe in _recipes:

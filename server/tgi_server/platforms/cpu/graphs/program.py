@@ -52,9 +52,7 @@ class Arithmetic(NamedTuple):
 class Linear(NamedTuple):
     """A call of the linear kernel."""
 
-    panels: Tensor
-    scales: Tensor | None
-    bias: Tensor | None
+    weights: tuple[Tensor | None, ...]  # the panels, the scales, the bias and the groups
     reads: tuple[Span]
     writes: tuple[Span]
 
@@ -62,7 +60,7 @@ class Linear(NamedTuple):
 class GroupedLinear(NamedTuple):
     """A call of the grouped linear kernel, which applies each token's experts."""
 
-    weights: tuple[list[Tensor], ...]  # the experts' panels, their scales and their biases
+    weights: tuple[list[Tensor], ...]  # the same for each expert
     inputs: int
     reads: tuple[Span, ...]  # input, expert ids
     writes: tuple[Span]

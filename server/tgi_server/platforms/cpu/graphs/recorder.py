@@ -110,15 +110,14 @@ class _Recorder(TorchDispatchMode):
             moved = operator(*tree_map_only(Tensor, values.addresses, args), **kwargs)
             values.addresses(result).copy_(moved)
         elif operator is operators.linear:
-            inputs, panels, scales, bias, _ = args
-            self.nodes.append(Linear(panels, scales, bias, (self.row_of(inputs),), (self._new_row(result),)))
+            self.nodes.append(Linear(args[1:5], (self.row_of(args[0]),), (self._new_row(result),)))
         elif operator is operators.grouped_linear:
             reads, width = tuple(map(self.row_of, args[:2])), args[0].shape[-1]
-            self.nodes.append(GroupedLinear(args[2:5], width, reads, (self._new_row(result),)))
+            self.nodes.append(GroupedLinear(args[2:6], width, reads, (self._new_row(result),)))
         elif operator in (aten.mm.default, aten.addmm.default) and not kwargs and self._is_router(*args):
             layer = NativeLinear(args[-1].T, args[0] if len(args) > 2 else None)
             row = self.row_of(args[-2])
-            self.nodes.append(Linear(layer.panels, None, layer.bias, (row,), (self._new_row(result),)))
+            self.nodes.append(Linear(layer.tensors(), (row,), (self._new_row(result),)))
         elif operator is operators.lora:
             self.nodes.append(Lora(args[2:], tuple(map(self.row_of, args[:2])), (self._new_row(result),)))
         elif operator in _ELEMENTWISE and are_floats and result.dtype == torch.float32 and not kwargs:

@@ -162,7 +162,7 @@ class Replay:
 
     def _encode_linear(self, node: Linear) -> ctypes.Structure:
         inputs, output = (self._columns(self._frames, span) for span in (*node.reads, *node.writes))
-        return native.linear_arguments(inputs, node.panels, node.scales, node.bias, output, self._workspace)
+        return native.linear_arguments(inputs, node.weights, output, self._workspace)
 
     def _encode_grouped_linear(self, node: GroupedLinear) -> ctypes.Structure:
         matrices = [self._columns(self._frames, span) for span in (*node.reads, *node.writes)]

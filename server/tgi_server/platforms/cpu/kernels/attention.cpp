@@ -1,6 +1,7 @@
 // Causal paged attention, which reads the KV cache in place. One routine serves both prefill and decode.
 // Keys are [block][kv head][panel of tokens][head_dim][PANEL]; values are [block][kv head][token][head_dim].
 // Latent attention has only keys, laid out as values are. Their first `rank` columns are its values.
+// In an 8-bit cache, each panel of tokens is followed by their scales, in bfloat16.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -12,10 +13,11 @@ namespace {
 
 struct Problem : Attention, PagedMetadata {
   int64_t tokens;
+  int64_t token_size;  // what one head of one token takes in the cache, with its scale
 
   // Returns the offset of one head's block, which is the same in the key and the value cache.
   int64_t block_offset(int64_t token, int64_t kv_head, int64_t position) const {
-    return (block_table[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * head_dim;
+    return (block_table[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * token_size;
   }
   // Returns the offsets of `count` panels, starting at `position`, without a division for each panel.
   const int64_t* panel_offsets(int64_t token, int64_t kv_head, int64_t position, int64_t count) const {
@@ -24,7 +26,7 @@ struct Problem : Attention, PagedMetadata {
     const int32_t* block = block_table + table_starts[token] + position / block_size;
     int64_t slot = position % block_size;
     for (int64_t& offset : offsets) {
-      offset = ((*block * kv_heads + kv_head) * block_size + slot) * head_dim;
+      offset = ((*block * kv_heads + kv_head) * block_size + slot) * token_size;
       if ((slot += PANEL) == block_size) slot = 0, block++;
     }
     return offsets.data();
@@ -73,20 +75,46 @@ float softmax_weights(float* scores, int64_t length, float sink) {
 }
 
 template <class Stored>
+constexpr bool HAS_SCALES = sizeof(Stored) == 1;
+
+// Stores one head's vector in a panel, whose elements for it lie `step` apart from `first` on.
+template <class Stored>
+INLINE void store_head(const float* vector, int64_t dim, Stored* panel, int64_t slot, int64_t first, int64_t step) {
+  if constexpr (HAS_SCALES<Stored>) {
+    int32_t peak = 0;  // as integers, a NaN is the largest magnitude, and so reaches the scale
+    for (int64_t d = 0; d < dim; d++) peak = std::max(peak, read_as<int32_t>(vector + d) & 0x7fffffff);
+    BFloat16* stored = reinterpret_cast<BFloat16*>(panel + PANEL * dim) + slot;
+    store_scalar(stored, std::max(read_as<float>(&peak), 1e-20f) / Stored::LARGEST);
+    const uint32_t bits = uint32_t(stored->bits) << 16;
+    for (int64_t d = 0; d < dim; d++)
+      store_scalar(panel + first + d * step, std::clamp(vector[d] / read_as<float>(&bits), -Stored::LARGEST, Stored::LARGEST));
+  } else {
+    for (int64_t d = 0; d < dim; d++) store_scalar(panel + first + d * step, vector[d]);
+  }
+}
+
+template <class Stored>
 void store_token(const Problem& p, int64_t token) {
-  const int64_t position = p.positions[token].own, slot = position % p.block_size;
+  const int64_t position = p.positions[token].own, slot = position % PANEL, dim = p.head_dim;
   for (int64_t head = 0; head < p.kv_heads; head++) {
-    const int64_t block = p.block_offset(token, head, position);
+    const int64_t panel = p.block_offset(token, head, position) + (position % p.block_size - slot) * p.token_size;
+    Stored* keys = static_cast<Stored*>(p.keys) + panel;
     if (p.rank) {
-      Stored* latent = static_cast<Stored*>(p.keys) + block + slot * p.head_dim;
-      for (int64_t d = 0; d < p.head_dim; d++) store_scalar(latent + d, p.key.at(token, head)[d]);
+      store_head(p.key.at(token, head), dim, keys, slot, slot * dim, 1);
       continue;
     }
-    Stored* keys = static_cast<Stored*>(p.keys) + block + slot / PANEL * PANEL * p.head_dim + slot % PANEL;
-    Stored* values = static_cast<Stored*>(p.values) + block + slot * p.head_dim;
-    for (int64_t d = 0; d < p.head_dim; d++) {
-      store_scalar(keys + d * PANEL, p.key.at(token, head)[d]);
-      store_scalar(values + d, p.value.at(token, head)[d]);
+    store_head(p.key.at(token, head), dim, keys, slot, slot, PANEL);
+    store_head(p.value.at(token, head), dim, static_cast<Stored*>(p.values) + panel, slot, slot * dim, 1);
+  }
+}
+
+// Multiplies each row's scores or weights for one panel of tokens by those tokens' scales.
+template <int ROWS, class Stored>
+INLINE void apply_scales(const Stored* panel, int64_t dim, float* scores, int64_t length) {
+  if constexpr (HAS_SCALES<Stored>) {
+    UNROLL for (int at = 0; at < PANEL; at += LANES) {
+      const Floats scales = load(reinterpret_cast<const BFloat16*>(panel + PANEL * dim) + at) * Stored::UNIT;
+      UNROLL for (int row = 0; row < ROWS; row++) store(scores + row * length + at, load(scores + row * length + at) * scales);
     }
   }
 }
@@ -141,17 +169,18 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
 
   for (int64_t panel = 0; panel < panels; panel++) {
     // Blocks are scattered in memory, so the hardware prefetcher cannot predict them.
-    for (int64_t at = 0; is_cold && at < PANEL * dim; at += 64 / sizeof(Stored)) {
+    for (int64_t at = 0; is_cold && at < PANEL * p.token_size; at += 64 / sizeof(Stored)) {
       __builtin_prefetch(keys + offsets[std::min(panel + 2, panels - 1)] + at);
       __builtin_prefetch(values + offsets[panel] + at, 0, 2);
     }
     if (p.rank) {
       score_latents<ROWS>(queries, keys + offsets[panel], dim, scores + panel * PANEL, length);
-      continue;
+    } else {
+      Tile<ROWS, 1> tile;
+      tile.add(queries, dim, keys + offsets[panel], PANEL, 0, dim);
+      UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + panel * PANEL);
     }
-    Tile<ROWS, 1> tile;
-    tile.add(queries, dim, keys + offsets[panel], PANEL, 0, dim);
-    UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + panel * PANEL);
+    apply_scales<ROWS>(keys + offsets[panel], dim, scores + panel * PANEL, length);
   }
   for (int row = 0; row < ROWS; row++) {
     const int64_t token = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
@@ -162,6 +191,8 @@ __attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64
     std::fill(row_scores + p.positions[token].last_visible + 1 - begin, row_scores + length, -INFINITY);
     totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[head] : -INFINITY);
   }
+  for (int64_t panel = 0; HAS_SCALES<Stored> && panel < panels; panel++)
+    apply_scales<ROWS>(values + offsets[panel], dim, scores + panel * PANEL, length);
   // Read only the slots that this request wrote, because stale data in the others may be NaN.
   for (int64_t d = 0; d < (p.rank ? p.rank : dim); d += PANEL) {
     Tile<ROWS, 1> tile;
@@ -214,8 +245,19 @@ void project(const Problem& p, Heads input, int64_t inputs, const void* weight, 
   }
 }
 
+void run_any(const Problem& p) {
+  switch (p.dtype) {
+    case FLOAT32: return run<float>(p);
+    case BFLOAT16: return run<BFloat16>(p);
+    case FLOAT16: return run<Float16>(p);
+    case INT8: return run<Int8>(p);
+    case FP8_E4M3: return run<E4M3>(p);
+    default: return run<E5M2>(p);
+  }
+}
+
 // Projects the queries down, attends to the latents, and projects the outputs up.
-template <class Stored>
+template <class Weight>
 void run_absorbed(const Problem& p) {
   float* buffer;
 #pragma omp single copyprivate(buffer)
@@ -227,22 +269,18 @@ void run_absorbed(const Problem& p) {
   for (int64_t token = 0; token < p.tokens; token++)
     for (int64_t head = 0; head < p.heads; head++)
       std::copy_n(p.query.at(token, head) + p.key_dim, p.head_dim - p.rank, absorbed.query.at(token, head) + p.rank);
-  project<Stored>(p, p.query, p.key_dim, p.key_weight, absorbed.query, p.rank);
-  run<Stored>(absorbed);
-  project<Stored>(p, absorbed.output, p.rank, p.value_weight, p.output, p.value_dim);
-}
-
-template <class Stored>
-void run_any(const Problem& p) {
-  if (p.rank) run_absorbed<Stored>(p);
-  else run<Stored>(p);
+  project<Weight>(p, p.query, p.key_dim, p.key_weight, absorbed.query, p.rank);
+  run_any(absorbed);
+  project<Weight>(p, absorbed.output, p.rank, p.value_weight, p.output, p.value_dim);
 }
 
 }  // namespace
 
 void attention(const Attention& arguments, int64_t tokens) {
-  const Problem problem{arguments, *arguments.metadata, tokens};
-  if (arguments.dtype == FLOAT32) run_any<float>(problem);
-  else if (arguments.dtype == BFLOAT16) run_any<BFloat16>(problem);
-  else run_any<Float16>(problem);
+  const int64_t scale_size = arguments.dtype >= INT8 ? sizeof(BFloat16) : 0;
+  const Problem problem{arguments, *arguments.metadata, tokens, arguments.head_dim + scale_size};
+  if (!problem.rank) run_any(problem);
+  else if (problem.weight_dtype == FLOAT32) run_absorbed<float>(problem);
+  else if (problem.weight_dtype == BFLOAT16) run_absorbed<BFloat16>(problem);
+  else run_absorbed<Float16>(problem);
 }

@@ -4,25 +4,32 @@
 
 #include <cstdint>
 
+// How a weight's inputs fall into groups, each of which has its own scales. `values` holds the end of each
+// group and then, if the inputs are reordered, the index of each.
+struct InputGroups {
+  int32_t count, padded_inputs, is_reordered, values[];
+};
+
+struct Weights {
+  const void* panels;
+  const void* scales;  // per output channel, or also per group if there are `groups`; may be null, like the rest
+  const float* bias;
+  const InputGroups* groups;
+};
+
 struct Linear {
   const float* input;
   float* output;
-  const void* panels;
-  const float *scales, *bias;  // per output channel; either may be null
+  Weights weights;
   void* workspace;
   int64_t input_stride, output_stride, inputs, outputs, dtype;
-};
-
-struct ExpertWeights {
-  const void* panels;
-  const float *scales, *bias;
 };
 
 struct GroupedLinear {
   const float* input;       // [token][inputs], or [token][top_k][inputs] if choice_stride is not 0
   const float* expert_ids;  // [token][top_k]; floats, like every value of a replay
   float* output;            // [token][top_k][outputs]
-  const ExpertWeights* weights;
+  const Weights* weights;
   int64_t input_stride, ids_stride, output_stride, choice_stride, experts, top_k, inputs, outputs, dtype;
 };
 
@@ -53,7 +60,7 @@ struct Attention {
   const PagedMetadata* metadata;
   int64_t heads, kv_heads, head_dim;
   int64_t rank, key_dim, value_dim;  // of latent attention; `rank` is otherwise 0
-  int64_t block_size, window, is_chunked, dtype;
+  int64_t block_size, window, is_chunked, dtype, weight_dtype;
   float scale, softcap;  // softcap and window are 0 when unused
 };
 
@@ -65,6 +72,13 @@ struct Lora {
   const int32_t* slots;          // per token; negative for no adapter
   int64_t base_stride, input_stride, output_stride, inputs, outputs, max_rank;
 };
+
+// A weight with `groups` takes its input rows in a form of its own, of this many 32-bit words.
+int64_t prepared_size(const Weights& weights, int64_t dtype);
+void prepare_row(const Weights& weights, int64_t dtype, const float* input, float* prepared);
+// Multiplies prepared rows by one strip of such a weight, on the calling thread.
+void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
+                        float* const* outputs, int64_t strip, int64_t columns);
 
 void lora(const Lora& arguments, int64_t tokens);
 void linear(const Linear& arguments, int64_t tokens);

@@ -1,6 +1,7 @@
 // Computes output = input x weight^T x scales + bias, for a weight packed as [panel][input][PANEL].
 // An int8 weight is packed in pairs of inputs. Each input row is then quantized to int16 with its own scale,
 // and the products are summed exactly in int32.
+// A weight with scales for groups of inputs is multiplied in quantized.cpp.
 // The grouped form gives each row the weight of its own expert, and the same bits as that expert alone would.
 #include <algorithm>
 #include <cmath>
@@ -11,8 +12,6 @@
 
 namespace {
 
-constexpr int STRIP_PANELS = 4;  // a thread's unit of work; the packed weight holds whole strips
-constexpr int STRIP = STRIP_PANELS * PANEL;
 constexpr int64_t BAND_ROWS = 48;  // these input rows stay in cache while the weight is streamed
 constexpr int PREFETCH_BYTES = 2048;
 
@@ -51,7 +50,8 @@ template <int ROWS, class Value, class Stored>
 __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>& rows, int64_t first_row, int64_t first_column) {
   constexpr int PANELS = panels_for(ROWS, STRIP_PANELS);
   const Value* input = rows.data + first_row * rows.stride;
-  const Stored* strip = static_cast<const Stored*>(p.panels) + first_column * rows.depth;
+  const Stored* strip = static_cast<const Stored*>(p.weights.panels) + first_column * rows.depth;
+  const float *scales = static_cast<const float*>(p.weights.scales), *bias = p.weights.bias;
   float sums[ROWS][STRIP];
   for (int panel = 0; panel < STRIP_PANELS; panel += PANELS) {
     Tile<ROWS, PANELS, Value> tile;
@@ -63,9 +63,9 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>
   for (int row = 0; row < ROWS; row++) {
     for (int at = 0; at < STRIP; at += LANES) {
       Floats values = load(sums[row] + at);
-      if (p.scales) values *= load(p.scales + first_column + at);
+      if (scales) values *= load(scales + first_column + at);
       if constexpr (std::is_same_v<Stored, Int8Pair>) values *= read_as<float>(input + row * rows.stride + rows.depth);
-      store(sums[row] + at, p.bias ? values + load(p.bias + first_column + at) : values);
+      store(sums[row] + at, bias ? values + load(bias + first_column + at) : values);
     }
     float* output = rows.outputs ? rows.outputs[first_row + row] : p.output + (first_row + row) * p.output_stride;
     std::memcpy(output + first_column, sums[row], columns * sizeof(float));
@@ -94,9 +94,9 @@ void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
 
 // A choice is token * top_k + its rank among the token's experts.
 struct SortedChoices {
-  struct Band { int64_t expert, first, count; };  // a range of `choices` that one expert takes
+  struct Range { int64_t expert, first, count; };  // a range of `choices` that one expert takes
   std::vector<int64_t> choices, ends;
-  std::vector<Band> bands;
+  std::vector<Range> bands;
 
   // A counting sort. Ids that name no expert come last, as the expert `p.experts`.
   void sort(const GroupedLinear& p, int64_t tokens) {
@@ -123,43 +123,56 @@ struct SortedChoices {
   }
 };
 
-template <class Stored, class Value>
-void multiply_grouped(const GroupedLinear& p, int64_t tokens) {
-  // Each thread sorts and gathers for itself, which costs less than waiting for one that does it for all.
-  static thread_local SortedChoices sorted;
-  sorted.sort(p, tokens);
-  constexpr bool IS_INT8 = std::is_same_v<Stored, Int8Pair>;
-  const int64_t depth = IS_INT8 ? (p.inputs + 1) / 2 : p.inputs, stride = depth + PANEL;
-  const int64_t strips = (p.outputs + STRIP - 1) / STRIP, tasks = sorted.bands.size() * strips;
-  Value* gathered = reinterpret_cast<Value*>(thread_buffer<Rows<Value>>(BAND_ROWS * stride));
-  float* outputs[BAND_ROWS];
-  int64_t gathered_band = -1;
+// The rows that a thread has gathered for one weight, in the form that its kernel takes.
+struct Band {
+  Linear layer;
+  int64_t stride;
+  float *data, *outputs[BAND_ROWS];
+
+  void start(const Weights& weights, int64_t inputs, int64_t width, int64_t dtype) {
+    layer = {.weights = weights, .inputs = inputs, .outputs = width, .dtype = dtype};
+    stride = weights.groups ? prepared_size(weights, dtype) : depth() + PANEL;
+    data = thread_buffer<Band>(BAND_ROWS * stride);
+  }
+  int64_t depth() const { return layer.dtype == INT8 ? (layer.inputs + 1) / 2 : layer.inputs; }
+  void gather(int64_t row, const float* input) {
+    float* to = data + row * stride;
+    if (layer.weights.groups) prepare_row(layer.weights, layer.dtype, input, to);
+    else if (layer.dtype == INT8) quantize_row(input, layer.inputs, reinterpret_cast<int32_t*>(to), depth());
+    else std::memcpy(to, input, layer.inputs * sizeof(float));
+  }
+  void multiply(int64_t count, int64_t strip) const {
+    const Rows<float> rows{data, stride, depth(), outputs};
+    if (layer.weights.groups)
+      multiply_by_groups(layer.weights, layer.dtype, data, count, outputs, strip, std::min<int64_t>(STRIP, layer.outputs - strip * STRIP));
+    else if (layer.dtype == FLOAT32) multiply_band<float>(layer, rows, 0, count, strip);
+    else if (layer.dtype == FLOAT16) multiply_band<Float16>(layer, rows, 0, count, strip);
+    else multiply_band<Int8Pair>(layer, Rows<int32_t>{reinterpret_cast<const int32_t*>(data), stride, depth(), outputs}, 0, count, strip);
+  }
+};
+
+// Each thread prepares a band's rows for itself, which costs less than waiting for one that does it for all.
+void multiply_prepared(const Linear& p, int64_t tokens) {
+  const int64_t strips = (p.outputs + STRIP - 1) / STRIP, bands = (tokens + BAND_ROWS - 1) / BAND_ROWS;
+  Band band;
+  band.start(p.weights, p.inputs, p.outputs, p.dtype);
+  int64_t gathered = -1;
 #pragma omp for schedule(guided)
-  for (int64_t task = 0; task < tasks; task++) {
-    const auto [expert, first, count] = sorted.bands[task / strips];
-    for (int64_t row = 0; row < count && gathered_band != task / strips; row++) {
-      const int64_t token = sorted.choices[first + row] / p.top_k, rank = sorted.choices[first + row] % p.top_k;
-      const float* input = p.input + token * p.input_stride + rank * p.choice_stride;
-      outputs[row] = p.output + token * p.output_stride + rank * p.outputs;
-      if (expert == p.experts) continue;
-      if constexpr (IS_INT8) quantize_row(input, p.inputs, gathered + row * stride, depth);
-      else std::memcpy(gathered + row * stride, input, depth * sizeof(float));
+  for (int64_t task = 0; task < bands * strips; task++) {
+    const int64_t first = task / strips * BAND_ROWS, count = std::min(BAND_ROWS, tokens - first);
+    for (int64_t row = 0; row < count && gathered != first; row++) {
+      band.gather(row, p.input + (first + row) * p.input_stride);
+      band.outputs[row] = p.output + (first + row) * p.output_stride;
     }
-    gathered_band = task / strips;
-    if (expert < p.experts) {
-      Linear layer{};
-      layer.panels = p.weights[expert].panels, layer.scales = p.weights[expert].scales;
-      layer.bias = p.weights[expert].bias, layer.outputs = p.outputs;
-      multiply_band<Stored>(layer, Rows<Value>{gathered, stride, depth, outputs}, 0, count, task % strips);
-    } else if (task % strips == 0) {
-      for (int64_t row = 0; row < count; row++) std::fill_n(outputs[row], p.outputs, 0.f);
-    }
+    gathered = first;
+    band.multiply(count, task % strips);
   }
 }
 
 }  // namespace
 
 void linear(const Linear& p, int64_t tokens) {
+  if (p.weights.groups) return multiply_prepared(p, tokens);
   const Rows<float> rows{p.input, p.input_stride, p.inputs};
   if (p.dtype == FLOAT32) return multiply<float>(p, rows, tokens);
   if (p.dtype == FLOAT16) return multiply<Float16>(p, rows, tokens);
@@ -172,7 +185,26 @@ void linear(const Linear& p, int64_t tokens) {
 }
 
 void grouped_linear(const GroupedLinear& p, int64_t tokens) {
-  if (p.dtype == FLOAT32) return multiply_grouped<float, float>(p, tokens);
-  if (p.dtype == FLOAT16) return multiply_grouped<Float16, float>(p, tokens);
-  multiply_grouped<Int8Pair, int32_t>(p, tokens);
+  // Each thread also sorts for itself.
+  static thread_local SortedChoices sorted;
+  sorted.sort(p, tokens);
+  const int64_t strips = (p.outputs + STRIP - 1) / STRIP, tasks = sorted.bands.size() * strips;
+  Band band;
+  int64_t gathered = -1;
+#pragma omp for schedule(guided)
+  for (int64_t task = 0; task < tasks; task++) {
+    const auto [expert, first, count] = sorted.bands[task / strips];
+    if (gathered != first && expert < p.experts) band.start(p.weights[expert], p.inputs, p.outputs, p.dtype);
+    for (int64_t row = 0; row < count && gathered != first; row++) {
+      const int64_t token = sorted.choices[first + row] / p.top_k, rank = sorted.choices[first + row] % p.top_k;
+      band.outputs[row] = p.output + token * p.output_stride + rank * p.outputs;
+      if (expert < p.experts) band.gather(row, p.input + token * p.input_stride + rank * p.choice_stride);
+    }
+    gathered = first;
+    if (expert < p.experts) {
+      band.multiply(count, task % strips);
+    } else if (task % strips == 0) {
+      for (int64_t row = 0; row < count; row++) std::fill_n(band.outputs[row], p.outputs, 0.f);
+    }
+  }
 }

@@ -25,6 +25,8 @@ constexpr int LANES = 4, ACCUMULATORS = 24;
 constexpr int PANEL = 16;
 constexpr int PANEL_VECTORS = PANEL / LANES;
 constexpr int TILE_ROWS = 6;
+constexpr int STRIP_PANELS = 4;  // a thread's unit of work; a packed weight holds whole strips
+constexpr int STRIP = STRIP_PANELS * PANEL;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
@@ -33,6 +35,10 @@ using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 struct Int8Pair { int8_t first, second; };
+// `load` gives an 8-bit code's value divided by its type's UNIT, which the caller folds into the scale.
+struct Int8 { int8_t bits; static constexpr float LARGEST = 127, UNIT = 1; };
+struct E4M3 { int8_t bits; static constexpr float LARGEST = 448, UNIT = 256; };
+struct E5M2 { int8_t bits; static constexpr float LARGEST = 57344, UNIT = 1; };
 
 // Adding this to a float leaves the nearest integer in the low bits.
 constexpr float ROUNDER = 1.5f * (1 << 23);
@@ -117,6 +123,40 @@ INLINE Floats load(const Float16* from) {
 #endif
 }
 
+INLINE Ints widen(const void* bytes) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(read_as<__m128i>(static_cast<const char*>(bytes)));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(LANES)));
+  return __builtin_convertvector(read_as<Bytes>(static_cast<const char*>(bytes)), Ints);
+#endif
+}
+
+INLINE Shorts widen_to_shorts(const void* bytes) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm256_cvtepi8_epi16(read_as<__m128i>(static_cast<const char*>(bytes)));
+#elif defined(__AVX2__)
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+#else
+  return __builtin_convertvector(widen(bytes), Shorts);
+#endif
+}
+
+INLINE Floats load(const Int8* from) { return __builtin_convertvector(widen(from), Floats); }
+
+// An FP8 code's bits are moved to their places in a float16.
+INLINE Floats load(const E4M3* from) {
+  const Shorts halves = widen_to_shorts(from) << 7 & 0xbf80;
+  return load(reinterpret_cast<const Float16*>(&halves));
+}
+
+INLINE Floats load(const E5M2* from) {
+  const Shorts halves = widen_to_shorts(from) << 8;
+  return load(reinterpret_cast<const Float16*>(&halves));
+}
+
 INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 
 INLINE float sum_of_lanes(Floats values) {
@@ -166,6 +206,24 @@ INLINE void store_scalar(Float16* to, float value) {
   _Float16 half = value;
   to->bits = read_as<uint16_t>(&half);
 #endif
+}
+
+// Rounds a value that is within the type's range to the nearest code, with ties to even.
+template <int MANTISSA, int BIAS>
+INLINE int8_t round_to_fp8(float value) {
+  const uint32_t bits = read_as<uint32_t>(&value), magnitude = bits & 0x7fffffff, dropped = 23 - MANTISSA;
+  const float subnormal = read_as<float>(&magnitude) * (1 << (BIAS - 1 + MANTISSA)) + ROUNDER;
+  const uint32_t normal = (magnitude + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const bool is_normal = magnitude >> 23 > 127 - BIAS;
+  return bits >> 24 & 0x80 | (is_normal ? normal - ((127 - BIAS) << MANTISSA) : read_as<uint32_t>(&subnormal) & 0x7f);
+}
+
+INLINE void store_scalar(E4M3* to, float value) { to->bits = round_to_fp8<3, 7>(value); }
+INLINE void store_scalar(E5M2* to, float value) { to->bits = round_to_fp8<2, 15>(value); }
+
+INLINE void store_scalar(Int8* to, float value) {
+  const float shifted = value + ROUNDER;
+  to->bits = read_as<uint32_t>(&shifted);
 }
 
 // A tile of ROWS x (PANELS * PANEL) accumulators. Each sums in order of depth for any tile size, so a
@@ -225,4 +283,4 @@ INLINE void with_rows(int rows, Body body) {
   else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
 }
 
-enum Dtype { FLOAT32, BFLOAT16, FLOAT16, INT8 };  // as in native.py
+enum Dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FP8_E4M3, FP8_E5M2, INT4, FP4 };  // as in native.py

@@ -23,7 +23,7 @@ from habana_frameworks.torch import core
 from torch import nn
 
 from tgi_server.config.config import Config
-from tgi_server.layers.linear import Calibrator, Quantizer
+from tgi_server.layers.quantization.method import Calibrator, LinearMethod
 from tgi_server.platforms.hpu.fp8 import statistics
 from tgi_server.platforms.hpu.fp8.quant_config import QuantConfig
 from tgi_server.platforms.hpu.fp8.selection import Selection, statistics_error
@@ -38,8 +38,10 @@ _STATS_NAME = "measure"
 _WEIGHT_TOLERANCE = 0.05
 
 
-class IncQuantizer(Quantizer):
+class IncMethod(LinearMethod):
     """Converts the selected linear layers to FP8 with INC, as QUANT_CONFIG describes."""
+
+    needs_stock_linears = True
 
     def __init__(self, config: Config, selection: Selection, dtype: str) -> None:
         assert selection.quant_config is not None
@@ -50,9 +52,6 @@ class IncQuantizer(Quantizer):
         self._inc = _import_inc()
         # INC validates its config only when it converts, so convert a dummy layer before the weights load.
         self._convert(nn.Sequential(nn.Linear(8, 8)))
-
-    def needs_stock_linear(self, name: str) -> bool:
-        return name in self._linears
 
     def finish(self, model: nn.Module) -> None:
         if self._statistics is not None:
@@ -95,16 +94,13 @@ class IncCalibrator(Calibrator):
     """Collects INC's calibration statistics while the unquantized model runs."""
 
     def __init__(self, quant_config: QuantConfig, linears: tuple[str, ...], dtype: str) -> None:
-        self._linears = linears
+        self.linears = linears
         self._stats_path = quant_config.stats_path
         # The scale method does not affect the statistics, so the default options are used.
         self._options = _options(QuantConfig(), "MEASURE", dtype)
         self._inc = _import_inc()
         _require_writable(statistics.file_for_one_card(self._stats_path).parent)
         self._folder = tempfile.TemporaryDirectory(prefix="tgi-inc-")
-
-    def needs_stock_linear(self, name: str) -> bool:
-        return name in self._linears
 
     def finish(self, model: nn.Module) -> None:
         with _translate_inc_errors():
@@ -123,7 +119,7 @@ class IncCalibrator(Calibrator):
             # INC does not report a failed write, so read the file back.
             try:
                 measured = statistics.read(statistics.find(_stats_path(folder)))
-                statistics.check_covers(measured, list(self._linears), [])
+                statistics.check_covers(measured, list(self.linears), [])
             except StatisticsError as error:
                 raise StartupError(f"Measuring failed, and nothing was replaced: {error}.") from None
             self._publish(_stats_path(folder))

@@ -1,13 +1,11 @@
-"""The FP8 operators that need no calibration: dynamically scaled linear layers, and the KV cache codec."""
-
-from functools import partial
+"""Gaudi's FP8 linear layer and KV cache. Their operators are looked up only when they run."""
 
 import torch
-from habana_frameworks.torch import core, hpu
 from torch import Tensor
+from torch.nn import functional
 
-from tgi_server.layers.attention.cache_codecs import SaturatingCodec
-from tgi_server.layers.linear import PackedLinear, Packer, Quantizer, frozen
+from tgi_server.layers.attention.cache_codecs import Encoded, ScaledCodec
+from tgi_server.layers.linear import PackedLinear, frozen
 from tgi_server.platforms.hpu.spec import card_generation
 
 # Gaudi 2 reserves E4M3's top exponent for infinity and NaN, although torch uses the same dtype for both
@@ -24,33 +22,47 @@ def max_fp8_value(card_name: str, dtype: torch.dtype) -> float:
     return _E4M3_MAX[card_generation(card_name)] if dtype == torch.float8_e4m3fn else torch.finfo(dtype).max
 
 
-_FP8 = torch.float8_e4m3fn
+FP8 = torch.float8_e4m3fn
 # This floor keeps the reciprocal of an all-zero row's scale finite.
 _MIN_ABSMAX = 1e-20
 
 
-def _quantize_rows(rows: Tensor, max_value: float) -> tuple[Tensor, Tensor]:
-    """Quantizes each row to FP8. Returns the FP8 values, and the scales that dequantize them."""
-    scales = rows.abs().amax(-1, keepdim=True).float().clamp(min=_MIN_ABSMAX) / max_value
-    return torch.ops.hpu.cast_to_fp8_v2(rows, scales.reciprocal(), False, False, _FP8)[0], scales
+def quantize_rows(rows: Tensor, max_value: float, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns FP8 values, and the scales that dequantize them: the static `scale`, or one for each row."""
+    if scale is None:
+        scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=_MIN_ABSMAX) / max_value
+    else:
+        bound = (scale * max_value).to(rows.dtype)
+        rows = torch.minimum(torch.maximum(rows, -bound), bound)
+    return torch.ops.hpu.cast_to_fp8_v2(rows, scale.reciprocal(), False, False, FP8)[0], scale
 
 
 class Fp8Linear(PackedLinear):
-    """An FP8 linear layer with a scale for each output channel and a dynamic scale for each token.
+    """An FP8 linear layer with a scale for each output channel.
 
-    Because each token has its own scale, other tokens in the batch cannot affect its result.
+    Its inputs have a static scale or one for each token, so other tokens cannot affect a token's result.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, max_value: float) -> None:
+    def __init__(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        max_input: float | None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        """`max_input` is the largest FP8 value that an input is given, or None for unquantized inputs."""
         super().__init__()
-        quantized, scales = _quantize_rows(weight, max_value)
-        self.weight = frozen(quantized)
-        self.scales = frozen(scales.flatten().clone())
-        self.bias = None if bias is None else frozen(bias)
-        self._max_value = max_value
+        self.weight, self.scales = frozen(codes), frozen(scales)
+        self.bias, self.input_scale = (None if each is None else frozen(each) for each in (bias, input_scale))
+        self.max_input = max_input
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        quantized, scales = _quantize_rows(inputs.reshape(-1, inputs.shape[-1]), self._max_value)
+        if self.max_input is None:
+            return functional.linear(inputs, self.unpack().to(inputs.dtype), self.bias)
+        quantized, scales = quantize_rows(
+            inputs.reshape(-1, inputs.shape[-1]), self.max_input, self.input_scale
+        )
         # Despite their names, the operator's two `scale_inv` arguments take the scales themselves.
         outputs = torch.ops.hpu.fp8_gemm_v2(
             quantized, False, self.weight, True, None, inputs.dtype, scales, self.scales, self.bias, False
@@ -61,41 +73,39 @@ class Fp8Linear(PackedLinear):
         return torch.ops.hpu.cast_from_fp8(self.weight, None, torch.float32) * self.scales[:, None]
 
 
-class DynamicQuantizer(Quantizer):
-    """Quantizes the named linear layers to FP8 as they load, for `--quantize fp8`."""
+class Fp8Codec(ScaledCodec):
+    """Stores the KV cache in FP8. With `multiplies`, decode's products read it without a conversion."""
 
-    def __init__(self, linears: tuple[str, ...], card_name: str) -> None:
-        self._linears = frozenset(linears)
-        self._max_value = max_fp8_value(card_name, _FP8)
-
-    def packer(self, names: tuple[str, ...]) -> Packer | None:
-        return partial(_pack, self._max_value) if self._linears.issuperset(names) else None
-
-
-def _pack(max_value: float, weight: Tensor, bias: Tensor | None) -> PackedLinear:
-    layer = Fp8Linear(weight.to("hpu"), None if bias is None else bias.to("hpu"), max_value)
-    # Otherwise lazy mode would defer the cast, and keep every 16-bit weight in memory until the first step.
-    core.mark_step()
-    hpu.synchronize()
-    return layer
-
-
-class Fp8Codec(SaturatingCodec):
-    """Stores the KV cache in FP8.
-
-    Values are not scaled, because a scale fitted to some tokens would make other tokens depend on them.
-    """
-
-    def __init__(self, dtype: torch.dtype, max_value: float) -> None:
-        self._dtype = dtype
-        self._max_value = max_value
+    def __init__(self, dtype: torch.dtype, max_value: float, multiplies: bool) -> None:
+        super().__init__(dtype)
+        self._largest, self._multiplies = max_value, multiplies
 
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self._dtype
 
-    def encode(self, tensor: Tensor) -> Tensor:
-        bounded = tensor.clamp(-self._max_value, self._max_value)
-        return torch.ops.hpu.cast_to_fp8_v2(bounded, None, False, False, self._dtype)[0]
+    def encode_query(self, query: Tensor) -> Encoded:
+        return Encoded(*quantize_rows(query, self._largest)) if self._multiplies else Encoded(query)
 
-    def decode(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.ops.hpu.cast_from_fp8(stored, None, dtype)
+    def scores(self, queries: Encoded, keys: Encoded, dtype: torch.dtype) -> Tensor:
+        if queries.scales is None or keys.scales is None:
+            return super().scores(queries, keys, dtype)
+        return _product(queries.codes, keys.codes, True, dtype).float() * queries.scales * keys.scales.mT
+
+    def weighted_sum(self, weights: Tensor, values: Encoded, dtype: torch.dtype) -> Tensor:
+        if not self._multiplies or values.scales is None:
+            return super().weighted_sum(weights, values, dtype)
+        # The sum runs over the tokens, so their scales go into the weights.
+        codes, scales = quantize_rows(weights * values.scales.mT, self._largest)
+        return (_product(codes, values.codes, False, dtype) * scales).to(dtype)
+
+    def _round(self, values: Tensor) -> Tensor:
+        return torch.ops.hpu.cast_to_fp8_v2(values, None, False, False, self._dtype)[0]
+
+    def _values(self, codes: Tensor) -> Tensor:
+        return torch.ops.hpu.cast_from_fp8(codes, None, torch.float32)
+
+
+def _product(left: Tensor, right: Tensor, transposes_right: bool, dtype: torch.dtype) -> Tensor:
+    return torch.ops.hpu.fp8_gemm_v2(
+        left, False, right, transposes_right, None, dtype, None, None, None, False
+    )

@@ -130,7 +130,9 @@ def with_fp8(spec: DeviceSpec, config: Config, selection: Selection) -> DeviceSp
         method=method,
         unchecked=selection.unchecked,
     )
-    return replace(spec, quantization=quantization)
+    # Intel Neural Compressor's layers do not suit the fused operator for experts.
+    routes = spec.routes_experts and selection.quant_config is None
+    return replace(spec, quantization=quantization, routes_experts=routes)
 
 
 def _serving_config(config: Config) -> QuantConfig:

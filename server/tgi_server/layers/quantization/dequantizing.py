@@ -1,0 +1,75 @@
+"""The method for a device with no kernel for a format. It dequantizes a layer each time that it runs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_server.layers.linear import RepackedLinear, frozen
+from tgi_server.layers.quantization.method import LinearMethod
+from tgi_server.layers.quantization.weight import (
+    QuantizedWeight,
+    code_values,
+    from_e8m0,
+    pack_nibbles,
+    to_e8m0,
+    unpack_bits,
+)
+from tgi_server.planner.specs import DTYPE_BYTES, DeviceSpec, WeightFormat
+
+
+class DequantizingLinear(RepackedLinear):
+    """A quantized linear layer made of ordinary operators."""
+
+    def __init__(
+        self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__()
+
+        def place(tensor: Tensor | None, stored: torch.dtype | None = None) -> Tensor | None:
+            return None if tensor is None else frozen(tensor.contiguous().to(device, stored, copy=True))
+
+        self._element, self._inputs, self._dtype = weight.element, weight.shape[1], dtype
+        self._bits = int(weight.element[-1])
+        self.codes = frozen(
+            (pack_nibbles(weight.codes) if self._bits == 4 else weight.codes.clone()).to(device)
+        )
+        scales = to_e8m0(weight.scales) if weight.element == "fp4" else weight.scales
+        self.scales = place(scales, None if weight.zeros is None else dtype)
+        self.zeros, self.bias = place(weight.zeros), place(bias, dtype)
+        self.groups = None if weight.group_size else place(weight.groups, torch.int32)
+
+    def multiply(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.unpack(), self.bias)
+
+    def unpack(self) -> Tensor:
+        assert self.scales is not None
+        codes = unpack_bits(self.codes, self._bits)[:, : self._inputs]
+        values = code_values(self._element, codes, self._dtype)
+        scales = from_e8m0(self.scales) if self._element == "fp4" else self.scales
+        if self.groups is None:
+            values = values.unflatten(1, (scales.shape[1], -1))
+        if self.zeros is not None:
+            values = values - self._by_input(self.zeros.to(self._dtype))
+        return (values * self._by_input(scales)).flatten(1).to(self._dtype)
+
+    def _by_input(self, by_group: Tensor) -> Tensor:
+        return by_group[..., None] if self.groups is None else by_group.index_select(1, self.groups)
+
+
+class DequantizingMethod(LinearMethod):
+    def __init__(self, weight_format: WeightFormat, dtype: str, device: torch.device) -> None:
+        """`dtype` is that of the activations."""
+        self._format, self._dtype, self._device = weight_format, dtype, device
+
+    def plan(self, device: DeviceSpec) -> DeviceSpec:
+        group_bits = {"fp4": 8, "fp8": 32}.get(self._format.element, 8 * DTYPE_BYTES[self._dtype] + 8)
+        return device.with_quantization(
+            bits_per_weight=self._format.bits_per_weight(group_bits),
+            product="dequantized",
+            method="dequantized one at a time in each step",
+        )
+
+    def pack(self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]) -> DequantizingLinear:
+        return DequantizingLinear(weight, bias, getattr(torch, self._dtype), self._device)

@@ -1,0 +1,143 @@
+"""The CPU's linear layer for weights with a scale for each group of inputs. See kernels/quantized.cpp."""
+
+from collections.abc import Sequence
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_server.layers.linear import frozen
+from tgi_server.layers.quantization.method import LinearMethod
+from tgi_server.layers.quantization.rounding import round_to_int4
+from tgi_server.layers.quantization.weight import (
+    QuantizedWeight,
+    from_e8m0,
+    pack_nibbles,
+    to_e8m0,
+    unpack_bits,
+)
+from tgi_server.planner.specs import DeviceSpec, WeightFormat
+from tgi_server.platforms.cpu.linear import KernelLinear, pad_channels
+from tgi_server.platforms.cpu.native import STRIP
+
+_BLOCK = 8  # a group is padded to a multiple of this many inputs
+# A longer group is split, so that its sum of products with int16 inputs stays within int32.
+_MAX_GROUP_SIZES = {"int4": 2048, "fp4": 2048, "int8": 256, "fp8": 2**30}
+_DTYPES = {"int4": torch.int32, "fp4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_WORD_BYTES = {"int4": 4, "fp4": 4, "int8": 2, "fp8": 1}
+_HEADER_VALUES = 3  # of InputGroups in kernels/kernels.h
+# The rank of each E2M1 code's value among the fifteen, and the code of each rank.
+_FP4_RANKS = (*range(7, 15), *range(7, -1, -1))
+_FP4_CODES = (*range(15, 8, -1), *range(8))
+
+
+class GroupQuantizedLinear(KernelLinear):
+    """A linear layer with 4-bit or 8-bit codes, which the kernel reads as they are."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        super().__init__()
+        (self.outputs, self.inputs), self._element = weight.shape, weight.element
+        order = weight.groups.argsort(stable=True)
+        sizes, sources = _split_groups(weight.groups, _MAX_GROUP_SIZES[weight.element])
+        is_reordered = not torch.equal(order, torch.arange(self.inputs))
+        places, padded_inputs = _places(sizes, order)
+        header = torch.tensor([len(sizes), padded_inputs, is_reordered])
+        self.groups = frozen(torch.cat([header, sizes.cumsum(0), *[order] * is_reordered]).int())
+
+        codes = weight.codes
+        if weight.element == "fp4":
+            codes = torch.tensor(_FP4_RANKS, dtype=torch.uint8)[codes.int()]
+        if is_reordered or padded_inputs != self.inputs:
+            codes = codes.new_zeros(self.outputs, padded_inputs).index_copy_(1, places, codes)
+        if weight.element == "int8":
+            codes = codes ^ 0x80
+        elif weight.element != "fp8":
+            codes = pack_nibbles(codes.unflatten(1, (-1, _BLOCK // 2, 2)).mT.flatten(1))
+        words = _by_strip(codes.unflatten(1, (-1, _WORD_BYTES[weight.element])))
+        self.panels = frozen(words.view(_DTYPES[weight.element]))
+        self.scales, self.bias = frozen(_by_strip(_packed_scales(weight)[:, sources])), pad_channels(bias)
+
+    def unpack(self) -> Tensor:
+        assert self.groups is not None
+        assert self.scales is not None
+        count, _, is_reordered = self.groups[:_HEADER_VALUES].tolist()
+        ends, order = self.groups[_HEADER_VALUES:].long().tensor_split([count])
+        sizes = ends.diff(prepend=ends.new_zeros(1))
+        places, padded_inputs = _places(sizes, order if is_reordered else torch.arange(self.inputs))
+
+        codes = self._by_output(self.panels.view(torch.uint8)).flatten(1)
+        if self._element == "int8":
+            codes = codes ^ 0x80
+        elif self._element != "fp8":
+            codes = unpack_bits(codes, 4).unflatten(1, (-1, 2, _BLOCK // 2)).mT.flatten(1)
+        if is_reordered or padded_inputs != self.inputs:
+            codes = codes.index_select(1, places)
+        scales, zeros = self._by_output(self.scales), None
+        if self._element == "fp4":
+            codes, scales = torch.tensor(_FP4_CODES, dtype=torch.uint8)[codes.int()], from_e8m0(scales)
+        elif self._element != "fp8":
+            scales, zeros = (scales & ~0xFF).view(torch.float32), (scales & 0xFF).to(torch.uint8)
+        groups = torch.repeat_interleave(sizes + -sizes % _BLOCK)[places]
+        return QuantizedWeight(self._element, codes, scales, zeros, groups).dequantize()
+
+    def _by_output(self, strips: Tensor) -> Tensor:
+        return strips.transpose(1, 2).flatten(0, 1)[: self.outputs]
+
+
+def _split_groups(groups: Tensor, max_size: int) -> tuple[Tensor, Tensor]:
+    """Returns the size of each of the kernel's groups, and the weight's group that it is part of."""
+    pieces = [
+        (min(max_size, size - start), group)
+        for group, size in enumerate(groups.bincount().tolist())
+        for start in range(0, size, max_size)
+    ]
+    sizes, sources = torch.tensor(pieces).T
+    return sizes, sources
+
+
+def _places(sizes: Tensor, order: Tensor) -> tuple[Tensor, int]:
+    """Returns each input's place among the padded groups, and their total size."""
+    padding = -sizes % _BLOCK
+    sorted_places = torch.arange(len(order)) + (padding.cumsum(0) - padding).repeat_interleave(sizes)
+    return torch.empty_like(order).index_copy_(0, order, sorted_places), len(order) + int(padding.sum())
+
+
+def _packed_scales(weight: QuantizedWeight) -> Tensor:
+    if weight.zeros is None:
+        return to_e8m0(weight.scales) if weight.element == "fp4" else weight.scales
+    # The zero point replaces the scale's lowest byte, which is empty if the scale was stored in 16 bits.
+    return weight.scales.contiguous().view(torch.int32) + 0x80 & ~0xFF | weight.zeros
+
+
+def _by_strip(rows: Tensor) -> Tensor:
+    """Lays [outputs, depth, ...] out as [strips, depth, STRIP, ...]."""
+    padded = functional.pad(rows, (*[0] * (2 * rows.dim() - 1), -len(rows) % STRIP))
+    return padded.unflatten(0, (-1, STRIP)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+class GroupQuantizedMethod(LinearMethod):
+    """Holds a checkpoint's codes for the CPU's kernel, or rounds plain weights for `--quantize int4`."""
+
+    def __init__(self, weight_format: WeightFormat) -> None:
+        self._format = weight_format
+
+    def plan(self, device: DeviceSpec) -> DeviceSpec:
+        element, size = self._format.element, self._format.group_size
+        split = replace(
+            self._format, group_size=min(size or _MAX_GROUP_SIZES[element], _MAX_GROUP_SIZES[element])
+        )
+        return device.with_quantization(
+            format=self._format.name,
+            bits_per_weight=split.bits_per_weight(8 if element == "fp4" else 32),
+            product="packed",
+            method=f"a scale for each {size} inputs" if size else "a scale for each output",
+        )
+
+    def pack(
+        self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]
+    ) -> GroupQuantizedLinear:
+        return GroupQuantizedLinear(weight, bias)
+
+    def quantize(self, weight: Tensor, bias: Tensor | None) -> GroupQuantizedLinear:
+        return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias)
