@@ -143,6 +143,24 @@ def test_format_1_opens_from_another_release_and_with_windows_line_ends(tmp_path
         assert llm.plan["max_total_tokens"] == 64
 
 
+@pytest.mark.parametrize(("counts_cache_scales", "tokens"), [(True, 4096), (False, None)])
+def test_an_8_bit_cache_that_was_planned_without_its_scales_is_sized_anew(
+    tmp_path, counts_cache_scales, tokens
+):
+    for name, text in json.loads(VERSION_1.read_text()).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(text.encode())
+    manifest = read_manifest(tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    changes = {
+        "device_settings": manifest.device_settings | {"kv_cache_dtype": "fp8_e4m3fn"},
+        "limits": manifest.limits | {"max_batch_total_tokens": 4096},
+    }
+    write_manifest(tmp_path, replace(manifest, counts_cache_scales=counts_cache_scales, **changes))
+    limits = with_artifact(Config.from_settings(model_id=str(tmp_path))).scheduler
+    assert (limits.max_total_tokens, limits.max_batch_total_tokens) == (64, tokens)
+
+
 @pytest.mark.parametrize("stored", [10, 50])
 def test_an_artifact_may_raise_the_top_tokens_limit_and_never_lowers_it(tmp_path, stored):
     folder = shutil.copytree(STORED / "artifact", tmp_path / "artifact")

@@ -6,10 +6,12 @@ import json
 import pytest
 import transformers
 
+from gaudi import run_on_card
 from model_configs import LLAMA_3_1_8B, LLAMA_3_1_70B, config_folder
 from small_models import save_model
 from tgi_benchmark.cli import main
 from tgi_benchmark.cost.baseline import OnePromptPacking, baseline_plan
+from tgi_benchmark.cost.figures import fp8_cache_gain
 from tgi_benchmark.cost.operator_trace import StepTracer
 from tgi_benchmark.cost.padding_loss import padding_loss
 from tgi_benchmark.cost.traffic import make_traces, modelled_throughput
@@ -19,6 +21,7 @@ from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.planner.attention_shapes import query_tiles
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import make_plan
+from tgi_server.platforms.hpu.fp8.operators import FP8, Fp8Codec
 from tgi_server.platforms.hpu.spec import hpu_spec
 
 GIB = 2**30
@@ -89,6 +92,46 @@ def test_the_formula_agrees_with_the_operator_trace_at_full_size(on_paper, name)
         assert formula.bytes == pytest.approx(counted.bytes, rel=0.1), bucket
         assert formula.sent_bytes == pytest.approx(counted.sent_bytes, rel=0.01), bucket
         assert formula.launches == pytest.approx(counted.launches, abs=2), bucket
+
+
+def trace_with_an_fp8_cache(folder):
+    from habana_frameworks.torch import _fp8
+
+    settings = {"device_memory": 96 * GIB, "random_weights": True, "kv_cache_dtype": "fp8_e4m3fn"}
+    engine_config = create_engine_config(Config.from_settings(model_id=folder, **settings), plan_only=True)
+    tracer = StepTracer(engine_config, Fp8Codec(FP8, _fp8.largest(FP8), multiplies=True))
+    buckets = (
+        Bucket("decode", 16, 3008, 3000),
+        Bucket("decode", 128, 1024),
+        Bucket("decode", 128, 256, 248, 32),
+    )
+    return [[(each.bytes, each.fp8_flops, each.flops) for each in tracer.compare(each)] for each in buckets]
+
+
+def test_the_formula_agrees_with_the_trace_of_the_cards_fp8_products(tmp_path):
+    for formula, counted in run_on_card(trace_with_an_fp8_cache, config_folder(tmp_path, LLAMA_3_1_8B)):
+        assert formula == pytest.approx(counted, rel=0.02)
+        assert all(counted)
+
+
+@pytest.mark.parametrize("card", ["Gaudi 2", "Gaudi 3"])
+def test_an_fp8_cache_speeds_up_long_decodes_by_half(tmp_path, card):
+    assert 1.5 <= fp8_cache_gain(config_folder(tmp_path, LLAMA_3_1_8B), card, 1)["Speed-up"] < 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored"),
+    [({"quantize": "fp8"}, {}), ({}, {"quantization_config": {"quant_method": "fp8"}})],
+    ids=["flag", "checkpoint"],
+)
+def test_fp8_experts_do_about_their_ideal_flops(tmp_path, settings, stored):
+    folder = config_folder(tmp_path, MIXTURE | {"num_hidden_layers": 4} | stored)
+    config = Config.from_settings(model_id=folder, device_memory=96 * GIB, **settings)
+    work = create_engine_config(config, plan_only=True).plan.cost.work(Bucket("prefill", 2048))
+    attention, two_experts = 2 * 4096 * (4096 + 1024), 2 * 3 * 4096 * 14336
+    ideal = 2 * 2048 * 4 * (attention + two_experts)
+    assert work.fp8_flops == pytest.approx(ideal, rel=0.01)
+    assert work.flops + work.fp8_flops < 1.2 * ideal
 
 
 def test_in_the_trace_a_sliced_block_moves_about_a_third_of_a_gathered_ones_bytes(on_paper):

@@ -10,7 +10,7 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from tgi_benchmark.compare import ROLES, is_server
-from tgi_benchmark.peers.benchmark import PEERS, WEIGHT_BYTES
+from tgi_benchmark.peers.benchmark import PEERS, PRECISIONS
 from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.results import Api
 from tgi_server.config.parsers import parse_secret
@@ -23,6 +23,7 @@ _MODES = {
     "peers": "compare tgi-hpu with llama.cpp, OpenVINO GenAI and transformers on the CPU",
     "compare": "measure two servers or releases in alternating runs, and fail on a regression",
     "quality": "compare each precision with float32, by perplexity and top-1 agreement",
+    "quantization": "time steps with int4 and int8 weights, and with an 8-bit KV cache, on the CPU",
     "host": "measure the server's host overhead, with a 10 ms wait in place of each model step",
     "padding": "simulate a chat-like trace, and report how much of Gaudi's work is bucket padding",
     "cost": "estimate Gaudi's padding and throughput with the cost model, beside vllm-gaudi's bucket rules",
@@ -61,6 +62,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         "--prompts", type=Path, metavar="FILE", help="texts to score (default: Python's language reference)"
     )
     _add_count(modes["quality"], "--tokens", 8192, "maximum number of tokens to score")
+    _add_workload(modes["quantization"], runs=3, streams=1, output_tokens=64)
+    _add_count(modes["quantization"], "--cached-tokens", 4096, "tokens in each prompt, for the caches")
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     _add_count(modes["cost"], "--num-shard", 1, "cards that share the model")
@@ -186,7 +189,7 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--openvino-python", type=_program, metavar="FILE", help=text)
     parser.add_argument("--work", action="append", choices=SCENARIOS, help=f"scenario to run; {_REPEATABLE}")
     parser.add_argument(
-        "--precision", action="append", choices=WEIGHT_BYTES, help=f"weight precision; {_REPEATABLE}"
+        "--precision", action="append", choices=PRECISIONS, help=f"weight precision; {_REPEATABLE}"
     )
     formats = {name: None for peer in PEERS.values() for names in peer.dtypes.values() for name in names}
     text = "a peer, or one of its weight formats, to skip; repeatable"

@@ -21,7 +21,7 @@ from tgi_benchmark.host.client import measure_host
 from tgi_benchmark.load import Endpoint
 from tgi_benchmark.measure import LoadGenerator, measure_loads
 from tgi_benchmark.padding import measure_padding
-from tgi_benchmark.peers.benchmark import WEIGHT_BYTES, PeerBenchmark
+from tgi_benchmark.peers.benchmark import PRECISIONS, PeerBenchmark
 from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.prompts import file_prompts, load_tokenizer, make_prompts, read_prompt_file
 from tgi_benchmark.quality import default_texts, measure_quality
@@ -67,7 +67,7 @@ def _peers(arguments: Namespace) -> Report:
         model_id=arguments.model, scenarios=scenarios, runs=arguments.runs, seed=_seed(arguments)
     )
     selected = {name: path for name, path in peers.items() if name not in skipped}
-    benchmark.run(list(dict.fromkeys(arguments.precision or WEIGHT_BYTES)), selected, skipped)
+    benchmark.run(list(dict.fromkeys(arguments.precision or PRECISIONS)), selected, skipped)
     results = {name: getattr(benchmark, name) for name in ("measurements", "comparisons", "figures")}
     return _report(arguments, _placeholder_workload(benchmark.seed, runs=benchmark.runs), **results)
 
@@ -155,6 +155,15 @@ def _experts(arguments: Namespace) -> Report:
 
     workload, model = _workload(arguments), f"seeded Qwen 3 models of {arguments.layers} layers"
     return _report(arguments, workload, model=model, figures=measure_experts(arguments.layers, workload))
+
+
+def _quantization(arguments: Namespace) -> Report:
+    from tgi_benchmark.quantization import measure_quantization  # it needs torch
+
+    workload = _workload(arguments)
+    return _report(
+        arguments, workload, figures=measure_quantization(arguments.model, workload, arguments.cached_tokens)
+    )
 
 
 def _hybrid(arguments: Namespace) -> Report:
@@ -266,6 +275,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "peers": _peers,
     "compare": _compare,
     "quality": _quality,
+    "quantization": _quantization,
     "host": _host,
     "padding": _padding,
     "cost": _cost,

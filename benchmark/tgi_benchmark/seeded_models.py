@@ -1,6 +1,7 @@
 """Checkpoints with random weights, for the modes that need an architecture and no particular model."""
 
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
@@ -32,9 +33,13 @@ def save_model(config: transformers.PretrainedConfig, folder: Path, seed: int) -
     return model.num_parameters()
 
 
-def open_engine(folder: Path, workload: Workload) -> EngineCore:
+def open_engine(folder: Path | str, workload: Workload, **settings: Any) -> EngineCore:
     tokens = (workload.input_tokens or 0) + workload.output_tokens
     config = Config.from_settings(
-        model_id=str(folder), max_total_tokens=tokens, max_batch_size=workload.streams, warmup="off"
+        model_id=str(folder),
+        max_total_tokens=tokens,
+        max_batch_size=workload.streams,
+        warmup="off",
+        **settings,
     )
     return create_engine(create_engine_config(config))

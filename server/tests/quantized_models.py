@@ -56,7 +56,7 @@ def gptq(bits, zero_offset, act_order=True):
         "desc_act": act_order,
         "checkpoint_format": "gptq" if zero_offset else "gptq_v2",
     }
-    return {"quant_method": "gptq", **settings}, write
+    return {"quant_method": "gptq", "method": "gptq", **settings}, write
 
 
 def awq(weight):

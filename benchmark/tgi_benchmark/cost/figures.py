@@ -21,10 +21,15 @@ from tgi_server.engine.packing import Packed
 from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.attention_shapes import query_tiles
+from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.buckets import Bucket
+from tgi_server.planner.estimates import requests_at_once, step_seconds
+from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
 
 _CARDS = {"Gaudi 2": 96 * 2**30, "Gaudi 3": 128 * 2**30}
 _CONTEXTS = (4096, 32768, 131072)
+_LONG_ROWS, _LONG_CONTEXT = 16, 24000
 _MIN_CONTEXT = 1024  # the traces' prompts need this much
 
 
@@ -46,11 +51,26 @@ def cost_figures(model_id: str, cards: int, contexts: Sequence[int] | None, work
             figures["Modelled output tokens/s"][row] = ours
             figures["Modelled throughput over the baseline's"][row] = ratios
             figures["The formula against the operator trace"][row] = _formula_errors(engine_config)
+        if max(contexts) >= _LONG_CONTEXT and (gain := fp8_cache_gain(model_id, card, cards)):
+            figures[f"Decode of {_LONG_ROWS} rows of {_LONG_CONTEXT} tokens"][card] = gain
     sizes = structure.spec.layers, structure.spec.hidden_size
     for run in PUBLISHED.get(sizes, ()) if structure.family == "llama" else ():
         row = f"{run.cards} x {run.card}, {run.input_tokens}/{run.output_tokens}"
         figures["Fixed batches in FP8, tokens/s"][row] = _beside_published(model_id, run)
     return dict(figures)
+
+
+def fp8_cache_gain(model_id: str, card: str, cards: int) -> dict[str, float]:
+    """Returns the modelled time of a long decode step with each cache, if the default plans hold it."""
+    times = []
+    for dtype in (None, "fp8_e4m3fn"):
+        plan = _on_paper(model_id, card, cards, kv_cache_dtype=dtype).plan
+        if plan.limits.max_total_tokens < _LONG_CONTEXT or requests_at_once(plan, _LONG_CONTEXT) < _LONG_ROWS:
+            return {}
+        blocks = _LONG_ROWS * ceil_div(_LONG_CONTEXT, plan.limits.block_size)
+        bucket = BucketManager.all_warm(plan).fit(Bucket("decode", _LONG_ROWS, blocks, sliced=blocks))
+        times.append(1000 * step_seconds(plan, bucket, _LONG_ROWS))
+    return {"16-bit cache, ms": times[0], "FP8 cache, ms": times[1], "Speed-up": times[0] / times[1]}
 
 
 def _on_paper(model_id: str, card: str, cards: int, **settings: Any) -> EngineConfig:
@@ -97,17 +117,17 @@ def _formula_errors(engine_config: EngineConfig) -> dict[str, float]:
 
 
 def _beside_published(model_id: str, run: Published) -> dict[str, float]:
-    """Intel's run and vllm-gaudi multiply by an FP8 cache as it is, while tgi-hpu first converts it."""
     settings = {"max_total_tokens": run.input_tokens + run.output_tokens, "max_batch_size": run.batch_size}
     in_bfloat16, in_fp8 = (
         _on_paper(model_id, run.card, run.cards, quantize="fp8", kv_cache_dtype=dtype, **settings).plan
         for dtype in (None, "fp8_e4m3fn")
     )
-    unconverted = replace(in_fp8, cost=replace(in_fp8.cost, itemsize=1))
+    # The other two are taken to hold every activation in FP8, which favours them.
+    all_fp8 = replace(in_fp8, cost=replace(in_fp8.cost, itemsize=1))
     return {
         "Intel, measured": run.tokens_per_second,
-        "Intel's run, modelled": fixed_batch_throughput(unconverted, run, None),
-        "Baseline": fixed_batch_throughput(baseline_plan(unconverted), run, OnePromptPacking),
+        "Intel's run, modelled": fixed_batch_throughput(all_fp8, run, None),
+        "Baseline": fixed_batch_throughput(baseline_plan(all_fp8), run, OnePromptPacking),
         "tgi-hpu, FP8 cache": fixed_batch_throughput(in_fp8, run, Packed),
         "tgi-hpu, BF16 cache": fixed_batch_throughput(in_bfloat16, run, Packed),
     }

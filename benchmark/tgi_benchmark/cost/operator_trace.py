@@ -11,10 +11,14 @@ from torch.utils._pytree import tree_leaves
 
 from tgi_server.config.parallel import RankInfo
 from tgi_server.engine.step import Chunk, Step
+from tgi_server.layers.attention.backend import AttentionBackend
+from tgi_server.layers.attention.cache_codecs import CacheCodec
+from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.weightless import autocast_on_meta
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.cost import Work, cost_model
+from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import DeviceSpec
 from tgi_server.platforms.interface import Function, PlanningDevice
 from tgi_server.protocol.messages import Sampling
@@ -45,6 +49,8 @@ class _Counter(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if name in _PRODUCTS:
             self.work += Work(2 * result.numel() * args[-1].shape[-2], _bytes(args, result))
+        elif name == "fp8_gemm_v2":
+            self.work += Work(bytes=_bytes(args, result), fp8_flops=2 * result.numel() * args[0].shape[-1])
         elif name in _COPIES or name == "index_copy":
             self.work += Work(bytes=2 * _bytes(result if name in _COPIES else args[-1]))
         elif name in _COLLECTIVES:  # it is a launch, and what follows it in its region is another
@@ -68,10 +74,14 @@ def _bytes(*values: Any) -> int:
 class _CountingDevice(PlanningDevice):
     """Counts one launch for each region that a card would compile, and traces layers that are alike once."""
 
-    def __init__(self, spec: DeviceSpec, counter: _Counter) -> None:
+    def __init__(self, spec: DeviceSpec, counter: _Counter, codec: CacheCodec) -> None:
         super().__init__(spec)
+        self._codec = codec
         self.layer_work: dict[Any, Work] = {}  # in the current step
         self._counter = counter
+
+    def make_attention(self, limits: Limits) -> AttentionBackend:
+        return FlatAttention(limits, self.spec, codec=self._codec)
 
     def compile(self, region: Function) -> Function:
         def launch(*arguments: Any) -> Any:
@@ -104,13 +114,14 @@ class _CountingDevice(PlanningDevice):
 class StepTracer:
     """Runs the first rank's steps as a card would in compile mode. Its engine must have random weights."""
 
-    def __init__(self, engine_config: EngineConfig) -> None:
+    def __init__(self, engine_config: EngineConfig, codec: CacheCodec | None = None) -> None:
+        """`codec` is the card's own for an FP8 cache, whose operators must then be defined."""
         plan = engine_config.plan
         # Without a card there is no fused operator for experts, so the formula too must run them all.
         spec = replace(plan.device, routes_experts=False)
         self._formula = cost_model(plan.model, spec, plan.limits, plan.parallel.tensor)
         self._counter = _Counter(plan.parallel.tensor)
-        self._device = _CountingDevice(spec, self._counter)
+        self._device = _CountingDevice(spec, self._counter, codec or CacheCodec())
         self._worker = Worker(engine_config._replace(device=self._device), RankInfo(plan.parallel))
         self._worker.load_model()
         self._plan = plan

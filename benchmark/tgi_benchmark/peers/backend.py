@@ -70,11 +70,21 @@ def start_http_server(
         yield RunningServer(send, [*command, str(port)], version, server.process.pid)
 
 
+def precision_setting(dtype: str) -> dict[str, str]:
+    """Returns tgi-hpu's setting for one of its weight formats."""
+    return {"quantize" if dtype.startswith("int") else "dtype": dtype}
+
+
 def _start_tgi_hpu(launch: LaunchConfig) -> AbstractContextManager[RunningServer]:
-    flags = "--device", "cpu", "--quantize" if launch.dtype == "int8" else "--dtype", launch.dtype
+    [(name, value)] = precision_setting(launch.dtype).items()
+    flags = "--device", "cpu", f"--{name}", value
     return start_http_server(
         launcher_command(launch.model_id, *flags), launch.threads, VERSION, {"ignore_eos": True}
     )
 
 
-TGI_HPU = Backend(name="tgi-hpu", dtypes={"16-bit": ("bfloat16",), "int8": ("int8",)}, start=_start_tgi_hpu)
+TGI_HPU = Backend(
+    name="tgi-hpu",
+    dtypes={"16-bit": ("bfloat16",), "int8": ("int8",), "int4": ("int4",)},
+    start=_start_tgi_hpu,
+)

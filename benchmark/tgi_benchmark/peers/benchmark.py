@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.peers import llama_cpp, openvino_pipeline, transformers_serve
-from tgi_benchmark.peers.backend import TGI_HPU, Backend, LaunchConfig
+from tgi_benchmark.peers.backend import TGI_HPU, Backend, LaunchConfig, precision_setting
 from tgi_benchmark.peers.roofline import measure_roofline
 from tgi_benchmark.peers.scenarios import WARMUP_SCENARIO, Scenario, run_scenario
 from tgi_benchmark.process import server_threads
@@ -21,7 +21,7 @@ from tgi_benchmark.summary import compare_with_best, summarize
 from tgi_server.config.config import Config
 from tgi_server.executor.engine_config import create_engine_config
 
-WEIGHT_BYTES = {"16-bit": 2, "int8": 1}
+PRECISIONS = tuple(TGI_HPU.dtypes)
 PEERS = {
     "llama.cpp": llama_cpp.BACKEND,
     "openvino": openvino_pipeline.BACKEND,
@@ -52,20 +52,15 @@ class PeerBenchmark:
         self._tokenizer, self._threads = load_tokenizer(self.model_id), server_threads()
         for name in peers:
             PEERS[name].require_installed()
-        plan = create_engine_config(
-            Config.from_settings(model_id=self.model_id, device="cpu", dtype="bfloat16")
-        ).plan
         with progress("Measuring the machine"):
             roofline = measure_roofline(self._threads)
         machine = {"GB/s": roofline.bytes_per_second / 1e9, "GFLOP/s": roofline.flops_per_second / 1e9}
         self.figures["Machine"] = {f"{self._threads} threads": machine}
         for precision in precisions:
-            our_results = list(self._measure(TGI_HPU, TGI_HPU.dtypes[precision][0], None))
-            # tgi-hpu's int8 keeps the LM head in 16 bits.
-            weights = sum(
-                each.inputs * each.outputs * (WEIGHT_BYTES[precision] if each.in_layer else 2)
-                for each in plan.model.linears
-            )
+            [dtype] = TGI_HPU.dtypes[precision]
+            config = Config.from_settings(model_id=self.model_id, device="cpu", **precision_setting(dtype))
+            plan, our_results = create_engine_config(config).plan, list(self._measure(TGI_HPU, dtype, None))
+            weights = sum(map(plan.device.linear_bytes, plan.model.linears))
             if resident := our_results[-1].resident_bytes:
                 memory = {"Resident": (resident - plan.memory.kv_cache) / _MIB, "Weights": weights / _MIB}
                 self.figures.setdefault("Engine, less its cache, MiB", {})[precision] = memory

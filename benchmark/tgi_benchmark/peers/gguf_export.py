@@ -53,6 +53,9 @@ def export(model_id: str, path: Path, kind: str) -> None:
         if groups := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
             tensor = tensor.unflatten(0, (groups, 2, -1)).transpose(1, 2).flatten(0, 2)
         dtype = gguf.GGMLQuantizationType[kind.upper() if tensor.ndim == 2 else "F32"]
+        # llama.cpp's own quantizer also keeps more bits in the head, which may be the embedding.
+        if kind == "q4_0" and tensor.ndim == 2 and ".layers." not in name:
+            dtype = gguf.GGMLQuantizationType.Q8_0
         data = gguf.quants.quantize(tensor.float().numpy(), dtype)
         writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), data, raw_dtype=dtype)
     writer.write_header_to_file()

@@ -29,7 +29,7 @@ def _start(launch: LaunchConfig) -> AbstractContextManager[RunningServer]:
 
 BACKEND = Backend(
     name="llama.cpp",
-    dtypes={"16-bit": ("f16", "bf16"), "int8": ("q8_0",)},
+    dtypes={"16-bit": ("f16", "bf16"), "int8": ("q8_0",), "int4": ("q4_0",)},
     start=_start,
     extra_modules=("gguf",),
 )

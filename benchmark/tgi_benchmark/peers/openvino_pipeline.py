@@ -23,6 +23,8 @@ def _start(launch: LaunchConfig) -> Iterator[RunningServer]:
     variables = os.environ | {"CI": "true"}
     export = [str(launch.program), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
     export += ["--model", launch.model_id, "--task", "text-generation-with-past"]
+    if launch.dtype == "int4":  # its default groups of 128 do not divide every model's width
+        export += ["--group-size", "64", "--ratio", "1"]
     exported = subprocess.run(
         [*export, "--weight-format", launch.dtype, weights], env=variables, capture_output=True, text=True
     )
@@ -58,4 +60,6 @@ def _start(launch: LaunchConfig) -> Iterator[RunningServer]:
             worker.kill()
 
 
-BACKEND = Backend(name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",)}, start=_start)
+BACKEND = Backend(
+    name="OpenVINO GenAI", dtypes={"16-bit": ("fp16",), "int8": ("int8",), "int4": ("int4",)}, start=_start
+)

@@ -26,12 +26,14 @@ from quantized_models import (
 from references import Reference
 from shard_threads import serve_in_shards
 from small_models import (
+    VOCABULARY,
     check_batch_matches_transformers,
     greedy,
     open_engine,
     open_with_adapters,
     run,
     save_model,
+    small_tokenizer,
 )
 from sweep import compare, save_shrunk
 from tgi_patches import experts
@@ -123,7 +125,10 @@ def test_ranks_may_cut_through_groups_and_blocks(tmp_path, monkeypatch, name, se
 @pytest.mark.parametrize("name", ["gptq 4", "fp8 blocks"])
 def test_neighbours_and_chunks_change_no_bit(tmp_path, name):
     stored, _ = quantize(tmp_path, name)
-    whole, chunked = (open_engine(stored, execution="graphs", max_batch_prefill_tokens=n) for n in (128, 13))
+    whole, chunked = (
+        open_engine(stored, execution="graphs", dtype="float16", max_batch_prefill_tokens=n)
+        for n in (128, 13)
+    )
     requests = [greedy(number, length, 8) for number, length in enumerate([98, 1, 15, 41, 66])]
     alone = [[output.token for output in run(whole, request)[0]] for request in requests]
     assert [[output.token for output in outputs] for outputs in run(chunked, *requests)] == alone
@@ -254,6 +259,29 @@ def test_what_quantize_writes_is_read_as_compressed_tensors_reads_it(tmp_path, m
         assert 0 < (weights[key] - original).norm() / original.norm() < max_error
     save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
     check_batch_matches_transformers(open_engine(str(output)), folder)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8"])
+def test_a_calibration_errs_less_than_rounding_or_adds_static_scales(tmp_path, monkeypatch, scheme):
+    pytest.importorskip("llmcompressor")
+    folder, text = (
+        save_model(tmp_path / "plain", intermediate_size=96),
+        "Every word of this line is typical. " * 4,
+    )
+    (tmp_path / "prompts.txt").write_text(f"{text}\n{text[::-1]}\n")
+    request = greedy(0, 0, 1, score_prompt=True, prompt_ids=tuple(small_tokenizer(VOCABULARY).encode(text)))
+
+    def error(name, *flags):
+        run_command(monkeypatch, folder, tmp_path / name, "--scheme", *flags)
+        engine = open_engine(str(tmp_path / name), max_total_tokens=200)
+        scores = torch.tensor([each.logprob for each in run(engine, request)[0][0].prompt_scores])
+        return (scores - torch.tensor(Reference(folder).logprobs(request.prompt_ids))).abs().mean(), engine
+
+    flags = [scheme, "--groupsize", "32"] if scheme == "W4A16" else [scheme]
+    calibrated, engine = error("calibrated", *flags, "--prompts", tmp_path / "prompts.txt")
+    assert engine.plan.model.stored_format.fp8_inputs == ("static" if scheme == "FP8" else None)
+    assert calibrated < (0.1 if scheme == "FP8" else error("rounded", *flags)[0])
 
 
 @pytest.mark.parametrize(

@@ -84,17 +84,18 @@ elements = st.sampled_from(["int4", "int8", "fp4", "fp8"])
     shape=st.tuples(st.integers(1, 200), st.integers(1, 600)),
     group_size=st.sampled_from([0, 5, 32, 128]),
     is_reordered=st.booleans(),
+    in_float32=st.booleans(),
     with_bias=st.booleans(),
 )
 def test_quantized_groups_equal_torch_and_are_batch_invariant(
-    element, rows, shape, group_size, is_reordered, with_bias
+    element, rows, shape, group_size, is_reordered, in_float32, with_bias
 ):
     torch.manual_seed(rows)
     weight, values = quantized_weight(element, shape, group_size, is_reordered), torch.randn(rows, shape[1])
     bias, plain = torch.randn(shape[0]) if with_bias else None, weight.dequantize()
-    layer = GroupQuantizedLinear(weight, bias)
+    layer = GroupQuantizedLinear(weight, bias, in_float32)
     product = layer(values)
-    tolerance = 2e-4 * plain.norm(dim=1).max().item() + 1e-6
+    tolerance = (1e-5 if in_float32 else 2e-4) * plain.norm(dim=1).max().item() + 1e-6
     torch.testing.assert_close(product, functional.linear(values, plain, bias), rtol=1e-5, atol=tolerance)
     assert torch.equal(layer(values[-1:]), product[-1:])
     assert torch.equal(layer.unpack(), plain)

@@ -99,8 +99,11 @@ def test_gaudi_2_rounds_inputs_with_the_checkpoints_own_static_scales(models):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("card", "settings"), [("GAUDI", {}), ("GAUDI2", {"dtype": "float16"})])
-def test_a_card_without_the_operators_still_serves_every_format(models, card, settings):
+@pytest.mark.parametrize(
+    ("card", "settings"),
+    [("GAUDI", {}), ("GAUDI2", {"dtype": "float16"}), ("GAUDI2", {"disable_custom_kernels": True})],
+)
+def test_without_the_operators_every_format_equals_its_dequantized_form(models, card, settings):
     names, settings = ("awq", "fp8 blocks", "mxfp4"), settings | {"execution": "eager"}
     folders = [models[name][0] for name in names]
     found = run_on_card(observe, folders, settings, variables=mode_variables("eager"), name=card)

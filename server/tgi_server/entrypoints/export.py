@@ -169,5 +169,6 @@ def _write_model_and_manifest(config: Config, folder: Path, plan: dict[str, Any]
         settings=settings,
         device_settings=device_settings,
         limits=limits,
+        counts_cache_scales=True,
     )
     write_manifest(folder, manifest)

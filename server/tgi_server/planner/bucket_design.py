@@ -30,7 +30,7 @@ from tgi_server.planner.specs import RunnerKind
 # their shared tokens. Many requests have a system prompt, and few have other prefixes in common.
 _PREFILL_WEIGHTS = 0.1, 0.1, 0.7
 _DECODE_WEIGHTS = {
-    (0, 0): 1,
+    (0, 0): 1.1,
     (0, SHARED_TOKENS[1]): 0.08,
     (0, SHARED_TOKENS[2]): 0.04,
     (1 / 2, 0): 0.01,

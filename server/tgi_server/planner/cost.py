@@ -134,8 +134,9 @@ class CostModel(Struct, frozen=True, kw_only=True):
         moved = block * ((listed + shared) * (per_value + scales) + copied)
         # An entry has a copy of its row's query, and a partial output that a product sums.
         entries, attended = listed + rows * bool(shared), listed + rows * shared
+        parts = 1 + bool(sliced) + bool(shared)
         moved += (3 * entries * query + attended * scores) * operand
-        moved += ((4 * entries + rows) * query + attended * scores) * self.itemsize
+        moved += ((2 * entries + parts * rows) * query + attended * scores) * self.itemsize
         products, sums = 4 * query * attended * size, 2 * query * entries * rows
         return Work(sums, moved, fp8_flops=products) if in_fp8 else Work(sums + products, moved)
 

@@ -79,10 +79,7 @@ def decode(
         parts.append(
             _attend_shared(prepared, shared, queries, [each.map(by_head) for each in cache], codec, slopes)
         )
-    entries = (
-        parts[0] if len(parts) == 1 else _Entries(*[torch.cat(each) for each in zip(*parts, strict=True)])
-    )
-    return _sum_by_row(prepared, entries, weights.sinks)
+    return _sum_by_row(prepared, parts, weights.sinks)
 
 
 def _attend_listed(
@@ -131,9 +128,10 @@ def _attend_shared(
     return _Entries(*[each.transpose(0, 1).flatten(1, 2) for each in by_head])
 
 
-def _sum_by_row(prepared: Decode, entries: _Entries, sinks: Tensor | None) -> Tensor:
-    (peak, mass, partial), owners, mapping = entries, prepared.owners, prepared.mapping
-    rows, (heads, head_dim) = len(mapping), partial.shape[1:]
+def _sum_by_row(prepared: Decode, parts: list[_Entries], sinks: Tensor | None) -> Tensor:
+    peak, mass = torch.cat([part.peak for part in parts]), torch.cat([part.mass for part in parts])
+    owners, mapping = prepared.owners, prepared.mapping
+    rows, (heads, head_dim) = len(mapping), parts[0].partial.shape[1:]
     # A padding entry may be another request's block, and must not count for row 0.
     is_finite = mass.isfinite()
     counts = is_finite & (mapping.sum(0)[:, None] > 0)
@@ -147,6 +145,11 @@ def _sum_by_row(prepared: Decode, entries: _Entries, sinks: Tensor | None) -> Te
         row_mass = row_mass + (sinks.float() - row_peak).exp()
     # A row of padding has no mass.
     share = rescale / row_mass.index_select(0, owners).clamp(min=0.5)
-    partial = torch.where(counts[..., None], partial * share[..., None].to(partial.dtype), 0)
-    output = (mapping.to(partial.dtype) @ partial.flatten(1)).view(rows, heads, head_dim)
+    # Each part is summed by itself, since joining the partial outputs would copy them.
+    sums, start = [], 0
+    for _, _, partial in parts:
+        own, start = slice(start, start + len(partial)), start + len(partial)
+        partial = torch.where(counts[own, :, None], partial * share[own, :, None].to(partial.dtype), 0)
+        sums.append(mapping[:, own].to(partial.dtype) @ partial.flatten(1))
+    output = sum(sums[1:], sums[0]).view(rows, heads, head_dim)
     return torch.where((mapping @ (~is_finite).float())[..., None] > 0, prepared.nan, output)

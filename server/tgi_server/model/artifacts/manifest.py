@@ -36,6 +36,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     device_settings: dict[str, Any]
     limits: dict[str, Any]
+    # Whether the limits leave room for an 8-bit KV cache's scales, which release 0.1.0 did not plan.
+    counts_cache_scales: bool = False
     files: dict[str, FileRecord] = {}
     crc32: int = 0  # the checksum of all the other fields
 

@@ -55,7 +55,7 @@ def with_artifact(config: Config) -> Config:
         if differs or (layout.tensor, layout.pipeline) != manifest.replica:
             logger.info("The limits or the ranks are not the artifact's, so its plan is made anew.")
         else:
-            stored |= _only(manifest.limits, LIMITS)
+            stored |= _migrated_limits(manifest)
     try:
         typed = msgspec.convert(group_settings(stored | {"model_id": config.model.model_id}), Config)
     except msgspec.ValidationError as error:
@@ -67,6 +67,15 @@ def with_artifact(config: Config) -> Config:
     if config.model.tokenizer_override is None:
         filled["tokenizer_override"] = _migrated_tokenizer(folder / MODEL, cache / "tokenizer")
     return config.with_settings(**filled, compile_cache=str(cache))
+
+
+def _migrated_limits(manifest: Manifest) -> dict[str, Any]:
+    """Returns the stored limits, but for a cache size that may have filled the memory without its scales."""
+    limits = _only(manifest.limits, LIMITS)
+    if manifest.device_settings.get("kv_cache_dtype") and not manifest.counts_cache_scales:
+        logger.info("An 8-bit KV cache now has larger scales, so the artifact's cache is sized anew.")
+        limits.pop("max_batch_total_tokens", None)
+    return limits
 
 
 def _migrated_tokenizer(model: Path, target: Path) -> str | None:

@@ -20,8 +20,8 @@ _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "na
 # kernel, or its quantization of activations. Any other setting must be unset.
 _KNOWN_SETTINGS = frozenset(
     """
-    quant_method bits group_size format checkpoint_format pack_dtype version zero_point weight_block_size
-    config_groups sparsity_config backend w_bit q_group_size
+    quant_method method bits group_size format checkpoint_format pack_dtype version zero_point
+    weight_block_size config_groups sparsity_config backend w_bit q_group_size
 
     act_group_aware amp autoround_version batch_size cache_block_outputs damp_auto_increment damp_percent
     dataset desc_act enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input fmt
@@ -77,6 +77,7 @@ class QuantizationScheme(NamedTuple):
 def read_scheme(settings: Mapping[str, Any]) -> QuantizationScheme:
     """Parses a `quantization_config`. Raises a ValueError that names any unsupported setting."""
     method = _choice(settings, "quant_method", tuple(_PARSERS))
+    _choice(settings, "method", (method,), method)  # GPTQModel repeats it
     weight_format, read = _PARSERS[method](settings)
     for key in filter(settings.get, sorted(settings.keys() - _KNOWN_SETTINGS)):
         raise ValueError(f"it has {key:.60}, which is not supported")

@@ -91,11 +91,9 @@ class CpuDevice(Device):
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
 
     def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
-        return (
-            GroupQuantizedMethod(weight_format)
-            if self._has_kernels
-            else super().make_linear_method(weight_format)
-        )
+        if not self._has_kernels:
+            return super().make_linear_method(weight_format)
+        return GroupQuantizedMethod(weight_format, in_float32=self.spec.dtype == "float32")
 
     def compilations(self) -> int:
         return dynamo.compilations() + sum(layers.is_recorded for layers in self._recorded)

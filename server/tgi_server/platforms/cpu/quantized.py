@@ -26,7 +26,7 @@ _BLOCK = 8  # a group is padded to a multiple of this many inputs
 _MAX_GROUP_SIZES = {"int4": 2048, "fp4": 2048, "int8": 256, "fp8": 2**30}
 _DTYPES = {"int4": torch.int32, "fp4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _WORD_BYTES = {"int4": 4, "fp4": 4, "int8": 2, "fp8": 1}
-_HEADER_VALUES = 3  # of InputGroups in kernels/kernels.h
+_HEADER_VALUES = 4  # of InputGroups in kernels/kernels.h
 # The rank of each E2M1 code's value among the fifteen, and the code of each rank.
 _FP4_RANKS = (*range(7, 15), *range(7, -1, -1))
 _FP4_CODES = (*range(15, 8, -1), *range(8))
@@ -35,14 +35,17 @@ _FP4_CODES = (*range(15, 8, -1), *range(8))
 class GroupQuantizedLinear(KernelLinear):
     """A linear layer with 4-bit or 8-bit codes, which the kernel reads as they are."""
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, in_float32: bool = False) -> None:
+        """Unless `in_float32`, integer codes are multiplied by inputs in int16, which is faster."""
         super().__init__()
         (self.outputs, self.inputs), self._element = weight.shape, weight.element
         order = weight.groups.argsort(stable=True)
         sizes, sources = _split_groups(weight.groups, _MAX_GROUP_SIZES[weight.element])
         is_reordered = not torch.equal(order, torch.arange(self.inputs))
         places, padded_inputs = _places(sizes, order)
-        header = torch.tensor([len(sizes), padded_inputs, is_reordered])
+        header = torch.tensor(
+            [len(sizes), padded_inputs, is_reordered, in_float32 or weight.element == "fp8"]
+        )
         self.groups = frozen(torch.cat([header, sizes.cumsum(0), *[order] * is_reordered]).int())
 
         codes = weight.codes
@@ -61,7 +64,7 @@ class GroupQuantizedLinear(KernelLinear):
     def unpack(self) -> Tensor:
         assert self.groups is not None
         assert self.scales is not None
-        count, _, is_reordered = self.groups[:_HEADER_VALUES].tolist()
+        count, _, is_reordered, _ = self.groups[:_HEADER_VALUES].tolist()
         ends, order = self.groups[_HEADER_VALUES:].long().tensor_split([count])
         sizes = ends.diff(prepend=ends.new_zeros(1))
         places, padded_inputs = _places(sizes, order if is_reordered else torch.arange(self.inputs))
@@ -119,8 +122,8 @@ def _by_strip(rows: Tensor) -> Tensor:
 class GroupQuantizedMethod(LinearMethod):
     """Holds a checkpoint's codes for the CPU's kernel, or rounds plain weights for `--quantize int4`."""
 
-    def __init__(self, weight_format: WeightFormat) -> None:
-        self._format = weight_format
+    def __init__(self, weight_format: WeightFormat, in_float32: bool = False) -> None:
+        self._format, self._in_float32 = weight_format, in_float32
 
     def plan(self, device: DeviceSpec) -> DeviceSpec:
         element, size = self._format.element, self._format.group_size
@@ -137,7 +140,7 @@ class GroupQuantizedMethod(LinearMethod):
     def pack(
         self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]
     ) -> GroupQuantizedLinear:
-        return GroupQuantizedLinear(weight, bias)
+        return GroupQuantizedLinear(weight, bias, self._in_float32)
 
     def quantize(self, weight: Tensor, bias: Tensor | None) -> GroupQuantizedLinear:
         return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias)

@@ -26,7 +26,8 @@ def choose_method(
     # The first Gaudi has neither FP8 nor the 4-bit operators, and none of them gives float16.
     has_operators = has_fp8(card_name) and spec.dtype != "float16"
     if weight_format.element == "fp8":
-        return Fp8Method(weight_format, spec.dtype, card_name) if has_operators else None
+        method = ExactFp8Method if config.platform.disable_custom_kernels else Fp8Method
+        return method(weight_format, spec.dtype, card_name) if has_operators else None
     if has_operators and not config.platform.disable_custom_kernels:
         if weight_format.element == "int4":
             return Int4Method(weight_format, spec.dtype)
@@ -85,16 +86,32 @@ class Int4Method(LinearMethod):
         return Int4Linear(weight, bias, getattr(torch, self._dtype))
 
 
+def _range_divisor(card_name: str) -> int:
+    """Gaudi 2 has half the FP8 range that checkpoints use, so there codes are halved and scales doubled."""
+    return 1 if max_fp8_value(card_name, FP8) == torch.finfo(FP8).max else 2
+
+
+class ExactFp8Method(DequantizingMethod):
+    """Keeps a checkpoint's block scales, and rounds no input."""
+
+    def __init__(self, weight_format: WeightFormat, dtype: str, card_name: str) -> None:
+        super().__init__(weight_format, dtype, _CARD)
+        self._divisor = _range_divisor(card_name)
+
+    def pack(self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]) -> DequantizingLinear:
+        codes = (code_values("fp8", weight.codes, torch.float32) / self._divisor).to(FP8).view(torch.uint8)
+        return super().pack(weight._replace(codes=codes, scales=weight.scales * self._divisor), bias, sizes)
+
+
 class Fp8Method(LinearMethod):
     """Keeps a checkpoint's FP8 codes, with the one scale for each output that the card's products take.
 
-    Where an output has several scales, its codes are rounded again for the largest. Gaudi 2 has half the
-    range that checkpoints use, so there the codes are halved and the scales doubled.
+    Where an output has several scales, its codes are rounded again for the largest.
     """
 
     def __init__(self, weight_format: WeightFormat, dtype: str, card_name: str) -> None:
         self._format, self._dtype = weight_format, getattr(torch, dtype)
-        self._divisor = 1 if max_fp8_value(card_name, FP8) == torch.finfo(FP8).max else 2
+        self._divisor = _range_divisor(card_name)
 
     def plan(self, device: DeviceSpec) -> DeviceSpec:
         scales = (

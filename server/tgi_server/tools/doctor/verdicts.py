@@ -25,7 +25,7 @@ def margin(device: DeviceSpec) -> float:
     rounds = quantization.linears and (quantization.product == "fp8" or not quantization.keeps_codes)
     if rounds or quantization.cache_dtype:
         return _MARGIN_4_BITS if rounds and quantization.format == "INT4" else _MARGIN_8_BITS
-    return 0.0 if device.dtype == "float32" and not quantization.linears else _MARGIN_16_BITS
+    return 0.0 if device.dtype == "float32" else _MARGIN_16_BITS
 
 
 def reason_to_skip_far(model: ModelSpec, limits: Limits) -> str | None:

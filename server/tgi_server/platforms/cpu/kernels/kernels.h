@@ -5,9 +5,9 @@
 #include <cstdint>
 
 // How a weight's inputs fall into groups, each of which has its own scales. `values` holds the end of each
-// group and then, if the inputs are reordered, the index of each.
+// group and then, if the inputs are reordered, the index of each. Unless `in_float32`, inputs become int16.
 struct InputGroups {
-  int32_t count, padded_inputs, is_reordered, values[];
+  int32_t count, padded_inputs, is_reordered, in_float32, values[];
 };
 
 struct Weights {
@@ -74,8 +74,8 @@ struct Lora {
 };
 
 // A weight with `groups` takes its input rows in a form of its own, of this many 32-bit words.
-int64_t prepared_size(const Weights& weights, int64_t dtype);
-void prepare_row(const Weights& weights, int64_t dtype, const float* input, float* prepared);
+int64_t prepared_size(const Weights& weights);
+void prepare_row(const Weights& weights, const float* input, float* prepared);
 // Multiplies prepared rows by one strip of such a weight, on the calling thread.
 void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
                         float* const* outputs, int64_t strip, int64_t columns);

@@ -131,13 +131,13 @@ struct Band {
 
   void start(const Weights& weights, int64_t inputs, int64_t width, int64_t dtype) {
     layer = {.weights = weights, .inputs = inputs, .outputs = width, .dtype = dtype};
-    stride = weights.groups ? prepared_size(weights, dtype) : depth() + PANEL;
+    stride = weights.groups ? prepared_size(weights) : depth() + PANEL;
     data = thread_buffer<Band>(BAND_ROWS * stride);
   }
   int64_t depth() const { return layer.dtype == INT8 ? (layer.inputs + 1) / 2 : layer.inputs; }
   void gather(int64_t row, const float* input) {
     float* to = data + row * stride;
-    if (layer.weights.groups) prepare_row(layer.weights, layer.dtype, input, to);
+    if (layer.weights.groups) prepare_row(layer.weights, input, to);
     else if (layer.dtype == INT8) quantize_row(input, layer.inputs, reinterpret_cast<int32_t*>(to), depth());
     else std::memcpy(to, input, layer.inputs * sizeof(float));
   }

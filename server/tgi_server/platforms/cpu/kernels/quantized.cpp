@@ -1,9 +1,10 @@
 // Multiplies by weights that have a scale for each output and each group of inputs.
 //
 // Codes are [strip][word of inputs][STRIP], and scales are [strip][group][STRIP], so a row reads each as one
-// stream. A group is padded to a multiple of 8 inputs. For integer codes, each group of an input row is
-// quantized to int16 with its own scale, and its products are summed exactly in int32.
+// stream. A group is padded to a multiple of 8 inputs. Usually, each group of an input row is quantized to
+// int16 with its own scale, and its products with integer codes are summed exactly in int32.
 #include <algorithm>
+#include <numeric>
 
 #include "kernels.h"
 #include "vector.h"
@@ -54,20 +55,29 @@ struct Fp4Format : Int4Format {
   }
 };
 
+// Multiplies an integer format's codes by inputs that are not quantized.
+template <class Format>
+struct InFloat32 : Format {
+  using Value = float;
+  static constexpr int STEPS = BLOCK;
+  static INLINE Floats unpack(const typename Format::Word* block, int step) {
+    return __builtin_convertvector(Format::unpack(block, step / 2) << (step % 2 ? 0 : 16) >> 16, Floats);
+  }
+};
+
 struct Fp8Format {
   using Value = float;
   using Word = E4M3;
   using Scale = float;
-  static constexpr int WORDS = 8, STEPS = 8;
+  static constexpr int WORDS = BLOCK, STEPS = BLOCK;
   static INLINE Floats scale(const Scale* from) { return load(from) * E4M3::UNIT; }
   static INLINE Floats unpack(const Word* block, int step) { return load(block + step * STRIP); }
 };
 
-int64_t value_words(const InputGroups& groups, int64_t dtype) {
-  return dtype == FP8_E4M3 ? groups.padded_inputs : groups.padded_inputs / 2;
-}
+// A prepared row has its values, and then a summary of each group: its scale, and its sum negated.
+int64_t value_words(const InputGroups& groups) { return groups.padded_inputs / (groups.in_float32 ? 1 : 2); }
 
-// Writes a group as int16, and then its scale and its rounded sum to `summary`. A NaN reaches the scale.
+// Writes a group as int16, with its summary. A NaN reaches the scale.
 INLINE void quantize_group(const float* inputs, int size, int32_t* pairs, float* summary) {
   using Block = float __attribute__((vector_size(4 * BLOCK)));
   using BlockInts = int32_t __attribute__((vector_size(4 * BLOCK)));
@@ -128,7 +138,7 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
       UNROLL for (int v = 0; v < VECTORS; v++) {
         UNROLL for (int row = 0; row < ROWS; row++) {
           Floats product = __builtin_convertvector(sums[row][v], Floats);
-          if constexpr (std::is_same_v<Value, int32_t>) {
+          if constexpr (!std::is_same_v<Format, Fp8Format>) {
             const float* summary = prepared + row * stride + summaries + 2 * group;
             product = multiply_add(Format::zero(scales + v * LANES), splat(summary[1]), product * summary[0]);
           }
@@ -141,9 +151,9 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
 }
 
 template <class Format>
-void multiply_strip(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows, float* const* outputs,
+void multiply_strip(const Weights& weights, const float* prepared, int64_t rows, float* const* outputs,
                     int64_t strip, int64_t columns) {
-  const int64_t stride = prepared_size(weights, dtype), summaries = value_words(*weights.groups, dtype);
+  const int64_t stride = prepared_size(weights), summaries = value_words(*weights.groups);
   for (int64_t row = 0, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
     const int size = (rows - row + tiles - 1) / tiles;
     alignas(64) float totals[TILE_ROWS][STRIP];
@@ -158,17 +168,22 @@ void multiply_strip(const Weights& weights, int64_t dtype, const float* prepared
   }
 }
 
-}  // namespace
-
-int64_t prepared_size(const Weights& weights, int64_t dtype) {
-  // An odd number of cache lines keeps a tile's rows in different sets of the processor's cache.
-  return (value_words(*weights.groups, dtype) + 2 * weights.groups->count + 15) / 16 * 16 | 16;
+template <class Format>
+auto strip_function(const InputGroups& groups) {
+  return groups.in_float32 ? multiply_strip<InFloat32<Format>> : multiply_strip<Format>;
 }
 
-void prepare_row(const Weights& weights, int64_t dtype, const float* input, float* prepared) {
+}  // namespace
+
+int64_t prepared_size(const Weights& weights) {
+  // An odd number of cache lines keeps a tile's rows in different sets of the processor's cache.
+  return (value_words(*weights.groups) + 2 * weights.groups->count + 15) / 16 * 16 | 16;
+}
+
+void prepare_row(const Weights& weights, const float* input, float* prepared) {
   const InputGroups& groups = *weights.groups;
   const int32_t* order = groups.values + groups.count;
-  float* summaries = prepared + value_words(groups, dtype);
+  float* summaries = prepared + value_words(groups);
   for (int group = 0, start = 0, written = 0; group < groups.count; start = groups.values[group++]) {
     const int size = groups.values[group] - start, padded = (size + BLOCK - 1) / BLOCK * BLOCK;
     const float* values = input + start;
@@ -178,17 +193,22 @@ void prepare_row(const Weights& weights, int64_t dtype, const float* input, floa
       std::fill(gathered + size, gathered + padded, 0.f);
       values = gathered;
     }
-    if (dtype == FP8_E4M3) std::copy_n(values, padded, prepared + written);
-    else quantize_group(values, padded, reinterpret_cast<int32_t*>(prepared) + written / 2, summaries + 2 * group);
+    float* summary = summaries + 2 * group;
+    if (groups.in_float32) {
+      std::copy_n(values, padded, prepared + written);
+      summary[0] = 1, summary[1] = -std::reduce(values, values + padded, 0.f);
+    } else {
+      quantize_group(values, padded, reinterpret_cast<int32_t*>(prepared) + written / 2, summary);
+    }
     written += padded;
   }
 }
 
 void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
                         float* const* outputs, int64_t strip, int64_t columns) {
-  const auto multiply = dtype == INT4 ? multiply_strip<Int4Format>
-                        : dtype == INT8 ? multiply_strip<Int8Format>
-                        : dtype == FP4 ? multiply_strip<Fp4Format>
+  const auto multiply = dtype == INT4 ? strip_function<Int4Format>(*weights.groups)
+                        : dtype == INT8 ? strip_function<Int8Format>(*weights.groups)
+                        : dtype == FP4 ? strip_function<Fp4Format>(*weights.groups)
                                        : multiply_strip<Fp8Format>;
-  multiply(weights, dtype, prepared, rows, outputs, strip, columns);
+  multiply(weights, prepared, rows, outputs, strip, columns);
 }
