@@ -106,12 +106,14 @@ def test_every_token_of_the_waiting_model_arrives_with_its_time(tmp_path):
 
 
 @pytest.mark.release
-def test_int8_stays_within_a_percent_of_float32s_perplexity(tmp_path):
+def test_int8_stays_within_a_percent_of_float32s_perplexity_and_int4_within_q4_0s(tmp_path):
     flags = ("--tokens", "4096", "--seed", "0", "--output", tmp_path / "results.json")
     assert benchmark("quality", "--model-id", "HuggingFaceTB/SmolLM2-360M-Instruct", *flags).returncode == 0
-    int8 = json.loads((tmp_path / "results.json").read_text())["figures"]["Precision"]["int8"]
+    table = json.loads((tmp_path / "results.json").read_text())["figures"]["Precision"]
+    int8 = table["int8"]
     assert abs(int8["Above float32, %"]) < 1
     assert 90 < int8["Top-1 agreement, %"] < 100
+    assert table["int4"]["Perplexity"] <= table["Q4_0's rounding"]["Perplexity"]
 
 
 @pytest.mark.release

@@ -40,10 +40,12 @@ from tgi_patches import experts
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.cli import main
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.layers.quantization.rounding import round_to_int4
 from tgi_server.model.artifacts.weights import write_model
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.quantized import layouts
 from tgi_server.model.quantized.schemes import read_scheme
+from tgi_server.platforms.cpu.linear import Int8Linear
 from tgi_server.protocol.errors import StartupError
 from training_runs import assert_matches_peft, losses, work, write_job
 
@@ -175,6 +177,23 @@ def test_a_flag_rounds_a_checkpoint_again_only_for_another_width(tmp_path, name,
     assert engine.plan.device.quantization.keeps_codes == keeps_codes
     scores = [each.logprob for each in run(engine, request)[0][0].prompt_scores]
     assert scores == pytest.approx(Reference(dequantized).logprobs(request.prompt_ids), abs=0.1)
+
+
+def test_int4_at_load_equals_transformers_on_the_rounded_weights(tmp_path):
+    folder = save_model(tmp_path, hidden_size=256, intermediate_size=500, tie_word_embeddings=False)
+    engine, request = (
+        open_engine(folder, quantize="int4", execution="graphs"),
+        greedy(0, 41, 1, score_prompt=True),
+    )
+    assert held_bytes(engine) == pytest.approx(engine.plan.memory.weights, rel=0.05)
+    stock = Reference(folder)
+    for name, weight in stock.model.named_parameters():
+        if "_proj" in name:
+            weight.data = round_to_int4(weight.data, 32).dequantize()
+        elif "lm_head" in name:
+            weight.data = Int8Linear(weight.data, None).unpack()
+    scores = [each.logprob for each in run(engine, request)[0][0].prompt_scores]
+    assert scores == pytest.approx(stock.logprobs(request.prompt_ids), abs=0.02)
 
 
 def test_layers_that_the_settings_misdescribe_are_still_right(tmp_path, caplog):

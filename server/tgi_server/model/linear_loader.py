@@ -59,7 +59,7 @@ class LinearLoader:
         elif self._stored_format is not None:
             self._load_codes(quantized, self._stored_format)
         elif quantized:
-            self._load_values(quantized, self._method.quantize)
+            self._load_values(quantized, self._method.quantizer(quantized[0]))
 
     def finish(self) -> None:
         self._method.finish(self._model)

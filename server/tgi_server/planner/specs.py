@@ -272,7 +272,8 @@ class Quantization(Struct, frozen=True, kw_only=True):
     linears: frozenset[str] = frozenset()
     format: str = "FP8"
     method: str = ""
-    bits_per_weight: float = 8  # with the scales of groups. Each output may have a scale besides
+    # In the decoder layers, with the scales of groups; a head has 8. Each output may have a scale besides.
+    bits_per_weight: float = 8
     # "fp8" also quantizes the inputs. "dequantized" makes a full-size copy of the weight in each step.
     product: Literal["fp8", "packed", "dequantized"] = "fp8"
     keeps_codes: bool = False  # they are the checkpoint's own, and are not rounded as they load
@@ -345,7 +346,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
         count, quantization = linear.outputs * linear.inputs, self.quantization
         if linear.name not in quantization.linears:
             return count * DTYPE_BYTES[self.linear_dtype]
-        return int(count * quantization.bits_per_weight) // 8 + linear.outputs * DTYPE_BYTES["float32"]
+        bits = quantization.bits_per_weight if linear.in_layer else 8
+        return int(count * bits) // 8 + linear.outputs * DTYPE_BYTES["float32"]
 
     def weight_bytes(self, model: ModelSpec) -> int:
         quantized = [linear for linear in model.linears if linear.name in self.quantization.linears]

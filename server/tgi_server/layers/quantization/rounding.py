@@ -7,7 +7,6 @@ from torch.nn import functional
 from tgi_server.layers.quantization.weight import QuantizedWeight, group_indices
 from tgi_server.planner.specs import WeightFormat
 
-INT4_AT_LOAD = WeightFormat(element="int4", group_size=32)
 _LARGEST_CODE = 15
 _CHUNK_VALUES = 2**16  # a chunk's temporaries stay in the processor's cache
 # The numbers of steps that a group's range is tried with. More than 15 clip its ends.

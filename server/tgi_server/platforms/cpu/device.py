@@ -18,7 +18,6 @@ from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.layers.linear import PackedLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.layers.quantization.method import LinearMethod
-from tgi_server.layers.quantization.rounding import INT4_AT_LOAD
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, WeightFormat
 from tgi_server.platforms import dynamo
@@ -27,7 +26,7 @@ from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
 from tgi_server.platforms.cpu.linear import Int8Method, NativeLinear, OneDnnLinear, grouped_linear
 from tgi_server.platforms.cpu.lora import NativeLoRASlots
 from tgi_server.platforms.cpu.native_build import BuildError
-from tgi_server.platforms.cpu.quantized import GroupQuantizedMethod
+from tgi_server.platforms.cpu.quantized import GroupQuantizedMethod, Int4Method
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import ConfigError
 
@@ -85,9 +84,12 @@ class CpuDevice(Device):
     def _quantize_at_load(self, flag: str, model: ModelSpec) -> None:
         if not self._has_kernels:
             raise ConfigError(f"--quantize {flag} needs the CPU kernels: {_HOW_TO_GET_KERNELS}.")
-        self.linear_method = Int8Method() if flag == "int8" else GroupQuantizedMethod(INT4_AT_LOAD)
-        # The LM head is left out, as in int8 it alone would raise the error by half.
-        names = frozenset(linear.name for linear in model.quantizable_linears if linear.in_layer)
+        names = frozenset(linear.name for linear in model.quantizable_linears)
+        heads = {linear.name for linear in model.linears if not linear.in_layer}
+        if flag == "int8":  # the LM head is left out, as it alone would raise the error by half
+            self.linear_method, names = Int8Method(), names - heads
+        else:
+            self.linear_method = Int4Method(heads)
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
 
     def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:

@@ -1,13 +1,13 @@
 """The CPU's linear layer for weights with a scale for each group of inputs. See kernels/quantized.cpp."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.layers.linear import frozen
+from tgi_server.layers.linear import Packer, frozen
 from tgi_server.layers.quantization.method import LinearMethod
 from tgi_server.layers.quantization.rounding import round_to_int4
 from tgi_server.layers.quantization.weight import (
@@ -18,7 +18,7 @@ from tgi_server.layers.quantization.weight import (
     unpack_bits,
 )
 from tgi_server.planner.specs import DeviceSpec, WeightFormat
-from tgi_server.platforms.cpu.linear import KernelLinear, pad_channels
+from tgi_server.platforms.cpu.linear import Int8Linear, KernelLinear, pad_channels
 from tgi_server.platforms.cpu.native import STRIP
 
 _BLOCK = 8  # a group is padded to a multiple of this many inputs
@@ -120,7 +120,7 @@ def _by_strip(rows: Tensor) -> Tensor:
 
 
 class GroupQuantizedMethod(LinearMethod):
-    """Holds a checkpoint's codes for the CPU's kernel, or rounds plain weights for `--quantize int4`."""
+    """Holds a checkpoint's codes for the CPU's kernel."""
 
     def __init__(self, weight_format: WeightFormat, in_float32: bool = False) -> None:
         self._format, self._in_float32 = weight_format, in_float32
@@ -141,6 +141,18 @@ class GroupQuantizedMethod(LinearMethod):
         self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]
     ) -> GroupQuantizedLinear:
         return GroupQuantizedLinear(weight, bias, self._in_float32)
+
+
+class Int4Method(GroupQuantizedMethod):
+    """Rounds plain weights as they load, for `--quantize int4`. The layers in `in_int8` get 8 bits."""
+
+    def __init__(self, in_int8: Container[str]) -> None:
+        # Groups of 64 would err more than llama.cpp's Q4_0.
+        super().__init__(WeightFormat(element="int4", group_size=32))
+        self._in_int8 = in_int8
+
+    def quantizer(self, name: str) -> Packer:
+        return Int8Linear if name in self._in_int8 else self.quantize
 
     def quantize(self, weight: Tensor, bias: Tensor | None) -> GroupQuantizedLinear:
         return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias)
