@@ -14,6 +14,7 @@ import device_process
 from byte_tokenizer import byte_tokenizer_json
 from families import BY_NAME
 from peft_reference import adapted, error_of_change, save_adapter, train
+from quantized_models import mxfp4_model, quantize
 from references import Reference
 from small_models import greedy, random_prompt, save_family, token_ids
 from tgi_server.protocol.messages import Sampling
@@ -69,10 +70,14 @@ def slow(*values):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    """Returns a function that saves a family's seeded checkpoint."""
+def tokenizer():
     backend = tokenizers.Tokenizer.from_str(byte_tokenizer_json())
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory, tokenizer):
+    """Returns a function that saves a family's seeded checkpoint."""
 
     @functools.cache
     def save(family, **config):
@@ -196,6 +201,27 @@ def test_each_family_matches_transformers(target, checkpoint, family):
 def test_other_precisions_and_speculation_stay_close_to_transformers(target, checkpoint, settings, tolerance):
     served = target.serve(folder := checkpoint("Llama 3"), [SHORT_BATCH], **SHORT | settings)
     assert_short_batch_matches(folder, served, tolerance)
+    assert_was_warm(served)
+
+
+# On Gaudi, FP8 products also round their inputs, and the operator for MXFP4 experts gives bfloat16.
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("gptq 4", TOLERANCE),
+        slow("awq", TOLERANCE),
+        slow("int8", TOLERANCE),
+        slow("fp8", 1.5),
+        slow("mxfp4", 0.2),
+    ],
+)
+def test_a_quantized_checkpoint_stays_close_to_its_dequantized_form(
+    target, tokenizer, tmp_path, name, tolerance
+):
+    make = mxfp4_model if name == "mxfp4" else functools.partial(quantize, name=name)
+    stored, dequantized = make(tmp_path, tokenizer=tokenizer)
+    served = target.serve(stored, [SHORT_BATCH], **SHORT)
+    assert_short_batch_matches(dequantized, served, tolerance)
     assert_was_warm(served)
 
 

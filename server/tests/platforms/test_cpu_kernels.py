@@ -99,7 +99,8 @@ def test_quantized_groups_equal_torch_and_are_batch_invariant(
     torch.testing.assert_close(product, functional.linear(values, plain, bias), rtol=1e-5, atol=tolerance)
     assert torch.equal(layer(values[-1:]), product[-1:])
     assert torch.equal(layer.unpack(), plain)
-    assert torch.equal(DequantizingLinear(weight, bias, torch.float32, "cpu").unpack(), plain)
+    for casts_fp8 in (False, True):
+        assert torch.equal(DequantizingLinear(weight, bias, torch.float32, "cpu", casts_fp8).unpack(), plain)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -242,6 +243,17 @@ def test_each_instruction_set_has_its_own_library_and_a_damaged_one_is_rebuilt(t
     library.write_bytes(library.read_bytes()[:100])
     assert native_build.build(tmp_path, "-march=skylake-avx512").stat().st_size == size
     assert native_build.build(tmp_path, "-march=haswell") != library
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_packed_weight_is_unpacked_only_for_its_values(monkeypatch):
+    weight, values = torch.randn(5, 8).bfloat16(), torch.randn(2, 8)
+    layer = NativeLinear(weight, None)
+    assert torch.equal(layer.weight.T, weight.float().T)
+    torch.testing.assert_close(functional.linear(values, weight=layer.weight), layer(values))
+    monkeypatch.delattr(NativeLinear, "unpack")
+    read_dtype = torch.compile(lambda rows: rows.to(layer.weight.dtype), backend="eager", fullgraph=True)
+    assert read_dtype(weight).dtype == layer.weight.dtype == torch.float32
 
 
 def test_cgroup_limits_bound_the_free_memory_and_the_cores(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from families import BY_NAME
 from peft_reference import adapted, save_adapter
+from quantized_models import mxfp4_model, quantize
 from references import SMOLLM, Reference, reference
 from small_models import check_batch_matches_transformers, greedy, open_engine, run, save_family, token_ids
 from tgi_server.config.config import Config
@@ -69,7 +70,9 @@ def serve_small(folder, cache):
     engine, device = open_warm(folder, cache)
 
     def addresses():
-        stored = (each for cache in engine.executor.worker.runner.state.caches.values() for each in cache)
+        stored = (
+            each for cache in engine.executor.worker.runner.state.caches.values() for each in cache.tensors()
+        )
         return [device.arrays.by_id[id(each)].unsafe_buffer_pointer() for each in stored]
 
     before = addresses()
@@ -96,6 +99,32 @@ def test_the_same_tokens_with_no_compilation_after_warmup_and_the_cache_in_place
     if name == "Llama 3":
         moved = shutil.move(cache, str(tmp_path / "moved"))  # as in an artifact
         assert in_own_process(serve_small, folder, moved) == (drawn, True, 0, 0)
+
+
+def serve_quantized(folder, dequantized, cache):
+    engine, _ = open_warm(folder, cache)
+    check_batch_matches_transformers(engine, dequantized)
+    return engine.plan.device.quantization.keeps_codes, engine.status().serving_compilations
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["gptq 4", "fp8 blocks", "mxfp4"])
+def test_a_quantized_checkpoint_stays_packed(tmp_path, name):
+    folders = mxfp4_model(tmp_path) if name == "mxfp4" else quantize(tmp_path, name)
+    assert in_own_process(serve_quantized, *folders, str(tmp_path / "cache")) == (True, 0)
+
+
+def serve_with_an_int8_cache(folder, cache):
+    [outputs] = run(open_warm(folder, cache, kv_cache_dtype="int8")[0], greedy(0, 30, 8))
+    return [output.token.logprob for output in outputs]
+
+
+@pytest.mark.release
+def test_an_int8_cache_rounds_as_on_the_cpu(tmp_path):
+    folder = save_family(tmp_path / "model", BY_NAME["Llama 3"])
+    [outputs] = run(open_engine(folder, kv_cache_dtype="int8"), greedy(0, 30, 8))
+    found = in_own_process(serve_with_an_int8_cache, folder, str(tmp_path / "cache"))
+    assert found == pytest.approx([output.token.logprob for output in outputs], abs=0.02)
 
 
 def serve_adapters(folder, adapters, cache):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 _frozen_rows = ContextVar("frozen_rows", default=0)
@@ -84,10 +85,32 @@ class PackedLinear(nn.Module):
 class RepackedLinear(PackedLinear):
     """A linear layer that keeps no weight in torch's layout."""
 
+    input_dtype = torch.float32
+
     @property
-    def weight(self) -> Tensor:
-        """Some stock routers read their layer's weight, if only for its dtype."""
-        return self.unpack()
+    def weight(self) -> Any:
+        """Some stock models read a layer's weight in every step, nearly always only for its dtype."""
+        return _LazyWeight(self)
+
+
+class _LazyWeight:
+    """Stands for a layer's weight, and unpacks it only if its values are used."""
+
+    def __init__(self, layer: RepackedLinear) -> None:
+        self._layer, self.dtype = layer, layer.input_dtype
+
+    def _unpack(self) -> Tensor:
+        return self._layer.unpack().to(self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unpack(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls._unpack, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 class _InputGradient(torch.autograd.Function):

@@ -62,14 +62,15 @@ class Device(ABC):
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
 
-    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
-        """Returns the method for a checkpoint's codes, or None if they must be dequantized as they load."""
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
+        """Returns the method for a checkpoint's codes."""
         return DequantizingMethod(weight_format, self.spec.activation_dtype, self.torch_device)
 
     def keep_codes(self, model: ModelSpec) -> None:
         """Sets the device up to hold the checkpoint's quantized layers as they are, if it has any."""
-        if model.stored_format is None or (method := self.make_linear_method(model.stored_format)) is None:
+        if model.stored_format is None:
             return
+        method = self.make_linear_method(model.stored_format)
         linears = frozenset(linear.name for linear in model.linears if linear.is_stored_quantized)
         spec = self.spec.with_quantization(linears=linears, format=model.stored_format.name, keeps_codes=True)
         self.spec, self.linear_method = method.plan(spec), method
@@ -147,12 +148,12 @@ class PlanningDevice(Device):
     torch_device = torch.device("meta")
 
     def __init__(
-        self, spec: DeviceSpec, choose_method: Callable[[WeightFormat], LinearMethod | None] | None = None
+        self, spec: DeviceSpec, choose_method: Callable[[WeightFormat], LinearMethod] | None = None
     ) -> None:
         """`choose_method` is the card's `make_linear_method`, if it has one of its own."""
         self.spec, self._choose_method = spec, choose_method
 
-    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         return (self._choose_method or super().make_linear_method)(weight_format)
 
     def compilations(self) -> int:

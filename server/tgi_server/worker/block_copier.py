@@ -71,9 +71,8 @@ class BlockTransfer:
     def read(self, blocks: BlockIds) -> bytes:
         with torch.inference_mode():
             parts = self._gather(self._upload(blocks))
-        return (
-            torch.cat([rows.cpu().view(torch.uint8)[: len(blocks[0])] for rows in parts], 1).numpy().tobytes()
-        )
+        as_bytes = [rows.cpu().view(torch.uint8)[: len(blocks[0])] for rows in parts]
+        return torch.cat(as_bytes, 1).numpy().tobytes()
 
     def write(self, blocks: BlockIds, data: bytes) -> None:
         count = len(blocks[0])

@@ -89,6 +89,13 @@ def code_values(element: Element, codes: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(codes > 7, -magnitude, magnitude)
 
 
+def e4m3_values(codes: Tensor) -> Tensor:
+    """Returns the same as `code_values` in float32, for a device that cannot convert all of E4M3."""
+    exponent, mantissa = (codes >> 3 & 15).float(), (codes & 7).float()
+    magnitude = (mantissa + 8 * exponent.clamp(max=1)) * (exponent.clamp(min=1) - 10).exp2()
+    return torch.where(codes > 127, -magnitude, magnitude)
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     """Packs two 4-bit codes into each byte along the last axis, the first in the low bits."""
     codes = functional.pad(codes, (0, codes.shape[-1] % 2))

@@ -85,9 +85,11 @@ def local_heads(group: KVCacheSpec, tp_size: int) -> tuple[int, int]:
 def splits_evenly(structure: ModelStructure, layout: ParallelLayout) -> bool:
     """Returns whether every rank's slices have the same sizes. Those of heads and of the vocabulary do."""
     spec = structure.spec
-    sizes = {linear.inputs // _split_unit(spec, linear) for linear in spec.linears if linear.in_layer} | {
-        spec.experts * (layout.splits_experts or spec.norms_experts)
-    }
+    sizes = {
+        linear.inputs // _split_unit(spec, linear, linear.inputs)
+        for linear in spec.linears
+        if linear.in_layer
+    } | {spec.experts * (layout.splits_experts or spec.norms_experts)}
     return not any(size % layout.tensor for size in sizes)
 
 
@@ -124,10 +126,11 @@ def plan_tensor_parallel(structure: ModelStructure, rank_info: RankInfo) -> Tens
         inner_size, group = layers[styles.index(_ROWWISE)].inputs, structure.attention_of(block)
         if (norms := _norms_to_split(structure, block, inner_size, group)) is None:
             continue
-        if group is None and inner_size < tp_size * _split_unit(structure.spec, layers[0]):
+        unit = _split_unit(structure.spec, layers[0], inner_size)
+        if group is None and inner_size < tp_size * unit:
             continue
         for layer, style in [*zip(layers, styles, strict=True), *((norm, _COLWISE) for norm in norms)]:
-            sections = _sections(layer, style, inner_size, group, _split_unit(structure.spec, layer))
+            sections = _sections(layer, style, inner_size, group, unit)
             _add_slices(sharding, layer.name, style, spans_of(tuple(sections), tp_rank, tp_size))
         sharding.parallel_norms.extend(norm.name for norm in norms)
         if group is not None:
@@ -215,10 +218,10 @@ def _style(structure: ModelStructure, name: str) -> str | None:
     return next((style for each in plans for key, style in each.items() if fnmatchcase(name, key)), None)
 
 
-def _split_unit(spec: ModelSpec, layer: LinearSpec) -> int:
+def _split_unit(spec: ModelSpec, layer: LinearSpec, size: int) -> int:
     """Returns the channels of an MLP that stay on one rank. An MXFP4 operator takes only whole groups."""
     is_mxfp4 = layer.is_stored_quantized and spec.stored_format and spec.stored_format.element == "fp4"
-    return MXFP4_GROUP_SIZE if is_mxfp4 else 1
+    return MXFP4_GROUP_SIZE if is_mxfp4 and not size % MXFP4_GROUP_SIZE else 1
 
 
 def _sections(

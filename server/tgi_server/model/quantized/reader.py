@@ -1,7 +1,6 @@
 """Reads a quantized checkpoint's weights, as codes or dequantized."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -23,7 +22,7 @@ class QuantizedReader(WeightReader):
         super().__init__([])  # all reads go to `stored`
         self.stored = WeightReader(files)
         self._scheme = scheme
-        self._read_codes = lru_cache(1)(self._parse)
+        self._last_read: dict[tuple[str, int | None, bool], QuantizedWeight] = {}
         # The stored tensors that make up each quantized weight. Any other tensor is passed through unchanged.
         self.parts = layouts.quantized_weights(scheme.method, dict.fromkeys(self.stored))
         for weight, parts in self.parts.items():
@@ -69,6 +68,13 @@ class QuantizedReader(WeightReader):
             return None
         # The packed layouts have one order, whatever the plain form's is.
         return self._read_codes(name, expert, is_transposed and "weight" in self.parts[name])
+
+    def _read_codes(self, name: str, expert: int | None, transposes: bool) -> QuantizedWeight:
+        """Keeps the last result, since a shape, or several slices, may be asked of one weight in turn."""
+        if (key := (name, expert, transposes)) not in self._last_read:
+            self._last_read.clear()
+            self._last_read[key] = self._parse(*key)
+        return self._last_read[key]
 
     def _parse(self, name: str, expert: int | None, transposes: bool) -> QuantizedWeight:
         try:

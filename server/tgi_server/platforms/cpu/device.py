@@ -92,7 +92,7 @@ class CpuDevice(Device):
             self.linear_method = Int4Method(heads)
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
 
-    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         if not self._has_kernels:
             return super().make_linear_method(weight_format)
         return GroupQuantizedMethod(weight_format, in_float32=self.spec.dtype == "float32")

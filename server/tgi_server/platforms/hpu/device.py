@@ -87,7 +87,7 @@ class HpuDevice(Device):
         codec = fp8.cache_codec(self.spec, self.card_name)
         return FlatAttention(limits, self.spec, attention, codec)
 
-    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod | None:
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         method = choose_method(self._config, self._model, self.spec, self.card_name, weight_format)
         if isinstance(method, Fp8Method):
             fp8.enter_inference_mode()

@@ -27,8 +27,6 @@ def fused_experts(
     every: list[Any] = ups + downs
     if hidden.requires_grad or any(type(layer) is not kind for layer in every):
         return None
-    if any(len(layer.parts) != 2 for layer in every[: len(ups)]):
-        return None
     if kind is Mxfp4Linear:
         return _mxfp4(ups, downs, hidden, expert_ids, weights, gate, first)
     if kind not in (PlainLinear, Fp8Linear, Int4Linear, DequantizingLinear):
@@ -63,7 +61,7 @@ def _fp8(
     operators = torch.ops.hpu.mixture_of_experts
     return (operators.fp8_fused_weights if is_static else operators.fp8_fused_weights_dynamic)(
         *(codes, expert_ids.long(), weights.bfloat16()),
-        *([layer.weight for layer in ups], [layer.weight for layer in downs], scale),
+        *([layer.codes for layer in ups], [layer.codes for layer in downs], scale),
         *([[layer.input_scale for layer in downs]] if is_static else []),
         *([layer.scales for layer in ups], [layer.scales for layer in downs], *settings),
     ).to(hidden.dtype)

@@ -21,19 +21,16 @@ _CODES_IN_A_WORD = 8
 
 def choose_method(
     config: Config, model: ModelSpec, spec: DeviceSpec, card_name: str, weight_format: WeightFormat
-) -> LinearMethod | None:
-    """Returns None for FP8 if the card cannot convert it, so that it is dequantized as it loads."""
+) -> LinearMethod:
     # The first Gaudi has neither FP8 nor the 4-bit operators, and none of them gives float16.
-    has_operators = has_fp8(card_name) and spec.dtype != "float16"
-    if weight_format.element == "fp8":
-        method = ExactFp8Method if config.platform.disable_custom_kernels else Fp8Method
-        return method(weight_format, spec.dtype, card_name) if has_operators else None
-    if has_operators and not config.platform.disable_custom_kernels:
+    if has_fp8(card_name) and spec.dtype != "float16" and not config.platform.disable_custom_kernels:
+        if weight_format.element == "fp8":
+            return Fp8Method(weight_format, spec.dtype, card_name)
         if weight_format.element == "int4":
             return Int4Method(weight_format, spec.dtype)
         if weight_format.element == "fp4" and model.has_clamped_experts and spec.execution != "eager":
             return Mxfp4Method(weight_format, spec.dtype, spec.execution == "graphs")
-    return DequantizingMethod(weight_format, spec.dtype, _CARD)
+    return DequantizingMethod(weight_format, spec.dtype, _CARD, casts_fp8=False)
 
 
 def _placed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -46,7 +43,7 @@ class Int4Linear(RepackedLinear):
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         assert weight.zeros is not None
-        self._outputs, self._dtype = weight.shape[0], dtype
+        self._outputs, self.input_dtype = weight.shape[0], dtype
         codes, zeros, scales = (
             functional.pad(each.T, (0, -self._outputs % _CODES_IN_A_WORD))
             for each in (weight.codes, weight.zeros, weight.scales)
@@ -64,7 +61,9 @@ class Int4Linear(RepackedLinear):
     def convert(self) -> Tensor:
         """Returns the weight as [inputs, outputs]."""
         groups = () if self.groups is None else (self.groups,)
-        weight = torch.ops.hpu.convert_from_uint4(self.codes, self.scales, self.zeros, self._dtype, *groups)
+        weight = torch.ops.hpu.convert_from_uint4(
+            self.codes, self.scales, self.zeros, self.input_dtype, *groups
+        )
         return weight if weight.shape[1] == self._outputs else weight[:, : self._outputs].contiguous()
 
     def unpack(self) -> Tensor:
@@ -86,32 +85,16 @@ class Int4Method(LinearMethod):
         return Int4Linear(weight, bias, getattr(torch, self._dtype))
 
 
-def _range_divisor(card_name: str) -> int:
-    """Gaudi 2 has half the FP8 range that checkpoints use, so there codes are halved and scales doubled."""
-    return 1 if max_fp8_value(card_name, FP8) == torch.finfo(FP8).max else 2
-
-
-class ExactFp8Method(DequantizingMethod):
-    """Keeps a checkpoint's block scales, and rounds no input."""
-
-    def __init__(self, weight_format: WeightFormat, dtype: str, card_name: str) -> None:
-        super().__init__(weight_format, dtype, _CARD)
-        self._divisor = _range_divisor(card_name)
-
-    def pack(self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]) -> DequantizingLinear:
-        codes = (code_values("fp8", weight.codes, torch.float32) / self._divisor).to(FP8).view(torch.uint8)
-        return super().pack(weight._replace(codes=codes, scales=weight.scales * self._divisor), bias, sizes)
-
-
 class Fp8Method(LinearMethod):
     """Keeps a checkpoint's FP8 codes, with the one scale for each output that the card's products take.
 
-    Where an output has several scales, its codes are rounded again for the largest.
+    Where an output has several scales, its codes are rounded again for the largest. Gaudi 2 has half the
+    range that checkpoints use, so there the codes are halved and the scales doubled.
     """
 
     def __init__(self, weight_format: WeightFormat, dtype: str, card_name: str) -> None:
         self._format, self._dtype = weight_format, getattr(torch, dtype)
-        self._divisor = _range_divisor(card_name)
+        self._divisor = 1 if max_fp8_value(card_name, FP8) == torch.finfo(FP8).max else 2
 
     def plan(self, device: DeviceSpec) -> DeviceSpec:
         scales = (
@@ -135,7 +118,7 @@ class Fp8Method(LinearMethod):
             input_scale = _placed(torch.tensor([weight.input_scale * self._divisor]), torch.float32)
         max_input = torch.finfo(FP8).max / self._divisor if self._format.fp8_inputs else None
         placed = codes.to(_CARD), scales.flatten().to(_CARD), _placed(bias, self._dtype)
-        return Fp8Linear(*placed, max_input, input_scale)
+        return Fp8Linear(*placed, self._dtype, max_input, input_scale)
 
 
 class Mxfp4Linear(DequantizingLinear):

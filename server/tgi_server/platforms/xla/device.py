@@ -13,9 +13,11 @@ from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.dense import matmul_attention
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
+from tgi_server.layers.quantization.dequantizing import DequantizingMethod
+from tgi_server.layers.quantization.method import LinearMethod
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import ACCELERATOR_RATES, PROCESSOR_RATES, DeviceSpec, ModelSpec
+from tgi_server.planner.specs import ACCELERATOR_RATES, PROCESSOR_RATES, DeviceSpec, ModelSpec, WeightFormat
 from tgi_server.platforms.cpu import host
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.platforms.xla.regions import DeviceArrays, JittedRegion
@@ -83,6 +85,10 @@ class XlaDevice(Device):
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
         return FlatAttention(limits, self.spec, matmul_attention, cache_codec(self.spec))
+
+    def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
+        # torchax cannot view bytes as FP8.
+        return DequantizingMethod(weight_format, self.spec.dtype, self.torch_device, casts_fp8=False)
 
     def register_state(self, tensors: Sequence[torch.Tensor]) -> None:
         self.arrays.add_state(tensors)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_server.layers.attention.cache_codecs import Encoded, ScaledCodec
-from tgi_server.layers.linear import PackedLinear, frozen
+from tgi_server.layers.linear import RepackedLinear, frozen
 from tgi_server.platforms.hpu.spec import card_generation
 
 # Gaudi 2 reserves E4M3's top exponent for infinity and NaN, although torch uses the same dtype for both
@@ -37,7 +37,7 @@ def quantize_rows(rows: Tensor, max_value: float, scale: Tensor | None = None) -
     return torch.ops.hpu.cast_to_fp8_v2(rows, scale.reciprocal(), False, False, FP8)[0], scale
 
 
-class Fp8Linear(PackedLinear):
+class Fp8Linear(RepackedLinear):
     """An FP8 linear layer with a scale for each output channel.
 
     Its inputs have a static scale or one for each token, so other tokens cannot affect a token's result.
@@ -48,14 +48,15 @@ class Fp8Linear(PackedLinear):
         codes: Tensor,
         scales: Tensor,
         bias: Tensor | None,
+        dtype: torch.dtype,
         max_input: float | None,
         input_scale: Tensor | None = None,
     ) -> None:
         """`max_input` is the largest FP8 value that an input is given, or None for unquantized inputs."""
         super().__init__()
-        self.weight, self.scales = frozen(codes), frozen(scales)
+        self.codes, self.scales = frozen(codes), frozen(scales)
         self.bias, self.input_scale = (None if each is None else frozen(each) for each in (bias, input_scale))
-        self.max_input = max_input
+        self.input_dtype, self.max_input = dtype, max_input
 
     def multiply(self, inputs: Tensor) -> Tensor:
         if self.max_input is None:
@@ -65,12 +66,12 @@ class Fp8Linear(PackedLinear):
         )
         # Despite their names, the operator's two `scale_inv` arguments take the scales themselves.
         outputs = torch.ops.hpu.fp8_gemm_v2(
-            quantized, False, self.weight, True, None, inputs.dtype, scales, self.scales, self.bias, False
+            quantized, False, self.codes, True, None, inputs.dtype, scales, self.scales, self.bias, False
         )
         return outputs.view(*inputs.shape[:-1], -1)
 
     def unpack(self) -> Tensor:
-        return torch.ops.hpu.cast_from_fp8(self.weight, None, torch.float32) * self.scales[:, None]
+        return torch.ops.hpu.cast_from_fp8(self.codes, None, torch.float32) * self.scales[:, None]
 
 
 class Fp8Codec(ScaledCodec):

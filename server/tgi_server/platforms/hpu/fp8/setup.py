@@ -31,9 +31,8 @@ class _DynamicMethod(LinearMethod):
 
     def quantize(self, weight: Tensor, bias: Tensor | None) -> Fp8Linear:
         codes, scales = quantize_rows(weight.to("hpu"), self._max_value)
-        layer = Fp8Linear(
-            codes, scales.flatten().clone(), None if bias is None else bias.to("hpu"), self._max_value
-        )
+        bias = None if bias is None else bias.to("hpu")
+        layer = Fp8Linear(codes, scales.flatten().clone(), bias, weight.dtype, self._max_value)
         # Otherwise lazy mode would defer the cast, and keep every 16-bit weight until the first step.
         core.mark_step()
         hpu.synchronize()
