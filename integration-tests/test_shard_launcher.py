@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, processors
 
 from byte_tokenizer import byte_tokenizer_json
 from harness import local_only
+from quantized_models import quantize
 from references import Reference
 from shard_driver import Entry, launch_shard
-from test_quantized_checkpoints import quantize
 
 pytestmark = local_only
 

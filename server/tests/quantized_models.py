@@ -36,12 +36,14 @@ def quantize_groups(weight, bits, groups):
     return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 
-def gptq(bits, zero_offset, act_order=True):
+def gptq(bits, zero_offset, act_order=True, group_size=GROUP):
     def write(weight):
         # With act-order, layers that read one input need not share their order.
         generator = torch.Generator().manual_seed(len(weight))
         order = torch.randperm(weight.shape[1], generator=generator)
-        groups = (order if act_order else order.sort().values) // GROUP
+        groups = (order if act_order else order.sort().values) // (
+            group_size if group_size > 0 else len(order)
+        )
         codes, zeros, scales, dequantized = quantize_groups(weight, bits, groups)
         parts = {
             "qweight": pack_words(codes, bits).T,
@@ -52,7 +54,7 @@ def gptq(bits, zero_offset, act_order=True):
 
     settings = {
         "bits": bits,
-        "group_size": GROUP,
+        "group_size": group_size,
         "desc_act": act_order,
         "checkpoint_format": "gptq" if zero_offset else "gptq_v2",
     }
@@ -108,6 +110,7 @@ FORMATS = {
     "fp8 weights only": (compressed("float-quantized", "float"), fp8_channels),
     "gptq 4": gptq(4, 1),
     "gptq 8": gptq(8, 1, act_order=False),
+    "gptq channels": gptq(4, 1, act_order=False, group_size=-1),
     "gptq v2": gptq(2, 0),
     "awq": (
         {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM", "zero_point": True},

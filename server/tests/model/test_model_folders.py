@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save
 
 from loopback_hub import loopback_hub, use_hub
 from peft_reference import adapted, save_adapter
+from quantized_models import GROUP, quantize
 from references import Reference
 from small_models import greedy, open_engine, run, save_model, token_ids
-from test_quantized_checkpoints import GROUP, quantize
 from tgi_server.config.config import Config
 from tgi_server.executor.create_engine import engine_info
 from tgi_server.executor.engine_config import create_engine_config

@@ -10,10 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from peft_reference import adapted, save_adapter
+from quantized_models import quantize, set_quantization_config
 from references import Reference
 from shard_threads import serve_in_shards
 from small_models import SIZES, greedy, open_engine, open_with_adapters, run, save_model, token_ids
-from test_quantized_checkpoints import quantize, set_quantization_config
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config

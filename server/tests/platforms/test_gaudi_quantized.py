@@ -21,6 +21,7 @@ FUSED = "mixture_of_experts."
 # Rounded inputs, or an operator's bfloat16 output, cause the larger errors.
 CASES = {
     "gptq 4": (quantize, ["convert_from_uint4"], 1e-4),
+    "gptq channels": (quantize, ["convert_from_uint4"], 1e-4),
     "awq": (quantize, ["convert_from_uint4"], 1e-4),
     "gptq 8": (quantize, [], 1e-4),
     "fp8 weights only": (quantize, ["cast_from_fp8"], 1e-3),
@@ -33,7 +34,7 @@ CASES = {
     "fp8 experts": (quantize_experts, [f"{FUSED}fp8_fused_weights"], 0.15),
     "mxfp4": (lambda folder, _: mxfp4_model(folder), [f"{FUSED}bias_mxfp4_fused_weights"], 0.01),
 }
-QUICK = ("gptq 4", "fp8", "fp8 blocks experts", "awq experts", "mxfp4")
+QUICK = ("gptq 4", "gptq channels", "fp8", "fp8 blocks experts", "awq experts", "mxfp4")
 
 
 @pytest.fixture(scope="module")

@@ -195,8 +195,8 @@ def test_a_crash_keeps_what_came_before_it(number, cause):
 @pytest.mark.parametrize("kind", ["quantized", "vision", "fallback"])
 def test_it_passes_on_the_other_kinds_of_model(tmp_path, kind):
     from families import BY_NAME, VISION_FAMILIES
+    from quantized_models import quantize
     from small_models import save_family
-    from test_quantized_checkpoints import quantize
     from vision_models import save_vision_model
 
     folder = {

@@ -37,6 +37,11 @@ def _placed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else frozen(tensor.to(dtype).contiguous().to(_CARD))
 
 
+def _words(codes: Tensor) -> Tensor:
+    """Packs each row of 4-bit codes into int32 words, lowest bits first."""
+    return pack_nibbles(codes).flatten().view(torch.int32).view(len(codes), -1)
+
+
 class Int4Linear(RepackedLinear):
     """A 4-bit linear layer, which the card's conversion operator dequantizes for a plain product."""
 
@@ -48,9 +53,7 @@ class Int4Linear(RepackedLinear):
             functional.pad(each.T, (0, -self._outputs % _CODES_IN_A_WORD))
             for each in (weight.codes, weight.zeros, weight.scales)
         )
-        self.codes, self.zeros = (
-            _placed(pack_nibbles(each).contiguous().view(torch.int32), torch.int32) for each in (codes, zeros)
-        )
+        self.codes, self.zeros = _placed(_words(codes), torch.int32), _placed(_words(zeros), torch.int32)
         self.scales, self.bias = _placed(scales, dtype), _placed(bias, dtype)
         self.groups = None if weight.group_size else _placed(weight.groups, torch.int32)
 
