@@ -47,6 +47,7 @@ SLOW = {
 LOSSY = {
     matrix.FLOAT16: 0.004,
     matrix.INT8_WEIGHTS: 0.05,
+    matrix.INT4_WEIGHTS: 0.3,
     matrix.INT8_KV_CACHE: 0.02,
     matrix.FP8_KV_CACHE: 0.1,
 }

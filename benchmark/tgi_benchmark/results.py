@@ -163,6 +163,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "buckets",
         "experts",
         "hybrid",
+        "quantization",
         "replicas",
         "adapters",
         "training",

@@ -71,7 +71,7 @@ def test_the_forks_fp8_lines_give_a_plan_with_no_card_and_no_files(tmp_path, mod
 def test_the_plan_counts_a_byte_for_each_weight_and_cached_value(tmp_path):
     made = plan(tmp_path, LLAMA_2_7B, f"--quantize fp8 --kv-cache-dtype fp8_e4m3fn {TUNED}")
     assert made["memory_bytes"]["weights"] == 2 * 6_738_415_616 - LAYERS + 4 * CHANNELS
-    assert made["memory_bytes"]["kv_cache"] == 16 * GIB
+    assert made["memory_bytes"]["kv_cache"] == 16 * GIB * (128 + 2) // 128  # each head has a scale
     assert made["kv_cache_dtype"] == "float8_e4m3fn"
     assert made["quantization"].startswith("224 of 225")
 

@@ -143,13 +143,13 @@ def test_losses_weights_and_validation_match_peft(open_ranks, tmp_path, family, 
     torch.testing.assert_close(moments(split, 1), moments(alone, 1), atol=1e-5, rtol=1e-3)
 
 
-def test_whole_experts_train_as_sliced_ones_do(open_ranks, tmp_path):
+@pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("w1", "w2")], ids=["attention", "experts"])
+def test_whole_experts_train_as_sliced_ones_do(open_ranks, tmp_path, targets):
     model, found = save_model(tmp_path / "model", "mixtral", num_local_experts=4), []
-    start = save_adapter(model, tmp_path / "start", target_modules=["q_proj", "v_proj"])
     for splits_experts in (False, True):
-        folder, _ = write_job(tmp_path / str(splits_experts), start, max_steps=1)
+        folder, _ = write_job(tmp_path / str(splits_experts), target_modules=targets, max_steps=2)
         work(open_ranks(model, 2, splits_experts), folder)
-        found.append(moments(folder, 1))
+        found.append(moments(folder, 2))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
 
 

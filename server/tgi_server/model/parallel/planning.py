@@ -26,7 +26,10 @@ from tgi_server.protocol.errors import ConfigError
 
 
 def rank_specs(structure: ModelStructure, layout: ParallelLayout) -> Iterator[ModelSpec]:
-    """Yields the spec of each rank's part of the model, for one replica."""
+    """Yields the spec of each rank's part of the model, for one replica.
+
+    Where tensor-parallel ranks have parts of one size, the first stands for all, though their experts differ.
+    """
     is_even, spec = splits_evenly(structure, layout), structure.spec
     for each in layout.rank_infos(0):
         if layout.replica_size > 1 and not (is_even and each.tensor_rank):
@@ -47,7 +50,7 @@ def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, ra
     )
     return replace(
         tightest,
-        model=specs[rank_info.rank],
+        model=RankPartition(structure, rank_info).spec() if rank_info.tensor_rank else specs[rank_info.rank],
         memory=ranks[rank_info.rank].memory,
         parallel=layout,
         ranks=ranks,
