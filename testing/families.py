@@ -225,6 +225,7 @@ FAMILIES = (
         "ALiBi",
         {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
         runner="dense",
+        needs_transformers_5=True,
     ),
     Family("GPT-J", "gptj", "", {"rotary_dim": 8}, needs_transformers_5=True),
     Family("CodeGen", "codegen", "", {"rotary_dim": 8}, needs_transformers_5=True),

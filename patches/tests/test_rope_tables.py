@@ -50,6 +50,8 @@ def angles_of(model, positions):
 @pytest.mark.parametrize("name", CASES)
 def test_the_tables_hold_the_stock_angles_to_the_bit(name):
     family, overrides = CASES[name]
+    if name in BY_NAME and BY_NAME[name].needs_transformers_5 and transformers.__version__.startswith("4."):
+        pytest.skip(f"{name} needs transformers 5")
     config = transformers.AutoConfig.for_model(family, **SIZES | LONG | copy.deepcopy(overrides))
     stock = transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16)
     model, positions = copy.deepcopy(stock), torch.tensor([[0, 5, 8193], [CONTEXT - 1, 8192, 1]])

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
 import families
 import sweep
@@ -35,6 +36,7 @@ QUICK_ON_CPU_KERNELS = (
     "DeepSeek 3",
     "Falcon RW",
 )
+ON_FALLBACK = families.BY_NAME["Bloom" if transformers.__version__.startswith("4.") else "Falcon RW"]
 
 
 def family_cases():
@@ -66,7 +68,7 @@ def test_the_docs_list_these_families():
 
 
 def test_the_fallback_runner_resumes_preempted_requests(tmp_path):
-    folder = save_family(tmp_path, families.BY_NAME["Falcon RW"])
+    folder = save_family(tmp_path, ON_FALLBACK)
     engine = open_engine(folder, 2, max_batch_total_tokens=144)
     requests = [greedy(n, 5 + n, 60) for n in range(4)]
     answers, stock = map(token_ids, run(engine, *requests)), Reference(folder)
@@ -76,7 +78,7 @@ def test_the_fallback_runner_resumes_preempted_requests(tmp_path):
 
 
 def test_a_request_joins_a_running_fallback_batch_and_hits_the_prefix_cache(tmp_path):
-    folder = save_family(tmp_path, families.BY_NAME["Falcon RW"], max_position_embeddings=128)
+    folder = save_family(tmp_path, ON_FALLBACK, max_position_embeddings=128)
     engine, first = open_engine(folder, warmup="early"), greedy(0, 100, 28)
     # Only the largest buckets are warm, so their padding must stop at the model's last position.
     while not engine.warmup.ready:
@@ -132,3 +134,18 @@ def test_features_that_the_fallback_runner_lacks_are_refused_by_name(tmp_path, s
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neo"}))
     with pytest.raises(StartupError, match=f"{name} cannot be honoured"):
         create_engine_config(Config.from_settings(model_id=str(tmp_path), **setting))
+
+
+@pytest.mark.parity
+def test_falcon_with_alibi_equals_its_default_attention_or_is_refused(tmp_path):
+    folder = save_model(tmp_path, "falcon", **families.BY_NAME["Falcon RW"].config)
+    request = greedy(0, 40, 1, score_prompt=True)
+    eager, default = (
+        Reference(folder, attn_implementation=each).logprobs(request.prompt_ids) for each in ("eager", "sdpa")
+    )
+    if eager != pytest.approx(default, abs=1e-3):
+        with pytest.raises(StartupError, match="adds ALiBi twice"):
+            open_engine(folder)
+    else:
+        scores = run(open_engine(folder), request)[0][0].prompt_scores
+        assert [each.logprob for each in scores] == pytest.approx(default, abs=1e-3)

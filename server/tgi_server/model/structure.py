@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import transformers
 from msgspec.structs import replace
-from packaging.version import Version
 from torch import nn
 
 from tgi_patches.rope_tables import table_bytes_per_position
@@ -21,6 +20,7 @@ from tgi_server.layers.tensor_parallel import is_rms_norm
 from tgi_server.model.attention_checks import ServedLengths, check_fallback, check_paged
 from tgi_server.model.building import weightless_model
 from tgi_server.model.expert_sample import ExpertSample
+from tgi_server.model.known_faults import refuse_known_faults
 from tgi_server.model.latent_attention import UP_PROJECTION
 from tgi_server.model.mixers import Mixer, find_mixers
 from tgi_server.model.probes import (
@@ -51,7 +51,6 @@ _DOES_NOT_RUN = "it does not run as a causal model on static shapes"
 _EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")
 # The families whose key biases give attention scores in the thousands, which bfloat16 rounds by whole units.
 _FLOAT32_SCORES = ("qwen2",)
-_LLAMA_4_FIXED = Version("4.56.1")
 
 
 class ModelStructure(NamedTuple):
@@ -94,11 +93,6 @@ def inspect_model(
     refuse_non_generator(checkpoint.full_config, checkpoint.folder, config.model.model_id)
     model_config, reason = checkpoint.model_config, BYPASSES_ATTENTION_INTERFACE
     refusal = f"This {model_config.model_type} model cannot be served"
-    if model_config.model_type.startswith("llama4") and Version(transformers.__version__) < _LLAMA_4_FIXED:
-        raise StartupError(
-            f"{refusal}: in transformers {transformers.__version__}, its experts weight each token by other "
-            f"tokens' scores. Install transformers {_LLAMA_4_FIXED} or later."
-        )
     try:
         try:
             structure = _inspect(model_config, config, "paged")
@@ -155,6 +149,7 @@ def _failure_reason(error: Exception) -> str:
 
 
 def _inspect(model_config: Any, config: Config, runner: RunnerKind) -> ModelStructure:
+    refuse_known_faults(model_config, runner)
     sample = ExpertSample()
     model = weightless_model(model_config, config.model.trust_remote_code, runner, sample)
     if runner == "paged" and has_indexer(model):
