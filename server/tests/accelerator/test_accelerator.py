@@ -218,7 +218,9 @@ def test_other_precisions_and_speculation_stay_close_to_transformers(target, che
 def test_a_quantized_checkpoint_stays_close_to_its_dequantized_form(
     target, tokenizer, tmp_path, name, tolerance
 ):
-    make = mxfp4_model if name == "mxfp4" else functools.partial(quantize, name=name)
+    # Each token takes all the experts, since rounding could otherwise change its choice.
+    make = functools.partial(mxfp4_model, num_experts_per_tok=4)
+    make = make if name == "mxfp4" else functools.partial(quantize, name=name)
     stored, dequantized = make(tmp_path, tokenizer=tokenizer)
     served = target.serve(stored, [SHORT_BATCH], **SHORT)
     assert_short_batch_matches(dequantized, served, tolerance)

@@ -20,7 +20,9 @@ def max_error(engine, folder):
     request = greedy(0, 70, 20, score_prompt=True)
     [outputs] = run(engine, request)
     scores = [*outputs[0].prompt_scores, *(output.token for output in outputs)]
-    expected = Reference(folder).logprobs([request.prompt_ids[0], *(score.id for score in scores)])
+    expected = Reference(folder, attn_implementation="eager").logprobs(
+        [request.prompt_ids[0], *(score.id for score in scores)]
+    )
     return max(abs(score.logprob - each) for score, each in zip(scores, expected, strict=True))
 
 
