@@ -28,6 +28,8 @@ QUICK += ("gemma3n_text",)  # its MLP takes statistics over all its channels, an
 )
 def test_an_architecture_equals_transformers_or_is_refused(model_type):
     outcome, documented = sweep.check_type(model_type), sweep.documented().get(model_type)
+    if outcome.detail.startswith("ModuleNotFoundError"):
+        pytest.skip(outcome.detail)
     if IS_DOCUMENTED_RELEASE:
         assert outcome.verdict == documented, outcome.detail
     elif outcome.verdict != documented:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from fp8_reference import dequantized_model, errors, rounded
@@ -124,7 +125,9 @@ def statically_rounded(folder, peaks, largest, blocklist):
 )
 def test_measuring_and_then_serving(tmp_path, with_inc, card, largest, execution, family, blocklist):
     folder = save_model(tmp_path / "model", family, vocab_size=50257)
-    other_model = save_model(tmp_path / "other", family, vocab_size=50257, initializer_range=0.5)
+    other_model = save_model(tmp_path / "other", family, vocab_size=50257)
+    weights = load_file(f"{folder}/model.safetensors")
+    save_file({name: 2 * each for name, each in weights.items()}, f"{other_model}/model.safetensors")
     output = tmp_path / "hqt_output"
     fields = {"dump_stats_path": f"{output}/measure", "blocklist": {"names": blocklist}}
     files = {

@@ -14,6 +14,7 @@ from small_models import open_with_adapters, save_model
 from test_gaudi_fp8 import mode_variables, serve
 from test_static_steps import trace_every_bucket
 from tgi_server.protocol.training import JobFolder
+from tgi_server.worker.block_copier import BlockTransfer
 from training_runs import assert_matches_peft, losses, work, write_job
 
 FUSED = "mixture_of_experts."
@@ -136,6 +137,28 @@ def test_an_adapter_trains_over_4_bit_weights(models, tmp_path):
     folder, task = write_job(tmp_path / "job", save_adapter(dequantized, tmp_path / "start"), max_steps=4)
     own_losses = run_on_card(train, stored, str(folder.path), variables=mode_variables("eager"))
     assert_matches_peft(dequantized, folder, task, own_losses)
+
+
+def transfer_blocks(folder):
+    """Copies a request's first block to an unused one, and returns both as the connector would send them."""
+    from habana_frameworks.torch import _compiler
+
+    engine = serve(folder, {"kv_cache_dtype": "fp8_e4m3fn", "execution": "compile", "warmup": "off"})[0]
+    runner, first_graph = engine.executor.worker.runner, len(_compiler.graphs)
+    transfer = BlockTransfer(runner.state, runner.placements, engine.plan, engine.executor.worker.device)
+    for placement in runner.placements:
+        placement.places[:2] = 0, 1
+    sent = transfer.read(((0,),))
+    differed = transfer.read(((1,),)) != sent
+    transfer.write(((1,),), sent)
+    whole_copies = [shape for graph in _compiler.graphs[first_graph:] for shape in graph.copied]
+    return differed, transfer.read(((1,),)) == sent, whole_copies
+
+
+@pytest.mark.release
+def test_a_compiled_transfer_moves_codes_and_scales_in_place(tmp_path):
+    found = run_on_card(transfer_blocks, save_model(tmp_path), variables=mode_variables("compile"))
+    assert found == [True, True, []]
 
 
 def decode_with_an_fp8_cache(folder):

@@ -94,20 +94,22 @@ class BlockTransfer:
         places = [placement.places[padded(ids, self._num_blocks, NULL_BLOCK)] for placement, ids in pairs]
         return self._device.upload(np.stack(places))
 
-    def _by_block(self) -> list[list[tuple[int, Tensor]]]:
-        """Returns the tensors of each dtype, with one row for each block."""
-        return [
-            [(group, tensor.view(self._cache_blocks[group], -1)) for group, tensor in same]
-            for same in self._tensors.values()
-        ]
+    def _rows(self, blocks: Tensor, group: int, tensor: Tensor) -> Tensor:
+        """Returns the indices of a tensor's rows that hold these blocks of its layer group."""
+        count = len(tensor) // self._cache_blocks[group]
+        return (blocks[group].long()[:, None] * count + torch.arange(count, device=blocks.device)).flatten()
 
     def _gather_rows(self, blocks: Tensor) -> tuple[Tensor, ...]:
-        parts = [[rows.index_select(0, blocks[group]) for group, rows in same] for same in self._by_block()]
-        return tuple([torch.cat(each, 1) for each in parts])
+        joined = []
+        for same in self._tensors.values():
+            parts = [tensor.index_select(0, self._rows(blocks, group, tensor)) for group, tensor in same]
+            joined.append(torch.cat([part.view(self._num_blocks, -1) for part in parts], 1))
+        return tuple(joined)
 
     def _scatter_rows(self, blocks: Tensor, *values: Tensor) -> Tensor:
-        for same, joined in zip(self._by_block(), values, strict=True):
-            parts = joined.split([rows.shape[1] for _, rows in same], 1)
-            for (group, rows), part in zip(same, parts, strict=True):
-                rows.index_copy_(0, blocks[group].long(), part)
+        for same, joined in zip(self._tensors.values(), values, strict=True):
+            parts = joined.split([tensor.numel() // self._cache_blocks[group] for group, tensor in same], 1)
+            # Each tensor is written itself, since a compiled write to a view of it would copy it whole.
+            for (group, tensor), part in zip(same, parts, strict=True):
+                tensor.index_copy_(0, self._rows(blocks, group, tensor), part.reshape(-1, *tensor.shape[1:]))
         return blocks + 0  # a graph needs an output
