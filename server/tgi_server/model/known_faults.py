@@ -35,4 +35,4 @@ def _falcon_repeats_alibi() -> bool:
             torch.default_generator.manual_seed(0)
             model = transformers.AutoModel.from_config(config, attn_implementation=attention)
             outputs.append(model.eval()(torch.arange(8)[None], use_cache=False)[0])
-    return not torch.allclose(*outputs, atol=1e-3)
+    return not torch.allclose(outputs[0], outputs[1], atol=1e-3)
