@@ -14,7 +14,7 @@ _CACHES = {"16-bit": {}, **{name: {"kv_cache_dtype": name} for name in ("int8", 
 
 
 def measure_quantization(model_id: str, workload: Workload, cached_tokens: int) -> Figures:
-    """The caches are compared with int8 weights, on prompts of `cached_tokens`."""
+    """Returns the step times by weight format, and by cache format on prompts of `cached_tokens`."""
     long_prompts = replace(workload, input_tokens=cached_tokens, runs=1)
     caches = {name: _WEIGHTS["int8"] | settings for name, settings in _CACHES.items()}
     return _compare(model_id, "weights", _WEIGHTS, workload) | _compare(

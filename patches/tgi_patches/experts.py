@@ -43,7 +43,7 @@ class Activation(nn.Module):
 
     @property
     def gate(self) -> Gate | None:
-        """What it computes, if a fused operator may know that."""
+        """The activation as a fused operator names it, or None if it is not a plain one."""
         names = (name for name in _PLAIN_ACTIVATIONS if type(ACT2FN[name]) is type(self.function))
         return next(map(Gate, names), None)
 

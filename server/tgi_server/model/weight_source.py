@@ -182,12 +182,12 @@ class WeightSource:
             return None
         part, stored = self._stacked_parts[name][1], self.sources(name)[0]
         experts, rows, columns = part.stack_shape
-        if not (is_swapped := key in self._converted.computed):
-            _check_shape(stored, reader.shape(stored), part.stack_shape)
-        elif not (self._converted.only_transposes(key) and rows != columns):
+        is_computed = key in self._converted.computed
+        if is_computed and not (self._converted.only_transposes(key) and rows != columns):
             return None
-        elif reader.shape(stored) != (experts, columns, rows):
-            is_swapped = False  # the rule leaves a tensor that has the model's shape as it is
+        # The rule leaves a tensor that has the model's shape as it is.
+        is_swapped = is_computed and reader.shape(stored) == (experts, columns, rows)
+        if not is_swapped:
             _check_shape(stored, reader.shape(stored), part.stack_shape)
         weight = reader.read_codes(stored, part.expert, part.is_transposed ^ is_swapped)
         return None if weight is None else weight.select_outputs(part._replace(is_transposed=False).of)

@@ -276,7 +276,7 @@ class Quantization(Struct, frozen=True, kw_only=True):
     bits_per_weight: float = 8
     # "fp8" also quantizes the inputs. "dequantized" makes a full-size copy of the weight in each step.
     product: Literal["fp8", "packed", "dequantized"] = "fp8"
-    keeps_codes: bool = False  # they are the checkpoint's own, and are not rounded as they load
+    keeps_codes: bool = False  # the layers hold the checkpoint's own quantized values
     cache_dtype: str | None = None
     unchecked: tuple[str, ...] = ()  # what a plan without the card could not check
 

@@ -63,6 +63,10 @@ class BlockTransfer:
         self._num_blocks = blocks_per_transfer(limits)
         self._device = device
         self._cache_blocks = [limits.cache_blocks(group) for group in groups]
+        self._block_bytes = [  # for each dtype
+            sum(each.nbytes // self._cache_blocks[group] for group, each in same)
+            for same in self._tensors.values()
+        ]
         self._gather = device.capture(device.compile(self._gather_rows), "sample")
         self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
         spare = ((NULL_BLOCK,),) * len(groups)
@@ -75,11 +79,7 @@ class BlockTransfer:
         return torch.cat(as_bytes, 1).numpy().tobytes()
 
     def write(self, blocks: BlockIds, data: bytes) -> None:
-        count = len(blocks[0])
-        sizes = [
-            sum(each.nbytes // self._cache_blocks[group] for group, each in same)
-            for same in self._tensors.values()
-        ]
+        count, sizes = len(blocks[0]), self._block_bytes
         rows = np.zeros((self._num_blocks, sum(sizes)), np.uint8)
         rows[:count] = np.frombuffer(data, np.uint8).reshape(count, rows.shape[1])
         parts = [

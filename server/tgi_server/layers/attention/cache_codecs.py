@@ -9,7 +9,12 @@ from torch import Tensor
 from tgi_server.planner.specs import DeviceSpec
 
 SCALE_DTYPE = torch.bfloat16
-_MIN_PEAK = 1e-20  # keeps the reciprocal of a zero vector's scale finite
+_MIN_ABSMAX = 1e-20  # keeps the reciprocal of a zero vector's scale finite
+
+
+def absmax_scales(vectors: Tensor, largest: float) -> Tensor:
+    """Returns the float32 scale that maps each vector's largest magnitude to `largest`."""
+    return vectors.abs().amax(-1, keepdim=True).float().clamp(min=_MIN_ABSMAX) / largest
 
 
 class Encoded(NamedTuple):
@@ -72,8 +77,7 @@ class ScaledCodec(CacheCodec):
         return tensor
 
     def encode(self, tensor: Tensor) -> Encoded:
-        peaks = tensor.abs().amax(-1, keepdim=True).float().clamp(min=_MIN_PEAK)
-        scales = (peaks / self._largest).to(SCALE_DTYPE)
+        scales = absmax_scales(tensor, self._largest).to(SCALE_DTYPE)
         return Encoded(self._round((tensor / scales.float()).clamp(-self._largest, self._largest)), scales)
 
     def decode(self, stored: Encoded, dtype: torch.dtype) -> Tensor:

@@ -55,7 +55,7 @@ class QuantizationScheme(NamedTuple):
     method: str
     format: WeightFormat
     read: Callable[[LayerTensors], QuantizedWeight]
-    targets: re.Pattern[str]  # matches the names of the layers that are quantized, but for the next
+    targets: re.Pattern[str]  # a layer is quantized if its name matches this, and not `ignored`
     ignored: re.Pattern[str]
 
     def quantized_layers(self, names: Iterable[str]) -> set[str]:

@@ -127,7 +127,7 @@ class Fp8Method(LinearMethod):
 class Mxfp4Linear(DequantizingLinear):
     """One of an expert's MXFP4 layers, laid out for the fused operator. It can also run alone.
 
-    That operator needs a bias, and takes the gate's and the up projection's outputs in turns.
+    That operator needs a bias, and takes the gate's and the up projection's outputs interleaved.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.layers.attention.cache_codecs import Encoded, ScaledCodec
+from tgi_server.layers.attention.cache_codecs import Encoded, ScaledCodec, absmax_scales
 from tgi_server.layers.linear import RepackedLinear, frozen
 from tgi_server.platforms.hpu.spec import card_generation
 
@@ -23,14 +23,12 @@ def max_fp8_value(card_name: str, dtype: torch.dtype) -> float:
 
 
 FP8 = torch.float8_e4m3fn
-# This floor keeps the reciprocal of an all-zero row's scale finite.
-_MIN_ABSMAX = 1e-20
 
 
 def quantize_rows(rows: Tensor, max_value: float, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Returns FP8 values, and the scales that dequantize them: the static `scale`, or one for each row."""
     if scale is None:
-        scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=_MIN_ABSMAX) / max_value
+        scale = absmax_scales(rows, max_value)
     else:
         bound = (scale * max_value).to(rows.dtype)
         rows = torch.minimum(torch.maximum(rows, -bound), bound)

@@ -47,7 +47,7 @@ def set_up(
         refuse(config, f"this card, a {card_name}, has no FP8", "use a Gaudi 2 or 3")
     selection = select(config, model)
     spec = with_fp8(spec, config, selection)
-    if selection.linears or (spec.has_fp8_products and config.cache.kv_cache_dtype == "fp8_e4m3fn"):
+    if selection.linears or spec.with_cache(config.cache.kv_cache_dtype).multiplies_fp8_cache:
         enter_inference_mode()
     if not selection.linears:
         return spec, LinearMethod()
