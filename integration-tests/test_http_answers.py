@@ -143,11 +143,8 @@ def test_chat_equals_the_reference(smollm):
     assert response.json()["object"] == "chat.completion"
     assert response.json()["choices"][0]["finish_reason"] == "length"
     count = len(prompt_ids)
-    assert response.json()["usage"] == {
-        "prompt_tokens": count,
-        "completion_tokens": 8,
-        "total_tokens": count + 8,
-    }
+    counts = {"prompt_tokens": count, "completion_tokens": 8, "total_tokens": count + 8}
+    assert response.json()["usage"].items() >= counts.items()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -60,6 +60,7 @@ class FakeModel:
         if sampling.temperature:
             logits /= sampling.temperature
             seed = sampling.seed, len(context), sampling.top_k, sampling.top_p, sampling.typical_p
+            seed += (sampling.min_p,) if sampling.min_p else ()
             noise = np.random.default_rng(zlib.crc32(repr(seed).encode())).gumbel(size=len(logits))
         return scored(logits, int(np.argmax(logits + noise)), top_n_tokens)
 

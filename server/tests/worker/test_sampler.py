@@ -25,6 +25,7 @@ samplings = st.builds(
     temperature=st.sampled_from([0.0, 0.3, 1.0, 2.5]),
     top_k=st.sampled_from([0, 1, 7, MAX_SMALL_TOP_K, MAX_SMALL_TOP_K + 1, 2**31 - 1]),
     top_p=st.sampled_from([1.0, 0.01, 0.5, 0.93]),
+    min_p=st.sampled_from([0.0, 0.02, 0.4, 1.0]),
     typical_p=st.sampled_from([1.0, 0.2, 0.9]),
     repetition_penalty=st.sampled_from([1.0, 0.7, 1.8]),
     frequency_penalty=st.sampled_from([0.0, -1.0, 0.6]),
@@ -89,6 +90,8 @@ def stock_logprobs(logits, sampling, mask):
             logits = transformers.TopKLogitsWarper(sampling.top_k)(ids, logits)
         if sampling.top_p < 1:
             logits = transformers.TopPLogitsWarper(sampling.top_p)(ids, logits)
+        if sampling.min_p:
+            logits = transformers.MinPLogitsWarper(sampling.min_p)(ids, logits)
         if sampling.typical_p < 1:
             logits = transformers.TypicalLogitsWarper(sampling.typical_p)(ids, logits)
     return logits[0].log_softmax(-1)

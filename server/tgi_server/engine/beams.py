@@ -29,6 +29,7 @@ class _Search:
         self.retained_ids: set[int] = set()  # finished requests whose blocks may still be forked
         self.candidates: list[_Beam] = []
         self.finished: list[Hypothesis] = []
+        self.cached_tokens = 0
 
     def advance(self) -> list[_Beam]:
         """Ranks one round's candidates, and returns the beams that continue: none if the search is over."""
@@ -101,6 +102,8 @@ class BeamSearch:
             self.cancel(request_id)
             return Output(request_id=request_id, error=output.error)
         search.retained_ids.add(output.request_id)
+        if not beam.tokens:
+            search.cached_tokens = output.cached_tokens
         for token_id, logprob in zip(output.token.top_ids, output.token.top_logprobs, strict=True):
             tokens = (*beam.tokens, ScoredToken(token_id, logprob))
             search.candidates.append(_Beam(beam.logprob + logprob, tokens, output.request_id))
@@ -115,5 +118,9 @@ class BeamSearch:
         if beams:
             return None
         del self.searches[request_id]
-        hypotheses = tuple(search.finished)
-        return Output(request_id=request_id, finish_reason=hypotheses[0].finish_reason, hypotheses=hypotheses)
+        return Output(
+            request_id=request_id,
+            finish_reason=search.finished[0].finish_reason,
+            cached_tokens=search.cached_tokens,
+            hypotheses=tuple(search.finished),
+        )

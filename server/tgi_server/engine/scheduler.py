@@ -332,7 +332,8 @@ class Scheduler:
         if tables is None:
             return None
         if sequence.started_at is None:
-            self.prefix_hit_tokens += tables.num_cached * self._block_size
+            sequence.cached_tokens = tables.num_cached * self._block_size
+            self.prefix_hit_tokens += sequence.cached_tokens
         lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
         sequence.start(self._free_slots.pop(), lora_slot, tables)
         self.waiting.remove(sequence)
@@ -399,6 +400,7 @@ class Scheduler:
             token=token,
             finish_reason=finish_reason,
             queued_seconds=sequence.started_at - sequence.arrived_at,
+            cached_tokens=sequence.cached_tokens,
             prompt_scores=tuple(sequence.prompt_scores),
         )
 

@@ -84,6 +84,7 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
         tokenizer=with_tokenizer_config(files, config.model.tokenizer_config_path),
+        sampling_defaults=checkpoint.sampling_defaults(),
         training_tokens=plan.model.adapters.training_tokens,
         image_token=checkpoint.image_token(tokenizer),
         image_marker=checkpoint.image_marker(tokenizer),

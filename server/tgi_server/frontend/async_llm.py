@@ -153,6 +153,7 @@ class Generation:
         self.requests: list[ValidRequest] = []  # one for each prompt, once they are prepared
         self.choices: list[Choice] = []  # a prompt's choices lie side by side
         self.discarded: list[Choice] = []  # those that `best_of` passed over
+        self.cached_tokens = 0  # those of `prompt_tokens` that the prefix cache supplied
         self._prompts = prompts
         self._dialect = dialect
         self._context = context
@@ -426,6 +427,8 @@ class Choice:
         if self._queued_seconds is None:
             self._queued_seconds = output.queued_seconds
             generation.llm.metrics.record_first_token(time.perf_counter() - generation.arrived_at)
+            if self.first_answer is self.answer:  # further choices find what this one has just cached
+                generation.cached_tokens += output.cached_tokens
         if output.hypotheses:
             generation.add_hypotheses(self, output.hypotheses)
             return

@@ -58,6 +58,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     # TGI refuses values that OpenAI and vLLM take: `top_p` of 0 or 1, `typical_p` of 1, `top_k` of 0 or -1,
     # a negative seed, and -1 to truncate to what fits.
     strict_ranges: bool = False
+    # Sampling options that are None take the model's recommended values, and otherwise temperature 1.
+    uses_generation_config: bool = False
     text_is_ids: bool = False  # a prompt's text is comma-separated token ids
     checks_grammar: bool = True  # or else a grammar is only translated, and the engine finds its faults
     isolates_failures: bool = False  # an answer that fails gets its own `error`, and the others go on

@@ -4,15 +4,20 @@ To add one, give it a field in `SamplingFields` and a line in `to_sampling`. The
 field, and `LLM` and `batch` pass on the field of the same name in `SamplingParams`.
 """
 
+import logging
 import math
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Sampling
+
+logger = logging.getLogger(__name__)
 
 MAX_TOP_K = 2**31 - 1
 MAX_SEED = 2**64 - 1
@@ -30,6 +35,7 @@ class SamplingFields(Struct, frozen=True, kw_only=True):
     temperature: float | None = None  # 0 is greedy; each API has a default of its own
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     typical_p: float | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -61,6 +67,7 @@ def to_sampling(fields: SamplingFields, *, strict_ranges: bool) -> Sampling:
         greedy,
         temperature=_clamp(temperature),
         top_p=_MIN_FACTOR if keeps_only_likeliest else _probability("top_p", fields.top_p, strict_ranges),
+        min_p=check_range("min_p", fields.min_p, 0, 1),
         typical_p=_probability("typical_p", fields.typical_p, strict_ranges),
         top_k=max(int(check_range("top_k", fields.top_k, 1 if strict_ranges else -1, MAX_TOP_K)), 0),
     )
@@ -68,6 +75,21 @@ def to_sampling(fields: SamplingFields, *, strict_ranges: bool) -> Sampling:
     if temperature == 0:
         return greedy
     return replace(sampled, seed=secrets.randbits(64) if fields.seed is None else fields.seed & MAX_SEED)
+
+
+def usable_defaults(recommended: Mapping[str, int | float]) -> dict[str, int | float]:
+    """Returns the values of a generation_config.json that a request could have sent itself."""
+    usable = {}
+    for name, value in recommended.items():
+        try:
+            to_sampling(msgspec.convert({name: value}, SamplingFields), strict_ranges=False)
+        except (ValidationError, msgspec.ValidationError) as error:
+            logger.warning("generation_config.json's %s is ignored: %s.", name, error)
+        else:
+            usable[name] = value
+    if usable:
+        logger.info("Chats take their default sampling parameters from generation_config.json: %s.", usable)
+    return usable
 
 
 def check_range(field: str, value: float | None, low: int, high: int, flag: str = "") -> float:

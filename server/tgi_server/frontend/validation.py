@@ -1,7 +1,7 @@
 """Checks a prompt and its options once, and turns them into a request that the engine can trust."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -13,7 +13,7 @@ from tgi_server.frontend.chat.escaping import unescape
 from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.images import TokenizedImage, expand_image_markers, image_cache_salt, locate_images
 from tgi_server.frontend.options import Dialect, Grammar, Options, StopMode
-from tgi_server.frontend.sampling import check_range, invalid_value, to_sampling
+from tgi_server.frontend.sampling import check_range, invalid_value, to_sampling, usable_defaults
 from tgi_server.frontend.structured_output.grammar import (
     compile_grammar,
     supports_grammars,
@@ -54,6 +54,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     image_expansion: str = ""
     eos_count: int = 1  # a beam search needs that many candidates beyond its width
     has_prefill_replicas: bool = False
+    sampling_defaults: Mapping[str, int | float] = {}  # from generation_config.json
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -98,6 +99,7 @@ class Validator:
             image_expansion=info.image_expansion,
             eos_count=len(files.eos_ids),
             has_prefill_replicas=bool(config.parallel.prefill_replicas),
+            sampling_defaults=usable_defaults(info.sampling_defaults),
         )
         return cls(TextTokenizer(files.tokenizer_json), ChatRenderer(files), limits)
 
@@ -153,6 +155,10 @@ class Validator:
         )
 
     def _check_sampling(self, options: Options, dialect: Dialect) -> Sampling:
+        if dialect.uses_generation_config:
+            defaults = {"temperature": 1.0, **self.limits.sampling_defaults}
+            unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+            options = replace(options, **unset)
         sampling, biases = to_sampling(options, strict_ranges=dialect.strict_ranges), options.logit_bias or {}
         if len(biases) > MAX_BIASED_TOKENS:
             raise invalid_value("logit_bias", f"for at most {MAX_BIASED_TOKENS} tokens", len(biases))

@@ -92,12 +92,26 @@ class Checkpoint(Repository):
         has_images = self.image_marker(tokenizer)
         return tokenizer.convert_ids_to_tokens(self.full_config.image_token_id) if has_images else ""
 
+    @functools.cached_property
+    def _generation_config(self) -> dict[str, Any]:
+        return read_json(self.folder / "generation_config.json")
+
+    def sampling_defaults(self) -> dict[str, int | float]:
+        """Returns the sampling parameters that generation_config.json recommends."""
+        given, defaults = self._generation_config, {}
+        for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+            value: Any = given.get(name)
+            if type(value) in (int, float) and abs(value) < 2**31:
+                defaults[name] = value
+            elif value is not None:
+                logger.warning("generation_config.json's %s is ignored, as it is not a usable number.", name)
+        return defaults | {"temperature": 0} if given.get("do_sample") is False else defaults
+
     def eos_ids(self, tokenizer: Any) -> frozenset[int]:
         """Returns every EOS id. Chat models name their end-of-turn token in any of three files."""
-        generation = read_json(self.folder / "generation_config.json")
         ids: set[int] = set()
         for value in (
-            generation.get("eos_token_id"),
+            self._generation_config.get("eos_token_id"),
             *(
                 getattr(each, "eos_token_id", None)
                 for each in (self.full_config, self.full_config.get_text_config())

@@ -14,9 +14,10 @@ FIRST_GUEST_ID = 2**62  # a guest's request ids start here, which the front end'
 class Sampling(Struct, frozen=True, kw_only=True, cache_hash=True):
     """A request's sampling parameters. The defaults leave the logits alone, and choose greedily."""
 
-    temperature: float = 0.0  # 0 is greedy: the three filters and the seed then play no part
+    temperature: float = 0.0  # 0 is greedy: the filters and the seed then play no part
     top_k: int = 0  # 0 keeps all; below 2**31
     top_p: float = 1.0
+    min_p: float = 0.0
     typical_p: float = 1.0
     repetition_penalty: float = 1.0  # transformers': once per id of the prompt and the answer
     frequency_penalty: float = 0.0  # OpenAI's: times an id's count in the answer
@@ -101,8 +102,10 @@ class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     token: ScoredToken | None = None  # None on an error, and when `max_new_tokens` is 0
     finish_reason: FinishReason | None = None
     error: str | None = None
-    # On the first output only: the wait for its first step, and the prompt from its second token on.
+    # On the first output only: the wait for its first step, the prompt's tokens that the prefix cache
+    # supplied, and the prompt from its second token on.
     queued_seconds: float = 0.0
+    cached_tokens: int = 0
     prompt_scores: tuple[ScoredToken, ...] = ()
     hypotheses: tuple[Hypothesis, ...] = ()  # the best first
 
@@ -185,6 +188,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_batch_total_tokens: int
     max_batch_size: int
     tokenizer: TokenizerFiles
+    sampling_defaults: dict[str, int | float] = {}  # what generation_config.json recommends, unchecked
     adapters: dict[str, str] = {}  # the versions of those that the launch names
     training_tokens: int = 0  # of the longest example
     image_token: str = ""  # holds the place of an image's embeddings; empty if the model takes none

@@ -66,6 +66,17 @@ def test_a_cache_salt_keeps_prefixes_apart(server):
     assert [hits(cache_salt="a"), hits(cache_salt="b"), hits(), hits(cache_salt="a")] == [0, 0, 0, 32]
 
 
+def test_the_usage_counts_a_prompts_cached_tokens_once(server):
+    def cached(prompt, **fields):
+        reply = post(server, COMPLETIONS, prompt=prompt, stream_options={"include_usage": True}, **fields)
+        usage = (events(reply)[-2] if fields.get("stream") else body(reply))["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    first, second = " usage" * 40, " cache" * 70
+    assert [cached(first, n=3), cached(first, n=3), cached(first, stream=True)] == [0, 32, 32]
+    assert [cached([first, second]), cached([first, second])] == [32, 96]
+
+
 def test_a_prefill_is_continued(server):
     model, messages = (
         server.model,
@@ -92,7 +103,6 @@ def test_a_user_cannot_forge_a_turn(server):
 
 UNSUPPORTED = {
     "min_tokens": 5,
-    "min_p": 0.1,
     "bad_words": ["a"],
     "allowed_token_ids": [5],
     "use_beam_search": True,

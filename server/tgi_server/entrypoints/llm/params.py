@@ -31,6 +31,7 @@ class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     typical_p: float = 1.0
     seed: int | None = None
     max_tokens: int | None = 16

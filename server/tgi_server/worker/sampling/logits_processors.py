@@ -5,6 +5,7 @@ the same result whether or not a processor runs. So a processor is skipped when 
 request's neighbours cannot change its answer.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -79,6 +80,11 @@ def _lowest_kept(ranked: Tensor, within_k: Tensor, probabilities: Tensor, top_p:
     return torch.where(kept, ranked, torch.inf).amin(-1, keepdim=True)
 
 
+def _keep_min_p(logits: Tensor, context: Context, log_min_p: Tensor) -> Tensor:
+    """Removes the tokens that are less likely than `min_p` times the likeliest."""
+    return logits.masked_fill(logits - logits.amax(-1, keepdim=True) < log_min_p, -torch.inf)
+
+
 def _keep_typical(logits: Tensor, context: Context, typical_p: Tensor) -> Tensor:
     logprobs = logits.log_softmax(-1)
     probabilities = logprobs.exp()
@@ -138,6 +144,11 @@ PROCESSORS = (
             else (vocab_size, _KEEP_ALL)
         ),
         apply=_keep_top,
+    ),
+    LogitsProcessor(
+        is_needed=lambda params, _: params.min_p > 0,
+        settings=lambda params, _: (math.log(params.min_p) if params.min_p else -math.inf,),
+        apply=_keep_min_p,
     ),
     LogitsProcessor(
         is_needed=lambda params, _: params.typical_p < 1,

@@ -17,7 +17,9 @@ from tgi_server.frontend.images import extract_images
 from tgi_server.frontend.options import Dialect
 from tgi_server.frontend.tool_calls.tool_set import ToolError
 
-_DIALECT = Dialect(prompt_field="messages", top_n_field="top_logprobs", min_new_tokens=1)
+_DIALECT = Dialect(
+    prompt_field="messages", top_n_field="top_logprobs", min_new_tokens=1, uses_generation_config=True
+)
 # The text-generation client has no user agent of its own, but it alone sends all of these, set or not.
 _TEXT_GENERATION_FIELDS = {
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -42,6 +42,8 @@ async def answer(request: Request, body: CompletionRequest) -> Response:
         options = read_options(
             body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
         )
+    if options.temperature is None:
+        options = replace(options, temperature=1.0)
     generation = service.generate(request, prompts, options, _DIALECT)
     reply = _CompletionReply(generation, body)
     if body.stream:

@@ -115,10 +115,15 @@ class CompletionRequest(SharedRequest, frozen=True, kw_only=True):
     suffix: str | None = None  # read only to be refused
 
 
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
 
 
 class Envelope(Struct, Generic[ChoiceT]):

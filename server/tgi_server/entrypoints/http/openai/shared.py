@@ -13,7 +13,7 @@ from starlette.responses import Response
 from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.error_responses import error_envelope
 from tgi_server.entrypoints.http.errors import describe
-from tgi_server.entrypoints.http.openai.schema import Envelope, SharedRequest, Usage
+from tgi_server.entrypoints.http.openai.schema import Envelope, PromptTokensDetails, SharedRequest, Usage
 from tgi_server.entrypoints.http.responses import build_reply, event, final_headers
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.options import Options
@@ -45,7 +45,7 @@ def read_options(
 ) -> Options:
     n, best_of = _read_counts(body)
     return Options(
-        **sampling_fields(body, temperature=1.0 if body.temperature is None else body.temperature),
+        **sampling_fields(body),
         max_new_tokens=max_tokens,
         n=n,
         best_of=best_of,
@@ -146,4 +146,9 @@ class Reply(ABC):
     def _usage(self) -> Usage:
         prompt_tokens = self._generation.prompt_tokens
         completion_tokens = self._generation.generated_tokens
-        return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
+        return Usage(
+            prompt_tokens,
+            completion_tokens,
+            prompt_tokens + completion_tokens,
+            PromptTokensDetails(self._generation.cached_tokens),
+        )

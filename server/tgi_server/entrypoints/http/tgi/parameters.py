@@ -57,5 +57,5 @@ def _temperature(parameters: Parameters) -> float:
     """Returns 0 for a greedy request. A temperature or a filter turns sampling on; a penalty does not."""
     if parameters.temperature is not None and parameters.temperature != 1:
         return parameters.temperature
-    has_filter = any(getattr(parameters, name) is not None for name in FILTERS)
+    has_filter = any(getattr(parameters, name) is not None for name in FILTERS) or parameters.min_p
     return 1.0 if parameters.do_sample or has_filter else 0.0
