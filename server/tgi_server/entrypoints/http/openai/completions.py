@@ -17,10 +17,11 @@ from tgi_server.entrypoints.http.openai.shared import (
     token_label,
 )
 from tgi_server.entrypoints.http.responses import EventStream
-from tgi_server.entrypoints.http.service import Service, service_of
+from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.async_llm import Choice, Generation
-from tgi_server.frontend.options import Dialect
+from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.output_processor import FinishReason, OutputProcessor, TokenDelta
+from tgi_server.frontend.routing.replica_pool import Model
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import ScoredToken
@@ -35,26 +36,32 @@ async def completions(request: Request) -> Response:
 async def answer(request: Request, body: CompletionRequest) -> Response:
     service = service_of(request)
     with service.metrics.counting_refusal():
-        if body.suffix:
-            raise SuffixError("`suffix` is not supported by this server; leave it out")
-        prompts = _prompts(body, service)
-        score_prompt = bool(body.echo) and body.logprobs is not None
-        options = read_options(
-            body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
-        )
-    if options.temperature is None:
-        options = replace(options, temperature=1.0)
-    generation = service.generate(request, prompts, options, _DIALECT)
-    reply = _CompletionReply(generation, body)
+        prompts, options, dialect = read_request(body, service.config.server.max_client_batch_size)
+    generation = service.generate(request, prompts or [new_document(service.ready_model())], options, dialect)
+    reply = CompletionReply(generation, body)
     if body.stream:
         return EventStream(generation, reply, echoes_prompt=bool(body.echo))
     return await reply.complete(echoes_prompt=bool(body.echo))
 
 
-def _prompts(body: CompletionRequest, service: Service) -> list[Prompt]:
+def read_request(body: CompletionRequest, max_prompts: int) -> tuple[list[Prompt], Options, Dialect]:
+    """Reads a body without the model. A null `prompt` gives no prompts, and stands for `new_document`."""
+    if body.suffix:
+        raise SuffixError("`suffix` is not supported by this server; leave it out")
+    prompts = _prompts(body, max_prompts)
+    score_prompt = bool(body.echo) and body.logprobs is not None
+    options = read_options(
+        body, max_tokens=body.max_tokens, top_n_tokens=body.logprobs, score_prompt=score_prompt
+    )
+    if options.temperature is None:
+        options = replace(options, temperature=1.0)
+    return prompts, options, _DIALECT
+
+
+def _prompts(body: CompletionRequest, limit: int) -> list[Prompt]:
     """Returns the prompts. `prompt` is a string, a list of token ids, or a list of those."""
     if body.prompt is None:
-        return [_new_document(service)]
+        return []
     if isinstance(body.prompt, str):
         return [body.prompt]
     prompts: list[Prompt] = [item for item in body.prompt if not isinstance(item, int)]
@@ -62,20 +69,20 @@ def _prompts(body: CompletionRequest, service: Service) -> list[Prompt]:
         return [cast(list[int], body.prompt)]
     if len(prompts) < len(body.prompt):
         raise ValidationError("`prompt` cannot mix token ids with whole prompts")
-    if len(prompts) > (limit := service.config.server.max_client_batch_size):
+    if len(prompts) > limit:
         raise BatchSizeError(
             f"`prompt` must list at most {limit} prompts. Given: {len(prompts)} (--max-client-batch-size)"
         )
     return prompts
 
 
-def _new_document(service: Service) -> list[int]:
+def new_document(model: Model) -> list[int]:
     """Returns the start token, or else the end token, which then lies between the documents of training."""
-    info, validator = service.ready_model()
+    info, validator = model
     return validator.tokenizer.encode("")[:1] or list(info.tokenizer.eos_ids[:1])
 
 
-class _CompletionReply(Reply):
+class CompletionReply(Reply):
     def __init__(self, generation: Generation, body: CompletionRequest) -> None:
         super().__init__(generation, body, id_prefix="cmpl", kind="text_completion")
         self._echo = bool(body.echo)
