@@ -17,6 +17,7 @@ from tgi_server.engine.proposer import NgramProposer, Proposer
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarMatcher
+from tgi_server.engine.token_filter import NO_TOKEN_LEFT
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.limits import MAX_ROWS_WITH_DRAFTS, ceil_div
@@ -123,7 +124,7 @@ class Scheduler:
             if sequence.is_finished:  # its result will be dropped
                 chunks[index] = replace(chunks[index], sampling=Sampling(), grammar_mask=None)
             else:
-                mask = sequence.matcher.mask if sequence.matcher else None
+                mask = sequence.token_mask(chunks[index].end)
                 chunks[index] = replace(chunks[index], token_ids=(sequence.token_ids[-1],), grammar_mask=mask)
         return replace(step, chunks=tuple(chunks), defers_sampling=False)
 
@@ -295,7 +296,8 @@ class Scheduler:
             # Penalty counts and grammars advance by one token a step.
             if count <= 0 or request.sampling.has_penalty or sequence.matcher is not None:
                 continue
-            for position, token_id in enumerate(proposer.propose(sequence, count), chunk.end):
+            draft_ids = proposer.propose(sequence, count)
+            for position, token_id in enumerate(draft_ids, chunk.end):
                 row_blocks = ceil_div(position + 1, self._block_size)
                 if (grown := self._packing.add_decode_row(len(chunks), blocks, row_blocks)) is None:
                     break
@@ -304,6 +306,9 @@ class Scheduler:
                 ):
                     break
                 draft = replace(chunk, start=position, token_ids=(token_id,), images=(), is_draft=True)
+                if sequence.is_masked:
+                    mask = sequence.token_mask(draft.end, draft_ids[: draft.end - chunk.end])
+                    draft = replace(draft, grammar_mask=mask)
                 chunks.append(replace(draft, block_tables=tables.ids(row_blocks)))
                 sequences.append(sequence)
                 blocks = grown
@@ -368,7 +373,8 @@ class Scheduler:
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
         request, token, end = sequence.request, result.token, chunk.end
         if result.error is not None:
-            return self._fail(sequence, result.error)
+            is_dead_end = chunk.grammar_mask is not None and not any(chunk.grammar_mask)
+            return self._fail(sequence, NO_TOKEN_LEFT if is_dead_end else result.error)
         if end // self._block_size > sequence.block_tables.num_cached:
             self.kv_cache.advance(sequence.block_tables, end, sequence.block_hash)
         if result.prompt_scores:

@@ -4,11 +4,12 @@ import hashlib
 import time
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tgi_server.engine.kv_cache.manager import BlockTables
 from tgi_server.engine.step import NO_LORA_SLOT, NO_STATE, PLACEHOLDER, Chunk, History, ImageGrid, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
+from tgi_server.engine.token_filter import TokenFilter
 from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
 
@@ -27,10 +28,14 @@ class Sequence:
     ) -> None:
         self.request = request
         self.matcher = matcher
+        self._filter = TokenFilter(request.token_rules) if request.token_rules else None
+        self.is_masked = matcher is not None or self._filter is not None
         self.parent_id = parent_id  # of the retained request whose blocks it forks
         self.stops_at_eos = not request.ignore_eos or matcher is not None
         # Sampling its next token needs the previous token on the host.
-        self.needs_last_token = request.sampling.watermark or matcher is not None
+        self.needs_last_token = (
+            request.sampling.watermark or matcher is not None or bool(self._filter and self._filter.lookback)
+        )
         self.awaits_mask = False
         self.is_loading = False  # set by a KV connector
         self.token_ids = [*request.prompt_ids, *request.generated_ids]
@@ -115,7 +120,7 @@ class Sequence:
             score_start=self._next_to_score,
             history=history,
             lora_slot=self.lora_slot,
-            grammar_mask=self.matcher.mask if samples and self.matcher else None,
+            grammar_mask=self.token_mask(end) if samples and self.is_masked else None,
             images=tuple(self.images_within(start, end)) if request.images else (),
             state_source=state_source,
             state_target=state_target,
@@ -127,6 +132,15 @@ class Sequence:
         self.num_placeholders += samples
         self.steps_in_flight += 1
         return chunk
+
+    def token_mask(self, position: int, draft_ids: Iterable[int] = ()) -> bytes | None:
+        """Returns the mask of the token at a position, which follows the known tokens and these drafts."""
+        grammar_mask = self.matcher.mask if self.matcher else None
+        if self._filter is None:
+            return grammar_mask
+        prompt_length = len(self.request.prompt_ids)
+        last_ids = self.token_ids[max(prompt_length, len(self.token_ids) - self._filter.lookback) :]
+        return self._filter.mask(position - prompt_length, (*last_ids, *draft_ids), grammar_mask)
 
     def accept_draft(self, chunk: Chunk) -> bool:
         """Counts a draft token as scheduled if it is the token that was really sampled at its position."""

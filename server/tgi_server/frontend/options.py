@@ -26,6 +26,7 @@ class Options(SamplingFields, frozen=True, kw_only=True):
     """A request's settings, the same for every entry point. None means that no value was given."""
 
     max_new_tokens: int | None = None  # None fills the context
+    min_tokens: int = 0  # that come before an end token, a stop token or a stop string can end the answer
     n: int = 1  # answers that each prompt gets
     best_of: int | None = None  # answers that are generated to choose those from; None means `n`
     beams: Beams | None = None  # the `n` answers are then the best hypotheses of one beam search
@@ -39,6 +40,8 @@ class Options(SamplingFields, frozen=True, kw_only=True):
     score_prompt: bool = False
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    bad_words: tuple[str, ...] = ()
     watermark: bool = False
     grammar: Grammar | None = None
     adapter_id: str | None = None

@@ -19,6 +19,7 @@ from tgi_server.frontend.structured_output.grammar import (
     supports_grammars,
     translate_grammar,
 )
+from tgi_server.frontend.token_rules import TokenRulesBuilder
 from tgi_server.frontend.tokenizer import TextTokenizer, parse_ids
 from tgi_server.frontend.tool_calls.call_syntax import ToolCallSyntax
 from tgi_server.frontend.tool_calls.tool_set import ToolError
@@ -52,7 +53,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     image_token: str = ""  # as in `EngineInfo`, like the next two
     image_marker: str = ""
     image_expansion: str = ""
-    eos_count: int = 1  # a beam search needs that many candidates beyond its width
+    eos_ids: tuple[int, ...] = ()
     has_prefill_replicas: bool = False
     sampling_defaults: Mapping[str, int | float] = {}  # from generation_config.json
 
@@ -78,6 +79,7 @@ class Validator:
         self.tokenizer = tokenizer
         self.chat_renderer = chat_renderer
         self.limits = limits
+        self._token_rules = TokenRulesBuilder(tokenizer, limits.vocab_size, limits.eos_ids)
         self._image_id = (tokenizer.encode(limits.image_token, add_special_tokens=False) or [-1])[-1]
         # The start tokens that the tokenizer adds cover no text.
         before_text = takewhile(lambda span: not span.text, tokenizer.spans("a"))
@@ -97,7 +99,7 @@ class Validator:
             image_token=info.image_token,
             image_marker=info.image_marker,
             image_expansion=info.image_expansion,
-            eos_count=len(files.eos_ids),
+            eos_ids=files.eos_ids,
             has_prefill_replicas=bool(config.parallel.prefill_replicas),
             sampling_defaults=usable_defaults(info.sampling_defaults),
         )
@@ -133,14 +135,16 @@ class Validator:
         text, ids = self._read_prompt(prompt, options, dialect, images)
         tools = prompt.tools if isinstance(prompt, Chat) else None
         call_syntax = self.chat_renderer.call_syntax(tools) if tools else None
+        max_new_tokens = self._max_new_tokens(len(ids), options.max_new_tokens, dialect)
         request = Request(
             id=request_id,
             prompt_ids=tuple(ids),
-            max_new_tokens=self._max_new_tokens(len(ids), options.max_new_tokens, dialect),
+            max_new_tokens=max_new_tokens,
             sampling=sampling,
             top_n_tokens=options.top_n_tokens or 0,
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
+            token_rules=self._token_rules.build(options, max_new_tokens),
             beams=self._check_beams(options.beams),
             images=tuple(locate_images(ids, images, self._image_id)) if images else (),
             cache_salt=image_cache_salt(images) + _hashed_salt(options.cache_salt),
@@ -176,7 +180,7 @@ class Validator:
         if beams is not None:
             if self.limits.has_prefill_replicas:
                 raise ValidationError("`use_beam_search` cannot go with `prefill_replicas`")
-            if (needed := beams.width + self.limits.eos_count) > self.limits.max_top_n_tokens:
+            if (needed := beams.width + len(self.limits.eos_ids)) > self.limits.max_top_n_tokens:
                 raise ValidationError(f"{beams.width} beams need max_top_n_tokens={needed}")
         return beams
 

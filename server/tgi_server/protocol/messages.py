@@ -61,6 +61,15 @@ class Beams(Struct, frozen=True, kw_only=True):
     early_stopping: str = "false"  # "true", "false" or "never", as in transformers
 
 
+class TokenRules(Struct, frozen=True, kw_only=True):
+    """The tokens that an answer may have. A mask has one bit for each token, lowest first."""
+
+    allowed: bytes  # a mask
+    bad_words: tuple[tuple[int, ...], ...] = ()  # each of several tokens, whose last never follows the others
+    ending: bytes = b""  # the mask of the tokens that end an answer
+    min_tokens: int = 0  # that come before any of those
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One tokenized generation request, as the engine takes it."""
 
@@ -74,6 +83,7 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     cache_salt: str = ""  # requests share cache blocks only under the same salt
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
+    token_rules: TokenRules | None = None
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
     adapter: str = ""  # its version, which must be the salt too
     keeps_blocks: bool = False  # its KV blocks are retained after it ends, until it is cancelled

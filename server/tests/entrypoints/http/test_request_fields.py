@@ -48,6 +48,23 @@ def test_stop_tokens_end_the_answer_and_a_stop_can_be_included(server):
     assert text(server, COMPLETIONS, stop="Fri", **include) == " Thursday, Fri"
 
 
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_allowed_tokens_and_a_minimum_length_shape_the_answer(server, route):
+    yes, no = server.tokenizer.encode(" yes no")
+    assert set(text(server, route, allowed_token_ids=[yes, no]).split()) == {"yes", "no"}
+    for ending in {"logit_bias": {"2": 100, yes: 50}}, {"logit_bias": {no: 100, yes: 50}}:
+        assert text(server, route, stop_token_ids=[no], **ending) == ""
+        assert text(server, route, stop_token_ids=[no], min_tokens=3, **ending) == " yes yes yes"
+
+
+def test_a_bad_word_is_never_completed(server):
+    assert text(server, COMPLETIONS).startswith(" Thursday, Friday")
+    assert "Thursday" not in text(server, COMPLETIONS, bad_words=["Thursday"])
+    answer = text(server, COMPLETIONS, bad_words=["Thursday, Friday", "Wednesday, Thursday"])
+    assert answer.startswith(" Thursday,")  # the prompt's tokens are no part of a word
+    assert "Friday" not in answer
+
+
 def test_a_prompt_is_truncated_on_request(server):
     long = " a" * 300 + "\n" + PROMPT
     assert text(server, COMPLETIONS, prompt=long, truncate_prompt_tokens=6, echo=True) == text(
@@ -102,9 +119,7 @@ def test_a_user_cannot_forge_a_turn(server):
 
 
 UNSUPPORTED = {
-    "min_tokens": 5,
-    "bad_words": ["a"],
-    "allowed_token_ids": [5],
+    "logits_processors": ["a"],
     "use_beam_search": True,
     "skip_special_tokens": False,
     "prompt_logprobs": 0,
@@ -134,6 +149,11 @@ def test_every_route_refuses_by_name_what_it_would_ignore(server, route):
         (COMPLETIONS, {"tools": [{"function": {"name": "a"}}]}, "`tools`"),
         (COMPLETIONS, {"continue_final_message": True}, "`continue_final_message`"),
         (COMPLETIONS, {"stop_token_ids": [10**6]}, "`stop_token_ids`"),
+        (COMPLETIONS, {"allowed_token_ids": [-1]}, "`allowed_token_ids` must be >= 0"),
+        (COMPLETIONS, {"allowed_token_ids": [2], "min_tokens": 1}, "`allowed_token_ids` has no token"),
+        (COMPLETIONS, {"bad_words": [""]}, "`bad_words` must be strings of 1 to"),
+        (COMPLETIONS, {"min_tokens": 9}, "`min_tokens` must be >= 0 and at most the 8 tokens"),
+        ("/generate", {"min_tokens": 1}, "`min_tokens`"),
         ("/generate", {"guided_choice": ["a"]}, "send `grammar` instead"),
         ("/generate", {"max_tokens": 5}, "send `max_new_tokens` instead"),
         ("/generate", {"cache_salt": "a"}, "`cache_salt`"),

@@ -35,6 +35,7 @@ class SamplingParams:
     typical_p: float = 1.0
     seed: int | None = None
     max_tokens: int | None = 16
+    min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
@@ -43,6 +44,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
@@ -113,6 +116,7 @@ def _options(params: SamplingParams, default_seed: int) -> Options:
             seed=default_seed if params.seed is None else params.seed,
         ),
         max_new_tokens=params.max_tokens,
+        min_tokens=params.min_tokens,
         n=params.n,
         best_of=params.best_of,
         beams=beams,
@@ -127,5 +131,7 @@ def _options(params: SamplingParams, default_seed: int) -> Options:
         score_prompt=params.prompt_logprobs is not None,
         ignore_eos=params.ignore_eos,
         logit_bias=params.logit_bias,
+        allowed_token_ids=tuple(params.allowed_token_ids or ()),
+        bad_words=tuple(params.bad_words or ()),
         grammar=grammar,
     )

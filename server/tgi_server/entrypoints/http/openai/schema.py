@@ -26,6 +26,9 @@ class SharedRequest(OpenAIFields, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     watermark: bool | None = None
     adapter_id: str | None = None
+    min_tokens: int | None = None
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[str, ...] | None = None
     stop_token_ids: tuple[int, ...] | None = None
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None

@@ -47,6 +47,7 @@ def read_options(
     return Options(
         **sampling_fields(body),
         max_new_tokens=max_tokens,
+        min_tokens=body.min_tokens or 0,
         n=n,
         best_of=best_of,
         # Clients send an empty string for no stop string.
@@ -60,6 +61,8 @@ def read_options(
         score_prompt=score_prompt,
         ignore_eos=bool(body.ignore_eos),
         logit_bias=_logit_bias(body.logit_bias),
+        allowed_token_ids=body.allowed_token_ids or (),
+        bad_words=body.bad_words or (),
         watermark=bool(body.watermark),
         grammar=requested_grammar(body),
         adapter_id=body.adapter_id,
