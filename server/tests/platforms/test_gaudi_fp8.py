@@ -98,7 +98,7 @@ def observe_linear(device, plan):
     torch.manual_seed(0)
     weight, row = torch.randn(24, 32).bfloat16(), torch.randn(1, 32).bfloat16()
     weight[3] = 0
-    layer = device.linear_method.quantize(weight, torch.ones(24).bfloat16())
+    layer = device.linear_method.quantize("layer", weight, torch.ones(24).bfloat16())
     batched = layer(torch.cat([row, row * 1e30, row * 0, row * torch.nan]))
     return {
         "same among others": torch.equal(batched[:1], layer(row)),

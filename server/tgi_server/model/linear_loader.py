@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -59,7 +60,7 @@ class LinearLoader:
         elif self._stored_format is not None:
             self._load_codes(quantized, self._stored_format)
         elif quantized:
-            self._load_values(quantized, self._method.quantizer(quantized[0]))
+            self._load_values(quantized, partial(self._method.quantize, quantized[0]))
 
     def finish(self) -> None:
         self._method.finish(self._model)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from tgi_server.layers.linear import PackedLinear, Packer
+from tgi_server.layers.linear import PackedLinear
 from tgi_server.layers.quantization.weight import QuantizedWeight
 from tgi_server.planner.specs import DeviceSpec
 
@@ -28,13 +28,9 @@ class LinearMethod:
         """Returns a layer on the device. `sizes` are the outputs of the stock layers that it joins."""
         raise NotImplementedError
 
-    def quantize(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
-        """Returns a layer on the device, for a plain weight that may be a view of a file."""
+    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        """Returns the layer `name` on the device, for a plain weight that may be a view of a file."""
         raise NotImplementedError
-
-    def quantizer(self, name: str) -> Packer:
-        """Returns the function that quantizes this layer's plain weight."""
-        return self.quantize
 
     def finish(self, model: nn.Module) -> None:
         """Called once all weights have loaded, while every module still has its stock name."""

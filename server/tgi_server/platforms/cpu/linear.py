@@ -95,7 +95,7 @@ class Int8Method(LinearMethod):
     def plan(self, device: DeviceSpec) -> DeviceSpec:
         return device.with_quantization(format="int8", product="packed", method="a scale for each output")
 
-    def quantize(self, weight: Tensor, bias: Tensor | None) -> Int8Linear:
+    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> Int8Linear:
         return Int8Linear(weight, bias)
 
 

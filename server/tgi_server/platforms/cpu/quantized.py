@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.layers.linear import Packer, frozen
+from tgi_server.layers.linear import PackedLinear, frozen
 from tgi_server.layers.quantization.method import LinearMethod
 from tgi_server.layers.quantization.rounding import round_to_int4
 from tgi_server.layers.quantization.weight import (
@@ -151,8 +151,7 @@ class Int4Method(GroupQuantizedMethod):
         super().__init__(WeightFormat(element="int4", group_size=32))
         self._in_int8 = in_int8
 
-    def quantizer(self, name: str) -> Packer:
-        return Int8Linear if name in self._in_int8 else self.quantize
-
-    def quantize(self, weight: Tensor, bias: Tensor | None) -> GroupQuantizedLinear:
+    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        if name in self._in_int8:
+            return Int8Linear(weight, bias)
         return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias)

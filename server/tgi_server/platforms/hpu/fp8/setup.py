@@ -29,7 +29,7 @@ class _DynamicMethod(LinearMethod):
     def __init__(self, card_name: str) -> None:
         self._max_value = max_fp8_value(card_name, FP8)
 
-    def quantize(self, weight: Tensor, bias: Tensor | None) -> Fp8Linear:
+    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> Fp8Linear:
         codes, scales = quantize_rows(weight.to("hpu"), self._max_value)
         bias = None if bias is None else bias.to("hpu")
         layer = Fp8Linear(codes, scales.flatten().clone(), bias, weight.dtype, self._max_value)
