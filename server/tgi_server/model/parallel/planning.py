@@ -25,14 +25,15 @@ from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 
 
-def rank_specs(structure: ModelStructure, layout: ParallelLayout) -> Iterator[ModelSpec]:
+def rank_specs(structure: ModelStructure, layout: ParallelLayout, exact_rank: int = 0) -> Iterator[ModelSpec]:
     """Yields the spec of each rank's part of the model, for one replica.
 
     Where tensor-parallel ranks have parts of one size, the first stands for all, though their experts differ.
+    Only `exact_rank` always gets its own.
     """
     is_even, spec = splits_evenly(structure, layout), structure.spec
     for each in layout.rank_infos(0):
-        if layout.replica_size > 1 and not (is_even and each.tensor_rank):
+        if layout.replica_size > 1 and (each.rank == exact_rank or not (is_even and each.tensor_rank)):
             spec = RankPartition(structure, each).spec()
         yield spec
 
@@ -40,7 +41,7 @@ def rank_specs(structure: ModelStructure, layout: ParallelLayout) -> Iterator[Mo
 def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, rank_info: RankInfo) -> Plan:
     """Returns this rank's plan, on the assumption that every rank's device has as much memory as its own."""
     layout = rank_info.parallel
-    specs = list(rank_specs(structure, layout))
+    specs = list(rank_specs(structure, layout, rank_info.rank))
     spec = min(dict.fromkeys(specs), key=lambda each: cache_capacity(plan_limits(config, each, device)))
     tightest = make_plan(config, spec, device)
     stages = (stage_layers(structure.spec.layers, each) for each in layout.rank_infos(0))
@@ -50,7 +51,7 @@ def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, ra
     )
     return replace(
         tightest,
-        model=RankPartition(structure, rank_info).spec() if rank_info.tensor_rank else specs[rank_info.rank],
+        model=specs[rank_info.rank],
         memory=ranks[rank_info.rank].memory,
         parallel=layout,
         ranks=ranks,
