@@ -20,6 +20,12 @@ from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.state import State
 
 
+def _rows(blocks: Tensor, rows_per_block: int) -> Tensor:
+    """Returns the indices of the cache rows that hold the blocks along the last dimension."""
+    offsets = torch.arange(rows_per_block, device=blocks.device)
+    return (blocks.long()[..., None] * rows_per_block + offsets).flatten(-2)
+
+
 class BlockMover:
     """Copies blocks from place to place in the caches of one layer group."""
 
@@ -39,8 +45,7 @@ class BlockMover:
             self._copy(self._device.upload(places))
 
     def _copy_rows(self, places: Tensor) -> Tensor:
-        offsets = torch.arange(self._block_rows, device=places.device)
-        rows = (places.long()[..., None] * self._block_rows + offsets).flatten(1)
+        rows = _rows(places, self._block_rows)
         for tensor in self._tensors:
             tensor.index_copy_(0, rows[1], tensor.index_select(0, rows[0]))
         return places + 0  # a graph needs an output
@@ -67,6 +72,11 @@ class BlockTransfer:
             sum(each.nbytes // self._cache_blocks[group] for group, each in same)
             for same in self._tensors.values()
         ]
+        self._rows_per_block = {  # all the tensors of a layer group have one length
+            group: len(each) // self._cache_blocks[group]
+            for same in self._tensors.values()
+            for group, each in same
+        }
         self._gather = device.capture(device.compile(self._gather_rows), "sample")
         self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
         spare = ((NULL_BLOCK,),) * len(groups)
@@ -94,22 +104,21 @@ class BlockTransfer:
         places = [placement.places[padded(ids, self._num_blocks, NULL_BLOCK)] for placement, ids in pairs]
         return self._device.upload(np.stack(places))
 
-    def _rows(self, blocks: Tensor, group: int, tensor: Tensor) -> Tensor:
-        """Returns the indices of a tensor's rows that hold these blocks of its layer group."""
-        count = len(tensor) // self._cache_blocks[group]
-        return (blocks[group].long()[:, None] * count + torch.arange(count, device=blocks.device)).flatten()
+    def _rows_by_group(self, blocks: Tensor) -> dict[int, Tensor]:
+        return {group: _rows(blocks[group], count) for group, count in self._rows_per_block.items()}
 
     def _gather_rows(self, blocks: Tensor) -> tuple[Tensor, ...]:
-        joined = []
+        rows, joined = self._rows_by_group(blocks), []
         for same in self._tensors.values():
-            parts = [tensor.index_select(0, self._rows(blocks, group, tensor)) for group, tensor in same]
+            parts = [tensor.index_select(0, rows[group]) for group, tensor in same]
             joined.append(torch.cat([part.view(self._num_blocks, -1) for part in parts], 1))
         return tuple(joined)
 
     def _scatter_rows(self, blocks: Tensor, *values: Tensor) -> Tensor:
+        rows = self._rows_by_group(blocks)
         for same, joined in zip(self._tensors.values(), values, strict=True):
             parts = joined.split([tensor.numel() // self._cache_blocks[group] for group, tensor in same], 1)
             # Each tensor is written itself, since a compiled write to a view of it would copy it whole.
             for (group, tensor), part in zip(same, parts, strict=True):
-                tensor.index_copy_(0, self._rows(blocks, group, tensor), part.reshape(-1, *tensor.shape[1:]))
+                tensor.index_copy_(0, rows[group], part.reshape(-1, *tensor.shape[1:]))
         return blocks + 0  # a graph needs an output
