@@ -180,5 +180,14 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+def frozen_copy(
+    tensor: Tensor | None, device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor | None:
+    """Copies a host tensor to the device. It is converted first, so that the device compiles nothing."""
+    if tensor is None:
+        return None
+    return frozen(tensor.to(dtype or tensor.dtype).contiguous().to(device, copy=True))
+
+
 # Builds a device's linear layer from a weight and a bias.
 Packer = Callable[[Tensor, Tensor | None], PackedLinear]

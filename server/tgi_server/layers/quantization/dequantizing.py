@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tgi_server.layers.linear import RepackedLinear, frozen
+from tgi_server.layers.linear import RepackedLinear, frozen, frozen_copy
 from tgi_server.layers.quantization.method import LinearMethod
 from tgi_server.layers.quantization.weight import (
     QuantizedWeight,
@@ -32,19 +32,15 @@ class DequantizingLinear(RepackedLinear):
         casts_fp8: bool = True,
     ) -> None:
         super().__init__()
-
-        def place(tensor: Tensor | None, stored: torch.dtype | None = None) -> Tensor | None:
-            return None if tensor is None else frozen(tensor.contiguous().to(device, stored, copy=True))
-
         self._element, self._inputs, self.input_dtype = weight.element, weight.shape[1], dtype
         self._bits, self._computes_fp8 = int(weight.element[-1]), weight.element == "fp8" and not casts_fp8
         self.codes = frozen(
             (pack_nibbles(weight.codes) if self._bits == 4 else weight.codes.clone()).to(device)
         )
         scales = to_e8m0(weight.scales) if weight.element == "fp4" else weight.scales
-        self.scales = place(scales, None if weight.zeros is None else dtype)
-        self.zeros, self.bias = place(weight.zeros), place(bias, dtype)
-        self.groups = None if weight.group_size else place(weight.groups, torch.int32)
+        self.scales = frozen_copy(scales, device, None if weight.zeros is None else dtype)
+        self.zeros, self.bias = frozen_copy(weight.zeros, device), frozen_copy(bias, device, dtype)
+        self.groups = None if weight.group_size else frozen_copy(weight.groups, device, torch.int32)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.unpack(), self.bias)

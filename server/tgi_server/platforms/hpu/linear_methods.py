@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_server.config.config import Config
-from tgi_server.layers.linear import RepackedLinear, frozen
+from tgi_server.layers.linear import RepackedLinear, frozen_copy
 from tgi_server.layers.quantization.dequantizing import DequantizingLinear, DequantizingMethod
 from tgi_server.layers.quantization.method import LinearMethod
 from tgi_server.layers.quantization.weight import QuantizedWeight, code_values, pack_nibbles
@@ -33,10 +33,6 @@ def choose_method(
     return DequantizingMethod(weight_format, spec.dtype, _CARD, casts_fp8=False)
 
 
-def _placed(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else frozen(tensor.to(dtype).contiguous().to(_CARD))
-
-
 def _words(codes: Tensor) -> Tensor:
     """Packs each row of 4-bit codes into int32 words, lowest bits first."""
     return pack_nibbles(codes).flatten().view(torch.int32).view(len(codes), -1)
@@ -53,9 +49,9 @@ class Int4Linear(RepackedLinear):
             functional.pad(each.T, (0, -self._outputs % _CODES_IN_A_WORD))
             for each in (weight.codes, weight.zeros, weight.scales)
         )
-        self.codes, self.zeros = _placed(_words(codes), torch.int32), _placed(_words(zeros), torch.int32)
-        self.scales, self.bias = _placed(scales, dtype), _placed(bias, dtype)
-        self.groups = None if weight.group_size else _placed(weight.groups, torch.int32)
+        self.codes, self.zeros = frozen_copy(_words(codes), _CARD), frozen_copy(_words(zeros), _CARD)
+        self.scales, self.bias = frozen_copy(scales, _CARD, dtype), frozen_copy(bias, _CARD, dtype)
+        self.groups = None if weight.group_size else frozen_copy(weight.groups, _CARD, torch.int32)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         output = inputs @ self.convert()
@@ -118,9 +114,11 @@ class Fp8Method(LinearMethod):
             codes = code_values("fp8", weight.codes, torch.float32).mul_(factors[:, weight.groups]).to(FP8)
         input_scale = None
         if self._format.fp8_inputs == "static" and weight.input_scale:
-            input_scale = _placed(torch.tensor([weight.input_scale * self._divisor]), torch.float32)
+            input_scale = frozen_copy(
+                torch.tensor([weight.input_scale * self._divisor]), _CARD, torch.float32
+            )
         max_input = torch.finfo(FP8).max / self._divisor if self._format.fp8_inputs else None
-        placed = codes.to(_CARD), scales.flatten().to(_CARD), _placed(bias, self._dtype)
+        placed = codes.to(_CARD), scales.flatten().to(_CARD), frozen_copy(bias, _CARD, self._dtype)
         return Fp8Linear(*placed, self._dtype, max_input, input_scale)
 
 
