@@ -29,6 +29,7 @@ with instrumented:
     from tgi_server.config.arguments import read_settings
     from tgi_server.config.config import SETTING_GROUPS, Config, flag_name
     from tgi_server.config.tgi_options import OTHER_FLAGS
+    from tgi_server.config.vllm_options import ALIASES, VLLM_FLAGS
     from tgi_server.entrypoints.http.bodies import parse_json
     from tgi_server.entrypoints.http.openai.conversation import read_chat
     from tgi_server.entrypoints.http.openai.schema import ChatRequest
@@ -178,7 +179,7 @@ def prompt_files(text):
 
 _JSON = (*'{}[]:,"\\', "null", "true", "1", "-1", "1e999", "NaN", '""', "\\ud800", "\\u0000", "é", "\udcff")
 _KEYWORDS = "name parameters arguments type object array properties required items enum $ref $defs anyOf"
-_NAMES = (*SETTING_GROUPS, *OTHER_FLAGS)
+_NAMES = (*SETTING_GROUPS, *OTHER_FLAGS, *ALIASES, *VLLM_FLAGS)
 TARGETS = {
     "stop_strings": Target(stop_strings, ("a", "ab", "aab", "\n", "🦉"), ("1~aaab~aab~ab",)),
     "tool_calls": Target(

@@ -55,12 +55,19 @@ def read_flags(arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", "-V", action="version", version=f"%(prog)s {VERSION}")
     add_flags(parser)
-    flags, unknown = parser.parse_known_args(arguments)
+    flags, unknown = parser.parse_known_args(_with_our_spelling(arguments))
     if unknown:
         # Only the flags are quoted, because the word after a misspelt --api-key is the key.
         names = [match[0] for word in unknown if (match := re.match(r"--[\w-]+|-[a-zA-Z]$", word))]
         parser.error(f"there is no flag {' or '.join(names)}" if names else "it has a value with no flag")
     return flags
+
+
+def _with_our_spelling(arguments: list[str]) -> list[str]:
+    """Takes two habits of `vllm serve`: the model as the first word, and underscores in flags."""
+    if arguments and not arguments[0].startswith("-"):
+        arguments = ["--model", *arguments]
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
 
 
 def _log_environment(config: Config) -> None:

@@ -189,7 +189,7 @@ def test_help_lists_each_flag_under_its_group():
 
 ARTIFACT_KEYS = {
     Tag.ARTIFACT_MODEL: """rope_scaling rope_factor random_weights tokenizer_config_path lora_adapters
-        max_loras max_lora_rank max_top_n_tokens""",
+        max_loras max_lora_rank max_top_n_tokens chat_template default_chat_template_kwargs enable_lora""",
     Tag.ARTIFACT_DEVICE: """dtype quantize kv_cache_dtype execution disable_custom_kernels quant_config
         speculate pt_hpu_lazy_mode enable_hpu_graph limit_hpu_graph use_flash_attention
         flash_attention_recompute""",

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import NODEFAULT, inspect
@@ -21,10 +21,15 @@ from tgi_server.config.parsers import (
     parse_setting,
     value_type,
 )
-from tgi_server.config.tgi_options import OTHER_FLAGS, OTHER_VARIABLES
+from tgi_server.config.tgi_options import OTHER_FLAGS, OTHER_VARIABLES, OtherOption
+from tgi_server.config.vllm_options import ALIASES, VALUES, VLLM_FLAGS
 from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+
+_QUOTED_CHARACTERS = 500
+_SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
+_MANY_WORDS: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 class Settings(NamedTuple):
@@ -37,12 +42,16 @@ class Settings(NamedTuple):
 class _Input(NamedTuple):
     source: str  # the flag or the variable, as the user spelled it
     value: Any
+    convert: Callable[[Any], Any] = lambda value: value  # an alias's
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Adds a flag for each setting that has one, under a heading for its group."""
     parser.allow_abbrev = False
-    parser.epilog = "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048."
+    parser.epilog = (
+        "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048. "
+        "vLLM's names for flags are not."
+    )
     for group_name, group in GROUPS.items():
         settings = [setting for setting in SETTINGS.values() if setting.group == group_name]
         if with_flags := [setting for setting in settings if Tag.NO_FLAG not in setting.option.tags]:
@@ -51,9 +60,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 flags = filter(None, [flag_name(setting.name), setting.option.short_flag])
                 section.add_argument(*flags, **_argparse_options(setting))
     parser.add_argument("--max-input-length", help=argparse.SUPPRESS)
-    for name, option in OTHER_FLAGS.items():
-        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if option.is_switch else {}
-        parser.add_argument(flag_name(name), help=argparse.SUPPRESS, **switch)
+    for name, alias in ALIASES.items():
+        options = _SWITCH if alias.is_switch else _MANY_WORDS if name == "lora_modules" else {}
+        flags = filter(None, [flag_name(name), alias.short_flag])
+        parser.add_argument(*flags, help=argparse.SUPPRESS, **options)
+    for name, option in (OTHER_FLAGS | VLLM_FLAGS).items():
+        parser.add_argument(flag_name(name), help=argparse.SUPPRESS, **_SWITCH if option.is_switch else {})
 
 
 def _argparse_options(setting: Setting) -> dict[str, Any]:
@@ -61,15 +73,23 @@ def _argparse_options(setting: Setting) -> dict[str, Any]:
     options: dict[str, Any] = {"help": setting.option.help, "metavar": "TEXT"}
     if setting.default not in (None, False, (), NODEFAULT):
         options["help"] += f" (default: {str(setting.default).lower()})"
-    if is_repeatable(setting):
+    if aliases := [flag_name(name) for name in _aliases(setting.name) if name != "cache_dir"]:
+        options["help"] += f"; vLLM's {', '.join(aliases)}"
+    if Tag.MANY_WORDS in setting.option.tags:
+        options |= _MANY_WORDS
+    elif is_repeatable(setting):
         options["action"] = "append"
     elif isinstance(kind, inspect.BoolType):
-        options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
+        options |= _SWITCH | {"metavar": "true|false"}
     elif isinstance(kind, inspect.LiteralType):
         options["metavar"] = "|".join(map(str, kind.values))
     elif isinstance(kind, inspect.IntType | inspect.FloatType):
         options["metavar"] = "N"
     return options
+
+
+def _aliases(setting: str) -> list[str]:
+    return [name for name, alias in ALIASES.items() if alias.setting == setting]
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
@@ -98,9 +118,9 @@ def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Se
 def read_values(values: Mapping[str, Any], variables: Mapping[str, str]) -> Config:
     """Reads settings that a program gives by name, with the checks and the errors of the flags.
 
-    A value is the flag's text or its natural Python form: a number, a bool, a path, a torch dtype or a
-    sequence, in which a bucket may be a (size, blocks) pair. `lora_adapters` and `config_override` also take
-    a mapping. None and an empty collection leave a setting unset.
+    A name may be vLLM's. A value is the flag's text or its natural Python form: a number, a bool, a path,
+    a torch dtype or a sequence, in which a bucket may be a (size, blocks) pair. `lora_adapters` and the JSON
+    settings also take a mapping. None and an empty collection leave a setting unset.
     """
 
     def is_empty(value: Any) -> bool:
@@ -110,25 +130,19 @@ def read_values(values: Mapping[str, Any], variables: Mapping[str, str]) -> Conf
 
 
 def _read(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Settings:
-    def find(*names: str) -> _Input | None:
-        found = [_Input(flag_name(n), arguments[n]) for n in names if arguments.get(n) is not None]
-        # ENV is the shell's own variable, so TGI's --env has none.
-        found = found or [
-            _Input(n.upper(), variables[n.upper()]) for n in names if n.upper() in variables and n != "env"
-        ]
-        if len(found) > 1 and found[0].value != found[1].value:
-            raise ConfigError(
-                f"{found[0].source} and {found[1].source} are one setting: give only the first."
-            )
-        return found[0] if found else None
-
-    values, notes = {}, []
+    values: dict[str, Any] = {}
+    notes = []
     for name, setting in SETTINGS.items():
-        found = find(name, *filter(None, [setting.option.older_name]))
-        if found and found.source == "PROMETHEUS_PORT" and found.value.startswith("tcp://"):
-            notes.append("PROMETHEUS_PORT has no effect: Kubernetes set it, for a service of that name.")
-        elif found:
-            values[name] = _parse(setting, *found)
+        first_source = None
+        for found in _find(name, arguments, variables):
+            if found.source == "PROMETHEUS_PORT" and found.value.startswith("tcp://"):
+                notes.append("PROMETHEUS_PORT has no effect: Kubernetes set it, for a service of that name.")
+            elif (value := _parse(setting, found)) is not None:
+                first_source = first_source or found.source
+                if values.setdefault(name, value) != value:
+                    raise ConfigError(
+                        f"{first_source} and {found.source} are one setting: give only the first."
+                    )
     if "model_id" not in values:
         raise ConfigError("No model was named: give --model-id, a Hub id or a local folder.")
     if values.get("warmup_enabled") is False:
@@ -140,17 +154,34 @@ def _read(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Setting
     _check_hub_tokens(variables)
     config = _with_shard_count(Config.from_settings(**values))
     check_compatibility(config)
-    return Settings(config, notes + _check_other_options(find))
+    return Settings(config, [*notes, *_check_other_options(arguments, variables)])
 
 
-def _parse(setting: Setting, source: str, value: Any) -> Any:
+def _find(name: str, arguments: Mapping[str, Any], variables: Mapping[str, str]) -> list[_Input]:
+    """Returns an option's flags under all its names, or else its variables."""
+    names = [name, *filter(None, [SETTINGS[name].option.older_name if name in SETTINGS else None])]
+    flags = [_Input(flag_name(each), arguments.get(each)) for each in names]
+    flags += [_Input(flag_name(each), arguments.get(each), ALIASES[each].convert) for each in _aliases(name)]
+    # ENV is the shell's own variable, so TGI's --env has none.
+    in_capitals = [] if name == "env" or name in VLLM_FLAGS else map(str.upper, names)
+    return [each for each in flags if each.value is not None] or [
+        _Input(each, variables[each]) for each in in_capitals if each in variables
+    ]
+
+
+def _parse(setting: Setting, given: _Input) -> Any:
+    """Returns the setting's value, or None if the input leaves it unset, as vLLM's `auto` does."""
+    source, value, convert = given
     text = " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     try:
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise ValueError("expected text in UTF-8")
+        value = VALUES.get(setting.name, {}).get(text.strip().lower(), convert(value))
+        if value is None:
+            return None
         return parse_hostname_variable(value) if source == "HOSTNAME" else parse_setting(setting, value)
     except ValueError as error:
-        quoted = "used" if Tag.SECRET in setting.option.tags else repr(text)
+        quoted = "used" if Tag.SECRET in setting.option.tags else repr(text[:_QUOTED_CHARACTERS])
         raise ConfigError(f"{source} cannot be {quoted}: {error}.") from None
 
 
@@ -183,14 +214,22 @@ def _check_hub_tokens(variables: Mapping[str, str]) -> None:
             raise ConfigError(f"{name} cannot be used: {error}.") from None
 
 
-def _check_other_options(find: Callable[[str], _Input | None]) -> list[str]:
-    """Refuses TGI's unsupported options, and returns a note for each of those that are ignored."""
-    notes = []
-    for name, option in (OTHER_FLAGS | OTHER_VARIABLES).items():
-        found = find(name)
-        if found is None or (option.is_switch and BOOLEANS.get(str(found.value).lower()) is False):
-            continue
-        if option.refused:
-            raise ConfigError(f"{found.source} cannot be honoured: {option.reason}. Remove it.")
-        notes.append(f"{found.source} has no effect: {option.reason}.")
-    return notes
+def _check_other_options(arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[str]:
+    """Refuses TGI's and vLLM's unsupported options, and yields a note for each reason to ignore some."""
+    options, ignored = OTHER_FLAGS | OTHER_VARIABLES | VLLM_FLAGS, dict[str, list[str]]()
+    for name, option in options.items():
+        for found in _find(name, arguments, variables):
+            if not _asks_for_something(option, str(found.value).lower()):
+                continue
+            if option.refused:
+                raise ConfigError(f"{found.source} cannot be honoured: {option.reason}. Remove it.")
+            ignored.setdefault(option.reason, []).append(found.source)
+    for name in sorted(variables):
+        if name.startswith("VLLM_") and name.lower() not in options:
+            ignored.setdefault("docs/moving-from-vllm-gaudi.md lists what applies instead", []).append(name)
+    for reason, sources in ignored.items():
+        yield f"{', '.join(sources)} {'have' if sources[1:] else 'has'} no effect: {reason}."
+
+
+def _asks_for_something(option: OtherOption, text: str) -> bool:
+    return text not in option.neutral and not (option.is_switch and BOOLEANS.get(text) is False)

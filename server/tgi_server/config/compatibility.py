@@ -86,7 +86,9 @@ RAY = _setting("Ray", "--ray-address", lambda c: c.parallel.ray_address is not N
 DEVICE_IDS = _setting("chosen devices", "--device-ids", lambda c: c.parallel.device_ids)
 SPECULATION = _setting("speculative decoding", "--speculate", lambda c: c.scheduler.speculate)
 LORA = _setting(
-    "LoRA adapters", "--lora-adapters, --adapter-dir", lambda c: c.lora.lora_adapters or c.lora.adapter_dir
+    "LoRA adapters",
+    "--lora-adapters, --adapter-dir, --enable-lora",
+    lambda c: c.lora.lora_adapters or c.lora.adapter_dir or c.lora.enable_lora,
 )
 FINE_TUNING = _setting("fine-tuning", "--fine-tuning", lambda c: c.training.fine_tuning)
 SHARED_PASSES = _setting(

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, fields
 
 from tgi_server.config import groups
+from tgi_server.protocol.adapters import AdapterSource
 from tgi_server.protocol.errors import ConfigError
 
 HIDDEN = "[hidden]"
@@ -52,6 +53,11 @@ class Config(Struct, frozen=True, kw_only=True):
         return changed | {"api_key": HIDDEN} if self.server.api_key else changed
 
     @property
+    def model_names(self) -> tuple[str, ...]:
+        """The names under which the base model is served. Replies have the first."""
+        return self.server.served_model_name or (self.model.model_id,)
+
+    @property
     def training_pause(self) -> float:
         """The seconds for which training may pause a stream."""
         seconds = self.training.training_pause_seconds
@@ -80,6 +86,9 @@ class Config(Struct, frozen=True, kw_only=True):
             )
         if self.training.fine_tuning and self.lora.adapter_dir is None:
             raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
+        for name in self.server.served_model_name:
+            if any(AdapterSource.parse(entry).name == name for entry in self.lora.lora_adapters):
+                raise ConfigError(f"--served-model-name {name} is also an adapter's name: change one.")
         _require_order(self.parallel, "prefill_replicas", "data_parallel_size", strict=True)
         _require_order(self.scheduler, "max_input_tokens", "max_total_tokens", strict=True)
         _require_order(self.scheduler, "max_input_tokens", "max_batch_total_tokens", strict=True)

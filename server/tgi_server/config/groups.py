@@ -32,6 +32,7 @@ class Tag(enum.Flag):
     NONE = 0
     NO_FLAG = enum.auto()  # TGI or tgi-gaudi has it only as a variable
     SECRET = enum.auto()  # an error does not quote its value
+    MANY_WORDS = enum.auto()  # its flag takes several values in a row, as in vLLM
     SERVER_ONLY = enum.auto()  # `LLM` and `batch` refuse it
     TGI_ROUTER = enum.auto()  # under TGI's own launcher, TGI's router applies it and the shard ignores it
     # An artifact stores these three sets, so changing one changes the artifact format.
@@ -64,6 +65,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     weights_cache_override: Annotated[str | None, Option("folder to read the weights from")] = None
     tokenizer_config_path: Annotated[
         str | None, Option("a tokenizer_config.json to take the chat template from", Tag.ARTIFACT_MODEL)
+    ] = None
+    chat_template: Annotated[
+        str | None, Option("a Jinja file, or its text, to replace the chat template", Tag.ARTIFACT_MODEL)
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, Option("JSON object of default variables for the chat template", Tag.ARTIFACT_MODEL)
     ] = None
     tokenizer_override: Annotated[str | None, Option("Hub id or folder to take the tokenizer from")] = None
     config_override: Annotated[str | None, Option("JSON object of values to change in config.json")] = None
@@ -140,9 +147,11 @@ class ParallelConfig(Struct, frozen=True, kw_only=True):
         bool, Option("expert parallelism: each of those ranks has whole experts, and not a slice of all")
     ] = False
     pipeline_parallel_size: Annotated[
-        Size, Option("pipeline parallelism: the stages that the layers are divided into")
+        Size, Option("pipeline parallelism: the stages that the layers are divided into", short_flag="-pp")
     ] = 1
-    data_parallel_size: Annotated[Size, Option("data parallelism: the replicas of the model")] = 1
+    data_parallel_size: Annotated[
+        Size, Option("data parallelism: the replicas of the model", short_flag="-dp")
+    ] = 1
     prefill_replicas: Annotated[
         NonNegative, Option("disaggregated prefill: how many of the replicas only prefill")
     ] = 0
@@ -228,6 +237,10 @@ class BucketConfig(Struct, frozen=True, kw_only=True):
 class SamplingConfig(Struct, frozen=True, kw_only=True):
     """The sampling settings that apply to every request."""
 
+    generation_config: Annotated[
+        Literal["auto", "vllm"],
+        Option("auto: a chat's sampling defaults come from generation_config.json; vllm: they are neutral"),
+    ] = "auto"
     watermark_gamma: Annotated[
         float, Meta(ge=0, le=1), Option("fraction of the vocabulary that watermarking favours")
     ] = 0.5
@@ -251,6 +264,9 @@ class LoRAConfig(Struct, frozen=True, kw_only=True):
     lora_adapters: Annotated[
         tuple[str, ...], Option("LoRA adapters to serve, each as ID[=PATH][@REVISION]", Tag.ARTIFACT_MODEL)
     ] = ()
+    enable_lora: Annotated[
+        bool, Option("keep room for adapters that a program loads later", Tag.ARTIFACT_MODEL)
+    ] = False
     max_loras: Annotated[
         Size, Option("maximum adapters in one step; the others wait in host memory", Tag.ARTIFACT_MODEL)
     ] = 8
@@ -312,6 +328,12 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     prometheus_port: Annotated[
         Port | None, Option("a second port, which serves only /metrics", Tag.SERVER_ONLY)
     ] = None
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Option(
+            "the model's names on /v1; replies have the first (default: --model-id)", _ROUTER | Tag.MANY_WORDS
+        ),
+    ] = ()
     shard_uds_path: Annotated[
         str, Option("the static benchmark finds the engine's Unix socket at this path plus -0")
     ] = "/tmp/text-generation-server"

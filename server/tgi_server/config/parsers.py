@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from msgspec import inspect
 
+from tgi_server.config.chat_template import parse_chat_template
 from tgi_server.config.config import Setting
 from tgi_server.config.groups import Quantize
 from tgi_server.config.logs import LEVELS
@@ -42,7 +43,7 @@ def parse_setting(setting: Setting, value: Any) -> Any:
         return _TEXT_PARSERS[setting.name](str(value))
     match value_type(setting):
         case inspect.BoolType():
-            return _parse_bool(value)
+            return parse_bool(value)
         case inspect.IntType(ge=low, le=high):
             return _parse_int(value, low or 0, high or 2**31 - 1)
         case inspect.FloatType(ge=low, le=high):
@@ -67,7 +68,7 @@ def value_type(setting: Setting) -> inspect.Type:
     return kind
 
 
-def _parse_bool(value: Any) -> bool:
+def parse_bool(value: Any) -> bool:
     parsed = value if isinstance(value, bool) else BOOLEANS.get(str(value).strip().lower())
     if parsed is None:
         raise ValueError("expected true or false")
@@ -221,6 +222,19 @@ def _parse_objects(values: list[Any]) -> str:
     return json.dumps({key: value for each in objects for key, value in each.items()})
 
 
+def _parse_template_variables(values: list[Any]) -> str:
+    text = _parse_objects(values)
+    if reserved := json.loads(text).keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"each request sets `{min(reserved)}` itself, so leave it out")
+    return text
+
+
+def _parse_model_names(values: list[Any]) -> tuple[str, ...]:
+    if not all(names := _entries(values)):
+        raise ValueError("a name cannot be empty")
+    return tuple(dict.fromkeys(names))
+
+
 def _parse_numbers(values: list[Any]) -> tuple[int, ...]:
     entries = _entries(values)
     if not all(re.fullmatch(r"[0-9]{1,9}", entry) for entry in entries):
@@ -256,13 +270,16 @@ _LIST_PARSERS: dict[str, Callable[[list[Any]], Any]] = {
     "config_override": _parse_objects,
     "cors_allow_origin": _parse_origins,
     "decode_buckets": _parse_buckets,
+    "default_chat_template_kwargs": _parse_template_variables,
     "device_ids": _parse_numbers,
     "lora_adapters": _parse_adapters,
     "prefill_buckets": _parse_buckets,
     "prof_ranks": _parse_numbers,
+    "served_model_name": _parse_model_names,
 }
 # The settings whose text has a syntax of its own.
 _TEXT_PARSERS: dict[str, Callable[[str], Any]] = {
+    "chat_template": parse_chat_template,
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
     "log_level": _parse_log_level,

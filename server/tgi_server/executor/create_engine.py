@@ -70,7 +70,9 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         # Where images are optional, a text gets the same prompt with them and without.
         first, second = templates[::-1] if checkpoint.tower and checkpoint.tower.is_optional else templates
         tokenizer.chat_template = first or second
-    files = export_tokenizer(tokenizer, eos_ids)
+    files = with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.model.tokenizer_config_path)
+    if config.model.chat_template is not None:
+        files = replace(files, chat_template=config.model.chat_template, tool_template=None)
     return EngineInfo(
         model_id=config.model.model_id,
         model_sha=checkpoint.sha,
@@ -83,8 +85,10 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         max_batch_prefill_tokens=plan.limits.max_batch_prefill_tokens,
         max_batch_total_tokens=plan.limits.max_batch_total_tokens,
         max_batch_size=plan.limits.max_batch_size,
-        tokenizer=with_tokenizer_config(files, config.model.tokenizer_config_path),
-        sampling_defaults=checkpoint.sampling_defaults(),
+        tokenizer=files,
+        sampling_defaults=checkpoint.sampling_defaults()
+        if config.sampling.generation_config == "auto"
+        else {},
         training_tokens=plan.model.adapters.training_tokens,
         image_token=checkpoint.image_token(tokenizer),
         image_marker=checkpoint.image_marker(tokenizer),

@@ -49,6 +49,7 @@ class AdapterRegistry:
     def __init__(self, config: Config, scratch_dir: str | None) -> None:
         self.names: dict[str, AdapterVersion] = {}
         self._config = config
+        self._base_names = {config.model.model_id, *config.model_names}
         self._scratch_dir = scratch_dir
         # The versions that the first engine read. They are never freed, as every engine starts with them.
         self._at_launch: dict[str, AdapterVersion] | None = None
@@ -62,7 +63,7 @@ class AdapterRegistry:
         if (
             name
             and name.startswith(FINE_TUNED_PREFIX)
-            and name != self._config.model.model_id
+            and name not in self._base_names
             and name not in self.names
         ):
             raise UnknownModelError(
@@ -83,13 +84,13 @@ class AdapterRegistry:
         """
         self.refuse_unknown_result(model)
         self.refuse_unknown_result(adapter_id)
-        base, lora = self._config.model.model_id, self._config.lora
+        base, lora = self._config.model_names[0], self._config.lora
         if model is not None and model not in self.names:
-            is_base = model in (base, *_NO_NAME) or model.startswith(("http://", "https://"))
+            is_base = model in (*self._base_names, *_NO_NAME) or model.startswith(("http://", "https://"))
             if (lora.lora_adapters or lora.adapter_dir) and not is_base:
                 raise UnknownModelError(f"`model` must be {base} or an adapter that /v1/models lists")
             model = None
-        if adapter_id and adapter_id not in self.names and adapter_id != base:
+        if adapter_id and adapter_id not in self.names and adapter_id not in self._base_names:
             raise ValidationError("`adapter_id` must be an adapter that /v1/models lists, or be left out")
         if model and adapter_id and model != adapter_id:
             raise ValidationError("`model` and `adapter_id` name different adapters: give one")
@@ -98,7 +99,7 @@ class AdapterRegistry:
 
     async def load(self, name: str, files: AdapterFiles) -> None:
         """Loads an adapter on every engine. Requests that run on an earlier one of that name keep theirs."""
-        if name in (self._config.model.model_id, *_NO_NAME):
+        if name in (*self._base_names, *_NO_NAME):
             raise ValidationError("that name stands for the base model")
         digest = await asyncio.to_thread(files.version)
         async with self._lock:

@@ -105,7 +105,7 @@ class AsyncLLM:
 
     def resolve_adapter(self, options: Options, dialect: Dialect) -> tuple[str, AdapterVersion | None]:
         """Returns the name of the model that a request asks for, and its LoRA adapter if it is one."""
-        base = self.model.info.model_id
+        base = self.config.model_names[0]
         with self.metrics.counting_refusal():
             try:
                 return self.adapters.resolve(options.adapter_id, options.model) or (base, None)

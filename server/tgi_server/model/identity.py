@@ -29,11 +29,12 @@ def identify_model(engine_config: EngineConfig) -> ModelIdentity:
     others = [checkpoint.folder / "generation_config.json"]
     if config.model.tokenizer_config_path is not None:
         others.append(Path(config.model.tokenizer_config_path).expanduser())
+    overrides = filter(None, (config.model.chat_template, config.model.default_chat_template_kwargs))
     return ModelIdentity(
         commit=checkpoint.sha,
         weights=_digest(_checksums(_weight_paths(engine_config)), _merged_version(engine_config)),
         config=_config_digest(engine_config),
-        tokenizer=_digest(_checksums([*sorted(tokenizer), *others])),
+        tokenizer=_digest(_checksums([*sorted(tokenizer), *others]), *overrides),
         dtype=engine_config.plan.device.dtype,
         quantize=config.model.quantize
         if config.model.quant_config is None

@@ -16,6 +16,7 @@ from tgi_server.frontend.chat.escaping import unescape
 class ModelInfo(Struct):
     id: str
     owned_by: str
+    max_model_len: int  # vLLM's
     object: str = "model"
     created: int = 0
 
@@ -57,9 +58,11 @@ async def chat_tokenize(request: Request) -> Response:
 
 
 def describe_model(request: Request, name: str) -> ModelInfo:
-    return ModelInfo(name, owned_by=service_of(request).config.model.model_id)
+    service = service_of(request)
+    return ModelInfo(name, service.config.model_names[0], service.llm.model.info.max_total_tokens)
 
 
 def _names(request: Request) -> list[str]:
     service = service_of(request)
-    return [service.ready_model().info.model_id, *sorted(service.adapters.names)]
+    service.ready_model()
+    return [*service.config.model_names, *sorted(service.adapters.names)]

@@ -34,7 +34,9 @@ class Arguments(NamedTuple):
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     summary = "answer TGI's shard protocol on a Unix socket, for TGI's own launcher and router"
     parser = commands.add_parser("serve", help=summary, description=summary, conflict_handler="resolve")
-    parser.add_argument("model", nargs="?", metavar="MODEL_ID", help="Hub id or local folder of the model")
+    parser.add_argument(
+        "positional_model", nargs="?", metavar="MODEL_ID", help="Hub id or local folder of the model"
+    )
     parser.add_argument(
         "--uds-path", metavar="PREFIX", help=f"the socket is PREFIX-0 (default: {DEFAULT_PREFIX})"
     )
@@ -55,9 +57,9 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
         variables.pop("USE_PREFIX_CACHING", None)
     _find_model(flags)
     log_as_shard(json_output=flags.json_output == "true")
-    if flags.model and flags.model_id not in (None, flags.model):
+    if flags.positional_model and flags.model_id not in (None, flags.positional_model):
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
-    flags.model_id = flags.model or flags.model_id
+    flags.model_id = flags.positional_model or flags.model_id
     rank, world_size = _read_count(variables, "RANK", 0), _read_count(variables, "WORLD_SIZE", 1)
     if rank >= world_size:
         raise ConfigError(f"RANK cannot be {rank}: it must be below WORLD_SIZE, which is {world_size}.")
@@ -88,6 +90,6 @@ def _find_model(flags: argparse.Namespace) -> None:
     """Takes back a MODEL_ID that was read as a switch's value: TGI's switches take none, and ours may."""
     for name in _SWITCHES:
         value = getattr(flags, name)
-        if flags.model is None and value is not None and value.lower() not in _SWITCH_VALUES:
-            flags.model = value
+        if flags.positional_model is None and value is not None and value.lower() not in _SWITCH_VALUES:
+            flags.positional_model = value
             setattr(flags, name, "true")

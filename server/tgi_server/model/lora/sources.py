@@ -32,7 +32,7 @@ def adapter_startup_errors(name: str) -> Iterator[None]:
 
 
 def plan_adapters(config: Config, model: ModelSpec, adapters: dict[str, AdapterFiles]) -> LoRASpec:
-    """Sizes the LoRA slots. Without --adapter-dir no adapter can be added, so they fit just these."""
+    """Sizes the LoRA slots. If no adapter can be added later, they fit just these."""
     names, rank = set[str](), 0
     for name, files in adapters.items():
         with adapter_startup_errors(name):
@@ -40,7 +40,7 @@ def plan_adapters(config: Config, model: ModelSpec, adapters: dict[str, AdapterF
         names, rank = names | {*lora.layers}, max(rank, lora.rank)
         if lora.rank > (config.lora.max_lora_rank or lora.rank):
             raise ConfigError(f"The adapter {name} has rank {lora.rank}: raise --max-lora-rank to that.")
-    if config.lora.adapter_dir is None:
+    if config.lora.adapter_dir is None and not config.lora.enable_lora:
         return LoRASpec(min(config.lora.max_loras, len(adapters)), rank, frozenset(names))
     training = config.training
     training_tokens = min(training.max_training_tokens, model.max_positions or training.max_training_tokens)

@@ -100,7 +100,7 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
 
 
 def _parameter(name: str, config: Config) -> Json:
-    example = "1" if name == "model_version" else config.model.model_id
+    example = "1" if name == "model_version" else config.model_names[0]
     return {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": example}
 
 
