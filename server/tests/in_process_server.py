@@ -63,9 +63,9 @@ def serve(model_id, *flags, env=None):
         yield server
 
 
-def serve_real_model(model_id, *flags, env=None):
+def serve_real_model(model_id, *flags, env=None, **engine_options):
     """Like `serve`, but the model's weights run on the CPU. It saves the imports of a new process."""
-    return _serve(_read_config(model_id, ("--device", "cpu", *flags), env))
+    return _serve(_read_config(model_id, ("--device", "cpu", *flags), env), **engine_options)
 
 
 def _read_config(model_id, flags, variables=None):

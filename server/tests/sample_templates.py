@@ -62,6 +62,13 @@ OWN = {
         "<{{ m.role }}>" + _BODY + "<|close|>{% endif %}",
         "<assistant><think>",
     ),
+    "reasoning and tools": _turns(
+        "<|open|>{{ m.role }}\n{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+        "{% endif %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ '\n' if m.content or not loop.first }}"
+        '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n'
+        "</tool_call>{% endfor %}<|close|>"
+    )
+    + "{% if add_generation_prompt and enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
 }
 REAL = sorted(path.name for path in REAL_FOLDER.glob("*.jinja"))
 
