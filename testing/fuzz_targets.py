@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import logging
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -33,13 +34,23 @@ with instrumented:
     from tgi_server.entrypoints.http.bodies import parse_json
     from tgi_server.entrypoints.http.openai.conversation import read_chat
     from tgi_server.entrypoints.http.openai.schema import ChatRequest
+    from tgi_server.frontend.answers.formats import (
+        JSON_TYPES,
+        AnswerFormat,
+        Notation,
+        PairFormat,
+        ReasoningFormat,
+        ToolCallFormat,
+    )
+    from tgi_server.frontend.answers.known_formats import FALLBACK_FORMAT, known_call_format
+    from tgi_server.frontend.answers.parser import AnswerParser
+    from tgi_server.frontend.answers.patterns import NAME
+    from tgi_server.frontend.answers.special_tokens import SpecialTokens
+    from tgi_server.frontend.answers.syntax import AnswerSyntax, Section
     from tgi_server.frontend.data_files.prompts_file import read_prompts
     from tgi_server.frontend.data_files.training_data import ExampleReader
     from tgi_server.frontend.detokenizer import StopMatcher
     from tgi_server.frontend.options import Dialect, Options
-    from tgi_server.frontend.tool_calls.call_syntax import FALLBACK_FORMAT, ToolCallFormat, ToolCallSyntax
-    from tgi_server.frontend.tool_calls.parser import ToolCallParser
-    from tgi_server.frontend.tool_calls.special_tokens import SpecialTokens
     from tgi_server.frontend.tool_calls.tool_set import validate_tools
     from tgi_server.frontend.validation import Validator
     from tgi_server.protocol.errors import ConfigError, RequestError
@@ -47,8 +58,39 @@ with instrumented:
 
 FORMATS = (
     FALLBACK_FORMAT,
-    ToolCallFormat('{"name": "', '", "parameters": ', None, "}"),
-    ToolCallFormat("<call=", ">", "</call><call=", "</call>"),
+    ToolCallFormat(first_headers=(f'{{"name": "{NAME}", "parameters": ',), footer="}"),
+    known_call_format("<|tool_call_start|>".__eq__),
+    ToolCallFormat(
+        first_headers=(f"<calls><call={NAME}>",),
+        later_headers=(f"<call={NAME}>",),
+        footer="</call>",
+        pairs=PairFormat(
+            first="<key=",
+            next="<key=",
+            key_ends=dict.fromkeys(JSON_TYPES, ">"),
+            value_end="</key>",
+            padding="\n",
+        ),
+    ),
+    ToolCallFormat(
+        first_headers=(f"<call>{NAME}{{",),
+        footer="}</call>",
+        pairs=PairFormat(
+            first="", next=",", key_ends=dict.fromkeys(JSON_TYPES, ":"), notation=Notation(True, "<q>")
+        ),
+    ),
+)
+MARKERS = (
+    "<think>",
+    "</think>",
+    "<calls>",
+    "<call=",
+    "<call>",
+    "</call>",
+    "<key=",
+    "</key>",
+    "<q>",
+    "<tool_call>[",
 )
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv")
@@ -81,35 +123,45 @@ def stop_strings(text):
     ends = (answer[:end] for end in range(len(answer) + 1))
     first = next((start for start in ends if start.endswith(tuple(stops))), None)
     wanted = answer if first is None else first[: -max(map(len, filter(first.endswith, stops)))]
-    assert (released + matcher.flush(), matcher.matched) == (wanted, first is not None)
+    assert (released + matcher.flush(), bool(matcher.matched)) == (wanted, first is not None)
 
 
 def tool_calls(text):
-    """Calls come back as they were written, after any prose, and nonsense raises nothing."""
-    rhythm, prose, name, value, nonsense = parts(text, 5)
-    form = FORMATS[len(rhythm) % len(FORMATS)]
+    """An answer comes back as it was written, and nonsense gives the same result however it is split."""
+    rhythm, prose, name, value, nonsense = parts(re.sub("[\ud800-\udfff]", "", text), 5)
+    form, tokens = FORMATS[len(rhythm) % len(FORMATS)], SpecialTokens("{}", ())
+    schema = {"properties": {"text": {"type": "string"}, "list": {"type": "array"}, "any": {}}}
     try:
-        offer = validate_tools([{"function": {"name": each}} for each in (name, f"{name}_")])
+        offer = validate_tools(
+            [{"function": {"name": each, "parameters": schema}} for each in (name, f"{name}_")]
+        )
     except RequestError:
         return
-    syntax = ToolCallSyntax(offer, form, SpecialTokens("{}", ()))
+    answer_format = AnswerFormat(calls=form, reasoning=ReasoningFormat("<think>", "</think>"))
+    syntax = AnswerSyntax(answer_format, tokens, offer)
 
-    def read(answer):
-        reader, cut = ToolCallParser(syntax), list(pieces(answer, rhythm))
-        news = [reader.push(0, piece, is_last=at == len(cut)) for at, piece in enumerate(cut, 1)]
-        streamed = "".join(delta.arguments for _, deltas in news for delta in deltas)
-        assert streamed == "".join(call.arguments for call in reader.calls)
-        return reader, "".join(released for released, _ in news)
+    def read(answer, cut=None):
+        parser, cut = AnswerParser(syntax), cut or list(pieces(answer, rhythm))
+        deltas = [parser.push_text(piece, is_last=at == len(cut)) for at, piece in enumerate(cut, 1)]
+        streamed = "".join(each.arguments for delta in deltas for each in delta.calls)
+        assert streamed == "".join(call.arguments for call in parser.calls)
+        texts = ("".join(getattr(delta, part) for delta in deltas) for part in ("reasoning", "content"))
+        return *texts, [(call.name, call.arguments) for call in parser.calls], parser.section
 
-    read(prose + nonsense)
-    reader, released = read(prose)
-    if not reader.calling:
-        assert released == prose
-        calls = [(each, json.dumps({value: [{}, value]}, ensure_ascii=False)) for each in offer.schemas]
-        calls = calls if form.separator else calls[:1]
-        reader, released = read(f"{prose}\n{form.write(calls)}")
-        assert [(call.name, call.arguments) for call in reader.calls] == calls
-        assert released.strip() == prose.strip()
+    assert read(prose + nonsense)[:3] == read("", [prose + nonsense])[:3]
+    if (
+        read(prose) != ("", prose, [], Section.TEXT)
+        or any(each in prose + value for each in MARKERS)
+        or name != name.strip()
+    ):
+        return
+    arguments = {"text": value, "list": [{}, 1.5, None], "any": [value]}
+    calls = [(each, json.dumps(arguments)) for each in offer.schemas][: 1 + len(form.later_headers)]
+    thought, content, found, _ = read(f"<think>{value}</think>{prose}\n{form.write(calls, tokens)}")
+    assert (thought.strip(), content.strip()) == (value.strip(), prose.strip())
+    assert [(called, json.loads(written)) for called, written in found] == [
+        (called, arguments) for called, _ in calls
+    ]
 
 
 @functools.cache
@@ -184,8 +236,14 @@ TARGETS = {
     "stop_strings": Target(stop_strings, ("a", "ab", "aab", "\n", "🦉"), ("1~aaab~aab~ab",)),
     "tool_calls": Target(
         tool_calls,
-        (*_JSON, "f", " ", "\ufffd", *(part for form in FORMATS for part in (form.opening, form.middle))),
-        ('1~Well.~f~}"{~<tool_call>[{',),
+        (*_JSON, *MARKERS, "f", " ", "\n", "'", "(", ")", "=", ">", "text", "any", "True", "1"),
+        (
+            '~Well.~f~}"{~<tool_call>[{"name": "f", "arguments": {"a": [1, "b"]}}',
+            '1~Well.~f~}"{~{"name": "f", "parameters": {}}',
+            "12~Well.~f~it's~<|tool_call_start|>[f(text='a', any={'b': None})]",
+            "123~Well.~f~a~<calls><call=f><key=any>\n[1]\n</key><key=text>a</key></call>",
+            "1234~~f~a~<think>a</think><call>f{any:{b:<q>c<q>},text:<q>d<q>}</call>",
+        ),
     ),
     "tool_offers": Target(
         tool_offers,

@@ -11,7 +11,6 @@ from tgi_server.frontend.structured_output.grammar import (
     MAX_REFERENCED_LEVELS,
     MAX_SCHEMA_DEPTH,
     compile_grammar,
-    lark_json,
 )
 from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import ValidationError
@@ -108,7 +107,6 @@ def test_keywords_that_constrain_nothing_are_accepted():
 )
 def test_whitespace_is_bounded(text, allowed):
     assert accepts(schema({"type": "object"}), text) == allowed
-    assert accepts(Grammar("lark", f'start: "=" {lark_json({"type": "object"})}'), f"={text}") == allowed
 
 
 def test_a_schema_can_allow_any_whitespace():

@@ -8,9 +8,13 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from tgi_server.frontend.answers.lark import LarkBuilder
+from tgi_server.frontend.answers.special_tokens import SpecialTokens
 from tgi_server.frontend.options import Grammar
 from tgi_server.frontend.structured_output.formats import NamedSchema, OutputFormat, read_grammar
-from tgi_server.frontend.structured_output.grammar import compile_grammar, lark_json
+from tgi_server.frontend.structured_output.grammar import compile_grammar
+from tgi_server.frontend.tool_calls.argument_grammar import ArgumentGrammar
+from tgi_server.frontend.tool_calls.parameters import Parameters
 from tgi_server.protocol.errors import ValidationError
 
 BYTES = LLTokenizer("byte")
@@ -28,7 +32,8 @@ def as_openai(schema):
 
 
 def as_tool(schema):
-    return Grammar("lark", f"start: {lark_json(schema)}")
+    lark, parameters = LarkBuilder(SpecialTokens("{}", ())), Parameters("a", schema, is_strict=True)
+    return Grammar("lark", lark.source(ArgumentGrammar(lark, parameters).arguments(None)))
 
 
 def accepted(grammar, values):

@@ -30,6 +30,11 @@ WITH_CALLS = [
 DELIMITERS = {
     "DeepSeek-V3.1": (r"(<think></think>|<｜tool▁output▁end｜>)", r"<｜end▁of▁sentence｜>"),  # noqa: RUF001
     "DeepSeek-V3.2": (r"</think>", r"<｜end▁of▁sentence｜>"),  # noqa: RUF001
+    # A single call has no end token before its result.
+    "DeepSeek-R1-Distill": (
+        r"(<｜Assistant｜>|<｜tool▁outputs▁end｜>|three\?)",  # noqa: RUF001
+        r"(<｜end▁of▁sentence｜>|```<｜tool▁call▁end｜>)",  # noqa: RUF001
+    ),
     # Only a chat's first call gets a header.
     "DeepSeek-R1": (r"(<｜Assistant｜>|<｜tool▁outputs▁end｜>|three\?)", r"<｜end▁of▁sentence｜>"),  # noqa: RUF001
     "Devstral|Ministral|Mistral": (r"(\[/INST\]|\[/TOOL_RESULTS\])", r"</s>"),

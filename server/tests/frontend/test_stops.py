@@ -23,7 +23,7 @@ def test_releases_exactly_what_cannot_be_part_of_a_stop(pieces, stops):
         seen += piece
         released += matcher.push(piece)
         expected = text_before_first_stop(seen, stops)
-        assert matcher.matched == (expected is not None)
+        assert bool(matcher.matched) == (expected is not None)
         if matcher.matched:
             assert released + matcher.flush() == expected
             return

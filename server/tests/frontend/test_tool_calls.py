@@ -13,12 +13,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from sample_tokenizers import SMOLLM, files, reference
 from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
-from tgi_server.frontend.options import Dialect, Grammar, Options
+from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.output_processor import OutputProcessor
 from tgi_server.frontend.tokenizer import TextTokenizer
 from tgi_server.frontend.tool_calls.tool_set import ToolError, validate_tools
 from tgi_server.frontend.validation import Limits, Validator
-from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Output, ScoredToken
 
 END = 2
@@ -182,7 +181,7 @@ def test_a_call_that_violates_the_schema_or_the_tool_choice_is_rejected(style):
 def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(style):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
     names = set()
-    for seed in range(12):
+    for seed in range(24):
         model, rng = FakeModel(style, required=True), random.Random(seed)
         while model.output.finish_reason is None:
             assert model.push(rng.choice(model.allowed()))
@@ -239,9 +238,3 @@ def test_a_bad_tool_is_refused_with_its_cause(tools, options, cause):
     validator = load_style("tags as text")[0]
     with pytest.raises(ToolError, match=cause):
         validator.validate(1, Chat(HI, validate_tools(tools, **options)), Options(), Dialect())
-
-
-def test_tools_with_a_grammar_are_refused():
-    options = Options(grammar=Grammar("regex", "a", "response_format"))
-    with pytest.raises(ValidationError, match="`response_format` cannot go with `tools`"):
-        load_style("tags as text")[0].validate(1, Chat(HI, validate_tools(TOOLS)), options, Dialect())

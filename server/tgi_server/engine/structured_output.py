@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from llguidance import LLMatcher, LLTokenizer
 
 from tgi_server.protocol.errors import GenerationError
-from tgi_server.protocol.grammar import PARSER_LIMITS, explain
-from tgi_server.protocol.messages import Request, TokenizerFiles
+from tgi_server.protocol.grammar import PARSER_LIMITS, THINKING_ENDED, THINKING_STARTED, explain
+from tgi_server.protocol.messages import Request, ThinkingBudget, TokenizerFiles
 from tgi_server.utils.background import run_in_background
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,14 @@ class GrammarMatcher:
     Once a mask has been slow, later ones are computed in the background while other requests continue.
     """
 
-    def __init__(self, new_matcher: Callable[[], LLMatcher], generated_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        new_matcher: Callable[[], LLMatcher],
+        generated_ids: tuple[int, ...],
+        budget: ThinkingBudget | None = None,
+    ) -> None:
         self._new_matcher = new_matcher
+        self._budget = budget
         self._token_ids = list(generated_ids)
         self._pending_mask: Future[bytes] | None = None
         self._failure: BaseException | None = None
@@ -63,7 +69,7 @@ class GrammarMatcher:
         self._matcher.consume_token(token_id)
         mask = self._matcher.compute_bitmask()
         # A matcher keeps every state that it has met, up to a limit. A new one needs only the present ones.
-        return self._start_matcher() if self._matcher.is_error() else mask
+        return self._start_matcher() if self._matcher.is_error() else self._within_budget(mask)
 
     def _start_matcher(self) -> bytes:
         """Replays the tokens so far on a new matcher, and returns its mask."""
@@ -72,7 +78,24 @@ class GrammarMatcher:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise GenerationError(f"The grammar cannot be followed: {explain(self._matcher.get_error())}")
-        return mask
+        return self._within_budget(mask)
+
+    def _within_budget(self, mask: bytes) -> bytes:
+        """Once the thinking has used its budget, allows only the next token of the marker that ends it."""
+        budget = self._budget
+        if budget is None or len(self._token_ids) < budget.max_tokens:
+            return mask
+        if self._matcher.get_capture(THINKING_ENDED) is not None:
+            self._budget = None
+            return mask
+        if not budget.has_started and self._matcher.get_capture(THINKING_STARTED) is None:
+            return mask
+        end_ids, last_ids = budget.end_ids, tuple(self._token_ids[-len(budget.end_ids) :])
+        written = max(
+            count for count in range(len(end_ids)) if last_ids[len(last_ids) - count :] == end_ids[:count]
+        )
+        only = int.from_bytes(mask, "little") & (1 << end_ids[written])
+        return only.to_bytes(len(mask), "little") if only else mask
 
 
 class GrammarCompiler:
@@ -93,7 +116,9 @@ class GrammarCompiler:
         if isinstance(self._vocabulary, str):
             raise GenerationError(self._vocabulary)
         return GrammarMatcher(
-            partial(self._new_matcher, self._vocabulary, request.grammar), request.generated_ids
+            partial(self._new_matcher, self._vocabulary, request.grammar),
+            request.generated_ids,
+            request.thinking_budget,
         )
 
     def _new_matcher(self, vocabulary: LLTokenizer, grammar: str) -> LLMatcher:

@@ -184,6 +184,11 @@ class Generation:
         """The tokens of all answers, the discarded ones included."""
         return sum(len(choice.answer.deltas) for choice in (*self.choices, *self.discarded))
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """Those of `generated_tokens` that are thinking."""
+        return sum(choice.answer.reasoning_tokens for choice in (*self.choices, *self.discarded))
+
     async def __aiter__(self) -> AsyncIterator[tuple["Choice", TokenDelta]]:
         async with self:
             while not self.finished:
@@ -230,9 +235,9 @@ class Generation:
                 if self._error is None
             ],
         )
-        grammars = dict.fromkeys(valid.call_syntax for valid in requests)
+        grammars = dict.fromkeys(valid.syntax for valid in requests)
         for syntax in grammars:
-            if options.grammar is not None or syntax is not None:
+            if options.grammar is not None or (syntax is not None and syntax.is_constrained):
                 # It gets a thread of its own, so that it holds up no other request.
                 future = run_in_background(self._validator.compile_grammar, options.grammar, syntax, dialect)
                 grammars[syntax] = await asyncio.wrap_future(future)
@@ -243,7 +248,7 @@ class Generation:
         adapter = self._adapter.digest if self._adapter else ""
         self.requests = [
             valid.with_request(
-                grammar=grammars[valid.call_syntax],
+                grammar=grammars[valid.syntax],
                 adapter=adapter,
                 cache_salt=adapter + valid.request.cache_salt,
                 traceparent=self._context.traceparent,

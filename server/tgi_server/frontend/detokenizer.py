@@ -50,7 +50,7 @@ class StopMatcher:
         self._includes_match = includes_match
         self._stops = stops
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None  # the stop string that was found
 
     def push(self, piece: str) -> str:
         """Returns the text that is now known to come before any stop string.
@@ -60,9 +60,8 @@ class StopMatcher:
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.matched = True
-            self._held = ""
             end, start = min(matches)
+            self.matched, self._held = text[start:end], ""
             return text[: end if self._includes_match else start]
         cut = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]

@@ -44,6 +44,7 @@ class Options(SamplingFields, frozen=True, kw_only=True):
     bad_words: tuple[str, ...] = ()
     watermark: bool = False
     grammar: Grammar | None = None
+    thinking_token_budget: int | None = None  # for a chat; -1 sets no limit
     adapter_id: str | None = None
     model: str | None = None  # OpenAI's way to name a LoRA adapter
 

@@ -1,13 +1,15 @@
-"""Turns one request's tokens into text and tool calls, and finds its stop strings."""
+"""Turns one request's tokens into thinking, text and tool calls, and finds its stop strings."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from tgi_server.frontend.answers.parser import AnswerParser
+from tgi_server.frontend.answers.syntax import Section
 from tgi_server.frontend.detokenizer import Detokenizer, StopMatcher
 from tgi_server.frontend.tokenizer import TextTokenizer
-from tgi_server.frontend.tool_calls.parser import Call, CallDelta, ToolCallParser
+from tgi_server.frontend.tool_calls.parser import Call, CallDelta
 from tgi_server.frontend.validation import ValidRequest
 from tgi_server.protocol.messages import Output, ScoredToken
 
@@ -15,13 +17,14 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 class TokenDelta(Struct, frozen=True, gc=False):
-    """What one output of the engine adds to an answer."""
+    """What one output of the engine adds to an answer: thinking, text and calls, in that order."""
 
     token: ScoredToken | None  # None when the request only reads its prompt
     text: str  # the characters that the token completes; none for a special token
-    released: str  # what the reader may see now: `text`, unless stop strings or calls are cut
+    released: str  # the text that the reader may see now, without thinking, calls and stop strings
     finish_reason: FinishReason | None
     calls: Sequence[CallDelta] = ()
+    reasoning: str = ""
 
 
 class PromptToken(Struct, frozen=True):
@@ -37,21 +40,38 @@ class OutputProcessor:
         self.valid = valid
         self.deltas: list[TokenDelta] = []  # only those that have a token
         self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # the stop string or the stop token that ended it
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, valid.request.prompt_ids)
         self._matcher = (
             StopMatcher(valid.stop, includes_match=valid.stop_mode == "include") if valid.stop else None
         )
-        self._reader = ToolCallParser(valid.call_syntax) if valid.call_syntax else None
+        self._parser = AnswerParser(valid.syntax) if valid.syntax else None
+        self._withheld = 0  # characters at the end of the text that are, or may be, cut by a stop string
         self._prompt_scores: tuple[ScoredToken, ...] = ()
 
     @property
     def text(self) -> str:
+        """The answer without its thinking and its calls."""
         return "".join(delta.released for delta in self.deltas)
 
     @property
+    def raw_text(self) -> str:
+        """All that the model wrote, up to any stop string."""
+        text = "".join(delta.text for delta in self.deltas)
+        return text[: len(text) - self._withheld]
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.reasoning for delta in self.deltas)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
+
+    @property
     def calls(self) -> Sequence[Call]:
-        return self._reader.calls if self._reader else ()
+        return self._parser.calls if self._parser else ()
 
     @property
     def tokens(self) -> list[ScoredToken]:
@@ -72,21 +92,27 @@ class OutputProcessor:
             return TokenDelta(None, "", "", finish_reason)
         is_stop_token = token.id in self.valid.stop_token_ids
         if is_stop_token:
-            finish_reason = "eos_token"
+            finish_reason, self.stop_reason = "eos_token", token.id
         is_shown = not is_stop_token or self.valid.stop_mode != "exclude"
-        text = released = self._detokenizer.push(token.id) if is_shown else ""
+        parser, unfinished = self._parser, ""
+        if parser is not None and parser.is_special(token.id):
+            unfinished = self._detokenizer.flush()  # or it would appear in the next section
+        text = self._detokenizer.push(token.id) if is_shown else ""
         if finish_reason is not None:
-            text = released = text + self._detokenizer.flush()
+            text += self._detokenizer.flush()
+        released, reasoning = text, ""
         calls: Sequence[CallDelta] = ()
-        if self._reader is not None:
-            released, calls = self._reader.push(token.id, text, is_last=finish_reason is not None)
+        if parser is not None:
+            parsed = parser.push(token.id, text, unfinished, is_last=finish_reason is not None)
+            text, released, reasoning, calls = (
+                unfinished + text,
+                parsed.content,
+                parsed.reasoning,
+                parsed.calls,
+            )
         if self._matcher is not None:
             released, finish_reason = self._apply_stops(self._matcher, token.id, released, finish_reason)
-            if self._reader is not None and self._reader.calling:
-                # Stop strings are for prose. Inside a call, one would leave its arguments broken.
-                released += self._matcher.flush()
-                self._matcher = None
-        delta = TokenDelta(token, text, released, finish_reason, calls)
+        delta = TokenDelta(token, text, released, finish_reason, calls, reasoning)
         self.deltas.append(delta)
         self.finish_reason = finish_reason
         return delta
@@ -104,11 +130,19 @@ class OutputProcessor:
     def _apply_stops(
         self, matcher: StopMatcher, token_id: int, text: str, finish_reason: FinishReason | None
     ) -> tuple[str, FinishReason | None]:
+        """Applies the stop strings to the text alone, as one in thinking or in a call leaves no answer."""
         released = matcher.push(text)
         # Users name an end-of-turn token as a stop string, though it never shows in the text.
-        stopped = matcher.matched or self._tokenizer.special_tokens.get(token_id) in self.valid.stop
+        special = self._tokenizer.special_tokens.get(token_id)
+        stop = matcher.matched or (special if special in self.valid.stop else None)
+        self.stop_reason = stop or self.stop_reason
         if self.valid.stop_mode == "whole_token":
-            return text, finish_reason or ("stop_sequence" if stopped else None)
-        if stopped:
+            return text, finish_reason or ("stop_sequence" if stop else None)
+        if stop:
             finish_reason = "stop_sequence"
-        return released if finish_reason is None else released + matcher.flush(), finish_reason
+        if self._parser is not None and self._parser.section is Section.CALLS:
+            released, self._matcher = released + matcher.flush(), None
+        elif finish_reason is not None:
+            released += matcher.flush()
+        self._withheld += len(text) - len(released)
+        return released, finish_reason

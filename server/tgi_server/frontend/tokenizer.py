@@ -66,6 +66,11 @@ class TextTokenizer:
             encoding.truncate(length, direction="left")
         return backend.post_process(encoding, add_special_tokens=add_special_tokens).ids
 
+    def encode_within(self, text: str) -> list[int]:
+        """Returns the ids of part of a text, without the space that some tokenizers put at a start."""
+        ids = self.encode(text, add_special_tokens=False)
+        return ids[1:] if ids and self.token_bytes(ids[0]) == b" " and not text.startswith(" ") else ids
+
     def encode_with_offsets(
         self, text: str, *, add_special_tokens: bool = True
     ) -> tuple[list[int], list[tuple[int, int]]]:

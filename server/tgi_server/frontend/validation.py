@@ -9,6 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tgi_server.config.config import Config
+from tgi_server.frontend.answers.grammar import TEXT_GRAMMAR, answer_grammar
+from tgi_server.frontend.answers.syntax import AnswerSyntax, Section
 from tgi_server.frontend.chat.escaping import unescape
 from tgi_server.frontend.chat.renderer import Chat, ChatRenderer
 from tgi_server.frontend.images import TokenizedImage, expand_image_markers, image_cache_salt, locate_images
@@ -21,10 +23,15 @@ from tgi_server.frontend.structured_output.grammar import (
 )
 from tgi_server.frontend.token_rules import TokenRulesBuilder
 from tgi_server.frontend.tokenizer import TextTokenizer, parse_ids
-from tgi_server.frontend.tool_calls.call_syntax import ToolCallSyntax
-from tgi_server.frontend.tool_calls.tool_set import ToolError
 from tgi_server.protocol.errors import ContextLengthError, ValidationError, require_unicode
-from tgi_server.protocol.messages import MAX_BIASED_TOKENS, Beams, EngineInfo, Request, Sampling
+from tgi_server.protocol.messages import (
+    MAX_BIASED_TOKENS,
+    Beams,
+    EngineInfo,
+    Request,
+    Sampling,
+    ThinkingBudget,
+)
 
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
@@ -66,7 +73,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     stop_mode: StopMode = "exclude"
-    call_syntax: ToolCallSyntax | None = None  # if the model may call tools
+    syntax: AnswerSyntax | None = None  # if the answer may have more than text
 
     def with_request(self, **changes: Any) -> "ValidRequest":
         return replace(self, request=replace(self.request, **changes))
@@ -115,7 +122,7 @@ class Validator:
     ) -> ValidRequest:
         """Runs both halves of validation, `check_request` and `compile_grammar`, on the calling thread."""
         valid = self.check_request(request_id, prompt, options, dialect, images)
-        return valid.with_request(grammar=self.compile_grammar(options.grammar, valid.call_syntax, dialect))
+        return valid.with_request(grammar=self.compile_grammar(options.grammar, valid.syntax, dialect))
 
     def check_request(
         self,
@@ -133,8 +140,7 @@ class Validator:
         max_top_n = self.limits.max_top_n_tokens
         check_range(dialect.top_n_field, options.top_n_tokens, 0, max_top_n, "--max-top-n-tokens")
         text, ids = self._read_prompt(prompt, options, dialect, images)
-        tools = prompt.tools if isinstance(prompt, Chat) else None
-        call_syntax = self.chat_renderer.call_syntax(tools) if tools else None
+        syntax = self._answer_syntax(prompt, text or "", options)
         max_new_tokens = self._max_new_tokens(len(ids), options.max_new_tokens, dialect)
         request = Request(
             id=request_id,
@@ -145,6 +151,7 @@ class Validator:
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
             token_rules=self._token_rules.build(options, max_new_tokens),
+            thinking_budget=self._thinking_budget(syntax),
             beams=self._check_beams(options.beams),
             images=tuple(locate_images(ids, images, self._image_id)) if images else (),
             cache_salt=image_cache_salt(images) + _hashed_salt(options.cache_salt),
@@ -155,7 +162,7 @@ class Validator:
             stop=options.stop,
             stop_token_ids=frozenset(options.stop_token_ids),
             stop_mode=options.stop_mode,
-            call_syntax=call_syntax,
+            syntax=syntax,
         )
 
     def _check_sampling(self, options: Options, dialect: Dialect) -> Sampling:
@@ -184,21 +191,49 @@ class Validator:
                 raise ValidationError(f"{beams.width} beams need max_top_n_tokens={needed}")
         return beams
 
+    def _answer_syntax(self, prompt: Prompt, text: str, options: Options) -> AnswerSyntax | None:
+        budget = None if options.thinking_token_budget == -1 else options.thinking_token_budget
+        if budget is not None and budget < 0:
+            raise invalid_value("thinking_token_budget", ">= 0, or -1 for no limit", budget)
+        if not isinstance(prompt, Chat):
+            if budget is not None:
+                raise ValidationError("`thinking_token_budget` needs `messages`, not a plain prompt")
+            return None
+        has_grammar = options.grammar is not None
+        syntax = self.chat_renderer.answer_syntax(
+            prompt, text, has_grammar=has_grammar, thinking_budget=budget
+        )
+        if options.beams is not None and syntax is not None and syntax.is_constrained:
+            raise ValidationError(f"`{syntax.field}` cannot go with `use_beam_search`: leave one out")
+        return syntax
+
+    def _thinking_budget(self, syntax: AnswerSyntax | None) -> ThinkingBudget | None:
+        if syntax is None or syntax.thinking_budget is None or (markers := syntax.format.reasoning) is None:
+            return None
+        start_ids, end_ids = (
+            self.tokenizer.encode_within(syntax.tokens.unmark(each)) for each in (markers.start, markers.end)
+        )
+        has_started = syntax.section is Section.THINKING
+        max_tokens = min(syntax.thinking_budget, self.limits.max_total_tokens) + (
+            0 if has_started else len(start_ids)
+        )
+        return ThinkingBudget(max_tokens=max_tokens, end_ids=tuple(end_ids), has_started=has_started)
+
     def compile_grammar(
-        self, grammar: Grammar | None, call_syntax: ToolCallSyntax | None, dialect: Dialect
+        self, grammar: Grammar | None, syntax: AnswerSyntax | None, dialect: Dialect
     ) -> str | None:
-        """Returns the grammar that the engine enforces: the request's own, or that of its tool calls."""
-        if call_syntax is not None:
-            if grammar is not None:
-                raise ToolError(
-                    f"`{grammar.field}` cannot go with `tools`: leave one out, or set `tool_choice` to `none`"
-                )
-            grammar = call_syntax.grammar()
-        if grammar is None:
+        """Returns the grammar that the engine enforces: the request's own, or that of a whole answer."""
+        if grammar is None and not (syntax and syntax.is_constrained):
             return None
         if self.limits.no_grammar_reason:
-            raise ValidationError(f"`{grammar.field}` is not supported, as {self.limits.no_grammar_reason}")
-        return compile_grammar(grammar) if dialect.checks_grammar else translate_grammar(grammar)
+            field = grammar.field if grammar else syntax and syntax.field
+            raise ValidationError(f"`{field}` is not supported, as {self.limits.no_grammar_reason}")
+        compile_own = compile_grammar if dialect.checks_grammar else translate_grammar
+        own = None if grammar is None else compile_own(grammar)
+        if syntax is None:
+            return own
+        whole = Grammar("lark", answer_grammar(syntax), syntax.field)
+        return compile_grammar(whole, {TEXT_GRAMMAR: own} if own else {})
 
     def _check_stops(self, options: Options, dialect: Dialect) -> None:
         if len(options.stop_token_ids) > MAX_STOP_TOKENS:

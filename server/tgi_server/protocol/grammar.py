@@ -12,6 +12,8 @@ PARSER_LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 
+# The captures by which the engine knows whether an answer is inside its thinking.
+THINKING_STARTED, THINKING_ENDED = "thinking_started", "thinking_ended"
 
 QUOTED_CHARACTERS = 300
 

@@ -70,6 +70,14 @@ class TokenRules(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0  # that come before any of those
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """A limit on an answer's thinking, whose start and end the request's grammar captures."""
+
+    max_tokens: int  # the length of the answer at which thinking must end
+    end_ids: tuple[int, ...]  # the tokens that end it
+    has_started: bool  # the prompt has begun it
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One tokenized generation request, as the engine takes it."""
 
@@ -84,6 +92,7 @@ class Request(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""  # requests share cache blocks only under the same salt
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
     token_rules: TokenRules | None = None
+    thinking_budget: ThinkingBudget | None = None
     traceparent: str | None = None  # W3C's header, for the span that the engine's spans belong to
     adapter: str = ""  # its version, which must be the salt too
     keeps_blocks: bool = False  # its KV blocks are retained after it ends, until it is cancelled

@@ -126,7 +126,6 @@ UNSUPPORTED = {
     "guided_grammar": 'root ::= "a"',
     "chat_template": "{{ 1 }}",
     "web_search_options": {},
-    "reasoning_effort": "high",
     "truncation_side": "right",
 }
 

@@ -47,17 +47,16 @@ class LineSettings(NamedTuple):
     def apply_to(self, prompt: Prompt) -> Prompt:
         """Returns the prompt with the line's settings for the chat template."""
         others = self.others
-        variables = template_variables(
-            others.chat_template_kwargs, others.reasoning_effort, others.guideline, None
-        )
+        variables = template_variables(others.chat_template_kwargs, others.guideline, None)
         if isinstance(prompt, Chat):
             return replace(
                 prompt,
                 variables={**prompt.variables, **variables},
                 add_generation_prompt=others.add_generation_prompt,
                 continue_final_message=others.continue_final_message,
+                reasoning_effort=others.reasoning_effort,
             )
-        if variables:
+        if variables or others.reasoning_effort:
             raise ValidationError(
                 "`chat_template_kwargs`, `reasoning_effort` and `guideline` need `messages`, not `prompt`"
             )

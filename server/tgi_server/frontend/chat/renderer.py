@@ -1,32 +1,31 @@
 """Renders a conversation and its tools as the prompt that the model reads."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from tgi_server.frontend.answers.formats import AnswerFormat
+from tgi_server.frontend.answers.special_tokens import SpecialTokens
+from tgi_server.frontend.answers.syntax import AnswerSyntax, Section
 from tgi_server.frontend.chat.escaping import Escaper, unescape
-from tgi_server.frontend.chat.template import SYSTEM_ROLES, ChatTemplate, Message, message_text
-from tgi_server.frontend.chat.template_probe import THINK_END, TemplateTraits, arguments_text, probe_template
-from tgi_server.frontend.tool_calls.call_syntax import ToolCallFormat, ToolCallSyntax
-from tgi_server.frontend.tool_calls.special_tokens import SpecialTokens
+from tgi_server.frontend.chat.template import (
+    SYSTEM_ROLES,
+    ChatTemplate,
+    Message,
+    TemplateLimitError,
+    message_text,
+    with_text,
+)
+from tgi_server.frontend.chat.template_probe import THINK_END, TemplateTraits, probe_template
+from tgi_server.frontend.chat.thinking import effort_budget, effort_variables
+from tgi_server.frontend.chat.tool_prompt import adapt_history, with_optional_fields, with_tools
 from tgi_server.frontend.tool_calls.tool_set import ToolSet
 from tgi_server.protocol.errors import TemplateError, ValidationError
 from tgi_server.protocol.messages import TokenizerFiles
 
-_TOOL_INSTRUCTIONS = """You can call these tools:
-{tools}
-
-To call one, write:
-{example}
-{rule}"""
-_MAY_CALL = "If no tool is needed, answer in plain text."
-_MUST_CALL = "You must call a tool now."
 # These messages come from the application or the model. Those of any other role are untrusted.
 _TRUSTED_ROLES = (*SYSTEM_ROLES, "assistant")
 _RESERVED_VARIABLES = (
@@ -48,6 +47,7 @@ class Chat(Struct, frozen=True):
     variables: Mapping[str, Any] = {}  # the template's variables, such as `enable_thinking`
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: str | None = None  # "none" turns thinking off, and any other level turns it on
 
 
 class _ProbedTemplate(NamedTuple):
@@ -83,37 +83,62 @@ class ChatRenderer:
         _validate(chat)
         tool_set, continues = chat.tools, _continues_final_message(chat)
         probed = self._with_tools if tool_set else self._default
-        messages = [
-            _escape_message(probed.template.normalize_role(message), probed) for message in chat.messages
-        ]
-        messages = _adapt_tool_history(messages, probed.traits)
+        template, traits = probed.template, probed.traits
+        messages = [_escape_message(template.normalize_role(message), probed) for message in chat.messages]
+        messages = adapt_history(messages, traits, self.special_tokens)
         if tool_set and tool_set.prompt:
             last = -2 if continues and len(messages) > 1 else -1
-            messages[last] = _with_text(messages[last], after=f"\n\n{tool_set.prompt}")
+            messages[last] = with_text(messages[last], after=f"\n\n{tool_set.prompt}")
         tools = probed.user_escaper.escape(tool_set.tools) if tool_set else None
-        if tool_set and not probed.traits.supports_tools:
-            instructions = _tool_instructions(replace(tool_set, tools=tools or ()), probed.traits.call_format)
-            messages = _with_instructions(messages, instructions, probed.traits)
-        variables = {**chat.variables, "tools": tools}
+        if tool_set and tools and not traits.supports_tools:
+            messages = with_tools(messages, tools, traits, self.special_tokens, must_call=tool_set.required)
+        variables = effort_variables(template, traits.effort_levels, chat.reasoning_effort) | {
+            **chat.variables
+        }
         if variables.get("documents"):
-            if not probed.template.supports_documents:
+            if not template.supports_documents:
                 raise ValidationError(
                     "`documents` is not shown by the model's chat template: put their text in a message"
                 )
             variables["documents"] = probed.user_escaper.escape(variables["documents"])
-        if continues:
-            text = _render_continuation(
-                probed, messages, variables, keeps_spaces=bool(chat.continue_final_message)
-            )
-        elif chat.add_generation_prompt is False:
-            text = _render_complete(probed, messages, variables)
-        else:
-            text = probed.template.render(messages, **variables)
+
+        def render(tools: object) -> str:
+            named: dict[str, Any] = variables | {"tools": tools}
+            if continues:
+                return _render_continuation(probed, messages, named, bool(chat.continue_final_message))
+            if chat.add_generation_prompt is False:
+                return _render_complete(probed, messages, named)
+            return template.render(messages, **named)
+
+        try:
+            text = render(tools)
+        except TemplateError as error:
+            if not tools or isinstance(error, TemplateLimitError):
+                raise
+            text = render(with_optional_fields(tools))
         return probed.tool_escaper.drop_needless_escapes(text)
 
-    def call_syntax(self, tool_set: ToolSet) -> ToolCallSyntax:
-        """Returns the syntax in which this model must call these tools."""
-        return ToolCallSyntax(tool_set, self._with_tools.traits.call_format, self.special_tokens)
+    def answer_syntax(
+        self, chat: Chat, prompt: str, *, has_grammar: bool, thinking_budget: int | None
+    ) -> AnswerSyntax | None:
+        """Returns the syntax of the answer to a rendered chat, or None if that answer can only be text."""
+        traits = (self._with_tools if chat.tools else self._default).traits
+        answer = traits.answer_format
+        if not (chat.tools or answer.reasoning or answer.content_start):
+            return None
+        prefill = message_text(chat.messages[-1]) if _continues_final_message(chat) else ""
+        if thinking_budget is None:
+            thinking_budget = effort_budget(traits.effort_levels, chat.reasoning_effort)
+        calls = (call for message in chat.messages for call in message.get("tool_calls") or ())
+        return AnswerSyntax(
+            answer,
+            self.special_tokens,
+            chat.tools,
+            _section_at_end(answer, self.special_tokens, prompt, prefill),
+            has_grammar=has_grammar,
+            thinking_budget=thinking_budget,
+            earlier_call_ids={str(call.get("id")) for call in calls},
+        )
 
     def _probe(self, template: ChatTemplate) -> _ProbedTemplate:
         traits = probe_template(template, self.special_tokens)
@@ -187,7 +212,7 @@ def _render_continuation(
     if isinstance(parts := last.get("content"), list) and parts and parts[-1]["type"] == "text":
         marked = {**last, "content": [*parts[:-1], {**parts[-1], "text": parts[-1]["text"] + ending}]}
     else:
-        marked = _with_text(last, after=ending)
+        marked = with_text(last, after=ending)
     text, found, rest = _render_complete(probed, [*earlier, marked], variables).partition(_END_OF_PREFILL)
     if not found:
         raise TemplateError(
@@ -197,49 +222,14 @@ def _render_continuation(
     return text if is_empty or (keeps_spaces and not is_trimmed) else text.rstrip()
 
 
-def _adapt_tool_history(messages: Sequence[Message], traits: TemplateTraits) -> list[Message]:
-    """Converts earlier tool calls and results to a form that the template renders."""
-    adapted: list[Message] = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results and not traits.supports_tool_results:
-            # All results share one turn, as some templates require that the roles alternate.
-            results = (f"<tool_response>\n{message_text(message)}\n</tool_response>" for message in group)
-            adapted.append({"role": "user", "content": "\n".join(results)})
-        else:
-            adapted += (
-                _adapt_tool_calls(message, traits) if message.get("tool_calls") else message
-                for message in group
-            )
-    return adapted
-
-
-def _adapt_tool_calls(message: Message, traits: TemplateTraits) -> Message:
-    if traits.call_style is not None:
-        return traits.call_style.apply(message)
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = traits.call_format.write(
-        [(call["name"], arguments_text(call["arguments"])) for call in functions]
-    )
-    return {"role": message["role"], "content": f"{message_text(message)}\n{calls}".lstrip()}
-
-
-def _tool_instructions(tool_set: ToolSet, call_format: ToolCallFormat) -> str:
-    return _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tool_set.tools),
-        example=call_format.write([("tool name", '{"parameter": "value"}')]),
-        rule=_MUST_CALL if tool_set.required else _MAY_CALL,
-    )
-
-
-def _with_instructions(messages: list[Message], instructions: str, traits: TemplateTraits) -> list[Message]:
-    """Adds the tool instructions at the start, where later turns reuse them from the prefix cache."""
-    first, *rest = messages
-    if first["role"] == "system":
-        return [_with_text(first, after=f"\n\n{instructions}"), *rest]
-    if traits.supports_system:
-        return [{"role": "system", "content": instructions}, *messages]
-    return [_with_text(first, before=f"{instructions}\n\n"), *rest]
-
-
-def _with_text(message: Message, *, before: str = "", after: str = "") -> Message:
-    return {**message, "content": before + message_text(message) + after}
+def _section_at_end(answer: AnswerFormat, tokens: SpecialTokens, prompt: str, prefill: str) -> Section:
+    """Returns the section in which the model starts to write. `prefill` is the text that it continues."""
+    if answer.reasoning is None:
+        return Section.TEXT if prefill.strip() else Section.START
+    start, end = (tokens.unmark(marker).strip() for marker in (answer.reasoning.start, answer.reasoning.end))
+    if prefill.strip():
+        return Section.THINKING if prefill.rfind(start) > prefill.rfind(end) else Section.TEXT
+    if (prompt := prompt.rstrip()).endswith(start):
+        return Section.THINKING
+    # Where text has a header, thinking ends with the very header that begins the turn.
+    return Section.AFTER_THINKING if prompt.endswith(end) and not answer.content_start else Section.START

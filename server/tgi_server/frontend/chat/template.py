@@ -20,6 +20,8 @@ from tgi_server.protocol.errors import TemplateError, ValidationError
 Message = Mapping[str, Any]  # `content` is a string, or a list of {"type": "text", "text": ...}
 
 SYSTEM_ROLES = ("system", "developer")
+# A message's field with this value reaches the template as None. One that is None is left out.
+NULL: Any = frozenset()
 
 # The CPU time that one rendering may take. Real templates take milliseconds for the longest context.
 MAX_SECONDS = 3.0
@@ -43,16 +45,18 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self.source = source or ""
+        self.variables: set[str] = set()  # the names that it reads
         self._special_tokens = special_tokens
         self._template: jinja2.Template | None = None
         self._error = "this model has no chat template; send a plain prompt instead"
         if source is not None:
             try:
-                self._template = _compile(source)
+                self._template, self.variables = _compile(source)
             except jinja2.TemplateError as error:
                 self._error = f"the model's chat template does not compile: {error}"
-        self.supports_documents = "documents" in (source or "")
-        self._supports_developer = "developer" in (source or "")
+        self.supports_documents = "documents" in self.source
+        self._supports_developer = "developer" in self.source
         # A template that was written for tools may loop over them without a check.
         self._no_tools: list[Any] | None = None
         try:
@@ -112,7 +116,9 @@ class ChatTemplate:
 
         It also drops null fields, because templates test whether a key is present.
         """
-        adapted = {key: value for key, value in message.items() if value is not None}
+        adapted = {
+            key: None if value is NULL else value for key, value in message.items() if value is not None
+        }
         content = adapted.get("content")
         if isinstance(content, list) and not self._accepts_parts:
             adapted["content"] = message_text(adapted)
@@ -127,6 +133,10 @@ def message_text(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def with_text(message: Message, *, before: str = "", after: str = "") -> Message:
+    return {**message, "content": before + message_text(message) + after}
+
+
 class _GenerationTag(Extension):
     """Supports transformers' `{% generation %}` tag, by rendering only its body."""
 
@@ -137,8 +147,11 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _compile(source: str) -> jinja2.Template:
-    """Compiles a template whose loops and macros check the deadline, as a thread cannot be interrupted."""
+def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
+    """Returns the template and the names that it reads.
+
+    Its loops and macros check the deadline, as a thread cannot be interrupted.
+    """
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -149,7 +162,9 @@ def _compile(source: str) -> jinja2.Template:
         check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
         cast(nodes.For | nodes.Macro, node).body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
     tree.set_environment(environment)
-    return environment.from_string(tree)
+    return environment.from_string(tree), {
+        node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"
+    }
 
 
 @jinja2.pass_context  # this keeps Jinja from folding the call into a constant

@@ -146,9 +146,10 @@ class _AnswerFinder:
         results = [
             {"role": "tool", "content": "result", "tool_call_id": call.get("id")} for call in calls or ()
         ]
-        return self._end_token_at(
-            self._render_around(index, results or [_QUESTION]).after(index), len(ending)
-        )
+        following = self._render_around(index, results or [_QUESTION]).after(index)
+        # DeepSeek's first template writes no end token at all after a single call.
+        usual = self._end_token_at(self._end_of_earlier_answer, 0) if calls else ""
+        return self._end_token_at(following, len(ending)) or usual
 
     def _end_token_at(self, text: str, position: int) -> str:
         return next((token for token in self._end_tokens if text.startswith(token, position)), "")

@@ -15,7 +15,6 @@ from tgi_server.frontend.data_files.training_record import (
     TextExample,
     read_example,
     reasoning_field,
-    with_all_reasoning_fields,
     without_reasoning,
 )
 from tgi_server.frontend.tool_calls.tool_set import validate_tools
@@ -101,7 +100,7 @@ class ExampleReader:
             chat = Chat(list(messages), tool_set, example.variables)
             return label_chat(self._tokenizer, self._renderer, chat, example.answers)
 
-        result = labelled(map(with_all_reasoning_fields, example.messages))
+        result = labelled(example.messages)
         name = next(
             filter(None, (reasoning_field(example.messages[index]) for index in example.answers)), None
         )

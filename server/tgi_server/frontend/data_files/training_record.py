@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tgi_server.frontend.chat.history import REASONING_FIELDS
 from tgi_server.frontend.chat.template import message_text
 from tgi_server.frontend.data_files.messages import (
     WEIGHT_FIELDS,
@@ -35,8 +36,6 @@ _ANSWER_FIELDS = (
     *("outputs", "target", "targets"),
 )
 _PARTIAL_WEIGHT_FIELDS = ("train_detail", "training_detail", "train_details", "mask", "masked")
-# Chat templates differ in the name under which they look for a turn's reasoning.
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "enable_thinking")
 
 _UNSUPPORTED = {
@@ -49,7 +48,7 @@ _UNSUPPORTED = {
         "is for tokenized data: give the text alone",
     ),
     **dict.fromkeys(
-        (*_REASONING_FIELDS, "reflection", "corrected", "revision", "critiques", "completions", "answers"),
+        (*REASONING_FIELDS, "reflection", "corrected", "revision", "critiques", "completions", "answers"),
         "would not be learned: write it into the answer, or remove it",
     ),
     "chat_template": "cannot replace the model's own: remove it",
@@ -103,17 +102,11 @@ def read_example(fields: Mapping[str, Any]) -> TextExample | ChatExample:
 
 def reasoning_field(message: Message) -> str | None:
     """Returns the name of the field that holds the message's reasoning, if it has any."""
-    return next((name for name in _REASONING_FIELDS if message.get(name)), None)
-
-
-def with_all_reasoning_fields(message: Message) -> Message:
-    """Copies the message's reasoning to every name under which a template may look for it."""
-    name = reasoning_field(message)
-    return message if name is None else message | dict.fromkeys(_REASONING_FIELDS, message[name])
+    return next((name for name in REASONING_FIELDS if message.get(name)), None)
 
 
 def without_reasoning(message: Message) -> Message:
-    return {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
+    return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
 
 
 def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
@@ -241,7 +234,7 @@ def _is_trained(message: Message) -> bool:
 
 def _for_template(message: Message) -> Message:
     kept = {name: value for name, value in message.items() if name not in WEIGHT_FIELDS}
-    for name in _REASONING_FIELDS:
+    for name in REASONING_FIELDS:
         if not is_empty(kept.get(name)):
             kept[name] = as_text(kept[name], name)
     return kept if kept["content"] is None else kept | {"content": message_text(kept)}

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,7 +28,9 @@ _COMPILE_LIMITS = LLParserLimits(
 )
 
 # With flexible whitespace, a model can get stuck generating blanks until the length limit.
-_WHITESPACE_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise a model that has begun to write é as \u00e9 is forced into a control character.
+_JSON_OPTIONS["json_allow_general_unicode_escapes"] = True
 # Rewriting a schema holds the GIL, so many large ones at once would slow every other thread.
 _LARGE_SCHEMA_CHARACTERS = 2**15
 _large_schema_lock = threading.Lock()
@@ -37,13 +40,17 @@ class _TokenizerFile(msgspec.Struct):
     decoder: Any = None
 
 
-def compile_grammar(grammar: Grammar) -> str:
+def compile_grammar(grammar: Grammar, subgrammars: Mapping[str, str] | None = None) -> str:
     """Returns the value for `Request.grammar`, or refuses a grammar that cannot be enforced.
 
-    This can take seconds, for most of which it releases the GIL.
+    `subgrammars` are the compiled ones that a Lark grammar refers to, by name. This can take seconds, for
+    most of which it releases the GIL.
     """
     field = f"`{grammar.field}`"
     compiled, expressions = _translate(grammar)
+    if subgrammars:
+        named = (_as_object(each) | {"name": name} for name, each in subgrammars.items())
+        compiled = json.dumps({"grammars": [_as_object(compiled), *named]})
     if grammar.kind == "lark":
         # It may name the model's own tokens, so the byte vocabulary cannot check it.
         problem = LLMatcher.validate_grammar(compiled, limits=_COMPILE_LIMITS)
@@ -63,11 +70,6 @@ def compile_grammar(grammar: Grammar) -> str:
 def translate_grammar(grammar: Grammar) -> str:
     """Returns the value for `Request.grammar` without compiling it, so the engine reports its errors."""
     return _translate(grammar)[0]
-
-
-def lark_json(schema: dict[str, Any]) -> str:
-    """Returns a Lark expression that matches a tool's arguments."""
-    return f"%json {json.dumps(_prepare_schema(json.dumps(schema), '`tools`', closed=False))}"
 
 
 def supports_grammars(tokenizer_json: str) -> bool:
@@ -98,11 +100,15 @@ def _translate(grammar: Grammar) -> tuple[str, dict[str, str]]:
         compiled = LLMatcher.grammar_from_regex(grammar.source)
         return compiled, {grammar.source: compiled}
     with _large_schema_lock if len(grammar.source) > _LARGE_SCHEMA_CHARACTERS else nullcontext():
-        schema = _prepare_schema(grammar.source, field, closed=grammar.closed)
+        schema = prepare_schema(grammar.source, field, closed=grammar.closed)
         return LLMatcher.grammar_from_json_schema(json.dumps(schema)), {
             pattern: LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
             for pattern in sorted(json_schema.patterns(schema, field))
         }
+
+
+def _as_object(compiled: str) -> dict[str, Any]:
+    return json.loads(compiled)["grammars"][0] if compiled.startswith("{") else {"lark_grammar": compiled}
 
 
 def _check_with_byte_vocabulary(compiled: str) -> str:
@@ -121,8 +127,8 @@ def _parse_schema(source: str, field: str) -> dict[str, Any]:
         raise _too_deep(field) from None
 
 
-def _prepare_schema(source: str, field: str, *, closed: bool) -> dict[str, Any]:
-    """Parses, checks and normalizes a JSON schema, and adds llguidance's whitespace options."""
+def prepare_schema(source: str, field: str, *, closed: bool) -> dict[str, Any]:
+    """Parses, checks and normalizes a JSON schema, and adds llguidance's options."""
     schema = _parse_schema(source, field)
     _check_size(schema, field)
     options = schema.get("x-guidance", {})
@@ -134,7 +140,7 @@ def _prepare_schema(source: str, field: str, *, closed: bool) -> dict[str, Any]:
                 f"`x-guidance.{key}` in {field} would leave keywords unenforced: leave it out"
             )
     json_schema.normalize(schema, field, closed=closed)
-    return schema | {"x-guidance": _WHITESPACE_OPTIONS | options}
+    return schema | {"x-guidance": _JSON_OPTIONS | options}
 
 
 def _check_size(schema: dict[str, Any], field: str) -> None:

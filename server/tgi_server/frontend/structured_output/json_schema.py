@@ -71,7 +71,7 @@ def normalize(schema: Schema, field: str, *, closed: bool) -> None:
     graph = SchemaGraph(schema, field)
     for subschema in graph.subschemas():
         _refuse_unenforced(subschema, field, is_root=subschema is schema)
-        _normalize_keywords(subschema, field)
+        _normalize_keywords(subschema)
     if graph.has_endless_reference():
         raise ValidationError(f"{field} has a `$ref` that leads only to itself, so no text can match it")
     subschemas, uses = list(graph.subschemas()), list(graph.in_context())
@@ -100,23 +100,32 @@ def patterns(schema: Schema, field: str) -> set[str]:
     return found
 
 
+def unenforced_reason(subschema: Schema, key: str, *, is_root: bool) -> str | None:
+    """Returns why the key would be silently ignored, as the rest of a sentence, or None if it would not."""
+    value = subschema[key]
+    if key in _UNENFORCED:
+        return f"has the keyword `{key}`, which cannot be enforced: leave it out"
+    if (key, value) == ("format", "regex"):
+        return "has the `format` regex, which cannot be enforced: leave it out"
+    if (keyword := _KEYWORD_BY_LOWERCASE.get(re.sub("[-_]", "", key).lower(), key)) != key:
+        return f"has `{key:.80}`, which JSON Schema spells `{keyword}`"
+    if key not in _ENFORCED and _is_misplaced_property(subschema, key, is_root=is_root):
+        return (
+            f"would enforce nothing where it has `{key:.80}`, which is no keyword of "
+            "JSON Schema: list an object's keys under `properties`"
+        )
+    if key in ("const", "enum") and any(abs(number) > _MAX_EXACT_INTEGER for number in _integers(value)):
+        return f"has an integer above 2**53 in `{key}`: write it as a string"
+    return None
+
+
 def _refuse_unenforced(subschema: Schema, field: str, *, is_root: bool) -> None:
     """Drops keywords that constrain nothing, and refuses those that would be silently ignored."""
     for key, value in list(subschema.items()):
         if (key, value) in _NO_OP_KEYWORDS:
             del subschema[key]
-        elif key in _UNENFORCED:
-            raise ValidationError(f"{field} has the keyword `{key}`, which cannot be enforced: leave it out")
-        elif (keyword := _KEYWORD_BY_LOWERCASE.get(re.sub("[-_]", "", key).lower(), key)) != key:
-            raise ValidationError(f"{field} has `{key:.80}`, which JSON Schema spells `{keyword}`")
-        elif key not in _ENFORCED and _is_misplaced_property(subschema, key, is_root=is_root):
-            raise ValidationError(
-                f"{field} would enforce nothing where it has `{key:.80}`, which is no keyword of "
-                "JSON Schema: list an object's keys under `properties`"
-            )
-    for key in ("const", "enum"):
-        if any(abs(number) > _MAX_EXACT_INTEGER for number in _integers(subschema.get(key))):
-            raise ValidationError(f"{field} has an integer above 2**53 in `{key}`: write it as a string")
+        elif reason := unenforced_reason(subschema, key, is_root=is_root):
+            raise ValidationError(f"{field} {reason}")
 
 
 def _is_misplaced_property(subschema: Schema, key: str, *, is_root: bool) -> bool:
@@ -139,7 +148,7 @@ def _integers(value: Any) -> Iterator[int]:
             yield from _integers(item)
 
 
-def _normalize_keywords(subschema: Schema, field: str) -> None:
+def _normalize_keywords(subschema: Schema) -> None:
     """Converts the keywords of other drafts and schema generators to those that llguidance reads."""
     if isinstance(subschema.get("required"), bool):
         # In draft 3, `required` is a flag on the property. The parent has already added it to its list.
@@ -155,8 +164,6 @@ def _normalize_keywords(subschema: Schema, field: str) -> None:
         if "prefixItems" in subschema:
             subschema.setdefault("items", rest)
     if isinstance(name := subschema.get("format"), str) and name not in _BUILT_IN_FORMATS:
-        if name == "regex":
-            raise ValidationError(f"{field} has the `format` regex, which cannot be enforced: leave it out")
         del subschema["format"]  # an unknown format is only an annotation, such as int32 or password
         if name in _OTHER_FORMATS and isinstance(subschema.setdefault("allOf", []), list):
             subschema["allOf"].append(copy.deepcopy(_OTHER_FORMATS[name]))

@@ -40,7 +40,7 @@ class SchemaGraph:
             yield schema
             stack += (subschema for _, subschema in _member_schemas(schema))
             stack += (subschema for choices in self.combined(schema) for subschema in choices)
-            if "$ref" in schema and self._resolve_ref(schema) is None:
+            if "$ref" in schema and self.resolve_ref(schema) is None:
                 # The reference names an anchor or an id, which any definition may have.
                 stack, definitions = stack + definitions, []
 
@@ -62,7 +62,7 @@ class SchemaGraph:
         """Returns the subschemas that `schema` applies to its own value. One of each group must hold."""
         groups = [
             [subschema]
-            for subschema in (self._resolve_ref(schema), *_schemas_in_list(schema.get("allOf")))
+            for subschema in (self.resolve_ref(schema), *_schemas_in_list(schema.get("allOf")))
             if subschema is not None
         ]
         return groups + [
@@ -121,7 +121,7 @@ class SchemaGraph:
             (subschema, self.with_combined(by_location.get(location, []))) for location, subschema in members
         )
 
-    def _resolve_ref(self, schema: Schema) -> Schema | None:
+    def resolve_ref(self, schema: Schema) -> Schema | None:
         """Returns the target of `$ref`, if that is a JSON pointer into the root."""
         reference = schema.get("$ref")
         if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):

@@ -1,18 +1,24 @@
-"""The streaming tool call parser."""
+"""Reads the arguments of a tool call in the model's own syntax, and streams them as JSON."""
 
-import secrets
-import string
-from collections.abc import Iterable, Mapping
+import json
+import re
+from contextlib import suppress
 
+import msgspec
 from msgspec import Struct
 
-from tgi_server.frontend.detokenizer import StopMatcher
-from tgi_server.frontend.tool_calls.call_syntax import ToolCallSyntax
-from tgi_server.frontend.tool_calls.special_tokens import Phrase
+from tgi_server.frontend.answers.formats import Notation, PairFormat, ToolCallFormat, json_type
+from tgi_server.frontend.answers.patterns import END, KEY, compiled, to_regex
+from tgi_server.frontend.answers.stream import Emit, Reading, TextStream
+from tgi_server.frontend.tool_calls.argument_grammar import is_valid_argument
+from tgi_server.frontend.tool_calls.parameters import Parameters
 
-# Mistral's templates refuse a history whose ids have any other form.
-_ID_CHARACTERS = string.ascii_letters + string.digits
-_ID_LENGTH = 9
+_JSON_BY_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_QUOTE = compiled("[\"']")
+_COLON = compiled(":")
+_ELEMENT = r"""(?P<word>[\w.+-]+(?=[^\w.+-]))|(?P<quote>["'])|[][{}:,]|\s+"""
+_STRING_PARTS = {quote: compiled(rf"(?:[^\\{quote}{END}]|\\[^{END}])+|{quote}") for quote in "\"'"}
+_ESCAPE_OR_UNESCAPED = re.compile(r'\\.|["\x00-\x1f]', re.DOTALL)
 
 
 class Call(Struct):
@@ -32,126 +38,138 @@ class CallDelta(Struct, frozen=True):
     arguments: str  # the text that this delta appends to the call's arguments
 
 
-class ToolCallParser:
-    """Splits the output into content and tool calls, token by token.
-
-    It validates nothing, since the grammar keeps the calls well formed.
-    """
-
-    def __init__(self, syntax: ToolCallSyntax) -> None:
-        self.calls: list[Call] = []
-        self.calling = syntax.required  # the plain text has ended, and only calls follow
-        self._syntax = syntax
-        self._text_triggers = [trigger for trigger in syntax.triggers if isinstance(trigger, str)]
-        self._matcher = StopMatcher(self._text_triggers)
-        self._held = ""  # the text that the matcher is holding back
-        self._leading_space: str | None = ""  # dropped if a call follows; None once content has begun
-        self._header = ""
-        self._names_by_header = self._index_headers(syntax.first_headers, syntax.first_headers)
-        self._scanner: _JsonObjectScanner | None = None
-
-    def push(self, token_id: int, text: str, *, is_last: bool) -> tuple[str, list[CallDelta]]:
-        """Takes a token and its text, and returns the content that is now final and the calls' deltas."""
-        if self.calling:
-            return "", self._parse_calls(self._syntax.special_tokens.text_by_id.get(token_id, text))
-        content, rest = self._parse_content(token_id, text)
-        if is_last:
-            content += self._matcher.flush()
-        return self._hold_leading_space(content, is_last), self._parse_calls(rest) if rest else []
-
-    def _parse_content(self, token_id: int, text: str) -> tuple[str, str]:
-        """Returns the content before any trigger, and the text after the trigger."""
-        if token_id in self._syntax.special_tokens.text_by_id:
-            # As in the grammar, a trigger cannot span a special token or lie in the text of one.
-            content, self._held = self._matcher.flush(), ""
-            if token_id not in self._syntax.triggers:
-                return content + text, ""
-            self._begin_calls(token_id)
-            return content, ""
-        content = self._matcher.push(text)
-        self._held = (self._held + text)[len(content) :]
-        if not self._matcher.matched:
-            return content, ""
-        trigger = min(filter(self._held.startswith, self._text_triggers), key=len)
-        self._begin_calls(trigger)
-        return content, self._held[len(trigger) :]
-
-    def _begin_calls(self, trigger: str | int) -> None:
-        self.calling = True
-        self._names_by_header = self._index_headers(
-            self._syntax.first_headers, self._syntax.triggers[trigger]
-        )
-
-    def _hold_leading_space(self, content: str, is_last: bool) -> str:
-        """Holds back whitespace at the start of the output until it is known not to precede a call."""
-        if self._leading_space is None:
-            return content
-        content = self._leading_space + content
-        if content.strip() or (is_last and not self.calling):
-            self._leading_space = None
-            return content
-        self._leading_space = content
-        return ""
-
-    def _parse_calls(self, text: str) -> list[CallDelta]:
-        deltas = []
-        while text:
-            is_first = self._scanner is None
-            if self._scanner is None:
-                if not (text := self._parse_header(text)):
-                    break
-                self._scanner = _JsonObjectScanner()
-            length, call = self._scanner.read(text), self.calls[-1]
-            call.arguments += text[:length]
-            deltas.append(CallDelta(len(self.calls) - 1, call, is_first, text[:length]))
-            text = text[length:]
-            if self._scanner.is_closed:
-                self._scanner = None
-                self._names_by_header = self._index_headers(
-                    self._syntax.later_headers, self._syntax.later_headers
-                )
-        return deltas
-
-    def _parse_header(self, text: str) -> str:
-        """Once a header is complete, starts its call and returns the text from the opening brace on."""
-        # An incomplete character at the end of the content appears only after a special token.
-        self._header = (self._header + text).lstrip("\ufffd")
-        if "{" not in text:
-            return ""
-        for header, name in self._names_by_header.items():
-            if self._header.startswith(header + "{"):
-                self.calls.append(
-                    Call("".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH)), name)
-                )
-                rest, self._header = self._header[len(header) :], ""
-                return rest
-        return ""
-
-    def _index_headers(self, headers: Mapping[str, Phrase], names: Iterable[str]) -> dict[str, str]:
-        return {self._syntax.special_tokens.join(headers[name]): name for name in names}
+def read_arguments(
+    stream: TextStream, calls: ToolCallFormat, parameters: Parameters, emit: Emit
+) -> Reading[None]:
+    """Reads what follows a call's header, and emits the text of a JSON object."""
+    if (pairs := calls.pairs) is None:
+        yield from _read_literal(stream, Notation(), emit)
+        return
+    emit("{")
+    footer, separator, before_key = compiled(rf"\s*{to_regex(calls.footer)}"), "", pairs.first
+    while not (yield from stream.match(footer)):
+        yield from stream.match(compiled(rf"\s*{to_regex(before_key)}"))
+        key, stated_types = yield from _read_key(stream, pairs, parameters)
+        emit(f"{separator}{_quoted(key)}: ")
+        types = parameters.types_of(key) & stated_types
+        if pairs.value_end:
+            yield from _read_raw_value(stream, pairs, parameters, key, types, emit)
+        else:
+            yield from stream.skip_space()
+            # Some templates put every value in quotes, and their models may follow them.
+            is_quoted = "string" not in types and (yield from stream.match(_QUOTE))
+            yield from _read_literal(stream, pairs.notation, emit)
+            if is_quoted:
+                yield from stream.match(_QUOTE)
+        separator, before_key = ", ", pairs.next
+    emit("}")
 
 
-class _JsonObjectScanner:
-    """Finds the end of a JSON object that arrives in pieces."""
+def _read_key(stream: TextStream, pairs: PairFormat, parameters: Parameters) -> Reading[tuple[str, set[str]]]:
+    """Returns an argument's key, and the types that the text after it allows its value."""
+    ends = {kind: to_regex(end).replace(KEY, ".+?") for kind, end in pairs.key_ends.items()}
+    any_end, key = compiled(rf"\s*(?:{'|'.join(dict.fromkeys(ends.values()))})"), ""
+    yield from stream.skip_space()
+    while True:
+        parts: list[str] = []
+        end = (yield from stream.read_until(any_end, parts.append))[0]
+        key += "".join(parts)
+        # A key such as `xml:lang` may contain the text that ends a key.
+        if key in parameters.keys or not any(each.startswith(key + end) for each in parameters.keys):
+            return key, {kind for kind, each in ends.items() if compiled(each).fullmatch(end.strip())}
+        key += end
 
-    def __init__(self) -> None:
-        self.is_closed = False
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
 
-    def read(self, text: str) -> int:
-        """Returns how many characters of `text` belong to the object."""
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    self.is_closed = True
-                    return index + 1
-        return len(text)
+def _read_raw_value(
+    stream: TextStream, pairs: PairFormat, parameters: Parameters, key: str, types: set[str], emit: Emit
+) -> Reading[None]:
+    padding, marker = (
+        f"(?:{re.escape(pairs.padding)})?",
+        to_regex(pairs.value_end).replace(KEY, re.escape(key)),
+    )
+    end = compiled(padding + marker)
+    if "string" not in types:
+        yield from _read_literal(stream, pairs.notation, emit)
+        yield from stream.read_until(end)
+        return
+    if pairs.padding:
+        yield from stream.match(compiled(re.escape(pairs.padding)))
+    constants = "|".join((*_JSON_BY_PYTHON, *_JSON_BY_PYTHON.values()))
+    other_type = compiled(rf"(?=[\[{{0-9-]|(?:{constants}){padding}{marker})")
+    if len(types) == 1 or not (yield from stream.match(other_type)):
+        emit('"')
+        yield from stream.read_until(end, lambda text: emit(_quoted(text)[1:-1]))
+        emit('"')
+        return
+    # Only the whole text tells whether this is a string, so it cannot be streamed.
+    parts: list[str] = []
+    yield from stream.read_until(end, parts.append)
+    text = "".join(parts)
+    literal = _as_json(text, pairs.notation)
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        if json_type(msgspec.json.decode(literal)) != "string" and is_valid_argument(
+            parameters, key, literal
+        ):
+            emit(literal)
+            return
+    emit(_quoted(text))
+
+
+def _as_json(text: str, notation: Notation) -> str:
+    """Returns a whole literal as JSON. For any other text, the result is no valid JSON."""
+    stream, parts = TextStream(text + END), list[str]()
+    next(_read_literal(stream, notation, parts.append), None)
+    return "".join(parts) if stream.text == END else ""
+
+
+def _read_literal(stream: TextStream, notation: Notation, emit: Emit) -> Reading[None]:
+    """Reads one value. JSON is emitted as it was written."""
+    delimiter = to_regex(notation.delimiter) or "(?!)"
+    element = compiled(f"(?P<delimiter>{delimiter})|{_ELEMENT}")
+    bare_key = compiled(rf"""\s*(?=[^\s"'}}])(?!{delimiter})""")
+    brackets: list[str] = []
+    yield from stream.skip_space()
+    while match := (yield from stream.match(element)):
+        text = match[0]
+        if match["delimiter"]:
+            emit('"')
+            yield from stream.read_until(compiled(delimiter), lambda raw: emit(_quoted(raw)[1:-1]))
+            emit('"')
+        elif match["quote"]:
+            yield from _read_string(stream, text, emit)
+        else:
+            emit(_JSON_BY_PYTHON.get(text, text))
+            if text in ("{", "["):
+                brackets.append(text)
+            elif text in ("}", "]"):
+                del brackets[-1:]
+        if not brackets:
+            return
+        if (
+            notation.delimiter
+            and text in ("{", ",")
+            and brackets[-1] == "{"
+            and (yield from stream.match(bare_key))
+        ):
+            key: list[str] = []
+            yield from stream.read_until(_COLON, key.append)
+            emit(_quoted("".join(key)) + ":")
+
+
+def _read_string(stream: TextStream, quote: str, emit: Emit) -> Reading[None]:
+    emit('"')
+    while match := (yield from stream.match(_STRING_PARTS[quote])):
+        if match[0] == quote:
+            emit('"')
+            return
+        emit(_ESCAPE_OR_UNESCAPED.sub(_json_escape, match[0]))
+
+
+def _json_escape(match: re.Match[str]) -> str:
+    if match[0].startswith("\\"):
+        return "'" if match[0] == "\\'" else match[0]
+    return _quoted(match[0])[1:-1]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

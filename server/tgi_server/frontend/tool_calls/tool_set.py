@@ -25,6 +25,7 @@ class Function(Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None  # TGI's name for `parameters`
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -37,6 +38,7 @@ class ToolSet(Struct, frozen=True, kw_only=True):
 
     tools: Sequence[Mapping[str, Any]]  # these go into the prompt, with their keys in the user's order
     schemas: Mapping[str, dict[str, Any]]  # the arguments' schema of each tool that may be called
+    strict: frozenset[str]  # the tools that are refused unless all of their schema can be enforced
     required: bool  # the model must call a tool
     parallel: bool  # the model may make several calls
     prompt: str | None  # TGI's `tool_prompt`, which is appended to the last message
@@ -55,13 +57,15 @@ def validate_tools(
         raise ToolError("`tool_choice` asks for a call, but `tools` is empty")
     if len(tools) > MAX_TOOLS:
         raise ToolError(f"`tools` must list at most {MAX_TOOLS} tools. Given: {len(tools)}")
-    schemas = {}
+    schemas, strict = {}, set()
     for index, tool in enumerate(tools):
         field = f"`tools[{index}]`"
         function = _read_function(tool, field)
         if function.name in schemas:
             raise ToolError(f"{field} repeats the name {function.name!r}")
         schemas[function.name] = _argument_schema(function.parameters or function.arguments, field)
+        if function.strict:
+            strict.add(function.name)
     if only is not None:
         if not only:
             raise ToolError("`tool_choice` must allow at least one tool")
@@ -72,7 +76,14 @@ def validate_tools(
                 )
         schemas = {name: schemas[name] for name in only}
     tools = [_for_template(tool) for tool in tools]
-    return ToolSet(tools=tools, schemas=schemas, required=required, parallel=parallel, prompt=prompt)
+    return ToolSet(
+        tools=tools,
+        schemas=schemas,
+        strict=frozenset(strict),
+        required=required,
+        parallel=parallel,
+        prompt=prompt,
+    )
 
 
 def _read_function(tool: Mapping[str, Any], field: str) -> Function:
@@ -97,7 +108,7 @@ def _argument_schema(parameters: dict[str, Any] | None, field: str) -> dict[str,
     schema = {"type": "object", **(parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise ToolError(f"{field} needs `parameters` of type `object`. Given: {schema['type']!r:.40}")
-    schema.pop("x-guidance", None)  # it could move the brace that the tool call parser looks for
+    schema.pop("x-guidance", None)  # it could allow text that the call's parser does not expect
     properties, required = schema.get("properties"), schema.get("required", [])
     # JSON Schema allows any other key, but a function fails on an argument that it does not have.
     if (

@@ -1,20 +1,21 @@
 """POST /v1/chat/completions."""
 
-import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_server.entrypoints.http.bodies import GenerationBody, read_body
 from tgi_server.entrypoints.http.error_responses import use_text_generation_errors
 from tgi_server.entrypoints.http.openai.chat_replies import ChatReply, TextGenerationReply
-from tgi_server.entrypoints.http.openai.conversation import read_chat
+from tgi_server.entrypoints.http.openai.conversation import read_chat, read_thinking_budget
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
 from tgi_server.entrypoints.http.openai.shared import read_options
 from tgi_server.entrypoints.http.responses import EventStream
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.async_llm import Generation
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.images import extract_images
-from tgi_server.frontend.options import Dialect
+from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.tool_calls.tool_set import ToolError
 
 _DIALECT = Dialect(
@@ -66,12 +67,18 @@ def escaped_prompt(request: Request, body: ChatRequest) -> str:
     return validator.chat_renderer.render_escaped(chat)
 
 
-def _prepare(request: Request, body: ChatRequest) -> Generation:
+def read_request(body: ChatRequest) -> tuple[Chat, Options, Dialect]:
     dialect, max_tokens = _DIALECT, body.max_tokens
     if body.max_completion_tokens is not None:
-        dialect = msgspec.structs.replace(dialect, length_field="max_completion_tokens")
+        dialect = replace(dialect, length_field="max_completion_tokens")
         max_tokens = body.max_completion_tokens
+    options = read_options(body, max_tokens=max_tokens, top_n_tokens=body.top_logprobs)
+    if (budget := read_thinking_budget(body)) is not None:
+        options = replace(options, thinking_token_budget=budget)
+    return read_chat(body), options, dialect
+
+
+def _prepare(request: Request, body: ChatRequest) -> Generation:
     with service_of(request).metrics.counting_refusal():
-        options = read_options(body, max_tokens=max_tokens, top_n_tokens=body.top_logprobs)
-        chat = read_chat(body)
+        chat, options, dialect = read_request(body)
     return service_of(request).generate(request, [chat], options, dialect)

@@ -38,15 +38,19 @@ class ChatReply(Reply):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(generation, body, id_prefix="chatcmpl", kind=kind)
         self._with_logprobs = bool(body.logprobs or body.top_logprobs)
+        self._with_reasoning = body.include_reasoning is not False and not (
+            body.reasoning and body.reasoning.exclude
+        )
         self._started: set[int] = set()
         self._last_calls: dict[int, CallDelta] = {}  # by choice
 
     def whole(self, choice: Choice) -> ChatChoice:
         answer = choice.answer
         logprobs = self._logprobs(answer.tokens) if self._with_logprobs else None
-        return ChatChoice(
-            choice.index, _message(answer), logprobs, _finish_reason(answer, answer.finish_reason)
-        )
+        message = _message(answer)
+        if self._with_reasoning and (reasoning := answer.reasoning):
+            message.reasoning = message.reasoning_content = reasoning
+        return ChatChoice(choice.index, message, logprobs, _finish_reason(answer, answer.finish_reason))
 
     def delta(self, choice: Choice, delta: TokenDelta) -> bytes:
         chunks = [ChatDeltaChoice(choice.index, each, None, None) for each in self._deltas(choice, delta)]
@@ -61,12 +65,17 @@ class ChatReply(Reply):
         return b"".join(map(self._event, chunks))
 
     def _deltas(self, choice: Choice, delta: TokenDelta) -> list[AssistantDelta]:
-        """Returns a token's text and its calls as separate deltas, as TGI's schema has no room for both."""
+        """Returns a token's thinking, text and calls as separate deltas, as clients read one kind in each."""
         deltas = [AssistantDelta(role=self._later_role, content=delta.released)] if delta.released else []
+        if (reasoning := delta.reasoning) and self._with_reasoning:
+            thinking = AssistantDelta(
+                role=self._later_role, content=None, reasoning=reasoning, reasoning_content=reasoning
+            )
+            deltas.insert(0, thinking)
         for call_delta in delta.calls:
             self._last_calls[choice.index] = call_delta
             deltas.append(self._call_delta(call_delta))
-        is_needed = delta.finish_reason or self._with_logprobs or choice.answer.valid.call_syntax is None
+        is_needed = delta.finish_reason or self._with_logprobs or choice.answer.valid.syntax is None
         if deltas or not is_needed:
             return deltas
         if last := self._last_calls.get(choice.index):

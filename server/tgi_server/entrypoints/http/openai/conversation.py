@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tgi_server.entrypoints.http.openai.schema import (
     ChatRequest,
@@ -23,23 +22,39 @@ def read_chat(body: ChatRequest) -> Chat:
     return Chat(
         messages,
         _tools(body),
-        template_variables(body.chat_template_kwargs, body.reasoning_effort, body.guideline, body.documents),
+        template_variables(body.chat_template_kwargs, body.guideline, body.documents),
         body.add_generation_prompt,
         body.continue_final_message,
+        _reasoning_effort(body),
     )
 
 
 def template_variables(
-    kwargs: dict[str, Any] | None, reasoning_effort: str | None, guideline: str | None, documents: object
+    kwargs: dict[str, Any] | None, guideline: str | None, documents: object
 ) -> dict[str, Any]:
-    if reasoning_effort not in (None, "none"):
-        raise ValidationError(
-            "`reasoning_effort` other than none is not supported: leave it out, or give the template's own "
-            "variable in `chat_template_kwargs`"
-        )
-    thinking = {} if reasoning_effort is None else {"enable_thinking": False}
     named = {"guideline": guideline, "documents": documents}
-    return thinking | {name: value for name, value in named.items() if value is not None} | (kwargs or {})
+    return {name: value for name, value in named.items() if value is not None} | (kwargs or {})
+
+
+def read_thinking_budget(body: ChatRequest) -> int | None:
+    budgets = (
+        body.thinking_token_budget,
+        body.reasoning and body.reasoning.max_tokens,
+        body.thinking and body.thinking.budget_tokens,
+    )
+    return next((budget for budget in budgets if isinstance(budget, int)), None)
+
+
+def _reasoning_effort(body: ChatRequest) -> str | None:
+    """Returns the effort that the body names, or else the one that its switch for thinking stands for."""
+    if effort := body.reasoning_effort or (body.reasoning.effort if body.reasoning else None):
+        return effort
+    switches = (
+        body.enable_thinking,
+        body.reasoning and body.reasoning.enabled,
+        body.thinking and body.thinking.type != "disabled",
+    )
+    return next((("medium" if is_on else "none") for is_on in switches if isinstance(is_on, bool)), None)
 
 
 def _message(message: Message, field: str) -> dict[str, Any]:
@@ -50,13 +65,27 @@ def _message(message: Message, field: str) -> dict[str, Any]:
     if message.tool_calls and message.role != "assistant":
         raise ValidationError(f"`{field}` has `tool_calls`, so its role must be `assistant`")
     content = message.refusal if message.content is None else message.content
+    reasoning = message.reasoning_content or message.reasoning or message.thinking
     if content is None and not message.tool_calls:
-        raise ValidationError(f"`{field}` needs `content` or `tool_calls`")
+        if not reasoning:
+            raise ValidationError(f"`{field}` needs `content` or `tool_calls`")
+        content = ""  # the length limit ended this answer while it was thinking
     if isinstance(content, list):
+        if message.role == "assistant":
+            reasoning = reasoning or "".join(_thinking(part) for part in content if part.type == "thinking")
+            content = [part for part in content if part.type != "thinking"]
         content = [_part(part, f"{field}.content") for part in content]
     calls = [_call(call) for call in message.tool_calls or ()]
-    shown = replace(message, content=content, refusal=None, function_call=None, audio=None)
+    shown = Message(
+        message.role, content, message.name, message.tool_call_id, reasoning_content=reasoning or None
+    )
     return msgspec.to_builtins(shown) | {"tool_calls": calls or None}
+
+
+def _thinking(part: ContentPart) -> str:
+    if isinstance(part.thinking, list):
+        return "".join(each.text or "" for each in part.thinking)
+    return part.thinking or ""
 
 
 def _part(part: ContentPart, field: str) -> ContentPart:

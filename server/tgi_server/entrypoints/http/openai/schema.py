@@ -46,6 +46,7 @@ class ContentPart(Struct, omit_defaults=True):
     text: str | None = None
     image_url: ImageUrl | None = None
     refusal: str | None = None
+    thinking: "str | list[ContentPart] | None" = None  # Mistral's
 
 
 class EarlierFunction(Struct):
@@ -66,7 +67,7 @@ class Message(Struct):
     tool_call_id: str | None = None
     tool_calls: list[EarlierCall] | None = None
     refusal: str | None = None
-    # The templates of reasoning models each read one of these.
+    # Clients send an earlier answer's thinking under one of these names.
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
@@ -92,6 +93,18 @@ class ToolChoice(NamedTool):
     allowed_tools: AllowedTools | None = None
 
 
+class ReasoningSettings(Struct):
+    effort: str | None = None
+    max_tokens: int | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+
+
+class ThinkingSettings(Struct):
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = None
+
+
 class ChatRequest(SharedRequest, frozen=True, kw_only=True):
     messages: list[Message]
     max_completion_tokens: int | None = None
@@ -109,6 +122,12 @@ class ChatRequest(SharedRequest, frozen=True, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    thinking_token_budget: int | None = None
+    include_reasoning: bool | None = None
+    # The same settings, as clients send them to OpenRouter, to DeepSeek and to Qwen's own service.
+    reasoning: ReasoningSettings | None = None
+    thinking: ThinkingSettings | None = None
+    enable_thinking: bool | None = None
 
 
 class CompletionRequest(SharedRequest, frozen=True, kw_only=True):
@@ -122,11 +141,16 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class Envelope(Struct, Generic[ChoiceT]):
@@ -182,6 +206,9 @@ class AssistantMessage(Struct):
     role: str
     content: str | None
     tool_calls: list[ToolCall] | None = None
+    # The thinking, if there is any. Clients read one name or the other.
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
 
 
 class AssistantDelta(Struct, kw_only=True):
@@ -189,6 +216,8 @@ class AssistantDelta(Struct, kw_only=True):
     content: str | None
     # The text-generation client needs the key, and reads one call where others read a list.
     tool_calls: list[ToolCallDelta] | ToolCallDelta | None = None
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
 
 
 class ChatChoice(Struct):

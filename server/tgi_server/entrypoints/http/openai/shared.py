@@ -13,7 +13,13 @@ from starlette.responses import Response
 from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.error_responses import error_envelope
 from tgi_server.entrypoints.http.errors import describe
-from tgi_server.entrypoints.http.openai.schema import Envelope, PromptTokensDetails, SharedRequest, Usage
+from tgi_server.entrypoints.http.openai.schema import (
+    CompletionTokensDetails,
+    Envelope,
+    PromptTokensDetails,
+    SharedRequest,
+    Usage,
+)
 from tgi_server.entrypoints.http.responses import build_reply, event, final_headers
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.options import Options
@@ -123,12 +129,16 @@ class Reply(ABC):
         await generation.complete()
 
         def build() -> Response:
-            # Encoding holds the interpreter lock, so the choices are encoded one by one.
-            choices = [Raw(msgspec.json.encode(self.whole(choice))) for choice in generation.choices]
-            return json_response(self._envelope(choices, self._usage()), headers=final_headers(generation))
+            return json_response(self.finished(), headers=final_headers(generation))
 
         echoed = generation.options.n * generation.prompt_tokens if echoes_prompt else 0
         return await build_reply(generation.generated_tokens + echoed, build)
+
+    def finished(self) -> Envelope[Raw]:
+        """Returns the whole reply of a generation that has ended."""
+        # Encoding holds the interpreter lock, so the choices are encoded one by one.
+        choices = [Raw(msgspec.json.encode(self.whole(choice))) for choice in self._generation.choices]
+        return self._envelope(choices, self._usage())
 
     @abstractmethod
     def whole(self, choice: Choice) -> object:
@@ -154,4 +164,5 @@ class Reply(ABC):
             completion_tokens,
             prompt_tokens + completion_tokens,
             PromptTokensDetails(self._generation.cached_tokens),
+            CompletionTokensDetails(self._generation.reasoning_tokens),
         )
