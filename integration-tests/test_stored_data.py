@@ -103,6 +103,28 @@ def test_a_half_done_batch_resumes_and_repeats_no_line(home, expected):
         assert found["outputs"][0]["token_ids"] == wanted["outputs"][0]["token_ids"]
 
 
+def test_openai_lines_go_on_in_the_format_of_their_earlier_answers(home):
+    lines = [
+        {"custom_id": f"day-{day}", "method": "POST", "url": "/v1/completions"}
+        | {"body": {"model": "any", "prompt": f"Day {day}:", "max_tokens": 3}}
+        for day in range(3)
+    ]
+    (home / "prompts.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    earlier = {"format_version": 1, "line": 1, "key": "1d9edb3c8cf849c0"}
+
+    (home / "results.jsonl").write_text(json.dumps(earlier | {"outputs": []}) + "\n")
+    kept, *others = map(json.loads, run_batch(home))
+    assert kept == earlier | {"outputs": []}
+    assert [(each["extra"]["custom_id"], each["prompt"]) for each in others] == [
+        ("day-1", "Day 1:"),
+        ("day-2", "Day 2:"),
+    ]
+
+    # Release 0.1.0 could not read these lines.
+    (home / "results.jsonl").write_text(json.dumps(earlier | {"error": "it must be a string"}) + "\n")
+    assert [json.loads(each)["response"]["status_code"] for each in run_batch(home)] == [200] * 3
+
+
 def test_benchmark_results_load_and_render(home, capsys):
     [measurement] = json.loads((home / "benchmark.json").read_text())["measurements"]
     speed = f"{measurement['summary']['output_tokens_per_second']:,.1f}"

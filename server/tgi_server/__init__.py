@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tgi_server.entrypoints.fine_tune import fine_tune
+    from tgi_server.entrypoints.llm.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from tgi_server.entrypoints.llm.llm import LLM
+    from tgi_server.entrypoints.llm.lora import LoRARequest
     from tgi_server.entrypoints.llm.params import SamplingParams
-    from tgi_server.entrypoints.llm.results import CompletionOutput, RequestOutput
+    from tgi_server.entrypoints.llm.prompts import TextPrompt, TokensPrompt
+    from tgi_server.entrypoints.llm.results import CompletionOutput, Logprob, RequestOutput
     from tgi_server.protocol.errors import RequestError, StartupError
     from tgi_server.protocol.question_answering import Span
 
@@ -15,6 +18,13 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "LLM": "tgi_server.entrypoints.llm.llm",
     "SamplingParams": "tgi_server.entrypoints.llm.params",
+    "LoRARequest": "tgi_server.entrypoints.llm.lora",
+    "TextPrompt": "tgi_server.entrypoints.llm.prompts",
+    "TokensPrompt": "tgi_server.entrypoints.llm.prompts",
+    "BeamSearchOutput": "tgi_server.entrypoints.llm.beam_search",
+    "BeamSearchParams": "tgi_server.entrypoints.llm.beam_search",
+    "BeamSearchSequence": "tgi_server.entrypoints.llm.beam_search",
+    "Logprob": "tgi_server.entrypoints.llm.results",
     "CompletionOutput": "tgi_server.entrypoints.llm.results",
     "RequestOutput": "tgi_server.entrypoints.llm.results",
     "RequestError": "tgi_server.protocol.errors",
@@ -24,12 +34,19 @@ _PUBLIC = {
 }
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
+    "LoRARequest",
+    "Logprob",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "Span",
     "StartupError",
+    "TextPrompt",
+    "TokensPrompt",
     "fine_tune",
 ]
 

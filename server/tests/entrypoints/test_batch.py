@@ -10,14 +10,22 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 
+import reciter
+from in_process_server import serve_real_model
 from loopback_hub import loopback_hub
+from model_families import family_tokenizer
 from references import GPT2, reference
 from small_models import save_model
+from tgi_server.engine.core import EngineCore
 from tgi_server.entrypoints import cli
 
 FLAGS = "--execution", "eager", "--warmup", "off", "--max-total-tokens", "64", "--max-batch-size", "2"
 PROMPTS = '"a"\n"b"\n"c"\n'
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +40,17 @@ class Batch:
     def __init__(self, folder, model, monkeypatch, caplog):
         self.given, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.given.write_text(PROMPTS)
-        self.model = model
+        self.model, self.length_flags = model, ("--max-tokens", "2")
         self._monkeypatch, self._caplog = monkeypatch, caplog
 
     def arguments(self, *flags):
         files = "--input", str(self.given), "--output", str(self.output)
-        return ["batch", *files, "--model-id", self.model, "--max-tokens", "2", *FLAGS, *flags]
+        return ["batch", *files, "--model-id", self.model, *self.length_flags, *FLAGS, *flags]
+
+    def give(self, *lines):
+        self.given.write_text(
+            "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
+        )
 
     def run(self, *flags):
         """Returns the exit status and the log."""
@@ -78,7 +91,7 @@ def test_each_field_is_used_refused_by_name_or_copied(batch):
         ({"custom_id": "x", "body": {"messages": [turn], "max_tokens": 1}}, "[user] Hi"),
         ({"inputs": "a", "parameters": {"max_new_tokens": 1}, "score": float("nan")}, "a"),
     ]
-    refused = {"context": "b", "images": ["a.png"], "tools": [{"name": "f"}], "question": "Why?"}
+    refused = {"context": "b", "images": ["a.png"], "tools": "f", "question": "Why?"}
     lines = [*(line for line, _ in used), *({"prompt": "x", name: refused[name]} for name in refused)]
     batch.given.write_text("\n".join([*map(json.dumps, lines), '"a" "b"']))
     assert batch.run()[0] == 1
@@ -99,7 +112,7 @@ def test_a_lines_settings_work_under_the_names_of_the_http_apis(batch):
         {"prompt": "a", "response_format": word, "max_completion_tokens": 9},
         {"prompt": "a", "guided_choice": ["sun"], "max_new_tokens": 9, "user": "u"},
         {"messages": prefill, "logprobs": True, "top_logprobs": 2, "min_p": 0},
-        {"prompt": "a", "min_tokens": 3},
+        {"prompt": "a", "echo": True},
         {"prompt": "a", "max_tokens": 1, "max_new_tokens": 2},
     ]
     batch.given.write_text("\n".join(map(json.dumps, lines)))
@@ -109,7 +122,115 @@ def test_a_lines_settings_work_under_the_names_of_the_http_apis(batch):
     assert [each["outputs"][0]["text"].removesuffix("#") for each in (schema, choice)] == ['"rain"', "sun"]
     assert choice["extra"] == {"user": "u"}
     assert (chat["prompt"], len(chat["outputs"][0]["logprobs"][0])) == ("[user] a[assistant] b", 2)
-    assert ("`min_tokens`" in unsupported["error"], "`max_new_tokens`" in twice["error"]) == (True, True)
+    assert ("`echo`" in unsupported["error"], "`max_new_tokens`" in twice["error"]) == (True, True)
+
+
+def openai_line(custom_id, url=CHAT, **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "gpt-4o-mini", **body}}
+
+
+def test_an_openai_line_gets_the_reply_of_its_route(batch):
+    lines = [
+        openai_line("chat", messages=HELLO, max_completion_tokens=4, seed=1, n=2, logprobs=True),
+        openai_line("to the end", messages=HELLO, temperature=0, ignore_eos=True),
+        openai_line("texts", COMPLETIONS, prompt=["a", "b"], max_tokens=3, echo=True, seed=2),
+        openai_line("no prompt", COMPLETIONS, prompt=None, max_tokens=3, seed=3),
+        openai_line("bad type", messages="Hi"),
+        openai_line("bad range", messages=HELLO, top_p=7),
+        openai_line("too long", messages=HELLO, max_tokens=99),
+    ]
+    batch.give(*lines)
+    batch.length_flags = ()
+    assert batch.run("--dtype", "float32")[0] == 1
+    results = batch.results()
+    with serve_real_model(batch.model, *FLAGS, "--dtype", "float32") as server:
+        replies = [server.http.post(line["url"], json=line["body"]) for line in lines]
+
+    def comparable(body):
+        rounded = json.loads(json.dumps(body), parse_float=lambda text: pytest.approx(float(text), abs=1e-3))
+        return rounded | {"id": None, "created": None}
+
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 200, 422, 422, 400]
+    for line, result, reply in zip(lines, results, replies, strict=True):
+        response = result["response"]
+        assert (result["custom_id"], response["status_code"]) == (line["custom_id"], reply.status_code)
+        assert response["body"] | {"id": None, "created": None} == comparable(reply.json())
+        assert (result["error"] is None) == reply.is_success
+        if reply.is_success:
+            (ChatCompletion if line["url"] == CHAT else Completion).model_validate(response["body"])
+    ids = {name for each in results for name in (each["id"], each["response"]["request_id"])}
+    assert len(ids) == 2 * len(lines)
+
+
+def test_a_mixed_file_resumes_with_the_same_samples_and_only_under_the_same_flags(batch):
+    page = {"prompt": "a", "url": "example.org", "method": "GET", "body": "A page"}
+    streamed = openai_line("b", messages=HELLO, stream=True, extra_body={"n": 2})
+    batch.give(openai_line("a", COMPLETIONS, prompt="a"), page, streamed)
+    assert batch.run()[0] == 0
+    first, own, last = batch.results()
+    assert (first["response"]["body"]["usage"]["completion_tokens"], own["extra"]["body"]) == (2, "A page")
+    assert len(ChatCompletion.model_validate(last["response"]["body"]).choices) == 2
+    batch.keep_first_result()
+    status, log = batch.run("--temperature", "0")
+    assert (status, "cannot be resumed" in log) == (2, True)
+    assert batch.run()[0] == 0
+    kept, _, again = batch.results()
+    assert (kept, again["response"]["body"]["choices"]) == (first, last["response"]["body"]["choices"])
+
+
+def test_lines_that_reach_no_route_fail_without_the_model(batch):
+    fine = openai_line("a", messages=HELLO)
+    batch.give(
+        fine | {"url": "/v1/embeddings"},
+        fine,
+        fine | {"custom_id": None},
+        fine | {"custom_id": "b", "method": "GET"},
+        '{"custom_id": "c", "method"',
+        fine | {"custom_id": "d", "body": None},
+    )
+    batch.model = str(batch.given.with_name("no such model"))
+    status, log = batch.run()
+    results = batch.results()
+    assert (status, log.count("cannot be answered")) == (1, 6)
+    assert [(each["custom_id"], each["error"]["code"], each["response"]) for each in results[:-1]] == [
+        ("a", "invalid_url", None),
+        ("a", "duplicate_custom_id", None),
+        (None, "invalid_custom_id", None),
+        ("b", "invalid_method", None),
+        (None, "invalid_json_line", None),
+    ]
+    assert '"body" must be' in results[-1]["response"]["body"]["error"]["message"]
+
+
+def test_bad_lines_are_reported_before_any_line_runs(batch, monkeypatch, caplog):
+    batch.give(*['"a"'] * 30, {"prompt": "a " * 99}, *[{"prompt": "a", "n": "many"}] * 25)
+    add, logs = EngineCore.add, []
+    monkeypatch.setattr(EngineCore, "add", lambda *given: [logs.append(caplog.text), add(*given)][1])
+    assert batch.run()[0] == 1
+    assert logs[0].index("Line 32 cannot be answered: `n`") < logs[0].index("Nor can 5 more lines")
+    assert logs[0].index("Nor can") < logs[0].index("Line 31 cannot be answered: `prompt` tokens")
+    assert ["error" in each for each in batch.results()] == [False] * 30 + [True] * 26
+
+
+def test_both_kinds_of_line_give_reasoning_and_tool_calls(batch, tmp_path):
+    name, function = "reasoning and tools", {"name": "ping", "parameters": {"type": "object"}}
+    tools = [{"type": "function", "function": function}]
+    script = '<think>\nTry it.\n</think>\n\n<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
+    prompt = family_tokenizer(name).apply_chat_template(HELLO, tools, add_generation_prompt=True)["input_ids"]
+    batch.model = str(reciter.save(tmp_path / "reciter", name, {len(prompt): script}))
+    batch.give(
+        {"messages": HELLO, "tools": tools, "tool_choice": "required"},
+        {"prompt": "Hi", "functions": json.dumps([function])},
+        openai_line("a", messages=HELLO, tools=tools),
+    )
+    assert batch.run("--max-tokens", "200", "--max-total-tokens", "512", "--dtype", "float32")[0] == 0
+    *own, theirs = batch.results()
+    outputs = [each["outputs"][0] for each in own]
+    assert [each["text"] for each in outputs] == [script] * 2
+    for message in (*outputs, theirs["response"]["body"]["choices"][0]["message"]):
+        [call] = message["tool_calls"]
+        assert (message["reasoning"], message["content"] or "") == ("Try it.", "")
+        assert call["function"] == {"name": "ping", "arguments": "{}"}
 
 
 def test_excels_table_is_answered_with_its_settings(batch):

@@ -56,6 +56,13 @@ def test_images_of_all_sizes_in_one_batch_equal_transformers_also_from_the_prefi
     marked = llm.generate(f"Look ![]({data_url(SETS[1][0])}) here", GREEDY)[0]
     assert marked.prompt == f"Look {stock.marker} here"
     check(marked, stock, SETS[1])
+    given = [
+        {"prompt": results[at].prompt, "multi_modal_data": {"image": images}}
+        for at, images in ((1, SETS[1][0]), (2, SETS[2]))
+    ]
+    for result, images in zip(llm.generate(given, GREEDY), SETS[1:3], strict=True):
+        prompt, answer, _ = stock.greedy(result.prompt, images, 8)
+        assert (result.prompt_token_ids, result.outputs[0].token_ids) == (prompt, answer)
 
 
 def stored(image, kind, **options):

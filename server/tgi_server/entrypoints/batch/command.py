@@ -2,33 +2,27 @@
 
 import argparse
 import asyncio
-import dataclasses
 import hashlib
 import json
 import logging
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
 from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.config import Config, flag_name
-from tgi_server.entrypoints.batch.input_lines import other_fields, read_input, read_line
-from tgi_server.entrypoints.batch.journal import Journal, Origin, open_journal
-from tgi_server.entrypoints.batch.line_settings import read_line_settings
-from tgi_server.entrypoints.engines import for_each, open_async_llm
-from tgi_server.entrypoints.llm.params import new_generation
-from tgi_server.entrypoints.llm.results import complete
+from tgi_server.entrypoints.batch.input_lines import read_input
+from tgi_server.entrypoints.batch.journal import Journal, KeyFunction, open_journal
+from tgi_server.entrypoints.batch.openai_lines import OpenAILine, find_openai_lines
+from tgi_server.entrypoints.batch.record_lines import DEFAULTS, RecordLine
+from tgi_server.entrypoints.batch.runner import BatchRunner, Line
 from tgi_server.entrypoints.llm.settings import SERVER_ONLY
-from tgi_server.frontend.async_llm import AsyncLLM
-from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS
 from tgi_server.frontend.data_files.record import Record
-from tgi_server.protocol.errors import ConfigError, GenerationError, RequestError, StartupError
-from tgi_server.protocol.rpc import EngineCalls
+from tgi_server.protocol.errors import ConfigError, GenerationError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +35,6 @@ _MODEL_SETTINGS = (
     "lora_adapters",
     "random_weights",
 )
-# With the model's identity, these make an answer's `Origin`. All other settings may change between two runs.
-_GENERATION_SETTINGS = ("text_generation_server_ignore_eos_token", "watermark_gamma", "watermark_delta")
 _INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -56,14 +48,16 @@ def add_command(commands: Any) -> None:
         "--output", type=Path, required=True, metavar="FILE", help="JSON Lines file for the results"
     )
     parser.add_argument(
-        "--max-tokens", type=int, default=256, metavar="N", help="maximum tokens in an answer (default: 256)"
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="maximum tokens in an answer (default: 256, or the route's for OpenAI's batch lines)",
     )
     parser.add_argument(
         "--temperature",
         type=float,
-        default=0.0,
         metavar="X",
-        help="sampling temperature (default: 0, greedy)",
+        help="sampling temperature (default: 0, greedy, or the route's for OpenAI's batch lines)",
     )
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="seed for the lines without one (default: 0)"
@@ -80,33 +74,21 @@ def _run(flags: argparse.Namespace) -> None:
         name: text for name, text in environment.variables().items() if name.lower() not in SERVER_ONLY
     }
     config = configure(flags, variables)
-    defaults = {"max_tokens": flags.max_tokens, "temperature": flags.temperature}
-    lines = read_input(flags.input)
+    given = {name: value for name in DEFAULTS if (value := getattr(flags, name)) is not None}
+    records = read_input(flags.input)
     if flags.output.resolve() == flags.input.resolve():
         raise ConfigError("--output is the same file as --input: name another.")
-    common = json.dumps([defaults, flags.seed, *(config.settings()[name] for name in _MODEL_SETTINGS)])
-    keys = {
-        number: hashlib.sha256(f"{common}{number} {record.source}".encode()).hexdigest()[:16]
-        for number, record in lines.items()
-    }
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as nohup leaves the second
             signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
-    with open_journal(flags.output, keys) as journal:
-        batch = _Batch(
-            journal, defaults, {n: (record, keys[n]) for n, record in lines.items() if n not in journal.done}
-        )
+    keys = _key_function(records, given, flags.seed, config)
+    with open_journal(flags.output, len(records), keys) as journal:
         try:
-            if journal.done and batch.remaining and not journal.origins:
-                logger.warning("The earlier answers do not state their model, so it cannot be checked.")
-            # Even finished results are not passed off as this model's until it is known to be the same.
-            if batch.remaining or journal.origins:
-                logger.info("%d of %d lines are left to answer.", len(batch.remaining), len(lines))
-                asyncio.run(batch.run(config))
+            asyncio.run(BatchRunner(journal, _lines(records, given, journal)).run(config))
             journal.sort()
         except KeyboardInterrupt:
             logger.warning(
-                "Stopped after %d of %d lines. The same command goes on.", len(journal.done), len(lines)
+                "Stopped after %d of %d lines. The same command goes on.", len(journal.done), len(records)
             )
             sys.exit(_INTERRUPTED)
         except (OSError, GenerationError) as error:
@@ -121,67 +103,29 @@ def _run(flags: argparse.Namespace) -> None:
         sys.exit(1)
 
 
-class _Batch:
-    """Answers the lines that have no result yet, and writes each result to the journal."""
+def _key_function(
+    records: Mapping[int, Record], given: dict[str, Any], seed: int, config: Config
+) -> KeyFunction:
+    model = [config.settings()[name] for name in _MODEL_SETTINGS]
+    common = {
+        RecordLine.format_version: json.dumps([DEFAULTS | given, seed, *model]),
+        OpenAILine.format_version: json.dumps([given, seed, *model]),
+    }
 
-    def __init__(
-        self, journal: Journal, defaults: dict[str, Any], remaining: dict[int, tuple[Record, str]]
-    ) -> None:
-        self.remaining = remaining  # by line: its record, and its key
-        self._journal = journal
-        self._defaults = defaults
-        self._copied_fields: set[str] = set()
+    def key(number: int, format_version: int) -> str:
+        text = f"{common[format_version]}{number} {records[number].source}"
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    async def run(self, config: Config) -> None:
-        async def answer(line: int) -> None:
-            self._journal.add(line, await self._answer(llm, *self.remaining[line]))
-            bar.update()
+    return key
 
-        done = len(self._journal.done)
-        async with open_async_llm(self._pinned(config)) as llm:
-            model = await llm.replicas.call(EngineCalls.model_identity)
-            settings = {
-                name: value
-                for name, value in config.non_default_settings().items()
-                if name in _GENERATION_SETTINGS
-            }
-            self._journal.continue_with(Origin(model, settings))
-            with tqdm(initial=done, total=done + len(self.remaining), unit="prompt", disable=None) as bar:
-                await for_each(llm, self.remaining, answer)
 
-    def _pinned(self, config: Config) -> Config:
-        """Pins a model from the Hub to the commit that gave the earlier answers, as its branch may move."""
-        commit = next((origin.model.commit for origin in self._journal.origins), None)
-        if commit is None:
-            return config
-        logger.info("Using commit %s of %s, as the earlier answers did.", commit, config.model.model_id)
-        return config.with_settings(revision=commit)
-
-    async def _answer(self, llm: AsyncLLM, record: Record, key: str) -> dict[str, Any]:
-        used = frozenset(PROMPT_FIELDS)
-        try:
-            prompt, line_fields, used = read_line(record)
-            settings = read_line_settings(line_fields, self._defaults, llm.adapters.names)
-            generation = new_generation(llm, settings.apply_to(prompt), settings.params, int(key, 16))
-            await generation.prepare()
-        except GenerationError:  # the engine is gone, and would fail every line
-            raise
-        except (RequestError, ValueError) as error:
-            return self._extra(record, used) | {"error": str(error)}
-        result = await complete(generation, settings.params)
-        for error_text in filter(None, (output.error for output in result.outputs)):
-            return self._extra(record, used) | {"error": error_text}
-        fields = dataclasses.asdict(
-            result, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None}
-        )
-        fields["prompt_tokens"] = len(fields.pop("prompt_token_ids"))
-        return self._extra(record, used) | fields
-
-    def _extra(self, record: Record, used: frozenset[str]) -> dict[str, Any]:
-        others = other_fields(record, used)
-        if new := others.keys() - self._copied_fields:
-            self._copied_fields |= new
-            logger.info(
-                "These fields are no settings, and are copied to `extra`: %.200s.", ", ".join(sorted(new))
-            )
-        return {"extra": others} if others else {}
+def _lines(records: Mapping[int, Record], given: dict[str, Any], journal: Journal) -> dict[int, Line]:
+    openai_lines = find_openai_lines(records, given)
+    if any(journal.format_versions.get(number) == RecordLine.format_version for number in openai_lines):
+        logger.info("OpenAI's lines are answered with `outputs`, as the earlier ones were.")
+        openai_lines = {}
+    copied_fields: set[str] = set()
+    return {
+        number: openai_lines.get(number) or RecordLine(record, given, copied_fields)
+        for number, record in records.items()
+    }

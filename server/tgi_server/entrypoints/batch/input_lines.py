@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tgi_server.entrypoints.batch.line_settings import SETTING_NAMES
-from tgi_server.entrypoints.llm.prompts import read_chat
-from tgi_server.entrypoints.llm.prompts import read_prompt as read_ids
+from tgi_server.entrypoints.llm.prompts import read_messages, read_text_or_ids
+from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.data_files.files import read_file
 from tgi_server.frontend.data_files.prompt import (
     INPUT_FIELDS,
@@ -24,7 +24,10 @@ _IDS = "prompt_token_ids"
 # Where the requests of OpenAI's batch files, TGI, vLLM and OpenAI's client keep their fields.
 _WRAPPERS = ("body", "parameters", "sampling_params", "extra_body")
 # Text in any other setting may stand for a number, a boolean or JSON.
-_TEXT_SETTINGS = ("stop", "regex", "guided_regex", "guideline", "adapter_id", "model", "cache_salt")
+_TEXT_SETTINGS = (
+    *("stop", "regex", "guided_regex", "guideline", "tool_prompt"),
+    *("adapter_id", "model", "cache_salt"),
+)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
@@ -50,23 +53,21 @@ def read_input(path: Path) -> dict[int, Record]:
 def read_line(record: Record) -> BatchLine:
     fields = record_fields(_flatten(record.checked_value()))
     found = read_prompt(fields)
-    settings = _settings(fields)
-    if found.tools:
-        raise ValidationError('"tools" is not supported in a batch: send the line to /v1/chat/completions')
+    settings = _settings(fields, found.tools)
     if not is_empty(fields.get(_IDS)):
         # vLLM writes the text beside its ids.
         if beside := sorted((found.used or fields.keys() & INPUT_FIELDS) - {"prompt"}):
             raise ValidationError(f'it has both "{_IDS}" and "{beside[0]}": remove or rename one')
         ids = decode_if_json(fields[_IDS], _IDS)
         return BatchLine(
-            read_ids(list(map(_int_if_whole, ids)) if isinstance(ids, list) else ids),
+            read_text_or_ids(list(map(_int_if_whole, ids)) if isinstance(ids, list) else ids),
             settings,
             frozenset({_IDS}),
         )
     if found.text:
         return BatchLine(found.text, settings, found.used)
     require_prompt(fields, found)
-    return BatchLine(read_chat(found.messages), settings, found.used)
+    return BatchLine(Chat(read_messages(found.messages)), settings, found.used)
 
 
 def other_fields(record: Record, used: frozenset[str]) -> dict[str, Any]:
@@ -97,13 +98,14 @@ def _flatten(value: Any, *, strict: bool = True) -> Any:
     return flat
 
 
-def _settings(fields: dict[str, Any]) -> dict[str, Any]:
+def _settings(fields: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
     typed = {
         name: _parse_setting(name, fields[name])
         for name in fields
         if name in SETTING_NAMES or name == "model"
     }
     typed["chat_template_kwargs"] = read_template_kwargs(fields) or None
+    typed |= {"tools": tools or None, "functions": None}
     return {name: value for name, value in typed.items() if value is not None}
 
 
@@ -123,7 +125,7 @@ def _parse_setting(name: str, value: Any) -> Any:
     try:
         return _int_if_whole(json.loads(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text))
     except (ValueError, RecursionError):
-        return value  # if it is not meant as text, the setting's own check names it
+        return text  # if it is not meant as text, the setting's own check names it
 
 
 def _int_if_whole(value: Any) -> Any:

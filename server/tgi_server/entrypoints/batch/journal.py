@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,11 @@ from tgi_server.protocol.errors import ConfigError, StartupError, is_full_disk
 from tgi_server.protocol.model_identity import ModelIdentity
 from tgi_server.utils.atomic_files import write_atomically
 
-FORMAT_VERSION = 1
+# Each result states its own version. That of 1 has `outputs`, and that of 2 is a line of OpenAI's output.
+LATEST_FORMAT_VERSION = 2
+
+# Returns the digest of a line's text and of the command's settings, by its number and its result's version.
+KeyFunction = Callable[[int, int], str]
 
 _START = b'{"format_version": '
 
@@ -38,16 +42,15 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 
 
 class Journal:
-    """The output file, with the results of earlier runs.
+    """The output file, with the results of earlier runs."""
 
-    `keys` has a digest for each line of the input, of its text and of the command's settings.
-    """
-
-    def __init__(self, path: Path, file: FileIO, keys: Mapping[int, str]) -> None:
+    def __init__(self, path: Path, file: FileIO, line_count: int, key: KeyFunction) -> None:
+        self.key = key
         self.done: dict[int, bytes] = {}
+        self.format_versions: dict[int, int] = {}  # of the earlier answers, by line
         self.failed: dict[int, bytes] = {}  # in this run; those of an earlier one are tried again
         self.origins: list[Origin] = []  # of the earlier answers; those of release 0.1.0 state none
-        self._path, self._file, self._keys = path, file, keys
+        self._path, self._file, self._line_count = path, file, line_count
         self._origin: Any = None
         file.seek(0)
         *lines, torn = file.readall().split(b"\n")
@@ -67,14 +70,14 @@ class Journal:
             )
         self._origin = msgspec.to_builtins(origin)
 
-    def add(self, line: int, fields: Mapping[str, Any]) -> None:
-        record = {"format_version": FORMAT_VERSION, "line": line, **fields, "key": self._keys[line]}
-        if "error" not in fields:
+    def add(self, line: int, version: int, fields: Mapping[str, Any]) -> None:
+        record = {"format_version": version, "line": line, **fields, "key": self.key(line, version)}
+        if is_answer := fields.get("error") is None:
             record["origin"] = self._origin
         text = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
         with self._writing():
             self._append(text + b"\n")
-        (self.failed if "error" in fields else self.done)[line] = text
+        (self.done if is_answer else self.failed)[line] = text
 
     def sort(self) -> None:
         records = self.done | self.failed
@@ -105,34 +108,40 @@ class Journal:
         except OSError as error:
             fix = "Free some space, and the" if is_full_disk(error) else "Once it can, the"
             raise StartupError(
-                f"Stopped after {len(self.done)} of {len(self._keys)} lines, as --output {self._path} "
+                f"Stopped after {len(self.done)} of {self._line_count} lines, as --output {self._path} "
                 f"cannot be written ({error.strerror}). {fix} same command goes on."
             ) from None
 
     def _read_result(self, number: int, text: bytes) -> None:
         try:
             record = json.loads(text)
-            if record["format_version"] > FORMAT_VERSION:
+            if (version := record["format_version"]) > LATEST_FORMAT_VERSION:
                 raise ConfigError(f"--output {self._path} is from a later release: upgrade tgi-hpu.")
             line, key = int(record["line"]), record["key"]
             origin = msgspec.convert(record.get("origin"), Origin | None)
         except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
             raise self._cannot_resume(f"its line {number} is not a result") from None
-        if "error" not in record:
-            if self._keys.get(line) != key:
+        if record.get("error") is None:
+            if not self._has_key(line, version, key):
                 raise self._cannot_resume(
                     f"its answer to line {line} is for another prompt, model or setting"
                 )
-            self.done[line] = text.strip()
+            self.done[line], self.format_versions[line] = text.strip(), version
             if origin is not None and origin not in self.origins:
                 self.origins.append(origin)
+
+    def _has_key(self, line: int, version: int, key: str) -> bool:
+        try:
+            return self.key(line, version) == key
+        except KeyError:  # the input has no such line
+            return False
 
     def _cannot_resume(self, cause: str) -> ConfigError:
         return ConfigError(f"--output {self._path} cannot be resumed, as {cause}: name a new file.")
 
 
 @contextlib.contextmanager
-def open_journal(path: Path, keys: Mapping[int, str]) -> Iterator[Journal]:
+def open_journal(path: Path, line_count: int, key: KeyFunction) -> Iterator[Journal]:
     if os.path.exists(path) and not path.is_file():
         raise ConfigError(f"--output {path} must be a plain file, as a run resumes from it.")
     with contextlib.ExitStack() as stack:
@@ -140,7 +149,7 @@ def open_journal(path: Path, keys: Mapping[int, str]) -> Iterator[Journal]:
             # Unbuffered, so that a write that has failed is not tried again when the file is closed.
             file = stack.enter_context(path.open("a+b", buffering=0))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            journal = Journal(path.resolve(), file, keys)
+            journal = Journal(path.resolve(), file, line_count, key)
         except BlockingIOError:
             raise ConfigError(f"Another run is writing to --output {path}: wait for it.") from None
         except OSError as error:

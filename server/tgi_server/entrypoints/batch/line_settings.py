@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from tgi_server.entrypoints.http.openai.conversation import template_variables
 from tgi_server.entrypoints.llm.params import SamplingParams
+from tgi_server.entrypoints.llm.prompts import read_chat_settings
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.request_fields import NEUTRAL_VALUES, refuse_unused_fields
 from tgi_server.frontend.structured_output.formats import OpenAIFields, requested_grammar
@@ -24,39 +24,32 @@ _ALIASES = {
     "top_n_tokens": "logprobs",
     "truncate": "truncate_prompt_tokens",
 }
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "reasoning_effort", "guideline")
+_CHAT_FIELDS = (
+    *(*_TEMPLATE_FIELDS, "add_generation_prompt", "continue_final_message"),
+    *("tools", "tool_choice", "parallel_tool_calls", "tool_prompt"),
+)
 
 
 class _OtherFields(OpenAIFields, frozen=True, kw_only=True):
     do_sample: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    guideline: str | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
 
 
-_USED = _PARAMS | _ALIASES.keys() | set(_OtherFields.__struct_fields__)
+_USED = _PARAMS | _ALIASES.keys() | {*_OtherFields.__struct_fields__, *_CHAT_FIELDS}
 # A line's other fields change nothing, and are copied to its result.
 SETTING_NAMES = _USED | NEUTRAL_VALUES.keys()
 
 
 class LineSettings(NamedTuple):
     params: SamplingParams
-    others: _OtherFields
+    chat_fields: dict[str, Any]
 
     def apply_to(self, prompt: Prompt) -> Prompt:
-        """Returns the prompt with the line's settings for the chat template."""
-        others = self.others
-        variables = template_variables(others.chat_template_kwargs, others.guideline, None)
+        """Returns the prompt with the line's tools and its settings for the chat template."""
+        settings = read_chat_settings(self.chat_fields)
         if isinstance(prompt, Chat):
-            return replace(
-                prompt,
-                variables={**prompt.variables, **variables},
-                add_generation_prompt=others.add_generation_prompt,
-                continue_final_message=others.continue_final_message,
-                reasoning_effort=others.reasoning_effort,
-            )
-        if variables or others.reasoning_effort:
+            return replace(settings, messages=prompt.messages)
+        if self.chat_fields.keys() & _TEMPLATE_FIELDS:
             raise ValidationError(
                 "`chat_template_kwargs`, `reasoning_effort` and `guideline` need `messages`, not `prompt`"
             )
@@ -88,4 +81,5 @@ def read_line_settings(
     # As over HTTP, `model` chooses an adapter if it names one.
     if isinstance(model := fields.get("model"), str) and names_adapter(model, adapters):
         params.setdefault("adapter_id", model)
-    return LineSettings(SamplingParams(**{**defaults, **params}), others)
+    chat_fields = {name: fields[name] for name in _CHAT_FIELDS if name in fields}
+    return LineSettings(SamplingParams(**{**defaults, **params}), chat_fields)

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import gc
+import itertools
 import os
 import random
 import weakref
@@ -16,14 +19,23 @@ from tqdm.auto import tqdm
 from tgi_server.config.config import Config
 from tgi_server.entrypoints import export
 from tgi_server.entrypoints.engines import for_each, open_async_llm
+from tgi_server.entrypoints.llm.beam_search import BeamSearchOutput, BeamSearchParams, beam_search_output
 from tgi_server.entrypoints.llm.event_loop import CLOSED, EventLoopThread
+from tgi_server.entrypoints.llm.lora import LoRARequest, RequestedAdapters
 from tgi_server.entrypoints.llm.params import SamplingParams, new_generation
-from tgi_server.entrypoints.llm.prompts import listed_chats, listed_prompts, read_chat, read_prompt
+from tgi_server.entrypoints.llm.prompts import (
+    listed_chats,
+    listed_prompts,
+    read_chat_settings,
+    read_messages,
+    read_prompt,
+)
 from tgi_server.entrypoints.llm.question_answering import Questions, is_question_answering
 from tgi_server.entrypoints.llm.results import RequestOutput, complete
 from tgi_server.entrypoints.llm.settings import read_arguments
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.chat.renderer import Chat
+from tgi_server.frontend.image_fetcher import MarkedPrompt
 from tgi_server.frontend.validation import Prompt
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.protocol.errors import (
@@ -35,6 +47,8 @@ from tgi_server.protocol.errors import (
 from tgi_server.protocol.question_answering import Span
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Progress = bool | Callable[..., "tqdm[Any]"]
 
 
 class LLM:
@@ -47,9 +61,12 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any) -> None:
         self._config = config = read_arguments(model, settings)
         self._seeds = random.Random(seed)
+        self._request_ids = itertools.count()
+        self._tokenizer: Any = None
         self._thread = EventLoopThread()
         self._close = weakref.finalize(self, self._thread.close)
         self._backend: AsyncLLM | Questions | None = self._thread.enter(_open(config))
+        self._adapters = RequestedAdapters()
 
     @classmethod
     def from_artifacts(cls, folder: str | os.PathLike[str], **settings: Any) -> "LLM":
@@ -58,42 +75,72 @@ class LLM:
         return cls(folder, **settings)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answers one prompt or several, each as text or token ids, and returns the results in that order."""
-        return self._run(listed_prompts(prompts), read_prompt, sampling_params, use_tqdm)
+        return self._run(listed_prompts(prompts), read_prompt, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
         messages: Any,
         sampling_params: Params = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapters = None,
         *,
-        use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, through the model's chat template."""
+        settings = read_chat_settings(
+            {
+                "chat_template_kwargs": chat_template_kwargs,
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+                "tools": tools,
+                "tool_choice": tool_choice,
+                "parallel_tool_calls": parallel_tool_calls,
+                "reasoning_effort": reasoning_effort,
+            }
+        )
 
         def read(conversation: Any) -> Chat:
-            return replace(
-                read_chat(conversation),
-                variables=chat_template_kwargs or {},
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-            )
+            return replace(settings, messages=read_messages(conversation))
 
-        return self._run(listed_chats(messages), read, sampling_params, use_tqdm)
+        return self._run(listed_chats(messages), read, sampling_params, lora_request, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Any,
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: Progress = False,
+    ) -> list[BeamSearchOutput]:
+        """Returns each prompt's `beam_width` likeliest continuations."""
+        decode = self.get_tokenizer().decode
+        search = params.sampling_params()
+        results = self.generate(prompts, search, use_tqdm=use_tqdm, lora_request=lora_request)
+        return [beam_search_output(result, decode) for result in results]
 
     async def stream_generate(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncIterator[str]:
         """Yields the text of one answer to a prompt or a conversation. Leaving early cancels it."""
-        llm, [params] = self._async_llm(), _listed_params(sampling_params, 1)
+        llm, [params] = self._async_llm(), self._listed_params(sampling_params, 1)
         if (params.best_of or params.n) > 1 or params.use_beam_search:
             raise ValidationError("a stream is one answer: leave out `n`, `best_of` and `use_beam_search`")
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        prompt, seed = (read_chat if is_chat else read_prompt)(prompt), self._seeds.getrandbits(64)
+        prompt = Chat(read_messages(prompt)) if is_chat else read_prompt(prompt)
+        seed = self._seeds.getrandbits(64)
         texts: asyncio.Queue[str | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -102,9 +149,12 @@ class LLM:
                 loop.call_soon_threadsafe(texts.put_nowait, text)
 
         async def run() -> None:
-            async for _, delta in (generation := new_generation(llm, prompt, params, seed)):
-                if delta.released:
-                    put(delta.released)
+            sent = 0
+            async for choice, delta in (generation := new_generation(llm, prompt, params, seed)):
+                # Only the whole text leaves out what may be the start of a stop string.
+                if text := choice.answer.raw_text[sent:] if params.stop else delta.text:
+                    sent += len(text)
+                    put(text)
             if (error := generation.choices[0].error) is not None:
                 raise error
 
@@ -126,6 +176,17 @@ class LLM:
         if not isinstance(backend := self._open_backend(), Questions):
             raise ValidationError("`answer` needs a question-answering encoder; this model generates text")
         return self._thread.wait(backend.answer(questions, contexts, max_answer_tokens))
+
+    def get_tokenizer(self) -> Any:
+        """Returns a copy of the model's transformers tokenizer, with the chat template that is in use."""
+        if self._tokenizer is None:
+            self._tokenizer = _load_tokenizer(self._config, self._open_backend())
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the parameters of a call that gives none, with the values in generation_config.json."""
+        defaults: Mapping[str, Any] = self._async_llm().model.validator.limits.sampling_defaults
+        return SamplingParams(**defaults)
 
     def export(self, folder: str | os.PathLike[str], *, workers: int | None = None) -> Path:
         """Writes an artifact, which starts without the Hub and without compiling."""
@@ -158,45 +219,77 @@ class LLM:
             raise ValidationError("this model is a question-answering encoder: it has only `answer`")
         return backend
 
+    def _listed_params(self, params: Params, count: int) -> list[SamplingParams]:
+        given = self.get_default_sampling_params() if params is None else params
+        return _for_each_prompt(given, count, SamplingParams, "`sampling_params` must be one SamplingParams")
+
     def _run(
-        self, prompts: list[Any], read: Callable[[Any], Prompt], params: Params, use_tqdm: bool
+        self,
+        prompts: list[Any],
+        read: Callable[[Any], Prompt | MarkedPrompt],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: Progress,
     ) -> list[RequestOutput]:
-        llm, all_params = self._async_llm(), _listed_params(params, len(prompts))
+        llm, count = self._async_llm(), len(prompts)
+        all_params = self._listed_params(params, count)
+        loras = _for_each_prompt(
+            adapters, count, LoRARequest | None, "`lora_request` must be one LoRARequest"
+        )
         seeds = [self._seeds.getrandbits(64) for _ in prompts]
-        generations: dict[int, Generation] = {}
+        request_ids = [str(next(self._request_ids)) for _ in prompts]
+        generations: dict[int, tuple[Generation, bool]] = {}  # each with whether it is a chat's
         results: dict[int, RequestOutput] = {}
 
         async def prepare_all() -> None:
             """Validates every prompt before any runs, so that a bad one costs no work."""
-            for index, prompt in enumerate(prompts):
+            for index, given in enumerate(prompts):
                 try:
-                    generations[index] = new_generation(llm, read(prompt), all_params[index], seeds[index])
-                    await generations[index].prepare()
+                    adapted = await self._adapters.apply(llm, loras[index], all_params[index])
+                    prompt: Any = read(given)
+                    generation = new_generation(llm, prompt, adapted, seeds[index])
+                    await generation.prepare()
                 except RequestError as error:
                     raise type(error)(f"Prompt {index}: {error}") from None
+                generations[index] = generation, isinstance(prompt, Chat)
+            await self._adapters.trim(llm)
 
         async def run(index: int) -> None:
-            results[index] = await complete(generations.pop(index), all_params[index])
+            generation, is_chat = generations.pop(index)
+            result = await complete(generation, all_params[index], is_chat=is_chat)
+            results[index] = dataclasses.replace(
+                result, request_id=request_ids[index], lora_request=loras[index]
+            )
             bar.update()
 
         self._thread.wait(prepare_all())
-        with tqdm(total=len(prompts), unit="prompt", disable=not use_tqdm) as bar:
-            self._thread.wait(for_each(llm, range(len(prompts)), run))
-        return [results[index] for index in range(len(prompts))]
+        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+        with new_bar(total=count, unit="prompt") as bar:
+            self._thread.wait(for_each(llm, range(count), run))
+        return [results[index] for index in range(count)]
 
 
 def _open(config: Config) -> contextlib.AbstractAsyncContextManager[AsyncLLM | Questions]:
     return Questions.open(config) if is_question_answering(config) else open_async_llm(config)
 
 
-def _listed_params(params: Params, count: int) -> list[SamplingParams]:
-    listed: list[Any] = (
-        list(params)
-        if isinstance(params, list | tuple)
-        else [SamplingParams() if params is None else params] * count
-    )
-    if len(listed) != count or not all(isinstance(each, SamplingParams) for each in listed):
-        raise ValidationError(
-            f"`sampling_params` must be one SamplingParams, or {count}: one for each prompt"
-        )
+def _load_tokenizer(config: Config, backend: AsyncLLM | Questions) -> Any:
+    from tgi_server.model.checkpoint import Checkpoint  # torch must follow the device's preparation
+
+    if isinstance(backend, Questions):
+        return Checkpoint(config).tokenizer()
+    info = backend.model.info
+    # The model's branch on the Hub may have moved since the engine started.
+    tokenizer = Checkpoint(
+        backend.config.with_settings(revision=info.model_sha, lora_adapters=())
+    ).tokenizer()
+    default, with_tools = info.tokenizer.chat_template, info.tokenizer.tool_template
+    tokenizer.chat_template = default if with_tools is None else {"default": default, "tool_use": with_tools}
+    return tokenizer
+
+
+def _for_each_prompt(value: Any, count: int, kind: Any, rule: str) -> list[Any]:
+    listed = list(value) if isinstance(value, list | tuple) else [value] * count
+    if len(listed) != count or not all(isinstance(each, kind) for each in listed):
+        raise ValidationError(f"{rule}, or {count}: one for each prompt")
     return listed
