@@ -54,11 +54,31 @@ def test_the_key_guards_all_but_the_probes_and_the_metrics(starting):
         assert (response.status_code == 401) == (operation.get("security") == [{"key": []}])
         if response.status_code == 401:
             assert response.headers["www-authenticate"] == "Bearer"
-            assert response.json()["error_type"] == "unauthorized"
-            assert call(method, url, headers={"authorization": f"Bearer {KEY}"}).status_code != 401
+            if path.startswith("/v1/messages"):
+                assert response.json()["error"]["type"] == "authentication_error"
+            else:
+                assert response.json()["error_type"] == "unauthorized"
+            assert call(method, url, headers=SIGNED).status_code != 401
         else:
             unguarded.add((method, path))
     assert unguarded == {("GET", path) for path in PROBES | {"/metrics", "/up"}}
+
+
+@pytest.mark.parametrize(
+    ("headers", "passes"),
+    [
+        ({"x-api-key": KEY}, True),
+        ({"x-api-key": KEY, "authorization": "Bearer other"}, True),
+        ({"x-api-key": "other"} | SIGNED, True),
+        ({"x-api-key": KEY[:-1]}, False),
+        ({"x-api-key": ""}, False),
+        ({"x-api-key": "é".encode(), "authorization": "Bearer other"}, False),
+    ],
+)
+def test_the_key_may_come_in_anthropics_header(starting, headers, passes):
+    call = starting(api_key=(KEY,))
+    for method, path in ("POST", "/v1/messages"), ("GET", "/v1/models"):
+        assert (call(method, path, headers=headers).status_code != 401) == passes
 
 
 def management_routes(call):
@@ -177,7 +197,7 @@ def test_a_setting_that_could_never_match_is_refused(starting, settings, name):
 )
 def test_origins_decide_preflights_and_replies(starting, allowed, answer):
     call = starting(api_key=(KEY,), cors_allow_origin=allowed)
-    wanted = "authorization,content-type,x-stainless-os"
+    wanted = "anthropic-version,authorization,content-type,x-api-key,x-stainless-os"
     asking = {"access-control-request-method": "POST", "access-control-request-headers": wanted}
     preflight = call("OPTIONS", "/generate", headers={"origin": APP} | asking)
     assert preflight.status_code == (200 if answer else 400)

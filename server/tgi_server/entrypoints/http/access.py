@@ -33,11 +33,14 @@ class ApiKeys:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     def check(self, request: Request) -> None:
-        scheme, key = _credentials(request)
-        if scheme != b"bearer":
-            raise UnauthorizedError("missing")
-        if not self._has(key):
-            raise UnauthorizedError("wrong")
+        """Takes a bearer token or Anthropic's `x-api-key`, and notes the request's owner for `owner_of`."""
+        scheme, token = _credentials(request)
+        keys = [token] if scheme == b"bearer" else []
+        keys += [key.encode("latin-1") for key in request.headers.getlist("x-api-key")[:1]]
+        # Either may be the right one: a client can add the other from its environment.
+        if not (valid := list(filter(self._has, keys))):
+            raise UnauthorizedError("wrong" if keys else "missing")
+        request.state.owner = hashlib.sha256(valid[0]).hexdigest()
 
     def check_page(self, request: Request) -> None:
         """Also takes the key as a password, as a browser cannot open a page with a bearer token.
@@ -56,6 +59,11 @@ class ApiKeys:
     def _has(self, key: bytes) -> bool:
         presented = hashlib.sha256(key).digest()
         return sum(hmac.compare_digest(presented, digest) for digest in self._digests) > 0
+
+
+def owner_of(request: Request) -> str:
+    """Returns an opaque name for the request's API key. On a server without keys, all clients share one."""
+    return getattr(request.state, "owner", "")
 
 
 def _credentials(request: Request) -> tuple[bytes, bytes]:

@@ -16,7 +16,7 @@ from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.docs import openapi, page
 from tgi_server.entrypoints.http.endpoint import Endpoint, Handler
 from tgi_server.entrypoints.http.endpoints import endpoints
-from tgi_server.entrypoints.http.error_responses import FAILURES, on_failure, use_openai_errors
+from tgi_server.entrypoints.http.error_responses import FAILURES, on_failure, use_error_form
 from tgi_server.entrypoints.http.hosting import kserve
 from tgi_server.entrypoints.http.responses import DIRECT_SEND
 from tgi_server.entrypoints.http.service import Service
@@ -68,7 +68,7 @@ def create_app(service: Service) -> Starlette:
 
 def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
     async def handle(request: Request) -> Response:
-        use_openai_errors(request, endpoint.error_forms[0] == "openai")
+        use_error_form(request, endpoint.error_forms[0])
         if guard is not None:
             guard(request)
         if endpoint.handler not in _SERVED_WHILE_DRAINING:

@@ -8,6 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 Handler = Callable[[Request], Awaitable[Response]]
+ErrorForm = Literal["tgi", "openai", "anthropic"]
+
+GENERATING = (404, 424, 429, 503, 504)  # the `statuses` of a route that generates
 
 
 class Endpoint(Struct, frozen=True):
@@ -22,6 +25,6 @@ class Endpoint(Struct, frozen=True):
     replies: tuple[Any, ...] = ()  # `str` is plain text
     events: tuple[Any, ...] = ()
     statuses: tuple[int, ...] = ()  # of failures, other than those of any body or key
-    error_forms: tuple[Literal["tgi", "openai"], ...] = ("tgi",)  # the first holds until the body is read
+    error_forms: tuple[ErrorForm, ...] = ("tgi",)  # the first holds until the body is read
     is_open: bool = False  # needs no key: for probes and metrics alone
     is_management: bool = False  # reads or changes files, jobs or adapters; without a key it is local only

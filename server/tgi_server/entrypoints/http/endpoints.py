@@ -6,18 +6,19 @@ from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.http import adapter_routes, model_routes, status_routes
+from tgi_server.entrypoints.http.anthropic import routes as anthropic
 from tgi_server.entrypoints.http.docs import examples
-from tgi_server.entrypoints.http.endpoint import Endpoint
+from tgi_server.entrypoints.http.endpoint import GENERATING, Endpoint
 from tgi_server.entrypoints.http.fine_tuning import routes as fine_tuning
 from tgi_server.entrypoints.http.hosting import kserve, sagemaker, vertex
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai import schema as openai
+from tgi_server.entrypoints.http.openai.responses import routes as responses
 from tgi_server.entrypoints.http.tgi import routes as native
 from tgi_server.entrypoints.http.tgi import schema as tgi
 from tgi_server.protocol.errors import ConfigError
 
 _UNREADY = (503,)
-_GENERATING = (404, 424, 429, 503, 504)
 _KSERVE_MODEL = "/v2/models/{model_name:path}/versions/{model_version}"
 _PLAIN_PATH = re.compile(r"/[^{}?#%\s]*")
 
@@ -30,7 +31,7 @@ _ROOT = Endpoint(
     examples=examples.GENERATE,
     replies=(list[tgi.GenerateResponse],),
     events=(tgi.StreamResponse,),
-    statuses=_GENERATING,
+    statuses=GENERATING,
 )
 _CHAT = Endpoint(
     "POST",
@@ -41,7 +42,7 @@ _CHAT = Endpoint(
     examples=examples.CHAT,
     replies=(openai.Envelope[openai.ChatChoice],),
     events=(openai.Envelope[openai.ChatDeltaChoice],),
-    statuses=_GENERATING,
+    statuses=GENERATING,
     error_forms=("openai", "tgi"),  # the second for the text-generation client
 )
 _COMPLETIONS = Endpoint(
@@ -53,7 +54,7 @@ _COMPLETIONS = Endpoint(
     examples=examples.COMPLETION,
     replies=(openai.Envelope[openai.CompletionChoice],),
     events=(openai.Envelope[openai.CompletionChoice],),
-    statuses=_GENERATING,
+    statuses=GENERATING,
     error_forms=("openai",),
 )
 _VERTEX = Endpoint(
@@ -64,7 +65,7 @@ _VERTEX = Endpoint(
     bodies=(vertex.VertexRequest,),
     examples=examples.VERTEX,
     replies=(vertex.VertexResponse,),
-    statuses=_GENERATING,
+    statuses=GENERATING,
 )
 _HEALTH = Endpoint("GET", "/health", status_routes.ready, "Readiness", statuses=_UNREADY, is_open=True)
 _LIVE = replace(_HEALTH, path="/live", handler=status_routes.live, summary="Liveness")
@@ -78,7 +79,7 @@ _TGI = (
         bodies=(tgi.GenerateRequest,),
         examples=examples.GENERATE,
         replies=(tgi.GenerateResponse,),
-        statuses=_GENERATING,
+        statuses=GENERATING,
     ),
     Endpoint(
         "POST",
@@ -88,7 +89,7 @@ _TGI = (
         bodies=(tgi.GenerateRequest,),
         examples=examples.GENERATE,
         events=(tgi.StreamResponse,),
-        statuses=_GENERATING,
+        statuses=GENERATING,
     ),
     _ROOT,
     Endpoint(
@@ -123,6 +124,7 @@ _TGI = (
 _OPENAI = (
     _CHAT,
     _COMPLETIONS,
+    *responses.ENDPOINTS,
     Endpoint(
         "GET",
         "/v1/models",
@@ -169,7 +171,7 @@ _HOSTING = (
         examples=examples.GENERATE | examples.CHAT | examples.COMPLETION,
         replies=_ROOT.replies + _CHAT.replies + _COMPLETIONS.replies,
         events=_ROOT.events + _CHAT.events + _COMPLETIONS.events,
-        statuses=_GENERATING,
+        statuses=GENERATING,
         error_forms=("tgi", "openai"),
     ),
     _VERTEX,
@@ -181,7 +183,7 @@ _HOSTING = (
         bodies=(kserve.InferenceRequest,),
         examples=examples.KSERVE,
         replies=(kserve.InferenceResponse,),
-        statuses=_GENERATING,
+        statuses=GENERATING,
     ),
     Endpoint("GET", _KSERVE_MODEL, kserve.model_metadata, "KServe: the model", replies=(kserve.Metadata,)),
     Endpoint("GET", "/v2", kserve.server_metadata, "KServe: the server", replies=(kserve.Metadata,)),
@@ -203,6 +205,7 @@ def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
     return {
         "TGI": _TGI,
         "OpenAI": _OPENAI,
+        "Anthropic": anthropic.ENDPOINTS,
         "Adapters": _ADAPTERS + fine_tuning.ENDPOINTS,
         "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.server.aip_predict_route),
         "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.server.aip_health_route),
@@ -215,5 +218,6 @@ def _alias(endpoint: Endpoint, variable: str, path: str | None) -> tuple[Endpoin
     if not _PLAIN_PATH.fullmatch(path):
         raise ConfigError(f"{variable} cannot be {path!r}: expected a plain path, as in /predict.")
     # Vertex AI also sets the variable when a deployment names a route that exists, such as /generate.
-    taken = {(other.method, other.path) for other in _TGI + _OPENAI + _ADAPTERS + _HOSTING + _MONITORING}
+    others = _TGI + _OPENAI + anthropic.ENDPOINTS + _ADAPTERS + _HOSTING + _MONITORING
+    taken = {(other.method, other.path) for other in others}
     return () if (endpoint.method, path) in taken else (replace(endpoint, path=path),)

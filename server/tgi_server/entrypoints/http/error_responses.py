@@ -10,8 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from tgi_server.entrypoints.http.access import UnauthorizedError
+from tgi_server.entrypoints.http.anthropic.errors import anthropic_error
 from tgi_server.entrypoints.http.bodies import json_response
-from tgi_server.entrypoints.http.errors import ErrorBody, describe
+from tgi_server.entrypoints.http.endpoint import ErrorForm
+from tgi_server.entrypoints.http.errors import ErrorBody, PreviousResponseError, describe
+from tgi_server.entrypoints.http.openai.responses.schema import ResponsesRequest
 from tgi_server.entrypoints.http.openai.schema import (
     ChatRequest,
     CompletionRequest,
@@ -28,7 +31,8 @@ _CLIENT_CLOSED_REQUEST = 499
 _INTERNAL_ERROR = ErrorBody("Internal error: the server's log has the cause", "internal")
 
 # A refusal names its field in backticks. The body's parser gives a path, such as `$.messages[0].role`.
-_FIELDS = "|".join({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__, *NEUTRAL_VALUES})
+_BODIES = (ChatRequest, CompletionRequest, ResponsesRequest)
+_FIELDS = "|".join({*NEUTRAL_VALUES, *(name for body in _BODIES for name in body.__struct_fields__)})
 _PATH = re.compile(r"at `\$\.([^`]+)`$")
 _FIELD = re.compile(rf"`((?:{_FIELDS})(?:[.\[][^`]*)?)`")
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -41,9 +45,9 @@ def error_envelope(status: int, body: ErrorBody, code: str | None = None) -> Err
     return ErrorEnvelope(detail, body.error_type)
 
 
-def use_openai_errors(request: Request, wanted: bool) -> None:
+def use_error_form(request: Request, form: ErrorForm) -> None:
     """Sets the form of a request's errors. The path does not tell: Vertex AI's also start with /v1."""
-    request.state.openai_errors = wanted
+    request.state.error_form = form
 
 
 def use_text_generation_errors(request: Request, *, as_event: bool) -> None:
@@ -62,20 +66,32 @@ def _openai_response(request: Request, error: Exception, status: int, body: Erro
         # Frameworks shorten the history when they see this status with this code, or with these words.
         body = ErrorBody(f"This model's maximum context length is exceeded: {error}", body.error_type)
         return json_response(error_envelope(400, body, "context_length_exceeded"), 400)
-    return json_response(body if client_form else error_envelope(status, body), status)
+    code = "previous_response_not_found" if isinstance(error, PreviousResponseError) else None
+    return json_response(body if client_form else error_envelope(status, body, code), status)
 
 
 async def on_failure(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
     status, body = _describe(error)
-    if getattr(request.state, "openai_errors", request.scope["path"].startswith("/v1/")):
+    form = getattr(request.state, "error_form", None) or _form_of_path(request.scope["path"])
+    if form == "openai":
         response = _openai_response(request, error, status, body)
+    elif form == "anthropic":
+        status, envelope = anthropic_error(error, status, body)
+        response = json_response(envelope, status)
     else:
         response = json_response(body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
+
+
+def _form_of_path(path: str) -> ErrorForm:
+    """Chooses the form for a request that matches no route."""
+    if path.startswith("/v1/messages"):
+        return "anthropic"
+    return "openai" if path.startswith("/v1/") else "tgi"
 
 
 def _describe(error: Exception) -> tuple[int, ErrorBody]:

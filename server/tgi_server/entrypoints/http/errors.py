@@ -37,7 +37,19 @@ class SuffixError(ValidationError):
     error_type = "suffix not supported"
 
 
+class NotStoredError(ValidationError):
+    """The request names a response or an item that the store does not have."""
+
+    error_type = "not_found"
+
+
+class PreviousResponseError(NotStoredError):
+    pass
+
+
 _STATUS_AND_PREFIX: tuple[tuple[type[RequestError], int, str], ...] = (
+    (PreviousResponseError, 400, ""),
+    (NotStoredError, 404, ""),
     (UnknownModelError, 404, "No such model: "),
     (ValidationError, 422, "Input validation error: "),
     (TemplateError, 422, "Template error: "),

@@ -48,6 +48,10 @@ def event(payload: object) -> bytes:
     return b"data: %b\n\n" % _encode(payload)
 
 
+def named_event(name: str, payload: object) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), event(payload))
+
+
 async def build_reply(tokens: int, build: Callable[[], ResultT]) -> ResultT:
     """Builds a reply, on another thread if it has so many tokens that it would stall the event loop."""
     return build() if tokens <= _MAX_TOKENS_ON_THE_LOOP else await asyncio.to_thread(build)

@@ -3,22 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
 from tgi_server.entrypoints.http.fine_tuning.jobs import Jobs
 from tgi_server.entrypoints.http.fine_tuning.store import Store
+from tgi_server.entrypoints.http.openai.responses.store import ResponseStore
 from tgi_server.entrypoints.http.tracing import current_traceparent
 from tgi_server.frontend.admission import Budget
 from tgi_server.frontend.async_llm import AsyncLLM, Generation, RequestContext
-from tgi_server.frontend.image_fetcher import image_budget
+from tgi_server.frontend.chat.renderer import Chat
+from tgi_server.frontend.image_fetcher import ImageFetcher, image_budget
 from tgi_server.frontend.metrics import RouterState
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.frontend.routing.replica_pool import Model
-from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt
+from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt, Validator
 from tgi_server.protocol.errors import RESTARTING, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -47,6 +52,7 @@ class Service:
         self.uploads = Budget(max_requests * config.server.payload_limit, "bytes of bodies")
         self._image_bytes = Budget(image_budget(config), "bytes of images")
         self._tokenizations = Budget(max_requests, "texts to tokenize")
+        self.responses = ResponseStore()
         self.jobs: Jobs | None = None
         if config.training.fine_tuning and config.lora.adapter_dir is not None:
             store = Store(config.lora.adapter_dir, config.model.model_id)
@@ -104,11 +110,25 @@ class Service:
 
     async def tokenize(self, request: Request, work: Callable[[], ResultT]) -> ResultT:
         """Runs the work in the tokenizer pool, for the routes that generate nothing and so take no slot."""
-        self._tokenizations.take(1)
-        try:
+        with contextlib.ExitStack() as held:
+            _hold(held, self._tokenizations, 1)
             return await self.llm.tokenizer_pool.run(request.state.body_bytes, work)
-        finally:
-            self._tokenizations.release(1)
+
+    async def count_tokens(self, request: Request, chat: Chat, model: str | None, dialect: Dialect) -> int:
+        """Returns the length of a chat's prompt with its images, even if it is too long to be answered."""
+        info, validator = self.ready_model()
+        self.adapters.resolve(None, model)
+        limits = replace(validator.limits, max_input_tokens=sys.maxsize, max_total_tokens=sys.maxsize)
+        unlimited = Validator(validator.tokenizer, validator.chat_renderer, limits)
+        with contextlib.ExitStack() as held:
+            _hold(held, self._tokenizations, 1)
+            fetcher = ImageFetcher(
+                self.config, self.llm.tokenize_image, partial(_hold, held, self._image_bytes)
+            )
+            chat, images = await fetcher.read(chat, info.image_marker, info.image_refusal)
+            check = partial(unlimited.check_request, 0, chat, Options(), dialect, images)
+            valid = await self.llm.tokenizer_pool.run(request.state.body_bytes, check)
+        return len(valid.request.prompt_ids)
 
     async def run(self) -> None:
         """Starts serving once the replicas are ready, and runs the fine-tuning jobs. It never returns."""
@@ -166,6 +186,11 @@ class Service:
         decoders = sum(replica.role != "prefill" for replica in self.llm.replicas.serving)
         is_ready = not (self._draining or self._unready_reason())
         return RouterState(is_ready, self.slots.taken, self.slots.limit, self.llm.dispatcher.held, decoders)
+
+
+def _hold(stack: contextlib.ExitStack, budget: Budget, count: int) -> None:
+    budget.take(count)
+    stack.callback(budget.release, count)
 
 
 def service_of(request: Request) -> Service:

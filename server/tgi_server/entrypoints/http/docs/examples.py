@@ -8,6 +8,7 @@ _PROMPT = "Monday, Tuesday, Wednesday,"
 _LENGTH = {"max_new_tokens": 8}
 _GREEDY = {"inputs": _PROMPT, "parameters": _LENGTH}
 _QUESTION = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
+_INPUT = {"input": "Name a colour.", "max_output_tokens": 8}
 
 GENERATE: Examples = {
     "Greedy": _GREEDY,
@@ -18,6 +19,9 @@ GENERATE: Examples = {
 }
 TOKENIZE: Examples = {"A text": {"inputs": _PROMPT}}
 CHAT: Examples = {"A chat": _QUESTION, "A streamed chat": _QUESTION | {"stream": True}}
+COUNT_TOKENS: Examples = {"A chat": {"messages": _QUESTION["messages"]}}
+INPUT_TOKENS: Examples = {"A question": {"input": _INPUT["input"]}}
+RESPONSE: Examples = {"A response": _INPUT, "A streamed response": _INPUT | {"stream": True}}
 COMPLETION: Examples = {
     "A completion": {"prompt": _PROMPT, "max_tokens": 8},
     "Scores of a prompt": {"prompt": _PROMPT, "max_tokens": 0, "echo": True, "logprobs": 1},

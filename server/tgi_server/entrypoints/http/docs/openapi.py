@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tgi_server.config.config import Config
+from tgi_server.entrypoints.http.anthropic import errors as anthropic
 from tgi_server.entrypoints.http.bodies import JSON, MAX_DEPTH
 from tgi_server.entrypoints.http.endpoint import Endpoint
 from tgi_server.entrypoints.http.errors import ErrorBody
@@ -18,18 +19,20 @@ from tgi_server.utils.version import VERSION
 Json = dict[str, Any]
 
 _PARAMETER = re.compile(r"\{(\w+)(?::path)?\}")
-_ERROR_TYPES = {"tgi": ErrorBody, "openai": ErrorEnvelope}
+_ERROR_TYPES = {"tgi": ErrorBody, "openai": ErrorEnvelope, "anthropic": anthropic.AnthropicError}
 _BODY_STATUSES = (400, 413, 415, 422)
 _MEANINGS = {
-    400: f"The body is not JSON, or nests more than {MAX_DEPTH} levels; on /v1, also too many tokens",
+    400: f"The body is not JSON, or nests more than {MAX_DEPTH} levels; on /v1, also too many tokens "
+    "or an unknown previous response; on /v1/messages, any invalid request",
     401: "The API key is missing or wrong",
     403: "The operator has not turned this on, or there is no API key and the client is not local",
-    404: "No such model, file or job",
+    404: "No such model, response, file or job",
     413: "The body is over the payload limit",
     415: "The body is not declared as JSON",
     422: "A value is missing, malformed or over a limit",
     424: "The engine could not finish the request",
     429: "Too many requests are in progress",
+    500: "The engine could not finish the request",
     503: "The server is starting, is draining, or its engine has stalled or is restarting",
     504: "The request ran past its deadline",
     507: "The disk is full, or cannot be written",
@@ -48,7 +51,7 @@ def document(groups: Mapping[str, Sequence[Endpoint]], config: Config) -> Json:
         "info": {
             "title": "tgi-hpu",
             "version": VERSION,
-            "description": "A language model behind TGI's and OpenAI's APIs. `/info` gives its limits.",
+            "description": "A language model behind the APIs of TGI, OpenAI and Anthropic. See `/info`.",
         },
         "tags": [{"name": title} for title in groups],
         "paths": paths,
@@ -91,6 +94,8 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
     if not endpoint.is_open:
         statuses.update((401, 503))
         operation["security"] = [{"key": []}] if config.server.api_key else [{}, {"key": []}]
+    if endpoint.error_forms == ("anthropic",):
+        statuses = {anthropic.STATUSES.get(status, status) for status in statuses}
     errors = [_ERROR_TYPES[form] for form in endpoint.error_forms]
     failures = {
         str(status): {"description": _MEANINGS[status], "content": {JSON: schemas.any_of(errors)}}
@@ -110,7 +115,7 @@ def _success(endpoint: Endpoint, schemas: _Schemas, errors: Sequence[Any]) -> Js
         content["text/plain" if endpoint.replies == (str,) else JSON] = schemas.any_of(endpoint.replies)
     if endpoint.events:
         description += (
-            ". A stream's schema is that of each event's `data`; OpenAI's streams end with `[DONE]`"
+            ". A stream's schema is that of each event's `data`; chats and completions end with `[DONE]`"
         )
         content[EVENT_STREAM] = schemas.any_of([*endpoint.events, *errors])
     return {"description": description, "content": content}

@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_server.entrypoints.http.bodies import GenerationBody, read_body
-from tgi_server.entrypoints.http.error_responses import use_openai_errors
+from tgi_server.entrypoints.http.error_responses import use_error_form
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai.schema import ChatRequest, CompletionRequest
 from tgi_server.entrypoints.http.tgi import routes as native
@@ -16,7 +16,7 @@ async def invocations(request: Request) -> Response:
     key = body.prompt_key(("inputs", "messages", "prompt"))
     if key == "inputs":
         return await native.answer(request, body.parse(GenerateOrStreamRequest))
-    use_openai_errors(request, True)
+    use_error_form(request, "openai")
     if key == "messages":
         return await chat.answer(request, body.parse(ChatRequest))
     return await completions.answer(request, body.parse(CompletionRequest))
