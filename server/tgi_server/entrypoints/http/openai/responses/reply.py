@@ -65,7 +65,7 @@ class ResponseReply(BlockReply):
             for tool in group.tools or ()
         }
         self._sequence_numbers = itertools.count()
-        self._initial = _initial_response(body, generation.model_name, is_stored=self._save is not None)
+        self._initial = initial_response(body, generation.model_name, is_stored=self._save is not None)
 
     def _final(self) -> ResponseObject:
         generation = self._generation
@@ -185,7 +185,7 @@ class ResponseReply(BlockReply):
         return named_event(kind, ResponseEvent(kind, next(self._sequence_numbers), **fields))
 
 
-def _initial_response(body: ResponsesRequest, model: str, *, is_stored: bool) -> ResponseObject:
+def initial_response(body: ResponsesRequest, model: str, *, is_stored: bool) -> ResponseObject:
     text, choice = body.text or TextConfig(), body.tool_choice or "auto"
     if not isinstance(choice, str) and choice.type == "allowed_tools":
         choice = replace(choice, mode=choice.mode or "auto")
