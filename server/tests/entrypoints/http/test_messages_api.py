@@ -196,6 +196,7 @@ def test_claude_codes_requests_share_a_cached_prefix(server):
             "system": [*system, text("Be brief.", cache_control={"type": "ephemeral", "ttl": "1h"})],
             "messages": [turn("user", "Hi"), {"role": "system", "content": "9 tokens left"}, *later],
             "tools": [tool | {"defer_loading": True, "eager_input_streaming": True} for tool in TOOLS],
+            "cache_salt": "apart from the other tests",
             "metadata": {"user_id": "someone"},
             "thinking": {"type": "adaptive"},
             "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},

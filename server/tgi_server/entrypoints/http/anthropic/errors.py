@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tgi_server.entrypoints.http.errors import ErrorBody
-from tgi_server.protocol.errors import ContextLengthError
+from tgi_server.protocol.errors import ContextLengthError, ValidationError
 
 # Where Anthropic's status differs from the one that the other routes give.
 STATUSES = {415: 400, 422: 400, 424: 500}
@@ -19,9 +19,14 @@ _TYPES = {
 }
 
 
-class AnthropicErrorDetail(Struct):
+class ThreadError(ValidationError):
+    """The request asks the server to hold its conversation. The SDK's tool runner then sends all of it."""
+
+
+class AnthropicErrorDetail(Struct, omit_defaults=True):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class AnthropicError(Struct):
@@ -33,4 +38,6 @@ def anthropic_error(error: Exception, status: int, body: ErrorBody) -> tuple[int
     status = STATUSES.get(status, status)
     # Clients shorten the history when they see these words.
     message = f"prompt is too long: {error}" if isinstance(error, ContextLengthError) else body.error
-    return status, AnthropicError(AnthropicErrorDetail(_TYPES.get(status, "invalid_request_error"), message))
+    details = {"error_code": "thread_unsupported_request"} if isinstance(error, ThreadError) else None
+    kind = _TYPES.get(status, "invalid_request_error")
+    return status, AnthropicError(AnthropicErrorDetail(kind, message, details))

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tgi_server.entrypoints.http.anthropic.errors import ThreadError
 from tgi_server.entrypoints.http.anthropic.schema import (
     BlockSource,
     ContentBlock,
@@ -28,7 +29,6 @@ _REFUSED = {
     "container": "leave it out",
     "mcp_servers": "connect to them in the client, and send their tools as `tools`",
     "compaction": "shorten the history in the client",
-    "thread": "send the whole history as `messages`",
     "resumption": "leave it out",
 }
 # Claude Code's first system block is for Anthropic's billing. It varies, and would void the prefix cache.
@@ -37,6 +37,8 @@ _DEFAULT_EFFORT = "high"  # as at Anthropic
 
 
 def read_chat(body: CountTokensRequest) -> Chat:
+    if body.thread:
+        raise ThreadError("`thread` is not supported by this server: send the whole history as `messages`")
     refuse_fields(body, _REFUSED)
     _refuse_context_edits(body)
     if not body.messages:

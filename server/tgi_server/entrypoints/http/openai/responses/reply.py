@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tgi_server.entrypoints.http.blocks import Block, BlockReply, Piece, encode_thinking
@@ -12,6 +13,7 @@ from tgi_server.entrypoints.http.error_responses import error_envelope
 from tgi_server.entrypoints.http.errors import describe
 from tgi_server.entrypoints.http.openai.responses.request import full_name
 from tgi_server.entrypoints.http.openai.responses.schema import (
+    EventLogprob,
     IncompleteDetails,
     InputTokensDetails,
     Item,
@@ -101,7 +103,7 @@ class ResponseReply(BlockReply):
 
     def _extend(self, piece: Piece) -> bytes:
         block = piece.block
-        logprobs = self._logprobs(piece.tokens) if block.kind == "text" else None
+        logprobs = self._event_logprobs(block, piece.tokens)
         name = f"{_EVENT_NAMES[block.kind]}.delta"
         return self._block_event(name, block, delta=piece.text, logprobs=logprobs)
 
@@ -109,7 +111,9 @@ class ResponseReply(BlockReply):
         item, name = self._finished_item(block), f"{_EVENT_NAMES[block.kind]}.done"
         if isinstance(item.content, list):
             [part] = item.content
-            done = self._block_event(name, block, text=part.text, logprobs=part.logprobs)
+            done = self._block_event(
+                name, block, text=part.text, logprobs=self._event_logprobs(block, block.tokens)
+            )
             done += self._block_event("response.content_part.done", block, part=part)
         else:
             done = self._block_event(name, block, name=item.name, arguments=item.arguments)
@@ -167,6 +171,11 @@ class ResponseReply(BlockReply):
             )
             for token in tokens
         ]
+
+    def _event_logprobs(self, block: Block, tokens: Iterable[ScoredToken]) -> list[EventLogprob] | None:
+        if block.kind != "text":
+            return None
+        return msgspec.convert(self._logprobs(tokens), list[EventLogprob], from_attributes=True)
 
     def _item_id(self, block: Block) -> str:
         return item_id(self._initial.id, _ITEM_TYPES[block.kind], block.index)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tgi_server.entrypoints.http.openai.schema import ErrorDetail, TokenLogprob
+from tgi_server.entrypoints.http.openai.schema import ErrorDetail
 from tgi_server.frontend.sampling import SamplingFields
 
 
@@ -162,6 +162,17 @@ class ResponseObject(Struct, kw_only=True):
     background: bool = False
 
 
+class EventTopLogprob(Struct):
+    token: str
+    logprob: float
+
+
+class EventLogprob(EventTopLogprob):
+    """A token's log-probability in an event, where unlike in an item it has no `bytes`."""
+
+    top_logprobs: list[EventTopLogprob]
+
+
 class ResponseEvent(Struct, omit_defaults=True):
     """An event of a stream. Its `type` decides which of the other fields it has."""
 
@@ -175,7 +186,7 @@ class ResponseEvent(Struct, omit_defaults=True):
     part: ItemPart | None = None
     delta: str | None = None
     text: str | None = None
-    logprobs: list[TokenLogprob] | None = None
+    logprobs: list[EventLogprob] | None = None
     name: str | None = None
     arguments: str | None = None
     # A failure. OpenAI's types have the first three, and its client raises on the last.
