@@ -3,11 +3,14 @@
 from itertools import groupby
 
 import anthropic
+import msgspec
 import pytest
 from anthropic.types import ErrorResponse, Message, MessageTokensCount, RawMessageStreamEvent
 
 from reciter import serve_reciter
 from sdk_types import REPORT, TEMPLATE, WEATHER_SCHEMA, Report, call, events_of, reply_of, thought
+from tgi_server.entrypoints.http.anthropic.request import read_chat
+from tgi_server.entrypoints.http.anthropic.schema import MessagesRequest
 
 ROUTE = "/v1/messages"
 KEY = "s3cret-Key"
@@ -179,6 +182,19 @@ def test_thinking_is_turned_off_or_held_to_its_budget(server, ask):
     message = ask(thought("x y " * 30) + "Hi", thinking={"type": "enabled", "budget_tokens": 10})
     assert message.content[0].type == "thinking"
     assert 10 <= message.usage.output_tokens_details.thinking_tokens < 15
+
+
+@pytest.mark.parametrize(
+    ("fields", "effort"),
+    [
+        ({}, None),
+        ({"thinking": {"type": "adaptive"}}, "high"),
+        ({"output_config": {"effort": "low"}}, "low"),
+        ({"messages": [turn("user", "Hi"), turn("system") | {"output_config": {"effort": "max"}}]}, "max"),
+    ],
+)
+def test_the_effort_reaches_the_chat(fields, effort):
+    assert read_chat(msgspec.convert(HI | fields, MessagesRequest)).reasoning_effort == effort
 
 
 def test_a_final_assistant_message_is_continued(server, ask):

@@ -172,7 +172,8 @@ def _function(tool: MessagesTool, field: str) -> dict[str, Any]:
 
 
 def _effort(body: CountTokensRequest) -> str | None:
-    effort = (body.output_config or OutputConfig()).effort
+    configs = (*(message.output_config for message in reversed(body.messages)), body.output_config)
+    effort = next((config.effort for config in configs if config and config.effort), None)
     if body.thinking is None:
         return effort
     return (effort or _DEFAULT_EFFORT) if body.thinking.type in ("enabled", "adaptive") else "none"

@@ -37,11 +37,6 @@ class ContentBlock(Struct, omit_defaults=True):
     citations: dict[str, Any] | list[Any] | None = None
 
 
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-
 class MessagesTool(Struct):
     type: str | None = None
     name: str | None = None
@@ -71,6 +66,12 @@ class JsonOutputFormat(Struct):
 class OutputConfig(Struct):
     effort: str | None = None
     format: JsonOutputFormat | None = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+    output_config: OutputConfig | None = None  # its `effort` holds from this message on
 
 
 class ContextEdit(Struct):
