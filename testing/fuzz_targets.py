@@ -31,8 +31,12 @@ with instrumented:
     from tgi_server.config.config import SETTING_GROUPS, Config, flag_name
     from tgi_server.config.tgi_options import OTHER_FLAGS
     from tgi_server.config.vllm_options import ALIASES, VLLM_FLAGS
+    from tgi_server.entrypoints.http.anthropic import request as anthropic
+    from tgi_server.entrypoints.http.anthropic.schema import ContentBlock, MessagesRequest
     from tgi_server.entrypoints.http.bodies import parse_json
     from tgi_server.entrypoints.http.openai.conversation import read_chat
+    from tgi_server.entrypoints.http.openai.responses.request import read_request
+    from tgi_server.entrypoints.http.openai.responses.schema import Item, ResponsesRequest
     from tgi_server.entrypoints.http.openai.schema import ChatRequest
     from tgi_server.frontend.answers.formats import (
         JSON_TYPES,
@@ -50,6 +54,7 @@ with instrumented:
     from tgi_server.frontend.data_files.prompts_file import read_prompts
     from tgi_server.frontend.data_files.training_data import ExampleReader
     from tgi_server.frontend.detokenizer import StopMatcher
+    from tgi_server.frontend.images import extract_images
     from tgi_server.frontend.options import Dialect, Options
     from tgi_server.frontend.tool_calls.tool_set import validate_tools
     from tgi_server.frontend.validation import Validator
@@ -188,6 +193,22 @@ def tool_offers(text):
         validator().validate(1, chat, Options(), Dialect())
 
 
+def responses_bodies(text):
+    """A body of /v1/responses becomes a request, or is refused."""
+    with contextlib.suppress(RequestError):
+        body = parse_json(text.encode(errors="surrogateescape"), ResponsesRequest)
+        chat, options, dialect = read_request(body)
+        validator().validate(1, extract_images(chat, marker="")[0], options, dialect)
+
+
+def messages_bodies(text):
+    """A body of /v1/messages becomes a request, or is refused."""
+    with contextlib.suppress(RequestError):
+        body = parse_json(text.encode(errors="surrogateescape"), MessagesRequest)
+        chat, _ = extract_images(anthropic.read_chat(body), marker="")
+        validator().validate(1, chat, anthropic.read_options(body, 9999), anthropic.DIALECT)
+
+
 def training_records(text):
     """They give examples with something to learn, or are refused."""
     with contextlib.suppress(RequestError):
@@ -249,6 +270,28 @@ TARGETS = {
         tool_offers,
         (*_JSON, *(f'"{word}"' for word in _KEYWORDS.split()), '"name":"f",', '"parameters":{', '"#"'),
         ('"name":"f","parameters":{"properties":{"a":{"$ref":"#"}},"required":["a"]}~"required"~"{}"',),
+    ),
+    "responses_bodies": Target(
+        responses_bodies,
+        (*_JSON, *(f'"{name}":' for name in Item.__struct_fields__), "input_image", "item_reference"),
+        (
+            '{"input":[{"role":"developer","content":[{"type":"input_text","text":"a"}]},'
+            '{"type":"reasoning","encrypted_content":"tgi1:YQ=="},{"type":"function_call","call_id":"1",'
+            '"name":"f","arguments":"{}"},{"type":"function_call_output","call_id":"1","output":[]}]}',
+            '{"input":"a","tools":[{"type":"namespace","name":"n","tools":[{"type":"function","name":"f"}]}],'
+            '"tool_choice":{"type":"function","name":"n__f"},"text":{"format":{"type":"json_object"}}}',
+        ),
+    ),
+    "messages_bodies": Target(
+        messages_bodies,
+        (*_JSON, *(f'"{name}":' for name in ContentBlock.__struct_fields__), "image", "document", "system"),
+        (
+            '{"max_tokens":9,"system":"a","messages":[{"role":"assistant","content":[{"type":"thinking",'
+            '"signature":"tgi1:YQ=="},{"type":"tool_use","id":"1","name":"f","input":{}}]},{"role":"user",'
+            '"content":[{"type":"tool_result","tool_use_id":"1","content":[{"type":"text","text":"a"}]}]}]}',
+            '{"max_tokens":9,"messages":[{"role":"user","content":"a"}],"tools":[{"name":"f"}],'
+            '"tool_choice":{"type":"any"},"thinking":{"type":"enabled","budget_tokens":1}}',
+        ),
     ),
     "training_records": Target(
         training_records,

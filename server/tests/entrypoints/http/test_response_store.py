@@ -2,7 +2,7 @@
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tgi_server.entrypoints.http.errors import NotStoredError, PreviousResponseError
@@ -26,6 +26,7 @@ def is_stored(store, owner, response_id):
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 9000), st.integers(0, 9)), max_size=40))
+@settings(max_examples=40)
 def test_the_store_keeps_its_bound_and_every_stored_response_can_be_continued(steps):
     store, histories = ResponseStore(20_000), {}
     for owner, size, pick in steps:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -62,8 +62,8 @@ class Turns:
         return self._turns[-1]
 
 
-def refuse_type(field: str, kind: str | None, supported: str) -> NoReturn:
-    raise ValidationError(f"`{field}` of type `{kind!s:.60}` is not supported here: send {supported}")
+def unsupported_type(field: str, kind: str | None, supported: str) -> ValidationError:
+    return ValidationError(f"`{field}` of type `{kind!s:.60}` is not supported here: send {supported}")
 
 
 def refuse_fields(body: object, fixes: dict[str, str]) -> None:

@@ -16,7 +16,7 @@ from tgi_server.entrypoints.http.anthropic.schema import (
     OutputConfig,
 )
 from tgi_server.entrypoints.http.blocks import decode_thinking
-from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, refuse_type
+from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, unsupported_type
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.sampling import invalid_value, sampling_fields
@@ -140,7 +140,7 @@ def _read_block(block: ContentBlock, field: str) -> Iterator[Content]:
                 f"`{field}.source` must be of type `text`: send the document's text as `data`"
             )
         case _:
-            refuse_type(field, block.type, "text, an image or a plain-text document")
+            raise unsupported_type(field, block.type, "text, an image or a plain-text document")
 
 
 def _tools(body: CountTokensRequest) -> ToolSet | None:
@@ -160,7 +160,7 @@ def _tools(body: CountTokensRequest) -> ToolSet | None:
 
 def _function(tool: MessagesTool, field: str) -> dict[str, Any]:
     if tool.type not in (None, "custom"):
-        refuse_type(field, tool.type, "a tool with its own `input_schema`, which the client runs")
+        raise unsupported_type(field, tool.type, "a tool with its own `input_schema`, which the client runs")
     examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples or ()]
     function = {
         "name": tool.name or "",

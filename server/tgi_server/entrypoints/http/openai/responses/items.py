@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tgi_server.entrypoints.http.blocks import decode_thinking
 from tgi_server.entrypoints.http.errors import NotStoredError
 from tgi_server.entrypoints.http.openai.responses.schema import Item, ItemPart
-from tgi_server.entrypoints.http.turns import refuse_type
+from tgi_server.entrypoints.http.turns import unsupported_type
 from tgi_server.protocol.errors import ValidationError
 
 FindItem = Callable[[str], Item | None]  # returns the stored item that has an id
@@ -42,7 +42,9 @@ def _read_item(item: Item, field: str, find: FindItem) -> Item:
                 raise NotStoredError(f"`{field}.id` names no stored item: send the item itself")
             return _read_item(stored, field, lambda _: None)
         case _:
-            refuse_type(field, kind, "a message, reasoning, a function call or a function's output")
+            raise unsupported_type(
+                field, kind, "a message, reasoning, a function call or a function's output"
+            )
 
 
 def _require(item: Item, field: str, *names: str) -> None:
@@ -75,7 +77,7 @@ def _part(part: ItemPart, field: str, is_output: bool) -> ItemPart:
             raise ValidationError(f"`{field}` of type `{part.type}` has no text")
         return ItemPart("output_text", text, annotations=[]) if is_output else ItemPart("input_text", text)
     if part.type != "input_image" or is_output:
-        refuse_type(field, part.type, "text" if is_output else "`input_text` or `input_image`")
+        raise unsupported_type(field, part.type, "text" if is_output else "`input_text` or `input_image`")
     if part.image_url is None:
         raise ValidationError(f"`{field}` needs `image_url`, as `file_id` is not supported: send a data: URL")
     return ItemPart("input_image", image_url=part.image_url, detail="auto")

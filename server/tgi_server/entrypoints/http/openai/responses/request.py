@@ -14,7 +14,7 @@ from tgi_server.entrypoints.http.openai.responses.schema import (
     ResponseTool,
     ResponseToolChoice,
 )
-from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, refuse_type
+from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, unsupported_type
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.chat.template import SYSTEM_ROLES
 from tgi_server.frontend.options import Dialect, Grammar, Options
@@ -123,7 +123,7 @@ def _tools(body: ResponsesRequest) -> ToolSet | None:
 
 def _functions(tool: ResponseTool, field: str, group: ResponseTool | None = None) -> Iterator[dict[str, Any]]:
     if tool.type not in ("function", "namespace") or (group and tool.type == "namespace"):
-        refuse_type(field, tool.type, "a tool of type `function`, which the client runs")
+        raise unsupported_type(field, tool.type, "a tool of type `function`, which the client runs")
     if not tool.name:
         raise ToolError(f"`{field}.name` is required, beside `type`")
     if tool.type == "namespace":

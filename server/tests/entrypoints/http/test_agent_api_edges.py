@@ -2,6 +2,7 @@
 
 import base64
 
+import pytest
 from anthropic.types import ErrorResponse, RawMessageStreamEvent
 from openai.types.responses import ResponseStreamEvent
 
@@ -27,6 +28,7 @@ def test_a_stream_that_fails_says_so_in_its_apis_form():
         assert events_of(RawMessageStreamEvent | ErrorResponse, reply)[-1].error.type == "timeout_error"
 
 
+@pytest.mark.release
 def test_an_image_is_seen_and_counted_as_in_a_chat(tmp_path):
     image, question = picture(50, 50), "What is it?"
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png(image)).decode()}
