@@ -4,6 +4,7 @@ Only the environment points them at the server. They are imported late, as they 
 """
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -44,6 +45,13 @@ def reciter():
         yield server
 
 
+@pytest.fixture(scope="module")
+def loop():
+    """One event loop for all tests, as the Agents SDK keeps its connections in a global client."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        yield loop
+
+
 def as_call(name):
     return thought("Now I know.") + call(name, **REPORT.model_dump())
 
@@ -55,7 +63,7 @@ def check(reciter, report, *, keeps_thinking=True):
     assert "I need the tool." in reciter.prompts[-1] or not keeps_thinking
 
 
-def test_the_openai_agents_sdk(reciter, stream):
+def test_the_openai_agents_sdk(reciter, loop, stream):
     from agents import Agent, Runner, function_tool
 
     async def run():
@@ -68,11 +76,11 @@ def test_the_openai_agents_sdk(reciter, stream):
 
     # The SDK's default model comes with settings of its own, which may turn thinking off.
     reciter.recite(call("weather", city="Oslo"), REPORT.model_dump_json())
-    check(reciter, asyncio.run(run()).final_output, keeps_thinking=False)
+    check(reciter, loop.run_until_complete(run()).final_output, keeps_thinking=False)
 
 
 @pytest.mark.parametrize("model", ["openai:tgi", "openai-chat:tgi", "anthropic:tgi"])
-def test_pydantic_ai(reciter, stream, model):
+def test_pydantic_ai(reciter, loop, stream, model):
     from pydantic_ai import Agent
 
     async def run():
@@ -83,7 +91,7 @@ def test_pydantic_ai(reciter, stream, model):
                 return await result.get_output()
 
     reciter.recite(LOOK_UP, as_call("final_result"))
-    check(reciter, asyncio.run(run()))
+    check(reciter, loop.run_until_complete(run()))
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
