@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 import reciter
 from in_process_server import serve_real_model
@@ -212,7 +213,7 @@ def test_bad_lines_are_reported_before_any_line_runs(batch, monkeypatch, caplog)
     assert ["error" in each for each in batch.results()] == [False] * 30 + [True] * 26
 
 
-def test_both_kinds_of_line_give_reasoning_and_tool_calls(batch, tmp_path):
+def test_every_kind_of_line_gives_reasoning_and_tool_calls(batch, tmp_path):
     name, function = "reasoning and tools", {"name": "ping", "parameters": {"type": "object"}}
     tools = [{"type": "function", "function": function}]
     script = '<think>\nTry it.\n</think>\n\n<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
@@ -222,9 +223,13 @@ def test_both_kinds_of_line_give_reasoning_and_tool_calls(batch, tmp_path):
         {"messages": HELLO, "tools": tools, "tool_choice": "required"},
         {"prompt": "Hi", "functions": json.dumps([function])},
         openai_line("a", messages=HELLO, tools=tools),
+        openai_line("b", "/v1/responses", input="Hi", tools=[{"type": "function", **function}]),
     )
     assert batch.run("--max-tokens", "200", "--max-total-tokens", "512", "--dtype", "float32")[0] == 0
-    *own, theirs = batch.results()
+    *own, theirs, last = batch.results()
+    response = Response.model_validate(last["response"]["body"])
+    thought, made = response.output
+    assert (thought.content[0].text, made.name, response.max_output_tokens) == ("Try it.", "ping", 200)
     outputs = [each["outputs"][0] for each in own]
     assert [each["text"] for each in outputs] == [script] * 2
     for message in (*outputs, theirs["response"]["body"]["choices"][0]["message"]):

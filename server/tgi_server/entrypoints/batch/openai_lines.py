@@ -15,6 +15,9 @@ from tgi_server.entrypoints.http.bodies import GenerationBody
 from tgi_server.entrypoints.http.error_responses import on_failure
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai.chat_replies import ChatReply
+from tgi_server.entrypoints.http.openai.responses import request as responses
+from tgi_server.entrypoints.http.openai.responses.reply import ResponseReply
+from tgi_server.entrypoints.http.openai.responses.schema import ResponsesRequest
 from tgi_server.entrypoints.http.openai.schema import ChatRequest, CompletionRequest
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS
@@ -52,12 +55,23 @@ def _read_completion(raw: GenerationBody) -> _ReadBody:
     )
 
 
+def _read_response(raw: GenerationBody) -> _ReadBody:
+    conversation, options, dialect = responses.read_request(body := raw.parse(ResponsesRequest))
+    return _ReadBody(
+        [conversation], options, dialect, lambda each: ResponseReply(each, body).respond(stream=False)
+    )
+
+
 class _Route(NamedTuple):
     read: Callable[[GenerationBody], _ReadBody]
     length_field: str = "max_tokens"
 
 
-_ROUTES = {"/v1/chat/completions": _Route(_read_chat), "/v1/completions": _Route(_read_completion)}
+_ROUTES = {
+    "/v1/chat/completions": _Route(_read_chat),
+    "/v1/completions": _Route(_read_completion),
+    "/v1/responses": _Route(_read_response, "max_output_tokens"),
+}
 
 
 class _LineError(RequestError):

@@ -44,7 +44,8 @@ class RequestedAdapters:
                 )
                 await llm.adapters.load(name, await asyncio.to_thread(AdapterFiles.read, folder))
             except (ValidationError, StartupError) as error:
-                raise ValidationError(f"the adapter {request.lora_name!r} cannot be used: {error}") from None
+                cause = str(error).replace("--lora-adapters", "`lora_path`")
+                raise ValidationError(f"the adapter {request.lora_name!r} cannot be used: {cause}") from None
         self._names[name] = self._names.pop(name, None)
         return replace(params, adapter_id=name)
 
