@@ -114,7 +114,7 @@ def test_lora_requests_load_on_first_use_and_equal_peft(llm, model, tmp_path):
     assert tokens(llm.generate(prompt, GREEDY, lora_request=requests[1])) == [answers[1]]
     shutil.rmtree(tmp_path)
     assert tokens(llm.generate(prompt, GREEDY, lora_request=requests[3])) == [answers[3]]
-    with pytest.raises(RequestError, match="Prompt 0: the adapter 'the same name' .* Check `lora_path`"):
+    with pytest.raises(RequestError, match=r"Prompt 0: the adapter 'the same name' .* Check `lora_path`"):
         llm.generate(prompt, GREEDY, lora_request=requests[2])
 
 
