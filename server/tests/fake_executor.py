@@ -211,7 +211,7 @@ class FakeExecutor:
         return ScoredToken(token_id, next_token(context))
 
     def sample_token(self, context, chunk):
-        assert chunk.grammar_mask in (None, bytes(context))
+        assert chunk.token_mask in (None, bytes(context))
         token_id = next_token(context)
         top_ids = tuple((token_id + rank) % 40 for rank in range(chunk.top_n_tokens))
         spread = zlib.crc32(bytes(context)) / 2**32  # so that no two beams tie

@@ -102,4 +102,4 @@ class FakeModelExecutor(FakeExecutor):
         return scored(self.model.logits(context), token_id, chunk.top_n_tokens)
 
     def sample_token(self, context, chunk):
-        return self.model.sample(context, chunk.sampling, chunk.grammar_mask, chunk.top_n_tokens)
+        return self.model.sample(context, chunk.sampling, chunk.token_mask, chunk.top_n_tokens)

@@ -8,7 +8,11 @@ if TYPE_CHECKING:
     from tgi_server.entrypoints.llm.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from tgi_server.entrypoints.llm.llm import LLM
     from tgi_server.entrypoints.llm.lora import LoRARequest
-    from tgi_server.entrypoints.llm.params import SamplingParams
+    from tgi_server.entrypoints.llm.params import (
+        GuidedDecodingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from tgi_server.entrypoints.llm.prompts import TextPrompt, TokensPrompt
     from tgi_server.entrypoints.llm.results import CompletionOutput, Logprob, RequestOutput
     from tgi_server.protocol.errors import RequestError, StartupError
@@ -25,6 +29,8 @@ _PUBLIC = {
     "BeamSearchParams": "tgi_server.entrypoints.llm.beam_search",
     "BeamSearchSequence": "tgi_server.entrypoints.llm.beam_search",
     "Logprob": "tgi_server.entrypoints.llm.results",
+    "StructuredOutputsParams": "tgi_server.entrypoints.llm.params",
+    "GuidedDecodingParams": "tgi_server.entrypoints.llm.params",
     "CompletionOutput": "tgi_server.entrypoints.llm.results",
     "RequestOutput": "tgi_server.entrypoints.llm.results",
     "RequestError": "tgi_server.protocol.errors",
@@ -38,6 +44,7 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
     "RequestError",
@@ -45,6 +52,7 @@ __all__ = [
     "SamplingParams",
     "Span",
     "StartupError",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "fine_tune",

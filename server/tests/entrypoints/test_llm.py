@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from references import GPT2, SMOLLM, Reference, reference
 from small_models import random_prompt, save_model
-from tgi_server import LLM, RequestError, SamplingParams, StartupError
+from tgi_server import LLM, RequestError, SamplingParams, StartupError, StructuredOutputsParams
 from tgi_server.engine.core import EngineCore
 
 SMALL = {"dtype": "float32", "max_total_tokens": 128, "max_batch_size": 8}
@@ -76,6 +76,30 @@ def test_stops_scores_grammars_and_several_answers(llm):
     assert best.text == max(three, key=lambda output: output.cumulative_logprob).text
 
 
+def test_vllms_sampling_parameters_are_honoured(llm):
+    def first(params):
+        return llm.generate("Monday, Tuesday,", params, use_tqdm=False)[0].outputs[0]
+
+    plain = first(params := greedy())
+    assert first(SamplingParams(min_p=1, max_tokens=12)).text == plain.text
+    assert "March" in plain.text
+    assert "March" not in first(greedy(bad_words=["March"])).text
+    assert first(greedy(allowed_token_ids=np.array([7]))).token_ids == [7] * 12
+    assert len(first(greedy(logit_bias={50256: 100}, min_tokens=3)).token_ids) == 4
+    unread = first(greedy(detokenize=False))
+    assert (unread.text, unread.token_ids) == ("", plain.token_ids)
+    for name in "structured_outputs", "guided_decoding":
+        assert first(greedy(**{name: StructuredOutputsParams(choice=["rain", "sun"])})).text in (
+            "rain",
+            "sun",
+        )
+    params.max_tokens = 2
+    assert first(params).token_ids == plain.token_ids[:2]
+    params.max_tokens = "two"
+    with pytest.raises(RequestError, match="`max_tokens` cannot be used"):
+        first(params)
+
+
 def test_streams_run_beside_a_blocking_call_and_leaving_one_cancels_it(llm):
     async def read(prompt, most=None):
         pieces = []
@@ -103,6 +127,8 @@ def test_streams_run_beside_a_blocking_call_and_leaving_one_cancels_it(llm):
         ("fine", {"max_tokens": 999}, "`max_tokens` must be <= 128"),
         ("fine", {"top_p": "0.5"}, "`top_p` cannot be used"),
         ("fine", {"adapter_id": "none"}, "`adapter_id` must be one of"),
+        ("fine", {"structured_outputs": StructuredOutputsParams(grammar="a")}, "takes `json`.*`grammar`"),
+        ("fine", {"detokenize": False, "stop": "a"}, "`stop` needs text"),
         ("fine", {"length_penalty": 2}, "needs `use_beam_search`"),
         ("fine", {"use_beam_search": True, "top_k": 3}, "`top_k` cannot go with"),
         ("fine", {"use_beam_search": True, "best_of": 20}, "max_top_n_tokens=21"),

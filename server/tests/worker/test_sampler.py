@@ -56,7 +56,7 @@ def sample(tmp_path_factory):
             sampler.start_slot(slot, HISTORY)
             fields = {"token_ids": (5,), "block_tables": (), "sampling": sampling, "top_n_tokens": top}
             if mask and not slot:
-                fields["grammar_mask"] = sum(1 << token for token in mask).to_bytes(
+                fields["token_mask"] = sum(1 << token for token in mask).to_bytes(
                     VOCABULARY // 8 + 1, "little"
                 )
             chunks.append(Chunk(request_id=slot, slot=slot, start=position, **fields))

@@ -71,7 +71,7 @@ def random_step(plan, bucket, sample_rows, chance):
             score_ids=() if row else (chance.randrange(VOCABULARY),),
             score_start=start + 1,
             history=None if row else History((1, 2), (chance.randrange(VOCABULARY),)),
-            grammar_mask=None if row else chance.randbytes(VOCABULARY // 8),
+            token_mask=None if row else chance.randbytes(VOCABULARY // 8),
         )
         chunks.append(chunk)
     return Step(bucket=bucket, chunks=tuple(chunks), sample_rows=sample_rows, score_rows=sample_rows)

@@ -224,7 +224,12 @@ def _parse_objects(values: list[Any]) -> str:
 
 def _parse_template_variables(values: list[Any]) -> str:
     text = _parse_objects(values)
-    if reserved := json.loads(text).keys() & {"messages", "tools", "add_generation_prompt"}:
+    if reserved := json.loads(text).keys() & {
+        "messages",
+        "tools",
+        "add_generation_prompt",
+        "continue_final_message",
+    }:
         raise ValueError(f"each request sets `{min(reserved)}` itself, so leave it out")
     return text
 

@@ -122,10 +122,10 @@ class Scheduler:
             if not sequence.needs_last_token:
                 continue
             if sequence.is_finished:  # its result will be dropped
-                chunks[index] = replace(chunks[index], sampling=Sampling(), grammar_mask=None)
+                chunks[index] = replace(chunks[index], sampling=Sampling(), token_mask=None)
             else:
                 mask = sequence.token_mask(chunks[index].end)
-                chunks[index] = replace(chunks[index], token_ids=(sequence.token_ids[-1],), grammar_mask=mask)
+                chunks[index] = replace(chunks[index], token_ids=(sequence.token_ids[-1],), token_mask=mask)
         return replace(step, chunks=tuple(chunks), defers_sampling=False)
 
     def record(self, step: Step, results: list[ChunkResult]) -> list[Output]:
@@ -308,7 +308,7 @@ class Scheduler:
                 draft = replace(chunk, start=position, token_ids=(token_id,), images=(), is_draft=True)
                 if sequence.is_masked:
                     mask = sequence.token_mask(draft.end, draft_ids[: draft.end - chunk.end])
-                    draft = replace(draft, grammar_mask=mask)
+                    draft = replace(draft, token_mask=mask)
                 chunks.append(replace(draft, block_tables=tables.ids(row_blocks)))
                 sequences.append(sequence)
                 blocks = grown
@@ -373,7 +373,7 @@ class Scheduler:
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
         request, token, end = sequence.request, result.token, chunk.end
         if result.error is not None:
-            is_dead_end = chunk.grammar_mask is not None and not any(chunk.grammar_mask)
+            is_dead_end = chunk.token_mask is not None and not any(chunk.token_mask)
             return self._fail(sequence, NO_TOKEN_LEFT if is_dead_end else result.error)
         if end // self._block_size > sequence.block_tables.num_cached:
             self.kv_cache.advance(sequence.block_tables, end, sequence.block_hash)

@@ -120,7 +120,7 @@ class Sequence:
             score_start=self._next_to_score,
             history=history,
             lora_slot=self.lora_slot,
-            grammar_mask=self.token_mask(end) if samples and self.is_masked else None,
+            token_mask=self.token_mask(end) if samples and self.is_masked else None,
             images=tuple(self.images_within(start, end)) if request.images else (),
             state_source=state_source,
             state_target=state_target,

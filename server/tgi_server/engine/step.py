@@ -56,7 +56,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     score_start: int = 0  # the position of the first of them
     history: History | None = None
     lora_slot: int = NO_LORA_SLOT
-    grammar_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
+    token_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
     images: tuple[ImagePart, ...] = ()
     grids: tuple[ImageGrid, ...] = ()  # all the request's, since each shifts the positions after it
     is_draft: bool = False
@@ -76,7 +76,7 @@ class Step(Struct, frozen=True, kw_only=True):
     sample_rows: int  # the padded number of rows to sample; 0 when no chunk samples
     unpadded: Bucket | None = None  # the bucket that would hold the chunks exactly; None in warmup
     score_rows: int = 0  # the padded number of prompt tokens that are scored at a time
-    # Set when a grammar mask or a watermark depends on a token that is still in flight. The forward pass
+    # Set when a token mask or a watermark depends on a token that is still in flight. The forward pass
     # starts at once, and sampling waits for `Executor.sample`.
     defers_sampling: bool = False
     shares_training_pass: bool = False  # a fine-tuning micro-batch goes through the layers with the chunks

@@ -3,6 +3,7 @@
 torch is imported only inside the functions, since it must load after the device has been prepared.
 """
 
+import json
 import logging
 from typing import TYPE_CHECKING
 
@@ -71,6 +72,7 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         first, second = templates[::-1] if checkpoint.tower and checkpoint.tower.is_optional else templates
         tokenizer.chat_template = first or second
     files = with_tokenizer_config(export_tokenizer(tokenizer, eos_ids), config.model.tokenizer_config_path)
+    files = replace(files, template_defaults=json.loads(config.model.default_chat_template_kwargs or "{}"))
     if config.model.chat_template is not None:
         files = replace(files, chat_template=config.model.chat_template, tool_template=None)
     return EngineInfo(

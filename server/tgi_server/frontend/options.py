@@ -34,8 +34,12 @@ class Options(SamplingFields, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     stop_mode: StopMode = "exclude"
     top_n_tokens: int | None = None
+    # The engine lists the larger of the two counts at every position, so a reply cuts each list to its own.
+    prompt_top_n_tokens: int | None = None
     truncate: int | None = None  # keeps this many tokens at the end of the prompt
     add_special_tokens: bool | None = None  # None adds them to text, and not to a rendered chat
+    detokenize: bool = True  # or else the answer has only tokens, and no text
+    skip_special_tokens: bool = True  # in the answer's text
     cache_salt: str | None = None  # requests share cached prefixes only under the same salt
     score_prompt: bool = False
     ignore_eos: bool = False

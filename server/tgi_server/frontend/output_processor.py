@@ -46,7 +46,8 @@ class OutputProcessor:
         self._matcher = (
             StopMatcher(valid.stop, includes_match=valid.stop_mode == "include") if valid.stop else None
         )
-        self._parser = AnswerParser(valid.syntax) if valid.syntax else None
+        self._min_tokens = rules.min_tokens if (rules := valid.request.token_rules) else 0
+        self._parser = AnswerParser(valid.syntax) if valid.syntax and valid.detokenize else None
         self._withheld = 0  # characters at the end of the text that are, or may be, cut by a stop string
         self._prompt_scores: tuple[ScoredToken, ...] = ()
 
@@ -93,11 +94,13 @@ class OutputProcessor:
         is_stop_token = token.id in self.valid.stop_token_ids
         if is_stop_token:
             finish_reason, self.stop_reason = "eos_token", token.id
-        is_shown = not is_stop_token or self.valid.stop_mode != "exclude"
+        is_shown = self.valid.detokenize and (not is_stop_token or self.valid.stop_mode != "exclude")
         parser, unfinished = self._parser, ""
         if parser is not None and parser.is_special(token.id):
             unfinished = self._detokenizer.flush()  # or it would appear in the next section
         text = self._detokenizer.push(token.id) if is_shown else ""
+        if not self.valid.skip_special_tokens:
+            text += self._special_text(token.id, finish_reason)
         if finish_reason is not None:
             text += self._detokenizer.flush()
         released, reasoning = text, ""
@@ -110,7 +113,7 @@ class OutputProcessor:
                 parsed.reasoning,
                 parsed.calls,
             )
-        if self._matcher is not None:
+        if self._matcher is not None and len(self.deltas) >= self._min_tokens:
             released, finish_reason = self._apply_stops(self._matcher, token.id, released, finish_reason)
         delta = TokenDelta(token, text, released, finish_reason, calls, reasoning)
         self.deltas.append(delta)
@@ -126,6 +129,13 @@ class OutputProcessor:
             PromptToken(token_id, detokenizer.push(token_id), score)
             for token_id, score in zip(ids, scores, strict=True)
         ]
+
+    def _special_text(self, token_id: int, finish_reason: FinishReason | None) -> str:
+        """Returns a special token as it is written. One that ends the answer is treated as a stop string."""
+        name = self._tokenizer.special_tokens.get(token_id)
+        if name is None or (finish_reason == "eos_token" and self.valid.stop_mode == "exclude"):
+            return ""
+        return self._detokenizer.flush() + name
 
     def _apply_stops(
         self, matcher: StopMatcher, token_id: int, text: str, finish_reason: FinishReason | None

@@ -3,12 +3,12 @@
 Any other field, such as `user`, `store` or `metadata`, is accepted and has no effect.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tgi_server.protocol.errors import ValidationError
 
-_EMPTY: tuple[Any, ...] = ("", [], {})
+_EMPTY: tuple[Any, ...] = ("", [], (), {})
 
 # For each field, the values besides null that ask for nothing.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -69,17 +69,21 @@ _SYNONYMS = (
     ("tool_choice", "function_call"),
     (
         *("response_format", "grammar", "structured_outputs"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_decoding"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_decoding", "guided_grammar"),
     ),
 )
 
 
+def changed_fields(fields: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the names of the fields whose values would change the answer."""
+    for name, value in fields.items():
+        if name in NEUTRAL_VALUES and value not in (None, *NEUTRAL_VALUES[name]):
+            yield name
+
+
 def unused_field(fields: Mapping[str, Any], used: Collection[str]) -> str | None:
     """Returns the first field that would change the answer, and is not among those `used`."""
-    for name, value in fields.items():
-        if name in NEUTRAL_VALUES and name not in used and value not in (None, *NEUTRAL_VALUES[name]):
-            return name
-    return None
+    return next((name for name in changed_fields(fields) if name not in used), None)
 
 
 def refuse_unused_fields(fields: Mapping[str, Any], used: Collection[str]) -> None:

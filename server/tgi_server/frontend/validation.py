@@ -73,6 +73,8 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     stop_mode: StopMode = "exclude"
+    detokenize: bool = True
+    skip_special_tokens: bool = True
     syntax: AnswerSyntax | None = None  # if the answer may have more than text
 
     def with_request(self, **changes: Any) -> "ValidRequest":
@@ -134,11 +136,13 @@ class Validator:
     ) -> ValidRequest:
         """Renders, tokenizes and checks a request. The result has no grammar, as that can take seconds."""
         sampling = self._check_sampling(options, dialect)
-        if options.max_new_tokens is not None and options.max_new_tokens < dialect.min_new_tokens:
-            raise invalid_value(dialect.length_field, f">= {dialect.min_new_tokens}", options.max_new_tokens)
+        min_new_tokens = 1 if options.beams else dialect.min_new_tokens
+        if options.max_new_tokens is not None and options.max_new_tokens < min_new_tokens:
+            raise invalid_value(dialect.length_field, f">= {min_new_tokens}", options.max_new_tokens)
         self._check_stops(options, dialect)
         max_top_n = self.limits.max_top_n_tokens
         check_range(dialect.top_n_field, options.top_n_tokens, 0, max_top_n, "--max-top-n-tokens")
+        check_range("prompt_logprobs", options.prompt_top_n_tokens, 0, max_top_n, "--max-top-n-tokens")
         text, ids = self._read_prompt(prompt, options, dialect, images)
         syntax = self._answer_syntax(prompt, text or "", options)
         max_new_tokens = self._max_new_tokens(len(ids), options.max_new_tokens, dialect)
@@ -147,7 +151,7 @@ class Validator:
             prompt_ids=tuple(ids),
             max_new_tokens=max_new_tokens,
             sampling=sampling,
-            top_n_tokens=options.top_n_tokens or 0,
+            top_n_tokens=max(options.top_n_tokens or 0, options.prompt_top_n_tokens or 0),
             score_prompt=options.score_prompt,
             ignore_eos=options.ignore_eos or self.limits.ignore_eos,
             token_rules=self._token_rules.build(options, max_new_tokens),
@@ -162,11 +166,13 @@ class Validator:
             stop=options.stop,
             stop_token_ids=frozenset(options.stop_token_ids),
             stop_mode=options.stop_mode,
+            detokenize=options.detokenize,
+            skip_special_tokens=options.skip_special_tokens or not options.detokenize,
             syntax=syntax,
         )
 
     def _check_sampling(self, options: Options, dialect: Dialect) -> Sampling:
-        if dialect.uses_generation_config:
+        if dialect.uses_generation_config and options.beams is None:
             defaults = {"temperature": 1.0, **self.limits.sampling_defaults}
             unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
             options = replace(options, **unset)
@@ -188,7 +194,9 @@ class Validator:
             if self.limits.has_prefill_replicas:
                 raise ValidationError("`use_beam_search` cannot go with `prefill_replicas`")
             if (needed := beams.width + len(self.limits.eos_ids)) > self.limits.max_top_n_tokens:
-                raise ValidationError(f"{beams.width} beams need max_top_n_tokens={needed}")
+                raise ValidationError(
+                    f"{beams.width} beams need max_top_n_tokens={needed} (--max-top-n-tokens)"
+                )
         return beams
 
     def _answer_syntax(self, prompt: Prompt, text: str, options: Options) -> AnswerSyntax | None:

@@ -1,6 +1,6 @@
 """The messages between the front end and an engine. The front end has validated all that they hold."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -188,6 +188,7 @@ class TokenizerFiles(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     tool_template: str | None = None  # of a model that keeps a second one for requests with tools
     special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
+    template_defaults: dict[str, Any] = {}  # the operator's variables, which a request may replace
     eos_ids: tuple[int, ...] = ()  # every token that ends an answer
 
 

@@ -120,9 +120,8 @@ def test_a_user_cannot_forge_a_turn(server):
 
 UNSUPPORTED = {
     "logits_processors": ["a"],
-    "use_beam_search": True,
-    "skip_special_tokens": False,
-    "prompt_logprobs": 0,
+    "detokenize": False,
+    "early_stopping": True,
     "guided_grammar": 'root ::= "a"',
     "chat_template": "{{ 1 }}",
     "web_search_options": {},
@@ -142,7 +141,12 @@ def test_every_route_refuses_by_name_what_it_would_ignore(server, route):
     ("route", "fields", "message"),
     [
         (CHAT, {"max_new_tokens": 5}, "`max_new_tokens` is not supported here: send `max_tokens` instead"),
-        (CHAT, {"echo": True}, "`echo`"),
+        (CHAT, {"guided_grammar": 'root ::= "a"'}, "send `response_format` instead"),
+        (CHAT, {"length_penalty": 2}, "`length_penalty` needs `use_beam_search`"),
+        (CHAT, {"use_beam_search": True, "stop": ["a"]}, "`stop` cannot go with `use_beam_search`"),
+        (CHAT, {"prompt_logprobs": 1, "stream": True}, "`prompt_logprobs` is not supported when streaming"),
+        (COMPLETIONS, {"prompt_logprobs": -1}, "`prompt_logprobs` must be >= 0"),
+        (COMPLETIONS, {"use_beam_search": True, "max_tokens": 0}, "`max_tokens` must be >= 1"),
         (CHAT, {"structured_outputs": {"grammar": "a"}}, "`grammar`"),
         (CHAT, {"functions": [{"name": "a"}]}, "send `tools` instead"),
         (COMPLETIONS, {"tools": [{"function": {"name": "a"}}]}, "`tools`"),

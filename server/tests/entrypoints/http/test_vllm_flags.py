@@ -35,4 +35,5 @@ def test_the_given_template_renders_chats(server):
     def prompt(**fields):
         return body(server.http.post("/chat_tokenize", json=HELLO | fields))["templated_text"]
 
+    assert prompt() == "user: Hi\nHello"
     assert prompt(chat_template_kwargs={"greeting": "Hey"}) == "user: Hi\nHey"

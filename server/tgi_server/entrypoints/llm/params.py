@@ -2,27 +2,47 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_type_hints
 
 import msgspec
 
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
+from tgi_server.frontend.beams import check_beam_fields
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.sampling import sampling_fields
+from tgi_server.frontend.structured_output.formats import OpenAIFields, requested_grammar
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Beams
 
-_BEAM_ONLY = ("length_penalty", "early_stopping")
-_ALLOWED_WITH_BEAMS = (
-    *("n", "best_of", "use_beam_search", "max_tokens", "ignore_eos", "truncate_prompt_tokens"),
-    *("temperature", "seed", "adapter_id", "add_special_tokens", "cache_salt"),
-)
+_GRAMMAR_FIELDS = ("json_schema", "regex", "structured_outputs", "guided_decoding")
 _MAX_BEST_OF = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams(msgspec.Struct, forbid_unknown_fields=True):
+    """vLLM's way to constrain an answer: give one of the first four fields."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+    disable_additional_properties: bool | None = None
+    # These have no effect.
+    disable_any_whitespace: bool | None = None
+    disable_fallback: bool | None = None
+    backend: str | None = None
+    # These are read only to be refused.
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+
+
+GuidedDecodingParams = StructuredOutputsParams  # its name in earlier releases of vLLM
+
+
+# It can be changed, since programs for vLLM set its fields after they have made it.
+@dataclass(kw_only=True, unsafe_hash=True)
 class SamplingParams:
     """How to answer a prompt. The names and defaults are vLLM's, and docs/library.md describes them."""
 
@@ -39,6 +59,9 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # as with vLLM's fast tokenizers, none are ever added
     ignore_eos: bool = False
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
@@ -53,6 +76,9 @@ class SamplingParams:
     cache_salt: str | None = None
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
     adapter_id: str | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
@@ -64,21 +90,25 @@ class SamplingParams:
             try:
                 # numpy's and torch's numbers and arrays are taken as plain ones.
                 plain = value.tolist() if hasattr(value, "tolist") else value
-                object.__setattr__(self, name, msgspec.convert(plain, kind, str_keys=True))
+                setattr(self, name, msgspec.convert(plain, kind, str_keys=True))
             except msgspec.ValidationError as error:
                 raise ValidationError(f"`{name}` cannot be used: {error}") from None
         if not 1 <= self.n <= _generated_count(self) <= _MAX_BEST_OF:
             raise ValidationError(f"`n` must be at least 1, and `best_of` from `n` to {_MAX_BEST_OF}")
-        if self.json_schema is not None and self.regex is not None:
-            raise ValidationError("`json_schema` and `regex` cannot go together: give one")
-        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        for name in changed:
-            if self.use_beam_search and name not in _BEAM_ONLY + _ALLOWED_WITH_BEAMS:
-                raise ValidationError(f"`{name}` cannot go with `use_beam_search`: leave it out")
-            if not self.use_beam_search and name in _BEAM_ONLY:
-                raise ValidationError(f"`{name}` needs `use_beam_search`")
-        if self.use_beam_search and (self.temperature not in (0, 1) or not abs(self.length_penalty) <= 32):
-            raise ValidationError("beam search takes no `temperature`, and a `length_penalty` from -32 to 32")
+        if (given := [name for name in _GRAMMAR_FIELDS if getattr(self, name) is not None])[1:]:
+            raise ValidationError(f"`{given[0]}` and `{given[1]}` cannot go together: give one")
+        if self.stop and not self.detokenize:
+            raise ValidationError("`stop` needs text: leave it out, or set `detokenize`")
+        check_beam_fields(
+            (field.name for field in fields(self) if getattr(self, field.name) != field.default),
+            uses_beams=self.use_beam_search,
+            temperature=self.temperature,
+            length_penalty=self.length_penalty,
+        )
+
+    def clone(self) -> "SamplingParams":
+        """Returns a copy, whose fields have been checked again."""
+        return replace(self)
 
 
 _TYPES = get_type_hints(SamplingParams)
@@ -92,18 +122,22 @@ def new_generation(llm: AsyncLLM, prompt: Prompt, params: SamplingParams, defaul
     """Returns the request that `params` describe. `default_seed` counts if they have no seed."""
     dialect = Dialect(
         unknown_adapter="`adapter_id` must be one of `lora_adapters`, which are {names}",
-        min_new_tokens=int(params.use_beam_search),
         isolates_failures=True,
     )
-    return llm.generate([prompt], _options(params, default_seed), dialect)
+    return llm.generate([prompt], _options(params.clone(), default_seed), dialect)
+
+
+def _grammar(params: SamplingParams) -> Grammar | None:
+    if (schema := params.json_schema) is not None:
+        return Grammar("json", schema if isinstance(schema, str) else json.dumps(schema), "json_schema")
+    if params.regex is not None:
+        return Grammar("regex", params.regex, "regex")
+    if (outputs := params.structured_outputs or params.guided_decoding) is not None:
+        return requested_grammar(OpenAIFields(structured_outputs=msgspec.structs.asdict(outputs)))
+    return None
 
 
 def _options(params: SamplingParams, default_seed: int) -> Options:
-    schema, grammar = params.json_schema, None
-    if schema is not None:
-        grammar = Grammar("json", schema if isinstance(schema, str) else json.dumps(schema), "json_schema")
-    elif params.regex is not None:
-        grammar = Grammar("regex", params.regex, "regex")
     beams = None
     if params.use_beam_search:
         stopping = str(params.early_stopping).lower()
@@ -125,13 +159,17 @@ def _options(params: SamplingParams, default_seed: int) -> Options:
         stop_token_ids=tuple(params.stop_token_ids or ()),
         stop_mode="include" if params.include_stop_str_in_output else "exclude",
         add_special_tokens=params.add_special_tokens,
+        detokenize=params.detokenize,
+        skip_special_tokens=params.skip_special_tokens,
         cache_salt=params.cache_salt,
-        top_n_tokens=max(params.logprobs or 0, params.prompt_logprobs or 0, key=abs),
+        top_n_tokens=params.logprobs,
+        prompt_top_n_tokens=params.prompt_logprobs,
         truncate=params.truncate_prompt_tokens,
         score_prompt=params.prompt_logprobs is not None,
         ignore_eos=params.ignore_eos,
         logit_bias=params.logit_bias,
         allowed_token_ids=tuple(params.allowed_token_ids or ()),
         bad_words=tuple(params.bad_words or ()),
-        grammar=grammar,
+        thinking_token_budget=params.thinking_token_budget,
+        grammar=_grammar(params),
     )

@@ -66,6 +66,7 @@ class ChatRenderer:
     def __init__(self, files: TokenizerFiles) -> None:
         self.has_template = files.chat_template is not None
         self.special_tokens = SpecialTokens(files.tokenizer_json, files.eos_ids)
+        self._default_variables = files.template_defaults
         self._default = self._probe(ChatTemplate(files.chat_template, files.special_tokens))
         self._with_tools = self._default
         if files.tool_template is not None:
@@ -92,9 +93,8 @@ class ChatRenderer:
         tools = probed.user_escaper.escape(tool_set.tools) if tool_set else None
         if tool_set and tools and not traits.supports_tools:
             messages = with_tools(messages, tools, traits, self.special_tokens, must_call=tool_set.required)
-        variables = effort_variables(template, traits.effort_levels, chat.reasoning_effort) | {
-            **chat.variables
-        }
+        effort = effort_variables(template, traits.effort_levels, chat.reasoning_effort)
+        variables = {**self._default_variables, **effort, **chat.variables}
         if variables.get("documents"):
             if not template.supports_documents:
                 raise ValidationError(

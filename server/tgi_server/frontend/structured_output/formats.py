@@ -15,8 +15,8 @@ from tgi_server.frontend.sampling import SamplingFields
 from tgi_server.protocol.errors import ValidationError
 
 _ANY_OBJECT = {"type": "object"}
-# Answers have no free whitespace, and there is no second backend to fall back on.
-_ALWAYS_TRUE = ("disable_any_whitespace", "disable_fallback")
+# Answers have no free whitespace, and there is only one backend.
+_WITHOUT_EFFECT = ("disable_any_whitespace", "disable_fallback", "backend")
 _PUNCTUATION = re.compile(r"[^0-9A-Za-z\x80-\U0010ffff]")
 
 
@@ -87,6 +87,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     json_object: bool = False
+    disable_additional_properties: bool = False
 
 
 def requested_grammar(fields: OpenAIFields) -> Grammar | None:
@@ -107,7 +108,7 @@ def requested_grammar(fields: OpenAIFields) -> Grammar | None:
     )
     # Unlike TGI, vLLM leaves an object open to other keys.
     grammars = [*filter(None, native)] + [
-        replace(grammar, closed=False)
+        replace(grammar, closed=newer.disable_additional_properties)
         for field, spec in vllm_formats
         if (grammar := read_grammar(spec, field))
     ]
@@ -120,7 +121,7 @@ def _read_structured_outputs(spec: dict[str, Any]) -> _StructuredOutputs:
     wanted = {
         name: value
         for name, value in spec.items()
-        if value is not None and value is not False and name not in _ALWAYS_TRUE
+        if value is not None and value is not False and name not in _WITHOUT_EFFECT
     }
     try:
         return msgspec.convert(wanted, _StructuredOutputs)

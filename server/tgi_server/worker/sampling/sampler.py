@@ -109,7 +109,7 @@ class Sampler:
             for sampling, chunk in zip(samplings, chunks, strict=True)
         ]
         logits = self._shift(logits, green_lists, self._config.watermark_delta, invert=False)
-        return self._shift(logits, [chunk.grammar_mask for chunk in chunks], -np.inf, invert=True)
+        return self._shift(logits, [chunk.token_mask for chunk in chunks], -np.inf, invert=True)
 
     def _shift(self, logits: Tensor, bits: Sequence[bytes | None], amount: float, *, invert: bool) -> Tensor:
         if not any(bits):

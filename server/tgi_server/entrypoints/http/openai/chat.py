@@ -7,7 +7,7 @@ from starlette.responses import Response
 from tgi_server.entrypoints.http.bodies import GenerationBody, read_body
 from tgi_server.entrypoints.http.error_responses import use_text_generation_errors
 from tgi_server.entrypoints.http.openai.chat_replies import ChatReply, TextGenerationReply
-from tgi_server.entrypoints.http.openai.conversation import read_chat, read_thinking_budget
+from tgi_server.entrypoints.http.openai.conversation import echoed_text, read_chat, read_thinking_budget
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
 from tgi_server.entrypoints.http.openai.shared import read_options
 from tgi_server.entrypoints.http.responses import EventStream
@@ -57,7 +57,7 @@ async def chat_text(request: Request, body: ChatRequest) -> str:
         raise ToolError("`tools` cannot be used on this route, whose reply has no room for calls")
     generation = _prepare(request, body)
     await generation.complete()
-    return generation.choices[0].answer.text
+    return echoed_text(body) + generation.choices[0].answer.text
 
 
 def escaped_prompt(request: Request, body: ChatRequest) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import UNSET, UnsetType
 
 from tgi_server.entrypoints.http.errors import describe
+from tgi_server.entrypoints.http.openai.conversation import echoed_text
 from tgi_server.entrypoints.http.openai.schema import (
     AssistantDelta,
     AssistantMessage,
@@ -19,7 +20,7 @@ from tgi_server.entrypoints.http.openai.schema import (
     ToolCallDelta,
     TopLogprob,
 )
-from tgi_server.entrypoints.http.openai.shared import FINISH_REASONS, Reply, token_label
+from tgi_server.entrypoints.http.openai.shared import FINISH_REASONS, Reply, top_tokens
 from tgi_server.entrypoints.http.responses import event
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.output_processor import FinishReason, OutputProcessor, TokenDelta
@@ -41,13 +42,14 @@ class ChatReply(Reply):
         self._with_reasoning = body.include_reasoning is not False and not (
             body.reasoning and body.reasoning.exclude
         )
+        self._echo = echoed_text(body)
         self._started: set[int] = set()
         self._last_calls: dict[int, CallDelta] = {}  # by choice
 
     def whole(self, choice: Choice) -> ChatChoice:
         answer = choice.answer
         logprobs = self._logprobs(answer.tokens) if self._with_logprobs else None
-        message = _message(answer)
+        message = _message(answer, self._echo + answer.text)
         if self._with_reasoning and (reasoning := answer.reasoning):
             message.reasoning = message.reasoning_content = reasoning
         return ChatChoice(choice.index, message, logprobs, _finish_reason(answer, answer.finish_reason))
@@ -58,11 +60,18 @@ class ChatReply(Reply):
             return b""
         if choice.index not in self._started:
             self._started.add(choice.index)
+            if self._echo:
+                chunks.insert(
+                    0, ChatDeltaChoice(choice.index, AssistantDelta(content=self._echo), None, None)
+                )
             chunks[0].delta.role = _ROLE
         if self._with_logprobs and delta.token:
             chunks[-1].logprobs = self._logprobs([delta.token])
         chunks[-1].finish_reason = _finish_reason(choice.answer, delta.finish_reason)
-        return b"".join(map(self._event, chunks))
+        events = self._event(choice, delta, chunks[0], is_last=len(chunks) == 1)
+        for chunk in chunks[1:]:
+            events += self._event(choice, delta, chunk, is_last=chunk is chunks[-1])
+        return events
 
     def _deltas(self, choice: Choice, delta: TokenDelta) -> list[AssistantDelta]:
         """Returns a token's thinking, text and calls as separate deltas, as clients read one kind in each."""
@@ -76,7 +85,7 @@ class ChatReply(Reply):
             self._last_calls[choice.index] = call_delta
             deltas.append(self._call_delta(call_delta))
         is_needed = delta.finish_reason or self._with_logprobs or choice.answer.valid.syntax is None
-        if deltas or not is_needed:
+        if deltas or not (is_needed or self._body.return_token_ids):
             return deltas
         if last := self._last_calls.get(choice.index):
             return [self._call_delta(CallDelta(last.index, last.call, is_first=False, arguments=""))]
@@ -95,13 +104,13 @@ class ChatReply(Reply):
         content = []
         for token in tokens:
             chosen = self._logprob(token.id, token.logprob)
-            top = list(map(self._logprob, token.top_ids, token.top_logprobs))
+            top = [self._logprob(*each) for each in top_tokens(token, self._generation.options.top_n_tokens)]
             content.append(TokenLogprob(chosen.token, chosen.logprob, chosen.bytes, top))
         return ChatLogprobs(content)
 
     def _logprob(self, token_id: int, logprob: float) -> TopLogprob:
         tokenizer = self._generation.tokenizer
-        return TopLogprob(token_label(tokenizer, token_id), logprob, list(tokenizer.token_bytes(token_id)))
+        return TopLogprob(self._label(token_id), logprob, list(tokenizer.token_bytes(token_id)))
 
 
 class TextGenerationReply(ChatReply):
@@ -123,11 +132,9 @@ class TextGenerationReply(ChatReply):
         return AssistantDelta(role=_ROLE, content=None, tool_calls=call)
 
 
-def _message(answer: OutputProcessor) -> AssistantMessage:
+def _message(answer: OutputProcessor, text: str) -> AssistantMessage:
     calls = [ToolCall(call.id, CalledFunction(call.name, call.arguments)) for call in answer.calls]
-    return (
-        AssistantMessage(_ROLE, answer.text or None, calls) if calls else AssistantMessage(_ROLE, answer.text)
-    )
+    return AssistantMessage(_ROLE, text or None, calls) if calls else AssistantMessage(_ROLE, text)
 
 
 def _finish_reason(answer: OutputProcessor, finish_reason: FinishReason | None) -> str | None:

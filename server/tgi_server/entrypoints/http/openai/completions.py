@@ -14,7 +14,7 @@ from tgi_server.entrypoints.http.openai.shared import (
     FINISH_REASONS,
     Reply,
     read_options,
-    token_label,
+    top_tokens,
 )
 from tgi_server.entrypoints.http.responses import EventStream
 from tgi_server.entrypoints.http.service import service_of
@@ -83,6 +83,8 @@ def new_document(model: Model) -> list[int]:
 
 
 class CompletionReply(Reply):
+    _has_one_prompt = False
+
     def __init__(self, generation: Generation, body: CompletionRequest) -> None:
         super().__init__(generation, body, id_prefix="cmpl", kind="text_completion")
         self._echo = bool(body.echo)
@@ -100,7 +102,7 @@ class CompletionReply(Reply):
             part = self._choice(choice, (delta,), delta.finish_reason)
         else:
             part = CompletionChoice(choice.index, delta.released, None, FINISH_REASONS[delta.finish_reason])
-        return self._event(part)
+        return self._event(choice, delta, part)
 
     def _choice(
         self, choice: Choice, deltas: Sequence[TokenDelta], finish_reason: FinishReason | None
@@ -142,8 +144,7 @@ class CompletionReply(Reply):
     def _add_token(
         self, logprobs: CompletionLogprobs, token_id: int, score: ScoredToken | None, offset: int
     ) -> None:
-        tokenizer = self._generation.tokenizer
-        logprobs.tokens.append(token_label(tokenizer, token_id))
+        logprobs.tokens.append(self._label(token_id))
         logprobs.text_offset.append(offset)
         if score is None:
             logprobs.token_logprobs.append(None)
@@ -152,9 +153,9 @@ class CompletionReply(Reply):
         # As OpenAI does, list the token itself even when it is not among the likeliest.
         top: dict[str, float] = {}
         for top_id, logprob in (
-            *zip(score.top_ids, score.top_logprobs, strict=True),
+            *top_tokens(score, self._generation.options.top_n_tokens),
             (score.id, score.logprob),
         ):
-            top.setdefault(token_label(tokenizer, top_id), logprob)
+            top.setdefault(self._label(top_id), logprob)
         logprobs.token_logprobs.append(score.logprob)
         logprobs.top_logprobs.append(top)

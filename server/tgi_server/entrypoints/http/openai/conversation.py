@@ -36,6 +36,15 @@ def template_variables(
     return {name: value for name, value in named.items() if value is not None} | (kwargs or {})
 
 
+def echoed_text(body: ChatRequest) -> str:
+    """Returns what `echo` puts before the answer: the text of a last message that is the assistant's."""
+    if not (body.echo and body.messages and body.messages[-1].role == "assistant"):
+        return ""
+    content = body.messages[-1].content or ""
+    text = content if isinstance(content, str) else "".join(part.text or "" for part in content)
+    return text if body.continue_final_message else text.rstrip()  # as in the prompt
+
+
 def read_thinking_budget(body: ChatRequest) -> int | None:
     budgets = (
         body.thinking_token_budget,

@@ -1,5 +1,6 @@
 """The bodies of the /v1 routes. A null field is an absent one."""
 
+from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
@@ -11,6 +12,7 @@ ChoiceT = TypeVar("ChoiceT")
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None  # vLLM's
 
 
 class SharedRequest(OpenAIFields, frozen=True, kw_only=True):
@@ -34,6 +36,12 @@ class SharedRequest(OpenAIFields, frozen=True, kw_only=True):
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
 
 class ImageUrl(Struct):
@@ -121,6 +129,7 @@ class ChatRequest(SharedRequest, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
+    echo: bool | None = None
     continue_final_message: bool | None = None
     thinking_token_budget: int | None = None
     include_reasoning: bool | None = None
@@ -149,8 +158,18 @@ class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails
-    completion_tokens_details: CompletionTokensDetails
+    # A stream's running usage has neither of these.
+    prompt_tokens_details: PromptTokensDetails | UnsetType = UNSET
+    completion_tokens_details: CompletionTokensDetails | UnsetType = UNSET
+
+
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int | None  # known only for the likeliest tokens
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
 
 
 class Envelope(Struct, Generic[ChoiceT]):
@@ -163,6 +182,16 @@ class Envelope(Struct, Generic[ChoiceT]):
     system_fingerprint: str
     choices: list[ChoiceT]
     usage: Usage | None
+    # vLLM's, for a chat. A completion has them in each choice.
+    prompt_token_ids: Sequence[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class BaseChoice(Struct, kw_only=True):
+    """vLLM's fields in a choice."""
+
+    stop_reason: str | int | UnsetType | None = UNSET  # once it has finished
+    token_ids: list[int] | UnsetType = UNSET
 
 
 class TopLogprob(Struct):
@@ -220,14 +249,14 @@ class AssistantDelta(Struct, kw_only=True):
     reasoning_content: str | UnsetType = UNSET
 
 
-class ChatChoice(Struct):
+class ChatChoice(BaseChoice):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: str | None
 
 
-class ChatDeltaChoice(Struct):
+class ChatDeltaChoice(BaseChoice):
     index: int
     delta: AssistantDelta
     logprobs: ChatLogprobs | None
@@ -241,11 +270,13 @@ class CompletionLogprobs(Struct):
     text_offset: list[int] = []
 
 
-class CompletionChoice(Struct):
+class CompletionChoice(BaseChoice):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: str | None
+    prompt_token_ids: Sequence[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class ErrorDetail(Struct):
