@@ -70,7 +70,7 @@ def refuse_fields(body: object, fixes: dict[str, str]) -> None:
     """Refuses the first of the body's fields that is set, of those that `fixes` has advice for."""
     for name, fix in fixes.items():
         if getattr(body, name):
-            raise ValidationError(f"`{name}` is not supported by this server: {fix}")
+            raise ValidationError(f"`{name}` is not supported here: {fix}")
 
 
 def _message(turn: _Turn) -> Message:
