@@ -16,6 +16,7 @@ class BeamSearchParams:
     ignore_eos: bool = False
     temperature: float = 0.0
     length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
 
     def sampling_params(self) -> SamplingParams:
         return SamplingParams(
@@ -25,6 +26,7 @@ class BeamSearchParams:
             ignore_eos=self.ignore_eos,
             temperature=self.temperature,
             length_penalty=self.length_penalty,
+            include_stop_str_in_output=self.include_stop_str_in_output,
         )
 
 
