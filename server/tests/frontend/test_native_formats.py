@@ -222,3 +222,22 @@ def test_earlier_reasoning_reaches_the_template(name, field):
     prompt = family(name).renderer.render(Chat(messages, validate_tools(TOOLS), reasoning_effort="high"))
     assert prompt.count(THOUGHT) == 1
     assert "One moment." in prompt
+
+
+@pytest.mark.parametrize(
+    "name",
+    families(
+        ["reasoning and tools", "Qwen3-Coder.jinja", "MiniMax-M2.jinja", "GLM-4.6.jinja", "Kimi-K2.jinja"]
+    ),
+)
+@pytest.mark.parametrize("plain_tags", [True, False], ids=["tags as tokens", "tags as text"])
+def test_text_may_stand_between_and_after_calls(name, plain_tags):
+    first, second = native_answer(name, THOUGHT, "One.", [LAMP])[0], NATIVE[name].calls([PING, STEPS])
+    for seed in (None, 1):
+        answer = ask(name, TOOLS, plain_tags=plain_tags)
+        assert answer.write(f"{first} Two.{second}\nThree.", seed)
+        assert answer.parts[1:] == ("One. Two.\nThree.", [LAMP, PING, STEPS])
+    answer = ask(name, TOOLS, plain_tags=plain_tags)
+    assert answer.write(f"{first}\n")
+    assert answer.output.text == "One."
+    assert not ask(name, TOOLS).write(f"{first} Two.{second.replace('1.5', 'true')}")

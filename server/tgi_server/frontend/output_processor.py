@@ -150,9 +150,7 @@ class OutputProcessor:
             return text, finish_reason or ("stop_sequence" if stop else None)
         if stop:
             finish_reason = "stop_sequence"
-        if self._parser is not None and self._parser.section is Section.CALLS:
-            released, self._matcher = released + matcher.flush(), None
-        elif finish_reason is not None:
+        if finish_reason is not None or (self._parser is not None and self._parser.section is Section.CALLS):
             released += matcher.flush()
         self._withheld += len(text) - len(released)
         return released, finish_reason

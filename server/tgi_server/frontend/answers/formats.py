@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tgi_server.frontend.answers.patterns import CALL_ID, INDEX, KEY, NAME, example
-from tgi_server.frontend.answers.special_tokens import SpecialTokens
+from tgi_server.frontend.answers.patterns import CALL_ID, INDEX, KEY, NAME, TAG, example, pieces
+from tgi_server.frontend.answers.special_tokens import MARK, SpecialTokens
 
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
@@ -31,6 +31,7 @@ class PairFormat(Struct, frozen=True, kw_only=True):
     # If set, a string is raw text up to this marker, and only the schema tells it from a number or a list.
     value_end: str = ""
     padding: str = ""  # the whitespace on both sides of a raw value
+    has_cdata: bool = False  # a raw string may be enclosed as in XML, by `<![CDATA[` and `]]>`
     notation: Notation = PYTHON
 
     def write(self, arguments: Mapping[str, Any], tokens: SpecialTokens) -> str:
@@ -54,6 +55,17 @@ class ToolCallFormat(Struct, frozen=True, kw_only=True):
     closing: str = ""
     pairs: PairFormat | None = None  # None if the arguments are a JSON object
     id_form: str = ""  # set if the model can match a result to its call only by an id of this form
+
+    @property
+    def is_delimited(self) -> bool:
+        """Whether a tag or a token ends the calls, after which another can only begin as the first did."""
+        last = "".join(pieces((self.footer + self.closing).strip())[-1:])
+        is_repeated = {each.strip() for each in self.later_headers} <= {
+            each.strip() for each in self.first_headers
+        }
+        return bool(MARK.fullmatch(last) or TAG.fullmatch(last)) and (
+            is_repeated or bool(self.closing.strip())
+        )
 
     def write(self, calls: Sequence[tuple[str, str]], tokens: SpecialTokens) -> str:
         """Returns the text of the calls, each given as its name and its JSON arguments."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tgi_server.frontend.answers.patterns import END, INDEX, NAME, Match, compiled, to_regex
+from tgi_server.frontend.answers.patterns import END, INDEX, NAME, Match, after_space, compiled, to_regex
 from tgi_server.frontend.answers.stream import Reading, TextStream
 from tgi_server.frontend.answers.syntax import AnswerSyntax, Section
 from tgi_server.frontend.tool_calls.parser import Call, CallDelta, read_arguments
@@ -17,6 +17,8 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
 PORTABLE_CALL_ID = re.compile(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}")
 
+_ONLY_SPACE = compiled(rf"\s*{END}")
+_NOTHING = compiled("(?!)")
 _LINE_BREAKS = compiled(r"\n*(?=[^\n])")
 # As in the grammar, a marker cannot span another token or lie in its text. This character stands for one.
 _OTHER_TOKEN = "\udffe"
@@ -78,32 +80,30 @@ class AnswerParser:
     def _read(self) -> Reading[None]:
         syntax, stream = self._syntax, self._stream
         while True:
-            match: Match | None
             if self.section is Section.THINKING:
                 yield from self._read_thinking()
-                self.section = Section.AFTER_THINKING
-                continue
-            if self.section is Section.TEXT:
-                match = yield from stream.read_until(syntax.text_end, self._add_content)
-            elif (match := (yield from stream.match(syntax.next_section))) is None:
+            elif self.section is Section.TEXT:
+                yield from self._begin((yield from stream.read_until(syntax.text_end, self._add_content)))
+            elif match := (yield from stream.match(syntax.next_section)):
+                yield from self._begin(match)
+            else:
                 self.section = Section.TEXT
-                continue
-            groups = match.groupdict()
-            if groups.get("call"):
-                yield from self._read_calls(match)
-            self.section = (
-                Section.THINKING
-                if groups.get("thinking")
-                else Section.TEXT
-                if groups.get("text")
-                else Section.START
-            )
+
+    def _begin(self, marker: Match) -> Reading[None]:
+        """Goes on to the section that a marker begins."""
+        groups = marker.groupdict()
+        if groups.get("call"):
+            yield from self._read_calls(marker)
+        if groups.get("thinking"):
+            self.section = Section.THINKING
+        else:
+            self.section = Section.TEXT if groups.get("text") else Section.START
 
     def _read_thinking(self) -> Reading[None]:
         reasoning = self._syntax.format.reasoning
         assert reasoning is not None
         # A model may repeat the marker with which its prompt ends.
-        yield from self._stream.match(compiled(rf"\s*{to_regex(reasoning.start)}"))
+        yield from self._stream.match(after_space(reasoning.start))
         yield from self._stream.match(_LINE_BREAKS)
         yield from self._stream.read_until(
             compiled(rf"\n{{0,2}}{to_regex(reasoning.end)}"), self._add_reasoning
@@ -111,17 +111,22 @@ class AnswerParser:
         self.section = Section.AFTER_THINKING
         yield from self._stream.match(_LINE_BREAKS)
 
-    def _read_calls(self, header: Match) -> Reading[None]:
-        """Reads calls until the answer ends."""
-        self.section, syntax = Section.CALLS, self._syntax
-        while True:
+    def _read_calls(self, header: Match | None) -> Reading[None]:
+        """Reads the calls. It returns only if text or further calls follow them."""
+        self.section, syntax, stream = Section.CALLS, self._syntax, self._stream
+        calls, is_whole = syntax.format.calls, False
+        while header is not None:
             name = header["name"]
             self.calls.append(call := Call(self._call_id(name, header.groupdict().get("id")), name))
             self._delta.calls = [*self._delta.calls, CallDelta(len(self.calls) - 1, call, True, "")]
-            yield from read_arguments(
-                self._stream, syntax.format.calls, syntax.parameters[name], self._add_arguments
-            )
-            header = yield from self._stream.read_until(syntax.later_call)
+            is_whole = yield from read_arguments(stream, calls, syntax.parameters[name], self._add_arguments)
+            header = yield from stream.match(syntax.later_call)
+        if is_whole and syntax.has_text_after_calls and (yield from stream.match(after_space(calls.closing))):
+            if self._delta.calls:
+                yield  # a delta's text comes before its calls, so this text waits for the next one
+            if not (yield from stream.match(_ONLY_SPACE)):
+                return
+        yield from stream.read_until(_NOTHING)
 
     def _call_id(self, name: str, written: str | None) -> str:
         """Returns an id that is new to the conversation. The model's own keeps its tokens in the cache."""

@@ -82,3 +82,8 @@ def to_regex(pattern: str) -> str:
 def compiled(expression: str) -> Regex:
     """Compiles with the regex library, which can tell a match that more text may complete."""
     return regex.compile(expression, regex.DOTALL, cache_pattern=False)
+
+
+def after_space(pattern: str) -> Regex:
+    """Compiles a pattern together with any whitespace before it."""
+    return compiled(rf"\s*{to_regex(pattern)}" if pattern.strip() else "")

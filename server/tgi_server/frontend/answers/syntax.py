@@ -53,6 +53,13 @@ class AnswerSyntax:
         return self.has_grammar or self.tool_set is not None or self.thinking_budget is not None
 
     @property
+    def has_text_after_calls(self) -> bool:
+        """Whether text may follow the calls. A model that is taught its format would invent results."""
+        answer, tools = self.format, self.tool_set
+        is_free = tools is not None and tools.parallel and not (tools.required or self.has_grammar)
+        return is_free and answer.has_native_calls and not answer.content_start and answer.calls.is_delimited
+
+    @property
     def field(self) -> str:
         """The request's field that error messages about the answer's grammar name."""
         return (
@@ -88,7 +95,7 @@ class AnswerSyntax:
 
     @cached_property
     def later_call(self) -> Regex:
-        return compiled(self._headers(self.format.calls.later_headers))
+        return compiled(rf"\s*(?:{self._headers(self.format.calls.later_headers)})")
 
     @cached_property
     def _first_call(self) -> str:

@@ -30,6 +30,7 @@ from tgi_server.frontend.answers.patterns import (
     TAG,
     common_prefix,
     compiled,
+    either,
     optional,
     pieces,
     to_regex,
@@ -170,6 +171,8 @@ class FormatProbe:
             closing=closing[len(footer) :],
             pairs=pairs,
         )
+        if answer.content_start and (other_start := self._text_start_before_calls()):
+            answer = replace(answer, content_start=either(answer.content_start, other_start))
         if answer.content_start and not gap.strip():
             # The template never writes calls after text, so that section is taken to end like the others.
             ends = answer.reasoning.end if answer.reasoning else "", answer.content_end
@@ -187,6 +190,12 @@ class FormatProbe:
         if has_text and opening.endswith(bare := after_text.lstrip()):
             return bare + name + rest, after_text.removesuffix(bare)
         return opening + name + rest, ""
+
+    def _text_start_before_calls(self) -> str:
+        """Returns the header of a text that calls follow, if neither other text nor thinking has it."""
+        start, has_text, _ = self._calls([{}], content=_TEXT).partition(_TEXT)
+        usual = self._content_start, self._reasoning.start if self._reasoning else ""
+        return start.strip() if has_text and start.strip() not in usual else ""
 
     def _find_pairs(self) -> tuple[PairFormat, str] | None:
         """Returns the format of arguments that are written one by one, and the text of a sample one."""
@@ -223,6 +232,7 @@ class FormatProbe:
             key_ends={kind: each.rstrip().replace(first_key, KEY) for kind, each in key_ends.items()},
             value_end=end.replace(first_key, KEY),
             padding=key_end[len(key_end.rstrip()) :],
+            has_cdata="<![CDATA[<" in self._calls([{first_key: "<"}]),
         )
         return pairs, written
 

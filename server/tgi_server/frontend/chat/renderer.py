@@ -91,7 +91,7 @@ class ChatRenderer:
             last = -2 if continues and len(messages) > 1 else -1
             messages[last] = with_text(messages[last], after=f"\n\n{tool_set.prompt}")
         tools = probed.user_escaper.escape(tool_set.tools) if tool_set else None
-        if tool_set and tools and not traits.supports_tools:
+        if tool_set and tools and not (traits.supports_tools and traits.answer_format.has_native_calls):
             messages = with_tools(messages, tools, traits, self.special_tokens, must_call=tool_set.required)
         effort = effort_variables(template, traits.effort_levels, chat.reasoning_effort)
         variables = {**self._default_variables, **effort, **chat.variables}

@@ -1,10 +1,11 @@
 """The sample conversations with which a chat template is probed."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tgi_server.frontend.chat.template import ChatTemplate, Message
-from tgi_server.frontend.chat.thinking import switch_variables
+from tgi_server.frontend.chat.thinking import EFFORTS, effort_variables
 from tgi_server.protocol.errors import TemplateError
 
 NAMES = ("probe_first", "probe_second")
@@ -16,6 +17,7 @@ QUESTION = {"role": "user", "content": "probe-question"}
 ANSWER = {"role": "assistant", "content": "probe-answer"}
 RESULT = {"role": "tool", "content": TEXT, "tool_call_id": CALL_IDS[0]}
 
+_USUAL_EFFORTS = ("low", "medium", "high")
 _TYPE_BY_KEY = {"probe_flag": "boolean", "probe_key": "string", "probe_number": "integer"}
 _PARAMETERS = {
     "type": "object",
@@ -42,6 +44,7 @@ class SampleRenderer:
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
+        self.effort_levels = self._find_effort_levels()
 
     def render(
         self,
@@ -52,8 +55,23 @@ class SampleRenderer:
         **variables: Any,
     ) -> str:
         """Returns the rendered text, which is empty if the template refuses the conversation."""
-        variables = {"tools": TOOLS, **(switch_variables(self.template, True) if thinks else {}), **variables}
+        thinking = effort_variables(self.template, self.effort_levels, "high") if thinks else {}
+        variables = {"tools": TOOLS, **thinking, **variables}
         try:
             return self.template.render(messages, add_generation_prompt=add_generation_prompt, **variables)
         except TemplateError:
             return ""
+
+    def _find_effort_levels(self) -> tuple[str, ...]:
+        """Returns the levels that the template names. One that names at most its default prints any level."""
+        if "reasoning_effort" not in self.template.variables:
+            return ()
+        named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", self.template.source)]
+        levels = (
+            named if len(named) > 1 else [level for level in EFFORTS if level in (*named, *_USUAL_EFFORTS)]
+        )
+        return tuple(
+            level
+            for level in levels
+            if self.render([QUESTION], add_generation_prompt=True, reasoning_effort=level)
+        )

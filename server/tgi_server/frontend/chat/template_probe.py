@@ -27,7 +27,6 @@ from tgi_server.frontend.chat.samples import (
     call_message,
 )
 from tgi_server.frontend.chat.template import ChatTemplate, Message
-from tgi_server.frontend.chat.thinking import EFFORTS
 
 THINK_END = "</think>"
 
@@ -35,7 +34,6 @@ _THINK = "<think>"
 _ARGUMENTS = {"probe_key": "probe_value"}
 _CALL = call_message([_ARGUMENTS])
 _JSON_ARGUMENTS = re.compile(r'(?<!\{)\{\s*"probe_key"\s*:\s*"probe_value"\s*\}')
-_USUAL_EFFORTS = ("low", "medium", "high")
 # Templates write these between turns too, but they belong to an answer's text.
 _REASONING_TAG = re.compile("think|thought|reasoning", re.IGNORECASE)
 # Some vocabularies have added tokens for line breaks, indentation or common words.
@@ -77,7 +75,7 @@ def probe_template(template: ChatTemplate, special_tokens: SpecialTokens) -> Tem
         supports_system=supports_system,
         drops_system_once_answered=supports_system and TEXT not in render([SYSTEM, QUESTION, ANSWER]),
         drops_reasoning=prompt.rstrip().endswith(_THINK) and TEXT not in reasoned,
-        effort_levels=_effort_levels(samples),
+        effort_levels=samples.effort_levels,
         history=history,
         answer_format=answer_format,
         user_control_tokens=user_control_tokens,
@@ -127,19 +125,6 @@ def _history_style(samples: SampleRenderer) -> HistoryStyle:
     # A template that does not know such a part prints it with its quotes, or leaves it out.
     is_shown_as_part = re.search(f"(?<!['\"]){THOUGHT}", render(as_part, reasoned))
     return as_part if is_shown_as_part and THOUGHT not in render(style, reasoned) else style
-
-
-def _effort_levels(samples: SampleRenderer) -> tuple[str, ...]:
-    """Returns the levels that the template names. One that names at most its default prints any level."""
-    if "reasoning_effort" not in samples.template.variables:
-        return ()
-    named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", samples.template.source)]
-    levels = named if len(named) > 1 else [level for level in EFFORTS if level in (*named, *_USUAL_EFFORTS)]
-    return tuple(
-        level
-        for level in levels
-        if samples.render([QUESTION], add_generation_prompt=True, reasoning_effort=level)
-    )
 
 
 def _control_tokens(

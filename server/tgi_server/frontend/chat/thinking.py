@@ -12,11 +12,6 @@ _BUDGET_BY_EFFORT = {"none": 0, "minimal": 512, "low": 2048}
 _SWITCHES = ("enable_thinking", "thinking")
 
 
-def switch_variables(template: ChatTemplate, thinks: bool) -> dict[str, Any]:
-    """Returns the variables that turn the template's thinking on or off."""
-    return next(({name: thinks} for name in _SWITCHES if name in template.variables), {})
-
-
 def effort_variables(template: ChatTemplate, levels: Sequence[str], effort: str | None) -> dict[str, Any]:
     """Returns the variables for an effort. `levels` are those of the template's `reasoning_effort`."""
     if effort is None:
@@ -25,7 +20,8 @@ def effort_variables(template: ChatTemplate, levels: Sequence[str], effort: str 
         raise ValidationError(
             f"`reasoning_effort` must be one of {', '.join(EFFORTS)}. Given: {effort!r:.40}"
         )
-    variables = switch_variables(template, effort != "none")
+    switches = [name for name in _SWITCHES if name in template.variables]
+    variables: dict[str, Any] = dict.fromkeys(switches[:1], effort != "none")
     # The levels are in descending order, so that the higher of two equally near ones wins.
     usable = [level for level in reversed(levels) if level != "none" or effort == "none"]
     if usable and not (effort == "none" and variables and effort not in usable):

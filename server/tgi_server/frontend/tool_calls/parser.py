@@ -8,13 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from tgi_server.frontend.answers.formats import Notation, PairFormat, ToolCallFormat, json_type
-from tgi_server.frontend.answers.patterns import END, KEY, compiled, to_regex
+from tgi_server.frontend.answers.patterns import END, KEY, after_space, compiled, to_regex
 from tgi_server.frontend.answers.stream import Emit, Reading, TextStream
 from tgi_server.frontend.tool_calls.argument_grammar import is_valid_argument
 from tgi_server.frontend.tool_calls.parameters import Parameters
 
 _JSON_BY_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _QUOTE = compiled("[\"']")
+_CDATA = compiled(re.escape("<![CDATA["))
 _COLON = compiled(":")
 _ELEMENT = r"""(?P<word>[\w.+-]+(?=[^\w.+-]))|(?P<quote>["'])|[][{}:,]|\s+"""
 _STRING_PARTS = {quote: compiled(rf"(?:[^\\{quote}{END}]|\\[^{END}])+|{quote}") for quote in "\"'"}
@@ -40,15 +41,16 @@ class CallDelta(Struct, frozen=True):
 
 def read_arguments(
     stream: TextStream, calls: ToolCallFormat, parameters: Parameters, emit: Emit
-) -> Reading[None]:
-    """Reads what follows a call's header, and emits the text of a JSON object."""
+) -> Reading[bool]:
+    """Reads what follows a call's header, and emits a JSON object. Returns whether the footer came."""
+    footer = after_space(calls.footer)
     if (pairs := calls.pairs) is None:
         yield from _read_literal(stream, Notation(), emit)
-        return
+        return (yield from stream.match(footer)) is not None
     emit("{")
-    footer, separator, before_key = compiled(rf"\s*{to_regex(calls.footer)}"), "", pairs.first
+    separator, before_key = "", pairs.first
     while not (yield from stream.match(footer)):
-        yield from stream.match(compiled(rf"\s*{to_regex(before_key)}"))
+        yield from stream.match(after_space(before_key))
         key, stated_types = yield from _read_key(stream, pairs, parameters)
         emit(f"{separator}{_quoted(key)}: ")
         types = parameters.types_of(key) & stated_types
@@ -63,6 +65,7 @@ def read_arguments(
                 yield from stream.match(_QUOTE)
         separator, before_key = ", ", pairs.next
     emit("}")
+    return True
 
 
 def _read_key(stream: TextStream, pairs: PairFormat, parameters: Parameters) -> Reading[tuple[str, set[str]]]:
@@ -94,6 +97,8 @@ def _read_raw_value(
         return
     if pairs.padding:
         yield from stream.match(compiled(re.escape(pairs.padding)))
+    if pairs.has_cdata and (yield from stream.match(_CDATA)):
+        end, types = compiled(rf"(?:\]\]>)?{padding}{marker}"), {"string"}
     constants = "|".join((*_JSON_BY_PYTHON, *_JSON_BY_PYTHON.values()))
     other_type = compiled(rf"(?=[\[{{0-9-]|(?:{constants}){padding}{marker})")
     if len(types) == 1 or not (yield from stream.match(other_type)):
