@@ -14,7 +14,8 @@ ARGUMENTS = {"room": "a <b>", "level": 3, "on": True}
 def template(call, thinking="", before_text=""):
     """Returns a template whose assistant writes `call` for each call, where `c` is the function."""
     return (
-        "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' %}"
         f"{{% if m.reasoning_content %}}{thinking}{{% endif %}}"
         f"{{% if m.content %}}{before_text}{{% endif %}}"
         "{% endif %}{{ m.content }}{% for each in m.tool_calls or [] %}{% set c = each.function %}"

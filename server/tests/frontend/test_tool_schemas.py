@@ -16,6 +16,7 @@ import pytest
 from native_answers import NATIVE, families
 from scripted_answers import family
 from tgi_server.frontend.tool_calls.tool_set import ToolError
+from tgi_server.protocol.errors import ValidationError
 
 # JSON, raw text in tags, raw text with a stated type, Python, and Gemma's delimiters.
 SYNTAXES = (
@@ -228,3 +229,12 @@ def test_a_tool_may_have_a_hundred_parameters(name):
     arguments = {"key0": 0, "key7": 7, "key99": 99}
     assert written(name, schema, arguments) == arguments
     assert written(name, schema, {"key0": 0}) is None
+
+
+def test_a_grammar_that_would_grow_with_the_square_of_its_schema_is_refused():
+    pairs = {
+        f"k{index}": {"prefixItems": [{"$ref": "#/$defs/a"}], "maxItems": index + 1} for index in range(60)
+    }
+    schema = {"properties": pairs, "$defs": {"a": {"type": "string", "description": "x" * 100_000}}}
+    with pytest.raises(ValidationError, match="a grammar of over 4000000 characters"):
+        ask(SYNTAXES[0], schema)

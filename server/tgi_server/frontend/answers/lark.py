@@ -12,6 +12,10 @@ from itertools import groupby
 from tgi_server.frontend.answers import patterns
 from tgi_server.frontend.answers.patterns import CALL_ID, CLOSE, INDEX, KEY, NAME, OPEN, OR, TAG, pieces
 from tgi_server.frontend.answers.special_tokens import MARK, SpecialTokens
+from tgi_server.protocol.errors import ValidationError
+
+# This is several times the size of 128 tools with 30 parameters each.
+MAX_LARK_CHARACTERS = 4_000_000
 
 _TERMINALS = (
     f"SPACE: /{patterns.SPACE_REGEX}/",
@@ -45,7 +49,7 @@ class LarkBuilder:
         options = {"allow_invalid_utf8": True, "no_forcing": not is_exact}
         self._lines = [f"%llguidance {json.dumps(options)}", *_TERMINALS]
         self._names: dict[tuple[str, str, str], str] = {}
-        self._count = 0
+        self._count = self._characters = 0
 
     def source(self, start: str) -> str:
         return "\n".join([*self._lines, f"start: {start}"])
@@ -56,6 +60,12 @@ class LarkBuilder:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
+        self._characters += len(body)
+        if self._characters > MAX_LARK_CHARACTERS:
+            raise ValidationError(
+                f"`tools` makes a grammar of over {MAX_LARK_CHARACTERS} characters: send fewer tools, or "
+                "simpler parameters"
+            )
 
     def rule(self, body: str, attributes: str = "", *, prefix: str = "rule") -> str:
         if (key := (body, attributes, prefix)) not in self._names:

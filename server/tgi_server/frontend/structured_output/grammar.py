@@ -89,7 +89,8 @@ def supports_grammars(tokenizer_json: str) -> bool:
 def _translate(grammar: Grammar) -> tuple[str, dict[str, str]]:
     """Returns llguidance's form of the grammar, and that of each regular expression in it."""
     field = f"`{grammar.field}`"
-    if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
+    # A Lark grammar is the server's own, whose builder has bounded it.
+    if grammar.kind != "lark" and len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
         raise ValidationError(
             f"{field} must have at most {MAX_GRAMMAR_CHARACTERS} characters. Given: {len(grammar.source)}"
         )

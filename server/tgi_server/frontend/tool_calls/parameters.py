@@ -79,6 +79,8 @@ class Parameters:
         return {name for branch in self.objects for name in branch.property_names()}
 
     def argument_branches(self, key: str) -> list[Branch]:
+        # The grammar has shown that this is within the limit on work, which must not add up during an answer.
+        self._graph = SchemaGraph(self.root, _FIELD)
         return [each for branch in self.objects for each in self.branches(branch.property_schemas(key))]
 
     def types_of(self, key: str) -> set[str]:
