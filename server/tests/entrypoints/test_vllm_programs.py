@@ -49,6 +49,12 @@ def test_the_tokenizer_is_the_engines_with_the_template_in_use(llm):
     assert tokenizer.encode(rendered) == result.prompt_token_ids
 
 
+def test_a_call_can_bring_its_own_template(llm):
+    own = "Q: {{ messages[0].content }}{{ eos_token }}A:"
+    prompts = [llm.chat(QUESTION, GREEDY, chat_template=each)[0].prompt for each in (own, None)]
+    assert prompts == ["Q: Light the hall.<|endoftext|>A:", "user: Light the hall.\nassistant:"]
+
+
 def test_a_call_without_parameters_takes_the_models(llm):
     assert llm.get_default_sampling_params() == SamplingParams(temperature=0.6, top_k=1)
     assert tokens(llm.generate("Hello")) == tokens(llm.generate("Hello", SamplingParams(temperature=0)))
@@ -128,6 +134,8 @@ def test_lora_requests_load_on_first_use_and_equal_peft(llm, model, tmp_path):
         ("generate", {"prompt": "a", "multi_modal_data": {"image": b"a"}}, {}, "image 1 cannot be used"),
         ("generate", {"prompt_token_ids": [1], "multi_modal_data": {"image": b"a"}}, {}, "needs the text"),
         ("chat", QUESTION, {"tools": [print]}, r"`tools\[0\]`"),
+        ("chat", QUESTION, {"chat_template": "own.jinja"}, "not its file's name"),
+        ("chat", QUESTION, {"chat_template": "{% if"}, "does not compile"),
         ("chat", QUESTION, {"tool_choice": "required"}, "`tools` is empty"),
         ("chat", [{"role": "assistant", "tool_calls": [{"id": "a"}]}], {}, 'needs a "name"'),
     ],

@@ -91,6 +91,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: Progress = True,
         lora_request: Adapters = None,
+        chat_template: str | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
@@ -100,7 +101,9 @@ class LLM:
         parallel_tool_calls: bool | None = None,
         reasoning_effort: str | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation or several, through the model's chat template."""
+        """Answers one conversation or several, through `chat_template` or else the model's."""
+        if not isinstance(chat_template, str | None) or "{" not in (chat_template or "{"):
+            raise ValidationError("`chat_template` must be the text of a Jinja template, not its file's name")
         settings = read_chat_settings(
             {
                 "chat_template_kwargs": chat_template_kwargs,
@@ -114,7 +117,7 @@ class LLM:
         )
 
         def read(conversation: Any) -> Chat:
-            return replace(settings, messages=read_messages(conversation))
+            return replace(settings, messages=read_messages(conversation), template=chat_template or None)
 
         return self._run(listed_chats(messages), read, sampling_params, lora_request, use_tqdm)
 
@@ -246,7 +249,7 @@ class LLM:
             for index, given in enumerate(prompts):
                 try:
                     adapted = await self._adapters.apply(llm, loras[index], all_params[index])
-                    prompt: Any = read(given)
+                    prompt = read(given)
                     generation = new_generation(llm, prompt, adapted, seeds[index])
                     await generation.prepare()
                 except RequestError as error:

@@ -9,6 +9,7 @@ import msgspec
 
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.beams import check_beam_fields
+from tgi_server.frontend.image_fetcher import MarkedPrompt
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.sampling import sampling_fields
 from tgi_server.frontend.structured_output.formats import OpenAIFields, requested_grammar
@@ -118,7 +119,9 @@ def _generated_count(params: SamplingParams) -> int:
     return params.n if params.best_of is None else params.best_of
 
 
-def new_generation(llm: AsyncLLM, prompt: Prompt, params: SamplingParams, default_seed: int) -> Generation:
+def new_generation(
+    llm: AsyncLLM, prompt: Prompt | MarkedPrompt, params: SamplingParams, default_seed: int
+) -> Generation:
     """Returns the request that `params` describe. `default_seed` counts if they have no seed."""
     dialect = Dialect(
         unknown_adapter="`adapter_id` must be one of `lora_adapters`, which are {names}",

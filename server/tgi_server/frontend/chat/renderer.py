@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextvars import Context
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -35,6 +36,7 @@ _RESERVED_VARIABLES = (
     "add_generation_prompt",
     "continue_final_message",
 )
+_MAX_OWN_TEMPLATES = 8
 _END_OF_PREFILL = f"end{secrets.token_hex(6)}"
 _HIDDEN_THINK_END = f"think{secrets.token_hex(6)}"
 
@@ -48,6 +50,7 @@ class Chat(Struct, frozen=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None  # "none" turns thinking off, and any other level turns it on
+    template: str | None = None  # replaces the model's; it is code, so no HTTP client may give it
 
 
 class _ProbedTemplate(NamedTuple):
@@ -71,6 +74,9 @@ class ChatRenderer:
         self._with_tools = self._default
         if files.tool_template is not None:
             self._with_tools = self._probe(ChatTemplate(files.tool_template, files.special_tokens))
+        self._probe_source = lru_cache(_MAX_OWN_TEMPLATES)(
+            lambda source: self._probe(ChatTemplate(source, files.special_tokens))
+        )
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt without escapes, for display or inspection."""
@@ -83,7 +89,7 @@ class ChatRenderer:
         """
         _validate(chat)
         tool_set, continues = chat.tools, _continues_final_message(chat)
-        probed = self._with_tools if tool_set else self._default
+        probed = self._template_for(chat)
         template, traits = probed.template, probed.traits
         messages = [_escape_message(template.normalize_role(message), probed) for message in chat.messages]
         messages = adapt_history(messages, traits, self.special_tokens)
@@ -122,7 +128,7 @@ class ChatRenderer:
         self, chat: Chat, prompt: str, *, has_grammar: bool, thinking_budget: int | None
     ) -> AnswerSyntax | None:
         """Returns the syntax of the answer to a rendered chat, or None if that answer can only be text."""
-        traits = (self._with_tools if chat.tools else self._default).traits
+        traits = self._template_for(chat).traits
         answer = traits.answer_format
         if not (chat.tools or answer.reasoning or answer.content_start):
             return None
@@ -139,6 +145,12 @@ class ChatRenderer:
             thinking_budget=thinking_budget,
             earlier_call_ids={str(call.get("id")) for call in calls},
         )
+
+    def _template_for(self, chat: Chat) -> _ProbedTemplate:
+        if chat.template is not None:
+            # The probe takes a failure for a missing feature, so the caller's short limit must not cause one.
+            return Context().run(self._probe_source, chat.template)
+        return self._with_tools if chat.tools else self._default
 
     def _probe(self, template: ChatTemplate) -> _ProbedTemplate:
         traits = probe_template(template, self.special_tokens)
