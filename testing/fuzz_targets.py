@@ -206,7 +206,7 @@ def messages_bodies(text):
     with contextlib.suppress(RequestError):
         body = parse_json(text.encode(errors="surrogateescape"), MessagesRequest)
         chat, _ = extract_images(anthropic.read_chat(body), marker="")
-        validator().validate(1, chat, anthropic.read_options(body, 9999), anthropic.DIALECT)
+        validator().validate(1, chat, anthropic.read_options(body), anthropic.DIALECT)
 
 
 def training_records(text):

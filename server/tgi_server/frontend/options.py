@@ -63,6 +63,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     # Replaces the message for an unknown adapter, which points to /v1/models. It may use {base} and {names}.
     unknown_adapter: str | None = None
     min_new_tokens: int = 0
+    caps_length: bool = False  # a length that exceeds the context is lowered to fit, and not refused
     # TGI refuses values that OpenAI and vLLM take: `top_p` of 0 or 1, `typical_p` of 1, `top_k` of 0 or -1,
     # a negative seed, and -1 to truncate to what fits.
     strict_ranges: bool = False

@@ -336,6 +336,8 @@ class Validator:
     def _max_new_tokens(self, prompt_tokens: int, max_new_tokens: int | None, dialect: Dialect) -> int:
         prompt, length = f"`{dialect.prompt_field}`", f"`{dialect.length_field}`"
         available = self.limits.max_total_tokens - prompt_tokens
+        if dialect.caps_length and max_new_tokens is not None:
+            max_new_tokens = min(max_new_tokens, available)
         problems = []
         if max_new_tokens is not None and max_new_tokens > available:
             problems.append(

@@ -179,11 +179,13 @@ def test_each_ending_has_its_stop_reason(ask):
     )
 
 
-def test_max_tokens_may_exceed_the_context(server, client):
+@pytest.mark.parametrize("max_tokens", [100, 32000])
+def test_max_tokens_may_exceed_the_context(server, client, max_tokens):
     messages = [turn("user", "x" * (CONTEXT - 60))]
     room = CONTEXT - client.messages.count_tokens(model="any", messages=messages).input_tokens
     server.recite("x y " * room)
-    message = reply_of(Message, server.http.post(ROUTE, json={"messages": messages, "max_tokens": 32000}))
+    body = {"messages": messages, "max_tokens": max_tokens}
+    message = reply_of(Message, server.http.post(ROUTE, json=body))
     assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", room)
 
 

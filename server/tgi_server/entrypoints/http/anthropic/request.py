@@ -23,7 +23,8 @@ from tgi_server.frontend.sampling import invalid_value, sampling_fields
 from tgi_server.frontend.tool_calls.tool_set import ToolError, ToolSet, validate_tools
 from tgi_server.protocol.errors import ValidationError
 
-DIALECT = Dialect(prompt_field="messages", uses_generation_config=True)
+# `max_tokens` is required, so clients fill in the limit of one of Anthropic's models.
+DIALECT = Dialect(prompt_field="messages", caps_length=True, uses_generation_config=True)
 
 _REFUSED = {
     "container": "leave it out",
@@ -60,14 +61,13 @@ def read_chat(body: CountTokensRequest) -> Chat:
     )
 
 
-def read_options(body: MessagesRequest, max_total_tokens: int) -> Options:
+def read_options(body: MessagesRequest) -> Options:
     budget = body.thinking.budget_tokens if body.thinking and body.thinking.type == "enabled" else None
     if budget is not None and budget < 0:
         raise invalid_value("thinking.budget_tokens", ">= 0", budget)
     return Options(
         **sampling_fields(body),
-        # The field is required, so clients fill in the limit of one of Anthropic's models.
-        max_new_tokens=body.max_tokens if body.max_tokens < max_total_tokens else None,
+        max_new_tokens=body.max_tokens,
         stop=body.stop_sequences or (),
         thinking_token_budget=budget,
         grammar=_grammar(body),

@@ -21,9 +21,8 @@ from tgi_server.entrypoints.http.service import service_of
 async def create(request: Request) -> Response:
     body = await read_generation_body(request, MessagesRequest)
     service = service_of(request)
-    max_total_tokens = service.ready_model().info.max_total_tokens
     with service.metrics.counting_refusal():
-        chat, options = read_chat(body), read_options(body, max_total_tokens)
+        chat, options = read_chat(body), read_options(body)
     generation = service.generate(request, [chat], options, DIALECT)
     return await MessageReply(generation, body).respond(stream=bool(body.stream))
 
