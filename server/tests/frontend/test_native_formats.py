@@ -200,8 +200,19 @@ def test_the_prompt_shows_every_tool_call_and_result_whatever_a_client_sends(nam
     }
     bare = {"name": "undescribed", "parameters": {"properties": properties, "$defs": {"A": {"enum": [1]}}}}
     tools = validate_tools([*TOOLS, {"function": bare}, {"function": {"name": "empty_one"}}])
-    prompt = family(name).renderer.render(Chat([QUESTION, *turn], tools))
-    for part in ("undescribed", "empty_one", "cellar", "attic", "abcdefgh0", "abcdefgh1", "abcdefgh2"):
+    prompt = family(name).renderer.render(
+        Chat([QUESTION, *turn, {"role": "user", "content": "Hurry."}], tools)
+    )
+    for part in (
+        "Hurry.",
+        "undescribed",
+        "empty_one",
+        "cellar",
+        "attic",
+        "abcdefgh0",
+        "abcdefgh1",
+        "abcdefgh2",
+    ):
         assert part in prompt
 
 

@@ -46,6 +46,7 @@ class TemplateTraits(Struct, frozen=True, kw_only=True):
     supports_tools: bool
     takes_tools_in_system: bool  # it reads them as JSON text, from the key `tools` of a system message
     supports_tool_results: bool
+    supports_user_after_results: bool  # or else it wants an answer between a result and a user's message
     supports_system: bool
     drops_system_once_answered: bool  # the system message is rendered only beside a final user message
     drops_reasoning: bool  # the generation prompt opens a reasoning block, which is cut from every answer
@@ -63,6 +64,7 @@ def probe_template(template: ChatTemplate, special_tokens: SpecialTokens) -> Tem
     prompt = render([QUESTION], add_generation_prompt=True)
     supports_tools = NAMES[0] in prompt
     supports_system = TEXT in render([SYSTEM, QUESTION])
+    call, result = (_CALL, RESULT) if history.renders_calls else (ANSWER, QUESTION)
     reasoned = render([QUESTION, {"role": "assistant", "content": f"{_THINK}{TEXT}{THINK_END}Yes."}])
     user_control_tokens, tool_control_tokens = _control_tokens(samples, special_tokens, history)
     return TemplateTraits(
@@ -72,6 +74,7 @@ def probe_template(template: ChatTemplate, special_tokens: SpecialTokens) -> Tem
         # A template that prints any role would render a result too, in a form that its model never saw.
         supports_tool_results=history.renders_calls
         or (supports_tools and TEXT in render([QUESTION, ANSWER, RESULT])),
+        supports_user_after_results=bool(render([QUESTION, *history.adapt([call, result]), QUESTION])),
         supports_system=supports_system,
         drops_system_once_answered=supports_system and TEXT not in render([SYSTEM, QUESTION, ANSWER]),
         drops_reasoning=prompt.rstrip().endswith(_THINK) and TEXT not in reasoned,

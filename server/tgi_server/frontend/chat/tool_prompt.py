@@ -27,6 +27,8 @@ def adapt_history(
 ) -> list[Message]:
     """Converts earlier tool calls, results and thinking to a form that the template renders."""
     adapted: list[Message] = []
+    if not traits.supports_user_after_results:
+        messages = _with_user_text_in_results(messages)
     for are_results, group in groupby(
         traits.history.adapt(messages), lambda message: message["role"] == "tool"
     ):
@@ -95,6 +97,19 @@ def _with_schema_fields(schema: Any) -> dict[str, Any]:
     else:
         schema.pop("additionalProperties", None)
     return schema
+
+
+def _with_user_text_in_results(messages: Sequence[Message]) -> list[Message]:
+    """Appends each user's message that follows a result to that result, unless it has images."""
+    merged: list[Message] = []
+    for message in messages:
+        parts = message.get("content") if isinstance(message.get("content"), list) else None
+        is_text = message["role"] == "user" and all(part["type"] == "text" for part in parts or ())
+        if is_text and merged and merged[-1]["role"] == "tool":
+            merged[-1] = with_text(merged[-1], after=f"\n\n{message_text(message)}")
+        else:
+            merged.append(message)
+    return merged
 
 
 def _with_calls_as_text(message: Message, traits: TemplateTraits, tokens: SpecialTokens) -> Message:
