@@ -112,7 +112,7 @@ def test_the_recorded_release_leaves_only_waivers(checkout):
             "route POST /generate",
             "",
         ),
-        ("docs/openapi.json", '"top_k"', '"min_p": {}, "top_k"', "added", "field Knobs.min_p", "UNSUPPORTED"),
+        ("docs/openapi.json", '"top_k"', '"top_a": {}, "top_k"', "added", "field Knobs.top_a", "UNSUPPORTED"),
         ("docs/openapi.json", '"top_k"', '"seed": {}, "top_k"', "added", "field Knobs.seed", "supported"),
         ("docs/openapi.json", "integer", "number", "changed", "field Knobs.top_k", "UNSUPPORTED"),
         (
