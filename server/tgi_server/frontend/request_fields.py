@@ -59,7 +59,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 
 # Fields that ask for the same thing, so that a refusal can name the one that would work.
 _SYNONYMS = (
-    ("max_tokens", "max_new_tokens", "max_completion_tokens"),
+    ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens"),
     ("truncate_prompt_tokens", "truncate"),
     ("logprobs", "top_n_tokens", "top_logprobs"),
     ("echo", "return_full_text"),

@@ -168,13 +168,13 @@ class Reply(ABC):
         await generation.complete()
 
         def build() -> Response:
-            return json_response(self.finished(), headers=final_headers(generation))
+            return json_response(self._finished(), headers=final_headers(generation))
 
         lists_prompt = echoes_prompt or generation.options.score_prompt
         echoed = generation.options.n * generation.prompt_tokens if lists_prompt else 0
         return await build_reply(generation.generated_tokens + echoed, build)
 
-    def finished(self) -> Envelope[Raw]:
+    def _finished(self) -> Envelope[Raw]:
         """Returns the whole reply of a generation that has ended."""
         # Encoding holds the interpreter lock, so the choices are encoded one by one.
         choices = self._generation.choices
