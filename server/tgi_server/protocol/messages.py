@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tgi_server.protocol.pooling import Pooling, PoolingInfo, PoolingTask
+
 FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
@@ -99,6 +101,7 @@ class Request(Struct, frozen=True, kw_only=True):
     source: Source | None = None  # has the blocks of all its known tokens but the last
     images: tuple[Image, ...] = ()  # their content must be in the salt
     beams: Beams | None = None  # it then has one output, with the hypotheses
+    pooling: Pooling | None = None  # it then has one output, with `pooled`, and `max_new_tokens` is 0
 
 
 class ScoredToken(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -127,6 +130,7 @@ class Output(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     prompt_scores: tuple[ScoredToken, ...] = ()
     hypotheses: tuple[Hypothesis, ...] = ()  # the best first
+    pooled: bytes = b""  # the result of a pooling task
 
 
 class StepReport(Struct, frozen=True, kw_only=True):
@@ -210,6 +214,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerFiles
     sampling_defaults: dict[str, int | float] = {}  # what generation_config.json recommends, unchecked
     adapters: dict[str, str] = {}  # the versions of those that the launch names
+    generates: bool = True  # or else the model is one of `pooling`, and these are its limits
+    pooling: dict[PoolingTask, PoolingInfo] = {}
     training_tokens: int = 0  # of the longest example
     image_token: str = ""  # holds the place of an image's embeddings; empty if the model takes none
     image_marker: str = ""  # what a chat template writes for an image
