@@ -18,7 +18,8 @@ from tgi_server.entrypoints.tgi_shard.arguments import add_parser, read_argument
 from tgi_server.entrypoints.tgi_shard.batches import BatchEntry, Batches
 from tgi_server.entrypoints.tgi_shard.budget import FAILURE_WAIT_SECONDS, TokenBudget
 from tgi_server.entrypoints.tgi_shard.socket_file import SocketFile
-from tgi_server.frontend.async_llm import AsyncLLM, RequestContext
+from tgi_server.frontend.admission import RequestContext
+from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.protocol.errors import ConfigError, GenerationError, StartupError

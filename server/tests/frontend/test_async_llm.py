@@ -9,8 +9,7 @@ from references import Reference
 from small_models import random_prompt, save_model
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.engines import open_async_llm
-from tgi_server.frontend.admission import Budget
-from tgi_server.frontend.async_llm import RequestContext
+from tgi_server.frontend.admission import Budget, RequestContext
 from tgi_server.frontend.options import Options
 from tgi_server.protocol.errors import DeadlineError, OverloadedError, ValidationError
 from tgi_server.protocol.messages import Beams

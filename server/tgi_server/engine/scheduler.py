@@ -14,6 +14,7 @@ from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
 from tgi_server.engine.lora_manager import LoRAManager
 from tgi_server.engine.packing import Packed, Packing, Padded
 from tgi_server.engine.proposer import NgramProposer, Proposer
+from tgi_server.engine.request_queue import RequestQueue
 from tgi_server.engine.sequence import Sequence
 from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarMatcher
@@ -51,7 +52,7 @@ class Scheduler:
         packing: Callable[[Plan, BucketManager], Packing] | None = None,
     ) -> None:
         self.kv_cache = kv_cache
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: RequestQueue[Sequence] = RequestQueue()
         self.running: dict[int, Sequence] = {}  # by request id, the oldest first
         self.prefix_hit_tokens = self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._stages = plan.parallel.pipeline
@@ -88,7 +89,7 @@ class Scheduler:
         sequence = Sequence(request, self._block_size, matcher, parent_id)
         sequence.arrived_at = arrived_at or sequence.arrived_at
         # A fork goes first, or each token of a beam would wait for the whole queue.
-        (self.waiting.append if parent_id is None else self.waiting.appendleft)(sequence)
+        self.waiting.add(sequence, first=parent_id is not None)
 
     def cancel(self, request_id: int) -> None:
         """Removes a request wherever it is, and frees any blocks that were retained for it."""
@@ -96,7 +97,7 @@ class Scheduler:
         if sequence := self.running.get(request_id):
             self._finish(sequence)
         elif not was_retained:
-            self.waiting = deque(other for other in self.waiting if other.request.id != request_id)
+            self.waiting.remove(request_id)
 
     def schedule(self) -> Step | None:
         """Returns the next step, or None if nothing can run until a step is recorded or a request comes."""
@@ -326,7 +327,7 @@ class Scheduler:
         """Starts a request, by default the first. If it must wait, so do all behind it, and none starves."""
         if not self.waiting or not self._free_slots:
             return None
-        sequence = sequence or self.waiting[0]
+        sequence = sequence or self.waiting.peek()
         adapter, lora = sequence.request.adapter, self._lora if sequence.request.adapter else None
         in_use = [each.request.adapter for each in self.running.values()] if lora else []
         if lora and not lora.can_activate(adapter, in_use):
@@ -341,7 +342,7 @@ class Scheduler:
             self.prefix_hit_tokens += sequence.cached_tokens
         lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
         sequence.start(self._free_slots.pop(), lora_slot, tables)
-        self.waiting.remove(sequence)
+        self.waiting.remove(sequence.request.id)
         self.running[sequence.request.id] = sequence
         if self._connector is not None:
             self._connector.start_load(sequence)
@@ -413,7 +414,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self._free_when_idle(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence, first=True)
         self.preemptions += 1
 
     def _fail(self, sequence: Sequence, error: str) -> Output:

@@ -11,15 +11,14 @@ import json
 import logging
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.frontend.adapters import AdapterRegistry, AdapterVersion
-from tgi_server.frontend.admission import Budget, TokenizerPool
+from tgi_server.frontend.admission import Admission, RequestContext
 from tgi_server.frontend.image_fetcher import ImageFetcher, MarkedPrompt
 from tgi_server.frontend.metrics import Metrics, RouterState, Timings
 from tgi_server.frontend.options import Dialect, Options
@@ -27,8 +26,9 @@ from tgi_server.frontend.output_processor import OutputProcessor, TokenDelta
 from tgi_server.frontend.routing.dispatch import Dispatcher, Job
 from tgi_server.frontend.routing.engine_client import EngineClient, GrpcEngineClient
 from tgi_server.frontend.routing.replica_pool import Model, ReplicaPool
+from tgi_server.frontend.tokenizer_pool import TokenizerPool
 from tgi_server.frontend.validation import Prompt, ValidRequest
-from tgi_server.protocol.errors import DeadlineError, GenerationError, RequestError, ValidationError
+from tgi_server.protocol.errors import GenerationError, RequestError, ValidationError
 from tgi_server.protocol.heartbeat import Heartbeat
 from tgi_server.protocol.messages import Hypothesis, ImageTokens, Output
 from tgi_server.protocol.rpc import EngineCalls
@@ -37,20 +37,6 @@ from tgi_server.utils.background import run_in_background
 logger = logging.getLogger(__name__)
 
 _DEFAULT_DIALECT = Dialect()
-
-
-class RequestContext(Struct, frozen=True, kw_only=True):
-    """What an entry point adds to a request. The defaults set no limit."""
-
-    slots: Budget = field(default_factory=Budget)  # each answer takes one while it runs
-    image_bytes: Budget = field(default_factory=Budget)
-    timeout: int | None = None  # in seconds
-    body_bytes: int = 0  # a large request is tokenized apart from the small ones
-    traceparent: str | None = None  # of the span that the engine's spans belong to
-    # Waits until the client has left, and returns the exception that the request then ends with.
-    watch_client: Callable[[], Awaitable[Exception]] | None = None
-    # Is set on each output or error. A caller that waits for many requests gives them all the same one.
-    wakeup: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AsyncLLM:
@@ -150,6 +136,7 @@ class Generation:
         # The reference keeps this version of the adapter loaded.
         self.model_name, self._adapter = llm.resolve_adapter(options, dialect)
         self.options = options
+        self.tenant = context.tenant
         self.requests: list[ValidRequest] = []  # one for each prompt, once they are prepared
         self.choices: list[Choice] = []  # a prompt's choices lie side by side
         self.discarded: list[Choice] = []  # those that `best_of` passed over
@@ -160,15 +147,13 @@ class Generation:
         self._wakeup = context.wakeup
         self._choices_per_prompt = options.n if options.beams else options.best_of or options.n
         self._unfinished = len(prompts) * (1 if options.beams else self._choices_per_prompt)
-        self._slots = self._image_bytes = 0
+        self._admission = Admission(context)
         self._jobs: dict[Choice, Job] = {}
         self._unread: list[tuple[Choice, TokenDelta]] = []
         # The deltas of a prompt's further choices wait for its scores, which come with its first answer.
         self._held_back: dict[OutputProcessor, list[tuple[Choice, TokenDelta]]] = {}
         self._error: Exception | None = None
         self._is_closed = False
-        self._watcher: asyncio.Task[None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
 
     @property
     def finished(self) -> bool:
@@ -204,8 +189,9 @@ class Generation:
     async def __aenter__(self) -> "Generation":
         self.llm.metrics.count_requests(self._unfinished)
         try:
-            self._admit()
+            self._admission.admit(self._unfinished, self.abort)
             await self.prepare()
+            self._admission.charge_prompt(self.prompt_tokens)
             self.submit()
         except BaseException as error:
             self.close(error)
@@ -222,7 +208,7 @@ class Generation:
         llm, options, dialect = self.llm, self.options, self._dialect
         llm.check_running()
         ids = [next(llm.request_ids) for _ in self._prompts]
-        fetcher = ImageFetcher(llm.config, llm.tokenize_image, self._charge_images)
+        fetcher = ImageFetcher(llm.config, llm.tokenize_image, self._admission.charge_images)
         prompts = [
             await fetcher.read(prompt, self.info.image_marker, self.info.image_refusal)
             for prompt in self._prompts
@@ -234,6 +220,7 @@ class Generation:
                 for request_id, (prompt, images) in zip(ids, prompts, strict=True)
                 if self._error is None
             ],
+            self.tenant.name,
         )
         grammars = dict.fromkeys(valid.syntax for valid in requests)
         for syntax in grammars:
@@ -250,7 +237,8 @@ class Generation:
             valid.with_request(
                 grammar=grammars[valid.syntax],
                 adapter=adapter,
-                cache_salt=adapter + valid.request.cache_salt,
+                tenant=self.tenant.name,
+                cache_salt=f"{self.tenant.name}/{adapter}{valid.request.cache_salt}",
                 traceparent=self._context.traceparent,
             )
             for valid in requests
@@ -292,10 +280,8 @@ class Generation:
         if self._is_closed:
             return
         self._is_closed = True
-        if self._watcher is not None:
-            self._watcher.cancel()
         self._stop_work()
-        self._context.image_bytes.release(self._image_bytes)
+        self._admission.close()
         if self._unfinished:
             self.llm.metrics.count_failures(error or self._error, self._unfinished)
         # Reference cycles would keep the prompt and the answer until the next garbage collection.
@@ -341,28 +327,6 @@ class Generation:
         self._end_choice(choice)
         self._wakeup.set()
 
-    def _admit(self) -> None:
-        context = self._context
-        if self._unfinished > context.slots.limit:  # trying again would never help
-            raise ValidationError(
-                f"the prompts times `n` or `best_of` must be at most {context.slots.limit} "
-                f"(--max-concurrent-requests). Given: {self._unfinished}"
-            )
-        context.slots.take(self._unfinished)
-        self._slots = self._unfinished
-        if context.watch_client is not None:
-            self._watcher = asyncio.create_task(self._abort_on(context.watch_client))
-        if context.timeout is not None:
-            late = DeadlineError(f"The request did not finish within {context.timeout} s (--request-timeout)")
-            self._deadline = asyncio.get_running_loop().call_later(context.timeout, self.abort, late)
-
-    async def _abort_on(self, wait_for_error: Callable[[], Awaitable[Exception]]) -> None:
-        self.abort(await wait_for_error())
-
-    def _charge_images(self, count: int) -> None:
-        self._context.image_bytes.take(count)
-        self._image_bytes += count
-
     def _submit_choice(self, choice: "Choice") -> None:
         self.choices.append(choice)
         self.llm.metrics.record_submission(choice.request)
@@ -385,12 +349,9 @@ class Generation:
 
     def _stop_work(self) -> None:
         """Cancels what still runs and frees the slots, however long the client then takes to read."""
-        if self._deadline is not None:
-            self._deadline.cancel()
         while self._jobs:
             self.llm.dispatcher.cancel(self._jobs.popitem()[1])
-        self._context.slots.release(self._slots)
-        self._slots = 0
+        self._admission.release_slots()
 
     def _keep_best(self) -> None:
         """Keeps each prompt's `n` choices with the highest mean log-probability, and numbers them anew."""
@@ -438,6 +399,7 @@ class Choice:
             generation.add_hypotheses(self, output.hypotheses)
             return
         delta = self.answer.push(output)
+        generation.tenant.charge(generated_tokens=output.token is not None)
         if delta.finish_reason is not None:
             self._record_success(self._queued_seconds)
         generation.add_delta(self, delta)

@@ -41,6 +41,7 @@ class Options(SamplingFields, frozen=True, kw_only=True):
     detokenize: bool = True  # or else the answer has only tokens, and no text
     skip_special_tokens: bool = True  # in the answer's text
     cache_salt: str | None = None  # requests share cached prefixes only under the same salt
+    priority: int = 0  # among its tenant's requests, the lowest starts first
     score_prompt: bool = False
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] | None = None

@@ -158,6 +158,7 @@ class Validator:
             thinking_budget=self._thinking_budget(syntax),
             beams=self._check_beams(options.beams),
             images=tuple(locate_images(ids, images, self._image_id)) if images else (),
+            priority=check_priority(options.priority),
             cache_salt=image_cache_salt(images) + _hashed_salt(options.cache_salt),
         )
         return ValidRequest(
@@ -354,6 +355,11 @@ class Validator:
         if max_new_tokens is not None:
             return max_new_tokens
         return min(available, NEW_TOKENS_WITHOUT_EOS) if self.limits.ignore_eos else available
+
+
+def check_priority(priority: int) -> int:
+    check_range("priority", priority, -(2**63), 2**63 - 1)
+    return priority
 
 
 def _no_grammar_reason(info: EngineInfo, config: Config) -> str | None:

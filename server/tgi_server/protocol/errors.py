@@ -33,6 +33,10 @@ class TemplateError(RequestError):
 class OverloadedError(RequestError):
     error_type = "overloaded"
 
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # in seconds; the default suits a limit that any moment may lift
+
 
 class UnavailableError(RequestError):
     """The server is starting or draining."""

@@ -9,6 +9,7 @@ from tgi_server.protocol.pooling import Pooling, PoolingInfo, PoolingTask
 FinishReason = Literal["length", "eos_token"]
 StepKind = Literal["prefill", "decode"]
 
+DEFAULT_TENANT = "default"  # of the --api-key keys, and of every request where there are no keys
 MAX_BIASED_TOKENS = 1024
 FIRST_GUEST_ID = 2**62  # a guest's request ids start here, which the front end's never reach
 
@@ -91,6 +92,8 @@ class Request(Struct, frozen=True, kw_only=True):
     top_n_tokens: int = 0
     score_prompt: bool = False
     ignore_eos: bool = False
+    tenant: str = DEFAULT_TENANT  # tenants share the engine equally
+    priority: int = 0  # among its tenant's requests, the lowest starts first
     cache_salt: str = ""  # requests share cache blocks only under the same salt
     grammar: str | None = None  # in llguidance's form; an end token then ends it, whatever `ignore_eos` says
     token_rules: TokenRules | None = None

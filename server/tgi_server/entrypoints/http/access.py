@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 from tgi_server.config.config import Config
 from tgi_server.entrypoints.http.responses import HEADER_NAMES
+from tgi_server.protocol.messages import DEFAULT_TENANT
 
 # A proxy on this host connects from loopback on behalf of any client. These headers give it away.
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
@@ -40,6 +41,7 @@ class ApiKeys:
         # Either may be the right one: a client can add the other from its environment.
         if not (valid := list(filter(self._has, keys))):
             raise UnauthorizedError("wrong" if keys else "missing")
+        request.state.tenant = DEFAULT_TENANT
         request.state.owner = hashlib.sha256(valid[0]).hexdigest()
 
     def check_page(self, request: Request) -> None:
@@ -59,6 +61,11 @@ class ApiKeys:
     def _has(self, key: bytes) -> bool:
         presented = hashlib.sha256(key).digest()
         return sum(hmac.compare_digest(presented, digest) for digest in self._digests) > 0
+
+
+def tenant_of(request: Request) -> str:
+    """Returns the name of the request's API key. Only a route that is not open may ask."""
+    return request.state.tenant
 
 
 def owner_of(request: Request) -> str:

@@ -20,6 +20,7 @@ from tgi_server.entrypoints.http.error_responses import FAILURES, on_failure, us
 from tgi_server.entrypoints.http.hosting import kserve
 from tgi_server.entrypoints.http.responses import DIRECT_SEND
 from tgi_server.entrypoints.http.service import Service
+from tgi_server.protocol.messages import DEFAULT_TENANT
 
 _SERVED_WHILE_DRAINING = (status_routes.live, status_routes.metrics, kserve.live)
 
@@ -69,6 +70,8 @@ def create_app(service: Service) -> Starlette:
 def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
     async def handle(request: Request) -> Response:
         use_error_form(request, endpoint.error_forms[0])
+        if not service.config.server.api_key:
+            request.state.tenant = DEFAULT_TENANT
         if guard is not None:
             guard(request)
         if endpoint.handler not in _SERVED_WHILE_DRAINING:

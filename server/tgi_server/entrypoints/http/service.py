@@ -11,18 +11,20 @@ from typing import TypeVar
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.fine_tuning.jobs import Jobs
 from tgi_server.entrypoints.http.fine_tuning.store import Store
 from tgi_server.entrypoints.http.openai.responses.store import ResponseStore
 from tgi_server.entrypoints.http.tracing import current_traceparent
-from tgi_server.frontend.admission import Budget
-from tgi_server.frontend.async_llm import AsyncLLM, Generation, RequestContext
+from tgi_server.frontend.admission import Budget, RequestContext
+from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.image_fetcher import ImageFetcher, image_budget
 from tgi_server.frontend.metrics import RouterState
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.frontend.routing.replica_pool import Model
+from tgi_server.frontend.tenants import Tenant
 from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt, Validator
 from tgi_server.protocol.errors import RESTARTING, UnavailableError
 
@@ -52,6 +54,7 @@ class Service:
         self.uploads = Budget(max_requests * config.server.payload_limit, "bytes of bodies")
         self._image_bytes = Budget(image_budget(config), "bytes of images")
         self._tokenizations = Budget(max_requests, "texts to tokenize")
+        self.tenants: dict[str, Tenant] = {}
         self.responses = ResponseStore()
         self.jobs: Jobs | None = None
         if config.training.fine_tuning and config.lora.adapter_dir is not None:
@@ -64,15 +67,19 @@ class Service:
     def generate(
         self, request: Request, prompts: Sequence[Prompt], options: Options, dialect: Dialect
     ) -> Generation:
-        """Returns a generation under the server's limits, which ends if its client disconnects."""
+        self.ready_model()
+        return self.llm.generate(prompts, options, dialect, self.context(request))
+
+    def context(self, request: Request) -> RequestContext:
+        """Puts a request whose body has been read under the server's and its tenant's limits."""
 
         async def watch_client() -> Exception:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
             return ClientDisconnect()
 
-        self.ready_model()
-        context = RequestContext(
+        return RequestContext(
+            tenant=self.tenants.setdefault(name := tenant_of(request), Tenant(name)),
             slots=self.slots,
             image_bytes=self._image_bytes,
             timeout=self.config.server.request_timeout,
@@ -80,7 +87,6 @@ class Service:
             traceparent=current_traceparent.get(),
             watch_client=watch_client,
         )
-        return self.llm.generate(prompts, options, dialect, context)
 
     def check_live(self) -> None:
         if self.llm.replicas.is_stalled:
@@ -111,8 +117,8 @@ class Service:
     async def tokenize(self, request: Request, work: Callable[[], ResultT]) -> ResultT:
         """Runs the work in the tokenizer pool, for the routes that generate nothing and so take no slot."""
         with contextlib.ExitStack() as held:
-            _hold(held, self._tokenizations, 1)
-            return await self.llm.tokenizer_pool.run(request.state.body_bytes, work)
+            _hold(held, self._tokenizations, tenant := tenant_of(request), 1)
+            return await self.llm.tokenizer_pool.run(request.state.body_bytes, work, tenant)
 
     async def count_tokens(self, request: Request, chat: Chat, model: str | None, dialect: Dialect) -> int:
         """Returns the length of a chat's prompt with its images, even if it is too long to be answered."""
@@ -121,13 +127,13 @@ class Service:
         limits = replace(validator.limits, max_input_tokens=sys.maxsize, max_total_tokens=sys.maxsize)
         unlimited = Validator(validator.tokenizer, validator.chat_renderer, limits)
         with contextlib.ExitStack() as held:
-            _hold(held, self._tokenizations, 1)
+            _hold(held, self._tokenizations, tenant := tenant_of(request), 1)
             fetcher = ImageFetcher(
-                self.config, self.llm.tokenize_image, partial(_hold, held, self._image_bytes)
+                self.config, self.llm.tokenize_image, partial(_hold, held, self._image_bytes, tenant)
             )
             chat, images = await fetcher.read(chat, info.image_marker, info.image_refusal)
             check = partial(unlimited.check_request, 0, chat, Options(), dialect, images)
-            valid = await self.llm.tokenizer_pool.run(request.state.body_bytes, check)
+            valid = await self.llm.tokenizer_pool.run(request.state.body_bytes, check, tenant)
         return len(valid.request.prompt_ids)
 
     async def run(self) -> None:
@@ -188,9 +194,9 @@ class Service:
         return RouterState(is_ready, self.slots.taken, self.slots.limit, self.llm.dispatcher.held, decoders)
 
 
-def _hold(stack: contextlib.ExitStack, budget: Budget, count: int) -> None:
-    budget.take(count)
-    stack.callback(budget.release, count)
+def _hold(stack: contextlib.ExitStack, budget: Budget, tenant: str, count: int) -> None:
+    budget.take(count, tenant)
+    stack.callback(budget.release, count, tenant)
 
 
 def service_of(request: Request) -> Service:

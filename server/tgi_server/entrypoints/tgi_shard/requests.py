@@ -5,7 +5,8 @@ from typing import Any
 from google.protobuf.unknown_fields import UnknownFieldSet
 from msgspec.structs import replace
 
-from tgi_server.frontend.async_llm import AsyncLLM, Generation, RequestContext
+from tgi_server.frontend.admission import RequestContext
+from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.image_fetcher import MarkedPrompt
 from tgi_server.frontend.images import extract_images
 from tgi_server.frontend.options import Dialect, Grammar, Options

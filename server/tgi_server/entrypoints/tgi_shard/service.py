@@ -15,7 +15,8 @@ from tgi_server.entrypoints.engines import InProcessEngineClient
 from tgi_server.entrypoints.tgi_shard.batches import BatchEntry, Batches, BatchReply
 from tgi_server.entrypoints.tgi_shard.budget import TokenBudget
 from tgi_server.entrypoints.tgi_shard.requests import LIVENESS_ID, new_generation
-from tgi_server.frontend.async_llm import AsyncLLM, RequestContext
+from tgi_server.frontend.admission import RequestContext
+from tgi_server.frontend.async_llm import AsyncLLM
 from tgi_server.protocol import rpc, shard_wire
 from tgi_server.protocol.errors import ConfigError, RequestError
 from tgi_server.protocol.heartbeat import Heartbeat

@@ -16,8 +16,8 @@ from tgi_server.entrypoints.http.fine_tuning.quota import UploadQuota
 from tgi_server.entrypoints.http.fine_tuning.schema import Event, Job, JobError, Status
 from tgi_server.entrypoints.http.fine_tuning.store import JobRecord, Store, new_event
 from tgi_server.frontend.adapters import AdapterRegistry
-from tgi_server.frontend.admission import TokenizerPool
 from tgi_server.frontend.routing.engine_client import EngineClient, EngineLostError
+from tgi_server.frontend.tokenizer_pool import TokenizerPool
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.errors import RequestError, UnavailableError, ValidationError
 from tgi_server.protocol.model_identity import ModelIdentity
