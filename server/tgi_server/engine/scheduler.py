@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tgi_server.engine.fair_share import FairShare
 from tgi_server.engine.interfaces import EncoderBudget
 from tgi_server.engine.kv_cache.connector import KVConnector
 from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
@@ -36,7 +37,7 @@ class StepBudget(NamedTuple):
 
 
 class Scheduler:
-    """Serves requests first come, first served. Prefill and decode steps alternate, so neither starves."""
+    """Starts requests in the order of its queue. Prefill and decode steps alternate, so neither starves."""
 
     def __init__(
         self,
@@ -70,6 +71,8 @@ class Scheduler:
         self._connector = connector
         self._lora = lora
         self._encoder_budget = encoder_budget
+        self._fair_share = FairShare(plan, kv_cache, lora, self.waiting, self.running)
+        self._tenants: set[str] = set()  # all that have sent a request; one alone has nothing to share
         # The tokens of an image that attend to each other, which one step must therefore hold.
         self.unsplit_tokens = plan.model.vision.unsplit_tokens if plan.model.vision else 0
         self._free_slots = list(reversed(range(plan.limits.max_batch_size)))
@@ -88,6 +91,7 @@ class Scheduler:
         """Queues a request. One with a `parent_id` continues that request from its retained blocks."""
         sequence = Sequence(request, self._block_size, matcher, parent_id)
         sequence.arrived_at = arrived_at or sequence.arrived_at
+        self._tenants.add(request.tenant)
         # A fork goes first, or each token of a beam would wait for the whole queue.
         self.waiting.add(sequence, first=parent_id is not None)
 
@@ -111,6 +115,8 @@ class Scheduler:
                 return None
             if step := self._schedule_decode():
                 return step
+        if len(self._tenants) > 1 and self.waiting and not self._make_room():
+            return None
         if step := self._schedule_prefill():
             return step
         self._is_decode_due = True
@@ -212,25 +218,40 @@ class Scheduler:
     def _prompts(self) -> Iterator[Sequence]:
         """Yields the prompts in order of arrival, admitting each only when it is asked for.
 
-        A prompt that takes several steps gives every other step to the short prompts behind it, if any.
+        A prompt that takes several steps gives every other step to those that may overtake it, if any.
         """
         may_overtake, self._is_long_prompt_due = not self._is_long_prompt_due, False
-        for sequence in filter(_has_prefill, chain(list(self.running.values()), iter(self._admit, None))):
+        for sequence in filter(
+            _has_prefill, chain(list(self.running.values()), iter(self._admit_next, None))
+        ):
             if may_overtake and self._is_long(sequence, sequence.block_tables):
-                for short in filter(_has_prefill, self._short_prompts_behind(sequence)):
+                for other in filter(_has_prefill, self._overtakers(sequence)):
                     self._is_long_prompt_due = True
-                    yield short
+                    yield other
                 if self._is_long_prompt_due:
                     return
             yield sequence
 
-    def _short_prompts_behind(self, long: Sequence) -> Iterator[Sequence]:
-        running = list(self.running.values())
-        for sequence in running[running.index(long) + 1 :]:
-            if not self._is_long(sequence, sequence.block_tables):
+    def _overtakers(self, long: Sequence) -> Iterator[Sequence]:
+        """Yields the prompts behind a long one that are short, more urgent, or another tenant's."""
+        tenant, running = long.request.tenant, list(self.running.values())
+        behind = running[running.index(long) + 1 :]
+        if len(self._tenants) > 1:
+            busy = {each.request.tenant for each in running if _has_prefill(each)}
+            for sequence in self._fair_share.candidates():
+                if sequence.request.tenant not in busy and self._admit(sequence):
+                    yield sequence
+            others = [each for each in behind if each.request.tenant != tenant]
+            yield from sorted(others, key=attrgetter("last_step"))
+
+        def may_overtake(sequence: Sequence, prefix: BlockTables) -> bool:
+            return sequence.request.priority < long.request.priority or not self._is_long(sequence, prefix)
+
+        for sequence in behind:
+            if sequence.request.tenant == tenant and may_overtake(sequence, sequence.block_tables):
                 yield sequence
         for sequence in list(islice(self.waiting, len(self._free_slots) and self.budget.requests)):
-            if not self._is_long(sequence, self.kv_cache.cached_prefix(sequence.prefix_hashes())):
+            if may_overtake(sequence, self.kv_cache.cached_prefix(sequence.prefix_hashes())):
                 if self._admit(sequence) is None:
                     return
                 yield sequence
@@ -259,6 +280,9 @@ class Scheduler:
             return None
         defers_sampling = any(each.needs_last_token and each.num_placeholders for each in sequences)
         chunks = [sequence.schedule_chunk(1) for sequence in sequences]
+        if len(self._tenants) > 1 and self.waiting:
+            for sequence in sequences:
+                self.waiting.charge(sequence.request.tenant, 1)
         if self._proposer is not None:
             blocks = self._add_drafts(self._proposer, sequences, chunks, blocks)
         self._start_step(sequences, is_decode=True)
@@ -323,30 +347,59 @@ class Scheduler:
         for sequence in sequences:
             sequence.last_step = self._num_steps
 
-    def _admit(self, sequence: Sequence | None = None) -> Sequence | None:
-        """Starts a request, by default the first. If it must wait, so do all behind it, and none starves."""
+    def _make_room(self) -> bool:
+        """Preempts for the tenants that are short of their share. Returns False if that must wait a step."""
+        for sequence, victims in self._fair_share.claims(self._num_steps):
+            if self._admit(sequence):  # its prefix was cached
+                return True
+            if self._in_flight:
+                return False
+            for victim in victims:
+                self._preempt(victim)
+                if self._admit(sequence):
+                    break
+            return True
+        return True
+
+    def _admit_next(self) -> Sequence | None:
+        """Starts the first request. If it must wait, so do the rest of the queue, and none starves."""
         if not self.waiting or not self._free_slots:
             return None
-        sequence = sequence or self.waiting.peek()
+        if self.waiting.num_tenants == 1:
+            return self._admit(self.waiting.peek())
+        return next(filter(None, map(self._admit, self._fair_share.candidates())), None)
+
+    def _admit(self, sequence: Sequence) -> Sequence | None:
+        """Starts a waiting request and returns it, unless there is no room."""
+        if not self._free_slots:
+            return None
         adapter, lora = sequence.request.adapter, self._lora if sequence.request.adapter else None
         in_use = [each.request.adapter for each in self.running.values()] if lora else []
         if lora and not lora.can_activate(adapter, in_use):
             return None
         tables = self._allocate(sequence)
-        if tables is None and not self.running and not self._in_flight and self.kv_cache.reclaim():
+        if tables is None and self._may_reclaim_for(sequence) and self.kv_cache.reclaim():
             tables = self._allocate(sequence)
         if tables is None:
             return None
         if sequence.started_at is None:
             sequence.cached_tokens = tables.num_cached * self._block_size
             self.prefix_hit_tokens += sequence.cached_tokens
+            self.waiting.charge(sequence.request.tenant, len(sequence.token_ids) - tables.num_computed_tokens)
         lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
-        sequence.start(self._free_slots.pop(), lora_slot, tables)
+        sequence.start(self._free_slots.pop(), lora_slot, tables, self._num_steps)
         self.waiting.remove(sequence.request.id)
         self.running[sequence.request.id] = sequence
         if self._connector is not None:
             self._connector.start_load(sequence)
         return sequence
+
+    def _may_reclaim_for(self, sequence: Sequence) -> bool:
+        """Returns whether beam searches must give up the blocks that they keep between their tokens."""
+        if not self.running:
+            return not self._in_flight
+        tenant, is_fork = sequence.request.tenant, sequence.parent_id is not None
+        return bool(self.kv_cache.retained) and not is_fork and self._fair_share.is_shut_out(tenant)
 
     def _allocate(self, sequence: Sequence) -> BlockTables | None:
         # A block stays free for each running request, or the new one would be preempted at once.
@@ -368,7 +421,7 @@ class Scheduler:
                 if self._in_flight:
                     return False
                 if not self.kv_cache.reclaim():
-                    self._preempt(next(reversed(self.running.values())))
+                    self._preempt(self._fair_share.last_in_line())
         return True
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:

@@ -13,6 +13,9 @@ from tgi_server.engine.token_filter import TokenFilter
 from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Request, ScoredToken
 
+# What a preempted request generates before it has to give up its turn again, so that it cannot starve.
+_MIN_TOKENS_AFTER_PREEMPTION = 8
+
 
 class Sequence:
     """A request inside the engine, which counts the tokens that it knows and those that are scheduled.
@@ -44,6 +47,7 @@ class Sequence:
         self.num_scheduled = 0  # tokens that are in the cache, or in a step in flight
         self.steps_in_flight = 0
         self.last_step = 0  # the number of the last step that had a chunk of it
+        self.started_step = 0  # the number of the last step before its latest admission
         self.slot = -1
         self.lora_slot = NO_LORA_SLOT
         self.is_finished = False
@@ -60,6 +64,7 @@ class Sequence:
         self._block_size = block_size
         self._block_hashes: list[bytes] = []
         self._needs_history = False
+        self._length_to_reach = 0
         self._next_to_score = self._first_unscored()
 
     @property
@@ -73,6 +78,11 @@ class Sequence:
             return 0
         known = len(self.token_ids) + self.num_placeholders
         return 0 if self.num_placeholders and known >= self.max_length else known - self.num_scheduled
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether it has generated enough since its last preemption, if any, to make up for that."""
+        return len(self.token_ids) >= self._length_to_reach
 
     def prefix_hashes(self) -> Iterator[bytes]:
         """Yields the hashes of the blocks that a prefix hit may supply: those whose logits are not needed."""
@@ -89,14 +99,17 @@ class Sequence:
             hashes.append(_digest(parent + array("I", token_ids).tobytes()))
         return hashes[index]
 
-    def start(self, slot: int, lora_slot: int, block_tables: BlockTables) -> None:
+    def start(self, slot: int, lora_slot: int, block_tables: BlockTables, step: int) -> None:
         """Called when the sequence is admitted, and again after each preemption."""
         self.slot, self.lora_slot, self.block_tables = slot, lora_slot, block_tables
         self.num_scheduled = block_tables.num_computed_tokens
+        self.started_step = step
         self.is_loading = False
         self._needs_history = self.request.sampling.has_penalty
         if self.started_at is None:
             self.started_at = time.monotonic()
+        else:
+            self._length_to_reach = len(self.token_ids) + _MIN_TOKENS_AFTER_PREEMPTION
 
     def schedule_chunk(self, count: int) -> Chunk:
         """Returns the next `count` tokens as a chunk, and counts them as scheduled."""
