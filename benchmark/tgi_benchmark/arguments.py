@@ -34,6 +34,7 @@ _MODES = {
     "adapters": "compare throughput with several LoRA adapters against the base model alone",
     "training": "measure fine-tuning throughput against the latency of concurrent requests",
     "library": "compare LLM.generate with transformers' batched generate",
+    "embeddings": "compare LLM.embed with sentence-transformers at its best batch size",
     "start": "measure the time from launch to first token, with and without an exported artifact",
     "report": "show the results that --output stored",
 }
@@ -85,7 +86,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_training(modes["training"])
     _add_count(modes["library"], "--requests", 200, "prompts, with 16-256 input and 16-64 output tokens")
     _add_count(modes["library"], "--batch-size", 32, "batch size for transformers")
-    for name in ("library", "start"):
+    _add_count(modes["embeddings"], "--requests", 1000, "texts in a run, of 4 to 160 words")
+    for name in ("library", "embeddings", "start"):
         _add_count(modes[name], "--runs", 2, "runs of each variant, alternating")
     modes["report"].add_argument("results", type=Path, metavar="FILE", help="a file that --output wrote")
     for mode in modes.values():

@@ -121,6 +121,13 @@ def _library(arguments: Namespace) -> Report:
     return _report(arguments, workload, figures={"Seconds for all prompts": figures})
 
 
+def _embeddings(arguments: Namespace) -> Report:
+    from tgi_benchmark.embeddings import measure_embeddings  # it needs torch
+
+    workload = _placeholder_workload(_seed(arguments), arguments.runs, requests=arguments.requests)
+    return _report(arguments, workload, figures=measure_embeddings(arguments.model, workload))
+
+
 def _start(arguments: Namespace) -> Report:
     figures = {"Seconds to the first token": measure_start(arguments.model, arguments.runs)}
     return _report(arguments, _placeholder_workload(_seed(arguments), arguments.runs), figures=figures)
@@ -286,6 +293,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "adapters": _adapters,
     "training": _training,
     "library": _library,
+    "embeddings": _embeddings,
     "start": _start,
     "report": lambda arguments: read_report(arguments.results),
 }

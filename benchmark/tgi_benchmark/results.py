@@ -168,6 +168,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "adapters",
         "training",
         "library",
+        "embeddings",
         "start",
     ]
     created: datetime

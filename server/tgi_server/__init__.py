@@ -13,10 +13,17 @@ if TYPE_CHECKING:
         SamplingParams,
         StructuredOutputsParams,
     )
+    from tgi_server.entrypoints.llm.pooling import (
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingParams,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from tgi_server.entrypoints.llm.prompts import TextPrompt, TokensPrompt
     from tgi_server.entrypoints.llm.results import CompletionOutput, Logprob, RequestOutput
+    from tgi_server.frontend.pooling.spans import Span
     from tgi_server.protocol.errors import RequestError, StartupError
-    from tgi_server.protocol.question_answering import Span
 
 # Imported on first use, as every process of the server imports this package.
 _PUBLIC = {
@@ -33,9 +40,14 @@ _PUBLIC = {
     "GuidedDecodingParams": "tgi_server.entrypoints.llm.params",
     "CompletionOutput": "tgi_server.entrypoints.llm.results",
     "RequestOutput": "tgi_server.entrypoints.llm.results",
+    "EmbeddingOutput": "tgi_server.entrypoints.llm.pooling",
+    "EmbeddingRequestOutput": "tgi_server.entrypoints.llm.pooling",
+    "PoolingParams": "tgi_server.entrypoints.llm.pooling",
+    "ScoringOutput": "tgi_server.entrypoints.llm.pooling",
+    "ScoringRequestOutput": "tgi_server.entrypoints.llm.pooling",
     "RequestError": "tgi_server.protocol.errors",
     "StartupError": "tgi_server.protocol.errors",
-    "Span": "tgi_server.protocol.question_answering",
+    "Span": "tgi_server.frontend.pooling.spans",
     "fine_tune": "tgi_server.entrypoints.fine_tune",
 }
 __all__ = [
@@ -44,12 +56,17 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "GuidedDecodingParams",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "Span",
     "StartupError",
     "StructuredOutputsParams",

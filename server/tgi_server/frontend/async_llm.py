@@ -89,10 +89,18 @@ class AsyncLLM:
         if (error := self._shutdown_error) is not None:
             raise type(error)(str(error))
 
+    def check_generates(self) -> None:
+        if not (info := self.model.info).generates:
+            raise ValidationError(
+                f"{info.model_id} generates no text: it has only `{'` and `'.join(info.pooling)}`. To do "
+                "both, start with a generator as --model-id, and add --embedding-model or --reranker-model"
+            )
+
     def resolve_adapter(self, options: Options, dialect: Dialect) -> tuple[str, AdapterVersion | None]:
         """Returns the name of the model that a request asks for, and its LoRA adapter if it is one."""
         base = self.config.model_names[0]
         with self.metrics.counting_refusal():
+            self.check_generates()
             try:
                 return self.adapters.resolve(options.adapter_id, options.model) or (base, None)
             except ValidationError:

@@ -135,6 +135,13 @@ class Metrics:
         for field, histogram in self._durations.items():
             histogram.observe(getattr(timings, field))
 
+    def record_pooling(self, task: str, inputs: int, tokens: int, seconds: float) -> None:
+        """Keeps a pooling request out of the histograms of generation, whose latencies it would hide."""
+        self._successes.inc()
+        self._pooled_inputs.labels(task).inc(inputs)
+        self._pooled_tokens.labels(task).inc(tokens)
+        self._pooling_duration.labels(task).observe(seconds)
+
     def record_update(self, update: Update, replica: int = 0) -> None:
         before, self._statuses[replica] = self._statuses[replica], update.status
         for field, counter in self._engine_counters[replica].items():
@@ -190,6 +197,9 @@ class Metrics:
             "inference": self._histogram("request_inference_duration", "Seconds from the first step on"),
             "per_token": self._histogram("request_mean_time_per_token_duration", "Mean seconds for a token"),
         }
+        self._pooled_inputs = self._counter("pooling_inputs_total", "Texts or pairs answered", "task")
+        self._pooled_tokens = self._counter("pooling_tokens_total", "Tokens of those texts or pairs", "task")
+        self._pooling_duration = self._histogram("pooling_request_duration", "Seconds for a request", "task")
 
     def _add_step_metrics(self) -> None:
         self._steps = self._counter("batch_inference_count", "Engine steps", "method")

@@ -3,7 +3,7 @@
 import re
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +15,10 @@ from tgi_server.protocol.errors import ValidationError, require_unicode
 REPLACEMENT_CHARACTER = "\ufffd"
 
 _COARSE_TRUNCATION_TOKENS = 4096
+# A text up to this length is always tokenized whole, so that a refusal states its exact count.
+_ALWAYS_COUNTED_CHARACTERS = 2**17
+_AMPLE_CHARACTERS_PER_TOKEN = 8
+_TOKENS_THAT_A_CUT_MAY_ADD = 256
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -130,6 +134,18 @@ class TextTokenizer:
             if all(character in _BYTE_BY_CHARACTER for character in token):
                 return bytes(_BYTE_BY_CHARACTER[character] for character in token)
         return text.encode()
+
+
+def count_if_far_too_long(text: str, limit: int, encode: Callable[[str], list[int]]) -> int | None:
+    """Returns a lower bound on a huge text's tokens, if its start alone has more than `limit`.
+
+    Tokenizing all of it would take seconds.
+    """
+    length = max(_ALWAYS_COUNTED_CHARACTERS // 2, _AMPLE_CHARACTERS_PER_TOKEN * limit)
+    if len(text) <= 2 * length:
+        return None
+    count = len(encode(text[:length])) - _TOKENS_THAT_A_CUT_MAY_ADD
+    return count if count > limit else None
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -22,7 +22,7 @@ from tgi_server.frontend.structured_output.grammar import (
     translate_grammar,
 )
 from tgi_server.frontend.token_rules import TokenRulesBuilder
-from tgi_server.frontend.tokenizer import TextTokenizer, parse_ids
+from tgi_server.frontend.tokenizer import TextTokenizer, count_if_far_too_long, parse_ids
 from tgi_server.protocol.errors import ContextLengthError, ValidationError, require_unicode
 from tgi_server.protocol.messages import (
     MAX_BIASED_TOKENS,
@@ -38,11 +38,6 @@ MAX_STOP_TOKENS = 1024
 MAX_BIAS = 100
 # tgi-gaudi's default. With no end token to stop it, every answer would otherwise fill the context.
 NEW_TOKENS_WITHOUT_EOS = 100
-
-# A text up to this length is always tokenized whole, so that a refusal states its exact count.
-_ALWAYS_COUNTED_CHARACTERS = 2**17
-_AMPLE_CHARACTERS_PER_TOKEN = 8
-_TOKENS_THAT_A_CUT_MAY_ADD = 256
 
 Prompt = str | Sequence[int] | Chat
 
@@ -323,16 +318,11 @@ class Validator:
         return unescape(text), ids
 
     def _refuse_huge_text(self, text: str, field: str) -> None:
-        """Refuses a text whose start alone is too long: tokenizing all of it would take seconds."""
         limit = self.limits.max_input_tokens
-        length = max(_ALWAYS_COUNTED_CHARACTERS // 2, _AMPLE_CHARACTERS_PER_TOKEN * limit)
-        if len(text) > 2 * length:
-            count = len(self.tokenizer.encode(text[:length])) - _TOKENS_THAT_A_CUT_MAY_ADD
-            if count > limit:
-                raise ContextLengthError(
-                    f"`{field}` must have at most {limit} tokens. "
-                    f"Given: more than {count} (--max-input-tokens)"
-                )
+        if count := count_if_far_too_long(text, limit, self.tokenizer.encode):
+            raise ContextLengthError(
+                f"`{field}` must have at most {limit} tokens. Given: more than {count} (--max-input-tokens)"
+            )
 
     def _max_new_tokens(self, prompt_tokens: int, max_new_tokens: int | None, dialect: Dialect) -> int:
         prompt, length = f"`{dialect.prompt_field}`", f"`{dialect.length_field}`"

@@ -1,5 +1,6 @@
 """Answers a line of OpenAI's batch input with a line of its batch output, whose body is the HTTP route's."""
 
+import asyncio
 import json
 import sys
 import uuid
@@ -19,6 +20,8 @@ from tgi_server.entrypoints.http.openai.responses import request as responses
 from tgi_server.entrypoints.http.openai.responses.reply import ResponseReply
 from tgi_server.entrypoints.http.openai.responses.schema import ResponsesRequest
 from tgi_server.entrypoints.http.openai.schema import ChatRequest, CompletionRequest
+from tgi_server.entrypoints.http.pooling import embeddings
+from tgi_server.entrypoints.http.pooling.embeddings import EmbeddingRequest
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.data_files.prompt import PROMPT_FIELDS
 from tgi_server.frontend.data_files.record import (
@@ -29,6 +32,7 @@ from tgi_server.frontend.data_files.record import (
     list_alternatives,
 )
 from tgi_server.frontend.options import Dialect, Options
+from tgi_server.frontend.pooling.call import PoolingCall
 from tgi_server.frontend.validation import Prompt
 from tgi_server.protocol.errors import RequestError, ValidationError
 
@@ -63,14 +67,15 @@ def _read_response(raw: GenerationBody) -> _ReadBody:
 
 
 class _Route(NamedTuple):
-    read: Callable[[GenerationBody], _ReadBody]
-    length_field: str = "max_tokens"
+    read: Callable[[GenerationBody], _ReadBody | EmbeddingRequest]
+    length_field: str | None = "max_tokens"  # None if it generates nothing
 
 
 _ROUTES = {
     "/v1/chat/completions": _Route(_read_chat),
     "/v1/completions": _Route(_read_completion),
     "/v1/responses": _Route(_read_response, "max_output_tokens"),
+    "/v1/embeddings": _Route(lambda raw: raw.parse(EmbeddingRequest), None),
 }
 
 
@@ -96,7 +101,9 @@ class OpenAILine:
         self._read()
 
     async def prepare(self, llm: AsyncLLM, default_seed: int) -> Answer:
-        prompts, options, dialect, reply = self._read()
+        if isinstance(body := self._read(), EmbeddingRequest):
+            return await self._prepare_embeddings(llm, body)
+        prompts, options, dialect, reply = body
         if options.seed is None:
             options = replace(options, seed=default_seed)
         generation = llm.generate(prompts or [completions.new_document(llm.model)], options, dialect)
@@ -104,6 +111,16 @@ class OpenAILine:
 
         async def answer() -> Result:
             return self._result(await reply(generation), None)
+
+        return answer
+
+    async def _prepare_embeddings(self, llm: AsyncLLM, body: EmbeddingRequest) -> Answer:
+        llm.check_running()
+        call = PoolingCall(llm, "embed", model_name=body.model)
+        await asyncio.to_thread(embeddings.check, call, body)
+
+        async def answer() -> Result:
+            return self._result(await embeddings.answer(call, body), None)
 
         return answer
 
@@ -117,7 +134,7 @@ class OpenAILine:
     def _url(self) -> str:
         return "/" + str(self._fields.get("url", "")).strip().strip("/")
 
-    def _read(self) -> _ReadBody:
+    def _read(self) -> _ReadBody | EmbeddingRequest:
         if self._error is not None:
             raise self._error
         if str(self._fields.get("method", "POST")).strip().upper() != "POST":
@@ -131,11 +148,10 @@ class OpenAILine:
             raise ValidationError('"body" must be an object with the fields of the request')
         if isinstance(extra := body.get("extra_body"), dict):  # which OpenAI's client merges in the same way
             body = body | extra
-        flags = {
-            route.length_field: self._flags.get("max_tokens"),
-            "temperature": self._flags.get("temperature"),
-        }
-        unset = {name: value for name, value in flags.items() if body.get(name) is None}
+        fields = (
+            {route.length_field: "max_tokens", "temperature": "temperature"} if route.length_field else {}
+        )
+        unset = {name: self._flags.get(flag) for name, flag in fields.items() if body.get(name) is None}
         try:
             # A stream would hold the same answer, and a result has room only for the whole one.
             text = json.dumps(body | unset | {"stream": False}, allow_nan=False)

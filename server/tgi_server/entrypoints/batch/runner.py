@@ -61,6 +61,8 @@ class BatchRunner:
                 for name, value in config.non_default_settings().items()
                 if name in _GENERATION_SETTINGS
             }
+            if (embedder := llm.replicas.pooling_models.get("embed")) and not embedder.is_main:
+                settings["embedding_model"] = [embedder.info.model_id, embedder.info.model_sha]
             journal.continue_with(Origin(await llm.replicas.call(EngineCalls.model_identity), settings))
             await self._add_failures(errors)
             await self._add_failures(await self._check_with_model(llm))

@@ -14,6 +14,8 @@ from tgi_server.entrypoints.http.hosting import kserve, sagemaker, vertex
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai import schema as openai
 from tgi_server.entrypoints.http.openai.responses import routes as responses
+from tgi_server.entrypoints.http.pooling import endpoints as pooling
+from tgi_server.entrypoints.http.pooling.tei import or_main_task
 from tgi_server.entrypoints.http.tgi import routes as native
 from tgi_server.entrypoints.http.tgi import schema as tgi
 from tgi_server.protocol.errors import ConfigError
@@ -25,8 +27,8 @@ _PLAIN_PATH = re.compile(r"/[^{}?#%\s]*")
 _ROOT = Endpoint(
     "POST",
     "/",
-    native.generate_or_stream,
-    "Generate a list of one answer, or a stream",
+    or_main_task(native.generate_or_stream),
+    "Generate a list of one answer, or a stream. With a pooling model as --model-id, /embed or /rerank",
     bodies=(tgi.GenerateOrStreamRequest,),
     examples=examples.GENERATE,
     replies=(list[tgi.GenerateResponse],),
@@ -165,7 +167,7 @@ _HOSTING = (
     Endpoint(
         "POST",
         "/invocations",
-        sagemaker.invocations,
+        or_main_task(sagemaker.invocations),
         "SageMaker: `/`, chat or completions, by the body's `inputs`, `messages` or `prompt`",
         bodies=_ROOT.bodies + _CHAT.bodies + _COMPLETIONS.bodies,
         examples=examples.GENERATE | examples.CHAT | examples.COMPLETION,
@@ -206,6 +208,7 @@ def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
         "TGI": _TGI,
         "OpenAI": _OPENAI,
         "Anthropic": anthropic.ENDPOINTS,
+        "Embeddings and reranking": pooling.ENDPOINTS,
         "Adapters": _ADAPTERS + fine_tuning.ENDPOINTS,
         "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.server.aip_predict_route),
         "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.server.aip_health_route),
@@ -218,6 +221,6 @@ def _alias(endpoint: Endpoint, variable: str, path: str | None) -> tuple[Endpoin
     if not _PLAIN_PATH.fullmatch(path):
         raise ConfigError(f"{variable} cannot be {path!r}: expected a plain path, as in /predict.")
     # Vertex AI also sets the variable when a deployment names a route that exists, such as /generate.
-    others = _TGI + _OPENAI + anthropic.ENDPOINTS + _ADAPTERS + _HOSTING + _MONITORING
+    others = _TGI + _OPENAI + anthropic.ENDPOINTS + pooling.ENDPOINTS + _ADAPTERS + _HOSTING + _MONITORING
     taken = {(other.method, other.path) for other in others}
     return () if (endpoint.method, path) in taken else (replace(endpoint, path=path),)

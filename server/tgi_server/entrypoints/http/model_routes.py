@@ -59,10 +59,14 @@ async def chat_tokenize(request: Request) -> Response:
 
 def describe_model(request: Request, name: str) -> ModelInfo:
     service = service_of(request)
+    for pooling in service.llm.replicas.pooling_models.values():
+        if name in pooling.names:
+            return ModelInfo(name, pooling.names[0], pooling.info.max_tokens)
     return ModelInfo(name, service.config.model_names[0], service.llm.model.info.max_total_tokens)
 
 
 def _names(request: Request) -> list[str]:
     service = service_of(request)
     service.ready_model()
-    return [*service.config.model_names, *sorted(service.adapters.names)]
+    beside = [each.names[0] for each in service.llm.replicas.pooling_models.values() if not each.is_main]
+    return [*service.config.model_names, *beside, *sorted(service.adapters.names)]

@@ -7,7 +7,18 @@ from starlette.responses import Response
 from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.metrics import CONTENT_TYPE
+from tgi_server.frontend.pooling.model import PoolingModel
 from tgi_server.utils.version import VERSION
+
+_PIPELINE_TAGS = {"embed": "feature-extraction", "rerank": "text-ranking", "answer": "question-answering"}
+
+
+class PoolingModelInfo(Struct):
+    model_id: str
+    model_sha: str | None
+    max_input_tokens: int
+    dimensions: int | None  # of an embedding
+    prompts: dict[str, str]
 
 
 class Info(Struct, kw_only=True):
@@ -15,7 +26,7 @@ class Info(Struct, kw_only=True):
 
     model_id: str
     model_sha: str | None
-    model_pipeline_tag: str = "text-generation"
+    model_pipeline_tag: str
     model_dtype: str
     model_device_type: str
     execution: str
@@ -31,6 +42,7 @@ class Info(Struct, kw_only=True):
     max_batch_size: int
     validation_workers: int
     max_client_batch_size: int
+    pooling_models: dict[str, PoolingModelInfo]  # by task
     router: str = "tgi-hpu"
     version: str = VERSION
     sha: str | None = None
@@ -50,7 +62,11 @@ async def ready(request: Request) -> Response:
 async def info(request: Request) -> Response:
     service = service_of(request)
     config, engine = service.config, service.ready_model().info
+    models = service.llm.replicas.pooling_models
+    tags = (_PIPELINE_TAGS[task] for task, model in models.items() if model.is_main)
     body = Info(
+        model_pipeline_tag=next(tags, "text-generation"),
+        pooling_models={task: _describe(model) for task, model in models.items()},
         model_id=engine.model_id,
         model_sha=engine.model_sha,
         model_dtype=engine.dtype,
@@ -70,6 +86,12 @@ async def info(request: Request) -> Response:
         max_client_batch_size=config.server.max_client_batch_size,
     )
     return json_response(body)
+
+
+def _describe(model: PoolingModel) -> PoolingModelInfo:
+    info = model.info
+    dimensions = (info.default_dimensions or info.dimensions) if model.task == "embed" else None
+    return PoolingModelInfo(info.model_id, info.model_sha, info.max_tokens, dimensions, info.prompts)
 
 
 async def metrics(request: Request) -> Response:

@@ -16,13 +16,14 @@ from typing import Any
 from msgspec.structs import replace
 from tqdm.auto import tqdm
 
-from tgi_server.config.config import Config
 from tgi_server.entrypoints import export
 from tgi_server.entrypoints.engines import for_each, open_async_llm
+from tgi_server.entrypoints.llm import pooling
 from tgi_server.entrypoints.llm.beam_search import BeamSearchOutput, BeamSearchParams, beam_search_output
 from tgi_server.entrypoints.llm.event_loop import CLOSED, EventLoopThread
 from tgi_server.entrypoints.llm.lora import LoRARequest, RequestedAdapters
 from tgi_server.entrypoints.llm.params import SamplingParams, new_generation
+from tgi_server.entrypoints.llm.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from tgi_server.entrypoints.llm.prompts import (
     listed_chats,
     listed_prompts,
@@ -30,12 +31,15 @@ from tgi_server.entrypoints.llm.prompts import (
     read_messages,
     read_prompt,
 )
-from tgi_server.entrypoints.llm.question_answering import Questions, is_question_answering
 from tgi_server.entrypoints.llm.results import RequestOutput, complete
 from tgi_server.entrypoints.llm.settings import read_arguments
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.image_fetcher import MarkedPrompt
+from tgi_server.frontend.pooling import tasks
+from tgi_server.frontend.pooling.call import PoolingCall
+from tgi_server.frontend.pooling.inputs import Wording
+from tgi_server.frontend.pooling.spans import Span
 from tgi_server.frontend.validation import Prompt
 from tgi_server.model.artifacts.manifest import is_artifact
 from tgi_server.protocol.errors import (
@@ -44,7 +48,6 @@ from tgi_server.protocol.errors import (
     UnavailableError,
     ValidationError,
 )
-from tgi_server.protocol.question_answering import Span
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -65,7 +68,7 @@ class LLM:
         self._tokenizer: Any = None
         self._thread = EventLoopThread()
         self._close = weakref.finalize(self, self._thread.close)
-        self._backend: AsyncLLM | Questions | None = self._thread.enter(_open(config))
+        self._backend: AsyncLLM | None = self._thread.enter(open_async_llm(config))
         self._adapters = RequestedAdapters()
 
     @classmethod
@@ -172,18 +175,83 @@ class LLM:
         finally:
             call.cancel()
 
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds one prompt or several, each as text or token ids, and returns the results in that order."""
+        inputs = pooling.read_inputs(prompts)
+        params = _listed_pooling_params(pooling_params, len(inputs))
+        options = pooling.read_input_options(params, truncate_prompt_tokens, tokenization_kwargs, prompt_name)
+        with _progress_bar(use_tqdm, len(inputs)) as bar:
+            call = PoolingCall(self._async_llm(), "embed", on_progress=bar.update)
+            dimensions = {each.dimensions for each in params}
+            results = self._thread.wait(tasks.embed(call, inputs, options, Wording("Prompt {}"), dimensions))
+        return [
+            EmbeddingRequestOutput(
+                outputs=pooling.EmbeddingOutput(
+                    call.model.embedding(pooled, each.dimensions, each.normalizes).tolist()
+                ),
+                prompt_token_ids=list(encoded.ids),
+                request_id=str(next(self._request_ids)),
+            )
+            for pooled, each, encoded in zip(results, params, call.inputs, strict=True)
+        ]
+
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores pairs of texts with the reranker, or else by the cosine of their embeddings."""
+        llm, pairs = self._async_llm(), pooling.read_text_pairs(queries, documents)
+        [params] = _listed_pooling_params(pooling_params, 1)
+        if params.dimensions is not None:
+            raise ValidationError("`dimensions` is for `embed`: leave it out")
+        options = pooling.read_input_options(
+            [params], truncate_prompt_tokens, tokenization_kwargs, prompt_name
+        )
+        task = tasks.scoring_task(llm)
+        with _progress_bar(use_tqdm, len(pairs if task == "rerank" else set().union(*pairs))) as bar:
+            call = PoolingCall(llm, task, on_progress=bar.update)
+            sigmoid = False if params.use_activation is False else None
+            scores = self._thread.wait(tasks.score(call, pairs, options, Wording("Pair {}"), sigmoid))
+        return [
+            ScoringRequestOutput(
+                outputs=pooling.ScoringOutput(each.score),
+                prompt_token_ids=list(each.ids),
+                request_id=str(next(self._request_ids)),
+            )
+            for each in scores
+        ]
+
     def answer(
         self, questions: str | Sequence[str], contexts: str | Sequence[str], *, max_answer_tokens: int = 15
     ) -> list[Span]:
         """Returns the likeliest span of each question's context. It needs a question-answering encoder."""
-        if not isinstance(backend := self._open_backend(), Questions):
-            raise ValidationError("`answer` needs a question-answering encoder; this model generates text")
-        return self._thread.wait(backend.answer(questions, contexts, max_answer_tokens))
+        call = PoolingCall(self._async_llm(), "answer")
+        if not (isinstance(max_answer_tokens, int) and max_answer_tokens > 0):
+            raise ValidationError("`max_answer_tokens` must be a whole number above 0")
+        pairs = pooling.read_questions(questions, contexts)
+        return self._thread.wait(tasks.answer(call, pairs, max_answer_tokens))
 
     def get_tokenizer(self) -> Any:
         """Returns a copy of the model's transformers tokenizer, with the chat template that is in use."""
         if self._tokenizer is None:
-            self._tokenizer = _load_tokenizer(self._config, self._open_backend())
+            self._tokenizer = _load_tokenizer(self._async_llm())
         return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -212,17 +280,13 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_backend(self) -> AsyncLLM | Questions:
+    def _async_llm(self) -> AsyncLLM:
         if self._backend is None:
             raise UnavailableError(CLOSED)
         return self._backend
 
-    def _async_llm(self) -> AsyncLLM:
-        if not isinstance(backend := self._open_backend(), AsyncLLM):
-            raise ValidationError("this model is a question-answering encoder: it has only `answer`")
-        return backend
-
     def _listed_params(self, params: Params, count: int) -> list[SamplingParams]:
+        self._async_llm().check_generates()
         given = self.get_default_sampling_params() if params is None else params
         return _for_each_prompt(given, count, SamplingParams, "`sampling_params` must be one SamplingParams")
 
@@ -266,21 +330,26 @@ class LLM:
             bar.update()
 
         self._thread.wait(prepare_all())
-        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
-        with new_bar(total=count, unit="prompt") as bar:
+        with _progress_bar(use_tqdm, count) as bar:
             self._thread.wait(for_each(llm, range(count), run))
         return [results[index] for index in range(count)]
 
 
-def _open(config: Config) -> contextlib.AbstractAsyncContextManager[AsyncLLM | Questions]:
-    return Questions.open(config) if is_question_answering(config) else open_async_llm(config)
+def _progress_bar(use_tqdm: Progress, total: int) -> "tqdm[Any]":
+    new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+    return new_bar(total=total, unit="prompt")
 
 
-def _load_tokenizer(config: Config, backend: AsyncLLM | Questions) -> Any:
+def _listed_pooling_params(params: Any, count: int) -> list[PoolingParams]:
+    if isinstance(params, PoolingParams | None):
+        return [(params or PoolingParams()).clone()] * count
+    rule = "`pooling_params` must be one PoolingParams"
+    return [each.clone() for each in _for_each_prompt(params, count, PoolingParams, rule)]
+
+
+def _load_tokenizer(backend: AsyncLLM) -> Any:
     from tgi_server.model.checkpoint import Checkpoint  # torch must follow the device's preparation
 
-    if isinstance(backend, Questions):
-        return Checkpoint(config).tokenizer()
     info = backend.model.info
     # The model's branch on the Hub may have moved since the engine started.
     tokenizer = Checkpoint(

@@ -42,7 +42,7 @@ def choose(replicas: Sequence[Replica], request: Request) -> tuple[Replica, int]
     if len(replicas) == 1:
         return replicas[0], 0
     ids, keys = request.prompt_ids, [hash(request.cache_salt)]
-    for end in range(_CHUNK_TOKENS, len(ids), _CHUNK_TOKENS):
+    for end in range(_CHUNK_TOKENS, 0 if request.pooling else len(ids), _CHUNK_TOKENS):  # it caches nothing
         keys.append(hash((keys[-1], ids[end - _CHUNK_TOKENS : end])))
     candidates = [(replica, len(ids) - replica.cached_tokens(keys[1:])) for replica in replicas]
     best = min(

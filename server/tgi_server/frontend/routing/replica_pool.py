@@ -12,6 +12,7 @@ from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.frontend.adapters import AdapterRegistry
 from tgi_server.frontend.metrics import Metrics
+from tgi_server.frontend.pooling.model import PoolingModel, pooling_models
 from tgi_server.frontend.routing.balance import Replica
 from tgi_server.frontend.routing.dispatch import Dispatcher
 from tgi_server.frontend.routing.engine_client import EngineClient, EngineLostError
@@ -19,6 +20,7 @@ from tgi_server.frontend.validation import Validator
 from tgi_server.protocol.errors import RESTARTING, GenerationError, UnavailableError
 from tgi_server.protocol.heartbeat import Heartbeat
 from tgi_server.protocol.messages import EngineInfo, Status, Update
+from tgi_server.protocol.pooling import PoolingTask
 from tgi_server.protocol.rpc import EngineCalls
 
 logger = logging.getLogger(__name__)
@@ -26,8 +28,10 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 ResultT = TypeVar("ResultT")
 
+MODEL_CHANGED = "the model changed while the engine restarted"
+
 _POLL_SECONDS = 0.1
-_IDENTITY_FIELDS = ("model_sha", "model_fingerprint", "tokenizer")
+_IDENTITY_FIELDS = ("model_sha", "model_fingerprint", "tokenizer", "pooling")
 _LIMIT_FIELDS = tuple(name for name in EngineInfo.__struct_fields__ if name.startswith("max_"))
 
 
@@ -51,6 +55,7 @@ class ReplicaPool:
         adapters: AdapterRegistry,
     ) -> None:
         self.model: Model | None = None
+        self.pooling_models: dict[PoolingTask, PoolingModel] = {}
         self.started = asyncio.Event()  # set once every replica has been ready. From then on, one is enough
         self.heartbeats = heartbeats
         self.statuses = [Status()] * len(heartbeats)  # the last that each replica sent
@@ -141,14 +146,15 @@ class ReplicaPool:
             if self._infos:
                 return False
             logger.warning("The model's files have changed since the launch, and the new ones are served.")
-            self._dispatcher.fail_all(GenerationError("the model changed while the engine restarted"))
+            self._dispatcher.fail_all(GenerationError(MODEL_CHANGED))
             if known.model_fingerprint != info.model_fingerprint:
                 self._adapters.unload_results()
         elif known:
-            info = replace(info, tokenizer=known.tokenizer)  # keeps one copy of its megabytes
+            info = replace(info, tokenizer=known.tokenizer, pooling=known.pooling)  # keeps one copy
         self._infos[index] = info
         limits = {name: min(getattr(each, name) for each in self._infos.values()) for name in _LIMIT_FIELDS}
         if (common := replace(info, **limits)) != known:
+            self.pooling_models = await asyncio.to_thread(pooling_models, common, self._config)
             self.model = Model(common, await asyncio.to_thread(Validator.for_engine, common, self._config))
             self._metrics.set_limits(common)
         return True

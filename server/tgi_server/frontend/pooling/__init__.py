@@ -1,0 +1,1 @@
+"""Embeddings, reranking and question answering: all that lies in front of the engine."""
