@@ -8,6 +8,8 @@ TORCH ?= torch==2.13.0
 TARGET ?= gaudi
 IMAGE ?= tgi-hpu:$(TARGET)
 DOCKER ?= docker
+HELM ?= helm
+MANIFEST ?= deploy/kubernetes/server.yaml
 # Test files that run at once; 0 runs them in this process.
 WORKERS ?= 2
 # Where accelerator-tests runs: auto (a Gaudi card, or else a GPU), stand-in or cpu.
@@ -15,7 +17,7 @@ ACCELERATOR ?= auto
 
 BIN := $(VENV)/bin
 
-.PHONY: run test server-tests accelerator-tests release-tests bytecode lint format rebase benchmark image protos
+.PHONY: run test server-tests accelerator-tests release-tests bytecode lint format rebase benchmark image manifest protos
 
 # To serve other hosts too: ARGS="--hostname 0.0.0.0 --api-key KEY".
 run: $(VENV)/.product
@@ -61,6 +63,12 @@ benchmark: $(VENV)/.benchmark
 
 image:
 	$(DOCKER) build --target $(TARGET) --tag $(IMAGE) $(ARGS) .
+
+# The manifest is written only if the chart renders.
+manifest:
+	text=$$($(HELM) template tgi-hpu deploy/helm --set flags.max-total-tokens=4096) && printf '%s\n' \
+	    '# An autoscaled deployment with one Gaudi card for each pod. `make manifest` generates it from deploy/helm.' \
+	    "$$text" > $(MANIFEST)
 
 protos: $(VENV)/.dev
 	cd server/tgi_server/protocol && $(abspath $(BIN))/python -m grpc_tools.protoc -I. --descriptor_set_out=shard.desc shard_v3.proto shard_v2.proto

@@ -96,14 +96,44 @@ def test_each_alert_fires_on_its_own_trouble_alone(tmp_path):
         "TgiCompilingWhileServing": 'tgi_compilations_total{phase="serving"}',
         "TgiCpuFallbacks": "tgi_cpu_fallbacks_total",
     }
-    assert list(troubles) == [rule["alert"] for rule in RULES]
+    assert ["TgiServerGone", "TgiPodGone", *troubles] == [rule["alert"] for rule in RULES]
     tests = []
     for alert, trouble in troubles.items():
         series = dict.fromkeys(troubles.values(), "0+0x60") | healthy
         series[trouble] = "0+0x60" if trouble == "tgi_ready" else "0+30x60"
-        firing = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "45m"}
-        firing["exp_samples"] = [{"labels": f'{{alertname="{alert}"}}', "value": 1}]
-        inputs = [{"series": name, "values": values} for name, values in series.items()]
-        tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [firing]})
-    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
-    promtool("test", "rules", tmp_path / "tests.yaml")
+        tests.append(firing(series, "45m", alert))
+    check_alerts(tmp_path, tests)
+
+
+@needs_promtool
+def test_an_alert_fires_for_a_lost_pod_but_not_for_a_replaced_or_a_surplus_one(tmp_path):
+    def pods(*lives, wanted=None):
+        labels = 'job="pods",namespace="ml",app="llm"'
+        series = {f'tgi_ready{{{labels},instance="{n}"}}': life for n, life in enumerate(lives)}
+        return series | {'kube_deployment_spec_replicas{namespace="ml",deployment="llm"}': wanted or "_"}
+
+    stays, goes, vanishes, comes = "1x120", "1x30 stale", "1x30", "_x25 1x95"
+    tests = [
+        firing(pods(goes), "40m", "TgiServerGone"),
+        firing(pods(vanishes), "10h", "TgiServerGone"),
+        firing({'tgi_ready{job="plain",instance="a"}': goes}, "40m", "TgiServerGone"),
+        firing(pods(stays, goes), "40m", "TgiPodGone"),
+        firing(pods(stays, vanishes, wanted="2x120"), "45m", "TgiPodGone"),
+        firing(pods(stays, goes, wanted="2x30 1x90"), "40m"),
+        *(firing(pods(goes, comes), f"{minutes}m") for minutes in (28, 40, 90)),
+        firing({'up{job="other"}': "0x60"}, "40m"),
+    ]
+    check_alerts(tmp_path, tests)
+
+
+def firing(series, time, *alerts):
+    """Returns a promtool test in which exactly these alerts fire."""
+    query = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": time}
+    query["exp_samples"] = [{"labels": f'{{alertname="{alert}"}}', "value": 1} for alert in alerts]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    return {"interval": "1m", "input_series": inputs, "promql_expr_test": [query]}
+
+
+def check_alerts(folder, tests):
+    (folder / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
+    promtool("test", "rules", folder / "tests.yaml")

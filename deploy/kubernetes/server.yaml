@@ -1,15 +1,32 @@
-# An autoscaled deployment with one Gaudi card for each pod.
+# An autoscaled deployment with one Gaudi card for each pod. `make manifest` generates it from deploy/helm.
+---
+# Source: tgi-hpu/templates/cache.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: tgi-hpu-data
+  annotations:
+    helm.sh/resource-policy: keep
 spec:
   # Pods share the weights and the compiled recipes, so that a new pod neither downloads nor compiles.
   accessModes: [ReadWriteMany]
   resources:
     requests:
       storage: 100Gi
+
 ---
+# Source: tgi-hpu/templates/service.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: tgi-hpu
+spec:
+  selector: {app: tgi-hpu}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+
+---
+# Source: tgi-hpu/templates/deployment.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -50,8 +67,8 @@ spec:
           resources:
             limits:
               habana.ai/gaudi: 1
-              memory: 64Gi
               hugepages-2Mi: 12000Mi
+              memory: 64Gi
           securityContext:
             capabilities:
               add: [SYS_NICE]
@@ -80,16 +97,9 @@ spec:
       volumes:
         - name: data
           persistentVolumeClaim: {claimName: tgi-hpu-data}
+
 ---
-apiVersion: v1
-kind: Service
-metadata:
-  name: tgi-hpu
-spec:
-  selector: {app: tgi-hpu}
-  ports:
-    - {name: http, port: 80, targetPort: http}
----
+# Source: tgi-hpu/templates/autoscaler.yaml
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

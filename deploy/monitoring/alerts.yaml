@@ -1,6 +1,26 @@
 groups:
   - name: tgi-hpu
     rules:
+      # A pod's series end when its scrape fails and when it leaves service discovery, so these two count series.
+      - alert: TgiServerGone
+        expr: |
+          group by (job, namespace, app) (present_over_time(tgi_ready[1d]))
+            unless group by (job, namespace, app) (tgi_ready)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No pod of {{ or $labels.app $labels.job }} answers Prometheus any more."
+      # The median overlooks a rolling update's extra pod. kube-state-metrics, if it is there, tells of a scale-down.
+      - alert: TgiPodGone
+        expr: |
+          count by (job, namespace, app) (tgi_ready)
+            < floor(quantile_over_time(0.5, count by (job, namespace, app) (tgi_ready)[2h:1m]))
+          unless on (namespace, app) count by (namespace, app) (tgi_ready)
+            >= max by (namespace, app) (label_replace(kube_deployment_spec_replicas, "app", "$1", "deployment", "(.+)"))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod of {{ or $labels.app $labels.job }} is gone, and none has replaced it. Pods left: {{ $value }}."
       - alert: TgiNotReady
         expr: tgi_ready == 0
         for: 30m
