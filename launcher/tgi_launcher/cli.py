@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import logging
 import platform
-import re
 import sys
 from typing import NoReturn
 
@@ -14,6 +13,7 @@ from tgi_launcher import preflight
 from tgi_launcher.supervisor import supervise
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure, start_logging
+from tgi_server.config.command_line import CommandParser
 from tgi_server.config.config import Config
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
 from tgi_server.protocol.errors import ConfigError, StartupError
@@ -23,9 +23,15 @@ from tgi_server.utils.version import VERSION
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "huggingface-hub")
+_ABOUT = """Serve a model over TGI's, OpenAI's and Anthropic's APIs. Only the model is required.
+
+  %(prog)s HuggingFaceTB/SmolLM2-135M-Instruct --port 8080
+  %(prog)s --config server.yaml
+
+`text-generation-server plan` takes the same flags, and tells whether the model fits."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(CommandParser):
     def error(self, message: str) -> NoReturn:
         """Raises the error, so that it is logged in one line like every other startup error."""
         raise ConfigError(f"The command line cannot be read: {message}. --help lists the flags.")
@@ -50,24 +56,12 @@ def main() -> None:
 
 
 def read_flags(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(
-        prog="text-generation-launcher", description="Serve a language model over TGI's and OpenAI's APIs."
-    )
+    parser = _Parser(prog="text-generation-launcher", usage="%(prog)s [MODEL] [FLAGS]", description=_ABOUT)
     parser.add_argument("--version", "-V", action="version", version=f"%(prog)s {VERSION}")
     add_flags(parser)
-    flags, unknown = parser.parse_known_args(_with_our_spelling(arguments))
-    if unknown:
-        # Only the flags are quoted, because the word after a misspelt --api-key is the key.
-        names = [match[0] for word in unknown if (match := re.match(r"--[\w-]+|-[a-zA-Z]$", word))]
-        parser.error(f"there is no flag {' or '.join(names)}" if names else "it has a value with no flag")
-    return flags
-
-
-def _with_our_spelling(arguments: list[str]) -> list[str]:
-    """Takes two habits of `vllm serve`: the model as the first word, and underscores in flags."""
-    if arguments and not arguments[0].startswith("-"):
+    if arguments and not arguments[0].startswith("-"):  # as `vllm serve` takes the model
         arguments = ["--model", *arguments]
-    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in arguments]
+    return parser.parse_args(arguments)
 
 
 def _log_environment(config: Config) -> None:

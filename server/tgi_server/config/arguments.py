@@ -9,6 +9,7 @@ from msgspec import NODEFAULT, inspect
 
 from tgi_server.config.compatibility import check_compatibility
 from tgi_server.config.config import GROUPS, SETTINGS, Config, Setting, flag_name, settings_tagged
+from tgi_server.config.config_file import read_config_file
 from tgi_server.config.environment import HUB_TOKEN_NAMES
 from tgi_server.config.groups import Tag
 from tgi_server.config.logs import configure_logging, hide_in_logs
@@ -30,6 +31,24 @@ logger = logging.getLogger(__name__)
 _QUOTED_CHARACTERS = 500
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 _MANY_WORDS: dict[str, Any] = {"nargs": "+", "action": "extend"}
+# What the help calls a value, by how the setting's name ends.
+_METAVARS = {
+    "MODEL": ("model_id", "_model", "tokenizer_override"),
+    "FOLDER": ("_dir", "_cache", "cache_override"),
+    "FILE": ("_file", "config_path", "chat_template"),
+    "JSON": ("config_override", "_kwargs"),
+    "LIST": ("_buckets", "_ids", "_adapters"),
+    "NAME": ("name",),
+    "ADDRESS": ("_address", "_endpoint", "_origin"),
+    "KEY": ("_key",),
+}
+# Every flag that `add_flags` declares, with the option that it is a name for.
+_FLAG_OPTIONS = {
+    **{name: name for name, setting in SETTINGS.items() if Tag.NO_FLAG not in setting.option.tags},
+    **{name: name for name in OTHER_FLAGS | VLLM_FLAGS},
+    **{name: alias.setting for name, alias in ALIASES.items()},
+    "max_input_length": "max_input_tokens",
+}
 
 
 class Settings(NamedTuple):
@@ -49,9 +68,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """Adds a flag for each setting that has one, under a heading for its group."""
     parser.allow_abbrev = False
     parser.epilog = (
-        "Each flag is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048. "
-        "vLLM's names for flags are not."
+        "Each flag in a group is also a variable, in capitals with underscores: MAX_TOTAL_TOKENS=2048. "
+        "vLLM's names for flags are not. A flag wins over the --config file, and the file over a variable."
     )
+    text = "YAML file of the flags in the groups below, with lines such as `max-total-tokens: 2048`"
+    parser.add_argument("--config", metavar="FILE", help=text)
     for group_name, group in GROUPS.items():
         settings = [setting for setting in SETTINGS.values() if setting.group == group_name]
         if with_flags := [setting for setting in settings if Tag.NO_FLAG not in setting.option.tags]:
@@ -70,7 +91,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _argparse_options(setting: Setting) -> dict[str, Any]:
     kind = value_type(setting)
-    options: dict[str, Any] = {"help": setting.option.help, "metavar": "TEXT"}
+    options: dict[str, Any] = {"help": setting.option.help, "metavar": _metavar(setting.name)}
     if setting.default not in (None, False, (), NODEFAULT):
         options["help"] += f" (default: {str(setting.default).lower()})"
     if aliases := [flag_name(name) for name in _aliases(setting.name) if name != "cache_dir"]:
@@ -88,6 +109,10 @@ def _argparse_options(setting: Setting) -> dict[str, Any]:
     return options
 
 
+def _metavar(setting: str) -> str:
+    return next((metavar for metavar, ends in _METAVARS.items() if setting.endswith(ends)), "TEXT")
+
+
 def _aliases(setting: str) -> list[str]:
     return [name for name, alias in ALIASES.items() if alias.setting == setting]
 
@@ -95,6 +120,7 @@ def _aliases(setting: str) -> list[str]:
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
     """Reads the settings, sets up logging by them and logs their notes. Every command starts with this."""
     start_logging(flags, variables)
+    start_logging(flags := with_config_file(flags), variables)  # the file may ask for JSON
     config, notes = read_settings(flags, variables)
     configure_logging(config.observability.log_level, config.observability.json_output)
     hide_in_logs(*config.server.api_key)
@@ -112,7 +138,26 @@ def start_logging(flags: argparse.Namespace, variables: Mapping[str, str]) -> No
 
 def read_settings(flags: argparse.Namespace, variables: Mapping[str, str]) -> Settings:
     """Reads a command line that `add_flags` has declared."""
-    return _read(vars(flags), variables)
+    return _read(vars(with_config_file(flags)), variables)
+
+
+def with_config_file(flags: argparse.Namespace) -> argparse.Namespace:
+    """Returns the flags, with those of the --config file that the command line gives under no name."""
+    arguments = dict(vars(flags))
+    if (path := arguments.pop("config", None)) is None:
+        return flags
+    given = {option for name, option in _FLAG_OPTIONS.items() if arguments.get(name) is not None}
+    for name, value, source in read_config_file(path, _FLAG_OPTIONS):
+        if (option := _FLAG_OPTIONS[name]) in given:
+            continue
+        if setting := SETTINGS.get(option):
+            if isinstance(value, list) and not is_repeatable(setting):
+                raise ConfigError(f"{source} cannot be a list: give one value.")
+            # It is checked here, so that an error gives its line.
+            found = _Input(source, value)
+            _parse(setting, found._replace(convert=ALIASES[name].convert) if name in ALIASES else found)
+        arguments[name] = value
+    return argparse.Namespace(**arguments)
 
 
 def read_values(values: Mapping[str, Any], variables: Mapping[str, str]) -> Config:

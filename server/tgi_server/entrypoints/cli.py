@@ -9,6 +9,7 @@ from rich.console import Console
 
 from tgi_server.config import environment
 from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.command_line import CommandParser
 from tgi_server.config.logs import configure_logging
 from tgi_server.config.parallel import ParallelLayout, RankInfo
 from tgi_server.entrypoints import export
@@ -20,6 +21,7 @@ from tgi_server.planner import report
 from tgi_server.planner.buckets import MAX_MODEL_BUCKETS
 from tgi_server.protocol.errors import StartupError
 from tgi_server.tools import download, measure
+from tgi_server.tools.chat import command as chat
 from tgi_server.tools.doctor import command as doctor
 from tgi_server.tools.quantize import command as quantize
 from tgi_server.tools.tune import tune
@@ -29,11 +31,11 @@ logger = logging.getLogger(__name__)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="text-generation-server", description="Commands for models and the engine."
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve.add_command(commands)
+    about = "Commands for models and the engine. To start a server, run text-generation-launcher."
+    parser = CommandParser(prog="text-generation-server", description=about)
+    parser.epilog = "`%(prog)s COMMAND --help` lists a command's flags."
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    chat.add_command(commands)
     download.add_command(commands)
     summary = "tell whether a model fits, for how many requests and about how fast, without loading weights"
     plan = commands.add_parser("plan", help=summary, description=summary)
@@ -47,6 +49,7 @@ def main() -> None:
         add_command(commands)
     summary = "check this machine and, given --model-id, a model on it; write a report to attach to a bug"
     doctor.add_arguments(commands.add_parser("doctor", help=summary, description=summary))
+    serve.add_command(commands)
     flags = parser.parse_args()
     configure_logging()
     collect_rarely()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_server.config import environment
-from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.arguments import add_flags, configure, with_config_file
 from tgi_server.config.compatibility import refuse_settings
 from tgi_server.config.config import Config, flag_name
 from tgi_server.entrypoints.batch.input_lines import read_input
@@ -67,6 +67,7 @@ def add_command(commands: Any) -> None:
 
 
 def _run(flags: argparse.Namespace) -> None:
+    flags = with_config_file(flags)
     refuse_settings(
         {flag_name(name): getattr(flags, name, None) for name in SERVER_ONLY}, "it is for the server"
     )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tgi_server.config.arguments import add_flags, configure
+from tgi_server.config.arguments import add_flags, configure, with_config_file
 from tgi_server.config.config import Config, flag_name, settings_tagged
 from tgi_server.config.groups import Tag
 from tgi_server.config.logs import log_as_shard
@@ -60,6 +60,7 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     if flags.positional_model and flags.model_id not in (None, flags.positional_model):
         raise ConfigError("MODEL_ID and --model-id are one setting: give only the first.")
     flags.model_id = flags.positional_model or flags.model_id
+    flags = with_config_file(flags)
     rank, world_size = _read_count(variables, "RANK", 0), _read_count(variables, "WORLD_SIZE", 1)
     if rank >= world_size:
         raise ConfigError(f"RANK cannot be {rank}: it must be below WORLD_SIZE, which is {world_size}.")

@@ -1,0 +1,1 @@
+"""`text-generation-server chat`, a terminal client of a running server."""
