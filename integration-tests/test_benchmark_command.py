@@ -1,6 +1,7 @@
 """`text-generation-benchmark` against real servers."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ import pytest
 
 from harness import GPT2, SMOLLM, local_only
 from small_models import save_model
+from tgi_server.utils.version import VERSION
 
 pytestmark = pytest.mark.servers
 
@@ -31,8 +33,12 @@ def test_serving_gets_exactly_the_asked_tokens(gpt2, tmp_path):
     output = tmp_path / "results.json"
     result = benchmark("serving", "--url", gpt2.url, "--tokenizer-name", GPT2, *WORKLOAD, "--output", output)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "0 of 6" in result.stdout
-    (measurement,) = json.loads(output.read_text())["measurements"]
+    assert re.search(r"0 of 4.*Warm-up.*0 of 2", result.stdout, re.DOTALL)
+    assert f"version: tgi-hpu {VERSION}, device: cpu, dtype: float32" in result.stdout
+    report = json.loads(output.read_text())
+    assert report["cpu"] not in result.stdout
+    (measurement,) = report["measurements"]
+    assert (measurement["summary"]["requests"], measurement["summary"]["warmup_requests"]) == (6, 2)
     assert token_counts(measurement) == [(20, 8)] * 4
 
 

@@ -60,3 +60,22 @@ def test_results_that_cannot_be_read_are_refused(tmp_path, capsys, content, caus
     (tmp_path / "results.json").write_bytes(content)
     assert main(["report", str(tmp_path / "results.json")]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "status"),
+    [(["no change", "improvement"], 0), (["no change", "too noisy"], 3), (["too noisy", "regression"], 1)],
+)
+def test_a_comparison_passes_only_if_it_rules_out_a_regression(tmp_path, verdicts, status):
+    ratios = [{"figure": "speed", "ratio": 1, "low": 0.5, "high": 2, "verdict": each} for each in verdicts]
+    report = msgspec.json.decode(STORED) | {"mode": "compare", "measurements": [], "ratios": ratios}
+    (tmp_path / "results.json").write_bytes(msgspec.json.encode(report))
+    assert main(["report", str(tmp_path / "results.json")]) == status
+
+
+def test_an_old_report_of_a_remote_server_does_not_name_the_clients_cpu(capsys):
+    report = read_report(Path(__file__).parents[2] / "integration-tests/stored/0.1.0/benchmark.json")
+    show_report(report)
+    shown = capsys.readouterr().out
+    assert "version: unknown, device: unknown, dtype: unknown" in shown
+    assert report.cpu not in shown

@@ -13,6 +13,7 @@ from tgi_benchmark.compare import ROLES, is_server
 from tgi_benchmark.peers.benchmark import PEERS, PRECISIONS
 from tgi_benchmark.peers.scenarios import SCENARIOS
 from tgi_benchmark.results import Api
+from tgi_server.config.command_line import CommandParser
 from tgi_server.config.parsers import parse_secret
 from tgi_server.config.paths import DEFAULT_PREFIX
 
@@ -44,15 +45,9 @@ _MODEL_HELP = "Hub id or local folder of the model"
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    # Abbreviations are off, so that a new flag can never break a script.
-    parser = argparse.ArgumentParser(
-        prog="text-generation-benchmark", description="Measure text generation servers.", allow_abbrev=False
-    )
-    commands = parser.add_subparsers(dest="mode", required=True)
-    modes = {
-        name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        for name, text in _MODES.items()
-    }
+    parser = CommandParser(prog="text-generation-benchmark", description="Measure text generation servers.")
+    commands = parser.add_subparsers(title="modes", dest="mode", required=True, metavar="MODE")
+    modes = {name: commands.add_parser(name, help=text, description=text) for name, text in _MODES.items()}
     _add_static(modes["static"])
     _add_serving(modes["serving"])
     _add_peers(modes["peers"])

@@ -12,6 +12,8 @@ from tgi_benchmark.modes import MODES
 from tgi_benchmark.page import render_page
 from tgi_server.protocol.errors import StartupError
 
+_TOO_NOISY = 3
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for signum, handler in previous_handlers.items():
             signal.signal(signum, handler)
-    return 0 if report.passed else 1
+    return 0 if report.passed else 1 if report.failed else _TOO_NOISY
 
 
 def _write_file(content: bytes, path: Path) -> None:

@@ -7,10 +7,13 @@ from textwrap import fill
 from typing import NamedTuple
 
 from tgi_benchmark.ratios import CONFIDENCE
-from tgi_benchmark.results import Batch, Comparison, Distribution, Measurement, Report, Workload
+from tgi_benchmark.results import Batch, Comparison, Distribution, Measurement, Report, Run, Server, Workload
 from tgi_benchmark.summary import count_failures, distribution
 
 _MAX_REASONS_SHOWN = 5
+_CLIENT_MODES = ("serving", "compare")
+_MODELLED_MODES = ("cost", "padding")
+_ANY_DEVICE_MODES = ("adapters", "buckets", "experts", "hybrid", "start", "training")
 
 
 class Row(NamedTuple):
@@ -26,7 +29,7 @@ class TextTable(NamedTuple):
 
 
 def heading(report: Report) -> list[str]:
-    """Returns two lines that describe the model, the machine and the workload."""
+    """Returns the title, the workload, and a line for each server that was measured over HTTP."""
     workload = report.workload
     output_tokens = f"up to {workload.output_tokens}" if workload.stop_at_eos else workload.output_tokens
     fields = {
@@ -42,7 +45,28 @@ def heading(report: Report) -> list[str]:
         **report.engine,
     }
     settings = ", ".join(f"{name}: {value}" for name, value in fields.items() if value or name == "seed")
-    return [f"{report.model} on {report.cpu}", settings]
+    servers = [each.server for each in report.measurements if report.mode in _CLIENT_MODES]
+    return [_title(report), settings, *dict.fromkeys(map(_describe, servers))]
+
+
+def _title(report: Report) -> str:
+    """Names this machine's CPU only where it did the work."""
+    if report.mode in _CLIENT_MODES:
+        served = dict.fromkeys(each.server.model or report.model for each in report.measurements)
+        return " and ".join(served) or report.model
+    if report.mode in _MODELLED_MODES:
+        return f"{report.model}, modelled for Gaudi"
+    if report.mode in _ANY_DEVICE_MODES:
+        return f"{report.model} on the default device of a host with {report.cpu}"
+    device = report.engine.get("device", "cpu")
+    return f"{report.model} on {report.cpu if device == 'cpu' else device}"
+
+
+def _describe(server: Server) -> str:
+    version = server.version and " ".join(filter(None, [server.software, server.version]))
+    facts = {"version": version, "device": server.device, "dtype": server.dtype}
+    described = ", ".join(f"{name}: {value or 'unknown'}" for name, value in facts.items())
+    return f"server: {server.name}, {described}"
 
 
 def tables(report: Report) -> Iterator[TextTable]:
@@ -55,11 +79,17 @@ def tables(report: Report) -> Iterator[TextTable]:
     if loads := [row for each in report.measurements if not each.work and (row := _load_row(each))]:
         headers = "Requests/s", "Longest pause\nms, p50 / p99", "Goodput,\nrequests/s", "Within\ntarget"
         yield TextTable(("Server", *headers), loads)
+    if warmed := [each for each in report.measurements if each.warmups]:
+        rows = [
+            Row((each.server.label, _failed_of_all(each.warmups)), bool(count_failures(each.warmups)))
+            for each in warmed
+        ]
+        yield TextTable(("Warm-up, not counted above", "Failed"), rows)
     if report.ratios:
         rows = [
             Row(
                 (r.figure, f"{r.ratio:.3f}", f"{r.low:.3f} to {r.high:.3f}", r.verdict),
-                r.verdict == "regression",
+                r.verdict in ("regression", "too noisy"),
             )
             for r in report.ratios
         ]
@@ -87,7 +117,7 @@ def conclusion(report: Report) -> str | None:
     if worse := [ratio.figure for ratio in report.ratios if ratio.verdict == "regression"]:
         return f"Regression in {' and '.join(worse)}."
     if any(ratio.verdict == "too noisy" for ratio in report.ratios):
-        return "No regression is shown, but the runs vary too much to rule one out: raise --runs."
+        return "Too noisy to judge: the runs vary too much to rule out a regression. Raise --runs."
     return "No regression."
 
 
@@ -128,9 +158,13 @@ def _throughput_row(measurement: Measurement) -> Row:
         f"{summary.output_tokens_per_second:,.1f}",
         _percentiles(summary.time_to_first_token_ms, decimals=0),
         _percentiles(summary.time_between_tokens_ms, decimals=1),
-        f"{summary.failed_requests} of {summary.requests}",
+        _failed_of_all(measurement.runs),
     )
     return Row(cells, not measurement.succeeded)
+
+
+def _failed_of_all(runs: list[Run]) -> str:
+    return f"{count_failures(runs).total()} of {sum(len(run.requests) for run in runs)}"
 
 
 def _load_row(measurement: Measurement) -> Row | None:

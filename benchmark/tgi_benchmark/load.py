@@ -42,8 +42,16 @@ class Endpoint:
         """The host and port. Any password in the URL is left out, because results get shared."""
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
+    @property
+    def root(self) -> str:
+        return self.url.rstrip("/").removesuffix("/v1")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
     def address(self, workload: Workload) -> str:
-        return self.url.rstrip("/").removesuffix("/v1") + _ROUTES[workload.api]
+        return self.root + _ROUTES[workload.api]
 
     def body(self, workload: Workload, prompt: Prompt) -> dict[str, object]:
         length = {} if workload.stop_at_eos else self.exact_length_fields
@@ -75,8 +83,7 @@ async def send_run(
     as the previous one is answered.
     """
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SECONDS, sock_read=READ_TIMEOUT_SECONDS)
-    headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
-    streams = asyncio.Semaphore(workload.streams)
+    headers, streams = endpoint.headers, asyncio.Semaphore(workload.streams)
 
     async def send(prompt: Prompt, due: float) -> _Response:
         reader = CompletionReader()

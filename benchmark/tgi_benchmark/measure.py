@@ -7,6 +7,7 @@ from itertools import islice
 
 from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
+from tgi_benchmark.identity import identify
 from tgi_benchmark.load import Endpoint, send_run
 from tgi_benchmark.results import Measurement, Run, Server, Workload
 from tgi_benchmark.summary import summarize
@@ -22,7 +23,7 @@ class LoadGenerator:
     def __init__(
         self, server: Server, endpoint: Endpoint, workload: Workload, prompts: Iterator[Prompt]
     ) -> None:
-        self._server = server
+        self._server = identify(server, endpoint)
         self._endpoint = endpoint
         self._workload = workload
         self._prompts = prompts

@@ -67,7 +67,7 @@ class Distribution(msgspec.Struct, frozen=True, kw_only=True):
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """The metrics of a set of runs.
 
-    Only the two request counts include the warm-up, so no failure is hidden.
+    `requests` and `failed_requests` include the warm-up, so no failure is hidden. No rate or time does.
     """
 
     requests: int
@@ -79,16 +79,21 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     requests_per_second: float | None = None
     goodput_per_second: float | None = None  # this and the next are None without a latency target
     share_within_target: float | None = None
+    warmup_requests: int | None = None
+    failed_warmup_requests: int | None = None
 
 
 class Server(msgspec.Struct, frozen=True, kw_only=True):
-    """Identifies a measured server. Only the name is known unless the benchmark started it."""
+    """Identifies a measured server. What it does not report about itself is None."""
 
     name: str
     version: str | None = None
     dtype: str | None = None
     threads: int | None = None
     command: list[str] | None = None
+    software: str | None = None  # what `version` is the version of
+    device: str | None = None
+    model: str | None = None
 
     @property
     def label(self) -> str:
@@ -183,9 +188,13 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     engine: dict[str, str] = {}  # in `static`: the engine's device and the sampling parameters
 
     @property
-    def passed(self) -> bool:
+    def failed(self) -> bool:
         regressed = any(ratio.verdict == "regression" for ratio in self.ratios)
-        return not regressed and all(measurement.succeeded for measurement in self.measurements)
+        return regressed or not all(measurement.succeeded for measurement in self.measurements)
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed and all(ratio.verdict != "too noisy" for ratio in self.ratios)
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=2) + b"\n"

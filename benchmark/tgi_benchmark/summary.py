@@ -27,6 +27,8 @@ def summarize(warmups: Sequence[Run], runs: Sequence[Run], workload: Workload | 
         requests_per_second=len(answered) / seconds,
         goodput_per_second=None if good is None else good / seconds,
         share_within_target=None if good is None else good / len(requests),
+        warmup_requests=sum(len(run.requests) for run in warmups),
+        failed_warmup_requests=count_failures(warmups).total(),
     )
 
 
