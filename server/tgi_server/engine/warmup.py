@@ -62,9 +62,11 @@ class Warmup:
         seconds = time.monotonic() - started
         self.compilations += self._executor.compilations() - compiled_before
         self._next_due_at = time.monotonic() + _SERVING_SHARE * seconds
+        # Once the server is ready, a line for each bucket would scroll its URL away.
+        level = logging.DEBUG if self.ready else logging.INFO
         self._required.discard(bucket)
         buckets.mark_warm(bucket)
         num_warm = buckets.total - len(buckets.cold)
-        logger.info("Warmup %d/%d: %s, %.2f s", num_warm, buckets.total, bucket, seconds)
+        logger.log(level, "Warmup %d/%d: %s, %.2f s", num_warm, buckets.total, bucket, seconds)
         if self.done:
             logger.info("Warmup is complete.")
