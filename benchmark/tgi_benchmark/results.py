@@ -97,7 +97,8 @@ class Server(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.dtype}" if self.dtype else self.name
+        """The dtype tells a peer's precisions apart. A server that was asked has a line of its own for it."""
+        return f"{self.name}, {self.dtype}" if self.dtype and self.software is None else self.name
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):

@@ -87,6 +87,7 @@ def _flag_value(node: yaml.Node, is_adapters: bool = False) -> str | list[Any]:
         if is_adapters:
             return [f"{_flag_value(name)}={_flag_value(path)}" for name, path in node.value]
         return json.dumps(_json_value(node), ensure_ascii=False)
+    assert isinstance(node, yaml.ScalarNode)
     if _is(node, "null") or not node.value.strip():
         raise ValueError("has no value: give it one, or remove the line")
     if _VARIABLE.search(node.value) and node.style not in ("|", ">"):
@@ -103,6 +104,7 @@ def _json_value(node: yaml.Node) -> Any:
         if len(fields) < len(node.value):
             raise ValueError("has a key twice: remove one of them")
         return fields
+    assert isinstance(node, yaml.ScalarNode)
     if node.style is not None:  # it is quoted, or a block
         return node.value
     if not node.value:

@@ -391,6 +391,8 @@ class ObservabilityConfig(Struct, frozen=True, kw_only=True):
 
     json_output: Annotated[bool, Option("write the log as JSON lines")] = False
     log_level: Annotated[str, Option("debug, info, warn or error")] = "info"
+    disable_log_requests: Annotated[bool, Option("do not log a line for each request")] = False
+    disable_log_stats: Annotated[bool, Option("do not log the throughput")] = False
     env: Annotated[bool, Option("log the versions, the hardware and the settings", short_flag="-e")] = False
     otlp_endpoint: Annotated[
         str | None,

@@ -3,9 +3,11 @@
 import json
 import logging
 import re
+import select
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
+from urllib.parse import quote
 
 from tgi_server.config import environment
 from tgi_server.config.config import HIDDEN
@@ -23,6 +25,7 @@ _OUR_LOGGERS = ("tgi_launcher", "tgi_patches", "tgi_server")
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+(?=@)")
 # Shorter values, such as `true`, also occur by chance.
 _MIN_SECRET_LENGTH = 6
+_FIELDS = "tgi_fields"
 _is_shard = False
 _secrets: set[str] = set()
 
@@ -39,6 +42,24 @@ def hide_in_logs(*secrets: str | None) -> None:
     _secrets.update(filter(None, secrets))
 
 
+def hide_secrets(text: str) -> str:
+    return without_secrets(text, _secrets)
+
+
+def with_fields(fields: Mapping[str, object]) -> dict[str, object]:
+    """Returns the `extra` of a record with fields. They follow its message, and are also keys of its JSON."""
+    return {_FIELDS: {name: value for name, value in fields.items() if value is not None}}
+
+
+def _as_word(value: object) -> str:
+    """Percent-encodes what could pass for another field or another line."""
+    return quote(value, safe="/:,@+{}[]%", errors="replace") if isinstance(value, str) else str(value)
+
+
+def _printable(character: str) -> str:
+    return character if character.isprintable() else repr(character)[1:-1]
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, json_output: bool) -> None:
         super().__init__()
@@ -47,25 +68,55 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         timestamp = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
         target = ".".join(record.name.split(".")[: 2 if record.name.startswith("tgi_server") else 1])
-        message = without_secrets(record.getMessage(), _secrets)
+        fields = {
+            name: hide_secrets(value) if isinstance(value, str) else value
+            for name, value in getattr(record, _FIELDS, {}).items()
+        }
+        words = [f"{name}={_as_word(value)}" for name, value in fields.items()]
+        message = " ".join([hide_secrets(record.getMessage()), *words])
         trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
-        trace = without_secrets(trace, _secrets)
+        trace = hide_secrets(trace)
         if self._json_output and not _is_shard:
-            fields = {"message": message + trace}
+            fields = {"message": message + trace} | fields
             return json.dumps(
                 {"timestamp": timestamp, "level": record.levelname, "fields": fields, "target": target}
             )
         # A message may quote a user's text, which must not forge a line or drive the terminal.
-        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+        line = message if message.isprintable() else "".join(map(_printable, message))
         if self._json_output:
             return json.dumps({"text": line + trace, "record": {"level": {"name": record.levelname}}})
         return f"{timestamp} {record.levelname:7} {target}: {line}{trace}"
 
 
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Drops the lines with fields, which come with traffic, while the stream is full.
+
+    A script that stops reading at the ready line would otherwise block the server after some requests.
+    """
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, _FIELDS) and self._is_full():
+            self._dropped += 1
+            return
+        if self._dropped:
+            text = f"{self._dropped} lines were dropped, as the log was not being read."
+            super().emit(logging.LogRecord(__name__, logging.WARNING, "", 0, text, None, None))
+            self._dropped = 0
+        super().emit(record)
+
+    def _is_full(self) -> bool:
+        try:
+            return not select.select([], [self.stream], [], 0)[1]
+        except (OSError, TypeError, ValueError):  # it is not a file
+            return False
+
+
 def configure_logging(level: str = "info", json_output: bool = False) -> None:
     """Sets the level of this project's loggers. Libraries never log anything below a warning."""
     hide_in_logs(*map(environment.variables().get, environment.HUB_TOKEN_NAMES))
-    handler = logging.StreamHandler(sys.stdout if _is_shard else sys.stderr)
+    handler = _Handler(sys.stdout if _is_shard else sys.stderr)
     handler.setFormatter(_Formatter(json_output))
     logging.basicConfig(level=max(logging.WARNING, LEVELS[level]), handlers=[handler], force=True)
     for name in _OUR_LOGGERS:

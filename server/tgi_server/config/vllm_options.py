@@ -70,6 +70,7 @@ def _quantization(value: Any) -> Any:
 ALIASES = {
     "allowed_local_media_path": Alias("image_dir"),
     "cache_dir": Alias("compile_cache"),  # furiosa-llm's
+    "disable_uvicorn_access_log": Alias("disable_log_requests", is_switch=True),
     "download_dir": Alias("huggingface_hub_cache"),
     "enable_prefix_caching": Alias("prefix_caching", is_switch=True),
     "enforce_eager": Alias("execution", lambda value: "eager" if parse_bool(value) else None, is_switch=True),
@@ -97,7 +98,7 @@ VALUES: dict[str, dict[str, str | None]] = {
 }
 
 _FOUND_IN_TEMPLATE = "the formats of tool calls and of reasoning are found from the chat template"
-_NO_REQUEST_LOG = "requests are logged at --log-level debug, and counted in /metrics"
+_REQUEST_LOG = "each request gets a line without its text, unless --disable-log-requests is given"
 _OVERLAPPED_STEPS = "the host always prepares a step while the device runs the one before"
 _NO_TLS = "TLS needs a proxy in front of the server"
 
@@ -105,12 +106,10 @@ VLLM_FLAGS = {
     "async_scheduling": OtherOption(_OVERLAPPED_STEPS, is_switch=True),
     "chat_template_content_format": OtherOption("the form of a message's content is found from the template"),
     "disable_custom_all_reduce": OtherOption("the ranks use torch.distributed", is_switch=True),
-    "disable_log_requests": OtherOption(_NO_REQUEST_LOG, is_switch=True),
-    "disable_log_stats": OtherOption(_NO_REQUEST_LOG, is_switch=True),
     "distributed_executor_backend": OtherOption("the ranks are local processes, unless --ray-address is set"),
     "enable_auto_tool_choice": OtherOption(_FOUND_IN_TEMPLATE, is_switch=True),
     "enable_chunked_prefill": OtherOption(CHUNKED_PREFILL, is_switch=True),
-    "enable_log_requests": OtherOption(_NO_REQUEST_LOG, is_switch=True),
+    "enable_log_requests": OtherOption(_REQUEST_LOG, is_switch=True),
     "enable_prompt_tokens_details": OtherOption("the usage always has the cached tokens", is_switch=True),
     "guided_decoding_backend": OtherOption("llguidance enforces every grammar"),
     "max_cpu_loras": OtherOption("every loaded adapter is kept in host memory"),
@@ -118,7 +117,7 @@ VLLM_FLAGS = {
     "max_seq_len_to_capture": OtherOption(PLANNED_BUCKETS),
     "no_async_scheduling": OtherOption(_OVERLAPPED_STEPS, is_switch=True),
     "no_enable_chunked_prefill": OtherOption(CHUNKED_PREFILL, is_switch=True),
-    "no_enable_log_requests": OtherOption(_NO_REQUEST_LOG, is_switch=True),
+    "no_enable_log_requests": OtherOption(_REQUEST_LOG, is_switch=True),
     "num_scheduler_steps": OtherOption(_OVERLAPPED_STEPS),
     "reasoning_parser": OtherOption(_FOUND_IN_TEMPLATE),
     "swap_space": OtherOption("a preempted request is computed again"),

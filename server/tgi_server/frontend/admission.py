@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from msgspec import Struct, field
 
 from tgi_server.frontend.tenants import Tenant
+from tgi_server.frontend.usage import Usage
 from tgi_server.protocol.errors import DeadlineError, OverloadedError, ValidationError
 from tgi_server.protocol.messages import DEFAULT_TENANT
 
@@ -48,6 +49,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     """What an entry point adds to a request. The defaults set no limit."""
 
     tenant: Tenant = field(default_factory=Tenant)
+    usage: Usage = field(default_factory=Usage)  # the request adds to it
     slots: Budget = field(default_factory=Budget)  # each answer takes one while it runs
     image_bytes: Budget = field(default_factory=Budget)
     timeout: int | None = None  # in seconds
@@ -103,6 +105,7 @@ class Admission:
         with self._counting_refusal():
             self._tenant.check_tokens()
         self._tenant.charge(prompt_tokens=tokens)
+        self._context.usage.add_prompt(tokens)
 
     def release_slots(self) -> None:
         """Frees the slots and ends the deadline, once the engine has no more to do for the request."""

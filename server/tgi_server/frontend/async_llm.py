@@ -144,6 +144,8 @@ class Generation:
         # The reference keeps this version of the adapter loaded.
         self.model_name, self._adapter = llm.resolve_adapter(options, dialect)
         self.options = options
+        self.usage = context.usage
+        self.usage.model = self.model_name
         self.tenant = context.tenant
         self.requests: list[ValidRequest] = []  # one for each prompt, once they are prepared
         self.choices: list[Choice] = []  # a prompt's choices lie side by side
@@ -290,6 +292,9 @@ class Generation:
         self._is_closed = True
         self._stop_work()
         self._admission.close()
+        if self.choices:
+            reasons = [choice.answer.finish_reason for choice in self.choices]
+            self.usage.add_answers(self.generated_tokens, self.cached_tokens, reasons)
         if self._unfinished:
             self.llm.metrics.count_failures(error or self._error, self._unfinished)
         # Reference cycles would keep the prompt and the answer until the next garbage collection.
@@ -400,7 +405,8 @@ class Choice:
         generation = self.generation
         if self._queued_seconds is None:
             self._queued_seconds = output.queued_seconds
-            generation.llm.metrics.record_first_token(time.perf_counter() - generation.arrived_at)
+            generation.usage.note_first_token(now := time.perf_counter(), output.queued_seconds)
+            generation.llm.metrics.record_first_token(now - generation.arrived_at)
             if self.first_answer is self.answer:  # further choices find what this one has just cached
                 generation.cached_tokens += output.cached_tokens
         if output.hypotheses:

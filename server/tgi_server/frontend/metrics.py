@@ -65,6 +65,12 @@ class RouterState(NamedTuple):
     decode_replicas: int = 1  # replicas that are ready to decode
 
 
+class EngineLoad(NamedTuple):
+    running: int
+    waiting: int
+    kv_cache_usage: float
+
+
 class _BulkSummary(Collector):
     """A summary that takes many observations at once: the library's takes two locks for each."""
 
@@ -86,6 +92,7 @@ class Metrics:
     def __init__(self, router_state: Callable[[], RouterState], replicas: int = 1) -> None:
         self._registry = CollectorRegistry()
         self.router_state = router_state  # the HTTP server replaces it with its own
+        self.tokens = {"prefill": 0, "generated": 0, "pooling": 0}  # so far, for the log of throughput
         self._batch_size = 1
         self._statuses = [Status()] * replicas
         self._add_request_metrics()
@@ -140,6 +147,7 @@ class Metrics:
         self._successes.inc()
         self._pooled_inputs.labels(task).inc(inputs)
         self._pooled_tokens.labels(task).inc(tokens)
+        self.tokens["pooling"] += tokens
         self._pooling_duration.labels(task).observe(seconds)
 
     def record_update(self, update: Update, replica: int = 0) -> None:
@@ -147,6 +155,7 @@ class Metrics:
         for field, counter in self._engine_counters[replica].items():
             if (increase := getattr(update.status, field) - getattr(before, field)) > 0:
                 counter.inc(increase)
+        self.tokens["prefill"] += max(update.status.prefill_tokens - before.prefill_tokens, 0)
         if (step := update.step) is None:
             return
         failed = any(output.error is not None for output in update.outputs)
@@ -161,6 +170,11 @@ class Metrics:
         request_ids = [output.request_id for output in update.outputs if output.token is not None]
         self._skipped_tokens.add(count := len(set(request_ids)), len(request_ids) - count)
         self._generated_by[replica].inc(len(request_ids))
+        self.tokens["generated"] += len(request_ids)
+
+    def engine_load(self) -> EngineLoad:
+        waiting = self._total("waiting") + self.router_state().held
+        return EngineLoad(int(self._total("running")), int(waiting), self._mean("kv_cache_usage"))
 
     def count_engine_loss(self) -> None:
         self._engine_losses.inc()
@@ -236,9 +250,7 @@ class Metrics:
         self._pool_tokens = self._gauge("batch_max_total_tokens", "Tokens that the KV cache holds")
         self._gauge("ready", "1 when /ready answers 200").set_function(lambda: self.router_state().is_ready)
         self._gauge("load", "Demand as a share of capacity").set_function(self._load)
-        self._gauge("queue_size", "Requests waiting").set_function(
-            lambda: self._total("waiting") + self.router_state().held
-        )
+        self._gauge("queue_size", "Requests waiting").set_function(lambda: self.engine_load().waiting)
         self._engine_losses = self._counter("engine_restarts_total", "Engines that died or stalled")
         self._status_gauge("batch_current_size", "Requests running", "running")
         self._status_gauge(

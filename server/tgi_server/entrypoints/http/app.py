@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -18,6 +18,7 @@ from tgi_server.entrypoints.http.endpoint import Endpoint, Handler
 from tgi_server.entrypoints.http.endpoints import endpoints
 from tgi_server.entrypoints.http.error_responses import FAILURES, on_failure, use_error_form
 from tgi_server.entrypoints.http.hosting import kserve
+from tgi_server.entrypoints.http.request_log import record_of, with_request_log
 from tgi_server.entrypoints.http.responses import DIRECT_SEND
 from tgi_server.entrypoints.http.service import Service
 from tgi_server.protocol.messages import DEFAULT_TENANT
@@ -28,16 +29,15 @@ _Guard = Callable[[Request], None]
 
 
 class _App(Starlette):
-    origins: Sequence[str]
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[DIRECT_SEND] = send
         with self.state.service.track_request():
             await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Puts CORS outermost: Starlette answers a crash outside all middleware, and a page must read it."""
-        return with_cors(super().build_middleware_stack(), self.origins)
+        """Wraps the whole stack, since Starlette answers a crash outside all middleware."""
+        origins = self.state.service.config.server.cors_allow_origin
+        return with_request_log(with_cors(super().build_middleware_stack(), origins))
 
 
 def create_app(service: Service) -> Starlette:
@@ -62,7 +62,6 @@ def create_app(service: Service) -> Starlette:
     # Exact paths first: Vertex AI's health route can lie under /v1/models/.
     routes.sort(key=lambda route: bool(route.param_convertors))
     app = _App(routes=routes, exception_handlers=dict.fromkeys(FAILURES, on_failure))
-    app.origins = config.server.cors_allow_origin
     app.state.service = service
     return app
 
@@ -70,6 +69,7 @@ def create_app(service: Service) -> Starlette:
 def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
     async def handle(request: Request) -> Response:
         use_error_form(request, endpoint.error_forms[0])
+        record_of(request.scope).is_probe = endpoint.is_open
         if not service.config.server.api_key:
             request.state.tenant = DEFAULT_TENANT
         if guard is not None:

@@ -10,6 +10,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tgi_server.entrypoints.http.errors import ErrorBody
+from tgi_server.entrypoints.http.request_log import ID_HEADER, record_of
 
 MAX_HEAD_BYTES = 2**16
 # At most this many clients may have unread bytes in this process, beyond what the kernel holds for them.
@@ -102,9 +103,21 @@ class Connection(HttpToolsProtocol):
         if not (has_reply or self.pipeline or self._is_answering_an_earlier_request()):
             body = msgspec.json.encode(ErrorBody(message, "validation"))
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+            head += f"{ID_HEADER}: {self._record_refusal(status)}\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode())
             self.transport.write(body)
         self.transport.close()
+
+    def _record_refusal(self, status: int) -> str:
+        """Returns the request's id. Once its head has been read, the application logs it as it ends."""
+        is_arriving = self._arriving_since < math.inf
+        scope: Any = self.scope if is_arriving else {"headers": []}
+        record = record_of(scope)
+        record.status = status
+        record.fail("validation")
+        if not self._is_in_body:
+            record.log(scope)
+        return record.id
 
 
 async def sweep(groups: Iterable[set[Any]], timeout: float) -> None:

@@ -21,13 +21,13 @@ from tgi_server.entrypoints.http.openai.schema import (
     ErrorDetail,
     ErrorEnvelope,
 )
+from tgi_server.entrypoints.http.request_log import CLIENT_CLOSED_REQUEST, DISCONNECTED, record_of
 from tgi_server.entrypoints.http.responses import EVENT_STREAM, event
 from tgi_server.frontend.request_fields import NEUTRAL_VALUES
 from tgi_server.protocol.errors import ContextLengthError, RequestError
 
 FAILURES = (RequestError, HTTPException, ClientDisconnect, Exception)
 
-_CLIENT_CLOSED_REQUEST = 499
 _INTERNAL_ERROR = ErrorBody("Internal error: the server's log has the cause", "internal")
 
 # A refusal names its field in backticks. The body's parser gives a path, such as `$.messages[0].role`.
@@ -72,8 +72,10 @@ def _openai_response(request: Request, error: Exception, status: int, body: Erro
 
 async def on_failure(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CLIENT_CLOSED_REQUEST)
+        record_of(request.scope).fail(DISCONNECTED)
+        return Response(status_code=CLIENT_CLOSED_REQUEST)
     status, body = _describe(error)
+    record_of(request.scope).fail(body.error_type)
     form = getattr(request.state, "error_form", None) or _form_of_path(request.scope["path"])
     if form == "openai":
         response = _openai_response(request, error, status, body)

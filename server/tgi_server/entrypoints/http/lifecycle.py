@@ -13,6 +13,8 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -20,6 +22,7 @@ from tgi_server.config import environment, tracing
 from tgi_server.entrypoints.http import status_routes
 from tgi_server.entrypoints.http.app import create_app
 from tgi_server.entrypoints.http.connection import Connection, sweep
+from tgi_server.entrypoints.http.request_log import disable_request_log, record_of, with_request_log
 from tgi_server.entrypoints.http.service import Service
 from tgi_server.entrypoints.http.tracing import with_tracing
 from tgi_server.executor.supervision.child_main import ABANDON_SIGNAL, ChildArguments
@@ -56,6 +59,8 @@ def serve(child_arguments: ChildArguments) -> None:
     # The usual limit of 1,024 would let many idle connections shut the probes out.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if child_arguments.config.observability.disable_log_requests:
+        disable_request_log()
     uvloop.run(_serve(child_arguments))
     tracing.flush()
 
@@ -112,9 +117,13 @@ async def _collect_garbage(service: Service) -> None:
 
 
 def _metrics_app(service: Service) -> ASGIApp:
-    app = Starlette(routes=[Route("/metrics", status_routes.metrics)])
+    async def metrics(request: Request) -> Response:
+        record_of(request.scope).is_probe = True
+        return await status_routes.metrics(request)
+
+    app = Starlette(routes=[Route("/metrics", metrics)])
     app.state.service = service
-    return app
+    return with_request_log(app)
 
 
 def _http_server(app: ASGIApp) -> uvicorn.Server:

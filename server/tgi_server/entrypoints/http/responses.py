@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tgi_server.entrypoints.http.request_log import DISCONNECTED, ID_HEADER, record_of
 from tgi_server.frontend.async_llm import Choice, Generation
 from tgi_server.frontend.output_processor import TokenDelta
 from tgi_server.protocol.errors import RequestError
@@ -34,6 +35,7 @@ _TIME_HEADERS = {
     "x-time-per-token": "per_token",
 }
 HEADER_NAMES = (
+    ID_HEADER,
     *("x-compute-type", "x-compute-characters", "x-compute-time"),
     *_TIME_HEADERS,
     *("x-prompt-tokens", "x-generated-tokens"),
@@ -110,8 +112,10 @@ class EventStream(Response):
             try:
                 last_events = await self._relay(scope.get(DIRECT_SEND, send))
             except RequestError as error:
+                record_of(scope).fail(error.error_type)
                 last_events = self._events.error(error)
             except ClientDisconnect:
+                record_of(scope).fail(DISCONNECTED)
                 return
             finally:
                 self._timer.cancel()

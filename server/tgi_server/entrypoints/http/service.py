@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 
 from tgi_server.entrypoints.http.access import tenant_of
+from tgi_server.entrypoints.http.address import describe_address
 from tgi_server.entrypoints.http.fine_tuning.jobs import Jobs
 from tgi_server.entrypoints.http.fine_tuning.store import Store
 from tgi_server.entrypoints.http.openai.responses.store import ResponseStore
+from tgi_server.entrypoints.http.request_log import record_of
 from tgi_server.entrypoints.http.tracing import current_traceparent
 from tgi_server.frontend.admission import Budget, RequestContext
 from tgi_server.frontend.async_llm import AsyncLLM, Generation
@@ -25,6 +27,7 @@ from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.frontend.routing.replica_pool import Model
 from tgi_server.frontend.tenants import Tenant
+from tgi_server.frontend.throughput_log import log_throughput
 from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt, Validator
 from tgi_server.protocol.errors import RESTARTING, UnavailableError
 
@@ -86,6 +89,7 @@ class Service:
             body_bytes=request.state.body_bytes,
             traceparent=current_traceparent.get(),
             watch_client=watch_client,
+            usage=record_of(request.scope).usage,
         )
 
     def check_live(self) -> None:
@@ -146,7 +150,7 @@ class Service:
             )
         if self.config.lora.adapter_dir is not None and not self.config.server.api_key:
             logger.info("Without --api-key, only local clients may manage files, jobs and adapters.")
-        await asyncio.gather(self._start_serving(), self._free_unused_adapters())
+        await asyncio.gather(self._start_serving(), self._free_unused_adapters(), log_throughput(self.llm))
 
     async def drain(self) -> None:
         """Refuses new requests, and gives the open ones --graceful-termination-timeout to finish."""
@@ -157,7 +161,7 @@ class Service:
             logger.info("Waiting up to %d s for %d running requests.", seconds, self._open_requests)
         while self._open_requests and not self.llm.is_shut_down.is_set():
             if loop.time() >= deadline:
-                logger.warning("FinishReason %d requests that did not finish in time.", self._open_requests)
+                logger.warning("Ending %d requests that did not finish in time.", self._open_requests)
                 self.llm.shut_down(UnavailableError(_DRAINING))
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -174,7 +178,7 @@ class Service:
         if not self._draining:
             # Scripts wait for this word, so nothing else may log it.
             logger.info(
-                "Connected: serving %s on port %d.", self.config.model.model_id, self.config.server.port
+                "Connected: serving %s at %s", self.config.model.model_id, describe_address(self.config)
             )
         if self.jobs is not None:
             await self.jobs.run()

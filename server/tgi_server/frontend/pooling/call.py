@@ -45,6 +45,7 @@ class PoolingCall:
         self.inputs: list[PoolingInput] = []  # once they are encoded
         self._llm = llm
         self._context = context or RequestContext()
+        self._context.usage.model = self.model.names[0]
         self._on_progress = on_progress
         self._waiting: Iterator[int] = iter(())
         self._jobs: dict[int, Job] = {}
