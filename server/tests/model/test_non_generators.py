@@ -20,7 +20,7 @@ def plan(folder, family, architecture, **fields):
 @pytest.mark.parametrize(
     ("family", "architecture", "cause"),
     [
-        ("bert", "BertForMaskedLM", r"is an encoder.*text-embeddings-inference"),
+        ("bert", "BertForMaskedLM", r"is an encoder.*docs/embeddings.md"),
         ("bert", None, "is an encoder"),
         ("xlm-roberta", "XLMRobertaModel", "is an encoder"),
         ("mpnet", "MPNetModel", "is an encoder"),
@@ -34,7 +34,7 @@ def plan(folder, family, architecture, **fields):
         ("vit", "ViTForImageClassification", "is a vision model"),
         ("clip", "CLIPModel", "is a vision model"),
         ("paligemma", "PaliGemmaForConditionalGeneration", "positions that do not come from position_ids"),
-        ("bert", "BertForQuestionAnswering", "LLM.answer"),
+        ("bert", "BertForQuestionAnswering", "finds answers in a text"),
     ],
 )
 def test_the_refusal_says_what_the_model_is(tmp_path, family, architecture, cause):

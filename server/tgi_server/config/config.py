@@ -28,6 +28,7 @@ class Config(Struct, frozen=True, kw_only=True):
     lora: groups.LoRAConfig = groups.LoRAConfig()
     training: groups.TrainingConfig = groups.TrainingConfig()
     multimodal: groups.MultimodalConfig = groups.MultimodalConfig()
+    pooling: groups.PoolingConfig = groups.PoolingConfig()
     server: groups.ServerConfig = groups.ServerConfig()
     supervision: groups.SupervisionConfig = groups.SupervisionConfig()
     observability: groups.ObservabilityConfig = groups.ObservabilityConfig()

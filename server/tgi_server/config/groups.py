@@ -320,6 +320,24 @@ class MultimodalConfig(Struct, frozen=True, kw_only=True):
     image_dir: Annotated[str | None, Option("allow file: image URLs, within this folder only")] = None
 
 
+class PoolingConfig(Struct, frozen=True, kw_only=True):
+    """Embedding models and rerankers."""
+
+    embedding_model: Annotated[
+        str | None, Option("an embedding model to serve beside --model-id: a folder, or ID[@REVISION]")
+    ] = None
+    reranker_model: Annotated[
+        str | None, Option("a reranker to serve beside --model-id: a folder, or ID[@REVISION]")
+    ] = None
+    max_pooling_tokens: Annotated[
+        Count | None, Option("maximum tokens in an input of those (default: the model's own, up to 8192)")
+    ] = None
+    model_task: Annotated[
+        Literal["auto", "generate", "pooling"],
+        Option("whether --model-id generates text or is a pooling model; auto follows its files"),
+    ] = "auto"
+
+
 class ServerConfig(Struct, frozen=True, kw_only=True):
     """The HTTP server and its limits on requests."""
 

@@ -87,6 +87,8 @@ ALIASES = {
     "model": Alias("model_id"),
     "no_enable_prefix_caching": Alias("prefix_caching", lambda value: not parse_bool(value), is_switch=True),
     "quantization": Alias("quantize", _quantization, short_flag="-q"),
+    "runner": Alias("model_task"),
+    "task": Alias("model_task"),
     "tensor_parallel_size": Alias("num_shard", short_flag="-tp"),
     "tokenizer": Alias("tokenizer_override"),
 }
@@ -95,6 +97,7 @@ ALIASES = {
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"auto": None, "half": "float16", "float": "float32"},
     "kv_cache_dtype": {"auto": None, "fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn", "fp8_inc": "fp8_e4m3fn"},
+    "model_task": dict.fromkeys(("embed", "embedding", "score"), "pooling"),
 }
 
 _FOUND_IN_TEMPLATE = "the formats of tool calls and of reasoning are found from the chat template"
@@ -132,10 +135,8 @@ VLLM_FLAGS = {
     "override_generation_config": OtherOption(
         "the defaults are in the model's generation_config.json, and a request may send its own", refused=True
     ),
-    "runner": OtherOption("the model's config decides the task", refused=True, neutral=("auto", "generate")),
     "speculative_config": OtherOption("--speculate N drafts tokens by n-gram lookup", refused=True),
     "ssl_certfile": OtherOption(_NO_TLS, refused=True),
     "ssl_keyfile": OtherOption(_NO_TLS, refused=True),
-    "task": OtherOption("the model's config decides the task", refused=True, neutral=("auto", "generate")),
     "tokenizer_mode": OtherOption("the tokenizer is transformers'", refused=True, neutral=("auto", "hf")),
 }

@@ -14,6 +14,7 @@ from tgi_server.engine.interfaces import Executor
 from tgi_server.engine.kv_cache.connector import RemoteKVConnector
 from tgi_server.engine.kv_cache.manager import KVCacheManager
 from tgi_server.engine.lora_manager import LoRAManager
+from tgi_server.engine.pooling import PoolingScheduler
 from tgi_server.engine.recovery import StepRecovery
 from tgi_server.engine.scheduler import Scheduler
 from tgi_server.engine.step import ChunkResult, Step
@@ -54,7 +55,7 @@ class EngineCore:
         self.grammars = grammars
         self._bucket_stats = bucket_stats
         self._buckets = BucketManager(plan)
-        self.warmup = Warmup(self._buckets, executor, config.platform.warmup)
+        self.warmup = Warmup(self._buckets, executor, config.platform.warmup, plan.pooling)
         self.lora = LoRAManager(plan.model.adapters, executor)
         self.kv_cache = KVCacheManager(plan.model.cache_groups, limits, config.cache.prefix_caching)
         self.connector: RemoteKVConnector | None = None
@@ -74,6 +75,7 @@ class EngineCore:
         self.training: TrainingScheduler | None = None
         if config.training.fine_tuning:
             self.training = TrainingScheduler(config, self.scheduler, executor, self.warmup)
+        self.pooling = PoolingScheduler(plan.pooling, executor)
         self._beam_search = BeamSearch(self.scheduler, eos_ids)
         self._recovery = StepRecovery(self.scheduler, executor, self._buckets)
         self._in_flight: deque[_InFlight] = deque()
@@ -83,6 +85,10 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
+        return self._is_generating or bool(self.pooling.waiting)
+
+    @property
+    def _is_generating(self) -> bool:
         return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
     def compile_grammar(self, request: Request) -> GrammarMatcher | None:
@@ -96,6 +102,9 @@ class EngineCore:
     def add(
         self, request: Request, matcher: GrammarMatcher | None = None, arrived_at: float | None = None
     ) -> None:
+        if request.pooling is not None:
+            self.pooling.add(request, request.pooling, arrived_at)
+            return
         self._check(request)
         if request.beams is not None:
             self._beam_search.add(request, request.beams)
@@ -105,11 +114,18 @@ class EngineCore:
     def cancel(self, request_id: int) -> None:
         self.scheduler.cancel(request_id)
         self._beam_search.cancel(request_id)
+        self.pooling.cancel(request_id)
 
     def request_ids(self) -> list[int]:
         """Returns the ids of all the requests for which the engine holds anything."""
         waiting = (sequence.request.id for sequence in self.scheduler.waiting)
-        return [*self.scheduler.running, *waiting, *self.kv_cache.retained, *self._beam_search.searches]
+        return [
+            *self.scheduler.running,
+            *waiting,
+            *self.kv_cache.retained,
+            *self._beam_search.searches,
+            *self.pooling.waiting,
+        ]
 
     def drop_adapter(self, version: str) -> None:
         """Removes an adapter and its requests, whose cancellations may still be on their way."""
@@ -119,11 +135,16 @@ class EngineCore:
         self.lora.files.pop(version, None)
 
     def step(self) -> Update:
-        """Submits as many steps as may be in flight, and returns the results of the oldest."""
+        """Submits as many steps as may be in flight, and returns the results of the oldest.
+
+        If it is the pooling models' turn, it runs a step of theirs instead.
+        """
         started = time.perf_counter()
+        if self.pooling.is_due:
+            return self._pool(started)
         self._submit_steps()
         if not self._in_flight:
-            return Update(status=self.status())
+            return self._pool(started) if self.pooling.waiting else Update(status=self.status())
         step = self.last_step = (oldest := self._in_flight.popleft()).step
         try:
             results = self._collect(oldest)
@@ -148,20 +169,25 @@ class EngineCore:
             self.training.after_step(update)
         return update
 
+    def _pool(self, started: float) -> Update:
+        outputs = self.pooling.step(shares_device=self._is_generating)
+        report = StepReport(kind="prefill", requests=len(outputs), seconds=time.perf_counter() - started)
+        return Update(status=self.status(), outputs=tuple(outputs), step=report)
+
     def status(self) -> Status:
         scheduler, connector = self.scheduler, self.connector
         compilations = self.executor.compilations() - self._compilations_at_start
         return Status(
             ready=self.warmup.ready,
-            warmup_progress=self._buckets.progress,
-            waiting=len(scheduler.waiting),
+            warmup_progress=self.warmup.progress,
+            waiting=len(scheduler.waiting) + len(self.pooling.waiting),
             running=len(scheduler.running),
             running_max_tokens=sum([sequence.max_length for sequence in scheduler.running.values()]),
             kv_cache_usage=self.kv_cache.usage,
             warmup_compilations=self.warmup.compilations,
             serving_compilations=compilations - self.warmup.compilations,
             cpu_fallbacks=self.executor.cpu_fallbacks(),
-            padding_tokens=self._padding_tokens,
+            padding_tokens=self._padding_tokens + self.pooling.padding_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
             draft_tokens=scheduler.draft_tokens,
@@ -173,6 +199,8 @@ class EngineCore:
 
     def _check(self, request: Request) -> None:
         """Refuses only what would harm other requests. The front end has made the user's checks."""
+        if not self.plan.generates:
+            raise ValidationError("This engine's model generates no text.")
         vocab_size, max_tokens = self.plan.model.vocab_size, self.plan.limits.max_total_tokens
         known, biased = request.prompt_ids + request.generated_ids, request.sampling.bias_ids
         if not request.prompt_ids or min(known) < 0 or max(known) >= vocab_size:

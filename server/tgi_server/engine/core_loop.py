@@ -79,7 +79,7 @@ class EngineCoreLoop:
         engine, warmup, heartbeat = self.engine, self.engine.warmup, self._heartbeat
         while not self._is_stopped:
             self._read_inbox()
-            if warmup.done and self._train():
+            if warmup.done and not engine.pooling.is_due and self._train():
                 continue
             is_serving = warmup.ready and engine.has_work
             if is_serving:

@@ -3,7 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tgi_server.engine.step import BlockIds, ChunkResult, ImagePart, Step, TrainingUnit
+from tgi_server.engine.step import (
+    BlockIds,
+    ChunkResult,
+    ImagePart,
+    PoolingResult,
+    PoolingStep,
+    Step,
+    TrainingUnit,
+)
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
 from tgi_server.protocol.messages import ImageTokens
@@ -36,6 +44,9 @@ class Executor(Protocol):
 
     def collect(self, handle: Any) -> list[ChunkResult]:
         """Waits for a step, and returns one result for each of its chunks."""
+
+    def pool(self, step: PoolingStep) -> PoolingResult:
+        """Runs a pooling model's step on the first rank, and waits for it."""
 
     def warm_up(self, bucket: Bucket) -> None:
         """Runs a bucket on padding alone, which touches no request's state."""

@@ -62,7 +62,8 @@ class Scheduler:
             steps_in_flight = self._stages
         elif self._proposer is not None:  # drafts start from the last token, so no step could run ahead
             steps_in_flight = 1
-        self.budget = StepBudget(plan.limits.max_batch_size, plan.buckets.prefill[-1].tokens, steps_in_flight)
+        step_tokens = plan.buckets.prefill[-1].tokens if plan.generates else 0
+        self.budget = StepBudget(plan.limits.max_batch_size, step_tokens, steps_in_flight)
         self._plan = plan
         self._block_size = plan.limits.block_size
         self._buckets = buckets

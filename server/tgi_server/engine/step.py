@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.messages import Sampling, ScoredToken
+from tgi_server.protocol.pooling import Pooling, PoolingTask
 
 # Stands for the token that an earlier step, still in flight, samples for the same slot.
 PLACEHOLDER = -1
@@ -94,6 +95,20 @@ class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):
     token: ScoredToken | None = None
     prompt_scores: tuple[ScoredToken, ...] = ()
     error: str | None = None
+
+
+class PoolingStep(Struct, frozen=True):
+    """One pass of a pooling model, on `rows` rows that are padded to `length` tokens."""
+
+    task: PoolingTask
+    rows: int
+    length: int
+    inputs: list[tuple[tuple[int, ...], Pooling]]  # each with its token ids
+
+
+class PoolingResult(Struct, frozen=True):
+    values: list[bytes | None]  # each input's, or None if it is not finite
+    seconds: float  # that the device took
 
 
 class TrainingUnit(Struct, frozen=True):

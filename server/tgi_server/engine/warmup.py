@@ -3,9 +3,12 @@
 import logging
 import re
 import time
+from collections.abc import Callable, Sequence
 
 from tgi_server.engine.interfaces import Executor
+from tgi_server.engine.step import PoolingStep
 from tgi_server.planner.bucket_manager import BucketManager
+from tgi_server.planner.pooling import PoolingPlan
 from tgi_server.protocol.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -19,14 +22,23 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class Warmup:
-    """Warms one bucket at a time, in the bucket manager's order."""
+    """Warms one bucket at a time: the pooling models' first, and then in the bucket manager's order."""
 
-    def __init__(self, buckets: BucketManager, executor: Executor, mode: str) -> None:
+    def __init__(
+        self, buckets: BucketManager, executor: Executor, mode: str, pooling: Sequence[PoolingPlan]
+    ) -> None:
         self.compilations = 0
         self.is_off = mode == "off"
         self._buckets = buckets
         self._executor = executor
         self._required = set(buckets.cold if mode == "full" else buckets.essential)
+        # Where nothing compiles, one small step shows that the model runs.
+        self._cold_pooling = [
+            PoolingStep(plan.spec.task, rows, length, [])
+            for plan in (() if self.is_off else pooling)
+            for rows, length in (plan.buckets[:1] if plan.device.runs_any_shape else plan.buckets)
+        ]
+        self._total = buckets.total + len(self._cold_pooling)
         self._next_due_at = 0.0
         if self.is_off:
             logger.warning("Warmup is off: the first request in each bucket waits while it compiles.")
@@ -37,36 +49,53 @@ class Warmup:
     @property
     def ready(self) -> bool:
         """Whether enough buckets are warm to serve any request."""
-        return not self._required
+        return not (self._required or self._cold_pooling)
 
     @property
     def done(self) -> bool:
-        return not self._buckets.cold
+        return not self._num_cold
+
+    @property
+    def progress(self) -> float:
+        return 1 - self._num_cold / max(self._total, 1)
+
+    @property
+    def _num_cold(self) -> int:
+        return len(self._buckets.cold) + len(self._cold_pooling)
 
     @property
     def is_due_under_load(self) -> bool:
         return not self.done and time.monotonic() >= self._next_due_at
 
     def warm_next(self) -> None:
-        buckets, bucket = self._buckets, self._buckets.cold[0]
+        # Once the server is ready, a line for each bucket would scroll its URL away.
+        level = logging.DEBUG if self.ready else logging.INFO
+        if self._cold_pooling:
+            step = self._cold_pooling.pop()
+            name = f"{step.task} {step.rows} x {step.length}"
+            seconds = self._timed(lambda: self._executor.pool(step), name, "--max-pooling-tokens")
+        else:
+            bucket, limits = self._buckets.cold[0], "--max-batch-total-tokens or --max-batch-prefill-tokens"
+            seconds = self._timed(lambda: self._executor.warm_up(bucket), name := str(bucket), limits)
+            self._required.discard(bucket)
+            self._buckets.mark_warm(bucket)
+        self._next_due_at = time.monotonic() + _SERVING_SHARE * seconds
+        logger.log(
+            level, "Warmup %d/%d: %s, %.2f s", self._total - self._num_cold, self._total, name, seconds
+        )
+        if self.done:
+            logger.info("Warmup is complete.")
+
+    def _timed(self, run: Callable[[], object], bucket_name: str, limits: str) -> float:
+        """Runs a bucket, counts its compilations, and returns the seconds that it took."""
         started, compiled_before = time.monotonic(), self._executor.compilations()
         try:
-            self._executor.warm_up(bucket)
+            run()
         except Exception as error:
             if not _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"):
                 raise
             raise StartupError(
-                f"Memory ran out on the bucket {bucket}: lower --cuda-memory-fraction, "
-                "--max-batch-total-tokens or --max-batch-prefill-tokens."
+                f"Memory ran out on the bucket {bucket_name}: lower --cuda-memory-fraction, {limits}."
             ) from None
-        seconds = time.monotonic() - started
         self.compilations += self._executor.compilations() - compiled_before
-        self._next_due_at = time.monotonic() + _SERVING_SHARE * seconds
-        # Once the server is ready, a line for each bucket would scroll its URL away.
-        level = logging.DEBUG if self.ready else logging.INFO
-        self._required.discard(bucket)
-        buckets.mark_warm(bucket)
-        num_warm = buckets.total - len(buckets.cold)
-        logger.log(level, "Warmup %d/%d: %s, %.2f s", num_warm, buckets.total, bucket, seconds)
-        if self.done:
-            logger.info("Warmup is complete.")
+        return time.monotonic() - started

@@ -65,10 +65,10 @@ def _print_plan(flags: argparse.Namespace) -> None:
     layout = ParallelLayout.of(config)
     rank_info = RankInfo(layout) if config.parallel.ray_address else layout.rank_infos(0)[0]
     if flags.tune is None:
-        plan = create_engine_config(config, plan_only=True, rank_info=rank_info).plan
+        plan = create_engine_config(config, plan_only=True, rank_info=rank_info, may_pool=True).plan
     else:
         untuned = create_engine_config(
-            config.with_settings(tuned_shapes=False), plan_only=True, rank_info=rank_info
+            config.with_settings(tuned_shapes=False), plan_only=True, rank_info=rank_info, may_pool=True
         ).plan
         plan = tune(untuned, config, flags.tune)
     if flags.json:

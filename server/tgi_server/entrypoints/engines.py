@@ -42,7 +42,9 @@ _PROMPTS_PER_ROW = 2
 
 
 def load_engine(config: Config, *, records_bucket_stats: bool = False) -> EngineCore:
-    return create_engine(create_engine_config(config), records_bucket_stats=records_bucket_stats)
+    return create_engine(
+        create_engine_config(config, may_pool=True), records_bucket_stats=records_bucket_stats
+    )
 
 
 @contextlib.asynccontextmanager

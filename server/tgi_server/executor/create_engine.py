@@ -48,10 +48,16 @@ def create_engine(
     worker.load_model()
     executor = ReplicaExecutor(worker, group.accept_workers() if group else ())
     versions = {name: files.version() for name, files in checkpoint.adapters.items()}
-    info = replace(info, model_fingerprint=fingerprint_model(engine_config), adapters=versions)
-    has_grammars = not config.sampling.disable_grammar_support
+    pooling = {
+        model.task: model.info(each.max_tokens)
+        for model, each in zip(checkpoint.pooling_models, plan.pooling, strict=True)
+    }
+    info = replace(
+        info, model_fingerprint=fingerprint_model(engine_config), adapters=versions, pooling=pooling
+    )
+    has_grammars = plan.generates and not config.sampling.disable_grammar_support
     grammars = GrammarCompiler(info.tokenizer, info.vocab_size) if has_grammars else None
-    stats = BucketStats(config, plan) if records_bucket_stats else None
+    stats = BucketStats(config, plan) if records_bucket_stats and plan.generates else None
     engine = EngineCore(config, plan, info, executor, grammars, stats)
     for name, files in checkpoint.adapters.items():
         with adapter_startup_errors(name):
@@ -91,6 +97,7 @@ def engine_info(engine_config: EngineConfig) -> EngineInfo:
         sampling_defaults=checkpoint.sampling_defaults()
         if config.sampling.generation_config == "auto"
         else {},
+        generates=plan.generates,
         training_tokens=plan.model.adapters.training_tokens,
         image_token=checkpoint.image_token(tokenizer),
         image_marker=checkpoint.image_marker(tokenizer),

@@ -21,21 +21,28 @@ from tgi_server.planner.tuning import with_tuned_buckets
 from tgi_server.platforms.hpu.optimum import choose_fallback
 from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
 from tgi_server.protocol.errors import ConfigError
+from tgi_server.protocol.pooling import PoolingTask
 
 if TYPE_CHECKING:
     from tgi_server.model.checkpoint import Checkpoint
     from tgi_server.model.structure import ModelStructure
+    from tgi_server.platforms.interface import Device
 
 logger = logging.getLogger(__name__)
 
 
 def create_engine_config(
-    config: Config, *, plan_only: bool = False, rank_info: RankInfo = SINGLE_RANK, dequantizes: bool = False
+    config: Config,
+    *,
+    plan_only: bool = False,
+    rank_info: RankInfo = SINGLE_RANK,
+    dequantizes: bool = False,
+    may_pool: bool = False,
 ) -> EngineConfig:
     """Chooses the device, inspects the model without its weights, and plans one rank's buckets and memory.
 
     With `plan_only`, --device-memory stands for a card that need not be present. With `dequantizes`, a
-    quantized checkpoint loads as plain weights.
+    quantized checkpoint loads as plain weights. Only with `may_pool` are pooling models served.
     """
     if ParallelLayout.of(config) != rank_info.parallel:
         raise ConfigError(
@@ -48,18 +55,28 @@ def create_engine_config(
     cards = visible_cards(config, config.platform.device) if rank_info.local_count > 1 else []
     open_device = prepare_device(config, plan_only, rank_info)
 
+    from tgi_server.executor.pooling_config import plan_side_models, pooling_engine_config
+
+    def open_for(model: ModelSpec) -> "Device":
+        device = open_device(model)
+        device.keep_codes(model)
+        device.spec = _with_memory_settings(device.spec, config)
+        if config.observability.env:
+            logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
+        return device
+
     checkpoint = _open_checkpoint(config, claimed_format)
+    if (task := _open_pooling_models(config, checkpoint, may_pool)) is not None:
+        check_compatibility(config, open_device.name)
+        return pooling_engine_config(config, checkpoint, task, open_for)
     structure = _inspect(checkpoint, config)
     if not dequantizes:
         structure = structure._replace(spec=_with_stored_format(checkpoint, config, structure.spec))
     check_compatibility(config, open_device.name, structure.spec)
 
-    device = open_device(structure.spec)
-    device.keep_codes(structure.spec)
-    device.spec = _with_memory_settings(device.spec, config)
-    if config.observability.env:
-        logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
-
+    device = open_for(structure.spec)
+    pooling = plan_side_models(config, checkpoint.pooling_models, device)
+    device.spec = replace(device.spec, pooling_bytes=sum(plan.total_bytes for plan in pooling))
     try:
         try:
             plan = _plan(config, checkpoint, structure, device.spec, rank_info, cards)
@@ -73,7 +90,9 @@ def create_engine_config(
         from tgi_server.executor.refusal import with_remedies
 
         raise with_remedies(error, config, checkpoint.model_config, structure, device.spec) from None
-    return EngineConfig(config, checkpoint, structure, device, with_tuned_buckets(plan, config))
+    return EngineConfig(
+        config, checkpoint, structure, device, with_tuned_buckets(replace(plan, pooling=pooling), config)
+    )
 
 
 def _split_off_checkpoint_format(config: Config, plan_only: bool) -> tuple[Config, str | None]:
@@ -97,15 +116,25 @@ def _open_checkpoint(config: Config, claimed_format: str | None) -> "Checkpoint"
     from tgi_server.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(config)
-    if checkpoint.is_question_answering:
-        raise ConfigError(
-            f"{config.model.model_id} finds answers in a text, and writes none: use tgi_server.LLM.answer."
-        )
     if claimed_format and claimed_format != (checkpoint.scheme and checkpoint.scheme.method):
         raise ConfigError(
             f"--quantize {claimed_format} cannot be honoured: the checkpoint is not stored so. Remove it."
         )
     return checkpoint
+
+
+def _open_pooling_models(config: Config, checkpoint: "Checkpoint", may_pool: bool) -> PoolingTask | None:
+    """Opens the pooling models beside --model-id, and returns its own task if it is one too."""
+    from tgi_server.model.pooling.checkpoint import open_side_models
+    from tgi_server.model.task_check import pooling_task
+
+    if not may_pool:
+        return None
+    checkpoint.pooling_models = open_side_models(config)
+    if config.pooling.model_task == "generate":
+        return None
+    found = pooling_task(checkpoint.full_config, checkpoint.folder)
+    return found or ("embed" if config.pooling.model_task == "pooling" else None)
 
 
 def _inspect(checkpoint: "Checkpoint", config: Config) -> "ModelStructure":

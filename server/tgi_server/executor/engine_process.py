@@ -31,7 +31,7 @@ _ERROR_DELAY_SECONDS = 2
 def join_replica(arguments: ChildArguments) -> "tuple[Worker, ReplicaGroup | None]":
     """Plans this rank and joins the replica's other ranks. The worker has not loaded its model yet."""
     rank_info, group = arguments.rank_info, None
-    engine_config = create_engine_config(arguments.config, rank_info=rank_info)
+    engine_config = create_engine_config(arguments.config, rank_info=rank_info, may_pool=True)
     # These import torch, which must load after the device has been prepared.
     from tgi_server.executor.rendezvous import ReplicaGroup
     from tgi_server.worker.worker import Worker

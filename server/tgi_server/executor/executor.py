@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tgi_server.engine.interfaces import EncoderBudget, Executor
-from tgi_server.engine.step import BlockIds, ChunkResult, Step, TrainingUnit
+from tgi_server.engine.step import BlockIds, ChunkResult, PoolingResult, PoolingStep, Step, TrainingUnit
 from tgi_server.executor.rank_rpc import RemoteWorker
 from tgi_server.model.identity import identify_model
 from tgi_server.model.lora.base_weights import read_checked_adapter
@@ -78,6 +78,9 @@ class ReplicaExecutor(Executor):
             if self._output_rank:
                 return handle.remote[self._output_rank - 1].result()
             return self.worker.collect(handle.local)
+
+    def pool(self, step: PoolingStep) -> PoolingResult:
+        return self.worker.pooling_runners[step.task].run(step)
 
     def warm_up(self, bucket: Bucket) -> None:
         self.collective_rpc(Worker.warm_up, bucket)

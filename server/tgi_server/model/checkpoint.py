@@ -3,7 +3,7 @@
 import functools
 import json
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -19,6 +19,9 @@ from tgi_server.model.tokenizer import load_tokenizer
 from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol.errors import ConfigError, StartupError
 from tgi_server.protocol.messages import NO_IMAGES
+
+if TYPE_CHECKING:
+    from tgi_server.model.pooling.checkpoint import PoolingCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,7 @@ class Checkpoint(Repository):
         self.model_config = text_model_config(full_config) if is_separate else full_config
         _apply_rope_flags(self.model_config.get_text_config(), config)
         self.adapters = fetch_adapters(config)
+        self.pooling_models: list[PoolingCheckpoint] = []  # all those that the launch serves
 
     def tokenizer(self) -> Any:
         options: dict[str, Any] = {"trust_remote_code": self._settings.model.trust_remote_code}

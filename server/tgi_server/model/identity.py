@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tgi_server.config.config import Config
 from tgi_server.model.artifacts.manifest import file_record
+from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.files.repository import read_json
 from tgi_server.protocol.model_identity import ModelIdentity
@@ -32,8 +34,8 @@ def identify_model(engine_config: EngineConfig) -> ModelIdentity:
     overrides = filter(None, (config.model.chat_template, config.model.default_chat_template_kwargs))
     return ModelIdentity(
         commit=checkpoint.sha,
-        weights=_digest(_checksums(_weight_paths(engine_config)), _merged_version(engine_config)),
-        config=_config_digest(engine_config),
+        weights=_digest(_checksums(_weight_paths(config, checkpoint)), _merged_version(checkpoint)),
+        config=_config_digest(config, checkpoint),
         tokenizer=_digest(_checksums([*sorted(tokenizer), *others]), *overrides),
         dtype=engine_config.plan.device.dtype,
         quantize=config.model.quantize
@@ -49,21 +51,25 @@ def fingerprint_model(engine_config: EngineConfig) -> str:
 
     It reads only samples of large files, so it notices retrained weights, but may miss a few edited values.
     """
-    samples = list(map(_sample_checksum, _weight_paths(engine_config)))
-    return _digest(samples, _merged_version(engine_config), _config_digest(engine_config))
+    return fingerprint_files(engine_config.config, engine_config.checkpoint)
 
 
-def _weight_paths(engine_config: EngineConfig) -> list[Path]:
-    return [] if engine_config.config.model.random_weights else engine_config.checkpoint.weight_files().paths
+def fingerprint_files(config: Config, checkpoint: Checkpoint) -> str:
+    samples = list(map(_sample_checksum, _weight_paths(config, checkpoint)))
+    return _digest(samples, _merged_version(checkpoint), _config_digest(config, checkpoint))
 
 
-def _merged_version(engine_config: EngineConfig) -> str | None:
-    merged = engine_config.checkpoint.merged_adapter
+def _weight_paths(config: Config, checkpoint: Checkpoint) -> list[Path]:
+    return [] if config.model.random_weights else checkpoint.weight_files().paths
+
+
+def _merged_version(checkpoint: Checkpoint) -> str | None:
+    merged = checkpoint.merged_adapter
     return None if merged is None else merged.version()
 
 
-def _config_digest(engine_config: EngineConfig) -> str:
-    config, folder = engine_config.config, engine_config.checkpoint.folder
+def _config_digest(config: Config, checkpoint: Checkpoint) -> str:
+    folder = checkpoint.folder
     described = read_json(folder / "config.json") | json.loads(config.model.config_override or "{}")
     return _digest(
         {key: value for key, value in described.items() if key not in _IGNORED_KEYS},

@@ -20,7 +20,7 @@ from tgi_server.layers.linear import (
 from tgi_server.layers.quantization.method import Calibrator
 from tgi_server.layers.quantization.weight import QuantizedWeight, join_outputs
 from tgi_server.model.weight_source import WeightSource, concatenate
-from tgi_server.planner.specs import WeightFormat
+from tgi_server.planner.specs import Quantization, WeightFormat
 from tgi_server.platforms.interface import Device
 from tgi_server.utils.memory import format_bytes
 
@@ -40,8 +40,10 @@ class LinearLoader:
         device: Device,
         stored_format: WeightFormat | None = None,
         calibrator: Calibrator | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
-        quantization = device.spec.quantization
+        """`quantization` is for a model other than the one that the device was opened for."""
+        quantization = quantization or device.spec.quantization
         self._model, self._source, self._device = model, source, device
         self._method = calibrator or device.linear_method
         self._quantized = frozenset(calibrator.linears) if calibrator else quantization.linears

@@ -74,6 +74,11 @@ class ModelStructure(NamedTuple):
     needs_token_ids: bool = False  # it has more embeddings than the first, so it takes no `inputs_embeds`
     streams: Streams | None = None
 
+    @classmethod
+    def without_decoder(cls, spec: ModelSpec, family: str) -> "ModelStructure":
+        """Returns the structure of a pooling model, which runs whole and so has no parts to name."""
+        return cls(spec, "", False, (), family, "", "", {}, {}, {}, False, {}, {}, {})
+
     def layer_of(self, name: str) -> int:
         """Returns the index of the decoder layer that has this module or parameter."""
         return int(name.removeprefix(f"{self.layers_name}.").partition(".")[0])

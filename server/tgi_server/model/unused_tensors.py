@@ -35,7 +35,7 @@ _HARMLESS = (
     # Multi-token prediction layers.
     r"^(model\.)?(mtp|mtp_layers)\.",
 )
-# In a question-answering model, these heads are left over from pre-training.
+# In a pooling model, these heads are left over from pre-training.
 PRETRAINING_HEADS = (r"(^|\.)pooler\.", r"^(cls|lm_head|vocab_\w+|predictions|discriminator_predictions)\.")
 _LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _MAX_NAMES_SHOWN = 3

@@ -58,8 +58,13 @@ class WeightSource:
         self._dtype = dtype
         self._partition = partition
         self._lora_to_merge = merge
-        # A checkpoint of the bare base model has no prefix.
-        self._prefixes = (("", ""), (f"{model.base_model_prefix}.", ""), *_PREFIX_ALIASES)
+        # A bare base model has no prefix, and it may be the checkpoint or the served model.
+        prefix = f"{model.base_model_prefix}."
+        self._prefixes = (
+            ("", ""),
+            ("", prefix) if model.base_model is model else (prefix, ""),
+            *_PREFIX_ALIASES,
+        )
         self._converted = ConvertedNames(model, reader)
         # By an expert's parameter: the stock module's name, and the place in its stacked tensors.
         self._stacked_parts = {

@@ -23,7 +23,7 @@ class BucketManager:
         self.seconds = {bucket: plan.cost.seconds(bucket) for bucket in buckets.all}  # estimates
         self._warm: dict[BucketKind, list[Bucket]] = {"prefill": [], "decode": [], "sample": []}
         self.total = len(buckets.all)
-        largest, others = _warmup_order(self.seconds)
+        largest, others = _warmup_order(self.seconds) if self.seconds else ([], [])
         self.essential = largest
         for kind, count in _ESSENTIAL_BY_KIND.items():
             self.essential += [bucket for bucket in others if bucket.kind == kind][:count]
@@ -35,10 +35,6 @@ class BucketManager:
         for bucket in list(manager.cold):
             manager.mark_warm(bucket)
         return manager
-
-    @property
-    def progress(self) -> float:
-        return 1 - len(self.cold) / self.total
 
     def mark_warm(self, bucket: Bucket) -> None:
         self.cold.remove(bucket)

@@ -172,7 +172,7 @@ def derive_limits(config: Config, model: ModelSpec, device: DeviceSpec, cache_to
 def _with_states(config: Config, model: ModelSpec, device: DeviceSpec, batch_size: int) -> tuple[int, int]:
     """Returns the batch size of a model with recurrent layers, and the number of its states."""
     room = (
-        device.available_bytes - device.runtime_bytes - device.weight_bytes(model)
+        device.available_bytes - device.runtime_bytes - device.pooling_bytes - device.weight_bytes(model)
     ) // _STATE_MEMORY_DIVISOR
     count = min(room, device.default_cache_bytes or room) // model.state_bytes
     saved = count // _SAVED_STATE_DIVISOR if config.cache.prefix_caching else 0

@@ -45,6 +45,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     graphs: int
     adapters: int
     training: int
+    pooling: int  # the weights and the workspaces of the pooling models beside this one
     runtime: int
     total: int
     available: int
@@ -81,8 +82,16 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
         graphs=graphs,
         adapters=adapters,
         training=training,
+        pooling=device.pooling_bytes,
         runtime=device.runtime_bytes,
-        total=weights + kv_cache + workspace + graphs + adapters + training + device.runtime_bytes,
+        total=weights
+        + kv_cache
+        + workspace
+        + graphs
+        + adapters
+        + training
+        + device.pooling_bytes
+        + device.runtime_bytes,
         available=device.available_bytes,
     )
 
@@ -118,7 +127,7 @@ def _training_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int
 
 
 def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec, weights: int) -> int:
-    free = max(device.available_bytes - weights, 0)
+    free = max(device.available_bytes - weights - device.pooling_bytes, 0)
     reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
     if "sample" not in device.graph_kinds:
         return reserve

@@ -1,6 +1,7 @@
 """Makes the plan, or refuses one that does not fit in memory."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from tgi_server.planner.limits import (
     requested_context,
 )
 from tgi_server.planner.memory import MemoryPlan, cache_bytes_per_token, plan_memory
+from tgi_server.planner.pooling import PoolingPlan
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.utils.memory import format_bytes
@@ -47,6 +49,12 @@ class Plan(Struct, frozen=True, kw_only=True):
     memory: MemoryPlan  # for one rank, as `model` is
     parallel: ParallelLayout = ParallelLayout()
     ranks: tuple[RankPlan, ...] = ()  # one replica's ranks; empty if the server has a single rank
+    pooling: tuple[PoolingPlan, ...] = ()  # they run on a replica's first rank
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model generates text. If not, it is the first of `pooling`, and `buckets` is empty."""
+        return self.model.runner != "pooling"
 
 
 class DoesNotFitError(ConfigError):
@@ -61,6 +69,47 @@ def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
     return Plan(model=model, device=device, limits=limits, buckets=buckets, cost=cost, memory=memory)
 
 
+def make_pooling_only_plan(config: Config, plans: Sequence[PoolingPlan]) -> Plan:
+    """Returns the plan of an engine whose own model is the first of these pooling models."""
+    own, others = plans[0], sum(plan.total_bytes for plan in plans[1:])
+    model, device = own.spec.model, own.device
+    memory = MemoryPlan(
+        weights=own.weight_bytes,
+        workspace=own.workspace_bytes,
+        pooling=others,
+        runtime=device.runtime_bytes,
+        total=own.total_bytes + others + device.runtime_bytes,
+        available=device.available_bytes,
+        **dict.fromkeys(("kv_cache", "graphs", "adapters", "training"), 0),
+    )
+    if not memory.fits:
+        raise DoesNotFitError(
+            f"The plan needs {format_bytes(memory.total)} (weights {format_bytes(memory.weights)}, workspace "
+            f"{format_bytes(memory.workspace)}), and the {device.name} device has "
+            f"{format_bytes(memory.available)}. A lower --max-input-tokens makes the workspace smaller."
+        )
+    step_tokens = max(own.step_tokens, own.max_tokens)
+    limits = Limits(
+        max_input_tokens=own.max_tokens,
+        max_total_tokens=own.max_tokens,
+        max_batch_prefill_tokens=step_tokens,
+        max_batch_total_tokens=step_tokens,
+        max_batch_size=own.rows[-1],
+        block_size=device.default_block_size,
+        num_kv_blocks=0,
+    )
+    return Plan(
+        model=model,
+        device=device,
+        limits=limits,
+        buckets=Buckets(prefill=(), decode=(), sample=(), prompt_rows_multiple=1),
+        cost=cost_model(model, device, limits),
+        memory=memory,
+        parallel=ParallelLayout.of(config),
+        pooling=tuple(plans),
+    )
+
+
 def plan_limits(config: Config, model: ModelSpec, device: DeviceSpec) -> Limits:
     """Returns the limits that the plan would have. Raises DoesNotFitError if they need too much memory."""
     cache_tokens = config.scheduler.max_batch_total_tokens or _default_cache_tokens(config, model, device)
@@ -69,7 +118,9 @@ def plan_limits(config: Config, model: ModelSpec, device: DeviceSpec) -> Limits:
         raise DoesNotFitError(
             f"The plan needs {format_bytes(memory.total)} (weights {format_bytes(memory.weights)}, "
             f"KV cache {format_bytes(memory.kv_cache)}, "
-            f"the rest {format_bytes(memory.total - memory.weights - memory.kv_cache)}), "
+            + f"pooling models {format_bytes(memory.pooling)}, "
+            * bool(memory.pooling)
+            + f"the rest {format_bytes(memory.total - memory.weights - memory.kv_cache - memory.pooling)}), "
             f"and the {device.name} device has {format_bytes(memory.available)}."
         )
     return limits

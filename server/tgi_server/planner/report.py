@@ -10,16 +10,19 @@ from rich.text import Text
 from tgi_server.planner.buckets import Bucket, Buckets, training_lengths
 from tgi_server.planner.estimates import Speed, estimate_speeds, reason_for_no_estimate, requests_at_once
 from tgi_server.planner.planner import Plan, RankPlan
+from tgi_server.planner.pooling import PoolingPlan
 from tgi_server.utils.memory import format_bytes
+
+_POOLING_LABELS = {"embed": "Embedding model", "rerank": "Reranker", "answer": "Question answering"}
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
     """Returns the output of `plan --json`, whose keys are a released format."""
     limits, buckets = plan.limits, plan.buckets
-    speeds = {name: asdict(speed) for name, speed in estimate_speeds(plan).items()}
+    speeds = {name: asdict(speed) for name, speed in estimate_speeds(plan).items()} if plan.generates else {}
     return {
         "format_version": 1,
-        "full_length_requests": requests_at_once(plan, limits.max_total_tokens),
+        "full_length_requests": requests_at_once(plan, limits.max_total_tokens) if plan.generates else None,
         "estimate": {"card": plan.device.rates.name, **speeds} if speeds else None,
         "device": plan.device.name,
         "device_reason": plan.device.choice_reason,
@@ -51,9 +54,36 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "adapter_rank": plan.model.adapters.rank,
         "training_lengths": training_lengths(plan.model, plan.device),
         "memory_bytes": asdict(plan.memory),
+        "task": "generate" if plan.generates else plan.pooling[0].spec.task,
+        "pooling_models": list(map(_pooling_as_json, plan.pooling)),
         "mesh": asdict(plan.parallel),
         "ranks": _ranks_as_json(plan),
     }
+
+
+def _pooling_as_json(plan: PoolingPlan) -> dict[str, Any]:
+    return {
+        "task": plan.spec.task,
+        "model_id": plan.spec.model_id,
+        "method": plan.spec.method,
+        "dtype": plan.device.dtype,
+        "max_tokens": plan.max_tokens,
+        "buckets": [{"length": length, "rows": list(plan.rows_for(length))} for length in plan.lengths],
+        "memory_bytes": {"weights": plan.weight_bytes, "workspace": plan.workspace_bytes},
+    }
+
+
+def _pooling_rows(plan: Plan, *, lists_buckets: bool) -> list[tuple[str, str]]:
+    rows = []
+    for each in plan.pooling:
+        memory = f"weights {format_bytes(each.weight_bytes)}, workspace {format_bytes(each.workspace_bytes)}"
+        text = f"{each.spec.model_id}: {each.spec.method}; inputs of up to {each.max_tokens} tokens; {memory}"
+        rows.append((_POOLING_LABELS[each.spec.task], text))
+        if not each.device.runs_any_shape:
+            listed = (f"{length} [{' '.join(map(str, each.rows_for(length)))}]" for length in each.lengths)
+            details = f", as length [rows]: {', '.join(listed)}" if lists_buckets else ""
+            rows.append(("  its buckets", f"{len(each.buckets)}{details}"))
+    return rows
 
 
 def _ranks_as_json(plan: Plan) -> list[dict[str, Any]]:
@@ -109,6 +139,8 @@ def _answer_rows(plan: Plan) -> list[tuple[str, str]]:
     used = f"{format_bytes(fullest.total)} of {format_bytes(fullest.available)}"
     device = rates.name if rates.is_published else plan.device.name
     fits = f"on {device}: {used}" if layout.size == 1 else f"on {layout.size} x {device}: up to {used} each"
+    if not plan.generates:
+        return [("Fits", f"yes, {fits}")]
 
     context = (
         f"up to {limits.max_total_tokens} tokens in a request, and {limits.max_input_tokens} in its prompt"
@@ -169,10 +201,14 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
     side = plan.model.vision and plan.model.vision.tile_pixels
     image_buckets = plan.model.vision.buckets(plan.limits.max_input_tokens) if plan.model.vision else []
     drafts = limits.draft_tokens
+    opening = [*_answer_rows(plan), ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}")]
+    execution = [("Execution", f"{device.execution} ({device.execution_reason})")]
+    pooling = _pooling_rows(plan, lists_buckets=lists_buckets)
+    if not plan.generates:
+        return opening + execution * (not device.runs_any_shape) + pooling + _quantization_rows(plan)
     return [
-        *_answer_rows(plan),
-        ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}"),
-        ("Execution", f"{device.execution} ({device.execution_reason})"),
+        *opening,
+        *execution,
         ("Runner", f"{plan.model.runner} ({plan.model.runner_reason})"),
         *([("Images", f"tiles of {side} x {side} pixels, one at a time")] if side else []),
         *([("Images", f"padded to {', '.join(map(str, image_buckets))} tokens")] if image_buckets else []),
@@ -187,8 +223,10 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
-            "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory),
+            "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory)
+            + f", pooling models {memory['pooling']}" * bool(plan.pooling),
         ),
+        *pooling,
         *_adapter_rows(plan),
         *_parallelism_rows(plan),
         *_bucket_rows(plan.buckets, in_full=lists_buckets),

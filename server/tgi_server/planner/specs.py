@@ -166,8 +166,8 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         return sizes
 
 
-# The last two are the fallback runner's, on transformers' model classes and on optimum-habana's.
-RunnerKind = Literal["paged", "dense", "optimum-habana"]
+# The second and third are the fallback runner's, on transformers' model classes and on optimum-habana's.
+RunnerKind = Literal["paged", "dense", "optimum-habana", "pooling"]
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -317,6 +317,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     default_cache_bytes: int | None  # None: all that is free
     choice_reason: str = ""
     computes_on_host: bool = False  # if so, a busy host processor shows that a step is progressing
+    runs_any_shape: bool = False  # a stock model needs no compilation for a new shape
     cards: tuple[str, ...] = ()  # that the ranks take, in order, where that is known
     graph_kinds: tuple[str, ...] = ()  # the kinds of bucket that are captured in graphs
     prefill_keeps_scores: bool = False  # its attention holds the whole matrix of scores
@@ -325,6 +326,7 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     has_fp8_products: bool = False  # decode can multiply by an FP8 cache without converting it
     rates: Rates = ACCELERATOR_RATES
     quantization: Quantization = Quantization()
+    pooling_bytes: int = 0  # that the pooling models beside this model take
 
     def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":
         return self.with_quantization(cache_dtype=CACHE_DTYPES.get(kv_cache_dtype or ""))

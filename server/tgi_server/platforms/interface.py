@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity
@@ -23,7 +24,7 @@ from tgi_server.layers.quantization.dequantizing import DequantizingMethod
 from tgi_server.layers.quantization.method import Calibrator, LinearMethod
 from tgi_server.planner.buckets import BucketKind
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.specs import DeviceSpec, ModelSpec, WeightFormat
+from tgi_server.planner.specs import DeviceSpec, ModelSpec, Quantization, WeightFormat
 from tgi_server.protocol.errors import ConfigError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,6 +62,10 @@ class Device(ABC):
         dtype = getattr(torch, self.spec.linear_dtype)
         placed_bias = None if bias is None else bias.to(self.torch_device, dtype)
         return PlainLinear(weight.to(self.torch_device, dtype, copy=True), placed_bias)
+
+    def side_spec(self, model: ModelSpec) -> DeviceSpec:
+        """Returns the spec for a further model on this device, which is not quantized."""
+        return replace(self.spec, quantization=Quantization())
 
     def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         """Returns the method for a checkpoint's codes."""

@@ -24,6 +24,7 @@ class PoolingInfo(Struct, frozen=True, kw_only=True):
 
     model_id: str
     model_sha: str | None = None
+    fingerprint: str = ""  # of samples of its files, as a folder has no commit
     tokenizer_json: str
     vocab_size: int
     max_tokens: int  # of one input, with the tokenizer's own tokens

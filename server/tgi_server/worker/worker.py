@@ -15,12 +15,14 @@ from tgi_server.model.lora.peft_format import read_lora
 from tgi_server.model.parallel.partition import RankPartition
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.adapters import AdapterFiles
+from tgi_server.protocol.pooling import PoolingTask
 from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
 from tgi_server.worker.block_copier import BlockTransfer
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
+from tgi_server.worker.pooling.runner import PoolingRunner
 from tgi_server.worker.precompile import precompile_schedule
 from tgi_server.worker.profiling import StepProfiler
 from tgi_server.worker.vision.encoder import VisionEncoder
@@ -40,14 +42,23 @@ class Worker:
         self.rank_info = rank_info
         self.device = engine_config.device
         self.vision_encoder: VisionEncoder | None = None
+        self.pooling_runners: dict[PoolingTask, PoolingRunner] = {}
         self._is_last_stage = rank_info.pipeline_rank == rank_info.parallel.pipeline - 1
         self._precompile: dict[Bucket, list[Bucket]] = {}
         self._profiler: StepProfiler | None = None
 
     def load_model(self) -> None:
         """Loads this rank's weights, and allocates the KV cache and the rest of the state."""
-        (config, _, structure, device, plan), rank_info = self.engine_config, self.rank_info
+        _, checkpoint, _, device, plan = self.engine_config
         logger.info("Loading the weights.")
+        if plan.generates:
+            self._load_generator()
+        for model, pooling_plan in zip(checkpoint.pooling_models, plan.pooling, strict=True):
+            if self.rank_info.rank == 0:
+                self.pooling_runners[model.task] = PoolingRunner(model, pooling_plan, device)
+
+    def _load_generator(self) -> None:
+        (config, _, structure, device, plan), rank_info = self.engine_config, self.rank_info
         partition, peak_before = RankPartition(structure, rank_info), device.peak_memory()
         model = load_weights(self.engine_config, partition)
         if rank_info.parallel.size > 1:

@@ -69,7 +69,7 @@ class KVCacheManager:
     @property
     def usage(self) -> float:
         """The share of the fullest pool that requests hold."""
-        return max(1 - pool.num_free / pool.size for pool in self.pools)
+        return max((1 - pool.num_free / pool.size for pool in self.pools), default=0.0)
 
     def cached_prefix(self, prefix_hashes: Iterable[bytes]) -> BlockTables:
         """Finds the longest prefix of which the cache has all that the next token needs."""

@@ -33,7 +33,8 @@ from tgi_server.protocol.errors import StartupError, ValidationError
 logger = logging.getLogger(__name__)
 
 ADDITIONAL_TEMPLATES = "additional_chat_templates/*.jinja"
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", ADDITIONAL_TEMPLATES]
+_MODULE_FILES = "[0-9]*_*/*.json"  # of sentence-transformers, such as 1_Pooling/config.json
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", ADDITIONAL_TEMPLATES, _MODULE_FILES]
 VOCABULARY_FILES = ("tokenizer.*json", "vocab*", "tekken*.json", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -71,10 +72,14 @@ class Repository:
         if not self.weights_folder.is_dir():
             raise StartupError(f"--weights-cache-override {self.weights_folder} is not a folder: name one.")
 
-    @property
-    def is_question_answering(self) -> bool:
-        """Whether the model is an encoder for extractive question answering."""
-        return "ForQuestionAnswering" in str(read_json(self.folder / "config.json").get("architectures"))
+    def has_file(self, name: str) -> bool:
+        return name in self._snapshot.names
+
+    def fetch_file(self, name: str) -> Path:
+        """Returns the path of one of the model's files, and downloads it if necessary."""
+        with without_progress_bars():
+            self._snapshot.fetch([name])
+        return self.folder / name
 
     @property
     def source_name(self) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from tgi_server.config.config import Config
@@ -70,6 +71,7 @@ class CpuDevice(Device):
             or host.free_memory() // local_ranks + _process_memory(),
             runtime_bytes=_RUNTIME_BYTES,
             computes_on_host=True,
+            runs_any_shape=True,
             routes_experts=self._has_kernels,
             rates=PROCESSOR_RATES,
             default_block_size=16,
@@ -91,6 +93,12 @@ class CpuDevice(Device):
         else:
             self.linear_method = Int4Method(heads)
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
+
+    def side_spec(self, model: ModelSpec) -> DeviceSpec:
+        dtype = model.checkpoint_dtype  # the kernels read each weight in its own width
+        return replace(
+            super().side_spec(model), dtype=dtype, linear_dtype=dtype if self._has_kernels else "float32"
+        )
 
     def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         if not self._has_kernels:

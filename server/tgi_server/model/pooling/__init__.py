@@ -1,0 +1,1 @@
+"""Pooling models: embedders, rerankers and question-answering encoders."""
