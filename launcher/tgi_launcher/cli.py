@@ -39,7 +39,7 @@ class _Parser(CommandParser):
 
 def main() -> None:
     # A blank key is usually a secret that failed to load, so it is refused rather than taken as no key.
-    variables = environment.variables(keep_blank=("API_KEY",))
+    variables = environment.variables(keep_blank=("API_KEY", "API_KEYS_FILE"))
     start_logging(argparse.Namespace(json_output="--json-output" in sys.argv), variables)
     try:
         config = configure(read_flags(sys.argv[1:]), variables)

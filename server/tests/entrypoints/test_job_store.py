@@ -49,7 +49,7 @@ def write(folder, files):
 
 def test_version_1_opens_whole(tmp_path):
     store = Store(write(tmp_path, VERSION_1), "m")
-    assert (store.files["file-1"].filename, store.jobs["ftjob-1"].job.status) == ("a.jsonl", "running")
+    assert (store.files["file-1"].file.filename, store.jobs["ftjob-1"].job.status) == ("a.jsonl", "running")
     assert [event.message for event in store.events("ftjob-1")] == ["Step 1/2"]
     assert store.folder("ftjob-1").progress_at(*store.folder("ftjob-1").checkpoint_steps()).train_loss == 2.5
     task = msgspec.msgpack.decode(msgspec.msgpack.encode(TASK), type=Task)

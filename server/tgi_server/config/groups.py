@@ -359,6 +359,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         Option("bearer token that clients must send; repeatable", Tag.SERVER_ONLY | Tag.SECRET),
     ] = ()
+    api_keys_file: Annotated[
+        str | None, Option("YAML file of named API keys and their limits; it is reloaded", Tag.SERVER_ONLY)
+    ] = None
     cors_allow_origin: Annotated[
         tuple[str, ...], Option("origin that CORS allows; repeatable (default: any)", _ROUTER)
     ] = ()
@@ -389,6 +392,10 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     ] = None
     aip_predict_route: Annotated[str | None, Option("Vertex AI's prediction route", _SERVER_VARIABLE)] = None
     aip_health_route: Annotated[str | None, Option("Vertex AI's health route", _SERVER_VARIABLE)] = None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_key) or self.api_keys_file is not None
 
 
 class SupervisionConfig(Struct, frozen=True, kw_only=True):

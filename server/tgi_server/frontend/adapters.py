@@ -5,6 +5,7 @@ import contextlib
 import logging
 import shutil
 import weakref
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tgi_server.protocol.errors import (
     UnknownModelError,
     ValidationError,
 )
+from tgi_server.protocol.messages import DEFAULT_TENANT
 from tgi_server.protocol.rpc import EngineCalls
 from tgi_server.utils.atomic_files import write_folder
 
@@ -43,11 +45,13 @@ class AdapterVersion:
 class AdapterRegistry:
     """Maps names to LoRA adapters, and keeps every engine supplied with the versions that are in use.
 
-    Its copies of the adapters are in `scratch_dir`, or in memory if there is none or it is full.
+    Each tenant has its own names. Those of the launch belong to the default tenant, and all may use them.
+    The copies of the adapters are in `scratch_dir`, or in memory if there is none or it is full.
     """
 
     def __init__(self, config: Config, scratch_dir: str | None) -> None:
-        self.names: dict[str, AdapterVersion] = {}
+        self.names: dict[str, AdapterVersion] = {}  # the default tenant's
+        self._names_of = {DEFAULT_TENANT: self.names}
         self._config = config
         self._base_names = {config.model.model_id, *config.model_names}
         self._scratch_dir = scratch_dir
@@ -58,13 +62,21 @@ class AdapterRegistry:
         self._copies: set[Path] = set()
         self._lock = asyncio.Lock()
 
-    def refuse_unknown_result(self, name: str | None) -> None:
+    def owned_by(self, tenant: str) -> dict[str, AdapterVersion]:
+        """Returns a tenant's own adapters. Removing a name from the result unloads it."""
+        return self._names_of.setdefault(tenant, {})
+
+    def visible_to(self, tenant: str) -> Mapping[str, AdapterVersion]:
+        shared = {name: self.names[name] for name in self._at_launch or () if name in self.names}
+        return ChainMap(self.owned_by(tenant), shared)
+
+    def refuse_unknown_result(self, name: str | None, tenant: str) -> None:
         """Refuses the name of a job's result that is not served: it never stands for the base model."""
         if (
             name
             and name.startswith(FINE_TUNED_PREFIX)
             and name not in self._base_names
-            and name not in self.names
+            and name not in self.visible_to(tenant)
         ):
             raise UnknownModelError(
                 "this server does not have that fine-tuned model. It serves the results of the jobs in its "
@@ -73,31 +85,34 @@ class AdapterRegistry:
 
     def unload_results(self) -> None:
         """Stops serving the results of fine-tuning jobs, which belong to a base model that has gone."""
-        for name in [name for name in self.names if name.startswith(FINE_TUNED_PREFIX)]:
-            logger.warning("%s is not served any more, as it was trained on the earlier model.", name)
-            del self.names[name]
+        for names in self._names_of.values():
+            for name in [name for name in names if name.startswith(FINE_TUNED_PREFIX)]:
+                logger.warning("%s is not served any more, as it was trained on the earlier model.", name)
+                del names[name]
 
-    def resolve(self, adapter_id: str | None, model: str | None) -> tuple[str, AdapterVersion] | None:
+    def resolve(
+        self, adapter_id: str | None, model: str | None, tenant: str
+    ) -> tuple[str, AdapterVersion] | None:
         """Returns the adapter that a request names, with its name, or None for the base model.
 
         On a server without adapters, any `model` means the base, as it cannot be meant as an adapter.
         """
-        self.refuse_unknown_result(model)
-        self.refuse_unknown_result(adapter_id)
-        base, lora = self._config.model_names[0], self._config.lora
-        if model is not None and model not in self.names:
+        self.refuse_unknown_result(model, tenant)
+        self.refuse_unknown_result(adapter_id, tenant)
+        base, lora, names = self._config.model_names[0], self._config.lora, self.visible_to(tenant)
+        if model is not None and model not in names:
             is_base = model in (*self._base_names, *_NO_NAME) or model.startswith(("http://", "https://"))
             if (lora.lora_adapters or lora.adapter_dir) and not is_base:
                 raise UnknownModelError(f"`model` must be {base} or an adapter that /v1/models lists")
             model = None
-        if adapter_id and adapter_id not in self.names and adapter_id not in self._base_names:
+        if adapter_id and adapter_id not in names and adapter_id not in self._base_names:
             raise ValidationError("`adapter_id` must be an adapter that /v1/models lists, or be left out")
         if model and adapter_id and model != adapter_id:
             raise ValidationError("`model` and `adapter_id` name different adapters: give one")
         name = model or adapter_id or ""
-        return (name, self.names[name]) if name in self.names else None
+        return (name, names[name]) if name in names else None
 
-    async def load(self, name: str, files: AdapterFiles) -> None:
+    async def load(self, name: str, files: AdapterFiles, tenant: str = DEFAULT_TENANT) -> None:
         """Loads an adapter on every engine. Requests that run on an earlier one of that name keep theirs."""
         if name in (*self._base_names, *_NO_NAME):
             raise ValidationError("that name stands for the base model")
@@ -107,7 +122,7 @@ class AdapterRegistry:
                 version = await self._keep_copy(digest, files)
             if not sum([await self._send(engine, digest, files) for engine in list(self._digests_of)]):
                 raise UnavailableError(RESTARTING)
-            self.names[name] = self._loaded[digest] = version
+            self.owned_by(tenant)[name] = self._loaded[digest] = version
 
     async def files(self, version: AdapterVersion) -> AdapterFiles:
         for engine in list(self._digests_of):

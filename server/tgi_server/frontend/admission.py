@@ -52,6 +52,7 @@ class RequestContext(Struct, frozen=True, kw_only=True):
     usage: Usage = field(default_factory=Usage)  # the request adds to it
     slots: Budget = field(default_factory=Budget)  # each answer takes one while it runs
     image_bytes: Budget = field(default_factory=Budget)
+    is_in_batch: bool = False  # of requests that succeed or fail together
     timeout: int | None = None  # in seconds
     body_bytes: int = 0  # a large request is tokenized apart from the small ones
     traceparent: str | None = None  # of the span that the engine's spans belong to
@@ -102,8 +103,9 @@ class Admission:
 
     def charge_prompt(self, tokens: int) -> None:
         """Charges the tenant, or raises: requests that were admitted together may have used up its tokens."""
-        with self._counting_refusal():
-            self._tenant.check_tokens()
+        if not self._context.is_in_batch:  # or a batch larger than the bucket would fail on every try
+            with self._counting_refusal():
+                self._tenant.check_tokens()
         self._tenant.charge(prompt_tokens=tokens)
         self._context.usage.add_prompt(tokens)
 

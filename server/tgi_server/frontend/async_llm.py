@@ -11,7 +11,9 @@ import json
 import logging
 import struct
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -62,7 +64,10 @@ class AsyncLLM:
         self.is_shut_down = asyncio.Event()
         self._shutdown_error: RequestError | None = None
         # An engine decodes one image at a time. More calls would only hold copies of files, and its threads.
-        self._image_reads = asyncio.Semaphore(2 * len(heartbeats))
+        # Each tenant has its own turns, so that none waits for another's backlog.
+        self._image_reads = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(2 * len(heartbeats))
+        )
 
     @property
     def model(self) -> Model:
@@ -96,26 +101,30 @@ class AsyncLLM:
                 "both, start with a generator as --model-id, and add --embedding-model or --reranker-model"
             )
 
-    def resolve_adapter(self, options: Options, dialect: Dialect) -> tuple[str, AdapterVersion | None]:
+    def resolve_adapter(
+        self, options: Options, dialect: Dialect, tenant: str
+    ) -> tuple[str, AdapterVersion | None]:
         """Returns the name of the model that a request asks for, and its LoRA adapter if it is one."""
         base = self.config.model_names[0]
         with self.metrics.counting_refusal():
             self.check_generates()
             try:
-                return self.adapters.resolve(options.adapter_id, options.model) or (base, None)
+                return self.adapters.resolve(options.adapter_id, options.model, tenant) or (base, None)
             except ValidationError:
                 if dialect.unknown_adapter is None:
                     raise
-                message = dialect.unknown_adapter.format(base=base, names=list(self.adapters.names))
+                message = dialect.unknown_adapter.format(
+                    base=base, names=list(self.adapters.visible_to(tenant))
+                )
                 raise ValidationError(message) from None
 
     async def plan(self) -> dict[str, Any]:
         """Returns the buckets and the memory plan, as `text-generation-server plan --json` prints them."""
         return json.loads(await self.replicas.call(EngineCalls.plan))
 
-    async def tokenize_image(self, data: bytes) -> ImageTokens:
+    async def tokenize_image(self, data: bytes, tenant: str) -> ImageTokens:
         """Returns the token ids that stand for an image's file."""
-        async with self._image_reads:
+        async with self._image_reads[tenant]:
             return await self.replicas.call(EngineCalls.read_image, data)
 
 
@@ -142,7 +151,7 @@ class Generation:
         self.info, self._validator = llm.model
         self.tokenizer = self._validator.tokenizer
         # The reference keeps this version of the adapter loaded.
-        self.model_name, self._adapter = llm.resolve_adapter(options, dialect)
+        self.model_name, self._adapter = llm.resolve_adapter(options, dialect, context.tenant.name)
         self.options = options
         self.usage = context.usage
         self.usage.model = self.model_name
@@ -218,7 +227,8 @@ class Generation:
         llm, options, dialect = self.llm, self.options, self._dialect
         llm.check_running()
         ids = [next(llm.request_ids) for _ in self._prompts]
-        fetcher = ImageFetcher(llm.config, llm.tokenize_image, self._admission.charge_images)
+        tokenize_image = partial(llm.tokenize_image, tenant=self.tenant.name)
+        fetcher = ImageFetcher(llm.config, tokenize_image, self._admission.charge_images)
         prompts = [
             await fetcher.read(prompt, self.info.image_marker, self.info.image_refusal)
             for prompt in self._prompts

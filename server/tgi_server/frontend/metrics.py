@@ -2,13 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import SummaryMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from tgi_server.frontend.tenants import Tenant
 from tgi_server.protocol.errors import (
     DeadlineError,
     OverloadedError,
@@ -86,6 +87,28 @@ class _BulkSummary(Collector):
         return [SummaryMetricFamily(self._name, self._text, self._count, self._sum)]
 
 
+class _TenantUsage(Collector):
+    """Each tenant's usage. Anyone may read /metrics, so a tenant's cache hits are not among them."""
+
+    _SERIES = (
+        (CounterMetricFamily, "requests", "Requests for the model"),
+        (CounterMetricFamily, "rate_limited", "Requests for the model that got 429"),
+        (CounterMetricFamily, "prompt_tokens", "Prompt tokens, cached or not"),
+        (CounterMetricFamily, "generated_tokens", "Tokens generated"),
+        (GaugeMetricFamily, "running", "Answers in progress"),
+    )
+
+    def __init__(self, tenants: Mapping[str, Tenant]) -> None:
+        self._tenants = tenants
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, field, text in self._SERIES:
+            family = kind(f"tgi_tenant_{field}", text, labels=["tenant"])
+            for tenant in list(self._tenants.values()):
+                family.add_metric([tenant.name], getattr(tenant, field))
+            yield family
+
+
 class Metrics:
     """The front end's registry. It also holds the engines' metrics, which come with their updates."""
 
@@ -103,6 +126,9 @@ class Metrics:
 
     def render(self) -> bytes:
         return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", generate_latest(self._registry)))
+
+    def add_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        self._registry.register(_TenantUsage(tenants))
 
     def set_limits(self, info: EngineInfo) -> None:
         """Rebuilds the histograms of token counts, whose buckets depend on the engine's limits."""
@@ -265,7 +291,9 @@ class Metrics:
             "cpu_fallbacks": self._counter("cpu_fallbacks_total", "Operators that the card ran on the host"),
             "padding_tokens": self._counter("padding_tokens_total", "Tokens computed only to fill a bucket"),
             "prefix_hit_tokens": self._counter("prefix_cache_hit_tokens_total", "Tokens found in the cache"),
-            "preemptions": self._counter("preemptions_total", "Requests paused for lack of memory"),
+            "preemptions": self._counter(
+                "preemptions_total", "Requests paused for lack of memory, or for another tenant"
+            ),
             "draft_tokens": self._counter("draft_tokens_total", "Draft tokens proposed"),
             "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Draft tokens accepted"),
             "imported_blocks": self._counter(

@@ -11,6 +11,7 @@ from tgi_server.protocol.errors import ValidationError
 
 CONFIG_NAME = "adapter_config.json"
 WEIGHTS_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+NOT_AN_ADAPTER = f"it is not a folder with {CONFIG_NAME} and {WEIGHTS_NAMES[0]}"
 FINE_TUNED_PREFIX = "ft:"  # of the name of a job's result, which never stands for the base model
 
 
@@ -37,7 +38,7 @@ class AdapterFiles(Struct, frozen=True):
             if within is not None and not all(path.is_relative_to(within.resolve()) for path in paths):
                 raise ValidationError("it lies outside --adapter-dir")
             if weights is None or not paths[0].is_file():
-                raise ValidationError(f"it is not a folder with {CONFIG_NAME} and {WEIGHTS_NAMES[0]}")
+                raise ValidationError(NOT_AN_ADAPTER)
             return cls(*(path.read_bytes() for path in paths))
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or "no such path can exist"

@@ -2,8 +2,6 @@
 
 import base64
 import contextlib
-import hashlib
-import hmac
 import ipaddress
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -14,8 +12,8 @@ from starlette.requests import Request
 from starlette.types import ASGIApp
 
 from tgi_server.config.config import Config
+from tgi_server.entrypoints.http.api_keys import ApiKeys
 from tgi_server.entrypoints.http.responses import HEADER_NAMES
-from tgi_server.protocol.messages import DEFAULT_TENANT
 
 # A proxy on this host connects from loopback on behalf of any client. These headers give it away.
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
@@ -27,50 +25,34 @@ class UnauthorizedError(HTTPException):
         super().__init__(401, message, {"www-authenticate": challenge})
 
 
-class ApiKeys:
-    """Checks API keys. It compares digests, so that the time it takes reveals not even a key's length."""
+def require_key(request: Request, keys: ApiKeys) -> None:
+    """Takes a bearer token or Anthropic's `x-api-key`, and notes the key's name for `tenant_of`."""
+    scheme, token = _credentials(request)
+    presented = [token] if scheme == b"bearer" else []
+    presented += [key.encode("latin-1") for key in request.headers.getlist("x-api-key")[:1]]
+    # Either may be the right one: a client can add the other from its environment.
+    if (name := next(filter(None, map(keys.name_of, presented)), None)) is None:
+        raise UnauthorizedError("wrong" if presented else "missing")
+    request.state.tenant = name
 
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
-    def check(self, request: Request) -> None:
-        """Takes a bearer token or Anthropic's `x-api-key`, and notes the request's owner for `owner_of`."""
-        scheme, token = _credentials(request)
-        keys = [token] if scheme == b"bearer" else []
-        keys += [key.encode("latin-1") for key in request.headers.getlist("x-api-key")[:1]]
-        # Either may be the right one: a client can add the other from its environment.
-        if not (valid := list(filter(self._has, keys))):
-            raise UnauthorizedError("wrong" if keys else "missing")
-        request.state.tenant = DEFAULT_TENANT
-        request.state.owner = hashlib.sha256(valid[0]).hexdigest()
+def require_key_for_page(request: Request, keys: ApiKeys) -> None:
+    """Also takes the key as a password, as a browser cannot open a page with a bearer token.
 
-    def check_page(self, request: Request) -> None:
-        """Also takes the key as a password, as a browser cannot open a page with a bearer token.
-
-        No other route takes that: the browser goes on sending it, whichever site makes the call.
-        """
-        scheme, key = _credentials(request)
-        if scheme == b"basic":
-            with contextlib.suppress(ValueError):
-                key = base64.b64decode(key).partition(b":")[2]
-        if scheme not in (b"basic", b"bearer") or not self._has(key):
-            raise UnauthorizedError(
-                "wrong" if key else "missing", 'Basic realm="The API key is the password"'
-            )
-
-    def _has(self, key: bytes) -> bool:
-        presented = hashlib.sha256(key).digest()
-        return sum(hmac.compare_digest(presented, digest) for digest in self._digests) > 0
+    No other route takes that: the browser goes on sending it, whichever site makes the call.
+    """
+    scheme, key = _credentials(request)
+    if scheme == b"basic":
+        with contextlib.suppress(ValueError):
+            key = base64.b64decode(key).partition(b":")[2]
+    if scheme not in (b"basic", b"bearer") or (name := keys.name_of(key)) is None:
+        raise UnauthorizedError("wrong" if key else "missing", 'Basic realm="The API key is the password"')
+    request.state.tenant = name
 
 
 def tenant_of(request: Request) -> str:
     """Returns the name of the request's API key. Only a route that is not open may ask."""
     return request.state.tenant
-
-
-def owner_of(request: Request) -> str:
-    """Returns an opaque name for the request's API key. On a server without keys, all clients share one."""
-    return getattr(request.state, "owner", "")
 
 
 def _credentials(request: Request) -> tuple[bytes, bytes]:
@@ -126,6 +108,7 @@ def _is_from_foreign_page(request: Request, allowed_origins: Sequence[str]) -> b
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     # Any header is allowed, as the clients for browsers add their own.
+    exposed = (*HEADER_NAMES, "retry-after")
     return CORSMiddleware(
-        app, origins or ("*",), ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=HEADER_NAMES
+        app, origins or ("*",), ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=exposed
     )

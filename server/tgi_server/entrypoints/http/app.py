@@ -11,7 +11,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tgi_server.entrypoints.http import status_routes
-from tgi_server.entrypoints.http.access import ApiKeys, require_local_client, with_cors
+from tgi_server.entrypoints.http.access import (
+    require_key,
+    require_key_for_page,
+    require_local_client,
+    with_cors,
+)
+from tgi_server.entrypoints.http.api_keys import ApiKeys
 from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.docs import openapi, page
 from tgi_server.entrypoints.http.endpoint import Endpoint, Handler
@@ -42,7 +48,7 @@ class _App(Starlette):
 
 def create_app(service: Service) -> Starlette:
     config = service.config
-    keys = ApiKeys(config.server.api_key) if config.server.api_key else None
+    keys = service.keys if config.server.has_keys else None
     groups = endpoints(config)
     document = functools.cache(lambda: openapi.document(groups, config))
 
@@ -51,7 +57,7 @@ def create_app(service: Service) -> Starlette:
 
     def guard_of(endpoint: Endpoint) -> _Guard | None:
         if keys is not None:
-            return None if endpoint.is_open else keys.check
+            return None if endpoint.is_open else functools.partial(require_key, keys=keys)
         if endpoint.is_management:
             return functools.partial(require_local_client, config=config)
         return None
@@ -70,7 +76,7 @@ def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
     async def handle(request: Request) -> Response:
         use_error_form(request, endpoint.error_forms[0])
         record_of(request.scope).is_probe = endpoint.is_open
-        if not service.config.server.api_key:
+        if not service.config.server.has_keys:
             request.state.tenant = DEFAULT_TENANT
         if guard is not None:
             guard(request)
@@ -88,7 +94,7 @@ def _route(endpoint: Endpoint, guard: _Guard | None, service: Service) -> Route:
 def _page(path: str, handler: Handler, keys: ApiKeys | None) -> Route:
     async def handle(request: Request) -> Response:
         if keys is not None:
-            keys.check_page(request)
+            require_key_for_page(request, keys)
         return await handler(request)
 
     return Route(path, handle)

@@ -11,6 +11,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.errors import BodyError
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.entrypoints.http.tgi.schema import Parameters
@@ -126,15 +127,15 @@ async def _read_bytes(request: Request, limit: int, uploads: Budget) -> bytes:
     # The HTTP parser has checked that the header is a number. A chunked body comes without one.
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    data, taken = bytearray(), 0
+    data, taken, tenant = bytearray(), 0, tenant_of(request)
     try:
         async for chunk in request.stream():
             data += chunk
             if len(data) > limit:
                 raise too_large
             if len(data) > _SMALL_BODY_BYTES:
-                uploads.take(len(data) - taken)
+                uploads.take(len(data) - taken, tenant)
                 taken = len(data)
     finally:
-        uploads.release(taken)
+        uploads.release(taken, tenant)
     return bytes(data)

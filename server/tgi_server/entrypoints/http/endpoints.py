@@ -10,6 +10,7 @@ from tgi_server.entrypoints.http.anthropic import routes as anthropic
 from tgi_server.entrypoints.http.docs import examples
 from tgi_server.entrypoints.http.endpoint import GENERATING, Endpoint
 from tgi_server.entrypoints.http.fine_tuning import routes as fine_tuning
+from tgi_server.entrypoints.http.fine_tuning.schema import Deleted
 from tgi_server.entrypoints.http.hosting import kserve, sagemaker, vertex
 from tgi_server.entrypoints.http.openai import chat, completions
 from tgi_server.entrypoints.http.openai import schema as openai
@@ -163,6 +164,16 @@ _ADAPTERS = tuple(
         ("unload", adapter_routes.unload, adapter_routes.UnloadRequest, "Unload an adapter"),
     )
 )
+_DELETE_MODEL = Endpoint(
+    "DELETE",
+    "/v1/models/{model:path}",
+    adapter_routes.delete_model,
+    "Delete a fine-tuned adapter",
+    replies=(Deleted,),
+    statuses=(403, 503, 507),
+    is_management=True,
+    error_forms=("openai",),
+)
 _HOSTING = (
     Endpoint(
         "POST",
@@ -209,7 +220,7 @@ def endpoints(config: Config) -> dict[str, tuple[Endpoint, ...]]:
         "OpenAI": _OPENAI,
         "Anthropic": anthropic.ENDPOINTS,
         "Embeddings and reranking": pooling.ENDPOINTS,
-        "Adapters": _ADAPTERS + fine_tuning.ENDPOINTS,
+        "Adapters": (*_ADAPTERS, _DELETE_MODEL, *fine_tuning.ENDPOINTS),
         "Hosting": _HOSTING + _alias(_VERTEX, "AIP_PREDICT_ROUTE", config.server.aip_predict_route),
         "Monitoring": _MONITORING + _alias(_HEALTH, "AIP_HEALTH_ROUTE", config.server.aip_health_route),
     }

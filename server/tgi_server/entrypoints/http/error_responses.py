@@ -24,7 +24,7 @@ from tgi_server.entrypoints.http.openai.schema import (
 from tgi_server.entrypoints.http.request_log import CLIENT_CLOSED_REQUEST, DISCONNECTED, record_of
 from tgi_server.entrypoints.http.responses import EVENT_STREAM, event
 from tgi_server.frontend.request_fields import NEUTRAL_VALUES
-from tgi_server.protocol.errors import ContextLengthError, RequestError
+from tgi_server.protocol.errors import ContextLengthError, OverloadedError, RequestError
 
 FAILURES = (RequestError, HTTPException, ClientDisconnect, Exception)
 
@@ -86,6 +86,8 @@ async def on_failure(request: Request, error: Exception) -> Response:
         response = json_response(body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
+    elif isinstance(error, OverloadedError):
+        response.headers["retry-after"] = str(error.retry_after)
     return response
 
 

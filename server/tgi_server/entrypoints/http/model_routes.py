@@ -5,6 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.bodies import json_response, read_generation_body
 from tgi_server.entrypoints.http.openai import chat
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
@@ -47,7 +48,7 @@ async def chat_tokenize(request: Request) -> Response:
     body = await read_generation_body(request, ChatRequest)
     service = service_of(request)
     tokenizer = service.ready_model().validator.tokenizer
-    service.adapters.refuse_unknown_result(body.model)
+    service.adapters.refuse_unknown_result(body.model, tenant_of(request))
 
     def reply() -> Response:
         text = chat.escaped_prompt(request, body)
@@ -69,4 +70,4 @@ def _names(request: Request) -> list[str]:
     service = service_of(request)
     service.ready_model()
     beside = [each.names[0] for each in service.llm.replicas.pooling_models.values() if not each.is_main]
-    return [*service.config.model_names, *beside, *sorted(service.adapters.names)]
+    return [*service.config.model_names, *beside, *sorted(service.adapters.visible_to(tenant_of(request)))]

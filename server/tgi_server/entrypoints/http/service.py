@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.address import describe_address
+from tgi_server.entrypoints.http.api_keys import ApiKeys
 from tgi_server.entrypoints.http.fine_tuning.jobs import Jobs
 from tgi_server.entrypoints.http.fine_tuning.store import Store
 from tgi_server.entrypoints.http.openai.responses.store import ResponseStore
@@ -26,7 +27,6 @@ from tgi_server.frontend.metrics import RouterState
 from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.routing.engine_client import EngineClient
 from tgi_server.frontend.routing.replica_pool import Model
-from tgi_server.frontend.tenants import Tenant
 from tgi_server.frontend.throughput_log import log_throughput
 from tgi_server.frontend.validation import NEW_TOKENS_WITHOUT_EOS, Prompt, Validator
 from tgi_server.protocol.errors import RESTARTING, UnavailableError
@@ -50,6 +50,8 @@ class Service:
         self.config = config = llm.config
         self.metrics = llm.metrics
         self.metrics.router_state = self._state
+        self.keys = ApiKeys(config.server)
+        self.metrics.add_tenants(self.keys.tenants)
         self.adapters = llm.adapters
         self.adapter_lock = asyncio.Lock()
         max_requests = config.server.max_concurrent_requests
@@ -57,7 +59,6 @@ class Service:
         self.uploads = Budget(max_requests * config.server.payload_limit, "bytes of bodies")
         self._image_bytes = Budget(image_budget(config), "bytes of images")
         self._tokenizations = Budget(max_requests, "texts to tokenize")
-        self.tenants: dict[str, Tenant] = {}
         self.responses = ResponseStore()
         self.jobs: Jobs | None = None
         if config.training.fine_tuning and config.lora.adapter_dir is not None:
@@ -82,7 +83,8 @@ class Service:
             return ClientDisconnect()
 
         return RequestContext(
-            tenant=self.tenants.setdefault(name := tenant_of(request), Tenant(name)),
+            tenant=self.keys.tenants[tenant_of(request)],
+            is_in_batch=getattr(request.state, "is_batch", False),
             slots=self.slots,
             image_bytes=self._image_bytes,
             timeout=self.config.server.request_timeout,
@@ -127,13 +129,15 @@ class Service:
     async def count_tokens(self, request: Request, chat: Chat, model: str | None, dialect: Dialect) -> int:
         """Returns the length of a chat's prompt with its images, even if it is too long to be answered."""
         info, validator = self.ready_model()
-        self.adapters.resolve(None, model)
+        self.adapters.resolve(None, model, tenant := tenant_of(request))
         limits = replace(validator.limits, max_input_tokens=sys.maxsize, max_total_tokens=sys.maxsize)
         unlimited = Validator(validator.tokenizer, validator.chat_renderer, limits)
         with contextlib.ExitStack() as held:
-            _hold(held, self._tokenizations, tenant := tenant_of(request), 1)
+            _hold(held, self._tokenizations, tenant, 1)
             fetcher = ImageFetcher(
-                self.config, self.llm.tokenize_image, partial(_hold, held, self._image_bytes, tenant)
+                self.config,
+                partial(self.llm.tokenize_image, tenant=tenant),
+                partial(_hold, held, self._image_bytes, tenant),
             )
             chat, images = await fetcher.read(chat, info.image_marker, info.image_refusal)
             check = partial(unlimited.check_request, 0, chat, Options(), dialect, images)
@@ -148,9 +152,11 @@ class Service:
                 "tokens unless a request gives a length. It is for benchmarks: unset it to serve users.",
                 NEW_TOKENS_WITHOUT_EOS,
             )
-        if self.config.lora.adapter_dir is not None and not self.config.server.api_key:
+        if self.config.lora.adapter_dir is not None and not self.config.server.has_keys:
             logger.info("Without --api-key, only local clients may manage files, jobs and adapters.")
-        await asyncio.gather(self._start_serving(), self._free_unused_adapters(), log_throughput(self.llm))
+        await asyncio.gather(
+            self._start_serving(), self._free_unused_adapters(), self.keys.watch(), log_throughput(self.llm)
+        )
 
     async def drain(self) -> None:
         """Refuses new requests, and gives the open ones --graceful-termination-timeout to finish."""

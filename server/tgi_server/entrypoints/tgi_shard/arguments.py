@@ -73,6 +73,8 @@ def read_arguments(flags: argparse.Namespace, variables: Mapping[str, str]) -> A
     config = configure(flags, variables)
     if flags.api_key is not None:
         raise ConfigError("--api-key cannot be honoured: a shard has no HTTP. Give it to the router.")
+    if config.server.api_keys_file is not None:
+        raise ConfigError("--api-keys-file cannot be honoured: a shard has no HTTP. Remove it.")
     if config.lora.adapter_dir is not None:
         raise ConfigError("--adapter-dir cannot be honoured: TGI's router has no routes for it. Remove it.")
     for name in _ROUTER_FLAGS:

@@ -252,4 +252,5 @@ def _with_role(replicas: list[Replica], role: Role) -> list[Replica]:
 
 def _quarantine_key(request: Request) -> int:
     """Hashes a request, less the fields that differ from one retry to the next."""
-    return hash(replace(request, id=0, traceparent=None, sampling=replace(request.sampling, seed=0)))
+    sampling = replace(request.sampling, seed=0)
+    return hash(replace(request, id=0, traceparent=None, priority=0, sampling=sampling))

@@ -72,6 +72,7 @@ def read_options(body: MessagesRequest) -> Options:
         thinking_token_budget=budget,
         grammar=_grammar(body),
         cache_salt=body.cache_salt,
+        priority=body.priority or 0,
         model=body.model,
     )
 

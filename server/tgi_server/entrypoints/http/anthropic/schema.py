@@ -97,6 +97,7 @@ class CountTokensRequest(SamplingFields, frozen=True, kw_only=True):
     # vLLM's.
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     # Read only to be refused.
     container: Any = None
     mcp_servers: Any = None

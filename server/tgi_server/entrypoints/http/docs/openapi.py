@@ -25,13 +25,13 @@ _MEANINGS = {
     400: f"The body is not JSON, or nests more than {MAX_DEPTH} levels; on /v1, also too many tokens "
     "or an unknown previous response; on /v1/messages, any invalid request",
     401: "The API key is missing or wrong",
-    403: "The operator has not turned this on, or there is no API key and the client is not local",
+    403: "This is turned off or not allowed, or there is no API key and the client is not local",
     404: "No such model, response, file or job",
     413: "The body is over the payload limit",
     415: "The body is not declared as JSON",
     422: "A value is missing, malformed or over a limit",
     424: "The engine could not finish the request",
-    429: "Too many requests are in progress",
+    429: "Too many requests are in progress, or the key is over its limits; see Retry-After",
     500: "The engine could not finish the request",
     503: "The server is starting, is draining, or its engine has stalled or is restarting",
     504: "The request ran past its deadline",
@@ -57,7 +57,7 @@ def document(groups: Mapping[str, Sequence[Endpoint]], config: Config) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas.components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": "`--api-key`"}},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": "An API key"}},
         },
     }
 
@@ -93,7 +93,7 @@ def _operation(endpoint: Endpoint, schemas: _Schemas, config: Config) -> Json:
         operation["requestBody"] = {"required": True, "content": content}
     if not endpoint.is_open:
         statuses.update((401, 503))
-        operation["security"] = [{"key": []}] if config.server.api_key else [{}, {"key": []}]
+        operation["security"] = [{"key": []}] if config.server.has_keys else [{}, {"key": []}]
     if endpoint.error_forms == ("anthropic",):
         statuses = {anthropic.STATUSES.get(status, status) for status in statuses}
     errors = [_ERROR_TYPES[form] for form in endpoint.error_forms]

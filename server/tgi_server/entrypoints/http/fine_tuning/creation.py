@@ -18,18 +18,19 @@ from tgi_server.protocol.training import Example, Task, TrainingSettings
 from tgi_server.utils.atomic_files import write_folder
 
 
-async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
+async def create_job(service: Service, jobs: Jobs, body: JobRequest, tenant: str) -> Job:
     if body.integrations:
         raise ValidationError("`integrations` is not supported by this server; leave it out")
     (info, validator), store = service.ready_model(), jobs.store
-    start, (settings, shown) = service.adapters.resolve(None, body.model), _settings(body)
+    start, (settings, shown) = service.adapters.resolve(None, body.model, tenant), _settings(body)
     reader = ExampleReader(validator, info.tokenizer.eos_ids, info.training_tokens, settings.truncate)
 
     files = {"training_file": body.training_file, "validation_file": body.validation_file}
+    stored = store.files_of(tenant)
     for field, file_id in files.items():
-        if file_id is not None and file_id not in store.files:
+        if file_id is not None and file_id not in stored:
             raise ValidationError(f"`{field}` must be the id of a file that /v1/files lists")
-    size = sum(store.files[file_id].bytes for file_id in files.values() if file_id is not None)
+    size = sum(stored[file_id].bytes for file_id in files.values() if file_id is not None)
 
     def read(field: str) -> tuple[Example, ...]:
         if (file_id := files[field]) is None:
@@ -64,12 +65,13 @@ async def create_job(service: Service, jobs: Jobs, body: JobRequest) -> Job:
         return settings.total_steps(len(task.examples))
 
     with store.making(folder.path):
-        total_steps = await jobs.readers.run(size, write_task)
+        total_steps = await jobs.readers.run(size, write_task, tenant)
         if start is not None:
             adapter = await service.adapters.files(start[1])
             await asyncio.to_thread(write_folder, folder.start, adapter.by_name(), private=True)
         await asyncio.to_thread(folder.write_base_model, await jobs.check(job.id))
         record = JobRecord(
+            tenant=tenant,
             job=job,
             base_model=info.model_id,
             name=f"{FINE_TUNED_PREFIX}{base_name}:{body.suffix or ''}:{job.id[-8:]}",

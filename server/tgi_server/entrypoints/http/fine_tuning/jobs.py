@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,15 +49,18 @@ class Jobs:
         max_stored_bytes: int,
     ) -> None:
         self.store = store
-        self.quota = UploadQuota(max_stored_bytes, (file.bytes for file in store.files.values()))
-        self.being_created = 0
+        self.being_created: Counter[str] = Counter()  # by tenant
         # Reading a job's data has threads of its own, so that no request waits for it.
         self.readers = TokenizerPool(2)
+        self._max_stored_bytes = max_stored_bytes
+        self._quotas: dict[str, UploadQuota] = {}
+        self._last_turns: dict[str, float] = {}  # when each tenant last had a job in training
         self._adapters = adapters
         self._engine = engine
         self._started_at = (0.0, 0)  # the time and the step at which the running job last started
         self._current: str | None = None  # the job that the engine was last told to train
         self._lock = asyncio.Lock()
+        self._polling = asyncio.Lock()  # held for a round of `run`, in which no job may vanish
         self._unsaved: set[str] = set()  # jobs whose last change the disk has not taken yet
         self._unsaved_events: dict[str, list[Event]] = {}
         self._refused: set[str] = set()  # shown as failed, but unfinished on disk
@@ -64,6 +68,12 @@ class Jobs:
     @property
     def unfinished(self) -> list[str]:
         return [job_id for job_id, record in self.store.jobs.items() if record.job.finished_at is None]
+
+    def quota(self, tenant: str) -> UploadQuota:
+        if tenant not in self._quotas:
+            sizes = (file.bytes for file in self.store.files_of(tenant).values())
+            self._quotas[tenant] = UploadQuota(self._max_stored_bytes, sizes)
+        return self._quotas[tenant]
 
     async def check(self, job_id: str) -> ModelIdentity:
         """Has the engine check a new job against its plan, and returns the model that it will train."""
@@ -76,7 +86,7 @@ class Jobs:
     async def cancel(self, job_id: str) -> Job:
         """Cancels a job. If that cannot be stored, it raises OSError and leaves the job as it was."""
         async with self._lock:
-            record = self.store.jobs[job_id]
+            record = self._record(job_id)
             if record.job.finished_at is not None and job_id not in self._refused:
                 raise BodyError(400, f"The job has already ended, as {record.job.status}")
             record = _ended(record, "cancelled", "The job was cancelled")
@@ -85,12 +95,42 @@ class Jobs:
             self._publish(record)
             return record.job
 
+    async def delete(self, job_id: str) -> None:
+        """Deletes a job that has ended, and its result. If that cannot be stored, it raises OSError."""
+        async with self._polling, self._lock:
+            if (record := self._record(job_id)).job.finished_at is None:
+                raise BodyError(400, f"The job is still {record.job.status}: cancel it first")
+            if job_id == self._current:  # the engine may not have heard of its end yet
+                with contextlib.suppress(EngineLostError):
+                    if (engine := self._engine()) is not None:
+                        await engine.call(EngineCalls.train, None)
+            await asyncio.to_thread(self.store.delete_job, job_id)
+            del self.store.jobs[job_id]
+            self._unsaved.discard(job_id)
+            self._refused.discard(job_id)
+            self._unsaved_events.pop(job_id, None)
+            self._adapters.owned_by(record.tenant).pop(record.name, None)
+            logger.info("%s: The job was deleted.", job_id)
+
+    async def delete_result(self, name: str, tenant: str) -> bool:
+        """Deletes the tenant's fine-tuned adapter of that name, and returns whether there was one."""
+        async with self._lock:
+            results = (each for each in self.store.jobs_of(tenant).values() if _has_result(each))
+            if (record := next((each for each in results if each.name == name), None)) is None:
+                return False
+            record = replace(record, is_result_deleted=True, last_event=new_event(f"{name} was deleted"))
+            await asyncio.to_thread(self.store.save, record)
+            self._publish(record)
+            self._adapters.owned_by(tenant).pop(name, None)
+            await asyncio.to_thread(self.store.remove_result, record.job.id)
+            return True
+
     async def open(self) -> None:
         """Serves the results of earlier launches, and completes the events of the jobs that those left."""
         for job_id in self.unfinished:
             await self._restore_step_events(job_id)
         identity = await self._wait_for_identity()
-        for record in [each for each in self.store.jobs.values() if each.job.status == "succeeded"]:
+        for record in list(filter(_has_result, self.store.jobs.values())):
             try:
                 self._check_weights(record, identity)
                 await self._serve(record)
@@ -100,21 +140,41 @@ class Jobs:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._save_again()
-            job_id = next(iter(self.unfinished), None)
-            if (engine := self._engine()) is None or not (job_id or self._current):
-                continue
-            folder = str(self.store.folder(job_id).path) if job_id else None
-            try:
-                reports = await engine.call(EngineCalls.train, folder)
-            except EngineLostError:  # the next engine gets the same job, and resumes it
-                continue
-            previous, self._current = self._current, job_id
-            if previous is not None and previous != job_id:
-                await self._restore_step_events(previous)
-            if job_id is not None:
-                async with self._lock:
-                    await self._apply_reports(job_id, reports)
+            async with self._polling:
+                await self._save_again()
+                await self._poll_engine()
+
+    async def _poll_engine(self) -> None:
+        job_id = self._next_job()
+        if (engine := self._engine()) is None or not (job_id or self._current):
+            return
+        folder = str(self.store.folder(job_id).path) if job_id else None
+        try:
+            reports = await engine.call(EngineCalls.train, folder)
+        except EngineLostError:  # the next engine gets the same job, and resumes it
+            return
+        previous, self._current = self._current, job_id
+        if previous in self.store.jobs and previous != job_id:
+            await self._restore_step_events(previous)
+        if job_id is not None:
+            self._last_turns[self.store.jobs[job_id].tenant] = time.monotonic()
+            async with self._lock:
+                await self._apply_reports(job_id, reports)
+
+    def _next_job(self) -> str | None:
+        """Returns the job that has begun, or else the oldest of the tenant whose turn it is."""
+
+        def order(job_id: str) -> tuple[bool, bool, float]:
+            record = self.store.jobs[job_id]
+            last_turn = self._last_turns.get(record.tenant, 0)
+            return job_id != self._current, record.job.status != "running", last_turn
+
+        return min(self.unfinished, key=order, default=None)
+
+    def _record(self, job_id: str) -> JobRecord:
+        if (record := self.store.jobs.get(job_id)) is None:
+            raise BodyError(404, "The job has been deleted")
+        return record
 
     async def _apply_reports(self, job_id: str, reports: list[Progress]) -> None:
         for kind, group in itertools.groupby(reports, lambda progress: progress.kind):
@@ -193,7 +253,7 @@ class Jobs:
 
     async def _serve(self, record: JobRecord) -> None:
         files = await asyncio.to_thread(AdapterFiles.read, self.store.folder(record.job.id).result)
-        await self._adapters.load(record.name, files)
+        await self._adapters.load(record.name, files, record.tenant)
 
     def _check_weights(self, record: JobRecord, identity: ModelIdentity) -> None:
         """Refuses an adapter that was trained on other weights. Another precision is no obstacle."""
@@ -256,6 +316,10 @@ class Jobs:
 
 async def _identity_of(engine: EngineClient) -> ModelIdentity:
     return (await engine.call(EngineCalls.model_identity)).for_training()
+
+
+def _has_result(record: JobRecord) -> bool:
+    return record.job.status == "succeeded" and not record.is_result_deleted
 
 
 def _ended(record: JobRecord, status: Status, message: str, **fields: Any) -> JobRecord:

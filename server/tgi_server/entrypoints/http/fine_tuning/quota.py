@@ -1,4 +1,4 @@
-"""Keeps the stored uploads, together with those that are still arriving, within their limits."""
+"""Keeps a tenant's stored uploads, together with those that are still arriving, within their limits."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Message
 
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.bodies import json_response, read_json
 from tgi_server.entrypoints.http.endpoint import Endpoint
 from tgi_server.entrypoints.http.errors import BodyError
@@ -26,20 +28,22 @@ from tgi_server.entrypoints.http.fine_tuning.schema import (
     JobRequest,
     Page,
 )
+from tgi_server.entrypoints.http.fine_tuning.store import JobRecord
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.protocol.errors import OverloadedError, ValidationError
 
 ItemT = TypeVar("ItemT")
 
 MAX_FILE_BYTES = 2**27
-_MAX_QUEUED = 64
+_MAX_QUEUED = 64  # for each tenant
+_RETRY_SECONDS = 60  # if none of the tenant's jobs has an estimate of its end
 # More than a form adds to its file. Until the form is parsed, the file's size is known only to within this.
 _FORM_BYTES = 2**16
 
 
 async def upload(request: Request) -> Response:
-    jobs = _jobs(request)
-    with jobs.quota.adding() as reserve:
+    jobs, tenant = _jobs(request), tenant_of(request)
+    with jobs.quota(tenant).adding() as reserve:
         form = await _read_form(request, reserve)
         try:
             if not isinstance(file := form.get("file"), UploadFile):
@@ -49,12 +53,13 @@ async def upload(request: Request) -> Response:
             if any(name.startswith("expires_after") for name in form):
                 raise ValidationError("`expires_after` is not supported by this server; leave it out")
             reserve(file.size or 0)
-            with _writing():
-                stored = await asyncio.to_thread(jobs.store.add_file, (file.filename or "")[:256], file.file)
+            with writing():
+                name = (file.filename or "")[:256]
+                stored = await asyncio.to_thread(jobs.store.add_file, name, file.file, tenant)
         finally:
             await form.close()
-    jobs.store.files[stored.id] = stored
-    return json_response(stored)
+    jobs.store.files[stored.file.id] = stored
+    return json_response(stored.file)
 
 
 async def _read_form(request: Request, reserve: Callable[[int], None]) -> FormData:
@@ -74,75 +79,90 @@ async def _read_form(request: Request, reserve: Callable[[int], None]) -> FormDa
         return message
 
     check_size()
-    with _writing("TMPDIR"):
+    with writing("TMPDIR"):
         return await Request(request.scope, receive).form(max_files=1, max_fields=8)
 
 
 async def list_files(request: Request) -> Response:
     purpose = request.query_params.get("purpose")
-    files = [file for file in _jobs(request).store.files.values() if purpose in (None, file.purpose)]
+    files = [file for file in _own_files(request).values() if purpose in (None, file.purpose)]
     return _page(request, files[::-1] if request.query_params.get("order") == "asc" else files, 10_000)
 
 
 async def get_file(request: Request) -> Response:
-    return json_response(_find(request, _jobs(request).store.files))
+    return json_response(_find(request, _own_files(request)))
 
 
 async def file_content(request: Request) -> Response:
     store = _jobs(request).store
     return FileResponse(
-        store.content_path(_find(request, store.files).id), media_type="application/octet-stream"
+        store.content_path(_find(request, _own_files(request)).id), media_type="application/octet-stream"
     )
 
 
 async def delete_file(request: Request) -> Response:
     """Deletes a file. That affects no job, as each has its own copy of the examples."""
     jobs = _jobs(request)
-    file = _find(request, jobs.store.files)
-    with _writing():
+    file, quota = _find(request, _own_files(request)), jobs.quota(tenant_of(request))
+    with writing():
         await asyncio.to_thread(jobs.store.delete_file, file.id)
     if jobs.store.files.pop(file.id, None) is not None:  # another request may have been first
-        jobs.quota.release(file.bytes)
+        quota.release(file.bytes)
     return json_response(Deleted(file.id))
 
 
 async def create(request: Request) -> Response:
     service, jobs = service_of(request), _jobs(request)
     body = await read_json(request, JobRequest)
-    if len(jobs.unfinished) + jobs.being_created >= _MAX_QUEUED:
-        raise OverloadedError(f"At most {_MAX_QUEUED} jobs can wait; try again later")
-    jobs.being_created += 1
+    tenant = tenant_of(request)
+    unfinished = [each.job for each in _own_jobs(request).values() if each.job.finished_at is None]
+    if len(unfinished) + jobs.being_created[tenant] >= _MAX_QUEUED:
+        ends = (job.estimated_finish - int(time.time()) for job in unfinished if job.estimated_finish)
+        raise OverloadedError(
+            f"At most {_MAX_QUEUED} jobs can wait; try again later", max(next(ends, _RETRY_SECONDS), 1)
+        )
+    jobs.being_created[tenant] += 1
     try:
-        with _writing():
-            return json_response(await create_job(service, jobs, body))
+        with writing():
+            return json_response(await create_job(service, jobs, body, tenant))
     finally:
-        jobs.being_created -= 1
+        jobs.being_created[tenant] -= 1
 
 
 async def list_jobs(request: Request) -> Response:
     wanted = {key[9:-1]: value for key, value in request.query_params.items() if key.startswith("metadata[")}
-    jobs = (record.job for record in _jobs(request).store.jobs.values())
+    jobs = (record.job for record in _own_jobs(request).values())
     return _page(request, [job for job in jobs if wanted.items() <= (job.metadata or {}).items()], 20)
 
 
 async def get_job(request: Request) -> Response:
-    return json_response(_find(request, _jobs(request).store.jobs).job)
+    return json_response(_find(request, _own_jobs(request)).job)
 
 
 async def cancel(request: Request) -> Response:
     jobs = _jobs(request)
-    with _writing():
-        return json_response(await jobs.cancel(_find(request, jobs.store.jobs).job.id))
+    with writing():
+        return json_response(await jobs.cancel(_find(request, _own_jobs(request)).job.id))
+
+
+async def delete_job(request: Request) -> Response:
+    job = _find(request, _own_jobs(request)).job
+    service_of(request).ready_model()  # until then, the results of earlier launches are still being loaded
+    with writing():
+        await _jobs(request).delete(job.id)
+    return json_response(Deleted(job.id, job.object))
 
 
 async def events(request: Request) -> Response:
     store = _jobs(request).store
-    return _page(request, await asyncio.to_thread(store.events, _find(request, store.jobs).job.id), 20)
+    return _page(
+        request, await asyncio.to_thread(store.events, _find(request, _own_jobs(request)).job.id), 20
+    )
 
 
 async def checkpoints(request: Request) -> Response:
     store = _jobs(request).store
-    folder, found = store.folder(job_id := _find(request, store.jobs).job.id), []
+    folder, found = store.folder(job_id := _find(request, _own_jobs(request)).job.id), []
     for step in folder.checkpoint_steps():
         with contextlib.suppress(OSError, msgspec.DecodeError):  # an old one may be going
             checkpoint = Checkpoint(
@@ -163,6 +183,14 @@ def _jobs(request: Request) -> Jobs:
     return jobs
 
 
+def _own_files(request: Request) -> dict[str, FileObject]:
+    return _jobs(request).store.files_of(tenant_of(request))
+
+
+def _own_jobs(request: Request) -> dict[str, JobRecord]:
+    return _jobs(request).store.jobs_of(tenant_of(request))
+
+
 def _find(request: Request, items: Mapping[str, ItemT]) -> ItemT:
     if (item := items.get(request.path_params["id"])) is None:
         raise HTTPException(404, "There is nothing with this id")
@@ -181,7 +209,7 @@ def _page(request: Request, oldest_first: Sequence[Any], default_limit: int) -> 
 
 
 @contextlib.contextmanager
-def _writing(place: str = "--adapter-dir") -> Iterator[None]:
+def writing(place: str = "--adapter-dir") -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -225,6 +253,7 @@ ENDPOINTS = (
     ),
     _endpoint("GET", _JOBS, list_jobs, "List the jobs", Page[Job]),
     _endpoint("GET", _JOBS + "/{id}", get_job, "Describe a job", Job),
+    _endpoint("DELETE", _JOBS + "/{id}", delete_job, "Delete a job and its result", Deleted, statuses=(507,)),
     _endpoint("POST", _JOBS + "/{id}/cancel", cancel, "Cancel a job", Job, statuses=(507,)),
     _endpoint("GET", _JOBS + "/{id}/events", events, "A job's losses and progress", Page[Event]),
     _endpoint("GET", _JOBS + "/{id}/checkpoints", checkpoints, "A job's checkpoints", Page[Checkpoint]),

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tgi_server.entrypoints.http.bodies import json_response, read_generation_body
-from tgi_server.entrypoints.http.hosting.batch import all_or_none, check_size
+from tgi_server.entrypoints.http.hosting.batch import all_or_none, begin_batch
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.entrypoints.http.tgi import routes as native
 from tgi_server.entrypoints.http.tgi.schema import GenerateRequest, Parameters
@@ -85,7 +85,7 @@ async def model_metadata(request: Request) -> Response:
 
 async def infer(request: Request) -> Response:
     body = await read_generation_body(request, InferenceRequest)
-    check_size(request, "inputs", len(body.inputs))
+    begin_batch(request, "inputs", len(body.inputs))
     prompts = [_text(index, tensor) for index, tensor in enumerate(body.inputs)]
     if len(body.outputs) != len(prompts):
         raise _LengthMismatchError(

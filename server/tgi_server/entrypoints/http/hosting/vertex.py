@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from tgi_server.entrypoints.http.bodies import GenerationBody, json_response, read_generation_body
 from tgi_server.entrypoints.http.errors import BodyError
-from tgi_server.entrypoints.http.hosting.batch import all_or_none, check_size
+from tgi_server.entrypoints.http.hosting.batch import all_or_none, begin_batch
 from tgi_server.entrypoints.http.openai import chat
 from tgi_server.entrypoints.http.openai.schema import ChatRequest
 from tgi_server.entrypoints.http.tgi import routes as native
@@ -36,7 +36,7 @@ class VertexResponse(Struct):
 
 async def predict(request: Request) -> Response:
     instances = (await read_generation_body(request, VertexRequest)).instances
-    check_size(request, "instances", len(instances))
+    begin_batch(request, "instances", len(instances))
     bodies = [_read_instance(index, bytes(instance)) for index, instance in enumerate(instances)]
     return json_response(VertexResponse(await all_or_none(_text(request, body) for body in bodies)))
 

@@ -36,6 +36,7 @@ class SharedRequest(OpenAIFields, frozen=True, kw_only=True):
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     skip_special_tokens: bool | None = None

@@ -76,6 +76,7 @@ def read_options(
         skip_special_tokens=body.skip_special_tokens is not False,
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
+        priority=body.priority or 0,
         top_n_tokens=top_n_tokens,
         prompt_top_n_tokens=body.prompt_logprobs,
         score_prompt=score_prompt or body.prompt_logprobs is not None,

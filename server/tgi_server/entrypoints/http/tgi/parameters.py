@@ -34,6 +34,7 @@ def read_options(parameters: Parameters, *, stream: bool) -> Options:
         watermark=bool(parameters.watermark),
         grammar=read_grammar(parameters.grammar, "grammar"),
         adapter_id=parameters.adapter_id,
+        priority=parameters.priority or 0,
     )
 
 

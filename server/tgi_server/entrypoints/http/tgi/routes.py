@@ -4,6 +4,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.bodies import json_response, read_generation_body, read_json
 from tgi_server.entrypoints.http.responses import EventStream, build_reply, final_headers
 from tgi_server.entrypoints.http.service import service_of
@@ -75,7 +76,7 @@ def _prepare(
         best_of = read_best_of(parameters, service.config.server.max_best_of, stream=stream)
         options = replace(read_options(parameters, stream=stream), best_of=best_of)
     # Clients of these routes put any name there, so an unknown one is no error, unless it is a job's result.
-    if body.model is not None and names_adapter(body.model, service.adapters.names):
+    if body.model is not None and names_adapter(body.model, service.adapters.visible_to(tenant_of(request))):
         options = replace(options, model=body.model)
     generation = service.generate(request, [body.inputs], options, dialect)
     full_text = full_text_by_default if parameters.return_full_text is None else parameters.return_full_text

@@ -21,6 +21,7 @@ class Parameters(SamplingFields, frozen=True, kw_only=True):
     watermark: bool | None = None
     grammar: OutputFormat | None = None
     adapter_id: str | None = None
+    priority: int | None = None
 
 
 class GenerateRequest(Struct, kw_only=True):

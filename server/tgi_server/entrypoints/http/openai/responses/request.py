@@ -69,6 +69,7 @@ def read_request(
         thinking_token_budget=body.thinking_token_budget,
         grammar=_grammar(body),
         cache_salt=body.cache_salt,
+        priority=body.priority or 0,
         model=body.model,
     )
     return chat, options, DIALECT

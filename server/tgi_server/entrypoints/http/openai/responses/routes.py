@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.access import owner_of
+from tgi_server.entrypoints.http.access import tenant_of
 from tgi_server.entrypoints.http.bodies import JSON, json_response, read_generation_body
 from tgi_server.entrypoints.http.docs import examples
 from tgi_server.entrypoints.http.endpoint import GENERATING, Endpoint
@@ -41,7 +41,7 @@ async def create(request: Request) -> Response:
         earlier, inputs = _conversation(request, body)
         chat, options, dialect = read_request(body, earlier + inputs)
     generation = service.generate(request, [chat], options, dialect)
-    save = partial(service.responses.add, owner_of(request), inputs=inputs)
+    save = partial(service.responses.add, tenant_of(request), inputs=inputs)
     return await ResponseReply(generation, body, save).respond(stream=bool(body.stream))
 
 
@@ -56,12 +56,12 @@ async def count_input_tokens(request: Request) -> Response:
 async def retrieve(request: Request) -> Response:
     if request.query_params.get("stream", "false").lower() != "false":
         raise ValidationError("`stream` is not supported for a stored response: leave it out")
-    stored = service_of(request).responses.response(owner_of(request), request.path_params["id"])
+    stored = service_of(request).responses.response(tenant_of(request), request.path_params["id"])
     return Response(stored, media_type=JSON)
 
 
 async def delete(request: Request) -> Response:
-    service_of(request).responses.delete(owner_of(request), response_id := request.path_params["id"])
+    service_of(request).responses.delete(tenant_of(request), response_id := request.path_params["id"])
     return json_response(DeletedResponse(response_id))
 
 
@@ -70,7 +70,7 @@ async def input_items(request: Request) -> Response:
         page = msgspec.convert(dict(request.query_params), _Page, strict=False)
     except msgspec.ValidationError as error:
         raise ValidationError(str(error)) from None
-    items = service_of(request).responses.input_items(owner_of(request), request.path_params["id"])
+    items = service_of(request).responses.input_items(tenant_of(request), request.path_params["id"])
     if page.order == "desc":
         items.reverse()
     ids = [item.id or "" for item in items]
@@ -84,7 +84,7 @@ async def input_items(request: Request) -> Response:
 
 def _conversation(request: Request, body: ResponsesRequest) -> tuple[list[Item], list[Item]]:
     """Returns the items of the earlier responses, and the request's own."""
-    store, owner = service_of(request).responses, owner_of(request)
+    store, owner = service_of(request).responses, tenant_of(request)
     earlier = store.history(owner, body.previous_response_id) if body.previous_response_id else []
     return earlier, list(read_items(body.input, store.item_finder(owner)))
 

@@ -100,6 +100,7 @@ class ResponsesRequest(SamplingFields, frozen=True, kw_only=True):
     thinking_token_budget: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
+    priority: int | None = None
     # Read only to be refused.
     background: bool | None = None
     conversation: Any = None

@@ -1,4 +1,4 @@
-"""Keeps recent responses in memory, within a limit in bytes, apart for each API key."""
+"""Keeps recent responses in memory, within a limit in bytes, apart for each tenant."""
 
 import re
 import uuid
@@ -23,7 +23,7 @@ _ITEM_OVERHEAD = 64
 _ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(in)?([0-9]{1,9})")
 _GONE = (
-    "was made with `store: false` or another API key, was deleted, or has given way to newer ones. "
+    "was made with `store: false` or another tenant's API key, was deleted, or has given way to newer ones. "
     "A restart also empties the store"
 )
 
