@@ -77,3 +77,14 @@ def test_another_models_jobs_another_server_and_a_later_release(tmp_path):
     later = {name: content | {"format_version": 2} for name, content in VERSION_1.items()}
     with pytest.raises(StartupError, match="later release"):
         Store(write(tmp_path / "b", later), "m")
+
+
+def test_the_next_start_finishes_the_deletions_that_a_crash_cut_short(tmp_path):
+    record = VERSION_1["jobs/ftjob-1/record.json"] | {"is_result_deleted": True}
+    write(tmp_path / "a", VERSION_1 | {"jobs/ftjob-1/record.json": record, "jobs/ftjob-1/adapter/x": 0})
+    assert list(Store(str(tmp_path / "a"), "m").jobs_of("default")) == ["ftjob-1"]
+    assert {path.name for path in tmp_path.glob("a/jobs/ftjob-1/*")} == {"record.json", "events.jsonl"}
+
+    (tmp_path / "b/jobs/.deleted/ftjob-1").mkdir(parents=True)
+    assert Store(write(tmp_path / "b", VERSION_1), "m").jobs == {}
+    assert list(tmp_path.glob("b/jobs/**/ftjob-1")) == []

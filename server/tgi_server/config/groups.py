@@ -286,7 +286,7 @@ class TrainingConfig(Struct, frozen=True, kw_only=True):
         bool, Option("accept fine-tuning jobs, and keep them in --adapter-dir", Tag.SERVER_ONLY)
     ] = False
     max_stored_bytes: Annotated[
-        Bytes, Option("maximum total size of the uploaded files, such as 10GiB", Tag.SERVER_ONLY)
+        Bytes, Option("maximum total size of a tenant's uploads, such as 10GiB", Tag.SERVER_ONLY)
     ] = 10 * 2**30
     max_training_tokens: Annotated[
         int,
