@@ -12,16 +12,18 @@ from schemas.replies import refusal
 from sdk_types import REPORT, TEMPLATE, WEATHER_SCHEMA, Report, call, events_of, reply_of, thought
 
 ROUTE = "/v1/responses"
-KEY, OTHER_KEY = "first-key", "second-key"
+KEY, OTHER_KEY = "first-key", "another-tenants-key"
 TOOLS = [{"type": "function", "name": name, "parameters": WEATHER_SCHEMA} for name in ("weather", "time")]
 OSLO, LIMA = call("weather", city="Oslo"), call("time", city="Lima")
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    keys.write_text(f"other: {{keys: {OTHER_KEY}}}")
     with serve_reciter(
-        TEMPLATE, "--max-total-tokens", "2048", "--api-key", KEY, "--api-key", OTHER_KEY
+        TEMPLATE, "--max-total-tokens", "2048", "--api-key", KEY, "--api-keys-file", str(keys)
     ) as it:
         it.http.headers["authorization"] = f"Bearer {KEY}"
         yield it
