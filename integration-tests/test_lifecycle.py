@@ -1,6 +1,7 @@
 """Starting, planning and stopping."""
 
 import json
+import re
 import socket
 
 import httpx
@@ -111,6 +112,7 @@ def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm)
     assert replies[0]["usage"] == replies[1]["usage"]
     assert "Warmup 1/" in before
     assert "Warmup is complete" in after
+    assert not re.search(r"Warmup \d", after)
 
 
 @pytest.mark.release

@@ -76,5 +76,10 @@ def test_one_trace_crosses_router_and_engine_and_every_line_of_log_is_json():
     messages = [json.loads(line)["fields"]["message"] for line in log.splitlines()]
     for start in ("Versions:", "Hardware:", "Settings:", "--max-waiting-tokens has no effect", "Connected"):
         assert sum(message.startswith(start) for message in messages) == 1, start
+    lines = [json.loads(line)["fields"] for line in log.splitlines()]
+    requests = [
+        (each["route"], each["status"], each.get("generated_tokens")) for each in lines if "route" in each
+    ]
+    assert {("/generate", 200, 3), ("/metrics", 200, None), ("/info", 404, None)} <= set(requests)
     for secret in (SECRET_PROMPT, KEY):
         assert secret not in log + str(collector.batches)

@@ -35,7 +35,7 @@ PAGES = {
 }
 
 LAUNCHER, SERVER, BENCHMARK = (f"text-generation-{name}" for name in ("launcher", "server", "benchmark"))
-OTHER_PROGRAMS = ("bash", "echo", "git", "helm", "kubectl", "pip", "sudo", "text-generation-router", "wget")
+OTHER_PROGRAMS = ("bash", "echo", "helm", "kubectl", "pip", "sudo", "text-generation-router", "wget")
 PLACEHOLDERS = {"MODEL": [SMOLLM], "...": [SMOLLM], "MODE": ["eager"], "FILE": ["./file"], "FLAGS": []}
 EXAMPLE_URL = re.compile(r"(http://)?(localhost|127\.0\.0\.1|old|new):(8080|3000)")
 # These flags are appended, because the benchmark's default workloads take many minutes on a CPU.

@@ -47,8 +47,8 @@ def hide_secrets(text: str) -> str:
 
 
 def with_fields(fields: Mapping[str, object]) -> dict[str, object]:
-    """Returns the `extra` of a record with fields. They follow its message, and are also keys of its JSON."""
-    return {_FIELDS: {name: value for name, value in fields.items() if value is not None}}
+    """Returns the `extra` of a record with fields. They follow its message, or are keys of its JSON."""
+    return {_FIELDS: {name: value for name, value in fields.items() if value is not None}} if fields else {}
 
 
 def _as_word(value: object) -> str:
@@ -72,8 +72,7 @@ class _Formatter(logging.Formatter):
             name: hide_secrets(value) if isinstance(value, str) else value
             for name, value in getattr(record, _FIELDS, {}).items()
         }
-        words = [f"{name}={_as_word(value)}" for name, value in fields.items()]
-        message = " ".join([hide_secrets(record.getMessage()), *words])
+        message = hide_secrets(record.getMessage())
         trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
         trace = hide_secrets(trace)
         if self._json_output and not _is_shard:
@@ -81,6 +80,8 @@ class _Formatter(logging.Formatter):
             return json.dumps(
                 {"timestamp": timestamp, "level": record.levelname, "fields": fields, "target": target}
             )
+        if fields:
+            message += ":" + "".join(f" {name}={_as_word(value)}" for name, value in fields.items())
         # A message may quote a user's text, which must not forge a line or drive the terminal.
         line = message if message.isprintable() else "".join(map(_printable, message))
         if self._json_output:

@@ -26,5 +26,5 @@ async def log_throughput(llm: AsyncLLM) -> None:
                 if kind != "pooling" or tokens[kind]
             }
             fields = rates | load._asdict() | {"kv_cache_usage": round(load.kv_cache_usage, 3)}
-            logger.info("Throughput:", extra=with_fields(fields))
+            logger.info("Throughput", extra=with_fields(fields))
         before, since = tokens, now

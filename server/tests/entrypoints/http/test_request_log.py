@@ -16,7 +16,9 @@ from fake_model import SLOW_STEP_SECONDS
 from in_process_server import serve
 from references import SMOLLM
 from server_client import SMALL_LIMITS
+from tgi_server.config.config import Config
 from tgi_server.config.logs import _Formatter, _Handler, hide_in_logs, with_fields
+from tgi_server.entrypoints.http.address import describe_address
 from tgi_server.entrypoints.http.tgi import routes
 from tgi_server.frontend import throughput_log
 
@@ -187,7 +189,7 @@ def test_a_client_cannot_forge_a_line_or_leak_a_key(server, lines):
 @settings(derandomize=True)
 @given(st.text(st.characters(codec=None)))
 def test_any_value_stays_one_field_of_one_line(value):
-    record = logging.makeLogRecord({"name": "a", "msg": "Request:", **with_fields({"a": value, "b": 1})})
+    record = logging.makeLogRecord({"name": "a", "msg": "Request", **with_fields({"a": value, "b": 1})})
     assert re.fullmatch(r"a=[!-<>-~]* b=1", _Formatter(False).format(record).partition("Request: ")[2])
 
 
@@ -211,13 +213,15 @@ def test_throughput_is_logged_under_load_and_not_when_idle(server, lines):
 
 
 def test_the_ready_line_has_a_url_that_a_client_can_open(server):
+    on_ipv6 = Config.from_settings(model_id="m", hostname="::1", port=81)
+    assert describe_address(on_ipv6) == "http://[::1]:81"
     assert re.search(rf"Connected: serving {SMOLLM} at http://127\.0\.0\.1:3000 ", server.log())
 
 
 def test_a_log_that_nobody_reads_loses_lines_and_says_so_but_never_blocks():
     source, sink = os.pipe()
     os.set_blocking(sink, False)  # a write that would block fails instead
-    record = logging.makeLogRecord({"msg": "a" * 300, **with_fields({})})
+    record = logging.makeLogRecord({"msg": "a" * 300, **with_fields({"a": 1})})
     with open(source, "rb", buffering=0) as reader, open(sink, "w") as stream:
         handler = _Handler(stream)
         for _ in range(5000):

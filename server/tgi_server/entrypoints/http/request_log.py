@@ -66,7 +66,7 @@ class RequestRecord:
             "first_token_ms": _milliseconds(first_token),
             "total_ms": _milliseconds(time.perf_counter() - self._arrived_at),
         }
-        logger.log(level, "Request:", extra=with_fields(fields))
+        logger.log(level, "Request", extra=with_fields(fields))
 
 
 def record_of(scope: Scope) -> RequestRecord:

@@ -18,7 +18,7 @@ from typing import IO
 import msgspec
 import psutil
 
-from tgi_server.config.logs import LEVELS
+from tgi_server.config.logs import LEVELS, with_fields
 from tgi_server.executor.supervision.child_main import ChildArguments
 from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.protocol.errors import StartupError
@@ -160,7 +160,9 @@ def _to_log_record(name: str, line: str) -> logging.LogRecord:
     try:
         entry = json.loads(line)
         level = LEVELS.get(entry["level"].lower(), logging.CRITICAL)
-        record = logging.LogRecord(str(entry["target"]), level, "", 0, entry["fields"]["message"], None, None)
+        fields = entry["fields"]
+        record = logging.LogRecord(str(entry["target"]), level, "", 0, fields.pop("message"), None, None)
+        vars(record).update(with_fields(fields))
         record.created = datetime.fromisoformat(entry["timestamp"]).timestamp()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return logging.LogRecord(name, logging.WARNING, "", 0, line, None, None)
