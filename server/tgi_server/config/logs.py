@@ -31,7 +31,7 @@ _secrets: set[str] = set()
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
+    for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, HIDDEN)
     return _SECRET_TEXT.sub(HIDDEN, text)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fake_model import SLOW_STEP_SECONDS
-from in_process_server import serve
+from in_process_server import serve, serve_real_model
 from references import SMOLLM
 from server_client import SMALL_LIMITS
 from tgi_server.config.config import Config
@@ -229,3 +229,16 @@ def test_a_log_that_nobody_reads_loses_lines_and_says_so_but_never_blocks():
         kept = reader.read(2**22).count(b"\n")
         handler.handle(record)
         assert reader.read(2**22).decode().startswith(f"{5000 - kept} lines were dropped")
+
+
+@pytest.mark.release
+def test_an_embedding_has_its_keys_name_its_model_and_its_tokens(tmp_path, lines):
+    model, keys = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "keys.yaml"
+    keys.write_text(f'search: {{keys: ["{KEY}"]}}')
+    with serve_real_model(model, "--api-keys-file", str(keys), "--warmup", "off") as embedder:
+        reply = embedder.http.post("/v1/embeddings", json={"input": [TEXT] * 2}, headers={"x-api-key": KEY})
+        line = line_of(embedder, lines, reply)
+        embedder.wait_until(lambda: any(each.get("pooling_tokens_per_second") for each in lines.fields), 30)
+    tokens = reply.json()["usage"]["prompt_tokens"]
+    assert (line["key"], line["model"], line["prompt_tokens"]) == ("search", model, tokens)
+    assert "generated_tokens" not in line
