@@ -75,6 +75,7 @@ def test_each_failure_is_one_line_with_its_cause(server, chat):
     assert chat()[0] == chat("Hi", url="ftp://a")[0] == chat(piped=b"\xff")[0] == 2
 
 
+@pytest.mark.release
 def test_a_terminal_keeps_the_history_and_survives_ctrl_c(server):
     terminal, its_side = pty.openpty()
     variables = os.environ | {"API_KEY": KEY, "PORT": str(server.port), "TERM": "dumb"}
