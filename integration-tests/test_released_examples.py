@@ -21,6 +21,7 @@ import pytest
 
 from harness import SCRIPTS, SMOLLM, Server, launch, local_only
 from peft_reference import save_adapter
+from pooling_reference import MINILM, MS_MARCO
 from tgi_benchmark import arguments as benchmark_arguments
 from tgi_launcher.cli import read_flags
 from tgi_server.config.arguments import read_settings
@@ -48,6 +49,9 @@ BENCHMARK_FLAGS = {
     "report": (),
 }
 TIMEOUT_SECONDS = 1200
+# The passage that the reranker chooses, and then an answer that is drawn from it.
+EXPECTED_OUTPUT = {"embeddings.md": r"\AWork on the lighthouse ended in 1871.*\n.*1871"}
+SIDE_MODELS = "--embedding-model", MINILM, "--reranker-model", MS_MARCO
 
 
 def code_blocks(text, language):
@@ -142,6 +146,7 @@ class Workspace:
         result = subprocess.run(command, cwd=self.folder, env=variables, **options)
         assert result.returncode == 0, result.stdout + result.stderr
         assert "Traceback" not in result.stderr
+        return result.stdout
 
     def can_run(self, words):
         if words[0] == BENCHMARK:
@@ -223,7 +228,8 @@ def workspace(folder):
     save_adapter(SMOLLM, folder / "adapters" / "pirate-2")
     # `plan --tune` stores buckets in the compile cache, so the examples get a cache of their own.
     variables = {"COMPILE_CACHE": str(folder / "compiled")}
-    with launch(SMOLLM, "--adapter-dir", str(folder / "adapters"), "--fine-tuning", env=variables) as server:
+    flags = "--adapter-dir", str(folder / "adapters"), "--fine-tuning", *SIDE_MODELS
+    with launch(SMOLLM, *flags, env=variables) as server:
         # It also needs the record of some traffic.
         server.generate("Monday,", max_new_tokens=2)
         server.wait_until(lambda: any((folder / "compiled").glob("shapes/*.json")))
@@ -251,7 +257,8 @@ def test_a_shell_example_runs_or_parses(name, workspace):
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if code_blocks(text, "python")])
 def test_the_python_examples_of_a_page_run(name, workspace):
     blocks = code_blocks(PAGES[name], "python")
-    workspace.execute(sys.executable, "-c", workspace.localize("".join(blocks)))
+    output = workspace.execute(sys.executable, "-c", workspace.localize("".join(blocks)))
+    assert re.search(EXPECTED_OUTPUT.get(name, ""), output), output
     print(f"ran: {name}: {len(blocks)} Python blocks")
 
 

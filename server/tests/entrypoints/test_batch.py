@@ -18,6 +18,7 @@ import reciter
 from in_process_server import serve_real_model
 from loopback_hub import loopback_hub
 from model_families import family_tokenizer
+from pooling_reference import MINILM, TEXTS, TOO_LONG, assert_close, mean_states, unit
 from references import GPT2, reference
 from small_models import save_model
 from tgi_server.engine.core import EngineCore
@@ -182,7 +183,7 @@ def test_a_mixed_file_resumes_with_the_same_samples_and_only_under_the_same_flag
 def test_lines_that_reach_no_route_fail_without_the_model(batch):
     fine = openai_line("a", messages=HELLO)
     batch.give(
-        fine | {"url": "/v1/embeddings"},
+        fine | {"url": "/v1/moderations"},
         fine,
         fine | {"custom_id": None},
         fine | {"custom_id": "b", "method": "GET"},
@@ -331,3 +332,16 @@ def test_a_full_disk_gives_one_line_and_loses_nothing(batch):
     assert "cannot be written (File too large)" in log.splitlines()[-1]
     assert batch.run()[0] == 0
     assert [each["key"] for each in batch.results()] == [each["key"] for each in whole]
+
+
+@pytest.mark.release
+def test_embeddings_are_answered_beside_completions_and_belong_to_their_model(batch):
+    bodies = [{"input": TEXTS[:2]}, {"input": TOO_LONG}]
+    lines = [("/v1/embeddings", body) for body in bodies] + [(COMPLETIONS, {"prompt": "a"})]
+    batch.give(*({"custom_id": at, "url": url, "body": body} for at, (url, body) in enumerate(lines)))
+    status, log = batch.run("--embedding-model", MINILM, "--dtype", "float32")
+    embedded, refused, completed = (result["response"] for result in batch.results())
+    assert (status, refused["status_code"], completed["status_code"]) == (1, 400, 200)
+    assert "Line 2 cannot be answered: `input[0]` must have at most" in log
+    assert_close([each["embedding"] for each in embedded["body"]["data"]], unit(mean_states(TEXTS[:2])))
+    assert "EMBEDDING_MODEL has changed" in batch.run("--dtype", "float32")[1]

@@ -49,5 +49,5 @@ def test_what_it_cannot_do_is_named(llm):
         llm.answer("Who?", ["Ann.", " "])
     with pytest.raises(RequestError, match="only `answer`"):
         llm.generate("Who?")
-    with pytest.raises(StartupError, match="`num_shard` cannot be honoured"):
-        LLM(SQUAD, num_shard=2)
+    with pytest.raises(StartupError, match="--speculate cannot be honoured"):
+        LLM(SQUAD, speculate=2)

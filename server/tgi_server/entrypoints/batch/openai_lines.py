@@ -127,7 +127,7 @@ class OpenAILine:
     async def failure(self, error: RequestError) -> Result:
         if isinstance(error, _LineError):
             return self._result(None, {"code": error.code, "message": str(error)})
-        response = await on_failure(Request({"type": "http", "path": self._url}), error)
+        response = await on_failure(Request({"type": "http", "path": self._url, "headers": []}), error)
         return self._result(response, {"code": error.error_type, "message": str(error)})
 
     @property

@@ -62,7 +62,7 @@ class BatchRunner:
                 if name in _GENERATION_SETTINGS
             }
             if (embedder := llm.replicas.pooling_models.get("embed")) and not embedder.is_main:
-                settings["embedding_model"] = [embedder.info.model_id, embedder.info.model_sha]
+                settings["embedding_model"] = embedder.info.model_sha or embedder.info.fingerprint
             journal.continue_with(Origin(await llm.replicas.call(EngineCalls.model_identity), settings))
             await self._add_failures(errors)
             await self._add_failures(await self._check_with_model(llm))

@@ -64,7 +64,9 @@ class PoolingCall:
         llm.metrics.count_requests(1)
         try:
             admission.admit(1, self.abort)
-            self.inputs = await llm.tokenizer_pool.run(context.body_bytes, encode, context.tenant.name)
+            self.inputs = await llm.tokenizer_pool.run(
+                context.body_bytes, lambda: encode() if self._error is None else [], context.tenant.name
+            )
             self._check_can_start()
             admission.charge_prompt(tokens := self.prompt_tokens)
             await self._run_inputs()
@@ -84,9 +86,11 @@ class PoolingCall:
         self._cancel()
         self._ended.set()
 
-    def add_result(self, index: int, pooled: bytes) -> None:
+    def add_result(self, index: int, output: Output) -> None:
         del self._jobs[index]
-        self._results[index] = pooled
+        if not self._results:
+            self._context.usage.queued_seconds = output.queued_seconds
+        self._results[index] = output.pooled
         self._submit_next()
         if self._on_progress is not None:
             self._on_progress()
@@ -142,7 +146,7 @@ class _Listener:
         self._index = index
 
     def receive(self, output: Output) -> None:
-        self._call.add_result(self._index, output.pooled)
+        self._call.add_result(self._index, output)
 
     def fail(self, error: RequestError) -> None:
         self._call.abort(error)
