@@ -105,11 +105,15 @@ def test_a_tenant_owns_what_it_makes_through_rotation_restart_and_deletion(home)
         job = a.fine_tuning.jobs.create(model=MODEL, training_file=file.id, hyperparameters=endless)
         server.wait_until(lambda: a.fine_tuning.jobs.retrieve(job.id).status == "running")
         assert "cancel it first" in call(server, a, "DELETE", f"{JOBS}/{job.id}").text
+        # The tenants take turns, so b's job runs before a's second, which would never end.
+        second = a.fine_tuning.jobs.create(model=MODEL, training_file=file.id, hyperparameters=endless)
+        data = b.files.create(file=("b.jsonl", DATA), purpose="fine-tune")
+        short = b.fine_tuning.jobs.create(model=MODEL, training_file=data.id, hyperparameters={"n_epochs": 1})
         a.fine_tuning.jobs.cancel(job.id)
         for owner, job_id in (a, job.id), (default, old["finished"]["id"]):
             assert call(server, owner, "DELETE", f"{JOBS}/{job_id}").json()["deleted"]
             assert job_id not in ids(owner.fine_tuning.jobs.list())
             assert not (home / "adapters/jobs" / job_id).exists()
         assert old["finished"]["fine_tuned_model"] not in ids(default.models.list())
-        job = a.fine_tuning.jobs.create(model=MODEL, training_file=file.id, hyperparameters={"n_epochs": 1})
-        server.wait_until(lambda: a.fine_tuning.jobs.retrieve(job.id).status == "succeeded")
+        server.wait_until(lambda: b.fine_tuning.jobs.retrieve(short.id).status == "succeeded")
+        a.fine_tuning.jobs.cancel(second.id)
