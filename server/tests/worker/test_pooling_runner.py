@@ -1,5 +1,6 @@
 """The engine's pooled results equal sentence-transformers', for each family and each kind of module."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from loopback_hub import loopback_hub, use_hub
 from small_pooling_models import (
     LONGEST,
     TEXTS,
@@ -19,7 +21,11 @@ from small_pooling_models import (
     save_reranker,
     save_stock,
 )
+from tgi_server.config.config import Config
+from tgi_server.entrypoints.export import export
+from tgi_server.model.files.weight_files import SAFETENSORS
 from tgi_server.protocol.errors import StartupError
+from tgi_server.tools import download
 
 PAIRS = [(TEXTS[1], text) for text in TEXTS[:-1]]
 
@@ -126,3 +132,20 @@ def test_files_that_would_not_be_followed_are_refused(tmp_path, name, content, c
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(StartupError, match=cause):
         open_pooling_engine(str(tmp_path / "model"))
+
+
+def test_a_downloaded_model_has_all_its_modules_without_the_hub(tmp_path, monkeypatch):
+    folder = Path(save_embedder(tmp_path, later=[modules.Dense(WIDTH, 8)]))
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with loopback_hub("team/embedder", "a" * 40, files) as hub:
+        use_hub(monkeypatch, hub, tmp_path / "cache")
+        download._download_model(Config.from_settings(model_id="team/embedder"), (SAFETENSORS,))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    results = pooled(open_pooling_engine("team/embedder"), "embed", TEXTS)
+    np.testing.assert_allclose(results, SentenceTransformer(str(folder)).encode(TEXTS), atol=1e-4)
+
+
+def test_an_artifact_of_a_pooling_model_is_refused(tmp_path):
+    config = Config.from_settings(model_id=save_embedder(tmp_path))
+    with pytest.raises(StartupError, match="an artifact holds only a model that does"):
+        asyncio.run(export(config, tmp_path / "artifact", None))

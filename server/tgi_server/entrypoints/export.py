@@ -80,6 +80,11 @@ async def export(config: Config, folder: Path, workers: int | None, running: Asy
             else:
                 refuse_settings({"`workers`": workers}, "this LLM holds the device, and compiles by itself")
                 plan = await _copy_compiled(running, config, folder / COMPILED)
+            if plan["runner"] == "pooling":
+                raise ConfigError(
+                    f"{config.model.model_id} generates no text, and an artifact holds only a model that "
+                    "does: serve it as it is, and keep its --compile-cache."
+                )
             (folder / PLAN).write_text(json.dumps(plan, indent=1))
             await asyncio.to_thread(_write_model_and_manifest, config, folder, plan)
     except OSError as error:

@@ -188,6 +188,8 @@ def tune(plan: Plan, config: Config, count: int) -> Plan:
     """Stores the best `count` buckets for the recorded traffic, and returns the untuned `plan` with them."""
     if not 2 <= count <= MAX_MODEL_BUCKETS:
         raise ConfigError(f"--tune takes a number of buckets from 2 to {MAX_MODEL_BUCKETS}; got {count}.")
+    if not plan.generates:
+        raise ConfigError("--tune cannot be honoured for a pooling model: give --prefill-buckets instead.")
     if plan.model.uses_fallback or has_manual_buckets(config):
         raise ConfigError("--tune cannot be honoured for the fallback runner, or with manually set buckets.")
     store = TuningStore(config, plan)

@@ -23,7 +23,7 @@ from tgi_server.entrypoints.tgi_shard.service import Shard, make_server
 from tgi_server.entrypoints.tgi_shard.socket_file import SocketFile
 from tgi_server.executor.engine_process import startup
 from tgi_server.executor.supervision.child_main import EXPLAINED_FAILURE
-from tgi_server.protocol.errors import StartupError
+from tgi_server.protocol.errors import ConfigError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,8 @@ async def _serve(config: Config, socket_file: SocketFile, exit_with: Callable[[i
         with startup():
             # This warms the essential buckets, as tgi-gaudi's router may skip its Warmup call.
             llm = await stack.enter_async_context(open_async_llm(config, make_engine=make_engine))
+            if llm.model.info.pooling:
+                raise ConfigError("TGI's router cannot serve a pooling model: use text-generation-launcher.")
         server = make_server(llm, Shard(llm, (await llm.plan())["block_size"], socket_file.url))
         socket_file.bind(server)
         server.start()

@@ -112,6 +112,16 @@ def read_sentence_files(repository: Repository) -> SentenceFiles:
     )
 
 
+def fetch_dense_weights(repository: Repository) -> None:
+    for module in _read_modules(repository.folder / "modules.json"):
+        if module.type.endswith(".Dense") and (name := _weights_name(repository, module)):
+            repository.fetch_file(name)
+
+
+def _weights_name(repository: Repository, module: _Module) -> str:
+    return next(filter(repository.has_file, (f"{module.path}/{name}" for name in _WEIGHT_NAMES)), "")
+
+
 def _read_modules(path: Path) -> list[_Module]:
     try:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Module]) if path.is_file() else []
@@ -129,8 +139,7 @@ def _read_pooling(path: Path) -> tuple[tuple[PoolingMode, ...], bool]:
 
 def _read_dense(repository: Repository, module: _Module) -> Dense:
     path = _config_path(repository, module)
-    weights = next(filter(repository.has_file, (f"{module.path}/{name}" for name in _WEIGHT_NAMES)), "")
-    dense = _convert(read_json(path) | {"weights": weights}, Dense, path)
+    dense = _convert(read_json(path) | {"weights": _weights_name(repository, module)}, Dense, path)
     if dense.module_input_name != _EMBEDDING or dense.use_residual:
         raise _unsupported(repository, f"its module {module.path:.40} is not a plain layer on the embedding")
     return dense

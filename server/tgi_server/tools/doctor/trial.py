@@ -17,6 +17,7 @@ from tgi_server.planner.specs import KVCacheSpec, ModelSpec
 from tgi_server.platforms import doctor_checks
 from tgi_server.platforms.finding import Finding
 from tgi_server.platforms.selection import prepare_device
+from tgi_server.protocol.errors import ConfigError
 from tgi_server.tools.doctor import step_times, verdicts
 from tgi_server.tools.doctor.workload import Transcript, Workload, prose_ids
 
@@ -88,6 +89,11 @@ def _try_engine(worker: "Worker", group: "ReplicaGroup | None") -> Iterator[Find
     config, checkpoint, structure, device, plan = worker.engine_config
     yield Figures("plan", as_json(plan))
     yield Figures("model", {"type": checkpoint.model_config.model_type, "sha": checkpoint.sha})
+    if not plan.generates:
+        raise ConfigError(
+            f"{config.model.model_id} generates no text, which these checks need: name a model that does, "
+            "and give this one as --embedding-model or --reranker-model to have it loaded and warmed too."
+        )
     prose = prose_ids(checkpoint.tokenizer(), plan.model.vocab_size)
     engine = create_engine(worker.engine_config, worker, group)
     while not engine.warmup.done:
