@@ -145,6 +145,7 @@ def test_a_downloaded_model_has_all_its_modules_without_the_hub(tmp_path, monkey
     np.testing.assert_allclose(results, SentenceTransformer(str(folder)).encode(TEXTS), atol=1e-4)
 
 
+@pytest.mark.release
 def test_an_artifact_of_a_pooling_model_is_refused(tmp_path):
     config = Config.from_settings(model_id=save_embedder(tmp_path))
     with pytest.raises(StartupError, match="an artifact holds only a model that does"):
