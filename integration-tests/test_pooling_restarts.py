@@ -12,10 +12,9 @@ from small_pooling_models import TEXTS, save_embedder, save_reranker
 pytestmark = [pytest.mark.release, local_only]
 
 
-def test_a_request_outlasts_its_engine_unless_the_model_has_changed(tmp_path):
-    old, new = save_embedder(tmp_path / "old"), save_embedder(tmp_path / "new", mode="cls")
+def test_a_request_outlasts_its_engine_unless_the_side_model_has_changed(tmp_path):
+    old, new = save_embedder(tmp_path / "old"), save_embedder(tmp_path / "new", family="xlm-roberta")
     shutil.copytree(old, served := tmp_path / "served")
-    # The pooling mode is in none of the model's own files, and the model is not --model-id.
     flags = "--embedding-model", str(served), "--dtype", "float32", "--execution", "eager"
     with launch(save_reranker(tmp_path / "reranker"), *flags) as server, ThreadPoolExecutor() as pool:
 

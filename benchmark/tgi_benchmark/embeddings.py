@@ -46,7 +46,7 @@ def measure_embeddings(model_id: str, workload: Workload) -> Figures:
                 best = max(speed for name, speed in row.items() if name != _OURS)
                 rows[f"run {number}"] = row | {"Ratio": row[_OURS] / best}
                 advance(1)
-    return {"Texts a second, beside sentence-transformers at each batch size": rows}
+    return {"Texts a second": rows}
 
 
 def _random_text(rng: random.Random, words: Sequence[str]) -> str:
