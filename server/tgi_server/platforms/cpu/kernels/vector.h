@@ -244,6 +244,12 @@ struct Tile {
       Vector columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++)
         columns[v] = load(right + k * depth_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
+#if defined(__AVX2__)
+      // Without this barrier, the compiler loads a float32 column again for each row.
+      if constexpr (ROWS > 1 && std::is_same_v<Stored, float>) {
+        UNROLL for (int v = 0; v < VECTORS; v++) asm("" : "+v"(columns[v]));
+      }
+#endif
       UNROLL for (int row = 0; row < ROWS; row++) {
         const Vector factor = splat(left[row * row_stride + k]);
         UNROLL for (int v = 0; v < VECTORS; v++) local.sums[row][v] = multiply_add(factor, columns[v], local.sums[row][v]);
