@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.release, local_only]
 
 
 def test_a_request_outlasts_its_engine_unless_the_side_model_has_changed(tmp_path):
-    old, new = save_embedder(tmp_path / "old"), save_embedder(tmp_path / "new", family="xlm-roberta")
+    old, new = save_embedder(tmp_path / "old"), save_embedder(tmp_path / "new", mode="cls")
     shutil.copytree(old, served := tmp_path / "served")
     flags = "--embedding-model", str(served), "--dtype", "float32", "--execution", "eager"
     with launch(save_reranker(tmp_path / "reranker"), *flags) as server, ThreadPoolExecutor() as pool:

@@ -134,6 +134,17 @@ def test_files_that_would_not_be_followed_are_refused(tmp_path, name, content, c
         open_pooling_engine(str(tmp_path / "model"))
 
 
+def test_the_fingerprint_follows_the_modules_and_their_weights(tmp_path):
+    def fingerprint(name, seed, mode):
+        torch.manual_seed(seed)
+        folder = save_embedder(tmp_path / name, mode=mode, later=[modules.Dense(WIDTH, 8)])
+        return open_pooling_engine(folder).info.pooling["embed"].fingerprint
+
+    first = fingerprint("first", 0, "mean")
+    assert first == fingerprint("copy", 0, "mean")
+    assert first not in (fingerprint("retrained", 1, "mean"), fingerprint("other mode", 0, "cls"))
+
+
 def test_a_downloaded_model_has_all_its_modules_without_the_hub(tmp_path, monkeypatch):
     folder = Path(save_embedder(tmp_path, later=[modules.Dense(WIDTH, 8)]))
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

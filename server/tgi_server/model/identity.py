@@ -54,8 +54,8 @@ def fingerprint_model(engine_config: EngineConfig) -> str:
     return fingerprint_files(engine_config.config, engine_config.checkpoint)
 
 
-def fingerprint_files(config: Config, checkpoint: Checkpoint) -> str:
-    samples = list(map(_sample_checksum, _weight_paths(config, checkpoint)))
+def fingerprint_files(config: Config, checkpoint: Checkpoint, others: Iterable[Path] = ()) -> str:
+    samples = list(map(_sample_checksum, [*_weight_paths(config, checkpoint), *others]))
     return _digest(samples, _merged_version(checkpoint), _config_digest(config, checkpoint))
 
 

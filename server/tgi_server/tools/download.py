@@ -74,10 +74,10 @@ def _run(flags: argparse.Namespace) -> None:
 
 def _download_model(config: Config, formats: tuple[str, ...]) -> None:
     from tgi_server.model.files.repository import Repository  # the Hub client must be prepared first
-    from tgi_server.model.pooling.sentence_files import fetch_dense_weights
+    from tgi_server.model.pooling.sentence_files import fetch_sentence_files
 
     files = (repository := Repository(config)).weight_files(formats)
-    fetch_dense_weights(repository)
+    fetch_sentence_files(repository)
     size = format_bytes(sum(path.stat().st_size for path in files.paths))
     logger.info("The weights of %s, %s, are in %s.", config.model.model_id, size, files.folder)
 

@@ -14,7 +14,7 @@ from tgi_server.model.building import parameters_on_meta, sanitized_config
 from tgi_server.model.checkpoint import Checkpoint
 from tgi_server.model.files.repository import first_line, read_json
 from tgi_server.model.identity import fingerprint_files
-from tgi_server.model.pooling.sentence_files import PoolingMode, read_sentence_files
+from tgi_server.model.pooling.sentence_files import PoolingMode, fetch_sentence_files, read_sentence_files
 from tgi_server.model.structure import checkpoint_dtype
 from tgi_server.model.task_check import is_causal, pooling_task, refuse_unpoolable
 from tgi_server.model.tokenizer import export_tokenizer
@@ -87,7 +87,9 @@ class PoolingCheckpoint:
             model_id=self.config.model.model_id,
             model_sha=self.checkpoint.sha,
             tokenizer_json=export_tokenizer(self.checkpoint.tokenizer(), frozenset()).tokenizer_json,
-            fingerprint=fingerprint_files(self.config, self.checkpoint),
+            fingerprint=fingerprint_files(
+                self.config, self.checkpoint, fetch_sentence_files(self.checkpoint)
+            ),
             vocab_size=self.spec.model.vocab_size,
             max_tokens=max_tokens,
             lowercases=settings.do_lower_case,

@@ -112,10 +112,12 @@ def read_sentence_files(repository: Repository) -> SentenceFiles:
     )
 
 
-def fetch_dense_weights(repository: Repository) -> None:
+def fetch_sentence_files(repository: Repository) -> list[Path]:
+    """Returns the path of each of these files that the checkpoint has, with its dense layers' weights."""
+    names = ["modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"]
     for module in _read_modules(repository.folder / "modules.json"):
-        if module.type.endswith(".Dense") and (name := _weights_name(repository, module)):
-            repository.fetch_file(name)
+        names += [f"{module.path}/config.json", _weights_name(repository, module)]
+    return [repository.fetch_file(name) for name in names if repository.has_file(name)]
 
 
 def _weights_name(repository: Repository, module: _Module) -> str:
