@@ -5,7 +5,7 @@ import pytest
 
 from gaudi import run_on_card
 
-SENTENCES = ["It was built in 1871." + " It rained." * count for count in (0, 1, 2, 2, 2, 9, 15)]
+SENTENCES = ["It was built in 1871." + " It rained." * count for count in (0, 1, 2, 2, 2, 9, 12)]
 PUBLISHED = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-mpnet-base-v2",

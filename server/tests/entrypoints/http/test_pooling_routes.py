@@ -134,7 +134,7 @@ def test_a_request_with_more_inputs_than_slots_counts_once_and_keeps_its_order(p
 
 def test_the_log_has_the_model_and_the_tokens_and_no_text(pooler, caplog):
     def lines():
-        records = (each for each in caplog.records if each.getMessage() == "Request:")
+        records = (each for each in caplog.records if each.getMessage() == "Request")
         return [line for line in map(_Formatter(json_output=False).format, records) if "=mine" in line]
 
     pooler.http.post("/embed", json={"inputs": "a secret"}, headers={"x-request-id": "mine"})
