@@ -44,7 +44,8 @@ def test_a_vllm_command_line_gives_our_settings(theirs, ours):
     assert read(f"m {theirs}") == read(f"--model m {theirs}") == read(f"--model-id m {ours}")
 
 
-def test_llm_takes_the_same_names():
+def test_llm_takes_the_same_names(monkeypatch):
+    monkeypatch.delenv("COMPILE_CACHE", raising=False)  # `LLM` reads it, and `read` has no variables
     arguments = {"dtype": "auto", "gpu_memory_utilization": 0.9, "enforce_eager": True, "max_model_len": 512}
     arguments |= {"enable_lora": True, "max_lora_rank": 8, "enable_prefix_caching": False, "swap_space": 4}
     ours = (
