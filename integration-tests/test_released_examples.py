@@ -184,7 +184,11 @@ class Workspace:
             pytest.importorskip("jax")
         if "--port" in arguments:  # the harness chooses a free one
             take("--port")
-        model = take("--model-id")
+        if "--api-keys-file" in arguments:  # the check below sends no key
+            path = self.folder / take("--api-keys-file")
+            with launch(SMOLLM, "--api-keys-file", str(path), env=self.variables) as own:
+                assert own.http.post("/generate", json={"inputs": "Hi"}).status_code == 401
+        model = take("--model-id") if "--model-id" in arguments else arguments.pop(0)
         with launch(
             model if model == SMOLLM else str(self.folder / model), *arguments, env=self.variables
         ) as own:
@@ -214,6 +218,7 @@ def folder(tmp_path_factory):
     (folder / "file").touch(0o755)
     (folder / "prompts.jsonl").write_text(json.dumps({"prompt": "The capital of France is"}))
     (folder / "data.jsonl").write_text(json.dumps({"instruction": "Greet me.", "output": "Ahoy!"}))
+    (folder / "keys.yaml").write_text("".join(code_blocks(PAGES.get("tenants.md", ""), "yaml")[:1]))
     shutil.copy(REPOSITORY / "integration-tests/stored/0.1.0/benchmark.json", folder / "results.json")
     return folder
 
@@ -256,6 +261,8 @@ def test_a_shell_example_runs_or_parses(name, workspace):
 
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if code_blocks(text, "python")])
 def test_the_python_examples_of_a_page_run(name, workspace):
+    if name == "responses-and-messages.md":
+        pytest.skip("SmolLM2-135M never ends an agent's loop; test_agent_frameworks.py runs these clients")
     blocks = code_blocks(PAGES[name], "python")
     output = workspace.execute(sys.executable, "-c", workspace.localize("".join(blocks)))
     assert re.search(EXPECTED_OUTPUT.get(name, ""), output), output

@@ -173,7 +173,6 @@ class Metrics:
         self._successes.inc()
         self._pooled_inputs.labels(task).inc(inputs)
         self._pooled_tokens.labels(task).inc(tokens)
-        self.tokens["pooling"] += tokens
         self._pooling_duration.labels(task).observe(seconds)
 
     def record_update(self, update: Update, replica: int = 0) -> None:

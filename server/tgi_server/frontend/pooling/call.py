@@ -91,6 +91,7 @@ class PoolingCall:
         if not self._results:
             self._context.usage.queued_seconds = output.queued_seconds
         self._results[index] = output.pooled
+        self._llm.metrics.tokens["pooling"] += len(self.inputs[index].ids)  # a long call shows as it goes
         self._submit_next()
         if self._on_progress is not None:
             self._on_progress()
