@@ -147,6 +147,7 @@ def tool_calls(text):
 
     def read(answer, cut=None):
         parser, cut = AnswerParser(syntax), cut or list(pieces(answer, rhythm))
+        cut += [""] * (1 + len("".join(cut)) // 8)  # text after a call waits for the next token
         deltas = [parser.push_text(piece, is_last=at == len(cut)) for at, piece in enumerate(cut, 1)]
         streamed = "".join(each.arguments for delta in deltas for each in delta.calls)
         assert streamed == "".join(call.arguments for call in parser.calls)
@@ -158,6 +159,7 @@ def tool_calls(text):
         read(prose) != ("", prose, [], Section.TEXT)
         or any(each in prose + value for each in MARKERS)
         or name != name.strip()
+        or "\x7f" in value  # llguidance's JSON has it only as an escape
     ):
         return
     arguments = {"text": value, "list": [{}, 1.5, None], "any": [value]}
@@ -264,6 +266,8 @@ TARGETS = {
             "12~Well.~f~it's~<|tool_call_start|>[f(text='a', any={'b': None})]",
             "123~Well.~f~a~<calls><call=f><key=any>\n[1]\n</key><key=text>a</key></call>",
             "1234~~f~a~<think>a</think><call>f{any:{b:<q>c<q>},text:<q>d<q>}</call>",
+            "1234s\0\0\0a~~f~a~<call>f{any:{a:1,<q>b<q>:2,<q>cc<q>:3,<q>ddd<q>:4}}</call>",
+            "1234~~f~a~a<call>[b<call>f{any:1}</call>c",
         ),
     ),
     "tool_offers": Target(

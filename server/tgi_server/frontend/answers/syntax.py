@@ -105,8 +105,10 @@ class AnswerSyntax:
         headers = self.format.calls.first_headers
         triggers = "|".join(self._with_names(split_trigger(header)[0]) for header in headers)
         # The whole headers of a format with sections begin with the markers of other sections too.
-        cut_off = "" if self.format.content_start or self.has_grammar else f"|(?:{triggers}).*{END}"
-        return f"(?P<call>{self._headers(headers)}){cut_off}"
+        call = f"(?P<call>{(whole := self._headers(headers))})"
+        if self.format.content_start or self.has_grammar:
+            return call
+        return f"{call}|(?:{triggers})(?:(?!{whole}).)*{END}"
 
     def _headers(self, headers: Collection[str]) -> str:
         # One tool's name may begin another's.

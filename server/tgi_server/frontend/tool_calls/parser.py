@@ -17,6 +17,7 @@ _JSON_BY_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _QUOTE = compiled("[\"']")
 _CDATA = compiled(re.escape("<![CDATA["))
 _COLON = compiled(":")
+_BARE_KEY = compiled(r"""\s*(?=[^\s"'}])""")
 _ELEMENT = r"""(?P<word>[\w.+-]+(?=[^\w.+-]))|(?P<quote>["'])|[][{}:,]|\s+"""
 _STRING_PARTS = {quote: compiled(rf"(?:[^\\{quote}{END}]|\\[^{END}])+|{quote}") for quote in "\"'"}
 _ESCAPE_OR_UNESCAPED = re.compile(r'\\.|["\x00-\x1f]', re.DOTALL)
@@ -131,7 +132,7 @@ def _read_literal(stream: TextStream, notation: Notation, emit: Emit) -> Reading
     """Reads one value. JSON is emitted as it was written."""
     delimiter = to_regex(notation.delimiter) or "(?!)"
     element = compiled(f"(?P<delimiter>{delimiter})|{_ELEMENT}")
-    bare_key = compiled(rf"""\s*(?=[^\s"'}}])(?!{delimiter})""")
+    delimited_key = compiled(rf"\s*(?={delimiter})")  # a negative lookahead would not wait for all of it
     brackets: list[str] = []
     yield from stream.skip_space()
     while match := (yield from stream.match(element)):
@@ -154,7 +155,8 @@ def _read_literal(stream: TextStream, notation: Notation, emit: Emit) -> Reading
             notation.delimiter
             and text in ("{", ",")
             and brackets[-1] == "{"
-            and (yield from stream.match(bare_key))
+            and not (yield from stream.match(delimited_key))
+            and (yield from stream.match(_BARE_KEY))
         ):
             key: list[str] = []
             yield from stream.read_until(_COLON, key.append)
