@@ -11,8 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from small_models import SIZES, run, seeded
 from tgi_server.config.config import Config
-from tgi_server.executor.create_engine import create_engine
-from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.entrypoints.engines import load_engine
 from tgi_server.protocol.messages import Request
 from tgi_server.protocol.pooling import Pooling
 
@@ -61,12 +60,8 @@ def save_reranker(folder, family="bert", **overrides):
     return save_stock(folder, family, "AutoModelForSequenceClassification", **{"num_labels": 1} | overrides)
 
 
-def pooling_config(model_id, **settings):
-    return create_engine_config(Config.from_settings(model_id=model_id, **settings), may_pool=True)
-
-
 def open_pooling_engine(model_id, **settings):
-    return create_engine(pooling_config(model_id, **settings))
+    return load_engine(Config.from_settings(model_id=model_id, **settings))
 
 
 def embed_request(number, length, **fields):

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
+from msgspec import Struct
+
 from tgi_server.engine.interfaces import Executor
 from tgi_server.engine.request_queue import RequestQueue
 from tgi_server.engine.step import PoolingStep
@@ -21,14 +23,13 @@ _PAUSE_SECONDS = 0.05
 _NOT_FINITE = "the model's result is not finite; if it runs in float16, try --dtype bfloat16 or float32"
 
 
-class _Input:
+class _Input(Struct, frozen=True):
     """A waiting request."""
 
-    def __init__(self, request: Request, pooling: Pooling, length: int, arrived_at: float) -> None:
-        self.request = request
-        self.pooling = pooling
-        self.length = length  # of its bucket
-        self.arrived_at = arrived_at
+    request: Request
+    pooling: Pooling
+    length: int  # of its bucket
+    arrived_at: float
 
 
 class PoolingScheduler:
@@ -70,6 +71,7 @@ class PoolingScheduler:
         """Runs one step, which is kept short if the generator has work too."""
         first = self._queue.peek()
         task, plan = first.pooling.task, self._plans[first.pooling.task]
+        # A model that has not been timed counts as slow, so its first shared step has one input.
         seconds_per_token = self._seconds_per_token.get(task, _PAUSE_SECONDS)
         row_counts = plan.rows_for(
             first.length, _PAUSE_SECONDS / seconds_per_token if shares_device else None
@@ -83,7 +85,8 @@ class PoolingScheduler:
             self._queue.charge(entry.request.tenant, len(entry.request.prompt_ids))
         started = time.monotonic()
         outputs = self._run(batch, rows, first.length)
-        self._next_due_at = 2 * time.monotonic() - started
+        finished = time.monotonic()
+        self._next_due_at = finished + (finished - started)
         return outputs
 
     def _take(self, task: PoolingTask, length: int, count: int) -> list[_Input]:

@@ -76,7 +76,8 @@ class Warmup:
             seconds = self._timed(lambda: self._executor.pool(step), name, "--max-pooling-tokens")
         else:
             bucket, limits = self._buckets.cold[0], "--max-batch-total-tokens or --max-batch-prefill-tokens"
-            seconds = self._timed(lambda: self._executor.warm_up(bucket), name := str(bucket), limits)
+            name = str(bucket)
+            seconds = self._timed(lambda: self._executor.warm_up(bucket), name, limits)
             self._required.discard(bucket)
             self._buckets.mark_warm(bucket)
         self._next_due_at = time.monotonic() + _SERVING_SHARE * seconds

@@ -42,7 +42,8 @@ def create_engine_config(
     """Chooses the device, inspects the model without its weights, and plans one rank's buckets and memory.
 
     With `plan_only`, --device-memory stands for a card that need not be present. With `dequantizes`, a
-    quantized checkpoint loads as plain weights. Only with `may_pool` are pooling models served.
+    quantized checkpoint loads as plain weights. Without `may_pool`, a pooling --model-id is refused, and
+    --embedding-model and --reranker-model are not loaded.
     """
     if ParallelLayout.of(config) != rank_info.parallel:
         raise ConfigError(

@@ -13,7 +13,8 @@ from tgi_server.protocol.pooling import PoolingTask
 
 # Attention holds a score for each pair of an input's tokens, so a longer default would take much memory.
 _LONGEST_DEFAULT = 8192
-_SHORTEST = 32
+_LENGTH_MULTIPLE = 32  # of the buckets on a card
+_MIN_QUESTION_TOKENS = 32
 _MAX_ROWS = 256
 _QUESTION_TOKENS, _QUESTION_ROWS = 384, 8  # the defaults for question answering
 # A processor is no faster on more tokens than its caches hold. A card needs more to be busy.
@@ -89,7 +90,7 @@ def plan_pooling(config: Config, spec: PoolingSpec, device: DeviceSpec, *, is_al
     max_rows = _QUESTION_ROWS if spec.task == "answer" else _MAX_ROWS
     step_tokens = _STEP_TOKENS_ON_HOST if device.computes_on_host else _STEP_TOKENS
     # Where nothing compiles, the lengths only keep a result independent of the other inputs in its step.
-    multiple, spacing = (8, -3) if device.runs_any_shape else (_SHORTEST, 0)
+    multiple, spacing = (8, -3) if device.runs_any_shape else (_LENGTH_MULTIPLE, 0)
     lengths, is_minimal = None, False
     if is_alone:
         max_rows, is_minimal = limits.max_batch_size or max_rows, settings.minimal_buckets
@@ -130,8 +131,10 @@ def _longest_input(config: Config, spec: PoolingSpec, device: DeviceSpec, is_alo
             raise ConfigError(
                 f"{flag} is {tokens}, but {spec.model_id} has {positions} positions here: lower it."
             )
-        if spec.task == "answer" and tokens < _SHORTEST:
-            raise ConfigError(f"{flag} must be from {_SHORTEST} to {positions}, the model's positions.")
+        if spec.task == "answer" and tokens < _MIN_QUESTION_TOKENS:
+            raise ConfigError(
+                f"{flag} must be from {_MIN_QUESTION_TOKENS} to {positions}, the model's positions."
+            )
         return tokens
     default = _QUESTION_TOKENS if spec.task == "answer" else _LONGEST_DEFAULT
     return min(spec.default_tokens, default, positions or default)

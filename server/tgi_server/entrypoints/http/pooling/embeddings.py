@@ -59,8 +59,8 @@ def check(call: PoolingCall, body: EmbeddingRequest) -> None:
 
 def _embedding_list(call: PoolingCall, body: EmbeddingRequest, results: Sequence[Vector]) -> EmbeddingList:
     normalize, data = body.use_activation if body.normalize is None else body.normalize, []
+    is_base64 = body.encoding_format == "base64"
     for index, pooled in enumerate(results):
         vector = call.model.embedding(pooled, body.dimensions, normalize)
-        is_base64 = body.encoding_format == "base64"
         data.append(Embedding(index, vector.astype("<f4").tobytes() if is_base64 else vector.tolist()))
     return EmbeddingList(call.model.names[0], data, PoolingUsage.of(call))
