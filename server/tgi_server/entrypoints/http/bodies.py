@@ -139,3 +139,10 @@ async def _read_bytes(request: Request, limit: int, uploads: Budget) -> bytes:
     finally:
         uploads.release(taken, tenant)
     return bytes(data)
+
+
+def refuse_fields(body: object, fixes: dict[str, str]) -> None:
+    """Refuses the first of the body's fields that is set, of those that `fixes` has advice for."""
+    for name, fix in fixes.items():
+        if getattr(body, name):
+            raise ValidationError(f"`{name}` is not supported here: {fix}")

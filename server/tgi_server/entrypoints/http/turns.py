@@ -66,13 +66,6 @@ def unsupported_type(field: str, kind: str | None, supported: str) -> Validation
     return ValidationError(f"`{field}` of type `{kind!s:.60}` is not supported here: send {supported}")
 
 
-def refuse_fields(body: object, fixes: dict[str, str]) -> None:
-    """Refuses the first of the body's fields that is set, of those that `fixes` has advice for."""
-    for name, fix in fixes.items():
-        if getattr(body, name):
-            raise ValidationError(f"`{name}` is not supported here: {fix}")
-
-
 def _message(turn: _Turn) -> Message:
     parts = _parts(turn)
     content: str | list[dict[str, Any]] | None = parts

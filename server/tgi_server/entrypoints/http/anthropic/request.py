@@ -16,7 +16,8 @@ from tgi_server.entrypoints.http.anthropic.schema import (
     OutputConfig,
 )
 from tgi_server.entrypoints.http.blocks import decode_thinking
-from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, unsupported_type
+from tgi_server.entrypoints.http.bodies import refuse_fields
+from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, unsupported_type
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.options import Dialect, Grammar, Options
 from tgi_server.frontend.sampling import invalid_value, sampling_fields

@@ -9,13 +9,18 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response, read_generation_body
+from tgi_server.entrypoints.http.bodies import json_response, read_generation_body, refuse_fields
 from tgi_server.entrypoints.http.pooling import shared
-from tgi_server.entrypoints.http.pooling.shared import PoolingUsage, VllmBody, check_count, refuse_fields
+from tgi_server.entrypoints.http.pooling.shared import PoolingUsage, VllmBody, check_count
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.pooling import tasks
 from tgi_server.frontend.pooling.inputs import TO_FIT, Wording
 from tgi_server.protocol.errors import ValidationError
+
+_REFUSED = {
+    "max_chunks_per_doc": "split long documents, or send `max_tokens_per_doc`",
+    "relevant_spans": "leave it out",
+}
 
 Texts = str | list[str]
 
@@ -78,8 +83,7 @@ async def rerank(request: Request) -> Response:
 async def answer(request: Request, body: RerankRequest) -> Response:
     call = shared.new_call(request, "rerank", body)
     check_count(body.documents, "documents")
-    refuse_fields(body, "split long documents, or send `max_tokens_per_doc`", "max_chunks_per_doc")
-    refuse_fields(body, "leave it out", "relevant_spans")
+    refuse_fields(body, _REFUSED)
     options = body.input_options()
     if body.max_tokens_per_doc is not None:
         truncate = TO_FIT if options.truncate is None else options.truncate

@@ -7,7 +7,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tgi_server.entrypoints.http.bodies import json_response
+from tgi_server.entrypoints.http.bodies import json_response, refuse_fields
 from tgi_server.entrypoints.http.errors import BatchSizeError, BodyError
 from tgi_server.entrypoints.http.responses import build_reply
 from tgi_server.entrypoints.http.service import service_of
@@ -19,6 +19,7 @@ from tgi_server.protocol.pooling import PoolingTask
 
 MAX_INPUTS = 4096  # twice OpenAI's limit
 _TOKENS_PER_REPLY_ITEM = 32  # an embedding takes about as long to write as this many tokens of an answer
+_REFUSED = dict.fromkeys(("input_type", "instruction"), "send `prompt_name`, or put the prefix in the text")
 
 Inputs = str | list[str | int | list[int]]
 
@@ -43,7 +44,7 @@ class VllmBody(PoolingBody, kw_only=True):
     instruction: str | None = None
 
     def input_options(self) -> InputOptions:
-        refuse_fields(self, "send `prompt_name`, or put the prefix in the text", "input_type", "instruction")
+        refuse_fields(self, _REFUSED)
         return InputOptions(
             prompt_name=self.prompt_name,
             add_special_tokens=self.add_special_tokens is not False,
@@ -60,12 +61,6 @@ class PoolingUsage(Struct):
     @classmethod
     def of(cls, call: PoolingCall) -> "PoolingUsage":
         return cls(tokens := call.prompt_tokens, tokens)
-
-
-def refuse_fields(body: Struct, fix: str, *names: str) -> None:
-    for name in names:
-        if getattr(body, name):
-            raise ValidationError(f"`{name}` is not supported here: {fix}")
 
 
 def check_count(items: Sized, field: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tgi_server.entrypoints.http.bodies import refuse_fields
 from tgi_server.entrypoints.http.openai.responses.items import read_items, text_of
 from tgi_server.entrypoints.http.openai.responses.schema import (
     Item,
@@ -14,7 +15,7 @@ from tgi_server.entrypoints.http.openai.responses.schema import (
     ResponseTool,
     ResponseToolChoice,
 )
-from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, refuse_fields, unsupported_type
+from tgi_server.entrypoints.http.turns import Content, ImageLink, Turns, unsupported_type
 from tgi_server.frontend.chat.renderer import Chat
 from tgi_server.frontend.chat.template import SYSTEM_ROLES
 from tgi_server.frontend.options import Dialect, Grammar, Options
