@@ -36,8 +36,9 @@ accelerator-tests: VENV_FLAGS = --system-site-packages
 accelerator-tests: $(VENV)/.dev bytecode
 	HF_HUB_OFFLINE=1 $(BIN)/pytest server/tests/accelerator --accelerator $(ACCELERATOR) $(ARGS)
 
+# It goes on from where the last run on this code ended. With MINUTES=30, it starts no test after that long.
 release-tests: $(VENV)/.release bytecode
-	$(BIN)/pytest --release $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --release --resume $(MINUTES:%=--time-budget %) $(ARGS)
 
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source anew.
 bytecode: $(VENV)/.product

@@ -1,10 +1,13 @@
 import gc
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
 
 from tgi_server.utils.garbage_collector import collect_rarely
+
+pytest_plugins = ["pytester", "resume", "run_alone"]
 
 # As in the engine, and before torch is imported: references run beside servers, on the same cores.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
@@ -39,6 +42,15 @@ def pytest_addoption(parser):
     parser.addoption("--update-snapshots", action="store_true", help="record the release table's replies")
 
 
+def pytest_configure(config):
+    from resume import CONDITIONS  # pytest must be the first to import a plugin
+
+    # This checkout says nothing of an image or of other docs, and a snapshot needs its test to run.
+    is_elsewhere = os.environ.get("DOCKER_IMAGE") or os.environ.get("DOCS_ROOT")
+    starts_anew = is_elsewhere or config.getoption("--update-snapshots")
+    config.stash[CONDITIONS] = uuid.uuid4() if starts_anew else config.getoption("--accelerator")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keeps the collector away from the imports' million objects, which it would search again and again."""
@@ -55,7 +67,9 @@ def pytest_collection():
 def pytest_collection_modifyitems(config, items):
     if config.getoption("loadgroup", False):
         _group_for_workers(items)
-    if not config.getoption("--release"):
+    if config.getoption("--release"):
+        _deselect(config, items, {"quick_form"})
+    else:
         unasked = {mark for mark in ("servers", "accelerator") if not config.getoption(f"--{mark}")}
         _deselect(config, items, {"release", *unasked})
 

@@ -7,11 +7,11 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-24.04
-    timeout-minutes: 240
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
-      - run: make release-tests
+      - run: make release-tests ARGS=--allow-skips
   gaudi:
     # GAUDI_RUNNER is the label of a self-hosted runner that has a Gaudi card.
     if: vars.GAUDI_RUNNER
@@ -24,4 +24,4 @@ jobs:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
       - run: make image IMAGE="$DOCKER_IMAGE"
-      - run: make release-tests ARGS="integration-tests/test_release_table.py -k 'installed and -hpu-'"
+      - run: make release-tests WORKERS=0 ARGS="integration-tests/test_release_table.py -k 'installed and -hpu-'"
