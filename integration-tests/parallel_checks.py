@@ -41,12 +41,13 @@ def survives(server, model_id, kill):
     stock, texts = reference(model_id), ("Monday, Tuesday,", "One day a")
     streams = [server.stream(text, max_new_tokens=120, ignore_eos=True) for text in texts]
     starts = [list(islice(stream, 3)) for stream in streams]
+    restarts = server.metric("tgi_engine_restarts_total")
     kill()
     answers = [
         [event["token"]["id"] for event in (*start, *rest)]
         for start, rest in zip(starts, streams, strict=True)
     ]
-    assert server.metric("tgi_engine_restarts_total") == 1
+    assert server.metric("tgi_engine_restarts_total") == restarts + 1
     wanted = [
         stock.greedy_choices(stock.tokenizer.encode(text), ids)
         for text, ids in zip(texts, answers, strict=True)

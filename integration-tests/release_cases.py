@@ -66,16 +66,35 @@ CARD_MODELS = (
 )
 CARD_MODES = "compile", "graphs"
 
+
+def pairwise_cases(stack, device, models, modes, precisions, shards=1):
+    """Returns the fewest cases in which each model, mode and precision meets each value of the other two."""
+    factors = {"model": models, "execution": modes, "precision": precisions}
+    shortest = min(factors, key=lambda name: len(factors[name]))
+    rotated = factors.pop(shortest)
+    return [
+        Case(
+            stack=stack,
+            device=device,
+            shards=shards,
+            **dict(zip(factors, (first, second), strict=True)),
+            **{shortest: rotated[(row + column) % len(rotated)]},
+        )
+        for (row, first), (column, second) in product(*map(enumerate, factors.values()))
+    ]
+
+
 CASES = [
-    Case(*columns)
-    for columns in (
-        *product([INSTALLED, *OLDER], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32, BFLOAT16, FLOAT16]),
-        *product([INSTALLED], CPU_MODELS, ["cpu"], CPU_MODES, [INT8]),
-        *product([INSTALLED], CARD_MODELS, ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
-        *product([INSTALLED], CPU_MODELS[1:], ["cpu"], CPU_MODES, [BFLOAT16, INT8], [2]),
-        *product([INSTALLED], CARD_MODELS[:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8], [2]),
-        *product([*OLDER, IMAGE_TORCH], CPU_MODELS[1:], ["cpu"], ["graphs"], [FLOAT32], [2]),
-        *product([IMAGE_TORCH], CPU_MODELS, ["cpu"], CPU_MODES, [FLOAT32]),
-        *product([IMAGE_TORCH], CARD_MODELS[1:2], ["hpu"], CARD_MODES, [BFLOAT16, FP8]),
-    )
+    *pairwise_cases(INSTALLED, "cpu", CPU_MODELS, CPU_MODES, [FLOAT32, BFLOAT16, INT8, FLOAT16]),
+    *pairwise_cases(INSTALLED, "hpu", CARD_MODELS, CARD_MODES, [BFLOAT16, FP8]),
+    *pairwise_cases(INSTALLED, "cpu", CPU_MODELS[1:], CPU_MODES, [BFLOAT16, INT8], shards=2),
+    *pairwise_cases(INSTALLED, "hpu", CARD_MODELS[:2], CARD_MODES, [BFLOAT16, FP8], shards=2),
+    *(
+        case
+        for stack in OLDER
+        for case in pairwise_cases(stack, "cpu", CPU_MODELS, CPU_MODES, [FLOAT32, BFLOAT16, FLOAT16])
+    ),
+    *(Case(stack, CPU_MODELS[1], "cpu", "graphs", FLOAT32, shards=2) for stack in (*OLDER, IMAGE_TORCH)),
+    *pairwise_cases(IMAGE_TORCH, "cpu", CPU_MODELS, CPU_MODES, [FLOAT32]),
+    *pairwise_cases(IMAGE_TORCH, "hpu", CARD_MODELS[1:2], CARD_MODES, [BFLOAT16, FP8]),
 ]

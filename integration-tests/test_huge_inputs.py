@@ -84,7 +84,13 @@ def send(server, route, body, is_chunked=False):
     return reply, time.perf_counter() - started
 
 
-@pytest.mark.parametrize("is_timed", [False, pytest.param(True, marks=pytest.mark.release)])
+@pytest.mark.parametrize(
+    "is_timed",
+    [
+        pytest.param(False, marks=pytest.mark.quick_form),
+        pytest.param(True, marks=[pytest.mark.release, pytest.mark.alone]),
+    ],
+)
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_refused(server, case, is_timed):
     route, body, status = CASES[case]

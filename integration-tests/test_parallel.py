@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 
@@ -59,14 +60,14 @@ def test_several_ranks_answer_as_one_process_does(model_id, flags, ranks):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
 @pytest.mark.parametrize("kind", [TENSOR, PIPELINE])
-def test_one_lost_rank_restarts_its_group(kind, fault, rank):
+def test_one_lost_rank_restarts_its_group(kind):
     with launch(GPT2, *SMALL_LIMITS, kind, "2", "--engine-stall-timeout", "3") as server:
-        before = server.children()
-        assert survives(server, GPT2, getattr(before[rank], fault))
-        assert not any(process.is_running() for process in before)
+        for fault, rank in product(["kill", "suspend"], [0, 1]):
+            before = server.children()
+            assert survives(server, GPT2, getattr(before[rank], fault)), (fault, rank)
+            assert not any(process.is_running() for process in before), (fault, rank)
+        assert server.metric("tgi_engine_restarts_total") == 4
         assert "Traceback" not in server.log()
 
 
@@ -102,6 +103,7 @@ def test_the_decode_replica_reads_no_prompt_until_it_is_alone():
 
 
 @pytest.mark.release
+@pytest.mark.alone
 def test_a_trace_shows_the_stages_at_work_at_once(tmp_path):
     variables = {"PROF_WAITSTEP": "10", "PROF_STEP": "30", "PROF_RANKS": "0,1", "PROF_PATH": str(tmp_path)}
     with launch(SMOLLM, *SMALL_LIMITS, PIPELINE, "2", "--warmup", "full", env=variables) as server:

@@ -133,7 +133,7 @@ def random_parameters(chance):
     [
         pytest.param("smollm", TWO_HUNDRED, marks=pytest.mark.release),
         pytest.param("gpt2", TWO_HUNDRED, marks=pytest.mark.release),
-        ("gpt2", ((1, 4), (3, 8), (7, 14), (20, 24))),
+        pytest.param("gpt2", ((1, 4), (3, 8), (7, 14), (20, 24)), marks=pytest.mark.quick_form),
     ],
 )
 def test_mixed_requests_compile_nothing(request, name, rounds):

@@ -1,8 +1,8 @@
 """Each case of the release table: a real server against transformers and its snapshot, also under load."""
 
-import functools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations, product
 from pathlib import Path
 
 import pytest
@@ -10,11 +10,13 @@ import pytest
 import gaudi
 import snapshot
 from harness import SCRIPTS, launch, reference, run_command
-from release_cases import CASES
+from release_cases import CASES, pairwise_cases
+from resume import digest, installed_packages
 from small_models import save_model
 from tgi_benchmark.scratch import ScratchEnvironment
 from vision_models import VisionReference, data_url, picture, save_vision_model
 
+ROOT = Path(__file__).parents[1]
 HAS_CARD = shutil.which("hl-smi") is not None
 LIMITS = "--max-total-tokens", "128", "--max-batch-size", "4", "--max-batch-prefill-tokens", "128"
 PARAMETERS = {"max_new_tokens": 10, "ignore_eos": True, "details": True, "decoder_input_details": True}
@@ -23,26 +25,25 @@ IMAGE = picture(60, 25)
 LOAD = "--streams", "8", "--requests", "24", "--input-tokens", "70", "--output-tokens", "12", "--runs", "1"
 
 
-@pytest.fixture(scope="module")
-def scripts_of(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stacks")
-
-    @functools.cache
-    def install(stack):
-        if stack.requirement is None:
-            return SCRIPTS
-        scratch = ScratchEnvironment(folder / stack.name)
-        scratch.install("--no-deps", "--editable", Path(__file__).parents[1])
+def scripts_of(stack, cache):
+    """Installs the stack in pytest's cache, where it stays for as long as what it is built on is the same."""
+    if stack.requirement is None:
+        return SCRIPTS
+    folder = cache.mkdir("stacks") / stack.name
+    basis = stack, SCRIPTS, ROOT, (ROOT / "pyproject.toml").read_text(), installed_packages()
+    complete = folder / f"complete-{digest(basis)}"
+    if not complete.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        scratch = ScratchEnvironment(folder)
+        scratch.install("--no-deps", "--editable", ROOT)
         scratch.switch_to(stack.requirement)
-        return scratch.scripts
-
-    yield install
-    shutil.rmtree(folder)  # a torch can be several GB, and pytest keeps its last three folders
+        complete.touch()
+    return folder / "bin"
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path, request):
+def test_it_answers_as_recorded_alone_and_under_load(case, cache, tmp_path, request):
     model_id, name, env = case.model.hub_id, f"{case.model.name}-{case.precision.name}", {}
     vision = case.model.vision
     # Intel's bridge loads with its own torch alone.
@@ -61,7 +62,9 @@ def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path,
     tolerance = case.precision.tolerance
     if case.shards > 1 and "--quantize" in flags:  # each shard has scales of its own
         name += f"-{case.shards}shards"
-    with launch(model_id, *limits, *flags, env=env, scripts=scripts_of(case.stack)) as server:
+    # A stack is installed without bytecode, which each of its processes would otherwise compile anew.
+    env |= {"PYTHONDONTWRITEBYTECODE": ""} if case.stack.requirement else {}
+    with launch(model_id, *limits, *flags, env=env, scripts=scripts_of(case.stack, cache)) as server:
 
         def ask(_=None):
             return server.http.post("/generate", json=body).raise_for_status().json()
@@ -85,6 +88,15 @@ def test_it_answers_as_recorded_alone_and_under_load(case, scripts_of, tmp_path,
         assert server.metric("tgi_compilations_total", phase="serving") == 0
         assert server.metric("tgi_cpu_fallbacks_total") == 0
         assert "was probed" not in server.log(), "this transformers is not on record: run make rebase"
+
+
+@pytest.mark.parametrize("sizes", list(product([1, 2, 5], [1, 2, 3], [1, 3, 4])), ids=str)
+def test_the_cases_hold_every_pair_of_model_mode_and_precision(sizes):
+    cases = pairwise_cases(None, "cpu", *map(range, sizes))
+    rows = [(case.model, case.execution, case.precision) for case in cases]
+    for first, second in combinations(range(3), 2):
+        assert len({(row[first], row[second]) for row in rows}) == sizes[first] * sizes[second]
+    assert len(rows) == max(first * second for first, second in combinations(sizes, 2))
 
 
 @pytest.mark.parametrize(

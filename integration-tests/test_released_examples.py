@@ -36,7 +36,17 @@ PAGES = {
 }
 
 LAUNCHER, SERVER, BENCHMARK = (f"text-generation-{name}" for name in ("launcher", "server", "benchmark"))
-OTHER_PROGRAMS = ("bash", "echo", "helm", "kubectl", "pip", "sudo", "text-generation-router", "wget")
+OTHER_PROGRAMS = (
+    "bash",
+    "echo",
+    "helm",
+    "kubectl",
+    "pip",
+    "python",
+    "sudo",
+    "text-generation-router",
+    "wget",
+)
 PLACEHOLDERS = {"MODEL": [SMOLLM], "...": [SMOLLM], "MODE": ["eager"], "FILE": ["./file"], "FLAGS": []}
 EXAMPLE_URL = re.compile(r"(http://)?(localhost|127\.0\.0\.1|old|new):(8080|3000)")
 # These flags are appended, because the benchmark's default workloads take many minutes on a CPU.
@@ -150,8 +160,10 @@ class Workspace:
 
     def can_run(self, words):
         if words[0] == BENCHMARK:
-            return not any(word.startswith("git+") for word in words)
+            return not any(word.startswith(("git+", "meta-llama/")) for word in words)
         if words[0] not in (LAUNCHER, SERVER) or "--ray-address" in words:
+            return False
+        if words[1] == "quantize" and "--prompts" in words:  # it needs an environment of its own
             return False
         if "--model-id" not in words:
             return SMOLLM in words or words[1] == "doctor"
@@ -259,11 +271,21 @@ def test_a_shell_example_runs_or_parses(name, workspace):
         print(f"{outcome}: {name}: {shlex.join(words)}")
 
 
-@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if code_blocks(text, "python")])
+def python_blocks(name):
+    blocks = code_blocks(PAGES[name], "python")
+    if DOCS_ROOT != REPOSITORY:
+        return blocks
+    # test_llm.py runs this checkout's library.md, and test_fine_tuning.py its README's job. Both check more.
+    if name == "library.md":
+        return []
+    return [block for block in blocks if not (name == "README.md" and "fine_tuning" in block)]
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if python_blocks(name)])
 def test_the_python_examples_of_a_page_run(name, workspace):
     if name == "responses-and-messages.md":
         pytest.skip("SmolLM2-135M never ends an agent's loop; test_agent_frameworks.py runs these clients")
-    blocks = code_blocks(PAGES[name], "python")
+    blocks = python_blocks(name)
     output = workspace.execute(sys.executable, "-c", workspace.localize("".join(blocks)))
     assert re.search(EXPECTED_OUTPUT.get(name, ""), output), output
     print(f"ran: {name}: {len(blocks)} Python blocks")

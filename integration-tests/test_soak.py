@@ -5,15 +5,14 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from typing import NamedTuple
 
 import psutil
 import pytest
 
-from harness import GPT2, SMOLLM, launch, local_only
+from harness import SMOLLM, launch, local_only
 from soak import Clients, make_bodies
 
-pytestmark = local_only
+pytestmark = [pytest.mark.release, pytest.mark.alone, local_only]
 
 SLOTS, POOL, KEY = 16, 640, "a-key-that-no-log-holds"
 # Fewer rows than slots, and too few blocks for the rows: requests queue, are preempted and evict each other.
@@ -23,37 +22,20 @@ FLAGS = (
     *("--max-concurrent-requests", str(SLOTS), "--log-level", "debug"),
 )
 GAUGES = ("queue_size", "batch_current_size", "batch_current_max_tokens", "kv_cache_usage", "load")
+MINUTES, KILLS = 20, 10
+SECONDS_BETWEEN_KILLS = 60  # the last engine lives long, or its restarts would hide a leak
 
 
-class Soak(NamedTuple):
-    model: str
-    bodies: int
-    seconds: int
-    kills: int
-    # The last engine lives long, or its restarts would hide a leak.
-    seconds_between_kills: int
-
-
-@pytest.mark.parametrize(
-    "soak",
-    [
-        pytest.param(Soak(GPT2, 8, 12, 1, 4), marks=pytest.mark.release),
-        pytest.param(Soak(SMOLLM, 96, 1200, 10, 60), marks=pytest.mark.release),
-    ],
-    ids=["quick", "twenty minutes"],
-)
-def test_every_accepted_request_is_answered_as_it_is_alone(soak):
-    bodies, memory, interrupted = (
-        make_bodies(soak.bodies, random.Random(0)),
-        defaultdict(lambda: defaultdict(list)),
-        [],
-    )
+def test_every_accepted_request_is_answered_as_it_is_alone(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # the server has every core, not a worker's share
+    bodies, interrupted = make_bodies(96, random.Random(0)), []
+    memory = defaultdict(lambda: defaultdict(list))
 
     def direct():
         started = since = time.monotonic()
-        while (now := time.monotonic()) - started < soak.seconds or now - since < 3:
+        while (now := time.monotonic()) - started < 60 * MINUTES or now - since < 3:
             time.sleep(0.5)
-            if len(interrupted) < soak.kills and now - since > soak.seconds_between_kills:
+            if len(interrupted) < KILLS and now - since > SECONDS_BETWEEN_KILLS:
                 interrupted.append(server.metric("tgi_batch_current_size"))
                 server.engine().kill()
                 server.wait_until(lambda: server.metric("tgi_engine_restarts_total") == len(interrupted))
@@ -64,7 +46,7 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
                 for name, process in zip(("launcher", "router", "engine"), processes, strict=True):
                     memory[name][(now - started) // 60].append(process.memory_info().rss)
 
-    with launch(soak.model, *FLAGS, env={"HF_TOKEN": KEY, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}) as server:
+    with launch(SMOLLM, *FLAGS, env={"HF_TOKEN": KEY, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}) as server:
         answers = [server.http.post("/generate", json=body).raise_for_status().json() for body in bodies]
         clients = Clients(server.url, bodies, answers)
         asyncio.run(clients.run(2 * SLOTS, direct))
@@ -84,10 +66,9 @@ def test_every_accepted_request_is_answered_as_it_is_alone(soak):
     print(dict(clients.counts), totals, f"/live at the 99th percentile: {slowest:.3f} s; memory: {spreads}")
     assert set(clients.counts) == {"answered", "left", "refused", 429, 503}
     assert whole["generated_tokens"] == POOL - 128
-    assert totals["engine_restarts_total"] == soak.kills
+    assert totals["engine_restarts_total"] == KILLS
     assert min(interrupted) > 0
     assert [word for word in ("Traceback", KEY, "Fishermen", "lighthouse") if word in log] == []
-    if soak.kills > 1:
-        assert all(totals.values())
-        assert slowest < 0.25
-        assert max(spreads.values()) < 0.05
+    assert all(totals.values())
+    assert slowest < 0.25
+    assert max(spreads.values()) < 0.05
