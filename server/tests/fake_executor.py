@@ -1,6 +1,7 @@
 """An executor that stands in for the accelerator, and whose answers can be worked out without one."""
 
 import contextlib
+import copy
 import functools
 import zlib
 from collections import Counter
@@ -16,7 +17,7 @@ from sample_facts import IN_PLACE, LLAMA_7B
 from tgi_server.config.config import Config
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.engine.core import EngineCore
-from tgi_server.engine.step import PLACEHOLDER, ChunkResult, Step
+from tgi_server.engine.step import PLACEHOLDER, ChunkResult, Step, join_drafts
 from tgi_server.planner.attention_shapes import block_list
 from tgi_server.planner.planner import make_plan
 from tgi_server.protocol.errors import GenerationError
@@ -52,6 +53,13 @@ class EchoMatcher:
         self._late_ids.append(token_id)
         self._polls_left = token_id % 3 if self.is_slow else 0  # some slow masks come late
         self.is_slow = self._may_be_slow and token_id % 2 == 0
+
+    def fork(self):
+        return copy.deepcopy(self)
+
+    def try_advance(self, token_id):
+        self.mask += bytes([token_id])
+        return token_id % 7 > 0
 
     def poll(self):
         self._polls_left -= 1
@@ -92,6 +100,7 @@ class FakeExecutor:
         self.cache, self.last_tokens = {}, {}  # the cache is by (layer group, block, offset)
         self.warm_buckets, self.steps, self.writers = set(), [], []
         self.fault = lambda step: None  # may raise
+        self.seconds = lambda step: 0.01 + 0.001 * len(step.chunks)
         self._doomed = 0  # steps that build on one that failed, and so give nonsense
         self._unsampled = None
 
@@ -127,7 +136,10 @@ class FakeExecutor:
         assert self.plan.parallel.pipeline == 1 or all(
             PLACEHOLDER not in chunk.token_ids for chunk in step.chunks
         )
-        ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in step.chunks]
+        joined = join_drafts(step.chunks)
+        if step.bucket.kind == "decode" and not self.plan.device.attends_in_place:
+            assert all(len(chunk.token_ids) <= 1 + step.bucket.drafts for chunk in joined)
+        ends = [chunk.end if step.bucket.kind == "decode" else chunk.start for chunk in joined]
         is_flat_decode = step.bucket.kind == "decode" and self.plan.limits.compaction_blocks
         assert is_flat_decode or sum(-(-end // size) for end in ends) <= step.bucket.blocks
         assert step.bucket.blocks or len(step.chunks) == 1
@@ -136,7 +148,7 @@ class FakeExecutor:
         ):
             listed = [
                 block
-                for chunk, end in zip(step.chunks, ends, strict=True)
+                for chunk, end in zip(joined, ends, strict=True)
                 for block in chunk.block_tables[index][
                     self._first_visible(chunk, group) // size : -(-end // size)
                 ]
@@ -243,6 +255,9 @@ def make_engine(device=IN_PLACE, depth=1, windows=(None,), is_chunked=False, **s
     engine = EngineCore(config, plan, fake_info(config, plan), executor, SimpleNamespace(compile=EchoMatcher))
     for group, pool in enumerate(engine.kv_cache.pools):  # so that the groups' block ids differ
         pool._empty = pool._empty[group:] + pool._empty[:group]
+    if speculator := engine.speculator:  # so that no test depends on the clock
+        record = speculator.record
+        speculator.record = lambda step, outputs, _: record(step, outputs, executor.seconds(step))
     while not engine.warmup.ready:
         engine.warmup.warm_next()
     return engine, executor

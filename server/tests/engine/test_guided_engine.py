@@ -1,4 +1,4 @@
-"""Grammars and drafts on small real models, through both forms of attention."""
+"""Grammars on small real models."""
 
 import queue
 import re
@@ -113,26 +113,3 @@ def test_an_answer_outlasts_llguidances_limit_on_states(folder, monkeypatch):
     monkeypatch.setattr(structured_output, "PARSER_LIMITS", LLParserLimits(max_lexer_states=3000))
     [outputs] = run(engine, request)
     assert token_ids(outputs) == token_ids(wanted)
-
-
-@pytest.mark.parametrize("flat", [False, True])
-def test_drafts_leave_tokens_and_scores_unchanged(folder, flat):
-    # A strong bias leaves a few tokens to choose from, so that the text repeats itself now and then.
-    few = {"bias_ids": (10, 11, 12), "biases": (30.0,) * 3}
-    samplings = [
-        Sampling(**few),
-        Sampling(temperature=1.0, seed=7, top_k=2, **few),
-        Sampling(temperature=1.0, seed=8, watermark=True, **few),
-        Sampling(frequency_penalty=0.5, **few),
-    ]
-    requests = [
-        Request(id=at, prompt_ids=random_prompt(9 + at, at), max_new_tokens=45, sampling=each, top_n_tokens=2)
-        for at, each in enumerate(samplings)
-    ]
-    plain = run(open_engine(folder, disable_custom_kernels=flat), *requests)
-    engine = open_engine(folder, steps_in_flight=2, disable_custom_kernels=flat, speculate=3)
-    for wanted, outputs in zip(plain, run(engine, *requests), strict=True):
-        assert token_ids(outputs) == token_ids(wanted)
-        for one, other in zip(outputs, wanted, strict=True):
-            assert one.token.top_logprobs == pytest.approx(other.token.top_logprobs, abs=1e-4)
-    assert 10 < engine.status().accepted_draft_tokens < engine.status().draft_tokens

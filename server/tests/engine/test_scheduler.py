@@ -17,7 +17,7 @@ from fake_executor import (
     stops_at_eos,
 )
 from sample_facts import FLAT, IN_PLACE, devices
-from tgi_server.engine.proposer import NgramIndex
+from tgi_server.engine.speculation.ngram import NgramIndex
 from tgi_server.engine.step import PLACEHOLDER
 from tgi_server.protocol.errors import ValidationError
 from tgi_server.protocol.messages import Beams, Request, Sampling, ScoredToken

@@ -28,7 +28,8 @@ class BucketStats:
 
     def count(self, step: Step) -> None:
         assert step.unpadded is not None
-        self._unsaved.put(step.unpadded)
+        if not step.unpadded.drafts:  # the buckets that verify drafts are not tuned
+            self._unsaved.put(step.unpadded)
 
     def _keep_saving(self) -> None:
         has_warned = False

@@ -17,6 +17,8 @@ from tgi_server.engine.lora_manager import LoRAManager
 from tgi_server.engine.pooling import PoolingScheduler
 from tgi_server.engine.recovery import StepRecovery
 from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.speculation.ngram import NgramProposer
+from tgi_server.engine.speculation.speculator import Speculator
 from tgi_server.engine.step import ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarCompiler, GrammarMatcher
 from tgi_server.engine.training import TrainingScheduler
@@ -62,6 +64,9 @@ class EngineCore:
         if plan.parallel.prefill_replicas:
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
             self.connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
+        self.speculator: Speculator | None = None
+        if limits.draft_tokens:
+            self.speculator = Speculator(plan, self._buckets, self.kv_cache, NgramProposer(), eos_ids)
         self.scheduler = Scheduler(
             plan,
             self._buckets,
@@ -71,6 +76,7 @@ class EngineCore:
             connector=self.connector,
             lora=self.lora,
             encoder_budget=executor.encoder_budget,
+            speculator=self.speculator,
         )
         self.training: TrainingScheduler | None = None
         if config.training.fine_tuning:
@@ -155,6 +161,8 @@ class EngineCore:
             outputs = self.scheduler.record(step, results)
             self._recovery.after_success()
             self._sample_deferred_step()
+            if self.speculator is not None and step.bucket.kind == "decode":
+                self.speculator.record(step, outputs, time.perf_counter() - started)
         self._padding_tokens += (padding := step.padding_tokens)
         if step.bucket.kind == "prefill":
             self._prefill_tokens += step.bucket.tokens - padding

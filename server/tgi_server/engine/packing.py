@@ -94,9 +94,11 @@ class Packed:
         return blocks + row_blocks if blocks + row_blocks <= self._max_decode_blocks else None
 
     def decode_size(self, chunks: Sequence[Chunk], blocks: int) -> Bucket:
-        if not self._plan.limits.compaction_blocks:
-            return Bucket("decode", len(chunks), blocks)
         limits, groups = self._plan.limits, self._plan.model.cache_groups
+        rows = sum([len(chunk.token_ids) for chunk in chunks])
+        drafts = limits.draft_tokens if rows > len(chunks) and not self._plan.device.attends_in_place else 0
+        if not limits.compaction_blocks:
+            return Bucket("decode", rows, blocks, drafts=drafts)
         readers = [
             _readers(chunks, index, limits.visible_blocks(group)) for index, group in enumerate(groups)
         ]
@@ -105,17 +107,20 @@ class Packed:
             pairs = zip(readers, groups, strict=True)
             lists = [counts[min(shared, limits.visible_blocks(group)) :] for counts, group in pairs]
             listed, repeats = max(map(sum, lists)), max(sum(each) - len(each) for each in lists)
-            return Bucket("decode", len(chunks), listed, listed - repeats, shared)
+            return Bucket("decode", rows, listed, listed - repeats, shared, drafts)
 
         if not (plain := size(0)).gathered:
             return plain
         options = ((self._buckets.find(each), each) for each in (plain, *map(size, self._shared_sizes)))
-        return min((self._buckets.seconds[bucket], each) for bucket, each in options if bucket)[1]
+        timed = [(self._buckets.seconds[bucket], each) for bucket, each in options if bucket]
+        return min(timed)[1] if timed else plain
 
 
 def _readers(chunks: Sequence[Chunk], group: int, visible_blocks: int) -> list[int]:
-    """Returns how many rows read each block of a layer group, in descending order."""
-    counts = Counter(chain.from_iterable([chunk.block_tables[group][-visible_blocks:] for chunk in chunks]))
+    """Returns how many requests read each block of a layer group, in descending order."""
+    # The windows of a request's draft tokens may reach into one more block.
+    tables = [chunk.block_tables[group][-visible_blocks - (len(chunk.token_ids) > 1) :] for chunk in chunks]
+    counts = Counter(chain.from_iterable(tables))
     del counts[NULL_BLOCK]
     return sorted(counts.values(), reverse=True)
 

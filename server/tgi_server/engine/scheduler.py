@@ -14,15 +14,15 @@ from tgi_server.engine.kv_cache.connector import KVConnector
 from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
 from tgi_server.engine.lora_manager import LoRAManager
 from tgi_server.engine.packing import Packed, Packing, Padded
-from tgi_server.engine.proposer import NgramProposer, Proposer
 from tgi_server.engine.request_queue import RequestQueue
 from tgi_server.engine.sequence import Sequence
+from tgi_server.engine.speculation.speculator import DecodeRows, Speculator
 from tgi_server.engine.step import NO_LORA_SLOT, Chunk, ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.engine.token_filter import NO_TOKEN_LEFT
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.buckets import Bucket
-from tgi_server.planner.limits import MAX_ROWS_WITH_DRAFTS, ceil_div
+from tgi_server.planner.limits import ceil_div
 from tgi_server.planner.planner import Plan
 from tgi_server.protocol.errors import RequestError
 from tgi_server.protocol.messages import FinishReason, Output, Request, Sampling
@@ -51,17 +51,16 @@ class Scheduler:
         lora: LoRAManager | None = None,
         encoder_budget: EncoderBudget | None = None,
         packing: Callable[[Plan, BucketManager], Packing] | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.kv_cache = kv_cache
         self.waiting: RequestQueue[Sequence] = RequestQueue()
         self.running: dict[int, Sequence] = {}  # by request id, the oldest first
         self.prefix_hit_tokens = self.preemptions = self.draft_tokens = self.accepted_draft_tokens = 0
         self._stages = plan.parallel.pipeline
-        self._proposer: Proposer | None = NgramProposer() if plan.limits.draft_tokens else None
+        self._speculator = speculator
         if self._stages > 1:
             steps_in_flight = self._stages
-        elif self._proposer is not None:  # drafts start from the last token, so no step could run ahead
-            steps_in_flight = 1
         step_tokens = plan.buckets.prefill[-1].tokens if plan.generates else 0
         self.budget = StepBudget(plan.limits.max_batch_size, step_tokens, steps_in_flight)
         self._plan = plan
@@ -106,7 +105,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Returns the next step, or None if nothing can run until a step is recorded or a request comes."""
-        if len(self._in_flight) >= self.budget.steps_in_flight:
+        if len(self._in_flight) >= self.budget.steps_in_flight or self._waits_to_draft():
             return None
         for sequence in self.running.values():
             if sequence.awaits_mask:
@@ -284,16 +283,19 @@ class Scheduler:
         if len(self._tenants) > 1 and self.waiting:
             for sequence in sequences:
                 self.waiting.charge(sequence.request.tenant, 1)
-        if self._proposer is not None:
-            blocks = self._add_drafts(self._proposer, sequences, chunks, blocks)
-        self._start_step(sequences, is_decode=True)
-        size = self._packing.decode_size(chunks, blocks)
+        rows = DecodeRows(sequences, chunks, self._packing.decode_size(chunks, blocks))
+        if self._speculator is not None:
+            may_draft = self._stages > 1 or not self._in_flight
+            rows = self._speculator.add_drafts(rows, may_draft=may_draft, spare_blocks=len(self.running))
+            self.draft_tokens += len(rows.chunks) - len(chunks)
+        self._start_step(rows.sequences, is_decode=True)
         return Step(
-            bucket=self._buckets.fit(size),
-            unpadded=size,
-            chunks=tuple(chunks),
-            sample_rows=self._buckets.fit(Bucket("sample", len(chunks))).tokens,
+            bucket=self._buckets.fit(rows.size),
+            unpadded=rows.size,
+            chunks=tuple(rows.chunks),
+            sample_rows=self._buckets.fit(Bucket("sample", len(rows.chunks))).tokens,
             defers_sampling=defers_sampling,
+            draft_count=rows.draft_count,
         )
 
     def _decode_candidates(self) -> list[Sequence]:
@@ -309,37 +311,11 @@ class Scheduler:
         # would hold up the sampling of every other row.
         return self._stages == 1 and not (sequence.matcher and sequence.matcher.is_slow)
 
-    def _add_drafts(
-        self, proposer: Proposer, sequences: list[Sequence], chunks: list[Chunk], blocks: int
-    ) -> int:
-        """Appends draft rows, which take only spare rows and blocks, and returns the step's blocks."""
-        plain_rows = self._buckets.fit(self._packing.decode_size(chunks, blocks)).tokens
-        max_rows = min(max(MAX_ROWS_WITH_DRAFTS, plain_rows), self._plan.buckets.decode[-1].tokens)
-        for sequence, chunk in list(zip(sequences, chunks, strict=True)):
-            request, tables = sequence.request, sequence.block_tables
-            tokens_left = request.max_new_tokens - sequence.num_generated - 1
-            count = min(self._plan.limits.draft_tokens, max_rows - len(chunks), tokens_left)
-            # Penalty counts and grammars advance by one token a step.
-            if count <= 0 or request.sampling.has_penalty or sequence.matcher is not None:
-                continue
-            draft_ids = proposer.propose(sequence, count)
-            for position, token_id in enumerate(draft_ids, chunk.end):
-                row_blocks = ceil_div(position + 1, self._block_size)
-                if (grown := self._packing.add_decode_row(len(chunks), blocks, row_blocks)) is None:
-                    break
-                if row_blocks > tables.num_blocks and not self.kv_cache.append_block(
-                    tables, len(self.running)
-                ):
-                    break
-                draft = replace(chunk, start=position, token_ids=(token_id,), images=(), is_draft=True)
-                if sequence.is_masked:
-                    mask = sequence.token_mask(draft.end, draft_ids[: draft.end - chunk.end])
-                    draft = replace(draft, token_mask=mask)
-                chunks.append(replace(draft, block_tables=tables.ids(row_blocks)))
-                sequences.append(sequence)
-                blocks = grown
-                self.draft_tokens += 1
-        return blocks
+    def _waits_to_draft(self) -> bool:
+        """Returns whether the step in flight must end first, since drafts start from the last token."""
+        if not (self._in_flight and self._stages == 1 and self._speculator and self._speculator.is_drafting):
+            return False
+        return not all(map(_has_prefill, self.running.values()))
 
     def _start_step(self, sequences: list[Sequence], *, is_decode: bool) -> None:
         self._is_decode_due = not is_decode
@@ -485,6 +461,8 @@ class Scheduler:
         if not sequence.steps_in_flight:
             self.kv_cache.free(sequence.block_tables)
             self._free_slots.append(sequence.slot)
+            if self._speculator is not None:
+                self._speculator.proposer.release(sequence)
 
 
 def _has_prefill(sequence: Sequence) -> bool:

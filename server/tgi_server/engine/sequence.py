@@ -115,9 +115,6 @@ class Sequence:
         """Returns the next `count` tokens as a chunk, and counts them as scheduled."""
         request, start, end = self.request, self.num_scheduled, self.num_scheduled + count
         samples = end == len(self.token_ids) + self.num_placeholders and request.max_new_tokens > 0
-        history = None
-        if self._needs_history:
-            history = History(request.prompt_ids, tuple(self.token_ids[len(request.prompt_ids) :]))
         score_ids = request.prompt_ids[self._next_to_score : end + 1]
         state = self.block_tables.state
         state_source, state_target = state.next_chunk(end) if state else (NO_STATE, NO_STATE)
@@ -131,7 +128,7 @@ class Sequence:
             top_n_tokens=request.top_n_tokens,
             score_ids=score_ids,
             score_start=self._next_to_score,
-            history=history,
+            history=self.history() if self._needs_history else None,
             lora_slot=self.lora_slot,
             token_mask=self.token_mask(end) if samples and self.is_masked else None,
             images=tuple(self.images_within(start, end)) if request.images else (),
@@ -146,9 +143,18 @@ class Sequence:
         self.steps_in_flight += 1
         return chunk
 
-    def token_mask(self, position: int, draft_ids: Iterable[int] = ()) -> bytes | None:
-        """Returns the mask of the token at a position, which follows the known tokens and these drafts."""
-        grammar_mask = self.matcher.mask if self.matcher else None
+    def history(self) -> History:
+        return History(self.request.prompt_ids, tuple(self.token_ids[len(self.request.prompt_ids) :]))
+
+    def token_mask(
+        self, position: int, draft_ids: Iterable[int] = (), matcher: GrammarMatcher | None = None
+    ) -> bytes | None:
+        """Returns the mask of the token at a position, which follows the known tokens and these drafts.
+
+        `matcher` is a fork of the sequence's own that has consumed the drafts.
+        """
+        matcher = matcher or self.matcher
+        grammar_mask = matcher.mask if matcher else None
         if self._filter is None:
             return grammar_mask
         prompt_length = len(self.request.prompt_ids)
@@ -159,6 +165,9 @@ class Sequence:
         """Counts a draft token as scheduled if it is the token that was really sampled at its position."""
         # After a rejected draft the sequence is shorter than its later drafts, so they are rejected too.
         if self.is_finished or tuple(self.token_ids[chunk.start :]) != chunk.token_ids:
+            return False
+        if self.awaits_mask:  # the grammar is busy, though the device has counted the token for the penalties
+            self._needs_history = self.request.sampling.has_penalty
             return False
         self.num_scheduled += 1
         self.num_placeholders += 1

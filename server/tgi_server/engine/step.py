@@ -1,9 +1,11 @@
 """The scheduler's output and the workers' results: plain, serialisable records that hold no tensor."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tgi_server.planner.buckets import Bucket
 from tgi_server.protocol.messages import Sampling, ScoredToken
@@ -60,13 +62,25 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     token_mask: bytes | None = None  # one bit for each token that may be sampled; None allows all
     images: tuple[ImagePart, ...] = ()
     grids: tuple[ImageGrid, ...] = ()  # all the request's, since each shifts the positions after it
-    is_draft: bool = False
+    is_draft: bool = False  # it follows its request's chunk, or that one's earlier draft tokens
     state_source: int = NO_STATE  # the entry of the recurrent states that it reads
     state_target: int = NO_STATE  # and the one that it writes
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+
+def join_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Returns one chunk for each request, with its draft tokens, so that attention reads its context once."""
+    joined: list[Chunk] = []
+    for chunk in chunks:
+        if chunk.is_draft:
+            token_ids = joined[-1].token_ids + chunk.token_ids
+            joined[-1] = replace(joined[-1], token_ids=token_ids, block_tables=chunk.block_tables)
+        else:
+            joined.append(chunk)
+    return joined
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -81,6 +95,7 @@ class Step(Struct, frozen=True, kw_only=True):
     # starts at once, and sampling waits for `Executor.sample`.
     defers_sampling: bool = False
     shares_training_pass: bool = False  # a fine-tuning micro-batch goes through the layers with the chunks
+    draft_count: int = 0  # the draft tokens that were asked for, for each request
 
     @property
     def padding_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """The engine's side of structured output: llguidance turns a request's grammar into token masks."""
 
+import copy
 import logging
 import time
 from collections.abc import Callable
@@ -54,6 +55,23 @@ class GrammarMatcher:
             started = time.thread_time()
             self.mask = self._next_mask(token_id)
             self.is_slow = time.thread_time() - started > _SLOW_MASK_SECONDS
+
+    def fork(self) -> "GrammarMatcher":
+        """Returns a copy that can run ahead on draft tokens. No mask may be pending."""
+        fork = copy.copy(self)
+        fork._matcher, fork._token_ids = self._matcher.deep_copy(), list(self._token_ids)
+        return fork
+
+    def try_advance(self, token_id: int) -> bool:
+        """Consumes a token if the grammar allows it and the next mask is quick. Returns whether it did."""
+        byte, bit = divmod(token_id, 8)
+        if self.is_slow or byte >= len(self.mask) or not self.mask[byte] >> bit & 1:
+            return False
+        try:
+            self.advance(token_id)
+        except GenerationError:
+            return False
+        return True
 
     def poll(self) -> bool:
         """Returns, without waiting, whether `mask` has caught up with the last `advance`."""

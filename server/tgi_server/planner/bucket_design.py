@@ -6,7 +6,10 @@ The other kinds of attention get evenly spaced buckets.
 """
 
 import math
+from collections.abc import Iterable
 from functools import partial
+
+from msgspec.structs import replace
 
 from tgi_server.config.config import Config
 from tgi_server.planner.bucket_search import best_additions
@@ -18,6 +21,7 @@ from tgi_server.planner.buckets import (
     bucket_multiples,
     bucket_sizes,
     decode_bucket,
+    largest_verify_bucket,
     max_context_blocks,
     max_fallback_blocks,
     sorted_buckets,
@@ -38,6 +42,7 @@ _DECODE_WEIGHTS = {
 }
 _MIN_SAVING = 0.001  # a bucket that lowers the weighted loss by less is not worth its compilation
 _WORST_RATIO = 2.5
+_MAX_VERIFY_BUCKETS = 24
 _TYPICAL_CONTEXT, _TYPICAL_CONTEXTS = 1024, range(256, 5120)  # in tokens, without a shared prefix
 
 
@@ -59,6 +64,7 @@ def plan_buckets(config: Config, cost: CostModel, runner: RunnerKind = "paged") 
         decode=sorted_buckets(bucket for bucket in buckets if bucket.kind == "decode"),
         sample=tuple(Bucket("sample", rows) for rows in sorted(sample_rows)),
         prompt_rows_multiple=prompt_rows_multiple,
+        verify=sorted_buckets(_verify_buckets(cost, multiples[1])),
     )
 
 
@@ -67,12 +73,30 @@ def _flat_buckets(cost: CostModel, multiples: tuple[int, int]) -> set[Bucket]:
     classes = _prefill_steps(limits, token_multiple)
     classes += [_decode_steps(limits, row_multiple, *each) for each in _DECODE_WEIGHTS]
     required = _required_buckets(limits, token_multiple, row_multiple)
+    shares = (*_PREFILL_WEIGHTS, *_DECODE_WEIGHTS.values())
+    return _search(cost, zip(shares, classes, strict=True), required, MAX_MODEL_BUCKETS)
+
+
+def _verify_buckets(cost: CostModel, row_multiple: int) -> set[Bucket]:
+    """Returns the buckets for steps with draft tokens. Attention in place runs those on plain buckets."""
+    if cost.attention != "flat" or cost.limits.max_verify_rows < 2:
+        return set()
+    classes = [
+        (share, _verify_steps(cost.limits, row_multiple, *each)) for each, share in _DECODE_WEIGHTS.items()
+    ]
+    return _search(cost, classes, {largest_verify_bucket(cost.limits)}, _MAX_VERIFY_BUCKETS)
+
+
+def _search(
+    cost: CostModel, classes: Iterable[tuple[float, dict[Bucket, float]]], required: set[Bucket], limit: int
+) -> set[Bucket]:
+    """Returns up to `limit` buckets for classes of weighted steps, each of which has a weight of its own."""
     weights = dict.fromkeys(required, 0.0)
-    for weight, steps in zip((*_PREFILL_WEIGHTS, *_DECODE_WEIGHTS.values()), classes, strict=True):
+    for weight, steps in classes:
         total = sum(steps.values())
         for step, part in steps.items():
             weights[step] = weights.get(step, 0) + weight * part / total
-    seconds, count = {step: cost.seconds(step) for step in weights}, MAX_MODEL_BUCKETS - len(required)
+    seconds, count = {step: cost.seconds(step) for step in weights}, limit - len(required)
     return {*required, *best_additions(weights, seconds, required, count, _WORST_RATIO, _MIN_SAVING)}
 
 
@@ -119,6 +143,19 @@ def _decode_steps(
         for blocks, height in _log_widths([*(each for each in lists if rows <= each < most), most])
         if not shared_tokens or blocks * limits.block_size // rows in _TYPICAL_CONTEXTS
     }
+
+
+def _verify_steps(
+    limits: Limits, multiple: int, gathered_share: float, shared_tokens: int
+) -> dict[Bucket, float]:
+    """Returns weighted steps with draft tokens. Small batches count as much, since drafts help them most."""
+    sizes = [rows for rows in bucket_sizes(limits.max_verify_rows, multiple, 1) if rows > 1]
+    steps = {
+        decode_bucket(rows, blocks, limits, gathered_share, shared_tokens): width * height
+        for rows, width in _log_widths(sizes)
+        for blocks, height in _log_widths(bucket_sizes(largest_verify_bucket(limits, rows).blocks, 1, 0))
+    }
+    return {replace(step, drafts=limits.draft_tokens): weight for step, weight in steps.items()}
 
 
 def _log_widths(sizes: list[int]) -> list[tuple[int, float]]:

@@ -24,8 +24,8 @@ def best_additions(
     `worst_ratio` a step's loss stays the same, so a bucket affects only steps of about its own size.
     """
     # Below, a step or a bucket is its index in this list.
-    steps = sorted(weights, key=lambda step: (step.kind, seconds[step], step))
-    keys = [(step.kind, seconds[step]) for step in steps]
+    steps = sorted(weights, key=lambda step: (step.kind, step.drafts, seconds[step], step))
+    keys = [((step.kind, step.drafts), seconds[step]) for step in steps]
     sizes = [(step.tokens, step.blocks, step.gathered, step.shared) for step in steps]
     own = [seconds[step] ** _LOSS_EXPONENT for step in steps]
     scales = [weights[step] / power for step, power in zip(steps, own, strict=True)]

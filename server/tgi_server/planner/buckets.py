@@ -36,6 +36,7 @@ class Bucket(Struct, frozen=True, order=True):
     - decode: `tokens` rows of one token each, and the `blocks` of all their contexts in one flat list. The
       first `sliced` entries of the list are the first blocks of the cache, which are read where they lie.
       The `shared` blocks with the most readers are left out of the list, and read once for all the rows.
+      With `drafts`, a request may have that many more rows, which all read its one list of blocks.
     - sample: `tokens` rows through the LM head and the sampler.
 
     For the fallback runner, a prefill has one prompt, and `blocks` is the width of each row, including its
@@ -47,6 +48,7 @@ class Bucket(Struct, frozen=True, order=True):
     blocks: int = 0
     sliced: int = 0
     shared: int = 0
+    drafts: int = 0  # only flat attention has such buckets
 
     @property
     def gathered(self) -> int:
@@ -60,6 +62,7 @@ class Bucket(Struct, frozen=True, order=True):
             and self.blocks >= step.blocks
             and self.gathered >= step.gathered
             and self.shared >= step.shared
+            and self.drafts == step.drafts
         )
 
     def __str__(self) -> str:
@@ -67,7 +70,8 @@ class Bucket(Struct, frozen=True, order=True):
             return f"sample {self.tokens}"
         sliced = f" ({self.sliced} sliced)" if self.sliced else ""
         shared = f" + {self.shared} shared" if self.shared else ""
-        return f"{self.kind} {self.tokens} x {self.blocks} blocks{sliced}{shared}"
+        kind = "verify" if self.drafts else self.kind
+        return f"{kind} {self.tokens} x {self.blocks} blocks{sliced}{shared}"
 
 
 class Buckets(Struct, frozen=True, kw_only=True):
@@ -77,10 +81,11 @@ class Buckets(Struct, frozen=True, kw_only=True):
     decode: tuple[Bucket, ...]
     sample: tuple[Bucket, ...]
     prompt_rows_multiple: int
+    verify: tuple[Bucket, ...] = ()  # the decode buckets with `drafts`
 
     @property
     def all(self) -> tuple[Bucket, ...]:
-        return self.prefill + self.decode + self.sample
+        return self.prefill + self.decode + self.verify + self.sample
 
     @property
     def max_tokens(self) -> int:
@@ -138,6 +143,13 @@ def max_context_blocks(limits: Limits, rows: int) -> int:
     return min(rows * limits.max_blocks_per_request, limits.num_kv_blocks)
 
 
+def largest_verify_bucket(limits: Limits, rows: int | None = None) -> Bucket:
+    """Returns the verify bucket that holds every step of `rows`, of which at least half are draft tokens."""
+    rows = rows or limits.max_verify_rows
+    blocks = max_context_blocks(limits, min(rows // 2, limits.max_batch_size))
+    return Bucket("decode", rows, blocks, drafts=limits.draft_tokens)
+
+
 def max_fallback_blocks(limits: Limits) -> int:
     """Returns the most blocks that one step of the fallback runner may copy, including padding."""
     return max(
@@ -154,7 +166,7 @@ def replace_buckets(buckets: Buckets, replacements: Sequence[Bucket], limits: Li
 
     def within(largest: Bucket) -> tuple[Bucket, ...]:
         fitting = {largest}
-        for kind, tokens, blocks, sliced, shared in map(astuple, replacements):
+        for kind, tokens, blocks, sliced, shared, *_ in map(astuple, replacements):
             if kind == largest.kind and tokens > 0 and blocks >= (kind == "decode"):
                 bucket = Bucket(kind, min(tokens, largest.tokens), min(blocks, largest.blocks))
                 if kind == "decode" and limits.compaction_blocks:
@@ -194,6 +206,8 @@ def apply_manual_buckets(planned: Buckets, config: Config, limits: Limits) -> Bu
             f"--prefill-buckets and --decode-buckets make {count} buckets with the planned ones, and "
             f"{MAX_MODEL_BUCKETS} is the most: give fewer, or add --minimal-buckets."
         )
+    if not keeps_planned:
+        chosen = replace(chosen, verify=planned.verify[-1:])
     if keeps_planned and not decode:
         return chosen
     rows = {bucket.tokens for bucket in (*chosen.decode, planned.sample[-1])}

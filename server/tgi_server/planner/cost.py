@@ -133,7 +133,10 @@ class CostModel(Struct, frozen=True, kw_only=True):
         copied = 2 * (gathered + shared) * (self.cache_itemsize + scales) * stored
         moved = block * ((listed + shared) * (per_value + scales) + copied)
         # An entry has a copy of its row's query, and a partial output that a product sums.
-        entries, attended = listed + rows * bool(shared), listed + rows * shared
+        own = listed * (1 + bucket.drafts)
+        entries, attended = own + rows * bool(shared), own + rows * shared
+        if bucket.drafts:  # a block's queries are put side by side, and its outputs apart again
+            moved += 2 * own * query * (operand + self.itemsize)
         parts = 1 + bool(sliced) + bool(shared)
         moved += (3 * entries * query + attended * scores) * operand
         moved += ((2 * entries + parts * rows) * query + attended * scores) * self.itemsize

@@ -11,7 +11,7 @@ from tgi_server.protocol.errors import ConfigError
 SHORT_CONTEXT = 4096
 _DEFAULT_MAX_BATCH_SIZE = 256
 # Draft tokens fill a decode step up to this many rows. Beyond that, a row costs about what it gains.
-MAX_ROWS_WITH_DRAFTS = 32
+_MAX_VERIFY_ROWS = 64
 _NEW_TOKENS_AFTER_LONG_INPUT = 1024
 # A sliding window's pool is sized for requests whose mean length is the longest request's divided by this.
 _LONGEST_OVER_MEAN = 32
@@ -39,7 +39,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def max_decode_rows(self) -> int:
         """The most rows that a decode step can have, including draft tokens."""
-        return min(decode_rows_with_drafts(self.max_batch_size, self.draft_tokens), self.num_kv_blocks)
+        return max(self.max_batch_size, self.max_verify_rows)
+
+    @property
+    def max_verify_rows(self) -> int:
+        """The most rows of a decode step that has draft tokens."""
+        rows = min(self.max_batch_size * (1 + self.draft_tokens), _MAX_VERIFY_ROWS, self.num_kv_blocks)
+        return rows if self.draft_tokens else 0
 
     @property
     def max_blocks_per_request(self) -> int:
@@ -77,11 +83,6 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def decode_rows_with_drafts(requests: int, draft_tokens: int) -> int:
-    """Returns the rows that a decode step of `requests` may take, including their draft tokens."""
-    return max(requests, min(requests * (1 + draft_tokens), MAX_ROWS_WITH_DRAFTS))
 
 
 def requested_context(config: Config, model: ModelSpec) -> int:

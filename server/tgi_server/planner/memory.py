@@ -5,7 +5,13 @@ from collections import Counter
 from msgspec import Struct
 
 from tgi_server.planner.attention_shapes import block_list, query_tiles
-from tgi_server.planner.buckets import SHARED_TOKENS, Bucket, max_context_blocks, max_fallback_blocks
+from tgi_server.planner.buckets import (
+    SHARED_TOKENS,
+    Bucket,
+    largest_verify_bucket,
+    max_context_blocks,
+    max_fallback_blocks,
+)
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.recurrent_shapes import SPARE_STATES, scan_shape
 from tgi_server.planner.specs import (
@@ -217,9 +223,11 @@ def _flat_attention_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) 
             group.cached_heads * group.head_dim * (itemsize + (device.cache_dtype != device.dtype))
         )  # and before dequantization
         scores = 3 * group.heads * _FLOAT32 + group.float32_scores * width * _FLOAT32
-        block = limits.block_size * (token + scores) + 4 * group.heads * group.head_dim * itemsize
+        entry = limits.block_size * scores + 4 * group.heads * group.head_dim * itemsize
         shared = min(SHARED_TOKENS[-1], limits.max_total_tokens) * (token + rows * scores)
-        decode_layer = max(decode_layer, block_list(decode, group, limits).gathered * block + shared)
+        for bucket in (decode, largest_verify_bucket(limits)):
+            block = limits.block_size * token + (1 + bucket.drafts) * entry
+            decode_layer = max(decode_layer, block_list(bucket, group, limits).gathered * block + shared)
 
         tiles = query_tiles(prefill, group, limits, device.prefill_keeps_scores)
         pairs = [queries * keys for queries, keys in tiles.planes]

@@ -14,7 +14,6 @@ from tgi_server.planner.cost import CostModel, cost_model
 from tgi_server.planner.limits import (
     Limits,
     ceil_div,
-    decode_rows_with_drafts,
     derive_limits,
     min_cache_tokens,
     requested_batch_size,
@@ -130,9 +129,7 @@ def _default_cache_tokens(config: Config, model: ModelSpec, device: DeviceSpec) 
     """Returns the default --max-batch-total-tokens: enough for a full batch, or else as much as fits."""
     block_size = config.cache.block_size or device.default_block_size
     request_blocks = ceil_div(requested_context(config, model), block_size)
-    blocks = (
-        decode_rows_with_drafts(requested_batch_size(config), config.scheduler.speculate) * request_blocks
-    )
+    blocks = requested_batch_size(config) * request_blocks
     if device.default_cache_bytes is not None:
         capped = device.default_cache_bytes // (block_size * cache_bytes_per_token(model, device) or 1)
         blocks = max(min(blocks, capped), 1)

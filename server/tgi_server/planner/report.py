@@ -45,10 +45,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
         "recurrent_states": limits.num_states,
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
-        "decode_buckets": [
-            {"rows": s.tokens, "blocks": s.blocks, "sliced_blocks": s.sliced, "shared_blocks": s.shared}
-            for s in buckets.decode
-        ],
+        "decode_buckets": list(map(_decode_bucket_as_json, buckets.decode)),
+        "verify_buckets": list(map(_decode_bucket_as_json, buckets.verify)),
         "sample_rows": [bucket.tokens for bucket in buckets.sample],
         "adapter_slots": plan.model.adapters.slots,
         "adapter_rank": plan.model.adapters.rank,
@@ -59,6 +57,11 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "mesh": asdict(plan.parallel),
         "ranks": _ranks_as_json(plan),
     }
+
+
+def _decode_bucket_as_json(bucket: Bucket) -> dict[str, int]:
+    sizes = {"rows": bucket.tokens, "blocks": bucket.blocks}
+    return sizes | {"sliced_blocks": bucket.sliced, "shared_blocks": bucket.shared}
 
 
 def _pooling_as_json(plan: PoolingPlan) -> dict[str, Any]:
@@ -182,14 +185,15 @@ def _rounded(value: float) -> str:
 
 
 def _bucket_rows(buckets: Buckets, *, in_full: bool) -> list[tuple[str, str]]:
-    prefill, decode, sample = buckets.prefill, buckets.decode, buckets.sample
+    prefill, decode, verify, sample = buckets.prefill, buckets.decode, buckets.verify, buckets.sample
     if not in_full:
-        counts = f"{len(prefill)} prefill, {len(decode)} decode and {len(sample)} sampling"
+        counts = f"{len(prefill)} prefill, {len(decode) + len(verify)} decode and {len(sample)} sampling"
         return [("Buckets", f"{counts}; `plan --buckets` lists them")]
     legend = "blocks/of which sliced+shared" if any(bucket.sliced for bucket in decode) else "blocks"
     return [
         ("Prefill buckets", f"{len(prefill)}, as tokens [context blocks]: {_format_buckets(prefill)}"),
         ("Decode buckets", f"{len(decode)}, as rows [{legend}]: {_format_buckets(decode)}"),
+        *([("Verify buckets", f"{len(verify)}, likewise: {_format_buckets(verify)}")] if verify else []),
         ("Sampling buckets", ", ".join(str(bucket.tokens) for bucket in sample) + " rows"),
     ]
 

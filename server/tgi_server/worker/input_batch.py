@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Step
+from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Step, join_drafts
 from tgi_server.layers.attention.backend import AttentionMetadata, CacheLayout
 from tgi_server.layers.attention.token_layout import TokenLayout, flat_block_table, padded
 from tgi_server.layers.recurrent.metadata import StateLayout, StateMetadata
@@ -66,6 +67,11 @@ class InputBatchFormat:
 
     def pack(self, step: Step) -> NDArray[np.float32]:
         """Returns a step's upload. It may move blocks in the cache, so the step must be the next to run."""
+        ends = accumulate(len(chunk.token_ids) for chunk in step.chunks)
+        last_rows = [end - 1 for chunk, end in zip(step.chunks, ends, strict=True) if chunk.sampling]
+        num_rows = min(step.bucket.tokens, self._max_sampled_rows) + 1
+        rows = self._sampling.pack(num_rows, last_rows, [chunk for chunk in step.chunks if chunk.sampling])
+        step = replace(step, chunks=tuple(join_drafts(step.chunks)))
         bucket, chunks, layout = step.bucket, step.chunks, TokenLayout.of(step.chunks)
         sections: list[Mapping[str, NDArray[Any]]] = [self._token_arrays(step, layout)]
         for index, group in self._groups.items():
@@ -74,10 +80,6 @@ class InputBatchFormat:
         sections += [each.build(bucket, chunks) for each in self._states]
         sizes = self._section_sizes(bucket)
         arrays = [section[name] for section, fields in zip(sections, sizes, strict=True) for name in fields]
-        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        last_rows = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
-        num_rows = min(bucket.tokens, self._max_sampled_rows) + 1
-        rows = self._sampling.pack(num_rows, last_rows, [chunk for chunk in chunks if chunk.sampling])
         return np.concatenate([*arrays, rows.ravel()], dtype=np.float32)
 
     def unpack(self, bucket: Bucket, upload: Tensor, state: State) -> InputBatch:

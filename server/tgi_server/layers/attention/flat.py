@@ -89,6 +89,8 @@ class FlatAttention:
         if gathered:
             blocks = sliced + gathered
             sizes.update(block_ids=gathered, block_owners=blocks, block_starts=blocks, context_ends=blocks)
+        if bucket.drafts:
+            sizes.update(owner_rows=sliced + gathered)
         if shared:
             sizes.update(shared_ids=shared, shared_starts=shared, is_reader=tokens * shared)
         return sizes
@@ -110,6 +112,7 @@ class FlatAttention:
             is_reader, (ids, starts) = np.zeros((tokens, shared), np.int32), np.zeros((2, shared), np.int32)
             readers, columns = owners[~is_listed], columns[~is_listed]
             is_reader[readers, columns] = 1
+            is_reader[: len(layout.owners)] = is_reader[layout.owners]
             ids[columns], starts[columns] = block_ids[~is_listed], indices[~is_listed] * size
             arrays = {"shared_ids": ids, "shared_starts": starts, "is_reader": is_reader.ravel()}
             owners, indices, block_ids = owners[is_listed], indices[is_listed], block_ids[is_listed]
@@ -120,13 +123,16 @@ class FlatAttention:
             array[entries] = values
             return array
 
+        if bucket.drafts:  # a block's owner is then the last of its request's rows
+            arrays["owner_rows"] = listed(layout.lengths[owners], 0)
+        owner_ids = layout.lengths.cumsum()[owners] - 1 if bucket.drafts else owners
         return arrays | {
             "token_blocks": padded(token_blocks, tokens, spare_block),
             "token_offsets": token_offsets,
             "last_visible": padded(layout.last_visible, tokens, 0),
             "token_owners": padded(layout.owners, tokens, _NO_TOKEN_OWNER),
             "block_ids": padded(block_ids[is_gathered], gathered, spare_block),
-            "block_owners": listed(owners, _NO_BLOCK_OWNER),
+            "block_owners": listed(owner_ids, _NO_BLOCK_OWNER),
             "block_starts": listed(indices * size, 0),
             "context_ends": listed(layout.context_ends(bucket.kind)[owners], 0),
         }
@@ -140,7 +146,8 @@ class FlatAttention:
         nan = torch.full((1, 1, 1), torch.nan, dtype=self._dtype, device=positions.device)
         options = group.softcap, group.float32_scores
         if bucket.kind == "decode":
-            return Decode(cache_rows, nan, *self._prepare_decode(group, metadata, positions), *options)
+            shared = self._prepare_decode(group, metadata, positions, 1 + bucket.drafts)
+            return Decode(cache_rows, nan, *shared, *options)
         key_owners, key_positions, head_blocks = metadata["token_owners"], positions, None
         if "block_ids" in metadata:  # a prefill without context has none, as no tensor may be empty
             head_blocks = _by_head(metadata["block_ids"], group)
@@ -160,7 +167,7 @@ class FlatAttention:
         return _Prefill(cache_rows, nan, head_blocks, tuple(masks), *options)
 
     def _prepare_decode(
-        self, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor
+        self, group: KVCacheSpec, metadata: AttentionMetadata, positions: Tensor, width: int
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, SharedBlocks | None]:
         rows, owners, shared = (
             torch.arange(len(positions), device=positions.device),
@@ -168,8 +175,13 @@ class FlatAttention:
             None,
         )
         keys, queries = self._positions(metadata["block_starts"]), metadata["context_ends"][:, None] - 1
-        is_masked = group.hides(keys, queries)[:, None, None, :]
-        offsets = (keys - queries).float()[:, None, None, :] if group.has_alibi else None
+        if "owner_rows" in metadata:  # each block has a query for each of its owner's rows, the last first
+            back = torch.arange(width, dtype=owners.dtype, device=owners.device)
+            owners = torch.where(back < metadata["owner_rows"][:, None], owners[:, None] - back, -1).flatten()
+            queries = (queries - back)[..., None].expand(-1, -1, group.heads // group.kv_heads).flatten(1)
+        keys, queries = keys[:, None, None, :], queries[:, None, :, None]
+        is_masked = group.hides(keys, queries)
+        offsets = (keys - queries).float() if group.has_alibi else None
         if "shared_ids" in metadata:
             keys, queries = self._positions(metadata["shared_starts"]), positions[:, None, None]
             is_hidden = group.hides(keys, queries) | (metadata["is_reader"].view(len(rows), -1, 1) == 0)

@@ -3,6 +3,9 @@
 Each entry of the step's list is one block with one row's query. It gives a softmax within the block, which is
 then rescaled to the row's largest score and summed by row. The shared blocks are read once for all the rows,
 and give each row one more entry. That is known as cascade attention.
+
+With draft tokens, a block has an entry for each row of its request. Their queries go through the products
+side by side, as further heads would, so the block is still read once.
 """
 
 import warnings
@@ -33,7 +36,7 @@ class Decode(NamedTuple):
     cache_rows: Tensor  # [rows x kv_heads]: where the new keys and values go
     nan: Tensor  # Gaudi would run an operator with a NaN scalar outside the layer's graph
     block_ids: Tensor  # [gathered blocks], which follow the sliced ones in the list
-    is_masked: Tensor  # [blocks, 1, 1, block_size]: true where the owner may not look
+    is_masked: Tensor  # [blocks, 1, 1 or its queries for a KV head, block_size]: true where they may not look
     offsets: Tensor | None  # likewise; with ALiBi, each key's position minus the owner's
     owners: Tensor  # [entries]; padding names row 0, and has no part in `mapping`
     mapping: Tensor  # [rows, entries]: 1 where the row owns the entry
@@ -66,7 +69,7 @@ def decode(
     parts, sliced = [], blocks - len(prepared.block_ids)
     if sliced:
         in_place = [each.map(lambda tensor: tensor[:sliced]) for each in cache]
-        parts.append(_attend_listed(prepared, slice(sliced), queries, in_place, codec, slopes))
+        parts.append(_attend_listed(prepared, slice(0, sliced), queries, in_place, codec, slopes))
     gathered = [each.map(lambda tensor: tensor.index_select(0, prepared.block_ids)) for each in cache]
     parts.append(_attend_listed(prepared, slice(sliced, blocks), queries, gathered, codec, slopes))
     if (shared := prepared.shared) is not None:
@@ -91,15 +94,29 @@ def _attend_listed(
     slopes: Tensor | None,
 ) -> _Entries:
     """`query` is [rows, kv_heads, group, head_dim], here and in the next function."""
-    queries = query.map(lambda tensor: tensor.index_select(0, prepared.owners[part]))
+    width = max(prepared.is_masked.shape[2] // query.codes.shape[2], 1)  # the entries of a block
+    owners = prepared.owners[part.start * width : part.stop * width]
+    queries = query.map(lambda tensor: _side_by_side(tensor.index_select(0, owners), width))
     scores = capped(codec.scores(queries, cache[0], prepared.nan.dtype), prepared.softcap)
     if slopes is not None and prepared.offsets is not None:
-        scores = scores + slopes.view(scores.shape[1], -1, 1) * prepared.offsets[part]
+        scores = scores + slopes.view(scores.shape[1], -1, 1).repeat(1, width, 1) * prepared.offsets[part]
     scores = scores.masked_fill(prepared.is_masked[part], _MASKED)
     peak = scores.amax(-1, keepdim=True)
     weights = (scores - peak).exp()
     partial = codec.weighted_sum(weights, cache[-1], prepared.nan.dtype)
-    return _Entries(peak.flatten(1), weights.sum(-1).flatten(1), partial.flatten(1, 2))
+    return _Entries(*[_apart(each, width) for each in (peak.squeeze(-1), weights.sum(-1), partial)])
+
+
+def _side_by_side(queries: Tensor, width: int) -> Tensor:
+    """Turns [blocks x width, kv_heads, group, size] into [blocks, kv_heads, width x group, size]."""
+    return queries if width == 1 else queries.unflatten(0, (-1, width)).transpose(1, 2).flatten(2, 3)
+
+
+def _apart(results: Tensor, width: int) -> Tensor:
+    """Turns [blocks, kv_heads, width x group, ...] into [blocks x width, heads, ...]."""
+    if width > 1:
+        results = results.unflatten(2, (width, -1)).transpose(1, 2).flatten(0, 1)
+    return results.flatten(1, 2)
 
 
 def _attend_shared(

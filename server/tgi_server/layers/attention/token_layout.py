@@ -18,6 +18,7 @@ class TokenLayout(NamedTuple):
     """Where each token of a step belongs."""
 
     starts: Ints  # for each chunk, the position of its first token
+    lengths: Ints  # for each chunk
     table_starts: Ints  # for each chunk, where its blocks begin in a flattened block table
     owners: Ints  # for each token, the index of its chunk
     positions: Ints  # for each token, its position in its request
@@ -27,17 +28,18 @@ class TokenLayout(NamedTuple):
     def of(cls, chunks: Sequence[Chunk]) -> "TokenLayout":
         starts = np.array([chunk.start for chunk in chunks], np.int64)
         num_blocks = np.array([len(chunk.block_tables[0]) for chunk in chunks], np.int64)
-        owners, offsets = enumerate_runs([len(chunk.token_ids) for chunk in chunks])
+        lengths = np.array([len(chunk.token_ids) for chunk in chunks], np.int64)
+        owners, offsets = enumerate_runs(lengths)
         positions = starts[owners] + offsets
         last_visible = positions.copy()
         for index, part in [(index, part) for index, chunk in enumerate(chunks) for part in chunk.images]:
             rows = np.searchsorted(owners, index) + np.array(part.offsets)
             last_visible[rows] = positions[rows[-1]]
-        return cls(starts, num_blocks.cumsum() - num_blocks, owners, positions, last_visible)
+        return cls(starts, lengths, num_blocks.cumsum() - num_blocks, owners, positions, last_visible)
 
     def context_ends(self, kind: BucketKind) -> Ints:
-        """Returns where each chunk's cached context ends. A decode row reads its own token back too."""
-        return self.starts + (kind == "decode")
+        """Returns where each chunk's cached context ends. A decode step reads its own tokens back too."""
+        return self.starts + self.lengths * (kind == "decode")
 
     def visible_blocks(self, kind: BucketKind, group: KVCacheSpec, block_size: int) -> tuple[Ints, Ints]:
         """Lists the cached blocks that the chunks attend to, as the chunk and the index in its table."""

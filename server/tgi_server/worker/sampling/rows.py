@@ -15,7 +15,9 @@ from tgi_server.engine.step import Chunk
 from tgi_server.protocol.messages import Sampling
 from tgi_server.worker.sampling.logits_processors import PROCESSORS, effective_sampling
 
-HIDDEN_ROW, SLOT, IS_RANDOM = range(3)
+# A row that verifies a draft token has its id, and any other has NO_DRAFT.
+HIDDEN_ROW, SLOT, DRAFT_ID, IS_RANDOM = range(4)
+NO_DRAFT = -1
 _EDGES = list(accumulate((len(each.settings(Sampling(), 1)) for each in PROCESSORS), initial=IS_RANDOM + 1))
 PROCESSOR_COLUMNS = [slice(start, end) for start, end in pairwise(_EDGES)]
 FIRST_NOISE = _EDGES[-1]
@@ -54,6 +56,9 @@ class SamplingRows:
             packed = b"".join([_packed_settings(each, self._vocab_size) for each in samplings])
             rows[: len(chunks), :FIRST_NOISE] = np.frombuffer(packed, np.float32).reshape(-1, FIRST_NOISE)
             rows[: len(chunks), SLOT] = [chunk.slot for chunk in chunks]
+            rows[: len(chunks), DRAFT_ID] = [
+                chunk.token_ids[0] if chunk.is_draft else NO_DRAFT for chunk in chunks
+            ]
         rows[: len(hidden_rows), HIDDEN_ROW] = hidden_rows
         if drawn := [row for row, sampling in enumerate(samplings) if sampling.temperature > 0]:
             seeds, positions = [samplings[row].seed for row in drawn], [chunks[row].end for row in drawn]
@@ -72,7 +77,7 @@ def needed_processors(sampling: Sampling, vocab_size: int) -> frozenset[int]:
 def _packed_settings(sampling: Sampling, vocab_size: int) -> bytes:
     params = effective_sampling(sampling)
     settings = [value for each in PROCESSORS for value in each.settings(params, vocab_size)]
-    return np.array([0, 0, params.temperature > 0, *settings], np.float32).tobytes()
+    return np.array([0, 0, NO_DRAFT, params.temperature > 0, *settings], np.float32).tobytes()
 
 
 def _gumbel_noise(seeds: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:

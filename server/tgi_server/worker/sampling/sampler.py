@@ -120,6 +120,13 @@ class Sampler:
     def _slots(self, num_rows: int) -> Tensor:
         return self._state.sampling_rows[:num_rows, rows.SLOT].long()
 
+    def _drafts(self, num_rows: int) -> tuple[Tensor, Tensor]:
+        """Returns each row's draft token, and a matrix with 1 where a row follows a column's draft."""
+        slots, draft_ids = self._slots(num_rows), self._state.sampling_rows[:num_rows, rows.DRAFT_ID]
+        order = torch.arange(num_rows, device=slots.device)
+        follows = (slots[:, None] == slots) & (order[:, None] >= order) & (draft_ids != rows.NO_DRAFT)
+        return draft_ids, follows.float()
+
     def _write_rows_region(self, packed: Tensor) -> Tensor:
         overwrite(self._state.sampling_rows, packed)
         return packed[0] + 0  # a graph needs an output
@@ -130,7 +137,9 @@ class Sampler:
 
     def _process_region(self, logits: Tensor, index: int) -> Tensor:
         def token_counts() -> Tensor:
-            return self._state.token_counts.index_select(0, self._slots(len(logits)))
+            draft_ids, follows = self._drafts(len(logits))
+            counts = self._state.token_counts.index_select(0, self._slots(len(logits)))
+            return counts.scatter_add(1, draft_ids.clamp(min=0).long().expand_as(follows), follows)
 
         settings = self._state.sampling_rows[: len(logits), rows.PROCESSOR_COLUMNS[index]].split(1, 1)
         return PROCESSORS[index].apply(logits, Context(token_counts, self._sort_descending), *settings)
@@ -146,9 +155,13 @@ class Sampler:
         return logprobs, token_ids
 
     def _count_region(self, token_ids: Tensor) -> Tensor:
-        slots, chosen = self._slots(len(token_ids)), token_ids[:, None].long()
+        """Counts each sampled token, unless it follows a wrong draft. A slot's rows all get the same sum."""
+        slots, (draft_ids, follows) = self._slots(len(token_ids)), self._drafts(len(token_ids))
+        previous = torch.cat([token_ids[:1], token_ids])[:-1].float()
+        is_kept = (follows * (draft_ids != previous).float()).sum(1) == 0
+        added = ((slots[:, None] == slots) & is_kept).float()
         counts = self._state.token_counts.index_select(0, slots)
-        counts = counts.scatter_add(1, chosen, torch.ones_like(chosen, dtype=counts.dtype))
+        counts = counts.scatter_add(1, token_ids.long().expand_as(added), added)
         self._state.token_counts.index_copy_(0, slots, counts)
         return slots  # a graph needs an output
 

@@ -1,0 +1,1 @@
+"""Speculative decoding: who proposes draft tokens, how many, and the rows that verify them."""
