@@ -29,6 +29,7 @@ SETTINGS = {
     matrix.FINE_TUNING: {"fine_tuning": True, "adapter_dir": "jobs"},
     matrix.SHARED_PASSES: {"fine_tuning": True, "adapter_dir": "jobs", "training_shares_passes": True},
     matrix.PREFIX_CACHING: {"prefix_caching": True},
+    matrix.HOST_TIER: {"prefix_caching": True, "kv_offload_size": 2**23},
     matrix.MANUAL_BUCKETS: {"decode_buckets": ("3",), "prefill_buckets": ("24",), "minimal_buckets": True},
     matrix.FLOAT16: {"dtype": "float16"},
     matrix.INT8_WEIGHTS: {"quantize": "int8"},

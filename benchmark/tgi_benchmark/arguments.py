@@ -31,6 +31,7 @@ _MODES = {
     "buckets": "time flat attention's buckets on this machine's device, beside the cost model's ranking",
     "experts": "time a seeded mixture of experts against a dense model of its active size",
     "hybrid": "time a seeded model with recurrent layers against transformers' generate",
+    "offload": "time the later turns of chats that outgrow the KV cache, with and without the host tier",
     "replicas": "measure data-parallel scaling: several single-threaded replicas against one",
     "adapters": "compare throughput with several LoRA adapters against the base model alone",
     "training": "measure fine-tuning throughput against the latency of concurrent requests",
@@ -71,6 +72,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["experts"], "--layers", 12, "decoder layers, of 78 million parameters each")
     _add_workload(modes["hybrid"], runs=3, streams=8, output_tokens=128)
     _add_count(modes["hybrid"], "--layers", 8, "decoder layers, of 21 million parameters each")
+    _add_workload(modes["offload"], runs=2, streams=8, output_tokens=16)
     _add_workload(modes["replicas"], runs=3)
     _add_count(
         modes["replicas"], "--replicas", 2, "number of replicas; each gets --streams concurrent requests"

@@ -180,6 +180,13 @@ def _hybrid(arguments: Namespace) -> Report:
     return _report(arguments, workload, model=model, figures=measure_hybrid(arguments.layers, workload))
 
 
+def _offload(arguments: Namespace) -> Report:
+    from tgi_benchmark.offload import measure_offload  # it needs torch
+
+    workload = _workload(arguments)
+    return _report(arguments, workload, figures=measure_offload(arguments.model, workload))
+
+
 def _placeholder_workload(seed: int, runs: int = 1, **fields: Any) -> Workload:
     """Returns the stored workload of a mode that chooses its own concurrency and lengths."""
     return Workload(streams=0, input_tokens=None, output_tokens=0, runs=runs, seed=seed, **fields)
@@ -289,6 +296,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "buckets": _buckets,
     "experts": _experts,
     "hybrid": _hybrid,
+    "offload": _offload,
     "replicas": _replicas,
     "adapters": _adapters,
     "training": _training,

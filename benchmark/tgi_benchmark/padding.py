@@ -62,7 +62,7 @@ def _trace(plan: Plan, count: int, chance: random.Random) -> list[_Arrival]:
 
 
 def _steps(plan: Plan, trace: Sequence[_Arrival]) -> Iterator[Step]:
-    kv_cache = KVCacheManager(plan.model.cache_groups, plan.limits, prefix_caching=False)
+    kv_cache = KVCacheManager(plan, prefix_caching=False)
     scheduler = Scheduler(plan, BucketManager.all_warm(plan), kv_cache, frozenset())
     coming, now, sampled = deque(trace), 0.0, ChunkResult(token=ScoredToken(0, 0))
     while coming or scheduler.running or scheduler.waiting:

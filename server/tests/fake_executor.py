@@ -5,6 +5,7 @@ import copy
 import functools
 import zlib
 from collections import Counter
+from itertools import product
 from types import SimpleNamespace
 
 import msgspec
@@ -101,6 +102,8 @@ class FakeExecutor:
         self.warm_buckets, self.steps, self.writers = set(), [], []
         self.fault = lambda step: None  # may raise
         self.seconds = lambda step: 0.01 + 0.001 * len(step.chunks)
+        self.fails_copies = lambda copies: False
+        self._host, self._copies = {}, []  # the copies are listed with the number of steps before them
         self._doomed = 0  # steps that build on one that failed, and so give nonsense
         self._unsampled = None
 
@@ -122,6 +125,22 @@ class FakeExecutor:
 
     def write_blocks(self, blocks, parts):
         self.cache.update(zip(self._places(blocks), parts[0], strict=True))
+
+    def copy_blocks(self, copies):
+        if self.fails_copies(copies):
+            raise MemoryError
+        self._copies.append((len(self.steps), copies))
+
+    def _run_copies(self):
+        """Runs the copies that were given before the oldest step in flight."""
+        while self._copies and self._copies[0][0] <= len(self.steps) - len(self.writers):
+            _, copies = self._copies.pop(0)
+            for group, pairs in enumerate(copies.blocks):
+                for (block, host_block), at in product(pairs, range(self.plan.limits.block_size)):
+                    if copies.to_host:
+                        self._host[group, host_block, at] = self.cache[group, block, at]
+                    else:
+                        self.cache[group, block, at] = self._host[group, host_block, at]
 
     def _places(self, blocks):
         offsets = range(self.plan.limits.block_size)
@@ -177,6 +196,8 @@ class FakeExecutor:
         self._unsampled[1], self._unsampled = msgspec.msgpack.encode(step), None
 
     def collect(self, handle):
+        with rules():
+            self._run_copies()
         self.writers.pop(0)
         step, sampled = (msgspec.msgpack.decode(each, type=Step) for each in handle)
         if self._doomed:

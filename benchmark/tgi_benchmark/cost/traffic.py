@@ -73,7 +73,7 @@ def modelled_throughput(
 ) -> float:
     """Returns the output tokens a second, if each step and each copy of blocks took its estimated time."""
     groups, buckets, copies = plan.model.cache_groups, BucketManager.all_warm(plan), list[Work]()
-    kv_cache = KVCacheManager(groups, plan.limits, prefix_caching=True)
+    kv_cache = KVCacheManager(plan, prefix_caching=True)
     scheduler = Scheduler(plan, buckets, kv_cache, frozenset(), packing=packing)
     placements = [
         BlockPlacement(group, plan.limits, partial(_count_copy, copies, plan.cost.block_copy(group)))

@@ -158,6 +158,20 @@ def test_a_seed_draws_the_same_tokens_as_on_the_cpu(target, long_run):
     assert list(map(token_ids, served.outputs[-len(SAMPLED) :])) == list(map(token_ids, on_cpu.outputs))
 
 
+@pytest.mark.parametrize("family", ["Gemma 3", slow("Qwen 3.5")])
+def test_histories_that_return_from_the_host_tier_match_transformers(target, checkpoint, family):
+    firsts = [greedy(number, 90, 4) for number in range(6)]
+    later = [greedy(6 + each.id, 0, 4, prompt_ids=(*each.prompt_ids, 5, 6)) for each in firsts]
+    batches, folder = [[each] for each in firsts + later], checkpoint(family)
+    served = target.serve(folder, batches, kv_offload_size=2**23, **SHORT | {"max_batch_size": 1})
+    stock = Reference(folder, attn_implementation="eager")
+    for request, outputs in zip(later, served.outputs[len(firsts) :], strict=True):
+        assert outputs[0].cached_tokens == 80
+        assert_matches(stock, request, outputs)
+    assert served.status.host_loaded_blocks > 0
+    assert_was_warm(served)
+
+
 def test_peak_memory_is_within_the_plan_and_step_times_are_printed(target, checkpoint, capsys):
     """On a real accelerator the layers are as wide as Llama 3.2 3B's, so that launches are not all."""
     heads, kv_heads, head_dim = (24, 8, 128) if target.is_real else (4, 1, 32)
@@ -182,7 +196,9 @@ def test_peak_memory_is_within_the_plan_and_step_times_are_printed(target, check
     "family", [name if name in ("Gemma 2", "Qwen 3 MoE") else slow(name) for name in BY_NAME]
 )
 def test_each_family_matches_transformers(target, checkpoint, family):
-    served = target.serve(folder := checkpoint(family), [SHORT_BATCH], **SHORT)
+    # The fallback runner has buckets of its own.
+    settings = SHORT | {"minimal_buckets": BY_NAME[family].runner == "paged"}
+    served = target.serve(folder := checkpoint(family), [SHORT_BATCH], **settings)
     assert_short_batch_matches(folder, served)
     assert_was_warm(served)
 

@@ -33,12 +33,13 @@ class Traffic(RuleBasedStateMachine):
         speculate=st.sampled_from([0, 0, 3]),
         is_pipeline=st.booleans(),
         window=st.sampled_from([None, 1, 10, 17, 30]),
+        host_bytes=st.sampled_from([None, 2**26, 2**29]),
     )
-    def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline, window):
+    def start(self, device, depth, pool, prefill, rows, speculate, is_pipeline, window, host_bytes):
         limits = {"max_batch_total_tokens": pool, "max_batch_prefill_tokens": prefill, "max_batch_size": rows}
         limits["pipeline_parallel_size"] = depth if is_pipeline else 1
         self.engine, self.executor = make_engine(
-            device, depth, windows=(None, window), speculate=speculate, **limits
+            device, depth, windows=(None, window), speculate=speculate, kv_offload_size=host_bytes, **limits
         )
         self.live, self.tokens, self.waited, self.failures_left = {}, {}, 0, 2
         # Time for all that run to read a whole context, in turns with decoding and with short prompts.
@@ -109,6 +110,7 @@ class Traffic(RuleBasedStateMachine):
             assert drain(self.engine) == []
             assert self.engine.status().kv_cache_usage == 0
             SEEN["prefix hits"] += self.engine.status().prefix_hit_tokens
+            SEEN["loads"] += self.engine.status().host_loaded_blocks
             SEEN["preemptions"] += self.engine.status().preemptions * (self.failures_left == 2)
 
     def add(self, sent):
@@ -134,4 +136,4 @@ class Traffic(RuleBasedStateMachine):
 def test_no_request_starves_and_no_block_is_lost(examples):
     SEEN.clear()
     run_state_machine_as_test(Traffic, settings=settings(max_examples=examples, stateful_step_count=40))
-    assert set(+SEEN) == {"evictions", "cancellations", "failures", "prefix hits", "preemptions"}
+    assert set(+SEEN) == {"evictions", "cancellations", "failures", "prefix hits", "loads", "preemptions"}

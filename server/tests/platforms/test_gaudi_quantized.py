@@ -14,7 +14,7 @@ from small_models import open_with_adapters, save_model
 from test_gaudi_fp8 import mode_variables, serve
 from test_static_steps import trace_every_bucket
 from tgi_server.protocol.training import JobFolder
-from tgi_server.worker.block_copier import BlockTransfer
+from tgi_server.worker.block_copier import block_transfers
 from training_runs import assert_matches_peft, losses, work, write_job
 
 FUSED = "mixture_of_experts."
@@ -145,14 +145,14 @@ def transfer_blocks(folder):
 
     engine = serve(folder, {"kv_cache_dtype": "fp8_e4m3fn", "execution": "compile", "warmup": "off"})[0]
     runner, first_graph = engine.executor.worker.runner, len(_compiler.graphs)
-    transfer = BlockTransfer(runner.state, runner.placements, engine.plan, engine.executor.worker.device)
+    [transfer] = block_transfers(runner.state, runner.placements, engine.plan, engine.executor.worker.device)
     for placement in runner.placements:
         placement.places[:2] = 0, 1
-    sent = transfer.read(((0,),))
-    differed = transfer.read(((1,),)) != sent
-    transfer.write(((1,),), sent)
+    sent = transfer.read([0])
+    differed = transfer.read([1]).tolist() != sent.tolist()
+    transfer.write([1], sent)
     whole_copies = [shape for graph in _compiler.graphs[first_graph:] for shape in graph.copied]
-    return differed, transfer.read(((1,),)) == sent, whole_copies
+    return differed, transfer.read([1]).tolist() == sent.tolist(), whole_copies
 
 
 @pytest.mark.release

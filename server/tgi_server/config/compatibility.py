@@ -97,6 +97,7 @@ SHARED_PASSES = _setting(
     lambda c: c.training.fine_tuning and c.training.training_shares_passes,
 )
 PREFIX_CACHING = _setting("prefix caching", "--prefix-caching", lambda c: c.cache.prefix_caching)
+HOST_TIER = _setting("the host tier", "--kv-offload-size", lambda c: c.cache.kv_offload_size)
 MANUAL_BUCKETS = _setting(
     "manual buckets",
     "--prefill-buckets, --decode-buckets, --minimal-buckets",
@@ -132,7 +133,7 @@ XLA = _device("XLA", "xla")
 DEVICES = (GAUDI, CPU, CUDA, XLA)
 FEATURES = (
     *(TENSOR_PARALLEL, PIPELINE_PARALLEL, DATA_PARALLEL, DISAGGREGATED_PREFILL, RAY, DEVICE_IDS),
-    *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, MANUAL_BUCKETS),
+    *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, HOST_TIER, MANUAL_BUCKETS),
     *(FLOAT16, INT8_WEIGHTS, INT4_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
     *(IMAGES, FALLBACK_RUNNER, RECURRENT_LAYERS, EAGER, COMPILE, GRAPHS, *DEVICES),
 )
@@ -142,6 +143,7 @@ _USE_FP8_FLAG = "Give --quantize fp8 in its place"
 
 CONFLICTS = (
     Conflict(DEVICE_IDS, RAY, "Ray chooses the devices"),
+    Conflict(HOST_TIER, DISAGGREGATED_PREFILL, "an engine has one KV connector"),
     # Fine-tuning.
     Conflict(FINE_TUNING, PIPELINE_PARALLEL, "no gradients are sent back from one stage to the one before"),
     Conflict(SHARED_PASSES, IMAGES, "a prompt that joins a training pass would lose its images"),
@@ -207,7 +209,10 @@ CONFLICTS = (
     # XLA.
     Conflict(TENSOR_PARALLEL, XLA, "a step is one jax.jit program on one device, with no collectives"),
     Conflict(PIPELINE_PARALLEL, XLA, "every rank would take JAX's first device"),
-    Conflict(DISAGGREGATED_PREFILL, XLA, "the KV connector cannot reach the cache that JAX holds"),
+    *(
+        Conflict(connector, XLA, "the KV connector cannot reach the cache that JAX holds")
+        for connector in (DISAGGREGATED_PREFILL, HOST_TIER)
+    ),
     Conflict(DEVICE_IDS, XLA, "the engine always takes JAX's first device"),
     Conflict(FINE_TUNING, XLA, "a training pass runs eagerly, and only JAX holds the current state"),
     Conflict(FP8_KV_CACHE, XLA, "torchax cannot view the cache's bytes as FP8", "Give --kv-cache-dtype int8"),

@@ -85,6 +85,11 @@ class Config(Struct, frozen=True, kw_only=True):
                 f"--sharded {str(sharded).lower()} and --num-shard {num_shard} are at odds: "
                 "give only the second."
             )
+        if self.cache.kv_offload_size and not self.cache.prefix_caching:
+            raise ConfigError(
+                "--kv-offload-size cannot be honoured with --prefix-caching false, as it holds only the "
+                "prefix cache. Remove one of them."
+            )
         if self.training.fine_tuning and self.lora.adapter_dir is None:
             raise ConfigError("--fine-tuning needs a folder for its files and jobs: give --adapter-dir.")
         for name in self.server.served_model_name:

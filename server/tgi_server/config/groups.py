@@ -207,6 +207,9 @@ class CacheConfig(Struct, frozen=True, kw_only=True):
     prefix_caching: Annotated[
         bool, Option("reuse the KV cache blocks of earlier requests", older_name="use_prefix_caching")
     ] = True
+    kv_offload_size: Annotated[
+        Bytes | None, Option("host memory for the blocks that a replica's prefix cache evicts, such as 64GiB")
+    ] = None
 
 
 class BucketConfig(Struct, frozen=True, kw_only=True):

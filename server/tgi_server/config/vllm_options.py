@@ -55,6 +55,10 @@ def _image_limit(value: Any) -> Any:
     return limits.get("image")
 
 
+def _gibibytes(value: Any) -> str:
+    return f"{value}GiB"
+
+
 def _load_format(value: Any) -> bool | None:
     if value not in ("auto", "safetensors", "pt", "dummy"):
         raise ValueError("expected auto or dummy, as the format is found from the files")
@@ -77,6 +81,7 @@ ALIASES = {
     "gpu_memory_utilization": Alias("cuda_memory_fraction"),
     "hf_overrides": Alias("config_override"),
     "host": Alias("hostname"),
+    "kv_offloading_size": Alias("kv_offload_size", _gibibytes),
     "limit_mm_per_prompt": Alias("max_images", _image_limit),
     "load_format": Alias("random_weights", _load_format),
     "lora_modules": Alias("lora_adapters", _lora_modules),

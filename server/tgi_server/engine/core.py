@@ -11,8 +11,9 @@ from tgi_server.config.config import Config
 from tgi_server.engine.beams import BeamSearch
 from tgi_server.engine.bucket_stats import BucketStats
 from tgi_server.engine.interfaces import Executor
-from tgi_server.engine.kv_cache.connector import RemoteKVConnector
+from tgi_server.engine.kv_cache.connector import KVConnector, RemoteKVConnector
 from tgi_server.engine.kv_cache.manager import KVCacheManager
+from tgi_server.engine.kv_cache.offloading import OffloadingConnector
 from tgi_server.engine.lora_manager import LoRAManager
 from tgi_server.engine.pooling import PoolingScheduler
 from tgi_server.engine.recovery import StepRecovery
@@ -59,11 +60,13 @@ class EngineCore:
         self._buckets = BucketManager(plan)
         self.warmup = Warmup(self._buckets, executor, config.platform.warmup, plan.pooling)
         self.lora = LoRAManager(plan.model.adapters, executor)
-        self.kv_cache = KVCacheManager(plan.model.cache_groups, limits, config.cache.prefix_caching)
-        self.connector: RemoteKVConnector | None = None
+        self.kv_cache = KVCacheManager(plan, config.cache.prefix_caching)
+        self.connector: KVConnector | None = None
         if plan.parallel.prefill_replicas:
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
             self.connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
+        elif plan.host_tier.bytes:
+            self.connector = OffloadingConnector(self.kv_cache, executor, limits)
         self.speculator: Speculator | None = None
         if limits.draft_tokens:
             self.speculator = Speculator(plan, self._buckets, self.kv_cache, NgramProposer(), eos_ids)
@@ -92,6 +95,11 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         return self._is_generating or bool(self.pooling.waiting)
+
+    @property
+    def remote_connector(self) -> RemoteKVConnector | None:
+        """The connector of disaggregated prefill, whose transport is its owner's."""
+        return self.connector if isinstance(self.connector, RemoteKVConnector) else None
 
     @property
     def _is_generating(self) -> bool:
@@ -148,6 +156,8 @@ class EngineCore:
         started = time.perf_counter()
         if self.pooling.is_due:
             return self._pool(started)
+        for sequence in self.connector.continue_loads() if self.connector else ():
+            self.scheduler.preempt(sequence)
         self._submit_steps()
         if not self._in_flight:
             return self._pool(started) if self.pooling.waiting else Update(status=self.status())
@@ -183,7 +193,8 @@ class EngineCore:
         return Update(status=self.status(), outputs=tuple(outputs), step=report)
 
     def status(self) -> Status:
-        scheduler, connector = self.scheduler, self.connector
+        scheduler, remote = self.scheduler, self.remote_connector
+        host = None if remote else self.connector
         compilations = self.executor.compilations() - self._compilations_at_start
         return Status(
             ready=self.warmup.ready,
@@ -201,8 +212,10 @@ class EngineCore:
             draft_tokens=scheduler.draft_tokens,
             accepted_draft_tokens=scheduler.accepted_draft_tokens,
             prefill_tokens=self._prefill_tokens,
-            imported_blocks=connector.loaded_blocks if connector else 0,
-            recomputed_blocks=connector.recomputed_blocks if connector else 0,
+            imported_blocks=remote.loaded_blocks if remote else 0,
+            recomputed_blocks=remote.recomputed_blocks if remote else 0,
+            host_saved_blocks=host.saved_blocks if host else 0,
+            host_loaded_blocks=host.loaded_blocks if host else 0,
         )
 
     def _check(self, request: Request) -> None:
@@ -227,6 +240,8 @@ class EngineCore:
         while not (self._in_flight and self._in_flight[-1].step.defers_sampling):
             if (step := self.scheduler.schedule()) is None:
                 return
+            if self.connector is not None:
+                self.connector.before_step(step)
             if self._bucket_stats is not None:
                 self._bucket_stats.count(step)
             if self.training is not None and self.training.share_pass(step):

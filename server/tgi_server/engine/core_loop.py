@@ -85,9 +85,13 @@ class EngineCoreLoop:
             if is_serving:
                 heartbeat.phase = Phase.COMPILING if warmup.is_off else self._step_phase
                 self._emit(update := engine.step())
-                self._is_blocked = update.step is None
+                self._is_blocked = update.step is None and not (
+                    engine.connector and engine.connector.has_loads
+                )
                 # A queue that never moves is a stall too, unless it waits for another engine.
-                if not self._is_blocked or (engine.connector and engine.connector.waits_for_peer):
+                if not self._is_blocked or (
+                    engine.remote_connector and engine.remote_connector.waits_for_peer
+                ):
                     heartbeat.beat(Phase.SERVING)
             if warmup.is_due_under_load if is_serving else not warmup.done:
                 heartbeat.beat(Phase.COMPILING)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tgi_server.engine.step import (
+    BlockCopies,
     BlockIds,
     ChunkResult,
     ImagePart,
@@ -65,6 +66,9 @@ class Executor(Protocol):
 
     def write_blocks(self, blocks: BlockIds, parts: Sequence[bytes]) -> None:
         """Overwrites KV blocks with what `read_blocks` returned on a replica of the same layout."""
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        """Copies between each rank's device and its host memory, after the steps submitted so far."""
 
     def set_job(self, job: Any) -> TrainingUnit | None:
         """Frees the current fine-tuning job, and returns the first unit of the given one, if there is one."""

@@ -22,6 +22,7 @@ class Packing(Protocol):
     """A prefill's chunks are given as ranges of positions, and a step's unpadded size as a `Bucket`."""
 
     max_prompts: int  # in one prefill step
+    mixes_steps: bool  # whether decode rows cost less in a prefill step than in one of their own
 
     def prefill_size(self, chunks: Sequence[range]) -> Bucket:
         """Returns the size of a prefill step."""
@@ -47,6 +48,14 @@ class Packed:
 
     def __init__(self, plan: Plan, buckets: BucketManager) -> None:
         self.max_prompts = MAX_RECURRENT_PROMPTS if plan.model.states else plan.limits.max_batch_size
+        # Flat attention would score every token of the step against every row's context. A pipeline divides
+        # the rows among its steps, and a training pass, a scan or an unsplit image needs the step to itself.
+        self.mixes_steps = plan.device.attends_in_place and not (
+            plan.parallel.pipeline > 1
+            or plan.model.adapters.shares_passes
+            or plan.model.states
+            or (plan.model.vision and plan.model.vision.unsplit_tokens)
+        )
         self._plan = plan
         self._buckets = buckets
         self._block_size = plan.limits.block_size
@@ -129,6 +138,7 @@ class Padded:
     """The fallback runner's packing, in which every row is as wide as the widest."""
 
     max_prompts = 1
+    mixes_steps = False
 
     def __init__(self, plan: Plan, buckets: BucketManager) -> None:
         self._limits = plan.limits

@@ -160,7 +160,7 @@ class Scheduler:
             if sequence.is_finished:
                 self._free_when_idle(sequence)
             else:
-                self._preempt(sequence)
+                self.preempt(sequence)
 
     def _schedule_prefill(self) -> Step | None:
         if not (spans := self._choose_chunks()):
@@ -332,7 +332,7 @@ class Scheduler:
             if self._in_flight:
                 return False
             for victim in victims:
-                self._preempt(victim)
+                self.preempt(victim)
                 if self._admit(sequence):
                     break
             return True
@@ -398,7 +398,7 @@ class Scheduler:
                 if self._in_flight:
                     return False
                 if not self.kv_cache.reclaim():
-                    self._preempt(self._fair_share.last_in_line())
+                    self.preempt(self._fair_share.last_in_line())
         return True
 
     def _record_chunk(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Output | None:
@@ -441,7 +441,7 @@ class Scheduler:
             prompt_scores=tuple(sequence.prompt_scores),
         )
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self._free_when_idle(sequence)
         self.waiting.add(sequence, first=True)

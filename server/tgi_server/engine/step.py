@@ -112,6 +112,14 @@ class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):
     error: str | None = None
 
 
+class BlockCopies(Struct, frozen=True):
+    """Copies between the device and the host tier, in one direction."""
+
+    to_host: bool
+    # Pairs of a device block and a host block: for each layer group, and then for any recurrent states.
+    blocks: tuple[tuple[tuple[int, int], ...], ...]
+
+
 class PoolingStep(Struct, frozen=True):
     """One pass of a pooling model, on `rows` rows that are padded to `length` tokens."""
 

@@ -18,10 +18,12 @@ from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import DoesNotFitError, Plan, make_plan
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.planner.tuning import with_tuned_buckets
+from tgi_server.platforms.cpu.host import free_memory
 from tgi_server.platforms.hpu.optimum import choose_fallback
 from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.protocol.pooling import PoolingTask
+from tgi_server.utils.memory import format_bytes
 
 if TYPE_CHECKING:
     from tgi_server.model.checkpoint import Checkpoint
@@ -62,6 +64,8 @@ def create_engine_config(
         device = open_device(model)
         device.keep_codes(model)
         device.spec = _with_memory_settings(device.spec, config)
+        if not plan_only or device.spec.computes_on_host:
+            device.spec = _with_room_for_host_tier(device.spec, config, rank_info)
         if config.observability.env:
             logger.info("Hardware: %s", device.spec.name if plan_only else device.hardware())
         return device
@@ -180,6 +184,19 @@ def _with_memory_settings(device: DeviceSpec, config: Config) -> DeviceSpec:
         logger.info("Planning for %g of the memory, as --cuda-memory-fraction asks.", fraction)
         device = replace(device, available_bytes=int(device.available_bytes * fraction))
     return device.with_cache(config.cache.kv_cache_dtype)
+
+
+def _with_room_for_host_tier(device: DeviceSpec, config: Config, rank_info: RankInfo) -> DeviceSpec:
+    """Checks that the host has --kv-offload-size, whose pages are taken only as the tier fills."""
+    share = (config.cache.kv_offload_size or 0) // rank_info.parallel.replica_size
+    if share and (needed := share * rank_info.local_count) > (free := free_memory()):
+        raise ConfigError(
+            f"--kv-offload-size needs {format_bytes(needed)} on this host, which has {format_bytes(free)} "
+            "free. Lower it, or give the container more memory."
+        )
+    if device.computes_on_host and config.platform.device_memory is None:
+        return replace(device, available_bytes=device.available_bytes - share)
+    return device
 
 
 def _plan(

@@ -6,7 +6,15 @@ from concurrent.futures import Future
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tgi_server.engine.interfaces import EncoderBudget, Executor
-from tgi_server.engine.step import BlockIds, ChunkResult, PoolingResult, PoolingStep, Step, TrainingUnit
+from tgi_server.engine.step import (
+    BlockCopies,
+    BlockIds,
+    ChunkResult,
+    PoolingResult,
+    PoolingStep,
+    Step,
+    TrainingUnit,
+)
 from tgi_server.executor.rank_rpc import RemoteWorker
 from tgi_server.model.identity import identify_model
 from tgi_server.model.lora.base_weights import read_checked_adapter
@@ -103,6 +111,12 @@ class ReplicaExecutor(Executor):
         self.worker.write_blocks(blocks, parts[0])
         for future in futures:
             future.result()
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        with self._fatal_on_several_ranks():
+            for remote in self._remote_workers:  # waiting for them would empty a pipeline
+                remote.call(Worker.copy_blocks, copies)
+            self.worker.copy_blocks(copies)
 
     def set_job(self, job: Job | None) -> TrainingUnit | None:
         self._train_on_all_ranks(Release())

@@ -24,6 +24,7 @@ _GENERATOR_GROUPS = ("lora", "training")
 _GENERATOR_SETTINGS = (
     *("enable_expert_parallel", "prefill_replicas", "speculate", "decode_buckets", "kv_cache_dtype"),
     *("max_batch_total_tokens", "quant_config", "rope_scaling", "rope_factor", "chat_template"),
+    "kv_offload_size",
 )
 
 

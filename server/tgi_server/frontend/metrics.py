@@ -295,6 +295,12 @@ class Metrics:
             ),
             "draft_tokens": self._counter("draft_tokens_total", "Draft tokens proposed"),
             "accepted_draft_tokens": self._counter("accepted_draft_tokens_total", "Draft tokens accepted"),
+            "host_saved_blocks": self._counter(
+                "kv_offload_saved_blocks_total", "KV cache blocks copied to host memory"
+            ),
+            "host_loaded_blocks": self._counter(
+                "kv_offload_loaded_blocks_total", "KV cache blocks copied back from host memory"
+            ),
             "imported_blocks": self._counter(
                 "handover_blocks_total", "KV cache blocks received from a prefill replica"
             ),

@@ -11,6 +11,7 @@ from tgi_server.config.parallel import ParallelLayout
 from tgi_server.planner.bucket_design import plan_buckets
 from tgi_server.planner.buckets import Buckets, apply_manual_buckets
 from tgi_server.planner.cost import CostModel, cost_model
+from tgi_server.planner.host_tier import HostTier, plan_host_tier
 from tgi_server.planner.limits import (
     Limits,
     ceil_div,
@@ -49,6 +50,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     parallel: ParallelLayout = ParallelLayout()
     ranks: tuple[RankPlan, ...] = ()  # one replica's ranks; empty if the server has a single rank
     pooling: tuple[PoolingPlan, ...] = ()  # they run on a replica's first rank
+    host_tier: HostTier = HostTier()
 
     @property
     def generates(self) -> bool:
@@ -65,7 +67,16 @@ def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
     memory = plan_memory(limits, model, device)
     cost = cost_model(model, device, limits, ParallelLayout.of(config).tensor)
     buckets = apply_manual_buckets(plan_buckets(config, cost, model.runner), config, limits)
-    return Plan(model=model, device=device, limits=limits, buckets=buckets, cost=cost, memory=memory)
+    host_tier = plan_host_tier(config.cache.kv_offload_size, limits, [model], device)
+    return Plan(
+        model=model,
+        device=device,
+        limits=limits,
+        buckets=buckets,
+        cost=cost,
+        memory=memory,
+        host_tier=host_tier,
+    )
 
 
 def make_pooling_only_plan(config: Config, plans: Sequence[PoolingPlan]) -> Plan:

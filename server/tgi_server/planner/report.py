@@ -44,6 +44,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "kv_cache_blocks": limits.num_kv_blocks,
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
         "recurrent_states": limits.num_states,
+        "host_tier": asdict(plan.host_tier),
         "prefill_buckets": [{"tokens": s.tokens, "context_blocks": s.blocks} for s in buckets.prefill],
         "decode_buckets": list(map(_decode_bucket_as_json, buckets.decode)),
         "verify_buckets": list(map(_decode_bucket_as_json, buckets.verify)),
@@ -224,6 +225,7 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
         ),
         *([("Speculation", f"up to {drafts} draft tokens for each request")] if drafts else []),
         ("KV cache", _describe_cache(plan)),
+        *([("Host tier", _describe_host_tier(plan))] if plan.host_tier.bytes else []),
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
@@ -249,6 +251,12 @@ def _describe_cache(plan: Plan) -> str:
         for window, blocks in pools.items()
         if blocks < limits.num_kv_blocks
     )
+
+
+def _describe_host_tier(plan: Plan) -> str:
+    tier = plan.host_tier
+    text = f"{format_bytes(tier.bytes)} for {tier.blocks * plan.limits.block_size} evicted tokens"
+    return text + f" and {tier.states} recurrent states" * bool(tier.states)
 
 
 def _describe_weights(plan: Plan) -> str:

@@ -162,6 +162,8 @@ class Status(Struct, frozen=True, kw_only=True):
     prefill_tokens: int = 0
     imported_blocks: int = 0
     recomputed_blocks: int = 0  # of requests that came with a source
+    host_saved_blocks: int = 0
+    host_loaded_blocks: int = 0
 
 
 class Update(Struct, frozen=True, kw_only=True):

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_server.engine.kv_cache.connector import blocks_per_transfer
-from tgi_server.engine.step import NULL_BLOCK, BlockIds
+from tgi_server.engine.step import NULL_BLOCK
 from tgi_server.layers.attention.token_layout import Ints, padded
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.planner import Plan
@@ -18,6 +19,8 @@ from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
 from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.state import State
+
+Bytes = NDArray[np.uint8]
 
 
 def _rows(blocks: Tensor, rows_per_block: int) -> Tensor:
@@ -30,7 +33,7 @@ class BlockMover:
     """Copies blocks from place to place in the caches of one layer group."""
 
     def __init__(self, state: State, group: KVCacheSpec, limits: Limits, device: Device) -> None:
-        self._tensors = [tensor for layer in group.cached_layers for tensor in state.caches[layer].tensors()]
+        self._tensors = _tensors(state, group)
         self._spare_block = limits.pool_blocks(group)
         self._num_blocks = limits.compaction_blocks
         self._block_rows = group.kv_heads * limits.block_size
@@ -52,73 +55,83 @@ class BlockMover:
 
 
 class BlockTransfer:
-    """Copies a rank's part of some blocks to the host and back."""
+    """Copies a rank's part of one pool's blocks to the host and back, as a row of bytes for each block."""
 
     def __init__(
-        self, state: State, placements: Sequence[BlockPlacement], plan: Plan, device: Device
+        self, tensors: Sequence[Tensor], capacity: int, places: Ints, num_blocks: int, device: Device
     ) -> None:
-        groups, limits = plan.model.cache_groups, plan.limits
-        # Each tensor, with the index of its layer group. An 8-bit cache's scales have a dtype of their own.
-        self._tensors: dict[torch.dtype, list[tuple[int, Tensor]]] = {}
-        for index, group in enumerate(groups):
-            for layer in group.cached_layers:
-                for tensor in state.caches[layer].tensors():
-                    self._tensors.setdefault(tensor.dtype, []).append((index, tensor))
-        self._placements = placements
-        self._num_blocks = blocks_per_transfer(limits)
+        """Each tensor holds `capacity` blocks, and `places` says where. Its last entry is a spare block's."""
+        self._tensors: dict[torch.dtype, list[Tensor]] = {}  # an 8-bit cache's scales have their own dtype
+        for tensor in tensors:
+            self._tensors.setdefault(tensor.dtype, []).append(tensor)
+        self._capacity = capacity
+        self._places = places
+        self._num_blocks = num_blocks
         self._device = device
-        self._cache_blocks = [limits.cache_blocks(group) for group in groups]
-        self._block_bytes = [  # for each dtype
-            sum(each.nbytes // self._cache_blocks[group] for group, each in same)
-            for same in self._tensors.values()
-        ]
-        self._rows_per_block = {  # all the tensors of a layer group have one length
-            group: len(each) // self._cache_blocks[group]
-            for same in self._tensors.values()
-            for group, each in same
-        }
-        self._gather = device.capture(device.compile(self._gather_rows), "sample")
-        self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
-        spare = ((NULL_BLOCK,),) * len(groups)
-        self.write(spare, self.read(spare))  # so that whatever these compile is not left to a request
+        self._widths = [sum(each.nbytes for each in same) // capacity for same in self._tensors.values()]
+        self.block_bytes = sum(self._widths)
+        if tensors:  # a pipeline stage may have no layer of some group
+            self._block_rows = len(tensors[0]) // capacity
+            self._gather = device.capture(device.compile(self._gather_rows), "sample")
+            self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
+        # So that whatever these compile is not left to a request.
+        self.write([NULL_BLOCK], self.read([NULL_BLOCK]))
 
-    def read(self, blocks: BlockIds) -> bytes:
-        with torch.inference_mode():
-            parts = self._gather(self._upload(blocks))
-        as_bytes = [rows.cpu().view(torch.uint8)[: len(blocks[0])] for rows in parts]
-        return torch.cat(as_bytes, 1).numpy().tobytes()
+    def read(self, blocks: Sequence[int]) -> Bytes:
+        rows = np.empty((len(blocks), self.block_bytes), np.uint8)
+        for part in self._parts(blocks):
+            with torch.inference_mode():
+                gathered = self._gather(self._upload(blocks[part]))
+            as_bytes = [each.cpu().view(torch.uint8).numpy()[: len(rows[part])] for each in gathered]
+            np.concatenate(as_bytes, 1, out=rows[part])
+        return rows
 
-    def write(self, blocks: BlockIds, data: bytes) -> None:
-        count, sizes = len(blocks[0]), self._block_bytes
-        rows = np.zeros((self._num_blocks, sum(sizes)), np.uint8)
-        rows[:count] = np.frombuffer(data, np.uint8).reshape(count, rows.shape[1])
-        parts = [
-            part.contiguous().view(dtype).to(self._device.torch_device)
-            for part, dtype in zip(torch.from_numpy(rows).split(sizes, 1), self._tensors, strict=True)
-        ]
-        with torch.inference_mode():
-            self._scatter(self._upload(blocks), *parts)
+    def write(self, blocks: Sequence[int], rows: Bytes) -> None:
+        for part in self._parts(blocks):
+            filled = np.pad(rows[part], ((0, self._num_blocks - len(rows[part])), (0, 0)))
+            columns = zip(torch.from_numpy(filled).split(self._widths, 1), self._tensors, strict=True)
+            values = [each.contiguous().view(dtype).to(self._device.torch_device) for each, dtype in columns]
+            with torch.inference_mode():
+                self._scatter(self._upload(blocks[part]), *values)
 
-    def _upload(self, blocks: BlockIds) -> Tensor:
-        pairs = zip(self._placements, blocks, strict=True)
-        places = [placement.places[padded(ids, self._num_blocks, NULL_BLOCK)] for placement, ids in pairs]
-        return self._device.upload(np.stack(places))
+    def _parts(self, blocks: Sequence[int]) -> list[slice]:
+        starts = range(0, len(blocks) if self._tensors else 0, self._num_blocks)
+        return [slice(start, start + self._num_blocks) for start in starts]
 
-    def _rows_by_group(self, blocks: Tensor) -> dict[int, Tensor]:
-        return {group: _rows(blocks[group], count) for group, count in self._rows_per_block.items()}
+    def _upload(self, blocks: Sequence[int]) -> Tensor:
+        return self._device.upload(self._places[padded(blocks, self._num_blocks, NULL_BLOCK)])
 
-    def _gather_rows(self, blocks: Tensor) -> tuple[Tensor, ...]:
-        rows, joined = self._rows_by_group(blocks), []
+    def _gather_rows(self, places: Tensor) -> tuple[Tensor, ...]:
+        rows, joined = _rows(places, self._block_rows), []
         for same in self._tensors.values():
-            parts = [tensor.index_select(0, rows[group]) for group, tensor in same]
-            joined.append(torch.cat([part.view(self._num_blocks, -1) for part in parts], 1))
+            parts = [tensor.index_select(0, rows).view(self._num_blocks, -1) for tensor in same]
+            joined.append(torch.cat(parts, 1))
         return tuple(joined)
 
-    def _scatter_rows(self, blocks: Tensor, *values: Tensor) -> Tensor:
-        rows = self._rows_by_group(blocks)
+    def _scatter_rows(self, places: Tensor, *values: Tensor) -> Tensor:
+        rows = _rows(places, self._block_rows)
         for same, joined in zip(self._tensors.values(), values, strict=True):
-            parts = joined.split([tensor.numel() // self._cache_blocks[group] for group, tensor in same], 1)
+            parts = joined.split([tensor.numel() // self._capacity for tensor in same], 1)
             # Each tensor is written itself, since a compiled write to a view of it would copy it whole.
-            for (group, tensor), part in zip(same, parts, strict=True):
-                tensor.index_copy_(0, rows[group], part.reshape(-1, *tensor.shape[1:]))
-        return blocks + 0  # a graph needs an output
+            for tensor, part in zip(same, parts, strict=True):
+                tensor.index_copy_(0, rows, part.reshape(-1, *tensor.shape[1:]))
+        return places + 0  # a graph needs an output
+
+
+def block_transfers(
+    state: State, placements: Sequence[BlockPlacement], plan: Plan, device: Device
+) -> list[BlockTransfer]:
+    """Returns a transfer for each layer group, and then one for any recurrent states."""
+    limits, num_blocks = plan.limits, blocks_per_transfer(plan.limits)
+    transfers = [
+        BlockTransfer(_tensors(state, group), limits.cache_blocks(group), each.places, num_blocks, device)
+        for group, each in zip(plan.model.cache_groups, placements, strict=True)
+    ]
+    if pools := [pool for pools in state.recurrent.values() for pool in pools]:
+        places = np.arange(len(pools[0]), dtype=np.int32)
+        transfers.append(BlockTransfer(pools, len(places), places, 1, device))
+    return transfers
+
+
+def _tensors(state: State, group: KVCacheSpec) -> list[Tensor]:
+    return [tensor for layer in group.cached_layers for tensor in state.caches[layer].tensors()]

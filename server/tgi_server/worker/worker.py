@@ -4,11 +4,12 @@ import contextlib
 import logging
 from functools import partial
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
 from tgi_server.config.parallel import SINGLE_RANK, RankInfo
-from tgi_server.engine.step import BlockIds, ChunkResult, Step
+from tgi_server.engine.step import BlockCopies, BlockIds, ChunkResult, Step
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.loading import load_weights
 from tgi_server.model.lora.peft_format import read_lora
@@ -19,7 +20,7 @@ from tgi_server.protocol.pooling import PoolingTask
 from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
-from tgi_server.worker.block_copier import BlockTransfer
+from tgi_server.worker.block_copier import BlockTransfer, Bytes, block_transfers
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
 from tgi_server.worker.pooling.runner import PoolingRunner
@@ -33,9 +34,8 @@ logger = logging.getLogger(__name__)
 class Worker:
     """Runs steps on one device. The executor calls the same methods on every rank of a replica."""
 
-    runner: ModelRunner  # set by `load_model`, like the next two
+    runner: ModelRunner  # set by `load_model`, like the next
     trainer: Trainer  # only with --fine-tuning
-    _block_transfer: BlockTransfer
 
     def __init__(self, engine_config: EngineConfig, rank_info: RankInfo = SINGLE_RANK) -> None:
         self.engine_config = engine_config
@@ -46,6 +46,8 @@ class Worker:
         self._is_last_stage = rank_info.pipeline_rank == rank_info.parallel.pipeline - 1
         self._precompile: dict[Bucket, list[Bucket]] = {}
         self._profiler: StepProfiler | None = None
+        self._transfers: list[BlockTransfer] = []  # by pool, like the next
+        self._host_tier: list[Bytes] = []
 
     def load_model(self) -> None:
         """Loads this rank's weights, and allocates the KV cache and the rest of the state."""
@@ -67,8 +69,13 @@ class Worker:
             logging.getLogger("tgi_server.ranks").info(message, rank_info.index, *sizes)
         self.runner = ModelRunner(self.engine_config, model, partition)
         self.vision_encoder = self.runner.vision_encoder
-        if rank_info.parallel.prefill_replicas:
-            self._block_transfer = BlockTransfer(self.runner.state, self.runner.placements, plan, device)
+        if rank_info.parallel.prefill_replicas or plan.host_tier.bytes:
+            self._transfers = block_transfers(self.runner.state, self.runner.placements, plan, device)
+            for pool, transfer in enumerate(self._transfers):
+                count = (
+                    plan.host_tier.blocks if pool < len(plan.model.cache_groups) else plan.host_tier.states
+                )
+                self._host_tier.append(np.empty((count, transfer.block_bytes), np.uint8))
         if config.training.fine_tuning:
             assert isinstance(self.runner.forward, PagedForward)
             assert self.runner.lora_mapping is not None
@@ -124,10 +131,23 @@ class Worker:
         self.runner.load_adapter(slot, read_lora(files, linears).layers)
 
     def read_blocks(self, blocks: BlockIds) -> bytes:
-        return self._block_transfer.read(blocks)
+        return np.hstack(
+            [each.read(ids) for each, ids in zip(self._transfers, blocks, strict=True)]
+        ).tobytes()
 
     def write_blocks(self, blocks: BlockIds, data: bytes) -> None:
-        self._block_transfer.write(blocks, data)
+        rows = np.frombuffer(data, np.uint8).reshape(len(blocks[0]), -1)
+        for transfer, ids in zip(self._transfers, blocks, strict=True):
+            own, rows = np.hsplit(rows, [transfer.block_bytes])
+            transfer.write(ids, own)
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        for transfer, host, pairs in zip(self._transfers, self._host_tier, copies.blocks, strict=True):
+            device_blocks, host_blocks = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+            if copies.to_host:
+                host[host_blocks] = transfer.read(device_blocks)
+            else:
+                transfer.write(device_blocks, host[host_blocks])
 
     def peak_memory(self) -> int:
         return self.device.peak_memory()

@@ -1,7 +1,7 @@
 """A pool of reference-counted KV blocks, with the prefix cache over them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 class BlockPool:
@@ -10,6 +10,7 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.ref_counts = [0] * size
+        self.on_evict: Callable[[int, bytes], None] | None = None  # is given the block and its hash
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._block_by_hash: dict[bytes, int] = {}
@@ -25,7 +26,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            if self.on_evict is not None:
+                self.on_evict(block, self._hash_by_block[block])
+            self.uncache(block)
         self.ref_counts[block] = 1
         return block
 
@@ -46,6 +49,20 @@ class BlockPool:
         if block_hash not in self._block_by_hash and block not in self._hash_by_block:
             self._block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
+
+    def uncache(self, block: int) -> None:
+        """Takes a block that is held out of the prefix cache."""
+        if (block_hash := self._hash_by_block.pop(block, None)) is not None:
+            del self._block_by_hash[block_hash]
+
+    def eviction_order(self) -> Iterator[tuple[int, bytes]]:
+        """Yields the cached blocks that no request holds, with their hashes."""
+        return ((block, self._hash_by_block[block]) for block in self._evictable)
+
+    def evict_first(self, block: int) -> None:
+        """Makes a block the next to be evicted, unless it is held."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
 
     def free(self, blocks: Sequence[int]) -> None:
         """Removes a reference from each block."""

@@ -6,7 +6,7 @@ from typing import Protocol
 from tgi_server.engine.interfaces import Executor
 from tgi_server.engine.kv_cache.manager import BlockTables, KVCacheManager
 from tgi_server.engine.sequence import Sequence
-from tgi_server.engine.step import BlockIds
+from tgi_server.engine.step import BlockIds, Step
 from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.protocol.errors import GenerationError
 from tgi_server.protocol.messages import BlockRange
@@ -15,12 +15,29 @@ _TRANSFER_TOKENS = 128
 
 
 class KVConnector(Protocol):
+    """Moves blocks out of and into the device's pools. The engine has at most one."""
+
+    loaded_blocks: int = 0
+    saved_blocks: int = 0
+
+    @property
+    def has_loads(self) -> bool:
+        """Whether `continue_loads` has work to do."""
+        return False
+
     def start_load(self, sequence: Sequence) -> None:
         """Called when a sequence has been given its blocks, to load any that the prefix cache lacked.
 
         While it loads, the connector sets `sequence.is_loading`, and the scheduler passes the sequence over.
-        Afterwards it raises `sequence.num_scheduled`. The scheduler computes whatever did not arrive.
+        Afterwards the scheduler computes whatever follows `sequence.num_scheduled`.
         """
+
+    def continue_loads(self) -> list[Sequence]:
+        """Does a part of the loads between two steps, and returns the sequences that must start again."""
+        return []
+
+    def before_step(self, step: Step) -> None:
+        """Called before a step is submitted, to save what it would overwrite."""
 
 
 def blocks_per_transfer(limits: Limits) -> int:
@@ -28,7 +45,7 @@ def blocks_per_transfer(limits: Limits) -> int:
     return ceil_div(_TRANSFER_TOKENS, limits.block_size)
 
 
-class RemoteKVConnector:
+class RemoteKVConnector(KVConnector):
     """The connector of disaggregated prefill, on both the producer's and the consumer's side.
 
     The producer retains a prompt's blocks until its request is cancelled. The consumer queues a `KVLoad`,
@@ -39,7 +56,7 @@ class RemoteKVConnector:
         """Two engines have the same `layout` if their blocks' bytes mean the same."""
         self.queued_loads: queue.SimpleQueue[KVLoad] = queue.SimpleQueue()
         self.blocks_per_transfer = blocks_per_transfer(limits)
-        self.loaded_blocks = self.recomputed_blocks = 0
+        self.recomputed_blocks = 0
         self._kv_cache = kv_cache
         self._executor = executor
         self._layout = layout

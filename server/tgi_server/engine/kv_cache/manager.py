@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tgi_server.engine.kv_cache.block_pool import BlockPool
+from tgi_server.engine.kv_cache.host_pool import BlockLoad, HostPool
 from tgi_server.engine.kv_cache.recurrent_state import RecurrentState
 from tgi_server.engine.step import NO_STATE, NULL_BLOCK, BlockIds
-from tgi_server.planner.limits import Limits, ceil_div
+from tgi_server.planner.limits import ceil_div
+from tgi_server.planner.planner import Plan
 from tgi_server.planner.specs import KVCacheSpec
 
 # Saving a recurrent state costs a step, which must spare a later request at least this many blocks.
 _MIN_SAVED_BLOCKS = 2
+_ON_HOST = -2  # in a prefix that is not yet allocated, stands for a block or a state of the host tier
 
 
 class BlockTables:
@@ -26,6 +29,7 @@ class BlockTables:
         self.num_computed_tokens = num_computed_tokens  # that the blocks held when they were allocated
         self.num_cached = num_cached  # leading blocks that are full, and offered to the prefix cache
         self.state: RecurrentState | None = None  # if the model has recurrent layers
+        self.loads: list[BlockLoad] = []  # the computed blocks that are still on the host
         self._ids: BlockIds = ((),) * len(groups)
 
     def ids(self, num_blocks: int) -> BlockIds:
@@ -49,14 +53,19 @@ class _Prefix(NamedTuple):
     tables: BlockTables
     state: int  # the recurrent state that was saved after those blocks
     attended_blocks: int  # how long the prefix would be if it needed no such state
+    hashes: list[bytes]  # of the blocks
 
 
 class KVCacheManager:
     """Allocates, shares and frees KV blocks. Each layer group has its own pool."""
 
-    def __init__(self, specs: Sequence[KVCacheSpec], limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, plan: Plan, prefix_caching: bool) -> None:
+        specs, limits, host_tier = plan.model.cache_groups, plan.limits, plan.host_tier
         self.pools = [BlockPool(limits.pool_blocks(spec)) for spec in specs]
         self.states = BlockPool(limits.num_states) if limits.num_states else None
+        self.host_pools = {pool: HostPool(pool, host_tier.blocks) for pool in self.pools if host_tier.bytes}
+        if self.states and host_tier.bytes:
+            self.host_pools[self.states] = HostPool(self.states, host_tier.states)
         self.block_size = limits.block_size
         self.retained: dict[int, RetainedBlocks] = {}  # by request id
         self._prefix_caching = prefix_caching
@@ -79,22 +88,31 @@ class KVCacheManager:
         hits: list[list[int]] = [[] for _ in self.pools]
         needed_from = [0] * len(self.pools)  # a prefix must leave out each group's blocks before this one
         length, state, attended = 0, NO_STATE, 0
+        hashes = []
         for count, block_hash in enumerate(prefix_hashes if self._prefix_caching else (), 1):
+            hashes.append(block_hash)
             for group, pool in enumerate(self.pools):
-                hits[group].append(NULL_BLOCK if (block := pool.lookup(block_hash)) is None else block)
+                hits[group].append(NULL_BLOCK if (block := self._lookup(pool, block_hash)) is None else block)
                 needed_from[group] = count if block is None else needed_from[group]
             pairs = list(zip(self._windows, needed_from, strict=True))
             if any(first and window is None for window, first in pairs):
                 break
             if all(first <= self._first_visible(window, count) for window, first in pairs):
                 attended = count
-                if (saved := self.states.lookup(block_hash) if self.states else NO_STATE) is not None:
+                if (saved := self._lookup(self.states, block_hash) if self.states else NO_STATE) is not None:
                     length, state = count, saved
         firsts = (self._first_visible(window, length) for window in self._windows)
         groups = [
             [NULL_BLOCK] * first + table[first:length] for first, table in zip(firsts, hits, strict=True)
         ]
-        return _Prefix(BlockTables(groups, length * self.block_size, length), state, attended)
+        return _Prefix(
+            BlockTables(groups, length * self.block_size, length), state, attended, hashes[:length]
+        )
+
+    def _lookup(self, pool: BlockPool, block_hash: bytes) -> int | None:
+        if (block := pool.lookup(block_hash)) is None and (host := self.host_pools.get(pool)):
+            return None if host.blocks.lookup(block_hash) is None else _ON_HOST
+        return block
 
     def allocate(self, num_tokens: int, prefix_hashes: Iterable[bytes], watermark: int) -> BlockTables | None:
         """Allocates blocks for a request, reusing its cached prefix.
@@ -102,11 +120,13 @@ class KVCacheManager:
         Returns None, and changes nothing, if fewer than `watermark` free blocks would be left.
         """
         prefix, states = self._find_prefix(prefix_hashes), self.states
-        if states and states.num_free <= states.count_evictable([prefix.state]):
+        if states and states.num_free <= _count_unheld(states, [prefix.state]):
             return None
-        tables = self._extend_prefix(prefix.tables, num_tokens, watermark)
+        tables = self._extend_prefix(prefix.tables, num_tokens, watermark, prefix.hashes)
         if tables and states:
-            tables.state = RecurrentState(states, prefix.state, self._save_points(prefix, num_tokens))
+            source = [prefix.state]
+            tables.loads += self._hold(states, source, prefix.hashes[-1:])
+            tables.state = RecurrentState(states, source[0], self._save_points(prefix, num_tokens))
         return tables
 
     def _save_points(self, prefix: _Prefix, num_tokens: int) -> list[int]:
@@ -198,20 +218,36 @@ class KVCacheManager:
             else max(window.window_start(num_blocks * self.block_size), 0) // self.block_size
         )
 
-    def _extend_prefix(self, prefix: BlockTables, num_tokens: int, watermark: int) -> BlockTables | None:
+    def _extend_prefix(
+        self, prefix: BlockTables, num_tokens: int, watermark: int, hashes: Sequence[bytes] = ()
+    ) -> BlockTables | None:
         first_chunk_end = min(num_tokens, prefix.num_computed_tokens + self._chunk_tokens)
         ends = (num_tokens if window is None else first_chunk_end for window in self._windows)
         counts = [ceil_div(end, self.block_size) - prefix.num_blocks for end in ends]
         groups = list(zip(self.pools, prefix.groups, counts, strict=True))
         if any(
-            count + pool.count_evictable(table) + watermark > pool.num_free for pool, table, count in groups
+            count + _count_unheld(pool, table) + watermark > pool.num_free for pool, table, count in groups
         ):
             return None
         for pool, table, count in groups:
-            pool.share(_held(table))
+            prefix.loads += self._hold(pool, table, hashes)
             table += [pool.allocate() for _ in range(count)]
         prefix.num_blocks += min(counts)
         return prefix
+
+    def _hold(self, pool: BlockPool, table: list[int], hashes: Sequence[bytes]) -> list[BlockLoad]:
+        """Adds a reference to each block of a prefix, and gives those on the host a place on the device."""
+        pool.share([block for block in table if block >= 0])
+        indices = [index for index, block in enumerate(table) if block == _ON_HOST]
+        loads = self.host_pools[pool].fetch([hashes[index] for index in indices]) if indices else []
+        for index, load in zip(indices, loads, strict=True):
+            table[index] = load.device_block
+        return loads
+
+
+def _count_unheld(pool: BlockPool, table: list[int]) -> int:
+    """Returns how many of the pool's free blocks it takes to hold a prefix."""
+    return pool.count_evictable(table) + table.count(_ON_HOST)
 
 
 def _held(table: list[int]) -> list[int]:

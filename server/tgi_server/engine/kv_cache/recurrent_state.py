@@ -14,10 +14,12 @@ class RecurrentState:
     """Steps run in the order in which they are scheduled, so an entry is free once its last reader is."""
 
     def __init__(self, pool: BlockPool, source: int, save_points: Iterable[int]) -> None:
-        """`source` is a saved state or `NO_STATE`, and `save_points` are numbers of tokens."""
+        """`source` is `NO_STATE`, or a saved state whose reference passes to this object.
+
+        `save_points` are numbers of tokens.
+        """
         self._pool = pool
         self._source = source
-        pool.share(self._held_source())
         self._target = pool.allocate()
         self._save_points = sorted(save_points)
         self._unrecorded: dict[int, int] = {}  # by save point, the entries that steps in flight are writing

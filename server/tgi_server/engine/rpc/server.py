@@ -41,8 +41,8 @@ def engine_handler(loop: EngineCoreLoop) -> grpc.GenericRpcHandler:
     methods = {name: _unary_handler(service, name) for name in vars(rpc.EngineCalls) if name[0] != "_"}
     for name, stream in ((rpc.GENERATE, generate), (rpc.JOIN, join)):
         methods[name] = grpc.stream_stream_rpc_method_handler(stream, rpc.decode_command, rpc.encode)
-    if loop.engine.connector is not None:
-        methods[rpc.EXPORT_BLOCKS] = export_handler(loop.engine.connector, loop)
+    if loop.engine.remote_connector is not None:
+        methods[rpc.EXPORT_BLOCKS] = export_handler(loop.engine.remote_connector, loop)
     return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
 
 
@@ -110,8 +110,8 @@ class _SecretCheck(grpc.ServerInterceptor):  # type: ignore[misc]
 
 def start_server(address: str, secret: bytes, loop: EngineCoreLoop, config: Config) -> grpc.Server:
     assert secret or address.startswith("unix:"), "only a socket in a private folder may go without a secret"
-    if loop.engine.connector is not None:
-        start_loaders(loop.engine.connector, loop, config.supervision.engine_stall_timeout, secret)
+    if loop.engine.remote_connector is not None:
+        start_loaders(loop.engine.remote_connector, loop, config.supervision.engine_stall_timeout, secret)
     server = grpc.server(
         ThreadPoolExecutor(max_workers=32),
         [engine_handler(loop)],

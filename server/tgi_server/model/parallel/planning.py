@@ -18,6 +18,7 @@ from tgi_server.model.parts import call_layer
 from tgi_server.model.recurrent_layers import StateRecorder
 from tgi_server.model.structure import ModelStructure
 from tgi_server.model.weightless import autocast_on_meta
+from tgi_server.planner.host_tier import plan_host_tier
 from tgi_server.planner.limits import Limits
 from tgi_server.planner.memory import plan_memory
 from tgi_server.planner.planner import Plan, RankPlan, make_plan, plan_limits
@@ -55,6 +56,7 @@ def plan_ranks(config: Config, structure: ModelStructure, device: DeviceSpec, ra
         memory=ranks[rank_info.rank].memory,
         parallel=layout,
         ranks=ranks,
+        host_tier=plan_host_tier(config.cache.kv_offload_size, tightest.limits, specs, device),
     )
 
 
