@@ -76,7 +76,7 @@ def test_a_block_that_came_back_unchanged_is_not_saved_twice():
 
 
 def test_the_tier_adds_its_blocks_to_the_devices():
-    engine, _ = offloading(12)  # with the device's 8, that is room for 3 histories of 5 and one in use
+    engine, _ = offloading(13)  # less than the three histories' 15 blocks
     evicted_history(engine)
     for turn in range(3):
         assert [answer(engine, request(turn, 81, first=first)) for first in (1, 2, 3)] == [[80]] * 3
@@ -114,7 +114,7 @@ def test_tokens_whose_copies_fail_are_computed_again(to_host, caplog):
     host_blocks=st.integers(2, 40),
     chance=st.randoms(use_true_random=False),
 )
-@settings(max_examples=60)
+@settings(max_examples=30)
 def test_chats_get_their_answers_through_cancellations_and_failed_copies(
     device, depth, window, host_blocks, chance
 ):

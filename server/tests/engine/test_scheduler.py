@@ -115,13 +115,31 @@ def test_shared_blocks_can_outgrow_the_decode_list_and_nobody_starves():
     assert {later - earlier for own in turns for earlier, later in pairwise(own)} == {1, 2}
 
 
-def test_a_long_prompt_takes_turns_with_running_streams():
-    engine, executor = make_engine(max_batch_prefill_tokens=16)
+def steps_beside_a_stream(*prompt_lengths, **settings):
+    """Returns each step's bucket kind and chunk lengths, after a stream has got its first token."""
+    engine, executor = make_engine(**settings)
     engine.add(request(0, 4, 50))
     engine.step()
-    engine.add(request(1, 64, first=2))
+    for number, length in enumerate(prompt_lengths, 1):
+        engine.add(request(number, length, first=1 + number))
     drain(engine)
-    assert [step.bucket.kind for step in executor.steps[:9]] == ["prefill", "decode"] * 4 + ["prefill"]
+    assert engine.status().prefill_tokens == 4 + sum(prompt_lengths)
+    return [(step.bucket.kind, *(len(each.token_ids) for each in step.chunks)) for step in executor.steps[1:]]
+
+
+def test_with_flat_attention_a_long_prompt_takes_turns_with_running_streams():
+    steps = steps_beside_a_stream(64, device=FLAT, max_batch_prefill_tokens=16)
+    assert steps[:8] == [("decode", 1), ("prefill", 16)] * 4
+
+
+def test_with_attention_in_place_streams_join_each_prefill_step():
+    steps = steps_beside_a_stream(64, max_batch_prefill_tokens=16)
+    assert steps[:6] == [*[("prefill", 15, 1)] * 4, ("prefill", 4, 1), ("decode", 1, 1)]
+
+
+def test_a_prompt_that_fills_a_step_is_not_cut_for_the_streams():
+    steps = steps_beside_a_stream(16, 16, max_batch_prefill_tokens=16)
+    assert steps[:4] == [("prefill", 16), ("decode", 1, 1), ("prefill", 16), ("decode", 1, 1, 1)]
 
 
 @pytest.mark.parametrize("device", [FLAT, IN_PLACE])

@@ -42,8 +42,12 @@ def test_a_later_turn_has_the_same_bits_as_if_it_had_come_at_once(tmp_path, fami
     found = [run(engine, request)[0] for request in later_turns]
     assert [each[0].cached_tokens for each in found] == [64] * CHATS
     assert engine.status().host_loaded_blocks >= 3 * CHATS
+    # Flat decode sums a row's blocks in the order of their places, with or without the tier.
+    tolerance = 1e-5 if engine.plan.limits.compaction_blocks else 0
     for outputs, reference in zip(found, wanted, strict=True):
-        assert [each.token for each in outputs] == [each.token for each in reference]
+        assert token_ids(outputs) == token_ids(reference)
+        logprobs = pytest.approx([each.token.logprob for each in reference], abs=tolerance, rel=0)
+        assert [each.token.logprob for each in outputs] == logprobs
 
 
 def test_a_tier_larger_than_the_hosts_memory_is_refused_before_the_weights_load(tmp_path):

@@ -175,11 +175,11 @@ class EngineCore:
                 self.speculator.record(step, outputs, time.perf_counter() - started)
         self._padding_tokens += (padding := step.padding_tokens)
         if step.bucket.kind == "prefill":
-            self._prefill_tokens += step.bucket.tokens - padding
+            self._prefill_tokens += step.bucket.tokens - padding - step.decode_rows
         outputs = self._beam_search.process_outputs(outputs)
         report = StepReport(
             kind="prefill" if step.bucket.kind == "prefill" else "decode",
-            requests=len({chunk.request_id for chunk in step.chunks}),
+            requests=len({chunk.request_id for chunk in step.chunks}) - step.decode_rows,
             seconds=time.perf_counter() - started,
         )
         update = Update(status=self.status(), outputs=tuple(outputs), step=report)

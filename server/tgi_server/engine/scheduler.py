@@ -37,7 +37,10 @@ class StepBudget(NamedTuple):
 
 
 class Scheduler:
-    """Starts requests in the order of its queue. Prefill and decode steps alternate, so neither starves."""
+    """Starts requests in the order of its queue.
+
+    Decode rows join each prefill step, or else the two kinds of step alternate, so that neither starves.
+    """
 
     def __init__(
         self,
@@ -117,6 +120,8 @@ class Scheduler:
                 return step
         if len(self._tenants) > 1 and self.waiting and not self._make_room():
             return None
+        if self._packing.mixes_steps and not self._grow_block_tables():
+            return None
         if step := self._schedule_prefill():
             return step
         self._is_decode_due = True
@@ -163,8 +168,16 @@ class Scheduler:
                 self.preempt(sequence)
 
     def _schedule_prefill(self) -> Step | None:
-        if not (spans := self._choose_chunks()):
+        streams = self._decode_candidates() if self._packing.mixes_steps else []
+        rows = streams if self._may_mix(streams) else []
+        if not (spans := self._choose_chunks(len(rows))):
             return None
+        mixed = spans | {each: range(each.num_scheduled, each.num_scheduled + 1) for each in rows}
+        if rows and self._fits_prefill(mixed):
+            spans = mixed
+            self._charge_tokens(rows)
+        else:
+            rows = []
         size = self._packing.prefill_size(list(spans.values()))
         # A prompt that has overtaken a long one is not cut, or its rest would wait for that one's turn.
         may_cut = not (self.unsplit_tokens and any(sequence.request.images for sequence in spans))
@@ -179,7 +192,8 @@ class Scheduler:
         for sequence in spans:
             sequence.num_scheduled = self._packing.prefill_start(sequence.num_scheduled, bucket)
         chunks = tuple(each.schedule_chunk(span.stop - each.num_scheduled) for each, span in spans.items())
-        self._start_step(list(spans), is_decode=False)
+        self._start_step(list(spans))
+        self._is_decode_due = not self._packing.mixes_steps or len(rows) < len(streams)
         sampled = sum(chunk.sampling is not None for chunk in chunks)
         scored = sum(len(chunk.score_ids) for chunk in chunks)
         return Step(
@@ -188,18 +202,34 @@ class Scheduler:
             chunks=chunks,
             sample_rows=sampled and self._buckets.fit_sampling_rows(sampled).tokens,
             score_rows=scored and self._buckets.fit_sampling_rows(scored).tokens,
+            decode_rows=len(rows),
         )
 
-    def _choose_chunks(self) -> dict[Sequence, range]:
-        """Returns the positions of each prompt that the next prefill step can take."""
+    def _may_mix(self, streams: list[Sequence]) -> bool:
+        """Returns whether all these decode rows may join a prefill step, and leave it half of its tokens."""
+        return (
+            len(streams) <= min(self.budget.requests - 1, self.budget.prefill_tokens // 2)
+            and not (self._speculator and self._speculator.is_drafting)
+            and not any(each.num_placeholders for each in streams)
+        )
+
+    def _fits_prefill(self, spans: dict[Sequence, range]) -> bool:
+        size = self._packing.prefill_size(list(spans.values()))
+        return size.tokens <= self.budget.prefill_tokens and self._buckets.find(size) is not None
+
+    def _choose_chunks(self, decode_rows: int) -> dict[Sequence, range]:
+        """Returns the positions of each prompt that the next prefill step can take beside its decode rows."""
         if self._encoder_budget is not None:
             has_streams = any(sequence.num_generated for sequence in self.running.values())
             self._encoder_budget.start_step(has_streams=has_streams)
-        max_prompts, room = min(self.budget.requests, self._packing.max_prompts), self.budget.prefill_tokens
+        max_prompts = min(self.budget.requests - decode_rows, self._packing.max_prompts)
+        room = self.budget.prefill_tokens - decode_rows
         spans: dict[Sequence, range] = {}
         for sequence in self._prompts():
             start = sequence.num_scheduled
             allocated = sequence.block_tables.num_blocks * self._block_size - start
+            if not spans and room < sequence.num_unscheduled <= room + decode_rows:
+                room += decode_rows  # its first token would otherwise wait for one more step
             wanted = min(sequence.num_unscheduled, allocated, room)
             if state := sequence.block_tables.state:
                 wanted = min(wanted, state.tokens_until_save(start) or wanted)
@@ -280,15 +310,14 @@ class Scheduler:
             return None
         defers_sampling = any(each.needs_last_token and each.num_placeholders for each in sequences)
         chunks = [sequence.schedule_chunk(1) for sequence in sequences]
-        if len(self._tenants) > 1 and self.waiting:
-            for sequence in sequences:
-                self.waiting.charge(sequence.request.tenant, 1)
+        self._charge_tokens(sequences)
         rows = DecodeRows(sequences, chunks, self._packing.decode_size(chunks, blocks))
         if self._speculator is not None:
             may_draft = self._stages > 1 or not self._in_flight
             rows = self._speculator.add_drafts(rows, may_draft=may_draft, spare_blocks=len(self.running))
             self.draft_tokens += len(rows.chunks) - len(chunks)
-        self._start_step(rows.sequences, is_decode=True)
+        self._start_step(rows.sequences)
+        self._is_decode_due = False
         return Step(
             bucket=self._buckets.fit(rows.size),
             unpadded=rows.size,
@@ -317,8 +346,13 @@ class Scheduler:
             return False
         return not all(map(_has_prefill, self.running.values()))
 
-    def _start_step(self, sequences: list[Sequence], *, is_decode: bool) -> None:
-        self._is_decode_due = not is_decode
+    def _charge_tokens(self, sequences: list[Sequence]) -> None:
+        """Counts a decode row of each sequence against its tenant's share."""
+        if len(self._tenants) > 1 and self.waiting:
+            for sequence in sequences:
+                self.waiting.charge(sequence.request.tenant, 1)
+
+    def _start_step(self, sequences: list[Sequence]) -> None:
         self._num_steps += 1
         self._in_flight.append(sequences)
         for sequence in sequences:

@@ -91,6 +91,7 @@ class Step(Struct, frozen=True, kw_only=True):
     sample_rows: int  # the padded number of rows to sample; 0 when no chunk samples
     unpadded: Bucket | None = None  # the bucket that would hold the chunks exactly; None in warmup
     score_rows: int = 0  # the padded number of prompt tokens that are scored at a time
+    decode_rows: int = 0  # in a prefill step, the last chunks that are not of prompts
     # Set when a token mask or a watermark depends on a token that is still in flight. The forward pass
     # starts at once, and sampling waits for `Executor.sample`.
     defers_sampling: bool = False

@@ -43,3 +43,11 @@ class Layers(NamedTuple):
     run: Callable[[LayerInputs], Tensor]
     example: Callable[[int], LayerInputs]  # returns the inputs of that many tokens of padding
     max_tokens: int
+
+
+class Head(NamedTuple):
+    """All that follows the last layer, where it depends on nothing but each row's own hidden state."""
+
+    run: Callable[[Tensor], Tensor]  # from [1, rows, hidden_size] to [rows, vocabulary]
+    hidden_size: int
+    max_rows: int

@@ -17,7 +17,7 @@ from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.flat import FlatAttention
 from tgi_server.layers.collectives import Collectives
-from tgi_server.layers.decoder import LayerInputs, Layers
+from tgi_server.layers.decoder import Head, LayerInputs, Layers
 from tgi_server.layers.linear import PackedLinear, PlainLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.layers.quantization.dequantizing import DequantizingMethod
@@ -101,6 +101,10 @@ class Device(ABC):
         """Returns a function that runs all the decoder layers."""
         return layers.run
 
+    def accelerate_head(self, head: Head) -> Callable[[Tensor], Tensor]:
+        """Returns a function that gives the logits. Its next call may overwrite them."""
+        return head.run
+
     def compile(self, region: Function) -> Function:
         """Compiles a part of a step that lies outside the decoder layers."""
         return region
@@ -134,6 +138,10 @@ class Device(ABC):
 
     def profiler_activities(self) -> list[ProfilerActivity]:
         return [ProfilerActivity.CPU]
+
+    def choose_greedily(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the log-probabilities of all tokens, and each row's first token with the largest logit."""
+        return logits.log_softmax(-1), logits.argmax(-1)
 
     def sort_descending(self, values: Tensor) -> Tensor:
         return values.sort(-1, descending=True).values

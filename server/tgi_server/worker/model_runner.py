@@ -12,6 +12,7 @@ from torch import Tensor
 from tgi_server.engine.step import Chunk, ChunkResult, Step
 from tgi_server.layers.attention.backend import CacheLayout
 from tgi_server.layers.attention.padded import PaddedRows
+from tgi_server.layers.decoder import Head
 from tgi_server.layers.lora import LoRAMapping
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.lora.peft_format import LoRAWeights
@@ -81,6 +82,10 @@ class ModelRunner:
 
         self._save_hidden_compiled = device.compile(self._save_hidden)
         self._run = {kind: device.capture(self._run_model, kind) for kind in get_args(StepKind)}
+        self._run_head = self.forward.head
+        if structure.lm_head_name not in state.lora_weights:  # an adapted head also reads the rows' slots
+            head = Head(self.forward.head, state.hidden.shape[1], len(state.sampling_rows))
+            self._run_head = device.accelerate_head(head)
         self._head = device.capture(device.compile(self._apply_head), "sample")
         sizes = (bucket.tokens for bucket in plan.buckets.sample)
         self._row_indices = {size: device.upload_ints(range(size), size) for size in sizes}
@@ -153,7 +158,7 @@ class ModelRunner:
     def _apply_head(self, indices: Tensor) -> Tensor:
         """Applies the head only to the hidden states that these sampling rows name."""
         tokens = self.state.sampling_rows[:, HIDDEN_ROW].index_select(0, indices).long()
-        return self.forward.head(self.state.hidden.index_select(0, tokens)[None]).float()
+        return self._run_head(self.state.hidden.index_select(0, tokens)[None]).float()
 
     def _score_prompts(self, step: Step) -> list[Tensor]:
         rows = [

@@ -15,7 +15,7 @@ from tgi_server.config.config import Config
 from tgi_server.config.groups import Execution
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.collectives import OrderedCollectives
-from tgi_server.layers.decoder import LayerInputs, Layers
+from tgi_server.layers.decoder import Head, LayerInputs, Layers
 from tgi_server.layers.linear import PackedLinear
 from tgi_server.layers.lora import LoRASlots, LoRASlotSizes
 from tgi_server.layers.quantization.method import LinearMethod
@@ -23,6 +23,7 @@ from tgi_server.planner.limits import Limits
 from tgi_server.planner.specs import PROCESSOR_RATES, DeviceSpec, ModelSpec, WeightFormat
 from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu import attention, compiler, host, native
+from tgi_server.platforms.cpu.graphs.head import record_head
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
 from tgi_server.platforms.cpu.linear import Int8Method, NativeLinear, OneDnnLinear, grouped_linear
 from tgi_server.platforms.cpu.lora import NativeLoRASlots
@@ -139,6 +140,12 @@ class CpuDevice(Device):
             return layers.run
         self._recorded.append(RecordedLayers(layers, may_fall_back=not self._execution_is_explicit))
         return self._recorded[-1]
+
+    def accelerate_head(self, head: Head) -> Callable[[Tensor], Tensor]:
+        return record_head(head) if self.spec.execution == "graphs" else head.run
+
+    def choose_greedily(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return native.choose_greedily(logits) if self._has_kernels else super().choose_greedily(logits)
 
     def sort_descending(self, values: Tensor) -> Tensor:
         # numpy's sort is vectorised, and torch's is not.

@@ -80,6 +80,8 @@ def load(library: Path) -> None:
     kernels.tgi_lora.argtypes, kernels.tgi_lora.restype = [POINTER(_Lora), c_int64, c_int64], None
     kernels.tgi_grouped_linear.argtypes = [POINTER(_GroupedLinear), c_int64, c_int64]
     kernels.tgi_grouped_linear.restype = None
+    kernels.tgi_choose_greedily.argtypes = [c_void_p, *[c_int64] * 3, c_void_p, c_void_p, c_int64]
+    kernels.tgi_choose_greedily.restype = None
     _kernels = kernels
 
 
@@ -203,6 +205,18 @@ def grouped_linear(arguments: Structure, tokens: int) -> None:
 
 def attention(arguments: Structure, tokens: int) -> None:
     _kernels.tgi_attention(arguments, tokens, torch.get_num_threads())
+
+
+def choose_greedily(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the log-probabilities and each row's most likely token, for a matrix of float32 logits."""
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    rows, size = logits.shape
+    logprobs, token_ids = torch.empty(rows, size, dtype=torch.float32), torch.empty(rows, dtype=torch.int64)
+    _kernels.tgi_choose_greedily(
+        *(logits.data_ptr(), logits.stride(0), size, rows),
+        *(logprobs.data_ptr(), token_ids.data_ptr(), torch.get_num_threads()),
+    )
+    return logprobs, token_ids
 
 
 def replay(stages: NDArray[Any], frames: Tensor, constants: Tensor, scratch_size: int) -> None:

@@ -40,6 +40,7 @@ class Sampler:
         self._noise_shape = rows.noise_shape(self._vocab_size)
         self._top_n = min(config.max_top_n_tokens, self._vocab_size)
         self._sort_descending = device.sort_descending
+        self._choose_greedily = device.choose_greedily
         self._write_rows = region(self._write_rows_region)
         self._write_counts = region(self._write_counts_region)
         self._add_biases = region(masks.add_biases)
@@ -145,7 +146,7 @@ class Sampler:
         return PROCESSORS[index].apply(logits, Context(token_counts, self._sort_descending), *settings)
 
     def _choose_region(self, logits: Tensor, is_random: bool) -> tuple[Tensor, Tensor]:
-        logprobs, token_ids = logits.log_softmax(-1), logits.argmax(-1)
+        logprobs, token_ids = self._choose_greedily(logits)
         if is_random:
             inputs = self._state.sampling_rows[: len(logits)]
             drawn = _draw(logprobs, inputs[:, rows.FIRST_NOISE :].unflatten(1, self._noise_shape))
