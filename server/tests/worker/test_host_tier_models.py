@@ -24,9 +24,9 @@ def first_turn(engine, number):
         ("Llama 3", {"execution": "graphs"}),
         ("Llama 3", {"disable_custom_kernels": True, "kv_cache_dtype": "int8"}),
         ("Gemma 3", {"kv_cache_dtype": "fp8_e4m3fn"}),
-        ("DeepSeek 3", {}),
+        pytest.param("DeepSeek 3", {}, marks=pytest.mark.release),
         ("Qwen 3.5", {}),
-        ("Falcon", {}),
+        pytest.param("Falcon", {}, marks=pytest.mark.release),
     ],
     ids=str,
 )
