@@ -94,13 +94,16 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def each_block_and_slot_is_counted_once(self):
         scheduler = self.engine.scheduler
-        holders = {*scheduler.running.values(), *(each for step in scheduler._in_flight for each in step)}
+        holders = {
+            *scheduler.running.values(),
+            *(each for step in scheduler.requests.in_flight for each in step),
+        }
         for group, pool in enumerate(scheduler.kv_cache.pools):
             owners = Counter(block for each in holders for block in each.block_tables.groups[group])
             del owners[NULL_BLOCK]
             assert owners == +Counter(dict(enumerate(pool.ref_counts)))
             assert len(owners) + pool.num_free == pool.size
-        slots = [*scheduler._free_slots, *(sequence.slot for sequence in holders)]
+        slots = [*scheduler.requests.free_slots, *(sequence.slot for sequence in holders)]
         assert sorted(slots) == list(range(self.engine.plan.limits.max_batch_size))
 
     def teardown(self):

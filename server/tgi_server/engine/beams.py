@@ -72,7 +72,7 @@ class BeamSearch:
         if (search := self.searches.pop(request_id, None)) is not None:
             for beam_id in (*search.running, *search.retained_ids):
                 self._search_by_beam.pop(beam_id, None)
-                self._scheduler.cancel(beam_id)
+                self._scheduler.requests.cancel(beam_id)
 
     def process_outputs(self, outputs: list[Output]) -> list[Output]:
         """Consumes the beams' outputs, and puts in their place the results of the searches that end."""

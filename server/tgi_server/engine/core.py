@@ -126,7 +126,7 @@ class EngineCore:
             self.scheduler.add(request, matcher or self.compile_grammar(request), arrived_at)
 
     def cancel(self, request_id: int) -> None:
-        self.scheduler.cancel(request_id)
+        self.scheduler.requests.cancel(request_id)
         self._beam_search.cancel(request_id)
         self.pooling.cancel(request_id)
 
@@ -145,7 +145,7 @@ class EngineCore:
         """Removes an adapter and its requests, whose cancellations may still be on their way."""
         for sequence in (*self.scheduler.running.values(), *self.scheduler.waiting):
             if sequence.request.adapter == version:
-                self.scheduler.cancel(sequence.request.id)
+                self.scheduler.requests.cancel(sequence.request.id)
         self.lora.files.pop(version, None)
 
     def step(self) -> Update:
@@ -157,7 +157,7 @@ class EngineCore:
         if self.pooling.is_due:
             return self._pool(started)
         for sequence in self.connector.continue_loads() if self.connector else ():
-            self.scheduler.preempt(sequence)
+            self.scheduler.requests.preempt(sequence)
         self._submit_steps()
         if not self._in_flight:
             return self._pool(started) if self.pooling.waiting else Update(status=self.status())
@@ -207,8 +207,8 @@ class EngineCore:
             serving_compilations=compilations - self.warmup.compilations,
             cpu_fallbacks=self.executor.cpu_fallbacks(),
             padding_tokens=self._padding_tokens + self.pooling.padding_tokens,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            preemptions=scheduler.preemptions,
+            prefix_hit_tokens=scheduler.requests.prefix_hit_tokens,
+            preemptions=scheduler.requests.preemptions,
             draft_tokens=scheduler.draft_tokens,
             accepted_draft_tokens=scheduler.accepted_draft_tokens,
             prefill_tokens=self._prefill_tokens,

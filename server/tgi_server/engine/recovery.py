@@ -8,8 +8,8 @@ import traceback
 from collections import Counter
 
 from tgi_server.engine.interfaces import Executor
-from tgi_server.engine.scheduler import Scheduler, StepBudget
-from tgi_server.engine.step import Step
+from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.step import Step, StepBudget
 from tgi_server.planner.bucket_manager import BucketManager
 from tgi_server.planner.limits import ceil_div
 from tgi_server.protocol.messages import Output
@@ -57,7 +57,7 @@ class StepRecovery:
             doubled = min(2 * self._backoff_steps, _MAX_BACKOFF_STEPS)
             self._backoff_steps = _MIN_BACKOFF_STEPS if is_first else doubled
         self._good_steps = 0
-        scheduler.preempt_steps_in_flight()
+        scheduler.requests.preempt_steps_in_flight()
         tokens = step.bucket.tokens - step.padding_tokens
         smallest = min(bucket.tokens for bucket in self._buckets.warm("prefill"))
         smallest = max(smallest, min(scheduler.unsplit_tokens, self._full_budget.prefill_tokens))
@@ -72,7 +72,7 @@ class StepRecovery:
             return []
         # If a step of padding alone raises too, the device is at fault, and only a restart can help.
         self._executor.warm_up(self._buckets.warm("decode")[0])
-        self._scheduler.cancel(request_id)
+        self._scheduler.requests.cancel(request_id)
         self._restore_budget()
         message = f"The model step failed with {type(error).__name__}; the server's log has the cause."
         return [Output(request_id=request_id, error=message)]

@@ -80,6 +80,11 @@ class Sequence:
         return 0 if self.num_placeholders and known >= self.max_length else known - self.num_scheduled
 
     @property
+    def has_prefill(self) -> bool:
+        """Whether its next chunk is a prompt's. A single token is a decode row, even at a prompt's end."""
+        return not self.num_placeholders and self.num_unscheduled > 1
+
+    @property
     def has_advanced(self) -> bool:
         """Whether it has generated enough since its last preemption, if any, to make up for that."""
         return len(self.token_ids) >= self._length_to_reach

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -105,6 +105,14 @@ class Step(Struct, frozen=True, kw_only=True):
     def first_rows(self) -> list[int]:
         """Returns where each chunk's tokens begin among the step's packed tokens."""
         return list(accumulate((len(chunk.token_ids) for chunk in self.chunks), initial=0))[:-1]
+
+
+class StepBudget(NamedTuple):
+    """The most that the scheduler puts in one step, and the most steps that it keeps in flight."""
+
+    requests: int
+    prefill_tokens: int
+    steps_in_flight: int
 
 
 class ChunkResult(Struct, frozen=True, kw_only=True, gc=False):

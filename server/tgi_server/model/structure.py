@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import transformers
 from msgspec.structs import replace
+from packaging.version import Version
 from torch import nn
 
 from tgi_patches.rope_tables import table_bytes_per_position
@@ -46,6 +47,7 @@ logger = logging.getLogger(__name__)
 # opened, so the actual default is not known.
 _MAX_DEFAULT_PREFILL_TOKENS = 2048
 # Layer types that explain a failed probe better than its exception does.
+_RECURRENT_FUNCTIONS_RELEASE = Version("5.27")  # the earliest that is known to have them all
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
 _DOES_NOT_RUN = "it does not run as a causal model on static shapes"
 _EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")
@@ -125,6 +127,11 @@ def inspect_model(
             # The fallback runner serves no recurrent layer, so only the paged runner's reason counts.
             causes = (
                 KEEPS_STATE if reason.startswith((BYPASSES_ATTENTION_INTERFACE, _DOES_NOT_RUN)) else reason
+            )
+        if KEEPS_STATE in causes and Version(transformers.__version__) < _RECURRENT_FUNCTIONS_RELEASE:
+            causes = (
+                f"its recurrent layers are not recognized in transformers {transformers.__version__}. "
+                f"Install transformers {_RECURRENT_FUNCTIONS_RELEASE} or later"
             )
         raise StartupError(f"{refusal}: {causes}. docs/models.md lists those that can.") from error
 

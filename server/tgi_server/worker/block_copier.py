@@ -58,7 +58,12 @@ class BlockTransfer:
     """Copies a rank's part of one pool's blocks to the host and back, as a row of bytes for each block."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], capacity: int, places: Ints, num_blocks: int, device: Device
+        self,
+        tensors: Sequence[Tensor],
+        capacity: int,
+        places: NDArray[np.int32],
+        num_blocks: int,
+        device: Device,
     ) -> None:
         """Each tensor holds `capacity` blocks, and `places` says where. Its last entry is a spare block's."""
         self._tensors: dict[torch.dtype, list[Tensor]] = {}  # an 8-bit cache's scales have their own dtype

@@ -82,7 +82,7 @@ class ModelRunner:
 
         self._save_hidden_compiled = device.compile(self._save_hidden)
         self._run = {kind: device.capture(self._run_model, kind) for kind in get_args(StepKind)}
-        self._run_head = self.forward.head
+        self._run_head: Callable[[Tensor], Tensor] = self.forward.head
         if structure.lm_head_name not in state.lora_weights:  # an adapted head also reads the rows' slots
             head = Head(self.forward.head, state.hidden.shape[1], len(state.sampling_rows))
             self._run_head = device.accelerate_head(head)

@@ -38,6 +38,7 @@ class KVConnector(Protocol):
 
     def before_step(self, step: Step) -> None:
         """Called before a step is submitted, to save what it would overwrite."""
+        return
 
 
 def blocks_per_transfer(limits: Limits) -> int:
