@@ -33,6 +33,7 @@ def read(line, **variables):
         ("--runner generate", "--model-task generate"),
         ("--dtype half --kv-cache-dtype fp8", "--dtype float16 --kv-cache-dtype fp8_e4m3fn"),
         ("--gpu-memory-utilization 0.9 --max-num-seqs 8", "--cuda-memory-fraction 0.9 --max-batch-size 8"),
+        ("--kv-offloading-size 1.5", "--kv-offload-size 1536MiB"),
         ("--enforce-eager --no-enable-prefix-caching", "--execution eager --prefix-caching false"),
         ("--download_dir /a_b --load-format dummy", "--huggingface-hub-cache /a_b --random-weights"),
         ("""--lora-modules a=/x '{"name": "b", "path": "/y"}'""", "--lora-adapters a=/x,b=/y"),

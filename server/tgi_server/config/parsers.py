@@ -287,6 +287,7 @@ _TEXT_PARSERS: dict[str, Callable[[str], Any]] = {
     "chat_template": parse_chat_template,
     "device_memory": _parse_memory,
     "hostname": _parse_hostname,
+    "kv_offload_size": _parse_memory,
     "log_level": _parse_log_level,
     "max_stored_bytes": parse_bytes,
     "otlp_endpoint": _parse_collector,
