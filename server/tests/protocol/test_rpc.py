@@ -62,7 +62,7 @@ def test_zero_and_absent_survive_the_wire(message):
 
 def test_a_call_is_decoded_and_checked_by_its_annotations():
     signature = rpc.signature(rpc.EngineCalls.read_image)
-    assert signature.decode_arguments(rpc.encode((b"file",))) == (b"file",)
+    assert signature.decode_arguments(rpc.encode((b"file", "a"))) == (b"file", "a")
     assert signature.decode_result(rpc.encode(ImageTokens((1, 2)))) == ImageTokens((1, 2))
     with pytest.raises(msgspec.ValidationError, match="Expected `bytes`"):
-        signature.decode_arguments(rpc.encode((3,)))
+        signature.decode_arguments(rpc.encode((3, "a")))

@@ -19,7 +19,7 @@ from tgi_server.frontend.options import Dialect, Options
 from tgi_server.frontend.validation import Validator
 from tgi_server.model.vision.families import VISION_TOWERS
 from tgi_server.protocol import rpc
-from tgi_server.protocol.messages import Command, Image, Request
+from tgi_server.protocol.messages import DEFAULT_TENANT, Command, Image, Request
 from vision_models import VisionReference, picture, png, save_vision_model
 
 STREAM = Request(id=0, prompt_ids=(5, 6), max_new_tokens=250, ignore_eos=True)
@@ -37,8 +37,8 @@ class Served:
         self.stock = VisionReference(folder)
         self._validator = Validator.for_engine(self.engine.info, config)
 
-    def read(self, image):
-        return self.engine.executor.read_image(png(image))
+    def read(self, image, tenant=DEFAULT_TENANT):
+        return self.engine.executor.read_image(png(image), tenant)
 
     def request(self, request_id, image):
         """Its tokens come from the reference, so the engine has not seen the image yet."""
@@ -143,6 +143,17 @@ def test_decoded_images_stay_within_their_bound_and_a_prompts_own_is_kept(served
     gc.collect()
     assert [each() is not None for each in decoded] == [True, *[False] * 5, True]
     assert token_ids(served.finish(1)) == served.stock.greedy("<image>What?", [image], 4)[1]
+
+
+def test_an_image_is_decoded_once_for_each_tenant(served, decoded):
+    image = picture(40, 40, 20)
+    served.read(image, "first")
+    for request_id, (tenant, decodings) in enumerate([("first", 1), ("second", 2), ("second", 2)], 1):
+        served.engine.add(
+            replace(served.request(request_id, image), tenant=tenant, cache_salt=str(request_id))
+        )
+        served.finish(request_id)
+        assert len(decoded) == decodings
 
 
 def test_a_file_that_cannot_be_decoded_fails_its_request_alone(served):

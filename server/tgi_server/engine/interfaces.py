@@ -81,7 +81,7 @@ class Executor(Protocol):
     def check_adapter(self, files: AdapterFiles) -> int:
         """Checks that a LoRA adapter suits the model, and returns its rank."""
 
-    def read_image(self, data: bytes) -> ImageTokens:
+    def read_image(self, data: bytes, tenant: str) -> ImageTokens:
         """Preprocesses an image file, and returns the token ids that stand for it."""
 
     def model_identity(self) -> ModelIdentity:

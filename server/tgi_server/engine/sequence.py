@@ -193,7 +193,8 @@ class Sequence:
         for image in self.request.images:
             first, last = bisect_left(image.places, start), bisect_left(image.places, end)
             if first < last:
-                yield ImagePart(image.data, first, tuple(place - start for place in image.places[first:last]))
+                offsets = tuple(place - start for place in image.places[first:last])
+                yield ImagePart(image.data, first, offsets, self.request.tenant)
 
     def before_split_image(self, count: int) -> int:
         """Shortens the next chunk, if it would end inside an image, so that it ends before that image."""

@@ -30,8 +30,8 @@ class EngineService(EngineCalls):
     def model_identity(self) -> ModelIdentity:
         return self._engine.executor.model_identity()
 
-    def read_image(self, data: bytes) -> ImageTokens:
-        return self._engine.executor.read_image(data)
+    def read_image(self, data: bytes, tenant: str) -> ImageTokens:
+        return self._engine.executor.read_image(data, tenant)
 
     def add_adapter(self, files: AdapterFiles) -> str:
         return self._engine.lora.add(files)

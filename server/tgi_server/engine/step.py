@@ -35,6 +35,7 @@ class ImagePart(Struct, frozen=True):
     data: bytes  # the image's file
     first: int  # the index, among the image's tokens, of the first one in the chunk
     offsets: tuple[int, ...]  # where those tokens lie in the chunk
+    tenant: str
 
 
 class ImageGrid(Struct, frozen=True):

@@ -27,6 +27,7 @@ from tgi_server.protocol.training import JobFolder, Progress
 from tgi_server.training.job import Job, initial_adapter
 from tgi_server.training.trainer import Release, TrainingCommand
 from tgi_server.worker.model_runner import StepOutput
+from tgi_server.worker.vision.cache import ImageKey
 from tgi_server.worker.worker import Worker
 
 P = ParamSpec("P")
@@ -130,10 +131,10 @@ class ReplicaExecutor(Executor):
         config, checkpoint, structure, _, _ = self.worker.engine_config
         return read_checked_adapter(config, checkpoint, structure, files).rank
 
-    def read_image(self, data: bytes) -> ImageTokens:
+    def read_image(self, data: bytes, tenant: str) -> ImageTokens:
         if self.worker.vision_encoder is None:
             raise ValidationError(self.worker.engine_config.checkpoint.image_refusal)
-        return self.worker.vision_encoder.images.read(data).tokens
+        return self.worker.vision_encoder.images.read(ImageKey(data, tenant)).tokens
 
     def model_identity(self) -> ModelIdentity:
         # It reads all the weights, and most engines are never asked for it.

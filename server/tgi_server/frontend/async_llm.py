@@ -125,7 +125,7 @@ class AsyncLLM:
     async def tokenize_image(self, data: bytes, tenant: str) -> ImageTokens:
         """Returns the token ids that stand for an image's file."""
         async with self._image_reads[tenant]:
-            return await self.replicas.call(EngineCalls.read_image, data)
+            return await self.replicas.call(EngineCalls.read_image, data, tenant)
 
 
 class Generation:

@@ -40,6 +40,15 @@ class _StandIn(nn.Module):
         output = hidden_states if exchange.output is None else exchange.output
         return (output, None) if self._returns_tuple else output
 
+    __call__ = forward  # it has no hooks, and looking for them is a quarter of the stock model's time
+
+
+class _StandIns(nn.ModuleList):
+    """The list of stand-ins. Most models slice it at each call, which would register every module anew."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self._modules.values())[index]
+
 
 class ModelParts:
     """A rank's layers, with the stock code before and after them. Hidden states are [1, tokens, size]."""
@@ -59,7 +68,7 @@ class ModelParts:
         self._embedding_size = structure.parameters[f"{structure.embedding_name}.weight"][1]
         self._exchange = _Exchange()
         stand_ins = [_StandIn(layer, self._exchange, structure.layers_return_tuples) for layer in all_layers]
-        model.set_submodule(structure.layers_name, nn.ModuleList(stand_ins))
+        model.set_submodule(structure.layers_name, _StandIns(stand_ins))
 
     def embed(
         self, token_ids: Tensor, positions: Tensor, embeddings: Tensor | None = None

@@ -42,7 +42,7 @@ class EngineCalls(Protocol):
     def model_identity(self) -> ModelIdentity:
         """Returns digests of the model's files. The first call reads all the weights."""
 
-    def read_image(self, data: bytes) -> ImageTokens:
+    def read_image(self, data: bytes, tenant: str) -> ImageTokens:
         """Preprocesses an image file, and returns the token ids that stand for it in a prompt."""
 
     def add_adapter(self, files: AdapterFiles) -> str:

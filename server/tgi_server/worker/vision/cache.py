@@ -5,12 +5,20 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from tgi_server.utils.memory import return_free_memory
 from tgi_server.worker.vision.preprocessing import ProcessedImage
 
 MAX_BYTES = 128 * 2**20
 IDLE_SECONDS = 5.0
+
+
+class ImageKey(NamedTuple):
+    """Tenants share no entry, or the time of an answer would show that another has sent the same file."""
+
+    data: bytes
+    tenant: str
 
 
 class ImageCache:
@@ -25,56 +33,56 @@ class ImageCache:
         self._decoder = ThreadPoolExecutor(1, "image")
         self._lock = threading.Lock()
         # The least recently used comes first.
-        self._entries: OrderedDict[bytes, Future[ProcessedImage]] = OrderedDict()
-        self._in_use: set[bytes] = set()
-        self._held: set[bytes] = set()  # those of them that were held since the last `release`
+        self._entries: OrderedDict[ImageKey, Future[ProcessedImage]] = OrderedDict()
+        self._in_use: set[ImageKey] = set()
+        self._held: set[ImageKey] = set()  # those of them that were held since the last `release`
         self._used_at = 0.0
         self._timer: threading.Timer | None = None
 
-    def read(self, data: bytes) -> ProcessedImage:
+    def read(self, key: ImageKey) -> ProcessedImage:
         with self._lock:
-            entry = self._entry(data)
+            entry = self._entry(key)
         return entry.result()
 
-    def hold(self, data: bytes) -> "Future[ProcessedImage]":
+    def hold(self, key: ImageKey) -> "Future[ProcessedImage]":
         """Starts to read an image that a step needs, and keeps it, whatever the bound."""
         with self._lock:
-            self._in_use.add(data)
-            self._held.add(data)
-            return self._entry(data)
+            self._in_use.add(key)
+            self._held.add(key)
+            return self._entry(key)
 
     def release(self) -> None:
         """Gives up the images that were not held again since the last call."""
         with self._lock:
             self._in_use, self._held = self._held, set()
 
-    def _entry(self, data: bytes) -> "Future[ProcessedImage]":
+    def _entry(self, key: ImageKey) -> "Future[ProcessedImage]":
         self._used_at = time.monotonic()
         if self._timer is None:
             self._start_timer()
-        if data not in self._entries:
-            self._entries[data] = self._decoder.submit(self._decode_within_bound, data)
-        self._entries.move_to_end(data)
-        return self._entries[data]
+        if key not in self._entries:
+            self._entries[key] = self._decoder.submit(self._decode_within_bound, key)
+        self._entries.move_to_end(key)
+        return self._entries[key]
 
-    def _decode_within_bound(self, data: bytes) -> ProcessedImage:
+    def _decode_within_bound(self, key: ImageKey) -> ProcessedImage:
         try:
-            image = self._decode(data)
+            image = self._decode(key.data)
         except BaseException:
             with self._lock:
-                if data not in self._in_use:  # or else the scheduler would wait for it for ever
-                    del self._entries[data]
+                if key not in self._in_use:  # or else the scheduler would wait for it for ever
+                    del self._entries[key]
             raise
         with self._lock:
             sizes = {
-                file: len(file) + (0 if entry.exception() else entry.result().nbytes)
-                for file, entry in self._entries.items()
+                other: len(other.data) + (0 if entry.exception() else entry.result().nbytes)
+                for other, entry in self._entries.items()
                 if entry.done()
             }
-            excess = len(data) + image.nbytes + sum(sizes.values()) - MAX_BYTES
-            for file, size in sizes.items():
-                if excess > 0 and file not in self._in_use:
-                    del self._entries[file]
+            excess = len(key.data) + image.nbytes + sum(sizes.values()) - MAX_BYTES
+            for other, size in sizes.items():
+                if excess > 0 and other not in self._in_use:
+                    del self._entries[other]
                     excess -= size
         return_free_memory()
         return image

@@ -20,7 +20,7 @@ from tgi_server.model.vision.loading import load_vision_tower
 from tgi_server.model.vision.towers import NEWLINE
 from tgi_server.protocol.errors import StartupError, ValidationError
 from tgi_server.worker.state import overwrite
-from tgi_server.worker.vision.cache import ImageCache
+from tgi_server.worker.vision.cache import ImageCache, ImageKey
 from tgi_server.worker.vision.preprocessing import ImagePreprocessor, ProcessedImage
 
 # While streams wait, a step encodes the tiles that fit in this time, and at least one.
@@ -66,7 +66,7 @@ class VisionEncoder:
         self.images.release()
 
     def reserve(self, part: ImagePart) -> int:
-        decoding = self.images.hold(part.data)
+        decoding = self.images.hold(ImageKey(part.data, part.tenant))
         if not decoding.done():
             return 0
         if decoding.exception() is not None:
@@ -93,7 +93,7 @@ class VisionEncoder:
             self._write(self._device.upload(embeddings))
 
     def _embeddings_of(self, part: ImagePart) -> list[Any]:
-        image = self.images.read(part.data)
+        image = self.images.read(ImageKey(part.data, part.tenant))
         return [
             np.asarray(self._model.newline())
             if row == NEWLINE
