@@ -198,6 +198,8 @@ def settings_for(features, model, folder):
     settings = COMMON_SETTINGS | settings_of(features)
     if matrix.LORA in features or matrix.FINE_TUNING in features:
         settings["lora_adapters"] = (f"tuned={model.adapter}",)
+    if "draft_model" in settings:
+        settings["draft_model"] = model.text_folder
     if "adapter_dir" in settings:
         settings |= {"adapter_dir": str(folder), "max_training_tokens": 32}
     return settings

@@ -25,6 +25,8 @@ SETTINGS = {
     matrix.RAY: {"ray_address": "auto"},
     matrix.DEVICE_IDS: {"device_ids": tuple(sorted(os.sched_getaffinity(0))[:2])},
     matrix.SPECULATION: {"speculate": 3},
+    matrix.DRAFT_MODEL: {"speculate": 3, "draft_model": "small"},
+    matrix.QUANTIZED_DRAFT: {"speculate": 3, "draft_model": "small", "draft_quantize": "int4"},
     matrix.LORA: {"lora_adapters": ("tuned",)},
     matrix.FINE_TUNING: {"fine_tuning": True, "adapter_dir": "jobs"},
     matrix.SHARED_PASSES: {"fine_tuning": True, "adapter_dir": "jobs", "training_shares_passes": True},

@@ -263,14 +263,14 @@ def fake_info(config, plan):
 _byte_tokenizer = functools.cache(byte_tokenizer_json)
 
 
-def make_engine(device=IN_PLACE, depth=1, windows=(None,), is_chunked=False, **settings):
+def make_engine(device=IN_PLACE, depth=1, windows=(None,), is_chunked=False, draft=None, **settings):
     """Returns a ready engine, and its executor. The model has a layer group for each window."""
     config = Config.from_settings(model_id="m", **{"block_size": 16, "max_total_tokens": 96} | settings)
     groups = tuple(
         replace(LLAMA_7B.cache_groups[0], window=window, is_chunked=is_chunked and bool(window))
         for window in windows
     )
-    plan = make_plan(config, replace(LLAMA_7B, cache_groups=groups), device)
+    plan = make_plan(config, replace(LLAMA_7B, cache_groups=groups, draft=draft), device)
     plan = replace(plan, parallel=ParallelLayout.of(config))
     executor = FakeExecutor(plan, depth)
     engine = EngineCore(config, plan, fake_info(config, plan), executor, SimpleNamespace(compile=EchoMatcher))

@@ -55,8 +55,40 @@ def test_llm_takes_the_same_names(monkeypatch):
     ours += " --prefix-caching false --log-level warn --max-stop-sequences 256"
     assert read_arguments("m", arguments) == read(f"m {ours}").config
     assert read_arguments("m", {"enforce_eager": False, "execution": "graphs"}).platform.execution == "graphs"
-    with pytest.raises(ConfigError, match="--speculative-config cannot be honoured: --speculate N"):
-        read_arguments("m", {"speculative_config": {"method": "ngram"}})
+    with pytest.raises(ConfigError, match="--kv-transfer-config cannot be honoured: --prefill-replicas"):
+        read_arguments("m", {"kv_transfer_config": {"kv_role": "kv_both"}})
+
+
+@pytest.mark.parametrize(
+    ("fields", "draft_model"),
+    [
+        ({"method": "ngram", "prompt_lookup_max": 4}, None),
+        ({"model": "a/small", "revision": "v2", "draft_tensor_parallel_size": 1}, "a/small@v2"),
+        ({"method": "eagle3", "model": "a/head"}, "a/head"),
+        ({"method": "deepseek_mtp"}, "mtp"),
+    ],
+)
+def test_speculative_config_gives_the_count_and_the_draft(fields, draft_model):
+    config = read_arguments("m", {"speculative_config": fields | {"num_speculative_tokens": 2}})
+    assert (config.scheduler.speculate, config.scheduler.draft_model) == (2, draft_model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"speculative_config": {"method": "ngram"}}, "needs num_speculative_tokens"),
+        (
+            {"speculative_config": {"method": "medusa", "model": "a", "num_speculative_tokens": 2}},
+            "the method",
+        ),
+        ({"speculative_config": {"speculative_token_tree": "[(0,)]"}}, "speculative_token_tree cannot be"),
+        ({"draft_model": "a"}, "give --speculate"),
+        ({"speculate": 2, "draft_quantize": "int4"}, "without --draft-model"),
+    ],
+)
+def test_speculative_settings_that_cannot_work_are_refused(arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        read_arguments("m", arguments)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def _metavar(setting: str) -> str:
 
 
 def _aliases(setting: str) -> list[str]:
-    return [name for name, alias in ALIASES.items() if alias.setting == setting]
+    return [name for name, alias in ALIASES.items() if setting in alias.converters]
 
 
 def configure(flags: argparse.Namespace, variables: Mapping[str, str]) -> Config:
@@ -206,7 +206,10 @@ def _find(name: str, arguments: Mapping[str, Any], variables: Mapping[str, str])
     """Returns an option's flags under all its names, or else its variables."""
     names = [name, *filter(None, [SETTINGS[name].option.older_name if name in SETTINGS else None])]
     flags = [_Input(flag_name(each), arguments.get(each)) for each in names]
-    flags += [_Input(flag_name(each), arguments.get(each), ALIASES[each].convert) for each in _aliases(name)]
+    flags += [
+        _Input(flag_name(each), arguments.get(each), ALIASES[each].converters[name])
+        for each in _aliases(name)
+    ]
     # ENV is the shell's own variable, so TGI's --env has none.
     in_capitals = [] if name == "env" or name in VLLM_FLAGS else map(str.upper, names)
     return [each for each in flags if each.value is not None] or [

@@ -85,6 +85,8 @@ DISAGGREGATED_PREFILL = _setting(
 RAY = _setting("Ray", "--ray-address", lambda c: c.parallel.ray_address is not None)
 DEVICE_IDS = _setting("chosen devices", "--device-ids", lambda c: c.parallel.device_ids)
 SPECULATION = _setting("speculative decoding", "--speculate", lambda c: c.scheduler.speculate)
+DRAFT_MODEL = _setting("a draft model", "--draft-model", lambda c: c.scheduler.draft_model)
+QUANTIZED_DRAFT = _setting("a quantized draft", "--draft-quantize", lambda c: c.scheduler.draft_quantize)
 LORA = _setting(
     "LoRA adapters",
     "--lora-adapters, --adapter-dir, --enable-lora",
@@ -133,7 +135,8 @@ XLA = _device("XLA", "xla")
 DEVICES = (GAUDI, CPU, CUDA, XLA)
 FEATURES = (
     *(TENSOR_PARALLEL, PIPELINE_PARALLEL, DATA_PARALLEL, DISAGGREGATED_PREFILL, RAY, DEVICE_IDS),
-    *(SPECULATION, LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, HOST_TIER, MANUAL_BUCKETS),
+    *(SPECULATION, DRAFT_MODEL, QUANTIZED_DRAFT),
+    *(LORA, FINE_TUNING, SHARED_PASSES, PREFIX_CACHING, HOST_TIER, MANUAL_BUCKETS),
     *(FLOAT16, INT8_WEIGHTS, INT4_WEIGHTS, FP8_WEIGHTS, QUANT_CONFIG, INT8_KV_CACHE, FP8_KV_CACHE),
     *(IMAGES, FALLBACK_RUNNER, RECURRENT_LAYERS, EAGER, COMPILE, GRAPHS, *DEVICES),
 )
@@ -148,6 +151,19 @@ CONFLICTS = (
     Conflict(FINE_TUNING, PIPELINE_PARALLEL, "no gradients are sent back from one stage to the one before"),
     Conflict(SHARED_PASSES, IMAGES, "a prompt that joins a training pass would lose its images"),
     Conflict(QUANT_CONFIG, FINE_TUNING, "Intel Neural Compressor's layers pass no gradient", _USE_FP8_FLAG),
+    # Draft models.
+    Conflict(DRAFT_MODEL, PIPELINE_PARALLEL, "each draft token would wait for all the steps in the pipeline"),
+    Conflict(DRAFT_MODEL, DISAGGREGATED_PREFILL, "the KV connector transfers nothing that a draft reads"),
+    Conflict(SHARED_PASSES, DRAFT_MODEL, "a training pass keeps no hidden states for a draft head"),
+    *(
+        Conflict(
+            QUANTIZED_DRAFT,
+            device,
+            "only the CPU rounds weights to integers as they load",
+            "Remove it, or name a quantized checkpoint as the draft",
+        )
+        for device in (GAUDI, CUDA, XLA)
+    ),
     # Quantization.
     *(
         Conflict(integers, QUANT_CONFIG, "a layer's weights are either integers or in FP8")

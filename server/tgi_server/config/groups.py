@@ -22,6 +22,7 @@ Quantize = Literal["fp8", "int8", "int4", "awq", "compressed-tensors", "gptq"]
 WarmupMode = Literal["early", "full", "off"]
 
 BLOCK_SIZE_MULTIPLE = 16
+MTP = "mtp"  # as --draft-model, the checkpoint's own multi-token prediction layers
 # As values of --quantize, these only say how the checkpoint is stored.
 STORED_QUANTIZATIONS = ("awq", "compressed-tensors", "gptq")
 
@@ -189,10 +190,19 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
         int,
         Meta(ge=0, le=16),
         Option(
-            "speculative decoding: draft tokens per step, by n-gram lookup in the request",
+            "speculative decoding: the most draft tokens per step, from --draft-model or by n-gram lookup",
             Tag.ARTIFACT_DEVICE,
         ),
     ] = 0
+    draft_model: Annotated[
+        str | None,
+        Option(
+            "a small model or an EAGLE-3 head, as a folder or ID[@REVISION]; or mtp, the model's own layers"
+        ),
+    ] = None
+    draft_quantize: Annotated[
+        Literal["int8", "int4"] | None, Option("quantize the draft model's weights, on the CPU")
+    ] = None
 
 
 class CacheConfig(Struct, frozen=True, kw_only=True):

@@ -5,10 +5,11 @@ None of them is an environment variable, since names such as MODEL and HOST are 
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from tgi_server.config.groups import MTP
 from tgi_server.config.parsers import parse_bool
 from tgi_server.config.tgi_options import CHUNKED_PREFILL, PLANNED_BUCKETS, OtherOption
 
@@ -23,6 +24,11 @@ class Alias(NamedTuple):
     convert: Callable[[Any], Any] = lambda value: value
     short_flag: str | None = None
     is_switch: bool = False
+    further: Mapping[str, Callable[[Any], Any]] = {}  # other settings that it gives, each with its `convert`
+
+    @property
+    def converters(self) -> dict[str, Callable[[Any], Any]]:
+        return {self.setting: self.convert, **self.further}
 
 
 def _token_count(value: Any) -> Any:
@@ -71,6 +77,36 @@ def _quantization(value: Any) -> Any:
     return value
 
 
+# The others only tune vLLM's proposers, where the count of draft tokens adapts by itself.
+_SPECULATIVE_KEYS = (
+    *("method", "model", "revision", "num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"),
+    *("draft_tensor_parallel_size", "disable_by_batch_size", "max_model_len"),
+)
+
+
+def _speculative_tokens(value: Any) -> Any:
+    fields = _as_object(value)
+    for key in fields.keys() - set(_SPECULATIVE_KEYS):
+        raise ValueError(f"its {key} cannot be honoured, so remove that")
+    if fields.get("num_speculative_tokens") is None:
+        raise ValueError("it needs num_speculative_tokens, such as 3")
+    return fields["num_speculative_tokens"]
+
+
+def _draft_model(value: Any) -> str | None:
+    fields = _as_object(value)
+    method, model = str(fields.get("method") or "draft_model"), fields.get("model")
+    if "ngram" in (method, model):
+        return None
+    if method.endswith(MTP) and not model:
+        return MTP
+    if method not in ("draft_model", "eagle3") or not model:
+        raise ValueError(
+            "expected the method ngram or mtp without a model, or draft_model or eagle3 with one"
+        )
+    return f"{model}@{fields['revision']}" if fields.get("revision") else str(model)
+
+
 ALIASES = {
     "allowed_local_media_path": Alias("image_dir"),
     "cache_dir": Alias("compile_cache"),  # furiosa-llm's
@@ -93,6 +129,7 @@ ALIASES = {
     "no_enable_prefix_caching": Alias("prefix_caching", lambda value: not parse_bool(value), is_switch=True),
     "quantization": Alias("quantize", _quantization, short_flag="-q"),
     "runner": Alias("model_task"),
+    "speculative_config": Alias("speculate", _speculative_tokens, further={"draft_model": _draft_model}),
     "task": Alias("model_task"),
     "tensor_parallel_size": Alias("num_shard", short_flag="-tp"),
     "tokenizer": Alias("tokenizer_override"),
@@ -140,7 +177,6 @@ VLLM_FLAGS = {
     "override_generation_config": OtherOption(
         "the defaults are in the model's generation_config.json, and a request may send its own", refused=True
     ),
-    "speculative_config": OtherOption("--speculate N drafts tokens by n-gram lookup", refused=True),
     "ssl_certfile": OtherOption(_NO_TLS, refused=True),
     "ssl_keyfile": OtherOption(_NO_TLS, refused=True),
     "tokenizer_mode": OtherOption("the tokenizer is transformers'", refused=True, neutral=("auto", "hf")),

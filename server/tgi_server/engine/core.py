@@ -18,7 +18,9 @@ from tgi_server.engine.lora_manager import LoRAManager
 from tgi_server.engine.pooling import PoolingScheduler
 from tgi_server.engine.recovery import StepRecovery
 from tgi_server.engine.scheduler import Scheduler
+from tgi_server.engine.speculation.draft_model import DraftModelProposer
 from tgi_server.engine.speculation.ngram import NgramProposer
+from tgi_server.engine.speculation.proposer import Proposer
 from tgi_server.engine.speculation.speculator import Speculator
 from tgi_server.engine.step import ChunkResult, Step
 from tgi_server.engine.structured_output import GrammarCompiler, GrammarMatcher
@@ -69,7 +71,10 @@ class EngineCore:
             self.connector = OffloadingConnector(self.kv_cache, executor, limits)
         self.speculator: Speculator | None = None
         if limits.draft_tokens:
-            self.speculator = Speculator(plan, self._buckets, self.kv_cache, NgramProposer(), eos_ids)
+            proposer: Proposer = NgramProposer()
+            if plan.model.draft is not None:
+                proposer = DraftModelProposer(plan, self._buckets, executor, config.cache.prefix_caching)
+            self.speculator = Speculator(plan, self._buckets, self.kv_cache, proposer, eos_ids)
         self.scheduler = Scheduler(
             plan,
             self._buckets,

@@ -64,12 +64,19 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     images: tuple[ImagePart, ...] = ()
     grids: tuple[ImageGrid, ...] = ()  # all the request's, since each shifts the positions after it
     is_draft: bool = False  # it follows its request's chunk, or that one's earlier draft tokens
+    # For a draft head: the target's blocks, which hold the features. Its tokens are one position ahead.
+    feature_blocks: tuple[int, ...] = ()
     state_source: int = NO_STATE  # the entry of the recurrent states that it reads
     state_target: int = NO_STATE  # and the one that it writes
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def sampled_position(self) -> int:
+        """The position, in the request, of the token that is sampled after the chunk."""
+        return self.end + bool(self.feature_blocks)
 
 
 def join_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:
@@ -98,6 +105,7 @@ class Step(Struct, frozen=True, kw_only=True):
     defers_sampling: bool = False
     shares_training_pass: bool = False  # a fine-tuning micro-batch goes through the layers with the chunks
     draft_count: int = 0  # the draft tokens that were asked for, for each request
+    is_for_draft_model: bool = False
 
     @property
     def padding_tokens(self) -> int:

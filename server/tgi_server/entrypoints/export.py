@@ -67,6 +67,10 @@ async def export(config: Config, folder: Path, workers: int | None, running: Asy
     refuse_settings(
         {"--adapter-dir": config.lora.adapter_dir}, "it is for the launcher, which compiles its slots"
     )
+    refuse_settings(
+        {"--draft-model": config.scheduler.draft_model},
+        "an artifact holds one model, so give the draft to the launcher that serves it",
+    )
     if opening.names_artifact(config):
         raise ConfigError(
             f"{config.model.model_id} is an artifact already: copy it, or export from the original."

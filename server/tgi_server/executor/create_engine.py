@@ -67,10 +67,14 @@ def create_engine(
 
 def engine_info(engine_config: EngineConfig) -> EngineInfo:
     """Returns what can be told of an engine before its weights load."""
+    from tgi_server.model.draft.checkpoint import draft_errors
     from tgi_server.model.tokenizer import export_tokenizer, with_tokenizer_config
 
     config, checkpoint, _, _, plan = engine_config
     tokenizer = checkpoint.tokenizer()
+    if checkpoint.draft is not None:
+        with draft_errors(config):
+            checkpoint.draft.check_tokenizer(tokenizer.get_vocab())
     eos_ids = checkpoint.eos_ids(tokenizer)
     if plan.model.vision and config.model.tokenizer_override is None:
         templates = checkpoint.processor.chat_template, tokenizer.chat_template

@@ -16,7 +16,7 @@ from tgi_server.config.parallel import SINGLE_RANK, ParallelLayout, RankInfo, vi
 from tgi_server.model.artifacts.opening import names_artifact, with_artifact
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import DoesNotFitError, Plan, make_plan
-from tgi_server.planner.specs import DeviceSpec, ModelSpec
+from tgi_server.planner.specs import DeviceSpec, DraftSpec, ModelSpec
 from tgi_server.planner.tuning import with_tuned_buckets
 from tgi_server.platforms.cpu.host import free_memory
 from tgi_server.platforms.hpu.optimum import choose_fallback
@@ -80,6 +80,8 @@ def create_engine_config(
     check_compatibility(config, open_device.name, structure.spec)
 
     device = open_for(structure.spec)
+    if config.scheduler.draft_model is not None:
+        structure = _with_draft(config, checkpoint, structure, device, rank_info)
     pooling = plan_side_models(config, checkpoint.pooling_models, device)
     device.spec = replace(device.spec, pooling_bytes=sum(plan.total_bytes for plan in pooling))
     try:
@@ -176,6 +178,31 @@ def _with_stored_format(checkpoint: "Checkpoint", config: Config, spec: ModelSpe
     names = scheme.quantized_layers(linear.name for linear in spec.quantizable_linears if linear.in_layer)
     linears = tuple(replace(linear, is_stored_quantized=linear.name in names) for linear in spec.linears)
     return replace(spec, linears=linears, stored_format=scheme.format) if names else spec
+
+
+def _with_draft(
+    config: Config,
+    checkpoint: "Checkpoint",
+    structure: "ModelStructure",
+    device: "Device",
+    rank_info: RankInfo,
+) -> "ModelStructure":
+    """Opens --draft-model, and returns the structure with the draft's."""
+    from tgi_server.model.draft.checkpoint import draft_errors
+    from tgi_server.model.draft.opening import inspect_draft, open_draft
+    from tgi_server.model.parallel.partition import draft_rank
+    from tgi_server.model.parallel.planning import check_tensor_parallel
+
+    with draft_errors(config):
+        draft = checkpoint.draft = open_draft(config, checkpoint, structure)
+        own = inspect_draft(draft, structure)
+        own = own._replace(spec=_with_stored_format(draft, draft.config, own.spec))
+        if (layout := draft_rank(own, rank_info).parallel).tensor > 1:
+            check_tensor_parallel(draft.model_config, draft.config, own, layout)
+        quantization = device.for_draft(draft.config, own.spec).spec.quantization
+    name = str(config.scheduler.draft_model)
+    spec = DraftSpec(name=name, model=own.spec, head=draft.head, quantization=quantization)
+    return structure._replace(spec=replace(structure.spec, draft=spec), draft=own)
 
 
 def _with_memory_settings(device: DeviceSpec, config: Config) -> DeviceSpec:

@@ -15,6 +15,7 @@ from tgi_patches.patch import PatchContext
 from tgi_patches.series import apply_series
 from tgi_server.layers.attention.backend import IMPLEMENTATION
 from tgi_server.layers.linear import frozen
+from tgi_server.model.draft.heads import make_head
 from tgi_server.model.expert_sample import ExpertSample
 from tgi_server.model.recurrent_layers import replace_recurrent_functions
 from tgi_server.model.text_model import (
@@ -65,6 +66,7 @@ def build_model(model_config: Any, trust_remote_code: bool, runner: RunnerKind =
         model = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=attention, trust_remote_code=trust_remote_code
         )
+    make_head(model)
     replace_recurrent_functions(model)
     return model.eval().requires_grad_(False)
 

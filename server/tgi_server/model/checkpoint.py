@@ -21,6 +21,7 @@ from tgi_server.protocol.errors import ConfigError, StartupError
 from tgi_server.protocol.messages import NO_IMAGES
 
 if TYPE_CHECKING:
+    from tgi_server.model.draft.checkpoint import DraftCheckpoint
     from tgi_server.model.pooling.checkpoint import PoolingCheckpoint
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Checkpoint(Repository):
         _apply_rope_flags(self.model_config.get_text_config(), config)
         self.adapters = fetch_adapters(config)
         self.pooling_models: list[PoolingCheckpoint] = []  # all those that the launch serves
+        self.draft: DraftCheckpoint | None = None
 
     def tokenizer(self) -> Any:
         options: dict[str, Any] = {"trust_remote_code": self._settings.model.trust_remote_code}

@@ -30,13 +30,14 @@ def load_weights(
 ) -> Any:
     """Returns the stock model with the weights of this rank's part loaded."""
     config, checkpoint, structure, device, plan = engine_config
-    model_config = checkpoint.model_config
+    # The weights come first, as a draft head's config depends on their layout.
+    reader, model_config = checkpoint.weights(), checkpoint.model_config
     if device.spec.dtype == "float32":
         model_config = in_float32(model_config)
     with parameters_on_meta():
         model = build_model(model_config, config.model.trust_remote_code, structure.spec.runner)
     _apply_patches(model, plan, device)
-    merge, reader = read_adapter_to_merge(config, checkpoint, structure), checkpoint.weights()
+    merge = read_adapter_to_merge(config, checkpoint, structure)
     source = WeightSource(
         model, reader, getattr(torch, device.spec.dtype), partition, merge, device.torch_device
     )

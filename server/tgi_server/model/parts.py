@@ -87,6 +87,13 @@ class ModelParts:
 
     def head(self, hidden: Tensor) -> Tensor:
         """Returns the logits of the last layer's output, as [tokens, vocabulary]."""
+        return self._after_layers(self.model, hidden).logits[0]
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """Returns the last layer's output as the LM head reads it."""
+        return self._after_layers(self._body, hidden).last_hidden_state
+
+    def _after_layers(self, module: Any, hidden: Tensor) -> Any:
         positions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         inputs = (
             {"input_ids": positions}
@@ -94,7 +101,7 @@ class ModelParts:
             else {"inputs_embeds": self._like_embeddings(hidden)}
         )
         hidden = hidden if self._streams is None else self._streams.split(hidden)
-        return self._call(self.model, hidden, **inputs, position_ids=positions)[0].logits[0]
+        return self._call(module, hidden, **inputs, position_ids=positions)[0]
 
     def _like_embeddings(self, hidden: Tensor) -> Tensor:
         """Returns an input whose values play no part. Some models' embeddings are narrower than `hidden`."""

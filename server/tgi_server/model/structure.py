@@ -75,6 +75,7 @@ class ModelStructure(NamedTuple):
     mixers: dict[str, Mixer]  # those of the recurrent layers that can be split, by module name
     needs_token_ids: bool = False  # it has more embeddings than the first, so it takes no `inputs_embeds`
     streams: Streams | None = None
+    draft: Any = None  # the `ModelStructure` of --draft-model
 
     @classmethod
     def without_decoder(cls, spec: ModelSpec, family: str) -> "ModelStructure":

@@ -1,5 +1,6 @@
 """Estimates the device memory that a model needs under given limits."""
 
+import math
 from collections import Counter
 
 from msgspec import Struct
@@ -52,6 +53,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     adapters: int
     training: int
     pooling: int  # the weights and the workspaces of the pooling models beside this one
+    draft: int = 0  # the draft model's weights, KV cache and workspace, and a head's features
     runtime: int
     total: int
     available: int
@@ -81,6 +83,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     graphs = _graph_bytes(limits, model, device, weights)
     adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
+    draft = _draft_bytes(limits, model, device) if model.draft else 0
     return MemoryPlan(
         weights=weights,
         kv_cache=kv_cache,
@@ -89,6 +92,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
         adapters=adapters,
         training=training,
         pooling=device.pooling_bytes,
+        draft=draft,
         runtime=device.runtime_bytes,
         total=weights
         + kv_cache
@@ -97,9 +101,29 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
         + adapters
         + training
         + device.pooling_bytes
+        + draft
         + device.runtime_bytes,
         available=device.available_bytes,
     )
+
+
+def feature_shape(limits: Limits, model: ModelSpec) -> tuple[int, int]:
+    """Returns the tokens that a draft head's features are kept for, with a spare block, and their size."""
+    assert model.draft is not None
+    blocks = limits.pool_blocks(model.cache_groups[model.feature_group]) + 1
+    return blocks * limits.block_size, model.draft.model.hidden_size
+
+
+def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+    """Returns all that a draft model adds. Its graphs, but for the sampler's, share the target's reserve."""
+    own = plan_memory(limits, *device.with_draft(model))
+    size = own.weights + own.kv_cache + own.workspace + _sampler_graph_bytes(limits, model, device)
+    if model.draft and model.draft.head:
+        size += math.prod(feature_shape(limits, model)) * DTYPE_BYTES[device.dtype]
+        # A step holds the hidden states that they are made from, and a copy of them side by side.
+        states = 2 * len(model.draft.head.layers) * limits.max_batch_prefill_tokens * model.hidden_size
+        size += states * DTYPE_BYTES[device.activation_dtype]
+    return size
 
 
 def adapter_parameters(model: ModelSpec) -> int:
@@ -135,9 +159,12 @@ def _training_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int
 def _graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec, weights: int) -> int:
     free = max(device.available_bytes - weights - device.pooling_bytes, 0)
     reserve = free * sum(_GRAPH_PERCENT.get(kind, 0) for kind in device.graph_kinds) // 100
-    if "sample" not in device.graph_kinds:
-        return reserve
-    return reserve + _GRAPH_LOGITS * limits.max_decode_rows * model.vocab_size * _FLOAT32
+    return reserve + _sampler_graph_bytes(limits, model, device)
+
+
+def _sampler_graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+    is_captured = "sample" in device.graph_kinds
+    return is_captured * _GRAPH_LOGITS * limits.max_decode_rows * model.vocab_size * _FLOAT32
 
 
 def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:

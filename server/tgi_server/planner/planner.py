@@ -79,6 +79,14 @@ def make_plan(config: Config, model: ModelSpec, device: DeviceSpec) -> Plan:
     )
 
 
+def draft_plan(plan: Plan) -> Plan:
+    """Returns the plan of the draft model, which has the target's limits and buckets."""
+    model, device = plan.device.with_draft(plan.model)
+    cost = cost_model(model, device, plan.limits, plan.parallel.tensor)
+    memory = plan_memory(plan.limits, model, device)
+    return replace(plan, model=model, device=device, cost=cost, memory=memory, host_tier=HostTier())
+
+
 def make_pooling_only_plan(config: Config, plans: Sequence[PoolingPlan]) -> Plan:
     """Returns the plan of an engine whose own model is the first of these pooling models."""
     own, others = plans[0], sum(plan.total_bytes for plan in plans[1:])
@@ -125,12 +133,13 @@ def plan_limits(config: Config, model: ModelSpec, device: DeviceSpec) -> Limits:
     cache_tokens = config.scheduler.max_batch_total_tokens or _default_cache_tokens(config, model, device)
     limits = derive_limits(config, model, device, cache_tokens)
     if not (memory := plan_memory(limits, model, device)).fits:
+        parts = {"weights": memory.weights, "KV cache": memory.kv_cache}
+        others = {"pooling models": memory.pooling, "draft model": memory.draft}
+        parts |= {name: size for name, size in others.items() if size}
+        parts["the rest"] = memory.total - sum(parts.values())
+        listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
         raise DoesNotFitError(
-            f"The plan needs {format_bytes(memory.total)} (weights {format_bytes(memory.weights)}, "
-            f"KV cache {format_bytes(memory.kv_cache)}, "
-            + f"pooling models {format_bytes(memory.pooling)}, "
-            * bool(memory.pooling)
-            + f"the rest {format_bytes(memory.total - memory.weights - memory.kv_cache - memory.pooling)}), "
+            f"The plan needs {format_bytes(memory.total)} ({listed}), "
             f"and the {device.name} device has {format_bytes(memory.available)}."
         )
     return limits

@@ -40,6 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "max_batch_total_tokens": limits.max_batch_total_tokens,
         "max_batch_size": limits.max_batch_size,
         "speculate": limits.draft_tokens,
+        "draft_model": plan.model.draft and plan.model.draft.name,
         "block_size": limits.block_size,
         "kv_cache_blocks": limits.num_kv_blocks,
         "kv_cache_tokens": limits.num_kv_blocks * limits.block_size,
@@ -117,6 +118,18 @@ def _adapter_rows(plan: Plan) -> list[tuple[str, str]]:
         and f"{format_bytes(memory.training)} of that: {', '.join(map(str, lengths))} tokens",
     }
     return [(name, str(text)) for name, text in rows.items() if text]
+
+
+def _speculation_rows(plan: Plan) -> list[tuple[str, str]]:
+    if not (count := plan.limits.draft_tokens):
+        return []
+    source = "by n-gram lookup"
+    if (draft := plan.model.draft) is not None:
+        source = f"from {draft.name}"
+        if draft.head is not None:
+            source += " (an EAGLE-3 head)" if draft.head.layers else " (the model's own layer)"
+        source += f", in {draft.quantization.format}" * bool(draft.quantization.linears)
+    return [("Speculation", f"up to {count} draft tokens for each request, {source}")]
 
 
 def _parallelism_rows(plan: Plan) -> list[tuple[str, str]]:
@@ -205,7 +218,6 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
     memory = {name: format_bytes(size) for name, size in asdict(plan.memory).items()}
     side = plan.model.vision and plan.model.vision.tile_pixels
     image_buckets = plan.model.vision.buckets(plan.limits.max_input_tokens) if plan.model.vision else []
-    drafts = limits.draft_tokens
     opening = [*_answer_rows(plan), ("Device", f"{device.name} ({device.choice_reason}), in {device.dtype}")]
     execution = [("Execution", f"{device.execution} ({device.execution_reason})")]
     pooling = _pooling_rows(plan, lists_buckets=lists_buckets)
@@ -223,14 +235,15 @@ def describe(plan: Plan, *, lists_buckets: bool = False) -> list[tuple[str, str]
             f"up to {limits.max_batch_prefill_tokens} prefill tokens, "
             f"or {limits.max_decode_rows} decode rows",
         ),
-        *([("Speculation", f"up to {drafts} draft tokens for each request")] if drafts else []),
+        *_speculation_rows(plan),
         ("KV cache", _describe_cache(plan)),
         *([("Host tier", _describe_host_tier(plan))] if plan.host_tier.bytes else []),
         (
             "Memory",
             "{total} of {available}: weights {weights}, KV cache {kv_cache}, "
             "workspace {workspace}, graphs {graphs}, runtime {runtime}".format_map(memory)
-            + f", pooling models {memory['pooling']}" * bool(plan.pooling),
+            + f", pooling models {memory['pooling']}" * bool(plan.pooling)
+            + f", draft model {memory['draft']}" * bool(plan.model.draft),
         ),
         *pooling,
         *_adapter_rows(plan),

@@ -166,6 +166,22 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         return sizes
 
 
+class HeadSpec(Struct, frozen=True):
+    """A draft that reads features of the target's hidden states: EAGLE-3, or multi-token prediction."""
+
+    layers: tuple[int, ...]  # the target's, whose inputs make a feature; none for its final hidden state
+    norms_output: bool  # the feature that it predicts is taken after its own final norm
+
+
+class DraftSpec(Struct, frozen=True, kw_only=True):
+    """The draft model of speculative decoding, or one rank's part of it."""
+
+    name: str
+    model: "ModelSpec"
+    head: HeadSpec | None
+    quantization: "Quantization"
+
+
 # The second and third are the fallback runner's, on transformers' model classes and on optimum-habana's.
 RunnerKind = Literal["paged", "dense", "optimum-habana", "pooling"]
 
@@ -197,6 +213,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     states: tuple[StateSpec, ...] = ()  # in the order in which the layers use them
     layers_without_attention: int = 0
     stored_format: WeightFormat | None = None  # if the checkpoint's weights are to stay quantized
+    draft: DraftSpec | None = None
 
     def with_vision(
         self, vision: VisionSpec | None, bidirectional_layers: Container[int] = ()
@@ -247,6 +264,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def state_bytes(self) -> int:
         """The size of one request's recurrent state."""
         return sum(state.bytes for state in self.states)
+
+    @property
+    def feature_group(self) -> int:
+        """The layer group that keeps its blocks the longest. A draft head's features follow those."""
+        windows = [group.window or math.inf for group in self.cache_groups]
+        return windows.index(max(windows))
 
     @property
     def shares_kv(self) -> bool:
@@ -330,6 +353,12 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
 
     def with_cache(self, kv_cache_dtype: str | None) -> "DeviceSpec":
         return self.with_quantization(cache_dtype=CACHE_DTYPES.get(kv_cache_dtype or ""))
+
+    def with_draft(self, target: ModelSpec) -> tuple[ModelSpec, "DeviceSpec"]:
+        """Returns a model's draft, with the logits that it has as it runs, and the device as that sees it."""
+        assert target.draft is not None
+        model = replace(target.draft.model, vocab_size=target.vocab_size)
+        return model, replace(self, quantization=target.draft.quantization)
 
     def with_quantization(self, **changes: Any) -> "DeviceSpec":
         return replace(self, quantization=replace(self.quantization, **changes))

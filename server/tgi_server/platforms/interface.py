@@ -1,6 +1,7 @@
 """The interface that each platform implements."""
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity
 
 from tgi_patches.patch import FusedOperators, GroupedLinear
+from tgi_server.config.config import Config
 from tgi_server.layers.attention.backend import AttentionBackend
 from tgi_server.layers.attention.cache_codecs import cache_codec
 from tgi_server.layers.attention.flat import FlatAttention
@@ -66,6 +68,20 @@ class Device(ABC):
     def side_spec(self, model: ModelSpec) -> DeviceSpec:
         """Returns the spec for a further model on this device, which is not quantized."""
         return replace(self.spec, quantization=Quantization())
+
+    def for_draft(self, config: Config, model: ModelSpec) -> "Device":
+        """Returns this device as a draft model sees it: the same, but for how the weights are quantized."""
+        device = copy.copy(self)
+        device.spec = replace(
+            self.spec, quantization=Quantization(cache_dtype=self.spec.quantization.cache_dtype)
+        )
+        device.linear_method = LinearMethod()
+        device.set_up_draft(config, model)
+        device.keep_codes(model)
+        return device
+
+    def set_up_draft(self, config: Config, model: ModelSpec) -> None:  # noqa: B027
+        """Fits the copy that `for_draft` has made to its model. The two share all of their other objects."""
 
     def make_linear_method(self, weight_format: WeightFormat) -> LinearMethod:
         """Returns the method for a checkpoint's codes."""

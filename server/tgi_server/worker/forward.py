@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
+from tgi_server.worker.features import FeatureTap
 from tgi_server.worker.input_batch import InputBatch, InputBatchFormat
 from tgi_server.worker.state import State
 
@@ -45,6 +47,7 @@ class PagedForward:
         batch_format: InputBatchFormat,
         state: State,
         device: Device,
+        tap: FeatureTap | None = None,
     ) -> None:
         self.parts = parts
         self._layers = list(parts.layers)
@@ -59,10 +62,26 @@ class PagedForward:
         self._device = device
         self._begin_compiled = device.compile(self.begin)
         self._run_layer = device.accelerate_layer(_run_layer)
-        self._run_layers = device.accelerate_layers(Layers(self._loop, self._example, len(state.hidden)))
+        self._tap = tap
+        self._save_features_compiled = device.compile(self._save_features)
+        # The layers run as one unit, but for a cut before each whose input a draft head reads.
+        self._cuts = sorted({0, *(tap.layers if tap else ()), len(self._layers)})
+        self._segments = [
+            device.accelerate_layers(
+                Layers(partial(self._loop, range(*ends)), self._example, len(state.hidden))
+            )
+            for ends in pairwise(self._cuts)
+        ]
 
     def run(self, bucket: Bucket, upload: Tensor) -> Tensor:
-        return self._run_layers(self._begin_compiled(bucket, upload))
+        inputs = self._begin_compiled(bucket, upload)
+        hidden = [inputs.hidden]  # at each cut
+        for segment in self._segments:
+            hidden.append(segment(inputs._replace(hidden=hidden[-1])))
+        if self._tap is not None:
+            tapped = [hidden[self._cuts.index(layer)] for layer in self._tap.layers]
+            self._save_features_compiled(self._tap, tapped or hidden[-1:])
+        return hidden[-1]
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.parts.head(hidden)
@@ -88,14 +107,24 @@ class PagedForward:
             return LayerInputs(hidden, self.parts.layer_calls(hidden, positions), prepared, batch.recurrent)
         embeddings = _with_images(self.parts.embedding, token_ids[None], batch)
         hidden, calls = self.parts.embed(token_ids, positions, embeddings)
+        if batch.features is not None:
+            calls = [call._replace(kwargs=call.kwargs | {"features": batch.features[None]}) for call in calls]
         return LayerInputs(hidden, _with_deepstack(calls, hidden, batch), prepared, batch.recurrent)
 
-    def _loop(self, inputs: LayerInputs) -> Tensor:
+    def _save_features(self, tap: FeatureTap, hidden: list[Tensor]) -> None:
+        assert self._state.feature_rows is not None
+        features = hidden[0] if tap.project is None else tap.project(torch.cat(hidden, -1))
+        features = (self.parts.final_norm(features) if tap.is_normed else features).squeeze(0)
+        tap.store.index_copy_(
+            0, self._state.feature_rows[: len(features)].long(), features.to(tap.store.dtype)
+        )
+
+    def _loop(self, layers: range, inputs: LayerInputs) -> Tensor:
         (hidden, calls, prepared, indices), state = inputs, self._state
-        for index, layer in enumerate(self._layers):
+        for index in layers:
             attention = self._attention, state.caches.get(index), prepared.get(index)
             recurrence = (state.recurrent[index], indices) if index in state.recurrent else None
-            hidden = self._run_layer(layer, hidden, calls[index], attention, recurrence)
+            hidden = self._run_layer(self._layers[index], hidden, calls[index], attention, recurrence)
         return hidden
 
     def _example(self, tokens: int) -> LayerInputs:

@@ -20,6 +20,7 @@ from tgi_server.layers.recurrent.metadata import StateLayout, StateMetadata
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import Plan
 from tgi_server.worker.block_placement import BlockPlacement
+from tgi_server.worker.features import FeatureTap
 from tgi_server.worker.sampling.rows import SamplingRows
 from tgi_server.worker.state import State, overwrite
 from tgi_server.worker.vision.positions import AXES, grid_positions
@@ -38,6 +39,8 @@ class InputBatch(NamedTuple):
     is_image: Tensor | None  # [tokens]: 1 where the token's embedding comes from an image
     image_embeddings: Tensor | None  # [tokens, hidden_size], and as much again for each deepstack layer
     stage_input: Tensor | None  # [tokens, hidden_size], from the previous pipeline stage
+    feature_rows: Tensor | None  # [tokens]: where each token's feature for a draft head goes
+    features: Tensor | None  # [tokens, hidden_size]: those that a draft head reads
 
     def save(self, state: State) -> None:
         """Copies into the state what the LoRA layers, the head and the sampler read from there."""
@@ -47,12 +50,21 @@ class InputBatch(NamedTuple):
         overwrite(state.sampling_rows, self.sampling_rows.index_select(0, sources))
         if state.lora_slots is not None and self.lora_slots is not None:
             overwrite(state.lora_slots, self.lora_slots)
+        if state.feature_rows is not None and self.feature_rows is not None:
+            overwrite(state.feature_rows, self.feature_rows)
 
 
 class InputBatchFormat:
     """Declares the fields of the upload once, for `pack` on the host and for `unpack` on the device."""
 
-    def __init__(self, plan: Plan, cache_layout: CacheLayout, placements: Sequence[BlockPlacement]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        cache_layout: CacheLayout,
+        placements: Sequence[BlockPlacement],
+        tap: FeatureTap | None = None,
+    ) -> None:
+        self._tap = tap
         self._placements = placements
         self._cache_layout = cache_layout
         # A pipeline stage may have no layer of some group.
@@ -62,6 +74,7 @@ class InputBatchFormat:
         self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
         self._token_fields += ["is_image"] if plan.model.vision else []
         self._token_fields += AXES if plan.model.vision and plan.model.vision.has_grid_positions else []
+        self._token_fields += tap.fields if tap else []
         self._sampling = SamplingRows(plan.model.vocab_size, spare_slot=plan.limits.max_batch_size)
         self._max_sampled_rows = plan.buckets.sample[-1].tokens
 
@@ -94,6 +107,7 @@ class InputBatchFormat:
                 offset += size
         tokens, images, stage_input = sections[0], state.image_embeddings, state.stage_input
         sampled = state.last_tokens.index_select(0, tokens["slots"])
+        feature_rows, features = self._tap.unpack(tokens, state.hidden.dtype) if self._tap else (None, None)
         return InputBatch(
             token_ids=torch.where(tokens["token_ids"] == PLACEHOLDER, sampled, tokens["token_ids"]),
             positions=tokens["positions"],
@@ -107,6 +121,8 @@ class InputBatchFormat:
             is_image=tokens.get("is_image"),
             image_embeddings=None if images is None else images[: bucket.tokens],
             stage_input=None if stage_input is None else stage_input[: bucket.tokens],
+            feature_rows=feature_rows,
+            features=features,
         )
 
     def _section_sizes(self, bucket: Bucket) -> list[dict[str, int]]:
@@ -135,4 +151,4 @@ class InputBatchFormat:
                     arrays["is_image"][first_row + np.array(part.offsets)] = 1
         if AXES[0] in self._token_fields:
             arrays |= zip(AXES, grid_positions(step, arrays["positions"]), strict=True)
-        return arrays
+        return arrays | self._tap.pack(chunks, size) if self._tap else arrays

@@ -22,6 +22,7 @@ from tgi_server.protocol.messages import StepKind
 from tgi_server.worker import lora
 from tgi_server.worker.block_copier import BlockMover
 from tgi_server.worker.block_placement import BlockPlacement
+from tgi_server.worker.features import FeatureTap
 from tgi_server.worker.forward import FallbackForward, ModelForward, PagedForward
 from tgi_server.worker.input_batch import InputBatchFormat
 from tgi_server.worker.outputs import read_results
@@ -47,8 +48,10 @@ class StepOutput:
 class ModelRunner:
     """Owns one rank's model and its `State`. Every feature reaches it as data in the step."""
 
-    def __init__(self, engine_config: EngineConfig, model: Any, partition: RankPartition) -> None:
-        """`model` is the stock model, with this rank's weights loaded."""
+    def __init__(
+        self, engine_config: EngineConfig, model: Any, partition: RankPartition, tap: FeatureTap | None = None
+    ) -> None:
+        """`model` is the stock model, with this rank's weights loaded. A draft head needs a `tap`."""
         config, _, structure, device, plan = engine_config
         self._device = device
         self._partition = partition
@@ -56,13 +59,15 @@ class ModelRunner:
         padded_rows = PaddedRows(plan.limits)
         cache_layout: CacheLayout = attention or padded_rows
         is_first_stage = partition.holds(structure.embedding_name)
-        self.state = state = allocate_state(plan, cache_layout, device, is_first_stage=is_first_stage)
+        self.state = state = allocate_state(
+            plan, cache_layout, device, is_first_stage=is_first_stage, features=tap.store if tap else None
+        )
         device.register_state(state.tensors())
         self.placements = [
             BlockPlacement(group, plan.limits, BlockMover(state, group, plan.limits, device).copy)
             for group in plan.model.cache_groups
         ]
-        self._format = InputBatchFormat(plan, cache_layout, self.placements)
+        self._format = InputBatchFormat(plan, cache_layout, self.placements, tap)
 
         self.lora_mapping: LoRAMapping | None = None
         if state.lora_slots is not None:
@@ -75,7 +80,7 @@ class ModelRunner:
             self.forward = FallbackForward(model, structure, padded_rows, self._format, state)
         else:
             parts, groups = partition.take_apart(model, structure), plan.model.cache_groups
-            self.forward = PagedForward(parts, attention, groups, self._format, state, device)
+            self.forward = PagedForward(parts, attention, groups, self._format, state, device, tap)
         self.vision_encoder: VisionEncoder | None = None
         if state.image_embeddings is not None:
             self.vision_encoder = open_vision_encoder(engine_config, state.image_embeddings, partition)

@@ -30,6 +30,8 @@ class State(NamedTuple):
     lora_slots: Tensor | None  # for each token of the last step, the slot of its adapter
     image_embeddings: Tensor | None  # for each image token of the last step, the vision encoder's output
     stage_input: Tensor | None  # the hidden states from the previous pipeline stage
+    features: Tensor | None  # what a draft head reads; its state and the target's have the same tensor
+    feature_rows: Tensor | None  # for each token of the last step, the row of those that it writes
 
     def tensors(self) -> list[Tensor]:
         """Returns all the tensors, in an order that is the same in every process."""
@@ -44,7 +46,14 @@ def overwrite(buffer: Tensor, rows: Tensor) -> None:
     buffer.index_copy_(0, torch.arange(len(rows), device=rows.device), rows)
 
 
-def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_stage: bool = True) -> State:
+def allocate_state(
+    plan: Plan,
+    layout: CacheLayout,
+    device: Device,
+    *,
+    is_first_stage: bool = True,
+    features: Tensor | None = None,
+) -> State:
     def zeros(dtype: torch.dtype, *size: int) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=device.torch_device)
 
@@ -78,4 +87,6 @@ def allocate_state(plan: Plan, layout: CacheLayout, device: Device, *, is_first_
         lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
         image_embeddings=zeros(dtype, tokens, image_size) if image_size and is_first_stage else None,
         stage_input=None if is_first_stage else zeros(dtype, tokens, model.hidden_size),
+        features=features,
+        feature_rows=None if features is None else zeros(torch.int32, tokens),
     )

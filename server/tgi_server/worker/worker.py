@@ -10,6 +10,9 @@ from msgspec.structs import replace
 
 from tgi_server.config.parallel import SINGLE_RANK, RankInfo
 from tgi_server.engine.step import BlockCopies, BlockIds, ChunkResult, Step
+from tgi_server.model.draft.checkpoint import draft_errors
+from tgi_server.model.draft.heads import Eagle3Layer
+from tgi_server.model.draft.loading import DraftPartition, draft_engine_config
 from tgi_server.model.engine_config import EngineConfig
 from tgi_server.model.loading import load_weights
 from tgi_server.model.lora.peft_format import read_lora
@@ -21,6 +24,7 @@ from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
 from tgi_server.worker.block_copier import BlockTransfer, Bytes, block_transfers
+from tgi_server.worker.features import FeatureTap, feature_taps
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
 from tgi_server.worker.pooling.runner import PoolingRunner
@@ -41,6 +45,7 @@ class Worker:
         self.engine_config = engine_config
         self.rank_info = rank_info
         self.device = engine_config.device
+        self.draft_runner: ModelRunner | None = None
         self.vision_encoder: VisionEncoder | None = None
         self.pooling_runners: dict[PoolingTask, PoolingRunner] = {}
         self._is_last_stage = rank_info.pipeline_rank == rank_info.parallel.pipeline - 1
@@ -67,7 +72,7 @@ class Worker:
             sizes = map(format_bytes, (plan.memory.weights, peak_before, device.peak_memory()))
             message = "Rank %d has loaded its %s of weights; its peak went from %s to %s."
             logging.getLogger("tgi_server.ranks").info(message, rank_info.index, *sizes)
-        self.runner = ModelRunner(self.engine_config, model, partition)
+        self.runner = ModelRunner(self.engine_config, model, partition, self._load_draft())
         self.vision_encoder = self.runner.vision_encoder
         if rank_info.parallel.prefill_replicas or plan.host_tier.bytes:
             self._transfers = block_transfers(self.runner.state, self.runner.placements, plan, device)
@@ -86,6 +91,21 @@ class Worker:
         if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
             self._profiler = StepProfiler(config.observability, device, rank_info.index)
 
+    def _load_draft(self) -> FeatureTap | None:
+        """Loads the draft model, if there is one. For a head, returns how the target writes its features."""
+        config, checkpoint, _, device, plan = self.engine_config
+        if checkpoint.draft is None:
+            return None
+        with draft_errors(config):
+            draft = draft_engine_config(self.engine_config)
+            partition = DraftPartition(draft, self.rank_info, checkpoint.draft.token_ids())
+            model = load_weights(draft, partition)
+        layer = model.get_submodule(draft.structure.layers_name)[0]
+        project = layer.project if isinstance(layer, Eagle3Layer) else None
+        target_tap, own_tap = feature_taps(plan, project, device.torch_device)
+        self.draft_runner = ModelRunner(draft, model, partition, own_tap)
+        return target_tap
+
     def submit(self, step: Step) -> StepOutput:
         """Starts a step on this rank's layers."""
         self._receive_stage_input(step.bucket)
@@ -97,12 +117,12 @@ class Worker:
             assert self.trainer.current_pass is not None
             run_layers = partial(self.trainer.current_pass.forward_with, step)
         with self._profiler.step(str(step.bucket)) if self._profiler else contextlib.nullcontext():
-            output = self.runner.submit(step, run_layers)
+            output = self._runner_of(step).submit(step, run_layers)
         self._send_stage_output(step.bucket)
         return output
 
     def collect(self, output: StepOutput) -> list[ChunkResult]:
-        return self.runner.collect(output)
+        return self._runner_of(output.step).collect(output)
 
     def execute(self, step: Step, returns_results: bool) -> list[ChunkResult]:
         """Runs a step on a rank other than the first."""
@@ -116,12 +136,12 @@ class Worker:
         if (own_share := self._precompile.pop(bucket, None)) is not None:
             with self.device.without_capture(), self.device.collectives.disabled():
                 for each in own_share:
-                    self.runner.warm_up(each)
+                    self._warm_runners(each)
             if self.rank_info.parallel.tensor > 1:
                 # This is a barrier, after which the other ranks' buckets are in the cache.
                 self.device.collectives.sum(self.device.upload_ints([0], 1).float()).tolist()
         if bucket.kind != "sample" or self._is_last_stage:
-            self.runner.warm_up(bucket)
+            self._warm_runners(bucket)
         if bucket.kind != "sample":  # the exchange comes last, so that all stages compile at the same time
             self._receive_stage_input(bucket)
             self._send_stage_output(bucket)
@@ -158,6 +178,13 @@ class Worker:
     def counters(self) -> tuple[int, int]:
         """Returns the device's compilations and CPU fallbacks so far."""
         return self.device.compilations(), self.device.cpu_fallbacks()
+
+    def _runner_of(self, step: Step) -> ModelRunner:
+        return self.draft_runner if self.draft_runner and step.is_for_draft_model else self.runner
+
+    def _warm_runners(self, bucket: Bucket) -> None:
+        for runner in filter(None, (self.runner, self.draft_runner)):
+            runner.warm_up(bucket)
 
     def _receive_stage_input(self, bucket: Bucket) -> None:
         if self.rank_info.pipeline_rank and (buffer := self.runner.state.stage_input) is not None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from tgi_patches.experts import FusedMoE
-from tgi_server.config.parallel import RankInfo
+from tgi_server.config.parallel import SINGLE_RANK, RankInfo
 from tgi_server.layers.linear import frozen
 from tgi_server.layers.tensor_parallel import (
     ParallelLMHead,
@@ -31,6 +31,17 @@ def stage_layers(count: int, rank_info: RankInfo) -> range:
     """Returns a rank's decoder layers. The last stage has the head as well, so it gets the fewest."""
     stage, stages = rank_info.pipeline_rank, rank_info.parallel.pipeline
     return range(ceil_div(count * stage, stages), ceil_div(count * (stage + 1), stages))
+
+
+def draft_rank(draft: ModelStructure, rank_info: RankInfo) -> RankInfo:
+    """Returns the rank as a draft model sees it. One that cannot be split is whole on every rank."""
+    layout = rank_info.parallel
+    layout = replace(layout, splits_experts=layout.splits_experts and draft.spec.experts >= layout.tensor)
+    try:
+        plan_tensor_parallel(draft, rank_info := replace(rank_info, parallel=layout))
+    except ConfigError:
+        return SINGLE_RANK
+    return rank_info
 
 
 class RankPartition(ModelPartition):
@@ -93,6 +104,9 @@ class RankPartition(ModelPartition):
             linears=tuple(linears.values()),
             states=self._states(),
         )
+        if whole.draft is not None:
+            draft = RankPartition(self._structure.draft, draft_rank(self._structure.draft, self._rank_info))
+            part = replace(part, draft=replace(whole.draft, model=draft.spec()))
         remote = adapter_parameters(whole) - adapter_parameters(part)
         return replace(part, adapters=replace(whole.adapters, remote_parameters=remote))
 

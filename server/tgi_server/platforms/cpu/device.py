@@ -95,6 +95,15 @@ class CpuDevice(Device):
             self.linear_method = Int4Method(heads)
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
 
+    def set_up_draft(self, config: Config, model: ModelSpec) -> None:
+        if self.spec.attends_in_place and not all(map(attention.supports, model.cache_groups)):
+            raise ConfigError(
+                "The size of its heads is no multiple of 16, which the CPU's attention kernel needs: name "
+                "another model, or give --disable-custom-kernels."
+            )
+        if config.model.quantize in ("int8", "int4"):
+            self._quantize_at_load(config.model.quantize, model)
+
     def side_spec(self, model: ModelSpec) -> DeviceSpec:
         dtype = model.checkpoint_dtype  # the kernels read each weight in its own width
         return replace(

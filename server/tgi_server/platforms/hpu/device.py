@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -41,6 +42,14 @@ class _Hccl(Collectives):
         core.mark_step()  # without it, lazy collectives can give wrong results
 
 
+@dataclass
+class _Captures:
+    """What all the graphs on a card share, a draft model's too."""
+
+    count: int = 0
+    are_skipped: bool = False
+
+
 class HpuDevice(Device):
     """A Gaudi card, which runs steps as HPU graphs in lazy mode, through torch.compile, or eagerly."""
 
@@ -53,8 +62,7 @@ class HpuDevice(Device):
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
         self._config, self._model = config, model
-        self._captures = 0
-        self._skips_capture = False
+        self._captures = _Captures()
         self.card_name, free = _acquire_card()
         self.spec = hpu_spec(config, model, min(config.platform.device_memory or free, free), self.card_name)
         self.spec, self.linear_method = fp8.set_up(config, model, self.spec, self.card_name)
@@ -62,7 +70,7 @@ class HpuDevice(Device):
 
     def compilations(self) -> int:
         """Counts recipe compilations, torch.compile traces and graph captures, which all stall a step."""
-        return _metric_total("graph_compilation") + dynamo.compilations() + self._captures
+        return _metric_total("graph_compilation") + dynamo.compilations() + self._captures.count
 
     def hardware(self) -> str:
         return f"{self.card_name}, one of {hpu.device_count()} visible"
@@ -79,6 +87,9 @@ class HpuDevice(Device):
 
     def profiler_activities(self) -> list[ProfilerActivity]:
         return [ProfilerActivity.CPU, ProfilerActivity.HPU]
+
+    def set_up_draft(self, config: Config, model: ModelSpec) -> None:
+        self._model = model
 
     def make_attention(self, limits: Limits) -> AttentionBackend:
         attention: DenseAttention = matmul_attention
@@ -120,21 +131,23 @@ class HpuDevice(Device):
             return _between_mark_steps(region)
 
         def counted(*arguments: Any) -> Any:
-            self._captures += 1  # only a capture gets here, because a replay runs no Python
+            self._captures.count += 1  # only a capture gets here, because a replay runs no Python
             return region(*arguments)
 
         # Without the tensor cache, a graph's intermediates are freed between replays.
         graph = hpu.wrap_in_hpu_graph(_Region(counted), disable_tensor_cache=True)
         uncaptured = _between_mark_steps(region)
-        return cast(Function, lambda *arguments: (uncaptured if self._skips_capture else graph)(*arguments))
+        return cast(
+            Function, lambda *arguments: (uncaptured if self._captures.are_skipped else graph)(*arguments)
+        )
 
     @contextlib.contextmanager
     def without_capture(self) -> Iterator[None]:
-        self._skips_capture = True
+        self._captures.are_skipped = True
         try:
             yield
         finally:
-            self._skips_capture = False
+            self._captures.are_skipped = False
 
     def keep(self, output: Tensor) -> Tensor:
         # Every replay of a graph returns the same tensors, and the next step starts before this one is read.

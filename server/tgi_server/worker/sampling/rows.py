@@ -61,7 +61,8 @@ class SamplingRows:
             ]
         rows[: len(hidden_rows), HIDDEN_ROW] = hidden_rows
         if drawn := [row for row, sampling in enumerate(samplings) if sampling.temperature > 0]:
-            seeds, positions = [samplings[row].seed for row in drawn], [chunks[row].end for row in drawn]
+            seeds = [samplings[row].seed for row in drawn]
+            positions = [chunks[row].sampled_position for row in drawn]
             rows[drawn, FIRST_NOISE:] = _gumbel_noise(seeds, positions, rows.shape[1] - FIRST_NOISE)
         return rows
 
