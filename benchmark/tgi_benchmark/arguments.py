@@ -25,6 +25,7 @@ _MODES = {
     "compare": "measure two servers or releases in alternating runs, and fail on a regression",
     "quality": "compare each precision with float32, by perplexity and top-1 agreement",
     "quantization": "time steps with int4 and int8 weights, and with an 8-bit KV cache, on the CPU",
+    "speculation": "measure the acceptance and the speed of speculative decoding, beside plain decoding",
     "host": "measure the server's host overhead, with a 10 ms wait in place of each model step",
     "padding": "simulate a chat-like trace, and report how much of Gaudi's work is bucket padding",
     "cost": "estimate Gaudi's padding and throughput with the cost model, beside vllm-gaudi's bucket rules",
@@ -61,6 +62,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     _add_count(modes["quality"], "--tokens", 8192, "maximum number of tokens to score")
     _add_workload(modes["quantization"], runs=3, streams=1, output_tokens=64)
     _add_count(modes["quantization"], "--cached-tokens", 4096, "tokens in each prompt, for the caches")
+    _add_speculation(modes["speculation"])
     _add_workload(modes["host"], runs=3, streams=256, output_tokens=2000)
     _add_count(modes["padding"], "--requests", 2000, "requests in the trace")
     _add_count(modes["cost"], "--num-shard", 1, "cards that share the model")
@@ -198,6 +200,18 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
             f"--{name.replace('_', '-')}", type=_count, metavar="N", help="defines a custom scenario"
         )
     _add_count(parser, "--runs", 1, "measured runs of each scenario")
+
+
+def _add_speculation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft-model", metavar="MODEL", help="as for the launcher (default: n-gram lookup)")
+    text = "the most draft tokens in a step, up to 16 (default: 3)"
+    parser.add_argument("--speculate", type=_count, choices=range(1, 17), default=3, metavar="N", help=text)
+    parser.add_argument("--temperature", type=_positive, metavar="X", help="sample at this (default: greedy)")
+    text = "the users' messages (default: six of several kinds)"
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help=text)
+    _add_count(parser, "--streams", 1, "number of concurrent requests")
+    _add_count(parser, "--output-tokens", 128, "most tokens to generate for each request")
+    _add_count(parser, "--runs", 6, "batches of requests")
 
 
 def _add_training(parser: argparse.ArgumentParser) -> None:

@@ -173,6 +173,22 @@ def _quantization(arguments: Namespace) -> Report:
     )
 
 
+def _speculation(arguments: Namespace) -> Report:
+    from tgi_benchmark.speculation import DEFAULT_PROMPTS, Speculation, measure_speculation  # it needs torch
+
+    file, sizes = (
+        arguments.prompts,
+        {name: getattr(arguments, name) for name in ("streams", "output_tokens", "runs")},
+    )
+    workload = Workload(input_tokens=None, seed=_seed(arguments), prompts_file=file and file.name, **sizes)
+    texts = list(map(plain_text, read_prompt_file(file))) if file else DEFAULT_PROMPTS
+    speculation = Speculation(arguments.draft_model, arguments.speculate, arguments.temperature or 0.0)
+    model = f"{arguments.model}, with drafts from {arguments.draft_model or 'n-gram lookup'}"
+    return _report(
+        arguments, workload, model, figures=measure_speculation(arguments.model, speculation, texts, workload)
+    )
+
+
 def _hybrid(arguments: Namespace) -> Report:
     from tgi_benchmark.hybrid import measure_hybrid  # it needs torch
 
@@ -290,6 +306,7 @@ MODES: dict[str, Callable[[Namespace], Report]] = {
     "compare": _compare,
     "quality": _quality,
     "quantization": _quantization,
+    "speculation": _speculation,
     "host": _host,
     "padding": _padding,
     "cost": _cost,
