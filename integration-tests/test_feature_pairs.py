@@ -298,7 +298,7 @@ def fine_tuning_job(server, model, tolerance):
         for row in ENGINES
     ],
 )
-def test_allowed_features_serve_together(features, model_for, tmp_path):
+def test_allowed_features_serve_together(features, model_for, tmp_path, caplog):
     if matrix.XLA in features and not importlib.util.find_spec("torchax"):
         pytest.skip("needs the xla extra")
     if matrix.DEVICE_IDS in features and len(os.sched_getaffinity(0)) < rank_count(features):
@@ -319,6 +319,8 @@ def test_allowed_features_serve_together(features, model_for, tmp_path):
         # The first prompt goes alone, so that the batch after it finds its prefix in the cache.
         for batch in (prompts[:1], prompts):
             check_answers(model, batch, generate(batch), tolerance)
+        # The answers would be right even if no step of the draft model worked.
+        assert "draft model failed" not in (engine.log() if needs_server else caplog.text)
 
 
 def test_the_engines_cover_every_allowed_pair_that_can_run_here():

@@ -34,7 +34,7 @@ class Speculation(NamedTuple):
     """What to measure. Without a draft model, the drafts come from n-gram lookup."""
 
     draft_model: str | None
-    count: int
+    draft_tokens: int
     temperature: float
 
 
@@ -85,7 +85,7 @@ def measure_speculation(
     ]
     counts = {
         "The adaptive count": None,
-        f"Held at {speculation.count}": speculation.count,
+        f"Held at {speculation.draft_tokens}": speculation.draft_tokens,
         "Held at none": 0,
     }
     figures = {}
@@ -119,7 +119,7 @@ def _open_engines(model_id: str, speculation: Speculation, workload: Workload) -
         return engine
 
     engines = {_PLAIN: open_warm()}
-    drafting = {"speculate": speculation.count, "draft_model": speculation.draft_model}
+    drafting = {"speculate": speculation.draft_tokens, "draft_model": speculation.draft_model}
     if speculation.draft_model is None:
         return engines | {"N-gram lookup": open_warm(**drafting)}
     engines[f"Draft in {engines[_PLAIN].plan.device.dtype}"] = open_warm(**drafting)

@@ -38,7 +38,7 @@ class FakeDraft(FakeExecutor):
             assert context[: len(known)] == known
             assert chunk.sampled_position == len(context)
             assert chunk.token_mask in (None, bytes(context))
-            assert not self._skipped or len(chunk.feature_blocks) * 16 > chunk.end
+            assert not chunk.feature_blocks or len(chunk.feature_blocks) * 16 >= chunk.end
         return ScoredToken(next_token(context) + (sum(context) % 4 == 0), 0.0)
 
 

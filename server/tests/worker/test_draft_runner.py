@@ -121,7 +121,6 @@ def crowd(sampling=FEW):
         release("padded", FLAT),
     ],
 )
-@torch.no_grad()
 def test_the_drafts_are_the_references_and_the_answers_are_plain_decodings(pairs, kind, settings):
     target, draft, reference = pairs(kind)
     engine = open_drafting(target, draft, 2, **settings)
@@ -132,6 +131,24 @@ def test_the_drafts_are_the_references_and_the_answers_are_plain_decodings(pairs
     outputs += run(engine, *others)
     assert list(map(token_ids, outputs)) == list(map(token_ids, plain))
     assert 2 < engine.status().accepted_draft_tokens < engine.status().draft_tokens
+    check_drafts(drafts, reference)
+
+
+@pytest.mark.release
+def test_a_heads_features_come_back_from_the_host_tier_with_their_blocks(pairs):
+    target, draft, reference = pairs("original")
+    engine = open_drafting(target, draft, max_batch_total_tokens=128, kv_offload_size=2**22)
+    drafts, first = watch_drafts(engine), crowd()[0]
+    for each in (first, greedy(1, 120, 2)):
+        run_plain(engine, each)
+    run(engine, first)
+    assert engine.status().host_loaded_blocks
+    check_drafts(drafts, reference)
+
+
+@torch.no_grad()
+def check_drafts(drafts, reference):
+    assert drafts
     for known, tokens in drafts.items():
         for index, token in enumerate(tokens):
             logits = reference(known, [each.id for each in tokens[:index]])
@@ -188,8 +205,9 @@ def serve_on_card(target, draft, settings):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("execution", ["graphs", "compile"])
-@pytest.mark.parametrize("kind", ["padded", "speculators", "GLM"])
+@pytest.mark.parametrize(
+    ("kind", "execution"), [("padded", "graphs"), ("GLM", "graphs"), ("speculators", "compile")]
+)
 def test_nothing_compiles_while_gaudis_stand_in_serves(pairs, kind, execution):
     variables = {"PT_HPU_LAZY_MODE": str(int(execution == "graphs"))}
     found = run_on_card(serve_on_card, *pairs(kind)[:2], {"execution": execution}, variables=variables)

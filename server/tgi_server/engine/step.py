@@ -64,8 +64,9 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     images: tuple[ImagePart, ...] = ()
     grids: tuple[ImageGrid, ...] = ()  # all the request's, since each shifts the positions after it
     is_draft: bool = False  # it follows its request's chunk, or that one's earlier draft tokens
-    # For a draft head: the target's blocks, which hold the features. Its tokens are one position ahead.
-    feature_blocks: tuple[int, ...] = ()
+    # For a draft head, whose tokens are one position ahead: the target's blocks, which hold the features.
+    # With no blocks, it reads the feature that its last step predicted.
+    feature_blocks: tuple[int, ...] | None = None
     state_source: int = NO_STATE  # the entry of the recurrent states that it reads
     state_target: int = NO_STATE  # and the one that it writes
 
@@ -76,7 +77,7 @@ class Chunk(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def sampled_position(self) -> int:
         """The position, in the request, of the token that is sampled after the chunk."""
-        return self.end + bool(self.feature_blocks)
+        return self.end + (self.feature_blocks is not None)
 
 
 def join_drafts(chunks: Iterable[Chunk]) -> list[Chunk]:

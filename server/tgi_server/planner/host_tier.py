@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tgi_server.planner.limits import Limits
-from tgi_server.planner.memory import cache_bytes_per_token
+from tgi_server.planner.memory import cache_bytes_per_token, feature_bytes_per_token
 from tgi_server.planner.specs import DeviceSpec, ModelSpec
 from tgi_server.protocol.errors import ConfigError
 from tgi_server.utils.memory import format_bytes
@@ -27,7 +27,9 @@ def plan_host_tier(
     """Divides --kv-offload-size between blocks and recurrent states, in the proportion of the device's."""
     if size is None:
         return HostTier()
-    block_bytes = limits.block_size * sum(cache_bytes_per_token(model, device) for model in ranks)
+    block_bytes = limits.block_size * sum(
+        cache_bytes_per_token(model, device) + feature_bytes_per_token(model, device) for model in ranks
+    )
     state_bytes = sum(model.state_bytes for model in ranks)
     if size < block_bytes + state_bytes:
         raise ConfigError(

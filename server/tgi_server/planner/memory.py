@@ -1,6 +1,5 @@
 """Estimates the device memory that a model needs under given limits."""
 
-import math
 from collections import Counter
 
 from msgspec import Struct
@@ -13,7 +12,7 @@ from tgi_server.planner.buckets import (
     max_context_blocks,
     max_fallback_blocks,
 )
-from tgi_server.planner.limits import Limits
+from tgi_server.planner.limits import Limits, ceil_div
 from tgi_server.planner.recurrent_shapes import SPARE_STATES, scan_shape
 from tgi_server.planner.specs import (
     CACHE_SCALE_BYTES,
@@ -107,11 +106,16 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     )
 
 
-def feature_shape(limits: Limits, model: ModelSpec) -> tuple[int, int]:
-    """Returns the tokens that a draft head's features are kept for, with a spare block, and their size."""
-    assert model.draft is not None
-    blocks = limits.pool_blocks(model.cache_groups[model.feature_group]) + 1
-    return blocks * limits.block_size, model.draft.model.hidden_size
+def feature_bytes_per_token(model: ModelSpec, device: DeviceSpec) -> int:
+    """Returns what the target keeps of each cached token for a draft head, if it has one."""
+    draft = model.draft
+    return draft.model.hidden_size * DTYPE_BYTES[device.dtype] if draft and draft.head else 0
+
+
+def feature_blocks(limits: Limits, model: ModelSpec) -> int:
+    """Returns the blocks of those features. After the pool's come a row for each slot, and a spare one."""
+    spare = ceil_div(limits.max_batch_size + 1, limits.block_size)
+    return limits.pool_blocks(model.cache_groups[model.feature_group]) + spare
 
 
 def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
@@ -119,7 +123,7 @@ def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     own = plan_memory(limits, *device.with_draft(model))
     size = own.weights + own.kv_cache + own.workspace + _sampler_graph_bytes(limits, model, device)
     if model.draft and model.draft.head:
-        size += math.prod(feature_shape(limits, model)) * DTYPE_BYTES[device.dtype]
+        size += feature_blocks(limits, model) * limits.block_size * feature_bytes_per_token(model, device)
         # A step holds the hidden states that they are made from, and a copy of them side by side.
         states = 2 * len(model.draft.head.layers) * limits.max_batch_prefill_tokens * model.hidden_size
         size += states * DTYPE_BYTES[device.activation_dtype]

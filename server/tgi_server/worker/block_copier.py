@@ -126,7 +126,7 @@ class BlockTransfer:
 def block_transfers(
     state: State, placements: Sequence[BlockPlacement], plan: Plan, device: Device
 ) -> list[BlockTransfer]:
-    """Returns a transfer for each layer group, and then one for any recurrent states."""
+    """Returns a transfer for each layer group, and then one for any recurrent states or features."""
     limits, num_blocks = plan.limits, blocks_per_transfer(plan.limits)
     transfers = [
         BlockTransfer(_tensors(state, group), limits.cache_blocks(group), each.places, num_blocks, device)
@@ -135,6 +135,9 @@ def block_transfers(
     if pools := [pool for pools in state.recurrent.values() for pool in pools]:
         places = np.arange(len(pools[0]), dtype=np.int32)
         transfers.append(BlockTransfer(pools, len(places), places, 1, device))
+    if state.features is not None:
+        places = np.arange(len(state.features) // limits.block_size, dtype=np.int32)
+        transfers.append(BlockTransfer([state.features], len(places), places, num_blocks, device))
     return transfers
 
 

@@ -1,8 +1,7 @@
 """The features that a draft head reads: one vector for each token in the target's cache.
 
 They lie in blocks with the ids of the target's KV blocks, so a prefix hit has them too, and a head can read a
-prompt long after the target has. The head writes each feature that it predicts at the next position, where
-the target later writes the true one.
+prompt long after the target has. The feature that the head predicts for a request goes to a row for its slot.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,14 +14,14 @@ from torch import Tensor
 
 from tgi_server.engine.step import NULL_BLOCK, Chunk
 from tgi_server.layers.attention.token_layout import padded
-from tgi_server.planner.memory import feature_shape
+from tgi_server.planner.memory import feature_blocks
 from tgi_server.planner.planner import Plan
 
 
 class FeatureTap(NamedTuple):
     """How the target or its head writes features."""
 
-    store: Tensor  # [tokens, size]. Its first block takes what padding writes
+    store: Tensor  # [tokens, size]. A negative block id is a row, counted from its end
     block_size: int
     group: int | None  # the layer group whose blocks the target's features follow; None for the head
     is_normed: bool  # they are the last layer's output after the final norm
@@ -35,29 +34,26 @@ class FeatureTap(NamedTuple):
         return ["feature_targets", "feature_sources"] if self.group is None else ["feature_targets"]
 
     def pack(self, chunks: Sequence[Chunk], tokens: int) -> dict[str, NDArray[np.int32]]:
-        own, targets = [], []
+        own: list[int] = []
+        predicted: list[int] = []
         for chunk in chunks:
             table = chunk.feature_blocks if self.group is None else chunk.block_tables[self.group]
-            own += [table[position // self.block_size] for position in range(chunk.start, chunk.end)]
-            if self.group is None:
-                last = table[chunk.end // self.block_size] if chunk.sampling else NULL_BLOCK
-                targets += [*[NULL_BLOCK] * (len(chunk.token_ids) - 1), last]
-        blocks = [targets, own] if self.group is None else [own]
-        return {
-            name: padded(each, tokens, NULL_BLOCK) for name, each in zip(self.fields, blocks, strict=True)
-        }
+            slot_row, positions = NULL_BLOCK - 1 - chunk.slot, range(chunk.start, chunk.end)
+            own += [table[position // self.block_size] if table else slot_row for position in positions]
+            predicted += [*[NULL_BLOCK] * (len(positions) - 1), slot_row]
+        blocks = zip(self.fields, [predicted, own] if self.group is None else [own], strict=True)
+        return {name: padded(each, tokens, NULL_BLOCK) for name, each in blocks}
 
     def unpack(self, fields: dict[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """Returns the rows of the store that a step writes, and the features that a head's step reads."""
-
-        def rows(blocks: Tensor, positions: Tensor) -> Tensor:
-            return (blocks - NULL_BLOCK) * self.block_size + positions % self.block_size
-
-        positions = fields["positions"]
-        if self.group is not None:
-            return rows(fields["feature_targets"], positions), None
-        features = self.store.index_select(0, rows(fields["feature_sources"], positions))
-        return rows(fields["feature_targets"], positions + 1), features.to(dtype)
+        offsets = fields["positions"] % self.block_size
+        targets, *sources = [
+            torch.where(
+                fields[name] < 0, fields[name] + len(self.store), fields[name] * self.block_size + offsets
+            )
+            for name in self.fields
+        ]
+        return targets, self.store.index_select(0, sources[0]).to(dtype) if sources else None
 
 
 def feature_taps(
@@ -66,7 +62,8 @@ def feature_taps(
     """Allocates the store if the draft is a head, and returns the target's tap and the head's."""
     if plan.model.draft is None or (head := plan.model.draft.head) is None:
         return None, None
-    shape, size = feature_shape(plan.limits, plan.model), plan.limits.block_size
+    size = plan.limits.block_size
+    shape = feature_blocks(plan.limits, plan.model) * size, plan.model.draft.model.hidden_size
     store = torch.zeros(shape, dtype=getattr(torch, plan.device.dtype), device=device)
     target = FeatureTap(store, size, plan.model.feature_group, not head.layers, head.layers, project)
     return target, FeatureTap(store, size, None, head.norms_output)

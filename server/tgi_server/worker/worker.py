@@ -77,9 +77,8 @@ class Worker:
         if rank_info.parallel.prefill_replicas or plan.host_tier.bytes:
             self._transfers = block_transfers(self.runner.state, self.runner.placements, plan, device)
             for pool, transfer in enumerate(self._transfers):
-                count = (
-                    plan.host_tier.blocks if pool < len(plan.model.cache_groups) else plan.host_tier.states
-                )
+                is_states = pool == len(plan.model.cache_groups) and plan.model.states
+                count = plan.host_tier.states if is_states else plan.host_tier.blocks
                 self._host_tier.append(np.empty((count, transfer.block_bytes), np.uint8))
         if config.training.fine_tuning:
             assert isinstance(self.runner.forward, PagedForward)
@@ -162,7 +161,10 @@ class Worker:
             transfer.write(ids, own)
 
     def copy_blocks(self, copies: BlockCopies) -> None:
-        for transfer, host, pairs in zip(self._transfers, self._host_tier, copies.blocks, strict=True):
+        blocks = copies.blocks
+        if self.runner.state.features is not None:  # they go with one layer group's blocks
+            blocks += (blocks[self.engine_config.plan.model.feature_group],)
+        for transfer, host, pairs in zip(self._transfers, self._host_tier, blocks, strict=True):
             device_blocks, host_blocks = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
             if copies.to_host:
                 host[host_blocks] = transfer.read(device_blocks)

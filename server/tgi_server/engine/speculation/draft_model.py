@@ -191,6 +191,8 @@ class DraftModelProposer:
             token_ids = self._known(sequence, range(start, length))
             history = sequence.history() if sampling.has_penalty else None
         chunk = self._chunk(sequence, start, token_ids)
+        if index and self._shift:
+            chunk = replace(chunk, feature_blocks=())
         return replace(chunk, sampling=sampling, history=history, token_mask=draft.masks[-1])
 
     def _known(self, sequence: Sequence, span: range) -> list[int]:
@@ -204,7 +206,7 @@ class DraftModelProposer:
             start=start,
             token_ids=tuple(token_ids),
             block_tables=self._contexts[sequence].tables.ids(blocks),
-            feature_blocks=tuple(sequence.block_tables.groups[self._feature_group]) if self._shift else (),
+            feature_blocks=tuple(sequence.block_tables.groups[self._feature_group]) if self._shift else None,
         )
 
     def _forget(self, drafts: list[Draft], error: Exception) -> None:

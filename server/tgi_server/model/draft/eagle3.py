@@ -51,7 +51,7 @@ class Eagle3Checkpoint(DraftCheckpoint):
             if family not in ("llama", "qwen3") or layer.get("num_hidden_layers") != 1:
                 raise StartupError("An EAGLE-3 head must have one Llama or Qwen 3 layer: name another.")
             # `auto_map` names the code of its training library.
-            changes = {"architectures": None, "auto_map": {}, "tie_word_embeddings": False}
+            changes: dict[str, Any] = {"architectures": None, "auto_map": {}, "tie_word_embeddings": False}
             config = transformers.AutoConfig.for_model(family, **layer | changes)
         width = values.get("target_hidden_size") or config.hidden_size
         if (width, config.vocab_size) != (target.hidden_size, target.vocab_size):

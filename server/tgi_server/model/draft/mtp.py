@@ -14,11 +14,12 @@ from tgi_server.protocol.errors import StartupError
 _COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 # For each layout: the prefix of its own tensors, that of its decoder layer's, and its names for the norm of
 # the embedding, the norm of the feature, the projection and the final norm.
-_DEEPSEEK = "{layers}.{count}.", "{layers}.{count}.", ("enorm", "hnorm", "eh_proj", "shared_head.norm")
-_QWEN = "mtp.", "mtp.layers.0.", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+_DEEPSEEK = "{layers}.{count}.", "{layers}.{count}.", "enorm hnorm eh_proj shared_head.norm"
+_QWEN = "mtp.", "mtp.layers.0.", "pre_fc_norm_embedding pre_fc_norm_hidden fc norm"
 _MIMO = (
-    *["model.mtp_layers.0."] * 2,
-    ("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"),
+    "model.mtp_layers.0.",
+    "model.mtp_layers.0.",
+    "token_layernorm hidden_layernorm input_proj final_layernorm",
 )
 
 
@@ -46,11 +47,10 @@ class MtpCheckpoint(DraftCheckpoint):
             own, block = (
                 each.format(layers=structure.layers_name, count=structure.spec.layers) for each in layout[:2]
             )
-            if f"{own}{layout[2][2]}.weight" not in reader:
+            stored_names = [f"{own}{name}." for name in layout[2].split()]
+            if not all(f"{name}weight" in reader for name in stored_names):
                 continue
-            prefixes: dict[str, str | None] = dict(
-                zip((f"{own}{name}." for name in layout[2]), own_names, strict=True)
-            )
+            prefixes: dict[str, str | None] = dict(zip(stored_names, own_names, strict=True))
             prefixes |= dict.fromkeys((f"{own}embed_tokens.", f"{own}shared_head."))  # copies of the target's
             setattr(self.model_config, HEAD_OPTIONS, MtpOptions(features_first=layout is _MIMO))
             return RenamedReader(
