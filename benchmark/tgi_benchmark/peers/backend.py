@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import importlib.util
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.load import Endpoint, send_run
@@ -27,6 +29,20 @@ class LaunchConfig:
     scenarios: Sequence[Scenario]
     folder: Path  # for converted weights
     program: Path | None  # the peer's executable, from the command line
+
+    def converted_weights(self, suffix: str, convert: Callable[[Path], None]) -> Path:
+        """Returns the path of the weights in a peer's format, which `convert` writes unless it exists."""
+        path = self.folder / f"{quote(self.model_id, safe='')}-{self.dtype}{suffix}"
+        if not path.exists():
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                # An interrupted conversion must leave nothing that a later invocation would use.
+                with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                    convert(unfinished := Path(scratch, path.name))
+                    unfinished.rename(path)
+            except OSError as error:
+                raise BenchmarkError(f"The weights cannot be converted into {self.folder}: {error}") from None
+        return path
 
 
 class RunningServer(NamedTuple):

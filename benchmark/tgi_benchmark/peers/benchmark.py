@@ -12,7 +12,7 @@ from tgi_benchmark.display import progress
 from tgi_benchmark.errors import BenchmarkError
 from tgi_benchmark.peers import llama_cpp, openvino_pipeline, transformers_serve
 from tgi_benchmark.peers.backend import TGI_HPU, Backend, LaunchConfig, precision_setting
-from tgi_benchmark.peers.roofline import measure_roofline
+from tgi_benchmark.peers.roofline import instruction_sets, measure_roofline
 from tgi_benchmark.peers.scenarios import WARMUP_SCENARIO, Scenario, run_scenario
 from tgi_benchmark.process import server_threads
 from tgi_benchmark.prompts import load_tokenizer
@@ -38,6 +38,7 @@ class PeerBenchmark:
     scenarios: Sequence[Scenario]
     runs: int
     seed: int
+    weights_folder: Path | None = None  # keeps the peers' converted weights for later invocations
     measurements: list[Measurement] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     figures: Figures = field(default_factory=dict)
@@ -55,7 +56,7 @@ class PeerBenchmark:
         with progress("Measuring the machine"):
             roofline = measure_roofline(self._threads)
         machine = {"GB/s": roofline.bytes_per_second / 1e9, "GFLOP/s": roofline.flops_per_second / 1e9}
-        self.figures["Machine"] = {f"{self._threads} threads": machine}
+        self.figures["Machine"] = {f"{self._threads} threads, {instruction_sets()}": machine}
         for precision in precisions:
             [dtype] = TGI_HPU.dtypes[precision]
             config = Config.from_settings(model_id=self.model_id, device="cpu", **precision_setting(dtype))
@@ -90,7 +91,7 @@ class PeerBenchmark:
                     dtype=dtype,
                     threads=self._threads,
                     scenarios=[*self.scenarios, WARMUP_SCENARIO],
-                    folder=Path(folder),
+                    folder=self.weights_folder or Path(folder),
                     program=program,
                 )
                 with (

@@ -11,8 +11,7 @@ from tgi_benchmark.process import HOST
 def _start(launch: LaunchConfig) -> AbstractContextManager[RunningServer]:
     from tgi_benchmark.peers.gguf_export import export
 
-    weights = launch.folder / "model.gguf"
-    export(launch.model_id, weights, launch.dtype)
+    weights = launch.converted_weights(".gguf", lambda path: export(launch.model_id, path, launch.dtype))
     slots, max_total_tokens = (
         max(scenario.streams for scenario in launch.scenarios),
         max(scenario.max_total_tokens for scenario in launch.scenarios),

@@ -14,28 +14,30 @@ from tgi_benchmark.peers.backend import Backend, LaunchConfig, RunningServer
 from tgi_benchmark.results import Request, Run, Workload
 
 _WORKER = Path(__file__).with_name("openvino_worker.py")
+# These turn off the telemetry of OpenVINO, and of NNCF, which quantizes for it.
+_NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1"}
+
+
+def _export(launch: LaunchConfig, folder: Path) -> None:
+    command = [str(launch.program), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+    command += ["--model", launch.model_id, "--task", "text-generation-with-past"]
+    if launch.dtype == "int4":  # its default groups of 128 do not divide every model's width
+        command += ["--group-size", "64", "--ratio", "1"]
+    command += ["--weight-format", launch.dtype, str(folder)]
+    exported = subprocess.run(command, env=os.environ | _NO_TELEMETRY, capture_output=True, text=True)
+    if exported.returncode:
+        raise BenchmarkError(f"optimum-cli cannot export the model: {last_line(exported.stderr)}")
 
 
 @contextlib.contextmanager
 def _start(launch: LaunchConfig) -> Iterator[RunningServer]:
-    weights = str(launch.folder / "model")
-    # Setting CI turns OpenVINO's telemetry off.
-    variables = os.environ | {"CI": "true"}
-    export = [str(launch.program), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
-    export += ["--model", launch.model_id, "--task", "text-generation-with-past"]
-    if launch.dtype == "int4":  # its default groups of 128 do not divide every model's width
-        export += ["--group-size", "64", "--ratio", "1"]
-    exported = subprocess.run(
-        [*export, "--weight-format", launch.dtype, weights], env=variables, capture_output=True, text=True
-    )
-    if exported.returncode:
-        raise BenchmarkError(f"optimum-cli cannot export the model: {last_line(exported.stderr)}")
+    weights = str(launch.converted_weights(".openvino", lambda folder: _export(launch, folder)))
     # -I keeps the worker's folder off its import path.
     command = [str(launch.program), "-I", str(_WORKER), weights, str(launch.threads)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("a+") as log,
-        subprocess.Popen(command, env=variables, stderr=log, **pipes) as worker,
+        subprocess.Popen(command, env=os.environ | _NO_TELEMETRY, stderr=log, **pipes) as worker,
     ):
 
         def reply() -> Any:

@@ -11,6 +11,8 @@ from tgi_server.planner.planner import Plan
 _TRIES = 12
 _READ_FLOATS = 2**28  # far larger than any CPU cache
 _ROWS, _SIDE = 1536, 1024
+# The extensions that speed up matrix products, by torch's names.
+_EXTENSIONS = ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16", "dot", "i8mm", "bf16")
 
 
 class Roofline(NamedTuple):
@@ -46,6 +48,14 @@ class Roofline(NamedTuple):
                 decode(start + scenario.input_tokens + n) for n in range(1, scenario.output_tokens)
             )
         return scenario.streams * scenario.turns * scenario.output_tokens / seconds
+
+
+def instruction_sets() -> str:
+    """Names the processor's widest vector instructions, and its extensions for matrix products."""
+    import torch
+
+    extensions = filter(torch.cpu.get_capabilities().get, _EXTENSIONS)
+    return " ".join([torch.backends.cpu.get_cpu_capability(), *map(str.upper, extensions)])
 
 
 def measure_roofline(threads: int) -> Roofline:
