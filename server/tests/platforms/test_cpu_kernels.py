@@ -1,5 +1,8 @@
+import ctypes
+import json
 import platform
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -15,19 +18,32 @@ from tgi_server.layers.attention.cache_codecs import CacheCodec, ScaledCodec
 from tgi_server.layers.quantization.dequantizing import DequantizingLinear
 from tgi_server.layers.quantization.rounding import random_codes, round_to_int4
 from tgi_server.planner.specs import WeightFormat
-from tgi_server.platforms.cpu import host, native, native_build, pages
+from tgi_server.platforms.cpu import host, native, native_build, pages, tiles
 from tgi_server.platforms.cpu.attention import NativeAttention
 from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear, grouped_linear
-from tgi_server.platforms.cpu.quantized import GroupQuantizedLinear
+from tgi_server.platforms.cpu.quantized import GroupQuantizedLinear, InputForm
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64"] * ON_X86])
-def kernels(request, three_threads):
-    """Loads this processor's build, and then the portable build that processors without AVX2 get."""
-    native.load(native_build.build(compile_cache(Config.from_settings(model_id="m")), request.param))
+EMULATED = [pytest.param(name, marks=pytest.mark.release) for name in ("AVX512+VNNI", "AVX512", "VNNI")]
+
+
+@pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64", *EMULATED] * ON_X86])
+def kernels(request, three_threads, tmp_path_factory):
+    """Loads this processor's build, the portable build that processors without AVX2 get, and emulated ones."""
+    if request.param.startswith("-march"):
+        library = native_build.build(compile_cache(Config.from_settings(model_id="m")), request.param)
+    else:
+        if not torch.cpu.get_capabilities()["avx2"]:
+            pytest.skip("the emulation needs AVX2")
+        library = tmp_path_factory.mktemp("emulated") / "kernels.so"
+        header = Path(__file__).with_name("emulated_instructions.h")
+        flags = ["-march=haswell", f"-include{header}", *(f"-DEMULATE_{n}" for n in request.param.split("+"))]
+        native_build.compile_library([native_build.find_compiler(), *flags], library)
+    native.load(library)
+    return ctypes.CDLL(str(library))
 
 
 @pytest.mark.usefixtures("kernels")
@@ -93,7 +109,7 @@ def test_quantized_groups_equal_torch_and_are_batch_invariant(
     torch.manual_seed(rows)
     weight, values = quantized_weight(element, shape, group_size, is_reordered), torch.randn(rows, shape[1])
     bias, plain = torch.randn(shape[0]) if with_bias else None, weight.dequantize()
-    layer = GroupQuantizedLinear(weight, bias, in_float32)
+    layer = GroupQuantizedLinear(weight, bias, InputForm.FLOAT32 if in_float32 else InputForm.INT16)
     product = layer(values)
     tolerance = (1e-5 if in_float32 else 2e-4) * plain.norm(dim=1).max().item() + 1e-6
     torch.testing.assert_close(product, functional.linear(values, plain, bias), rtol=1e-5, atol=tolerance)
@@ -104,14 +120,38 @@ def test_quantized_groups_equal_torch_and_are_batch_invariant(
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize(("element", "code", "value"), [("int4", 15, 15), ("int8", 0, -255), ("fp4", 7, 6)])
-def test_a_long_group_cannot_overflow_and_keeps_a_nan_in_its_row(element, code, value):
+@settings(max_examples=40)
+@given(
+    rows=st.integers(1, 110),
+    shape=st.tuples(st.integers(1, 200), st.integers(1, 600)),
+    group_size=st.sampled_from([0, 5, 32, 128]),
+    is_reordered=st.booleans(),
+)
+def test_int4_with_int8_inputs_errs_only_by_their_rounding(rows, shape, group_size, is_reordered):
+    torch.manual_seed(rows)
+    weight, bias = quantized_weight("int4", shape, group_size, is_reordered), torch.randn(shape[0])
+    layer, plain = GroupQuantizedLinear(weight, bias, InputForm.INT8), weight.dequantize()
+    values = torch.randn(rows, shape[1])
+    # Inputs of one magnitude round without any error.
+    for inputs, error in (values.round().sign() * 3.7, 1e-4), (values, 0.04):
+        product, tolerance = layer(inputs), error * plain.norm(dim=1).max().item() + 1e-6
+        torch.testing.assert_close(product, functional.linear(inputs, plain, bias), rtol=1e-5, atol=tolerance)
+        assert torch.equal(layer(inputs[-1:]), product[-1:])
+    assert torch.equal(layer.unpack(), plain)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    ("element", "form", "code", "value"),
+    [("int4", "INT16", 15, 15), ("int4", "INT8", 15, 15), ("int8", "INT16", 0, -255), ("fp4", "INT16", 7, 6)],
+)
+def test_a_long_group_cannot_overflow_and_keeps_a_nan_in_its_row(element, form, code, value):
     weight = quantized_weight(element, (1, 30_000), 0, False)
     zeros = None if element == "fp4" else torch.full_like(weight.zeros, code - value)
     weight = weight._replace(codes=torch.full_like(weight.codes, code), scales=torch.ones(1, 1), zeros=zeros)
     values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
     values[2, 5], values[3, 5] = torch.nan, torch.inf
-    large, zero, *non_finite = GroupQuantizedLinear(weight, None)(values)
+    large, zero, *non_finite = GroupQuantizedLinear(weight, None, InputForm[form])(values)
     assert (large.item(), zero.item()) == pytest.approx((3e34 * value, 0), rel=1e-4)
     assert not any(row.isfinite() for row in non_finite)
 
@@ -129,7 +169,7 @@ def test_rounding_to_int4_errs_less_than_the_plain_range_and_keeps_zeros():
 def int4_linear(weight, bias):
     """Reorders the inputs, and each layer's in its own way."""
     rounded = round_to_int4(weight, 32)
-    return GroupQuantizedLinear(rounded.select_inputs(torch.randperm(weight.shape[1])), bias)
+    return GroupQuantizedLinear(rounded.select_inputs(torch.randperm(weight.shape[1])), bias, InputForm.INT8)
 
 
 @pytest.mark.usefixtures("kernels")
@@ -233,6 +273,55 @@ def test_attention_equals_torch_however_it_is_chunked(
     whole = attend(slice(None))
     torch.testing.assert_close(whole, expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(attend(slice(0, cut), slice(cut, cut + 1), slice(cut + 1, None)), whole)
+
+
+def attend_in_tables(heads, cache, block_table, table_starts, positions):
+    metadata = (torch.as_tensor(each).int() for each in (block_table, table_starts))
+    both = torch.as_tensor(positions).int().repeat_interleave(2)
+    return torch.ops.tgi_cpu.attention(*heads, *cache, *metadata, both, 0.2, 0)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_tokens_with_tables_of_their_own_share_a_tile_only_within_one_request():
+    torch.manual_seed(0)
+    heads, cache = torch.randn(3, 6, 2, 32), torch.randn(2, 6, 2, 16, 32)
+    # A request's tokens cross into a new block. Two other requests follow at the next positions.
+    tables, positions = [[3, 1], [3, 1], [3, 1, 4], [3, 1, 4], [3, 0, 2], [0, 3, 5]], range(30, 36)
+    starts = [sum(map(len, tables[:token])) for token in range(6)]
+    block_table = [block for table in tables for block in table]
+    together = attend_in_tables(heads, cache.clone(), block_table, starts, positions)
+    for token, position in enumerate(positions):
+        alone = attend_in_tables(heads[:, token, None], cache, tables[token], [0], [position])
+        assert torch.equal(alone[0], together[token])
+
+
+def test_every_tile_gives_the_same_bits(kernels):
+    torch.manual_seed(0)
+    weight, values, heads = torch.randn(100, 75), torch.randn(70, 75), torch.randn(3, 70, 2, 80)
+    layers = [NativeLinear(weight, None), NativeLinear(weight.bfloat16(), None), Int8Linear(weight, None)]
+    layers += [GroupQuantizedLinear(round_to_int4(weight, 32), None, form) for form in InputForm]
+    layers += [GroupQuantizedLinear(quantized_weight(n, (100, 75), 32, False), None) for n in ("int8", "fp8")]
+    results = []
+    for limit in reversed(tiles.candidates(kernels)):
+        tiles.use(kernels, dict.fromkeys(tiles.KERNELS, limit))
+        cache = torch.full((2, 5, 2, 16, 80), torch.nan, dtype=torch.bfloat16)
+        attended = attend_in_tables(heads, cache, range(5), [0] * 70, range(70))
+        results.append(torch.cat([*(layer(values) for layer in layers), attended.flatten(1)], 1))
+    assert len(results) > 1
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_the_trial_of_tiles_runs_once_unless_its_outcome_is_damaged(kernels, tmp_path, caplog):
+    path, candidates = tmp_path / "kernels.tiles", tiles.candidates(kernels)
+    for damaged in ('{"float": 6', json.dumps(dict.fromkeys(tiles.KERNELS, 99))):
+        path.write_text(damaged)
+        tiles.settle(kernels, path)
+        assert all(json.loads(path.read_text())[kernel] in candidates for kernel in tiles.KERNELS)
+    path.write_text(stored := json.dumps(dict.fromkeys(tiles.KERNELS, candidates[-1])))
+    with caplog.at_level("INFO", tiles.logger.name):
+        tiles.settle(kernels, path)
+    assert path.read_text() == stored
+    assert f"attention {candidates[-1]}" in caplog.messages[-1]
 
 
 @pytest.mark.release

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_server.planner.specs import CACHE_SCALE_BYTES
+from tgi_server.platforms.cpu import tiles
 
 PANEL = 16  # the output channels in one panel of a packed weight
 STRIP = 4 * PANEL  # the output channels that one thread computes at a time
-# The dtypes of packed tensors, in the order of Dtype in kernels/vector.h. The last two hold INT4 and FP4.
+# The dtypes of packed tensors, in the order of Dtype in kernels/kernels.h. The last two hold INT4 and FP4.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate((*_DTYPES, torch.int32, torch.uint8))}
 
@@ -82,6 +83,7 @@ def load(library: Path) -> None:
     kernels.tgi_grouped_linear.restype = None
     kernels.tgi_choose_greedily.argtypes = [c_void_p, *[c_int64] * 3, c_void_p, c_void_p, c_int64]
     kernels.tgi_choose_greedily.restype = None
+    tiles.settle(kernels, library.with_suffix(".tiles"))
     _kernels = kernels
 
 

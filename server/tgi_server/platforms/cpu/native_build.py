@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tgi_server.config import environment
 NO_COMPILER = "there is no C++ compiler (install g++, or name one in CXX)"
 
 _SOURCES = Path(__file__).with_name("kernels")
-_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
+_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fopenmp", "-fPIC")
 _BUILD_TIMEOUT_SECONDS = 300
 
 
@@ -55,12 +56,20 @@ def build(cache: Path, target: str = "-march=native") -> Path:
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 built = Path(scratch, library.name)
-                _run([compiler, target, *_FLAGS, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(built)])
+                compile_library([compiler, target], built)
                 checksum.write_bytes(_digest(built))
                 built.replace(library)
     except OSError as error:
         raise BuildError(f"the kernels cannot be written to {library.parent} ({error.strerror})") from None
     return library
+
+
+def compile_library(compiler: Sequence[str], library: Path) -> None:
+    """Compiles the sources side by side, into the library's folder, and links them."""
+    objects = {path: str(library.with_name(f"{path.stem}.o")) for path in sorted(_SOURCES.glob("*.cpp"))}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_run, ([*compiler, *_FLAGS, "-c", str(path), "-o", objects[path]] for path in objects)))
+    _run([*compiler, *_FLAGS, "-shared", *objects.values(), "-o", str(library)])
 
 
 def _digest(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """The CPU's linear layer for weights with a scale for each group of inputs. See kernels/quantized.cpp."""
 
 from collections.abc import Container, Sequence
+from enum import IntEnum
 
 import torch
 from msgspec.structs import replace
@@ -21,7 +22,25 @@ from tgi_server.planner.specs import DeviceSpec, WeightFormat
 from tgi_server.platforms.cpu.linear import Int8Linear, KernelLinear, pad_channels
 from tgi_server.platforms.cpu.native import STRIP
 
-_BLOCK = 8  # a group is padded to a multiple of this many inputs
+
+class InputForm(IntEnum):
+    """What a layer's inputs become before their products with integer codes, as in kernels/kernels.h."""
+
+    INT16 = 0
+    FLOAT32 = 1
+    INT8 = 2  # for int4 codes only
+
+    @property
+    def block(self) -> int:
+        """A group is padded to a multiple of this many inputs."""
+        return 32 if self is InputForm.INT8 else 8
+
+    @property
+    def nibble_axes(self) -> tuple[int, int]:
+        """A block of 4-bit codes is [4, swapped, kept], and is stored as [swapped, 4, kept]."""
+        return (4, 2) if self is InputForm.INT8 else (2, 1)
+
+
 # A longer group is split, so that its sum of products with int16 inputs stays within int32.
 _MAX_GROUP_SIZES = {"int4": 2048, "fp4": 2048, "int8": 256, "fp8": 2**30}
 _DTYPES = {"int4": torch.int32, "fp4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -35,17 +54,20 @@ _FP4_CODES = (*range(15, 8, -1), *range(8))
 class GroupQuantizedLinear(KernelLinear):
     """A linear layer with 4-bit or 8-bit codes, which the kernel reads as they are."""
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, in_float32: bool = False) -> None:
-        """Unless `in_float32`, integer codes are multiplied by inputs in int16, which is faster."""
+    def __init__(
+        self, weight: QuantizedWeight, bias: Tensor | None, form: InputForm = InputForm.INT16
+    ) -> None:
         super().__init__()
         (self.outputs, self.inputs), self._element = weight.shape, weight.element
         order = weight.groups.argsort(stable=True)
-        sizes, sources = _split_groups(weight.groups, _MAX_GROUP_SIZES[weight.element])
+        if form is InputForm.INT8 and weight.element != "int4":
+            raise TypeError(f"Inputs in int8 need int4 codes, not {weight.element}")
+        form = InputForm.FLOAT32 if weight.element == "fp8" else form
+        max_size = form.block if form is InputForm.INT8 else _MAX_GROUP_SIZES[weight.element]
+        sizes, sources = _split_groups(weight.groups, max_size)
         is_reordered = not torch.equal(order, torch.arange(self.inputs))
-        places, padded_inputs = _places(sizes, order)
-        header = torch.tensor(
-            [len(sizes), padded_inputs, is_reordered, in_float32 or weight.element == "fp8"]
-        )
+        places, padded_inputs = _places(sizes, order, form.block)
+        header = torch.tensor([len(sizes), padded_inputs, is_reordered, int(form)])
         self.groups = frozen(torch.cat([header, sizes.cumsum(0), *[order] * is_reordered]).int())
 
         codes = weight.codes
@@ -56,7 +78,7 @@ class GroupQuantizedLinear(KernelLinear):
         if weight.element == "int8":
             codes = codes ^ 0x80
         elif weight.element != "fp8":
-            codes = pack_nibbles(codes.unflatten(1, (-1, _BLOCK // 2, 2)).mT.flatten(1))
+            codes = pack_nibbles(codes.unflatten(1, (-1, 4, *form.nibble_axes)).transpose(2, 3).flatten(1))
         words = _by_strip(codes.unflatten(1, (-1, _WORD_BYTES[weight.element])))
         self.panels = frozen(words.view(_DTYPES[weight.element]))
         self.scales, self.bias = frozen(_by_strip(_packed_scales(weight)[:, sources])), pad_channels(bias)
@@ -64,16 +86,20 @@ class GroupQuantizedLinear(KernelLinear):
     def unpack(self) -> Tensor:
         assert self.groups is not None
         assert self.scales is not None
-        count, _, is_reordered, _ = self.groups[:_HEADER_VALUES].tolist()
+        count, _, is_reordered, form_code = self.groups[:_HEADER_VALUES].tolist()
+        form = InputForm(form_code)
         ends, order = self.groups[_HEADER_VALUES:].long().tensor_split([count])
         sizes = ends.diff(prepend=ends.new_zeros(1))
-        places, padded_inputs = _places(sizes, order if is_reordered else torch.arange(self.inputs))
+        places, padded_inputs = _places(
+            sizes, order if is_reordered else torch.arange(self.inputs), form.block
+        )
 
         codes = self._by_output(self.panels.view(torch.uint8)).flatten(1)
         if self._element == "int8":
             codes = codes ^ 0x80
         elif self._element != "fp8":
-            codes = unpack_bits(codes, 4).unflatten(1, (-1, 2, _BLOCK // 2)).mT.flatten(1)
+            swapped, kept = form.nibble_axes
+            codes = unpack_bits(codes, 4).unflatten(1, (-1, swapped, 4, kept)).transpose(2, 3).flatten(1)
         if is_reordered or padded_inputs != self.inputs:
             codes = codes.index_select(1, places)
         scales, zeros = self._by_output(self.scales), None
@@ -81,7 +107,7 @@ class GroupQuantizedLinear(KernelLinear):
             codes, scales = torch.tensor(_FP4_CODES, dtype=torch.uint8)[codes.int()], from_e8m0(scales)
         elif self._element != "fp8":
             scales, zeros = (scales & ~0xFF).view(torch.float32), (scales & 0xFF).to(torch.uint8)
-        groups = torch.repeat_interleave(sizes + -sizes % _BLOCK)[places]
+        groups = torch.repeat_interleave(sizes + -sizes % form.block)[places]
         return QuantizedWeight(self._element, codes, scales, zeros, groups).dequantize()
 
     def _by_output(self, strips: Tensor) -> Tensor:
@@ -99,9 +125,9 @@ def _split_groups(groups: Tensor, max_size: int) -> tuple[Tensor, Tensor]:
     return sizes, sources
 
 
-def _places(sizes: Tensor, order: Tensor) -> tuple[Tensor, int]:
+def _places(sizes: Tensor, order: Tensor, block: int) -> tuple[Tensor, int]:
     """Returns each input's place among the padded groups, and their total size."""
-    padding = -sizes % _BLOCK
+    padding = -sizes % block
     sorted_places = torch.arange(len(order)) + (padding.cumsum(0) - padding).repeat_interleave(sizes)
     return torch.empty_like(order).index_copy_(0, order, sorted_places), len(order) + int(padding.sum())
 
@@ -123,7 +149,7 @@ class GroupQuantizedMethod(LinearMethod):
     """Holds a checkpoint's codes for the CPU's kernel."""
 
     def __init__(self, weight_format: WeightFormat, in_float32: bool = False) -> None:
-        self._format, self._in_float32 = weight_format, in_float32
+        self._format, self._form = weight_format, InputForm.FLOAT32 if in_float32 else InputForm.INT16
 
     def plan(self, device: DeviceSpec) -> DeviceSpec:
         element, size = self._format.element, self._format.group_size
@@ -140,7 +166,7 @@ class GroupQuantizedMethod(LinearMethod):
     def pack(
         self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]
     ) -> GroupQuantizedLinear:
-        return GroupQuantizedLinear(weight, bias, self._in_float32)
+        return GroupQuantizedLinear(weight, bias, self._form)
 
 
 class Int4Method(GroupQuantizedMethod):
@@ -154,4 +180,4 @@ class Int4Method(GroupQuantizedMethod):
     def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         if name in self._in_int8:
             return Int8Linear(weight, bias)
-        return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias)
+        return GroupQuantizedLinear(round_to_int4(weight, self._format.group_size), bias, InputForm.INT8)

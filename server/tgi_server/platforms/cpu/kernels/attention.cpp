@@ -6,10 +6,12 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 namespace {
+
+// Blocks are scattered in memory, so the hardware cannot predict them. They are prefetched this many panels early.
+constexpr int64_t LOOK_AHEAD = 4;
 
 struct Problem : Attention, PagedMetadata {
   int64_t tokens;
@@ -19,17 +21,15 @@ struct Problem : Attention, PagedMetadata {
   int64_t block_offset(int64_t token, int64_t kv_head, int64_t position) const {
     return (block_table[table_starts[token] + position / block_size] * kv_heads + kv_head) * block_size * token_size;
   }
-  // Returns the offsets of `count` panels, starting at `position`, without a division for each panel.
-  const int64_t* panel_offsets(int64_t token, int64_t kv_head, int64_t position, int64_t count) const {
-    static thread_local std::vector<int64_t> offsets;
-    offsets.resize(count);
-    const int32_t* block = block_table + table_starts[token] + position / block_size;
-    int64_t slot = position % block_size;
-    for (int64_t& offset : offsets) {
-      offset = ((*block * kv_heads + kv_head) * block_size + slot) * token_size;
-      if ((slot += PANEL) == block_size) slot = 0, block++;
-    }
-    return offsets.data();
+  // Returns whether a token follows the one before it in one request. It may have its own copy of the block
+  // table, as a draft token does.
+  bool continues(int64_t token) const {
+    const int32_t start = table_starts[token], before = table_starts[token - 1];
+    if (start == before) return true;
+    if (start < 0 || before < 0 || positions[token].own != positions[token - 1].own + 1) return false;
+    const int32_t last = positions[token - 1].last_visible;
+    return last <= positions[token].last_visible &&
+           std::equal(block_table + before, block_table + before + last / block_size + 1, block_table + start);
   }
   int64_t first_visible(int64_t token) const {
     if (!window) return 0;
@@ -44,34 +44,59 @@ struct Rows {
   int count;
 };
 
-// Soft-caps each score to limit * tanh(score / limit).
-void soft_cap(float* scores, int64_t length, float limit) {
-  for (int64_t at = 0; at < length; at += LANES) {
-    const Floats score = load(scores + at), decay = exponential((score < 0 ? score : -score) * (2 / limit));
-    const Floats size = limit * (1 - decay) / (1 + decay);
-    store(scores + at, score < 0 ? -size : size);
+// A tile's queries, scores or outputs. They are [panel][row][PANEL], so a product reads them as one stream.
+struct Matrix {
+  float* data;
+  int64_t panels, rows;
+
+  int64_t size() const { return panels * rows * PANEL; }
+  float* at(int64_t row, int64_t column) const { return data + (column / PANEL * rows + row) * PANEL + column % PANEL; }
+
+  // Replaces each vector by what `change` makes of it, its row and its first column.
+  template <class Change>
+  INLINE void update(Change change) const {
+    float* vector = data;
+    for (int64_t column = 0; column < panels * PANEL; column += PANEL) {
+      for (int64_t row = 0; row < rows; row++) {
+        UNROLL for (int lane = 0; lane < PANEL; lane += LANES, vector += LANES) store(vector, change(load(vector), row, column + lane));
+      }
+    }
   }
+};
+
+// Soft-caps each score to limit * tanh(score / limit).
+void soft_cap(Matrix scores, float limit) {
+  scores.update([&](Floats score, int64_t, int64_t) {
+    const Floats decay = exponential((score < 0 ? score : -score) * (2 / limit)), size = limit * (1 - decay) / (1 + decay);
+    return score < 0 ? -size : size;
+  });
 }
 
-// Subtracts from each score the slope times its distance from the query, whose own score is at `own`.
-void add_alibi(float* scores, int64_t length, float slope, int64_t own) {
+// Subtracts from each score its row's slope times its distance from the query, whose own score is at `own`.
+void add_alibi(Matrix scores, const float* slopes, const int64_t* own) {
   Floats lanes;
   for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-  for (int64_t at = 0; at < length; at += LANES)
-    store(scores + at, multiply_add(splat(slope), lanes + float(at - own), load(scores + at)));
+  scores.update([&](Floats score, int64_t row, int64_t column) {
+    return multiply_add(splat(slopes[row]), lanes + float(column - own[row]), score);
+  });
 }
 
-// Turns scores into unnormalized softmax weights, and returns their sum with the weight of the sink.
-float softmax_weights(float* scores, int64_t length, float sink) {
-  Floats maxima = splat(sink), sums = {};
-  for (int64_t at = 0; at < length; at += LANES) maxima = load(scores + at) > maxima ? load(scores + at) : maxima;
-  const float maximum = max_of_lanes(maxima);
-  for (int64_t at = 0; at < length; at += LANES) {
-    const Floats weights = exponential(load(scores + at) - maximum);
-    store(scores + at, weights);
-    sums += weights;
+// Turns scores into unnormalized softmax weights, and gives each row's sum with the weight of its sink.
+void softmax_weights(Matrix scores, const float* sinks, float* totals) {
+  Floats maxima[MAX_TILE_ROWS], sums[MAX_TILE_ROWS] = {};
+  for (int row = 0; row < scores.rows; row++) maxima[row] = splat(sinks[row]);
+  for (const float* score = scores.data; score < scores.data + scores.size();) {
+    for (int row = 0; row < scores.rows; row++) {
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++, score += LANES) maxima[row] = larger(load(score), maxima[row]);
+    }
   }
-  return sum_of_lanes(sums) + exponential(splat(sink - maximum))[0];
+  for (int row = 0; row < scores.rows; row++) maxima[row] = splat(max_of_lanes(maxima[row]));
+  scores.update([&](Floats score, int64_t row, int64_t) {
+    const Floats weight = exponential(score - maxima[row]);
+    sums[row] += weight;
+    return weight;
+  });
+  for (int row = 0; row < scores.rows; row++) totals[row] = sum_of_lanes(sums[row]) + exponential(sinks[row] - maxima[row])[0];
 }
 
 template <class Stored>
@@ -108,100 +133,153 @@ void store_token(const Problem& p, int64_t token) {
   }
 }
 
-// Multiplies each row's scores or weights for one panel of tokens by those tokens' scales.
-template <int ROWS, class Stored>
-INLINE void apply_scales(const Stored* panel, int64_t dim, float* scores, int64_t length) {
+// Multiplies the scores or weights of an 8-bit cache's tokens by those tokens' scales.
+template <class Stored>
+void apply_scales(Matrix scores, const Stored* const* panels, int64_t dim) {
   if constexpr (HAS_SCALES<Stored>) {
-    UNROLL for (int at = 0; at < PANEL; at += LANES) {
-      const Floats scales = load(reinterpret_cast<const BFloat16*>(panel + PANEL * dim) + at) * Stored::UNIT;
-      UNROLL for (int row = 0; row < ROWS; row++) store(scores + row * length + at, load(scores + row * length + at) * scales);
-    }
+    scores.update([&](Floats score, int64_t, uint64_t token) {
+      const auto* scales = reinterpret_cast<const BFloat16*>(panels[token / PANEL] + PANEL * dim);
+      return score * (load(scales + token % PANEL) * Stored::UNIT);
+    });
   }
 }
 
-// Sums a vector's lanes by halves, which takes fewer instructions than one lane at a time.
-INLINE float sum_by_halves(Floats lanes) {
-  UNROLL for (int half = LANES / 2; half; half /= 2) {
-    Floats swapped;
-    UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = lanes[lane ^ half];
-    lanes += swapped;
+// Lists the panels of keys from `position` on, then those of values, and then LOOK_AHEAD more to prefetch.
+template <class Stored>
+const Stored** list_panels(const Problem& p, int64_t token, int64_t kv_head, int64_t position, int64_t count) {
+  static thread_local std::vector<const Stored*> list;
+  list.resize(2 * count + LOOK_AHEAD + 1);
+  const Stored **panels = list.data(), *keys = static_cast<const Stored*>(p.keys);
+  const Stored* values = p.rank ? keys : static_cast<const Stored*>(p.values);
+  const int32_t* block = p.block_table + p.table_starts[token] + position / p.block_size;
+  for (int64_t panel = 0, slot = position % p.block_size; panel < count; panel++) {
+    const int64_t offset = ((*block * p.kv_heads + kv_head) * p.block_size + slot) * p.token_size;
+    panels[panel] = keys + offset, panels[count + panel] = values + offset;
+    if ((slot += PANEL) == p.block_size) slot = 0, block++;
   }
-  return lanes[0];
+  std::fill_n(panels + 2 * count, LOOK_AHEAD + 1, panels[0]);
+  return panels;
 }
 
-// Scores one panel of tokens whose keys lie token by token.
 template <int ROWS, class Stored>
-INLINE void score_latents(const float* queries, const Stored* latents, int64_t dim, float* scores, int64_t length) {
-  constexpr int TOKENS = ACCUMULATORS / TILE_ROWS;
-  for (int first = 0; first < PANEL; first += TOKENS) {
+__attribute__((noinline)) void score_keys(Matrix queries, const Stored* const* keys, Matrix scores) {
+  constexpr int PANELS = panels_for(ROWS, 2);
+  for (int64_t first = 0; first < scores.panels; first += PANELS) {
+    // A tile that would pass the end computes the last panel twice.
+    const int64_t second = PANELS > 1 && first + 1 < scores.panels;
+    Tile<ROWS, PANELS> tile;
+    for (int64_t part = 0; part < queries.panels; part++) {
+      const int64_t offset = part * PANEL * PANEL;
+      const auto look_ahead = [&](int64_t k) __attribute__((always_inline)) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++)
+          prefetch<2 * PANEL * sizeof(Stored)>(keys[first + panel + LOOK_AHEAD] + offset + k * PANEL);
+      };
+      tile.add(queries.data + part * ROWS * PANEL, PANEL, keys[first] + offset, PANEL, keys[first + second] - keys[first],
+               PANEL, look_ahead);
+    }
+    tile.for_each([&](Floats sum, int row, int panel, int column) __attribute__((always_inline)) {
+      store(scores.data + ((first + panel * second) * ROWS + row) * PANEL + column, sum);
+    });
+  }
+}
+
+// Scores keys that lie token by token.
+template <int ROWS, class Stored>
+__attribute__((noinline)) void score_latents(Matrix queries, const Stored* const* latents, Matrix scores) {
+  constexpr int TOKENS = ACCUMULATORS / TILE_ROWS / (ROWS > TILE_ROWS ? 2 : 1);
+  const int64_t dim = queries.panels * PANEL;
+  for (int64_t first = 0; first < scores.panels * PANEL; first += TOKENS) {
+    const Stored* const* panel = latents + first / PANEL;
     Floats sums[ROWS][TOKENS] = {};
-    for (int64_t d = 0; d < dim; d += LANES) {
+    for (uint64_t d = 0; d < uint64_t(dim); d += LANES) {
       Floats keys[TOKENS];
-      UNROLL for (int at = 0; at < TOKENS; at++) keys[at] = load(latents + (first + at) * dim + d);
-      UNROLL for (int row = 0; row < ROWS; row++) {
-        const Floats query = load(queries + row * dim + d);
-        UNROLL for (int at = 0; at < TOKENS; at++) sums[row][at] = multiply_add(query, keys[at], sums[row][at]);
-      }
+      UNROLL for (int at = 0; at < TOKENS; at++) keys[at] = load(*panel + (first % PANEL + at) * dim + d);
+      prefetch<TOKENS * LANES * sizeof(Stored)>(panel[1] + first % PANEL * dim + TOKENS * d);
+      UNROLL for (int row = 0; row < ROWS; row++)
+        accumulate(sums[row], load(queries.data + (d / PANEL * ROWS + row) * PANEL + d % PANEL), keys);
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
-      UNROLL for (int at = 0; at < TOKENS; at++) scores[row * length + first + at] = sum_by_halves(sums[row][at]);
+      UNROLL for (int at = 0; at < TOKENS; at++) scores.at(row, first)[at] = sum_of_lanes(sums[row][at]);
     }
   }
 }
 
+// Copies a panel of values with zeros after its first `tokens`, where the cache may hold a stale NaN.
+template <class Stored>
+const Stored* without_stale_values(const Problem& p, const Stored* panel, int64_t tokens) {
+  Stored* copy = reinterpret_cast<Stored*>(thread_buffer<Rows>(PANEL * p.token_size));
+  std::memset(copy, 0, PANEL * p.token_size * sizeof(Stored));
+  std::memcpy(copy, panel, tokens * p.head_dim * sizeof(Stored));
+  if (HAS_SCALES<Stored>) std::memcpy(copy + PANEL * p.head_dim, panel + PANEL * p.head_dim, tokens * sizeof(BFloat16));
+  return copy;
+}
+
+// Adds the weighted values to `outputs`.
 template <int ROWS, class Stored>
-__attribute__((noinline)) void attend(const Problem& p, int64_t first_row, int64_t kv_head) {
-  const int64_t group = p.heads / p.kv_heads, dim = p.head_dim, first_token = first_row / group;
-  const int64_t first_visible = p.first_visible(first_token), begin = first_visible / PANEL * PANEL;
-  const int64_t end = p.positions[(first_row + ROWS - 1) / group].last_visible + 1;
-  const int64_t length = (end - begin + PANEL - 1) / PANEL * PANEL;
-  float *queries = thread_buffer<Problem>(ROWS * (dim + length)), *scores = queries + ROWS * dim, *outputs[ROWS], totals[ROWS];
+__attribute__((noinline)) void weigh_values(Matrix weights, const Stored* const* values, int64_t dim, Matrix outputs) {
+  constexpr int PANELS = panels_for(ROWS, 2);
+  // A few panels of tokens stay in the first-level cache until all their columns have been read.
+  for (int64_t first = 0; first < weights.panels; first += LOOK_AHEAD) {
+    for (int64_t part = 0; part < outputs.panels; part += PANELS) {
+      const int64_t second = PANELS > 1 && part + 1 < outputs.panels;
+      const auto output = [&](int row, int panel) { return outputs.data + ((part + panel * second) * ROWS + row) * PANEL; };
+      Tile<ROWS, PANELS> tile;
+      tile.for_each([&](Floats& sum, int row, int panel, int column) __attribute__((always_inline)) {
+        sum = load(output(row, panel) + column);
+      });
+      for (int64_t panel = first; panel < std::min(first + LOOK_AHEAD, weights.panels); panel++) {
+        const Stored* ahead = values[panel + LOOK_AHEAD] + part * PANEL * PANEL;
+        const auto look_ahead = [&](int64_t k) __attribute__((always_inline)) {
+          prefetch<2 * PANELS * PANEL * sizeof(Stored)>(ahead + k * PANELS * PANEL);
+        };
+        tile.add(weights.data + panel * ROWS * PANEL, PANEL, values[panel] + part * PANEL, dim, second * PANEL, PANEL, look_ahead);
+      }
+      tile.for_each([&](Floats sum, int row, int panel, int column) __attribute__((always_inline)) {
+        store(output(row, panel) + column, sum);
+      });
+    }
+  }
+}
 
-  for (int row = 0; row < ROWS; row++) {
-    const int64_t token = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
-    for (int64_t d = 0; d < dim; d++) queries[row * dim + d] = p.query.at(token, head)[d] * p.scale;
-    outputs[row] = p.output.at(token, head);
-  }
-  const int64_t panels = length / PANEL, *offsets = p.panel_offsets(first_token, kv_head, begin, panels);
-  const Stored *keys = static_cast<const Stored*>(p.keys), *values = p.rank ? keys : static_cast<const Stored*>(p.values);
-  // Only a request's first tile needs prefetching: later tiles find its blocks in the CPU cache.
-  const bool is_cold = first_token == 0 || p.table_starts[first_token - 1] != p.table_starts[first_token];
+template <class Stored>
+void attend(const Problem& p, Rows rows, int64_t kv_head) {
+  const int64_t group = p.heads / p.kv_heads, dim = p.head_dim, last_token = (rows.first + rows.count - 1) / group;
+  const int64_t begin = p.first_visible(rows.first / group) / PANEL * PANEL;
+  const int64_t length = p.positions[last_token].last_visible + 1 - begin, panels = (length + PANEL - 1) / PANEL;
+  const Matrix queries{thread_buffer<Problem>(rows.count * (2 * dim + panels * PANEL)), dim / PANEL, rows.count};
+  const Matrix scores{queries.data + queries.size(), panels, rows.count};
+  const Matrix outputs{scores.data + scores.size(), (p.rank ? p.rank : dim) / PANEL, rows.count};
+  const Stored **keys = list_panels<Stored>(p, last_token, kv_head, begin, panels), **values = keys + panels;
 
-  for (int64_t panel = 0; panel < panels; panel++) {
-    // Blocks are scattered in memory, so the hardware prefetcher cannot predict them.
-    for (int64_t at = 0; is_cold && at < PANEL * p.token_size; at += 64 / sizeof(Stored)) {
-      __builtin_prefetch(keys + offsets[std::min(panel + 2, panels - 1)] + at);
-      __builtin_prefetch(values + offsets[panel] + at, 0, 2);
-    }
-    if (p.rank) {
-      score_latents<ROWS>(queries, keys + offsets[panel], dim, scores + panel * PANEL, length);
-    } else {
-      Tile<ROWS, 1> tile;
-      tile.add(queries, dim, keys + offsets[panel], PANEL, 0, dim);
-      UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, scores + row * length + panel * PANEL);
-    }
-    apply_scales<ROWS>(keys + offsets[panel], dim, scores + panel * PANEL, length);
+  int64_t tokens[MAX_TILE_ROWS], heads[MAX_TILE_ROWS], own[MAX_TILE_ROWS];
+  float slopes[MAX_TILE_ROWS], sinks[MAX_TILE_ROWS], totals[MAX_TILE_ROWS];
+  for (int row = 0; row < rows.count; row++) {
+    tokens[row] = (rows.first + row) / group, heads[row] = kv_head * group + (rows.first + row) % group;
+    own[row] = p.positions[tokens[row]].own - begin;
+    slopes[row] = p.alibi_slopes ? p.alibi_slopes[heads[row]] : 0;
+    sinks[row] = p.sinks ? p.sinks[heads[row]] : -INFINITY;
+    prefetch<STRIP * sizeof(float)>(p.output.at(tokens[row], heads[row]));
   }
-  for (int row = 0; row < ROWS; row++) {
-    const int64_t token = (first_row + row) / group, head = kv_head * group + (first_row + row) % group;
-    float* row_scores = scores + row * length;
-    if (p.softcap) soft_cap(row_scores, length, p.softcap);
-    if (p.alibi_slopes) add_alibi(row_scores, length, p.alibi_slopes[head], p.positions[token].own - begin);
-    std::fill(row_scores, row_scores + p.first_visible(token) - begin, -INFINITY);
-    std::fill(row_scores + p.positions[token].last_visible + 1 - begin, row_scores + length, -INFINITY);
-    totals[row] = softmax_weights(row_scores, length, p.sinks ? p.sinks[head] : -INFINITY);
+  queries.update([&](Floats, int64_t row, int64_t d) { return load(p.query.at(tokens[row], heads[row]) + d) * p.scale; });
+  with_rows(rows.count, [&](auto count) {
+    (p.rank ? score_latents<count.value, Stored> : score_keys<count.value, Stored>)(queries, keys, scores);
+  });
+  apply_scales(scores, keys, dim);
+  if (p.softcap) soft_cap(scores, p.softcap);
+  if (p.alibi_slopes) add_alibi(scores, slopes, own);
+  for (int row = 0; row < rows.count; row++) {
+    const int64_t first = p.first_visible(tokens[row]) - begin, last = p.positions[tokens[row]].last_visible - begin;
+    for (int64_t at = 0; at < first; at++) *scores.at(row, at) = -INFINITY;
+    for (int64_t at = last + 1; at < panels * PANEL; at++) *scores.at(row, at) = -INFINITY;
   }
-  for (int64_t panel = 0; HAS_SCALES<Stored> && panel < panels; panel++)
-    apply_scales<ROWS>(values + offsets[panel], dim, scores + panel * PANEL, length);
-  // Read only the slots that this request wrote, because stale data in the others may be NaN.
-  for (int64_t d = 0; d < (p.rank ? p.rank : dim); d += PANEL) {
-    Tile<ROWS, 1> tile;
-    for (int64_t panel = 0; panel < panels; panel++)
-      tile.add(scores + panel * PANEL, length, values + offsets[panel] + d, dim, 0,
-               std::min<int64_t>(PANEL, end - begin - panel * PANEL));
-    UNROLL for (int row = 0; row < ROWS; row++) {
-      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store(outputs[row] + d + v * LANES, tile.sums[row][v] / totals[row]);
-    }
+  softmax_weights(scores, sinks, totals);
+  if (length % PANEL) values[panels - 1] = without_stale_values(p, values[panels - 1], length % PANEL);
+  apply_scales(scores, values, dim);
+  std::fill_n(outputs.data, outputs.size(), 0.f);
+  with_rows(rows.count, [&](auto count) { weigh_values<count.value>(scores, values, dim, outputs); });
+  for (int row = 0; row < rows.count; row++) {
+    for (int64_t d = 0; d < outputs.panels * PANEL; d += LANES)
+      store(p.output.at(tokens[row], heads[row]) + d, load(outputs.at(row, d)) / totals[row]);
   }
 }
 
@@ -210,10 +288,9 @@ void run(const Problem& p) {
   const int64_t group = p.heads / p.kv_heads;
   std::vector<Rows> tiles;
   for (int64_t token = 0, next; token < p.tokens; token = next) {
-    for (next = token + 1; next < p.tokens && p.table_starts[next] == p.table_starts[token];) next++;
-    if (p.table_starts[token] >= 0)
-      for (int64_t row = token * group; row < next * group; row += TILE_ROWS)
-        tiles.push_back({row, static_cast<int>(std::min<int64_t>(TILE_ROWS, next * group - row))});
+    for (next = token + 1; next < p.tokens && p.continues(next);) next++;
+    for (int64_t row = token * group; p.table_starts[token] >= 0 && row < next * group; row += tiles.back().count)
+      tiles.push_back({row, next_tile_rows(ATTENTION_TILES, next * group - row)});
   }
   const int64_t count = tiles.size();
 #pragma omp for
@@ -222,10 +299,7 @@ void run(const Problem& p) {
     else std::fill_n(p.output.at(token, 0), p.heads * p.output.head_stride, 0.f);
   }
 #pragma omp for schedule(dynamic)
-  for (int64_t task = 0; task < count * p.kv_heads; task++) {
-    const Rows rows = tiles[task % count];
-    with_rows(rows.count, [&](auto constant) { attend<constant.value, Stored>(p, rows.first, task / count); });
-  }
+  for (int64_t task = 0; task < count * p.kv_heads; task++) attend<Stored>(p, tiles[task % count], task / count);
 }
 
 // Multiplies each head of each token by that head's matrix.
@@ -237,10 +311,12 @@ void project(const Problem& p, Heads input, int64_t inputs, const void* weight, 
     const int64_t head = task / panels;
     const Stored* panel = static_cast<const Stored*>(weight) + task * inputs * PANEL;
     for (int64_t token = 0; token < p.tokens; token += TILE_ROWS)
-      with_rows(std::min<int64_t>(TILE_ROWS, p.tokens - token), [&](auto rows) {
+      with_rows<TILE_ROWS>(std::min<int64_t>(TILE_ROWS, p.tokens - token), [&](auto rows) {
         Tile<rows.value, 1> tile;
-        tile.add(input.at(token, head), input.token_stride, panel, PANEL, 0, inputs);
-        for (int row = 0; row < rows.value; row++) tile.write(row, output.at(token + row, head) + task % panels * PANEL);
+        tile.add(input.at(token, head), input.token_stride, panel, PANEL, 0, inputs, [](int64_t) {});
+        tile.for_each([&](Floats sum, int row, int, int column) __attribute__((always_inline)) {
+          store(output.at(token + row, head) + task % panels * PANEL + column, sum);
+        });
       });
   }
 }

@@ -4,10 +4,15 @@
 
 #include <cstdint>
 
+enum Dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FP8_E4M3, FP8_E5M2, INT4, FP4 };  // as in native.py
+
 // How a weight's inputs fall into groups, each of which has its own scales. `values` holds the end of each
-// group and then, if the inputs are reordered, the index of each. Unless `in_float32`, inputs become int16.
+// group and then, if the inputs are reordered, the index of each.
 struct InputGroups {
-  int32_t count, padded_inputs, is_reordered, in_float32, values[];
+  enum Form : int32_t { IN_INT16, IN_FLOAT32, IN_INT8 };  // what the inputs become, as in quantized.py
+  int32_t count, padded_inputs, is_reordered;
+  Form form;
+  int32_t values[];
 };
 
 struct Weights {

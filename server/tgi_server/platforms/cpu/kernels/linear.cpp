@@ -7,8 +7,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 namespace {
 
@@ -22,12 +21,17 @@ struct Rows {
   float* const* outputs = nullptr;  // where each row's result goes, if not to the same row of the output
 };
 
+// What a tile prefetches of each panel, from `distance` bytes ahead on.
+struct Prefetches {
+  int64_t distance, sixteenths;
+};
+
 // Quantizes a row to int16, and stores its scale after it.
 void quantize_row(const float* row, int64_t size, int32_t* pairs, int64_t depth) {
   Floats maxima = {}, sums = {};
   const auto accumulate = [&](Floats values) {
     const Floats magnitudes = (Floats)((Ints)values & 0x7fffffff);
-    maxima = magnitudes > maxima ? magnitudes : maxima;
+    maxima = larger(magnitudes, maxima);
     sums += magnitudes;
   };
   const int64_t whole = size / LANES * LANES;
@@ -47,38 +51,54 @@ void quantize_row(const float* row, int64_t size, int32_t* pairs, int64_t depth)
 }
 
 template <int ROWS, class Value, class Stored>
-__attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>& rows, int64_t first_row, int64_t first_column) {
-  constexpr int PANELS = panels_for(ROWS, STRIP_PANELS);
+__attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>& rows, int64_t first_row,
+                                              int64_t first_column, Prefetches prefetches) {
+  constexpr int PANELS = panels_for(ROWS, STRIP_PANELS), STEP_BYTES = 2 * PANEL * sizeof(Stored);
   const Value* input = rows.data + first_row * rows.stride;
-  const Stored* strip = static_cast<const Stored*>(p.weights.panels) + first_column * rows.depth;
+  const int64_t panel_size = rows.depth * PANEL, columns = std::min<int64_t>(STRIP, p.outputs - first_column);
   const float *scales = static_cast<const float*>(p.weights.scales), *bias = p.weights.bias;
-  float sums[ROWS][STRIP];
-  for (int panel = 0; panel < STRIP_PANELS; panel += PANELS) {
+  const auto output = [&](int row) {
+    return (rows.outputs ? rows.outputs[first_row + row] : p.output + (first_row + row) * p.output_stride) + first_column;
+  };
+  for (int row = 0; row < ROWS; row++) prefetch<STRIP * sizeof(float)>(output(row));
+  alignas(64) float sums[ROWS][STRIP];
+  for (int first = 0; first < STRIP_PANELS; first += PANELS) {
+    const Stored* panels = static_cast<const Stored*>(p.weights.panels) + first_column * rows.depth + first * panel_size;
     Tile<ROWS, PANELS, Value> tile;
-    // A single row is limited by memory bandwidth, and the hardware prefetcher then does best alone.
-    tile.template add<ROWS == 1 ? 0 : PREFETCH_BYTES>(input, rows.stride, strip + panel * rows.depth * PANEL, PANEL, rows.depth * PANEL, rows.depth);
-    UNROLL for (int row = 0; row < ROWS; row++) tile.write(row, sums[row] + panel * PANEL);
+    const char* ahead = reinterpret_cast<const char*>(panels) + prefetches.distance;
+    tile.add(input, rows.stride, panels, PANEL, panel_size, rows.depth, [&](int64_t) __attribute__((always_inline)) {
+      // A single row is limited by memory bandwidth, and the hardware prefetcher then does best alone.
+      if constexpr (ROWS > 1) {
+        UNROLL for (int panel = 0; panel < PANELS; panel++) prefetch<STEP_BYTES>(ahead, panel * panel_size * sizeof(Stored));
+        ahead += STEP_BYTES / 16 * prefetches.sixteenths;
+      }
+    });
+    tile.for_each([&](auto sum, int row, int panel, int column) __attribute__((always_inline)) {
+      store(sums[row] + (first + panel) * PANEL + column, __builtin_convertvector(sum, Floats));
+    });
   }
-  const int columns = std::min<int64_t>(STRIP, p.outputs - first_column);
   for (int row = 0; row < ROWS; row++) {
+    float* to = columns == STRIP ? output(row) : sums[row];
     for (int at = 0; at < STRIP; at += LANES) {
       Floats values = load(sums[row] + at);
       if (scales) values *= load(scales + first_column + at);
       if constexpr (std::is_same_v<Stored, Int8Pair>) values *= read_as<float>(input + row * rows.stride + rows.depth);
-      store(sums[row] + at, bias ? values + load(bias + first_column + at) : values);
+      store(to + at, bias ? values + load(bias + first_column + at) : values);
     }
-    float* output = rows.outputs ? rows.outputs[first_row + row] : p.output + (first_row + row) * p.output_stride;
-    std::memcpy(output + first_column, sums[row], columns * sizeof(float));
+    if (columns < STRIP) std::memcpy(output(row), to, columns * sizeof(float));
   }
 }
 
 template <class Stored, class Value>
-void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t row, int64_t end, int64_t strip) {
-  // Balance the tiles: 16 rows run faster as 6, 5, 5 than as 6, 6, 4.
-  for (int64_t tiles = (end - row + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
-    const int size = (end - row + tiles - 1) / tiles;
-    with_rows(size, [&](auto constant) { multiply_strip<constant.value, Value, Stored>(p, rows, row, strip * STRIP); });
-    row += size;
+void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t first, int64_t end, int64_t strip) {
+  constexpr TiledKernel KERNEL = std::is_same_v<Value, float> ? FLOAT_TILES : INT8_TILES;
+  const int64_t count = end - first, panel_bytes = PANEL * rows.depth * sizeof(Stored);
+  for (int64_t row = first, size; row < end; row += size) {
+    size = next_tile_rows(KERNEL, end - row);
+    // Several tiles share the prefetching of the next strip, so that memory is read during all of them.
+    const int64_t distance = STRIP_PANELS * panel_bytes + panel_bytes * (row - first) / count;
+    const Prefetches prefetches{size == count ? PREFETCH_BYTES : distance, (16 * size + count - 1) / count};
+    with_rows(size, [&](auto constant) { multiply_strip<constant.value, Value, Stored>(p, rows, row, strip * STRIP, prefetches); });
   }
 }
 

@@ -1,8 +1,7 @@
 // Computes output = base + input x lora_a[slot]^T x lora_b[slot]. Each token reads only its own adapter slot.
 #include <algorithm>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 namespace {
 

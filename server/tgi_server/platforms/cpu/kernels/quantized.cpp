@@ -3,16 +3,17 @@
 // Codes are [strip][word of inputs][STRIP], and scales are [strip][group][STRIP], so a row reads each as one
 // stream. A group is padded to a multiple of 8 inputs. Usually, each group of an input row is quantized to
 // int16 with its own scale, and its products with integer codes are summed exactly in int32.
+// With 4-bit codes, inputs can be int8 instead, which is twice as fast. Each group is then padded to 32 inputs.
 #include <algorithm>
 #include <numeric>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 namespace {
 
-constexpr int BLOCK = 8;  // the inputs that a format unpacks at a time
-constexpr int PREFETCH_BYTES = 2048;
+constexpr int BLOCK = 8;        // the inputs that most formats unpack at a time
+constexpr int BYTE_GROUP = 32;  // the most products of int8 and 4-bit codes that `accumulate_bytes` can sum
+constexpr int PREFETCH_BYTES = 4096;
 
 // The low byte of an integer format's float32 scale holds its zero point.
 template <int OFFSET>
@@ -34,6 +35,15 @@ struct Int8Format : IntegerScales<128> {
   using Word = Int8Pair;
   static constexpr int WORDS = 4, STEPS = 4;
   static INLINE Ints unpack(const Word* block, int step) { return load(block + step * STRIP); }
+};
+
+// For int8 inputs, a block is a whole group. Byte j of step i holds its input 8 * j + i.
+struct Int4ByteFormat : IntegerScales<0> {
+  using Word = int32_t;
+  static constexpr int WORDS = 4, STEPS = 8;
+  static INLINE Ints unpack(const Word* block, int step) {
+    return read_as<Ints>(block + step / 2 * STRIP) >> step % 2 * 4 & 0x0f0f0f0f;
+  }
 };
 
 // A code is the rank of an E2M1 value, and LEVELS has twice that value plus 12. A scale is an exponent.
@@ -71,79 +81,94 @@ struct Fp8Format {
   using Scale = float;
   static constexpr int WORDS = BLOCK, STEPS = BLOCK;
   static INLINE Floats scale(const Scale* from) { return load(from) * E4M3::UNIT; }
+  static INLINE Floats zero(const Scale*) { return Floats{}; }
   static INLINE Floats unpack(const Word* block, int step) { return load(block + step * STRIP); }
 };
 
-// A prepared row has its values, and then a summary of each group: its scale, and its sum negated.
-int64_t value_words(const InputGroups& groups) { return groups.padded_inputs / (groups.in_float32 ? 1 : 2); }
+int inputs_per_word(const InputGroups& groups) {
+  return groups.form == InputGroups::IN_FLOAT32 ? 1 : groups.form == InputGroups::IN_INT16 ? 2 : 4;
+}
 
-// Writes a group as int16, with its summary. A NaN reaches the scale.
-INLINE void quantize_group(const float* inputs, int size, int32_t* pairs, float* summary) {
+// A prepared row has its values, and then a summary of each group: its scale, and its sum negated.
+int64_t value_words(const InputGroups& groups) { return groups.padded_inputs / inputs_per_word(groups); }
+
+// Writes a group as int16 or int8, with its summary. A NaN reaches the scale.
+template <class Code>
+INLINE void quantize_group(const float* inputs, int size, float* words, float* summary) {
   using Block = float __attribute__((vector_size(4 * BLOCK)));
   using BlockInts = int32_t __attribute__((vector_size(4 * BLOCK)));
   using BlockShorts = int16_t __attribute__((vector_size(2 * BLOCK)));
-  Block values;
-  BlockInts maxima = {}, sums = {};
+  constexpr bool IS_BYTE = sizeof(Code) == 1;
+  BlockInts maxima = {}, sums = {}, bytes = {};
   for (int at = 0; at < size; at += BLOCK) {
-    std::memcpy(&values, inputs + at, sizeof values);
-    const BlockInts magnitudes = (BlockInts)values & 0x7fffffff;  // as integers, a NaN is the largest
+    const BlockInts magnitudes = read_as<BlockInts>(inputs + at) & 0x7fffffff;  // as integers, a NaN is the largest
     maxima = magnitudes > maxima ? magnitudes : maxima;
   }
-  int32_t largest = 0, sum = 0;
-  UNROLL for (int lane = 0; lane < BLOCK; lane++) largest = std::max(largest, maxima[lane]);
-  const float scale = std::max(read_as<float>(&largest) / 32766, 1e-30f), inverse = 1 / scale;
+  const int32_t largest = max_of_lanes(maxima);
+  const float scale = std::max(read_as<float>(&largest) * (1.f / (IS_BYTE ? 127 : 32766)), 1e-30f), inverse = 1 / scale;
   for (int at = 0; at < size; at += BLOCK) {
-    std::memcpy(&values, inputs + at, sizeof values);
-    const BlockInts codes = (BlockInts)(values * inverse + ROUNDER) << 16 >> 16;
+    const BlockInts codes = (BlockInts)(read_as<Block>(inputs + at) * inverse + ROUNDER) << 16 >> 16;
     const BlockShorts narrow = __builtin_convertvector(codes, BlockShorts);
-    std::memcpy(pairs + at / 2, &narrow, sizeof narrow);
+    if constexpr (IS_BYTE) bytes |= (codes & 0xff) << at;
+    else std::memcpy(words + at / 2, &narrow, sizeof narrow);
     sums += codes;
   }
-  UNROLL for (int lane = 0; lane < BLOCK; lane++) sum += sums[lane];
-  summary[0] = scale, summary[1] = -sum * scale;
+  if constexpr (IS_BYTE) std::memcpy(words, &bytes, sizeof bytes);
+  summary[0] = scale, summary[1] = -sum_of_lanes(sums) * scale;
+}
+
+template <class Format>
+constexpr bool IN_BYTES = std::is_same_v<Format, Int4ByteFormat>;
+
+template <class Format>
+int64_t strip_words(const InputGroups& groups) {
+  return groups.padded_inputs / (IN_BYTES<Format> ? BYTE_GROUP : BLOCK) * Format::WORDS * STRIP;
 }
 
 // Adds each group's scaled products to `totals`, in order, so a row's result does not depend on the tile.
 template <class Format, int ROWS>
 __attribute__((noinline)) void multiply_tile(const Weights& weights, const float* prepared, int64_t stride,
-                                             int64_t summaries, int64_t strip, float (*totals)[STRIP]) {
+                                             int64_t strip, float (*totals)[STRIP]) {
   using Value = typename Format::Value;
   using Vector = decltype(splat(Value{}));
   constexpr int VECTORS = panels_for(ROWS, STRIP_PANELS) * PANEL_VECTORS;
   const InputGroups& groups = *weights.groups;
+  const int count = groups.count;
   for (int column = 0; column < STRIP; column += VECTORS * LANES) {
-    const auto* codes = static_cast<const typename Format::Word*>(weights.panels);
-    const auto* scales = static_cast<const typename Format::Scale*>(weights.scales);
-    codes += strip * (groups.padded_inputs / BLOCK) * Format::WORDS * STRIP + column;
-    scales += strip * groups.count * STRIP + column;
-    const Value* inputs = reinterpret_cast<const Value*>(prepared);
-    for (int group = 0, at = 0; group < groups.count; at = groups.values[group++], scales += STRIP) {
+    const auto* codes = static_cast<const typename Format::Word*>(weights.panels) + strip * strip_words<Format>(groups) + column;
+    const auto* scales = static_cast<const typename Format::Scale*>(weights.scales) + strip * count * STRIP + column;
+    RowPointers<ROWS> inputs(prepared, stride);
+    const float* summaries = prepared + value_words(groups);
+    for (int group = 0, at = 0; group < count; at = groups.values[group++], scales += STRIP, summaries += 2) {
       Vector sums[ROWS][VECTORS] = {};
-      for (; at < groups.values[group]; at += BLOCK, codes += Format::WORDS * STRIP, inputs += Format::STEPS) {
-        UNROLL for (int word = 0; word < Format::WORDS; word++) {
-          UNROLL for (int byte = 0; byte < VECTORS * LANES * int(sizeof *codes); byte += 64)
-            __builtin_prefetch(reinterpret_cast<const char*>(codes + word * STRIP) + PREFETCH_BYTES + byte);
-        }
+      do {
         UNROLL for (int step = 0; step < Format::STEPS; step++) {
+          constexpr int STEPS_PER_WORD = Format::STEPS / Format::WORDS;
+          if (step % STEPS_PER_WORD == 0)
+            prefetch<VECTORS * LANES * sizeof *codes>(codes + step / STEPS_PER_WORD * STRIP, PREFETCH_BYTES);
           // Without this barrier, the compiler keeps the packed words in registers that the sums need.
           asm("" : "+r"(codes));
           Vector columns[VECTORS];
           UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = Format::unpack(codes + v * LANES, step);
           UNROLL for (int row = 0; row < ROWS; row++) {
-            const Vector factor = splat(read_as<Value>(inputs + row * stride + step));
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+            const Vector factor = splat(read_as<Value>(inputs[row] + step));
+            if constexpr (IN_BYTES<Format>) accumulate_bytes(sums[row], factor, columns);
+            else accumulate(sums[row], factor, columns);
           }
         }
-      }
+        codes += Format::WORDS * STRIP;
+        inputs.advance(Format::STEPS);
+      } while (!IN_BYTES<Format> && (at += BLOCK) < groups.values[group]);
+      prefetch<VECTORS * LANES * sizeof *scales>(scales, PREFETCH_BYTES / 4);
       UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Floats scale = Format::scale(scales + v * LANES), zero = Format::zero(scales + v * LANES);
         UNROLL for (int row = 0; row < ROWS; row++) {
+          if constexpr (IN_BYTES<Format>) sums[row][v] = finish_bytes(sums[row][v]);
           Floats product = __builtin_convertvector(sums[row][v], Floats);
-          if constexpr (!std::is_same_v<Format, Fp8Format>) {
-            const float* summary = prepared + row * stride + summaries + 2 * group;
-            product = multiply_add(Format::zero(scales + v * LANES), splat(summary[1]), product * summary[0]);
-          }
+          if constexpr (!std::is_same_v<Format, Fp8Format>)
+            product = multiply_add(zero, splat(summaries[row * stride + 1]), product * summaries[row * stride]);
           float* total = totals[row] + column + v * LANES;
-          store(total, multiply_add(Format::scale(scales + v * LANES), product, load(total)));
+          store(total, multiply_add(scale, product, load(total)));
         }
       }
     }
@@ -153,24 +178,23 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
 template <class Format>
 void multiply_strip(const Weights& weights, const float* prepared, int64_t rows, float* const* outputs,
                     int64_t strip, int64_t columns) {
-  const int64_t stride = prepared_size(weights), summaries = value_words(*weights.groups);
-  for (int64_t row = 0, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS; tiles > 0; tiles--) {
-    const int size = (rows - row + tiles - 1) / tiles;
-    alignas(64) float totals[TILE_ROWS][STRIP];
+  const int64_t stride = prepared_size(weights);
+  for (int64_t row = 0; row < rows;) {
+    const int size = next_tile_rows(GROUP_TILES, rows - row);
+    alignas(64) float totals[MAX_TILE_ROWS][STRIP];
     for (int at = 0; at < size; at++) {
-      if (weights.bias) std::copy_n(weights.bias + strip * STRIP, STRIP, totals[at]);
-      else std::fill_n(totals[at], STRIP, 0.f);
+      prefetch<STRIP * sizeof(float)>(outputs[row + at] + strip * STRIP);
+      for (int column = 0; column < STRIP; column += LANES)
+        store(totals[at] + column, weights.bias ? load(weights.bias + strip * STRIP + column) : Floats{});
     }
-    with_rows(size, [&](auto constant) {
-      multiply_tile<Format, constant.value>(weights, prepared + row * stride, stride, summaries, strip, totals);
-    });
+    with_rows(size, [&](auto constant) { multiply_tile<Format, constant.value>(weights, prepared + row * stride, stride, strip, totals); });
     for (int at = 0; at < size; at++) std::copy_n(totals[at], columns, outputs[row++] + strip * STRIP);
   }
 }
 
 template <class Format>
 auto strip_function(const InputGroups& groups) {
-  return groups.in_float32 ? multiply_strip<InFloat32<Format>> : multiply_strip<Format>;
+  return groups.form == InputGroups::IN_FLOAT32 ? multiply_strip<InFloat32<Format>> : multiply_strip<Format>;
 }
 
 }  // namespace
@@ -183,9 +207,10 @@ int64_t prepared_size(const Weights& weights) {
 void prepare_row(const Weights& weights, const float* input, float* prepared) {
   const InputGroups& groups = *weights.groups;
   const int32_t* order = groups.values + groups.count;
+  const bool in_int8 = groups.form == InputGroups::IN_INT8;
   float* summaries = prepared + value_words(groups);
   for (int group = 0, start = 0, written = 0; group < groups.count; start = groups.values[group++]) {
-    const int size = groups.values[group] - start, padded = (size + BLOCK - 1) / BLOCK * BLOCK;
+    const int size = groups.values[group] - start, padded = in_int8 ? BYTE_GROUP : (size + BLOCK - 1) / BLOCK * BLOCK;
     const float* values = input + start;
     if (groups.is_reordered || padded != size) {
       float* gathered = thread_buffer<InputGroups>(padded);
@@ -194,11 +219,13 @@ void prepare_row(const Weights& weights, const float* input, float* prepared) {
       values = gathered;
     }
     float* summary = summaries + 2 * group;
-    if (groups.in_float32) {
+    if (groups.form == InputGroups::IN_FLOAT32) {
       std::copy_n(values, padded, prepared + written);
       summary[0] = 1, summary[1] = -std::reduce(values, values + padded, 0.f);
+    } else if (in_int8) {
+      quantize_group<int8_t>(values, BYTE_GROUP, prepared + written / 4, summary);
     } else {
-      quantize_group(values, padded, reinterpret_cast<int32_t*>(prepared) + written / 2, summary);
+      quantize_group<int16_t>(values, padded, prepared + written / 2, summary);
     }
     written += padded;
   }
@@ -206,7 +233,8 @@ void prepare_row(const Weights& weights, const float* input, float* prepared) {
 
 void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
                         float* const* outputs, int64_t strip, int64_t columns) {
-  const auto multiply = dtype == INT4 ? strip_function<Int4Format>(*weights.groups)
+  const auto multiply = weights.groups->form == InputGroups::IN_INT8 ? multiply_strip<Int4ByteFormat>
+                        : dtype == INT4 ? strip_function<Int4Format>(*weights.groups)
                         : dtype == INT8 ? strip_function<Int8Format>(*weights.groups)
                         : dtype == FP4 ? strip_function<Fp4Format>(*weights.groups)
                                        : multiply_strip<Fp8Format>;

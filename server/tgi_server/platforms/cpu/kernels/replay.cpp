@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 namespace {
 
@@ -40,8 +39,14 @@ INLINE void apply(const Instruction& instruction, float* const* spaces, Function
   float* to = spaces[target.space] + target.offset;
   const float *a = spaces[left.space] + left.offset, *b = spaces[right.space] + right.offset;
   int at = 0;
-  for (; at + LANES <= size; at += LANES)
-    store(to + at, function(load_spaced(a + at * left.step, left.step), load_spaced(b + at * right.step, right.step)));
+  const auto run = [&, size = size](int a_step, int b_step) __attribute__((always_inline)) {
+    for (; at + LANES <= size; at += LANES)
+      store(to + at, function(load_spaced(a + at * a_step, a_step), load_spaced(b + at * b_step, b_step)));
+  };
+  // The usual steps have loops of their own, with no branch inside.
+  if (left.step == 1 && right.step == 1) run(1, 1);
+  else if (left.step == 1 && right.step == 0) run(1, 0);
+  else run(left.step, right.step);
   for (; at < size; at++) to[at] = function(splat(a[at * left.step]), splat(b[at * right.step]))[0];
 }
 

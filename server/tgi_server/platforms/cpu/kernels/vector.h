@@ -1,9 +1,10 @@
-// SIMD types and operations for the target processor, and the register tile that the kernels build on.
+// SIMD types and operations for the target processor.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -13,10 +14,20 @@
 #define UNROLL _Pragma("GCC unroll 32")
 
 // LANES floats fill a register; a tile keeps up to ACCUMULATORS registers of sums.
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int LANES = 16, ACCUMULATORS = 24;
+using Register = __m512i;
+#define INTRINSIC(name) _mm512_##name
+#if defined(__AVX512VNNI__)
+#define VNNI(name) _mm512_##name##_epi32
+#endif
 #elif defined(__AVX2__)
 constexpr int LANES = 8, ACCUMULATORS = 12;
+using Register = __m256i;
+#define INTRINSIC(name) _mm256_##name
+#if defined(__AVXVNNI__)
+#define VNNI(name) _mm256_##name##_avx_epi32
+#endif
 #else
 constexpr int LANES = 4, ACCUMULATORS = 24;
 #endif
@@ -24,7 +35,6 @@ constexpr int LANES = 4, ACCUMULATORS = 24;
 // Packed data is laid out in panels of this many columns, on every processor.
 constexpr int PANEL = 16;
 constexpr int PANEL_VECTORS = PANEL / LANES;
-constexpr int TILE_ROWS = 6;
 constexpr int STRIP_PANELS = 4;  // a thread's unit of work; a packed weight holds whole strips
 constexpr int STRIP = STRIP_PANELS * PANEL;
 
@@ -52,12 +62,18 @@ INLINE To read_as(const From* from) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
+// Stops the compiler from loading a value again or regrouping sums, either of which costs registers or time.
+template <class Vector>
+INLINE void keep_in_register(Vector& value) {
+#if defined(INTRINSIC)
+  asm("" : "+v"(value));
+#endif
+}
+
 // The FMA is explicit, because results would differ in their bits if the compiler fused only some tiles.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__) && defined(__FMA__)
-  return _mm256_fmadd_ps(a, b, c);
+#if defined(INTRINSIC) && defined(__FMA__)
+  return INTRINSIC(fmadd_ps)(a, b, c);
 #elif defined(__aarch64__)
   UNROLL for (int lane = 0; lane < LANES; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
@@ -66,28 +82,95 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Returns `b` if either is NaN.
+INLINE Floats larger(Floats a, Floats b) {
+#if defined(INTRINSIC)
+  return INTRINSIC(max_ps)(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
-// Each lane of `a` and `b` is a pair of int16.
-INLINE Ints multiply_add(Ints a, Ints b, Ints c) {
-#if defined(__AVX512VNNI__)
-  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
-#elif defined(__AVX512BW__)
-  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  // Without this barrier, the compiler regroups the additions and runs out of registers.
-  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(c));
-  return c;
+// Each lane of `a` and `b` is a pair of int16, and each lane of the result is the sum of their two products.
+INLINE Ints multiply_pairs(Ints a, Ints b) {
+#if defined(INTRINSIC)
+  return (Ints)INTRINSIC(madd_epi16)((Register)a, (Register)b);
 #else
-  return c + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Adds integer products two at a time, an order in which AMD's cores spread them better over their units.
+template <class Terms, int VECTORS, class Product>
+INLINE void add_products(Ints (&sums)[VECTORS], Product product) {
+  UNROLL for (int v = 0; v < VECTORS; v += 2) {
+    Terms first = product(v), second = product(v + 1);
+#if defined(INTRINSIC)
+    asm("" : "+v"(first), "+v"(second));
+#endif
+    sums[v] = (Ints)((Terms)sums[v] + first), sums[v + 1] = (Ints)((Terms)sums[v + 1] + second);
+    keep_in_register(sums[v]), keep_in_register(sums[v + 1]);
+  }
+}
+
+// The next three add to each of `sums` the product of `factor` and a column.
+template <int VECTORS>
+INLINE void accumulate(Floats (&sums)[VECTORS], Floats factor, const Floats (&columns)[VECTORS]) {
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    sums[v] = multiply_add(factor, columns[v], sums[v]);
+    keep_in_register(sums[v]);
+  }
+}
+
+// Each lane of the factor and the columns is a pair of int16.
+template <int VECTORS>
+INLINE void accumulate(Ints (&sums)[VECTORS], Ints factor, const Ints (&columns)[VECTORS]) {
+#if defined(VNNI)
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    sums[v] = (Ints)VNNI(dpwssd)((Register)sums[v], (Register)factor, (Register)columns[v]);
+    keep_in_register(sums[v]);
+  }
+#else
+  add_products<Ints>(sums, [&](int v) { return multiply_pairs(factor, columns[v]); });
+#endif
+}
+
+// Each lane of the factor is four int8, and each lane of the columns four uint8. Without VNNI, a lane of the
+// sums is a pair of int16, neither of which may overflow. `finish_bytes` gives the lane's total.
+template <int VECTORS>
+INLINE void accumulate_bytes(Ints (&sums)[VECTORS], Ints factor, const Ints (&columns)[VECTORS]) {
+#if defined(VNNI)
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    sums[v] = (Ints)VNNI(dpbusd)((Register)sums[v], (Register)columns[v], (Register)factor);
+    keep_in_register(sums[v]);
+  }
+#else
+  using Pairs = int16_t __attribute__((vector_size(4 * LANES)));
+  add_products<Pairs>(sums, [&](int v) {
+#if defined(INTRINSIC)
+    return (Pairs)INTRINSIC(maddubs_epi16)((Register)columns[v], (Register)factor);
+#else
+    const Pairs a = (Pairs)factor, b = (Pairs)columns[v];
+    return (a << 8 >> 8) * (b & 0xff) + (a >> 8) * (b >> 8 & 0xff);
+#endif
+  });
+#endif
+}
+
+INLINE Ints finish_bytes(Ints sums) {
+#if defined(VNNI)
+  return sums;
+#else
+  return multiply_pairs(sums, splat(0x00010001));
 #endif
 }
 
 INLINE Ints load(const Int8Pair* from) {
 #if defined(__AVX512BW__)
   return (Ints)_mm512_cvtepi8_epi16(read_as<__m256i>(from));
-#elif defined(__AVX2__) && !defined(__AVX512F__)
+#elif defined(__AVX2__)
   return (Ints)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
 #else
   using Bytes = int8_t __attribute__((vector_size(2 * LANES)));
@@ -99,7 +182,7 @@ INLINE Ints load(const Int8Pair* from) {
 INLINE Floats load(const float* from) { return read_as<Floats>(from); }
 
 INLINE Floats load(const BFloat16* from) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
   return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_as<__m256i>(from)), 16);
 #elif defined(__AVX2__)
   // One shuffle replaces a zero-extension and a shift.
@@ -112,7 +195,7 @@ INLINE Floats load(const BFloat16* from) {
 }
 
 INLINE Floats load(const Float16* from) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
   return _mm512_cvtph_ps(read_as<__m256i>(from));
 #elif defined(__AVX2__) && defined(__F16C__)
   return _mm256_cvtph_ps(read_as<__m128i>(from));
@@ -124,7 +207,7 @@ INLINE Floats load(const Float16* from) {
 }
 
 INLINE Ints widen(const void* bytes) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
   return (Ints)_mm512_cvtepi8_epi32(read_as<__m128i>(static_cast<const char*>(bytes)));
 #elif defined(__AVX2__)
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
@@ -135,7 +218,7 @@ INLINE Ints widen(const void* bytes) {
 }
 
 INLINE Shorts widen_to_shorts(const void* bytes) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
   return (Shorts)_mm256_cvtepi8_epi16(read_as<__m128i>(static_cast<const char*>(bytes)));
 #elif defined(__AVX2__)
   return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
@@ -159,28 +242,39 @@ INLINE Floats load(const E5M2* from) {
 
 INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 
-INLINE float sum_of_lanes(Floats values) {
-  float sum = 0;
-  UNROLL for (int lane = 0; lane < LANES; lane++) sum += values[lane];
-  return sum;
+template <int HALF, class Vector, int... LANE>
+INLINE Vector swap_lanes(Vector lanes, std::integer_sequence<int, LANE...>) {
+  return __builtin_shufflevector(lanes, lanes, (LANE ^ HALF)...);
 }
 
-INLINE float max_of_lanes(Floats values) {
-  float maximum = values[0];
-  UNROLL for (int lane = 1; lane < LANES; lane++) maximum = values[lane] > maximum ? values[lane] : maximum;
-  return maximum;
+// Combines a vector's lanes by halves, which takes fewer instructions than one lane at a time.
+template <class Vector, int HALF = sizeof(Vector) / 8, class Combine>
+INLINE auto reduce_lanes(Vector lanes, Combine combine) {
+  lanes = combine(lanes, swap_lanes<HALF>(lanes, std::make_integer_sequence<int, sizeof lanes / 4>{}));
+  if constexpr (HALF > 1) return reduce_lanes<Vector, HALF / 2>(lanes, combine);
+  else return lanes[0];
 }
 
-// Computes exp(x) for x <= 0. NaN propagates.
+template <class Vector>
+INLINE auto sum_of_lanes(Vector lanes) {
+  return reduce_lanes(lanes, [](Vector a, Vector b) { return a + b; });
+}
+
+template <class Vector>
+INLINE auto max_of_lanes(Vector lanes) {
+  return reduce_lanes(lanes, [](Vector a, Vector b) { return a > b ? a : b; });
+}
+
+// Computes exp(x) for x <= 0, with a relative error under 3e-7. NaN propagates.
 INLINE Floats exponential(Floats x) {
-  const Floats round = splat(ROUNDER);
+  const Floats round = splat(ROUNDER + 127);  // which leaves the power's biased exponent in the low bits
   const Floats shifted = multiply_add(x, splat(1.44269504f), round), power = shifted - round;
   const Floats rest = multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), x));
-  Floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+  // A minimax polynomial for |rest| <= ln(2) / 2.
+  Floats series = splat(0.00829030667f);
+  UNROLL for (float term : {0.0418979749f, 0.166676372f, 0.499991506f, 0.999999702f, 1.f})
     series = multiply_add(series, rest, splat(term));
-  const Floats result = series * (Floats)((((Ints)shifted & 0x1ff) + 127 & 0x1ff) << 23);
-  return x < -87.f ? Floats{} : result;
+  return x < -87.f ? Floats{} : series * (Floats)((Ints)shifted << 23);
 }
 
 // Returns a thread-local buffer that is aligned to a cache line. Each Owner type has a separate one.
@@ -225,68 +319,3 @@ INLINE void store_scalar(Int8* to, float value) {
   const float shifted = value + ROUNDER;
   to->bits = read_as<uint32_t>(&shifted);
 }
-
-// A tile of ROWS x (PANELS * PANEL) accumulators. Each sums in order of depth for any tile size, so a
-// row's result does not depend on the other rows in the batch.
-template <int ROWS, int PANELS, class Value = float>
-struct Tile {
-  static constexpr int VECTORS = PANELS * PANEL_VECTORS;
-  using Vector = decltype(splat(Value{}));
-  Vector sums[ROWS][VECTORS] = {};
-
-  // sums[row][column] += sum over k of left[row][k] * right[panel of column][k][column]
-  template <int PREFETCH_BYTES = 0, class Stored>
-  INLINE void add(const Value* left, int64_t row_stride, const Stored* right, int64_t depth_stride,
-                  int64_t panel_stride, int64_t depth) {
-    // The compiler can keep a local copy in registers, because no load can alias it.
-    Tile local = *this;
-    const auto advance = [&](int64_t k) __attribute__((always_inline)) {
-      Vector columns[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++)
-        columns[v] = load(right + k * depth_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
-#if defined(__AVX2__)
-      // Without this barrier, the compiler loads a float32 column again for each row.
-      if constexpr (ROWS > 1 && std::is_same_v<Stored, float>) {
-        UNROLL for (int v = 0; v < VECTORS; v++) asm("" : "+v"(columns[v]));
-      }
-#endif
-      UNROLL for (int row = 0; row < ROWS; row++) {
-        const Vector factor = splat(left[row * row_stride + k]);
-        UNROLL for (int v = 0; v < VECTORS; v++) local.sums[row][v] = multiply_add(factor, columns[v], local.sums[row][v]);
-      }
-    };
-    int64_t k = 0;
-    for (; k + 2 <= depth; k += 2) {
-      if constexpr (PREFETCH_BYTES > 0) {
-        UNROLL for (int panel = 0; panel < PANELS; panel++) {
-          UNROLL for (int at = 0; at < 2 * PANEL * int(sizeof(Stored)); at += 64)
-            __builtin_prefetch(reinterpret_cast<const char*>(right + k * depth_stride + panel * panel_stride) + PREFETCH_BYTES + at);
-        }
-      }
-      advance(k);
-      advance(k + 1);
-    }
-    if (k < depth) advance(k);
-    *this = local;
-  }
-
-  INLINE void write(int row, float* to) const {
-    UNROLL for (int v = 0; v < VECTORS; v++) store(to + v * LANES, __builtin_convertvector(sums[row][v], Floats));
-  }
-};
-
-// Returns the panels per tile. A tile with few rows takes several, to keep enough independent sums in flight.
-constexpr int panels_for(int rows, int max_panels) {
-  return max_panels == 1 || rows * max_panels * PANEL_VECTORS <= ACCUMULATORS - (LANES == 8 && rows > 1 ? 2 : 0)
-             ? max_panels
-             : panels_for(rows, max_panels / 2);
-}
-
-// Calls body with `rows`, from 1 to TILE_ROWS, as a compile-time constant.
-template <int ROWS = TILE_ROWS, class Body>
-INLINE void with_rows(int rows, Body body) {
-  if (rows == ROWS) body(std::integral_constant<int, ROWS>{});
-  else if constexpr (ROWS > 1) with_rows<ROWS - 1>(rows, body);
-}
-
-enum Dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FP8_E4M3, FP8_E5M2, INT4, FP4 };  // as in native.py
