@@ -198,9 +198,10 @@ __attribute__((noinline)) void score_latents(Matrix queries, const Stored* const
       UNROLL for (int row = 0; row < ROWS; row++)
         accumulate(sums[row], load(queries.data + (d / PANEL * ROWS + row) * PANEL + d % PANEL), keys);
     }
-    UNROLL for (int row = 0; row < ROWS; row++) {
-      UNROLL for (int at = 0; at < TOKENS; at++) scores.at(row, first)[at] = sum_of_lanes(sums[row][at]);
-    }
+    Floats finished[ROWS * TOKENS];  // a loop over `sums` itself would keep them out of registers
+    UNROLL for (int at = 0; at < ROWS * TOKENS; at++) finished[at] = sums[at / TOKENS][at % TOKENS];
+    float* to = scores.at(0, first);
+    for (unsigned at = 0; at < ROWS * TOKENS; at++) to[at / TOKENS * PANEL + at % TOKENS] = sum_of_lanes(finished[at]);
   }
 }
 

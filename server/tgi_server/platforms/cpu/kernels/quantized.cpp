@@ -137,9 +137,8 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
   for (int column = 0; column < STRIP; column += VECTORS * LANES) {
     const auto* codes = static_cast<const typename Format::Word*>(weights.panels) + strip * strip_words<Format>(groups) + column;
     const auto* scales = static_cast<const typename Format::Scale*>(weights.scales) + strip * count * STRIP + column;
-    RowPointers<ROWS> inputs(prepared, stride);
-    const float* summaries = prepared + value_words(groups);
-    for (int group = 0, at = 0; group < count; at = groups.values[group++], scales += STRIP, summaries += 2) {
+    RowPointers<ROWS> inputs(prepared, stride), summaries(prepared + value_words(groups), stride);
+    for (int group = 0, at = 0; group < count; at = groups.values[group++], scales += STRIP, summaries.advance(2)) {
       Vector sums[ROWS][VECTORS] = {};
       do {
         UNROLL for (int step = 0; step < Format::STEPS; step++) {
@@ -166,7 +165,7 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
           if constexpr (IN_BYTES<Format>) sums[row][v] = finish_bytes(sums[row][v]);
           Floats product = __builtin_convertvector(sums[row][v], Floats);
           if constexpr (!std::is_same_v<Format, Fp8Format>)
-            product = multiply_add(zero, splat(summaries[row * stride + 1]), product * summaries[row * stride]);
+            product = multiply_add(zero, splat(summaries[row][1]), product * summaries[row][0]);
           float* total = totals[row] + column + v * LANES;
           store(total, multiply_add(scale, product, load(total)));
         }

@@ -27,7 +27,7 @@ INLINE void prefetch(const void* from, int64_t offset = 0) {
   UNROLL for (int at = 0; at < BYTES; at += 64) __builtin_prefetch(static_cast<const char*>(from) + offset + at);
 }
 
-// Points into a tile's rows. x86 can address three rows with one register and the stride, but the compiler
+// Points into a tile's rows of 32-bit words. x86 can address three rows with one register and the stride, but the compiler
 // would otherwise keep an offset for each row and column, in memory.
 template <int ROWS>
 class RowPointers {
@@ -35,14 +35,14 @@ class RowPointers {
   int64_t stride;
 
  public:
-  INLINE RowPointers(const float* first, int64_t row_stride) : stride(row_stride * sizeof(float)) {
-    UNROLL for (int row = 0; row < ROWS; row += 3) bases[row / 3] = reinterpret_cast<const char*>(first) + row * stride;
+  INLINE RowPointers(const void* first, int64_t row_stride) : stride(row_stride * sizeof(float)) {
+    UNROLL for (int row = 0; row < ROWS; row += 3) bases[row / 3] = static_cast<const char*>(first) + row * stride;
   }
   INLINE const float* operator[](int row) const { return reinterpret_cast<const float*>(bases[row / 3] + row % 3 * stride); }
   INLINE void advance(int columns) {
     UNROLL for (const char*& base : bases) {
       base += columns * sizeof(float);
-      asm("" : "+r"(base), "+r"(stride));
+      if (!__builtin_constant_p(stride)) asm("" : "+r"(base), "+r"(stride));
     }
   }
 };
@@ -62,21 +62,22 @@ struct Tile {
                   int64_t panel_stride, int64_t depth, LookAhead look_ahead) {
     // The compiler can keep a local copy in registers, because no load can alias it.
     Tile local = *this;
-    const auto advance = [&](int64_t k) __attribute__((always_inline)) {
+    RowPointers<ROWS> rows(left, row_stride);
+    const auto add_depth = [&](int64_t k, int column) __attribute__((always_inline)) {
       Vector columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         columns[v] = load(right + k * depth_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
         if constexpr (ROWS > 1 && std::is_same_v<Stored, float>) keep_in_register(columns[v]);
       }
-      UNROLL for (int row = 0; row < ROWS; row++) accumulate(local.sums[row], splat(left[row * row_stride + k]), columns);
+      UNROLL for (int row = 0; row < ROWS; row++) accumulate(local.sums[row], splat(read_as<Value>(rows[row] + column)), columns);
     };
-    int64_t k = 0;
-    for (; k + 2 <= depth; k += 2) {
+    for (int64_t k = 0; k < depth - 1; k += 2) {
       look_ahead(k);
-      advance(k);
-      advance(k + 1);
+      add_depth(k, 0);
+      add_depth(k + 1, 1);
+      rows.advance(2);
     }
-    if (k < depth) advance(k);
+    if (depth & 1) add_depth(depth - 1, 0);
     *this = local;
   }
 

@@ -5,14 +5,14 @@
 #include <cstdint>
 
 // A tile has from 1 to TILE_ROWS rows or, with AVX-512's 32 registers, 8 or 12. A taller tile converts each
-// weight for more rows, and a shorter one is wider and loads fewer inputs.
-constexpr int TILE_ROWS = 6;
+// weight for more rows, and a shorter one is wider and loads fewer inputs. TILE_LIMITS are the candidates.
 #if defined(__AVX512BW__)
-constexpr int32_t TILE_LIMITS[] = {6, 8, 12};
+constexpr int TILE_ROWS = 6, MAX_TILE_ROWS = 12, TILE_LIMITS[] = {6, 8, 12};
+#elif defined(__AVX2__) || !defined(__x86_64__)
+constexpr int TILE_ROWS = 6, MAX_TILE_ROWS = 6, TILE_LIMITS[] = {6, 5, 4};
 #else
-constexpr int32_t TILE_LIMITS[] = {6, 5, 4};
+constexpr int TILE_ROWS = 3, MAX_TILE_ROWS = 3, TILE_LIMITS[] = {3, 2};
 #endif
-constexpr int MAX_TILE_ROWS = std::max(TILE_LIMITS[0], TILE_LIMITS[2]);
 
 enum TiledKernel { FLOAT_TILES, INT8_TILES, GROUP_TILES, ATTENTION_TILES };  // as in tiles.py
 extern int32_t tile_limits[];  // by kernel

@@ -28,6 +28,8 @@ using Register = __m256i;
 #if defined(__AVXVNNI__)
 #define VNNI(name) _mm256_##name##_avx_epi32
 #endif
+#elif defined(__x86_64__)
+constexpr int LANES = 4, ACCUMULATORS = 12;
 #else
 constexpr int LANES = 4, ACCUMULATORS = 24;
 #endif
@@ -199,6 +201,11 @@ INLINE Floats load(const Float16* from) {
   return _mm512_cvtph_ps(read_as<__m256i>(from));
 #elif defined(__AVX2__) && defined(__F16C__)
   return _mm256_cvtph_ps(read_as<__m128i>(from));
+#elif defined(__x86_64__)
+  // The compiler would call a function for each value. The product corrects the exponent's bias.
+  const Ints halves = __builtin_convertvector(read_as<Shorts>(from), Ints), magnitudes = halves & 0x7fff;
+  const Ints finite = (Ints)((Floats)(magnitudes << 13) * 0x1p112f);
+  return (Floats)(finite | (magnitudes >= 0x7c00 & 0x7f800000) | (halves ^ magnitudes) << 16);
 #else
   Floats values;
   UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = read_as<_Float16>(from + lane);
