@@ -11,7 +11,7 @@ class OtherOption(NamedTuple):
 
 
 _ALWAYS_SCORED = "prompt log-probabilities are always available"
-CHUNKED_PREFILL = "prefill is always chunked, and takes turns with decoding"
+CHUNKED_PREFILL = "prefill is always chunked, and streams go on during it"
 _NO_TUNNEL = "a tunnel is not supported"
 _OWN_RENDEZVOUS = "the launcher sets up the ranks' rendezvous"
 PLANNED_BUCKETS = "the plan chooses the buckets"

@@ -48,7 +48,8 @@ def parse_keys_file(content: bytes, flag_keys: Collection[str] = ()) -> NamedKey
     named = default_keys(flag_keys)
     for name, (name_node, entry) in _mapping(_compose(content), f"names with their keys, {_EXAMPLE}").items():
         if not _NAME.fullmatch(name):
-            raise KeysFileError(name_node, "a name must be up to 64 ASCII letters, digits and any of _.@-")
+            rule = "up to 64 ASCII letters, digits and any of _.@-, starting with a letter or a digit"
+            raise KeysFileError(name_node, f"a name must be {rule}")
         fields = _mapping(entry, f"`keys` under the name, {_EXAMPLE}")
         for field, (node, _) in fields.items():
             if field not in ("keys", *_LIMITS):
