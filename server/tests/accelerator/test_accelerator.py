@@ -12,6 +12,7 @@ import transformers
 
 import device_process
 from byte_tokenizer import byte_tokenizer_json
+from draft_models import save_eagle3, save_with_mtp
 from families import BY_NAME
 from peft_reference import adapted, error_of_change, save_adapter, train
 from quantized_models import mxfp4_model, quantize
@@ -217,6 +218,21 @@ def test_each_family_matches_transformers(target, checkpoint, family):
 def test_other_precisions_and_speculation_stay_close_to_transformers(target, checkpoint, settings, tolerance):
     served = target.serve(folder := checkpoint("Llama 3"), [SHORT_BATCH], **SHORT | settings)
     assert_short_batch_matches(folder, served, tolerance)
+    assert_was_warm(served)
+
+
+@pytest.mark.parametrize("kind", ["itself", slow("EAGLE-3"), slow("MTP")])
+def test_a_draft_model_changes_no_answer(target, checkpoint, tokenizer, tmp_path, kind):
+    folder = draft = checkpoint("Llama 3", num_hidden_layers=6)
+    if kind == "EAGLE-3":
+        save_eagle3(draft := str(tmp_path), folder, "original")
+    elif kind == "MTP":
+        folder, draft = str(tmp_path), "mtp"
+        save_with_mtp(folder, "qwen3", "qwen", head_dim=16, tokenizer=tokenizer)
+    served = target.serve(folder, [SHORT_BATCH], draft_model=draft, speculate=3, **SHORT)
+    assert_short_batch_matches(folder, served)
+    assert served.status.draft_tokens > 0
+    assert kind != "itself" or served.status.accepted_draft_tokens > 0.9 * served.status.draft_tokens
     assert_was_warm(served)
 
 

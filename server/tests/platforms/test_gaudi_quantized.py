@@ -148,11 +148,13 @@ def transfer_blocks(folder):
     [transfer] = block_transfers(runner.state, runner.placements, engine.plan, engine.executor.worker.device)
     for placement in runner.placements:
         placement.places[:2] = 0, 1
-    sent = transfer.read([0])
-    differed = transfer.read([1]).tolist() != sent.tolist()
-    transfer.write([1], sent)
+    host = engine.executor.worker.device.allocate_on_host(3, transfer.block_bytes)
+    transfer.save([(0, 0), (1, 1)], host)
+    transfer.load([(1, 0)], host)
+    transfer.save([(1, 2)], host)
+    sent, before, after = host.tolist()
     whole_copies = [shape for graph in _compiler.graphs[first_graph:] for shape in graph.copied]
-    return differed, transfer.read([1]).tolist() == sent.tolist(), whole_copies
+    return before != sent, after == sent, whole_copies
 
 
 @pytest.mark.release

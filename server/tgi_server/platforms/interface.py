@@ -165,6 +165,18 @@ class Device(ABC):
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.torch_device)
 
+    def allocate_on_host(self, rows: int, width: int) -> Tensor:
+        """Returns a matrix of bytes for the next two methods, which alone may read or write it."""
+        return torch.empty(rows, width, dtype=torch.uint8)
+
+    def copy_to_host(self, target: Tensor, source: Tensor) -> None:
+        """Starts a copy, in the order of the device's other work."""
+        target.copy_(source)
+
+    def copy_to_device(self, source: Tensor) -> Tensor:
+        """Starts a copy, in the order of the device's other work."""
+        return source.to(self.torch_device)
+
     def upload_ints(self, values: Sequence[int], padded_length: int) -> Tensor:
         array = np.zeros(padded_length, np.int32)
         array[: len(values)] = values

@@ -20,7 +20,7 @@ from tgi_server.platforms.interface import Device
 from tgi_server.worker.block_placement import BlockPlacement
 from tgi_server.worker.state import State
 
-Bytes = NDArray[np.uint8]
+BlockPairs = Sequence[tuple[int, int]]  # a block of the pool, and a row of bytes on the host
 
 
 def _rows(blocks: Tensor, rows_per_block: int) -> Tensor:
@@ -79,43 +79,53 @@ class BlockTransfer:
             self._block_rows = len(tensors[0]) // capacity
             self._gather = device.capture(device.compile(self._gather_rows), "sample")
             self._scatter = device.capture(device.compile(self._scatter_rows), "sample")
-        # So that whatever these compile is not left to a request.
-        self.write([NULL_BLOCK], self.read([NULL_BLOCK]))
+            # So that whatever these compile is not left to a request.
+            host = torch.empty(1, self.block_bytes, dtype=torch.uint8)
+            self.save([(NULL_BLOCK, 0)], host)
+            self.load([(NULL_BLOCK, 0)], host)
 
-    def read(self, blocks: Sequence[int]) -> Bytes:
-        rows = np.empty((len(blocks), self.block_bytes), np.uint8)
-        for part in self._parts(blocks):
+    def save(self, pairs: BlockPairs, host: Tensor) -> None:
+        """Copies blocks to rows of `host`. They may still be on their way when this returns."""
+        for part in self._parts(pairs):
             with torch.inference_mode():
-                gathered = self._gather(self._upload(blocks[part]))
-            as_bytes = [each.cpu().view(torch.uint8).numpy()[: len(rows[part])] for each in gathered]
-            np.concatenate(as_bytes, 1, out=rows[part])
-        return rows
+                gathered = self._gather(self._upload(part))
+            for target, source in zip(self._views(part, host), gathered, strict=False):  # less the padding
+                self._device.copy_to_host(target, source)
 
-    def write(self, blocks: Sequence[int], rows: Bytes) -> None:
-        for part in self._parts(blocks):
-            filled = np.pad(rows[part], ((0, self._num_blocks - len(rows[part])), (0, 0)))
-            columns = zip(torch.from_numpy(filled).split(self._widths, 1), self._tensors, strict=True)
-            values = [each.contiguous().view(dtype).to(self._device.torch_device) for each, dtype in columns]
+    def load(self, pairs: BlockPairs, host: Tensor) -> None:
+        for part in self._parts(pairs):
+            # Padding is copied like any block, since a compiler tells repeated arguments from distinct ones.
+            filled = [*part, *[part[-1]] * (self._num_blocks - len(part))]
+            values = [self._device.copy_to_device(view) for view in self._views(filled, host)]
             with torch.inference_mode():
-                self._scatter(self._upload(blocks[part]), *values)
+                self._scatter(self._upload(part), *values)
 
-    def _parts(self, blocks: Sequence[int]) -> list[slice]:
-        starts = range(0, len(blocks) if self._tensors else 0, self._num_blocks)
-        return [slice(start, start + self._num_blocks) for start in starts]
+    def _parts(self, pairs: BlockPairs) -> list[BlockPairs]:
+        starts = range(0, len(pairs) if self._tensors else 0, self._num_blocks)
+        return [pairs[start : start + self._num_blocks] for start in starts]
 
-    def _upload(self, blocks: Sequence[int]) -> Tensor:
-        return self._device.upload(self._places[padded(blocks, self._num_blocks, NULL_BLOCK)])
+    def _views(self, pairs: BlockPairs, host: Tensor) -> list[Tensor]:
+        """Returns each block's part of each dtype. They are copied one by one, so the host joins nothing."""
+        rows = (zip(host[row].split(self._widths), self._tensors, strict=True) for _, row in pairs)
+        return [part.view(dtype) for parts in rows for part, dtype in parts]
+
+    def _upload(self, pairs: BlockPairs) -> Tensor:
+        blocks = padded([block for block, _ in pairs], self._num_blocks, NULL_BLOCK)
+        return self._device.upload(self._places[blocks])
 
     def _gather_rows(self, places: Tensor) -> tuple[Tensor, ...]:
-        rows, joined = _rows(places, self._block_rows), []
-        for same in self._tensors.values():
-            parts = [tensor.index_select(0, rows).view(self._num_blocks, -1) for tensor in same]
-            joined.append(torch.cat(parts, 1))
-        return tuple(joined)
+        rows = _rows(places, self._block_rows)
+        selected = [
+            [tensor.index_select(0, rows).view(self._num_blocks, -1) for tensor in same]
+            for same in self._tensors.values()
+        ]
+        blocks = range(self._num_blocks)
+        return tuple([torch.cat([each[block] for each in same]) for block in blocks for same in selected])
 
     def _scatter_rows(self, places: Tensor, *values: Tensor) -> Tensor:
         rows = _rows(places, self._block_rows)
-        for same, joined in zip(self._tensors.values(), values, strict=True):
+        for index, same in enumerate(self._tensors.values()):
+            joined = torch.stack(values[index :: len(self._tensors)])
             parts = joined.split([tensor.numel() // self._capacity for tensor in same], 1)
             # Each tensor is written itself, since a compiled write to a view of it would copy it whole.
             for tensor, part in zip(same, parts, strict=True):

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from functools import partial
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -23,7 +22,7 @@ from tgi_server.protocol.pooling import PoolingTask
 from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
-from tgi_server.worker.block_copier import BlockTransfer, Bytes, block_transfers
+from tgi_server.worker.block_copier import BlockTransfer, block_transfers
 from tgi_server.worker.features import FeatureTap, feature_taps
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
@@ -52,7 +51,7 @@ class Worker:
         self._precompile: dict[Bucket, list[Bucket]] = {}
         self._profiler: StepProfiler | None = None
         self._transfers: list[BlockTransfer] = []  # by pool, like the next
-        self._host_tier: list[Bytes] = []
+        self._host_tier: list[torch.Tensor] = []
 
     def load_model(self) -> None:
         """Loads this rank's weights, and allocates the KV cache and the rest of the state."""
@@ -79,7 +78,7 @@ class Worker:
             for pool, transfer in enumerate(self._transfers):
                 is_states = pool == len(plan.model.cache_groups) and plan.model.states
                 count = plan.host_tier.states if is_states else plan.host_tier.blocks
-                self._host_tier.append(np.empty((count, transfer.block_bytes), np.uint8))
+                self._host_tier.append(device.allocate_on_host(count, transfer.block_bytes))
         if config.training.fine_tuning:
             assert isinstance(self.runner.forward, PagedForward)
             assert self.runner.lora_mapping is not None
@@ -150,26 +149,25 @@ class Worker:
         self.runner.load_adapter(slot, read_lora(files, linears).layers)
 
     def read_blocks(self, blocks: BlockIds) -> bytes:
-        return np.hstack(
-            [each.read(ids) for each, ids in zip(self._transfers, blocks, strict=True)]
-        ).tobytes()
+        widths = [transfer.block_bytes for transfer in self._transfers]
+        rows = torch.empty(len(blocks[0]), sum(widths), dtype=torch.uint8)
+        for transfer, ids, own in zip(self._transfers, blocks, rows.split(widths, 1), strict=True):
+            transfer.save([(block, row) for row, block in enumerate(ids)], own)
+        self.device.synchronize()
+        return rows.numpy().tobytes()
 
     def write_blocks(self, blocks: BlockIds, data: bytes) -> None:
-        rows = np.frombuffer(data, np.uint8).reshape(len(blocks[0]), -1)
-        for transfer, ids in zip(self._transfers, blocks, strict=True):
-            own, rows = np.hsplit(rows, [transfer.block_bytes])
-            transfer.write(ids, own)
+        widths = [transfer.block_bytes for transfer in self._transfers]
+        rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(len(blocks[0]), sum(widths))
+        for transfer, ids, own in zip(self._transfers, blocks, rows.split(widths, 1), strict=True):
+            transfer.load([(block, row) for row, block in enumerate(ids)], own)
 
     def copy_blocks(self, copies: BlockCopies) -> None:
         blocks = copies.blocks
         if self.runner.state.features is not None:  # they go with one layer group's blocks
             blocks += (blocks[self.engine_config.plan.model.feature_group],)
         for transfer, host, pairs in zip(self._transfers, self._host_tier, blocks, strict=True):
-            device_blocks, host_blocks = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            if copies.to_host:
-                host[host_blocks] = transfer.read(device_blocks)
-            else:
-                transfer.write(device_blocks, host[host_blocks])
+            (transfer.save if copies.to_host else transfer.load)(pairs, host)
 
     def peak_memory(self) -> int:
         return self.device.peak_memory()

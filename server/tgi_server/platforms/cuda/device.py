@@ -1,8 +1,11 @@
 """The CUDA implementation of the device interface."""
 
-from typing import cast
+import weakref
+from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.profiler import ProfilerActivity
 
 from tgi_server.config.config import Config
@@ -39,6 +42,24 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # The driver has taken pageable memory by the time it returns, so the array may then be freed.
+        return self.copy_to_device(torch.from_numpy(array))
+
+    def allocate_on_host(self, rows: int, width: int) -> Tensor:
+        # torch's own pinned allocations are rounded up to a power of two.
+        buffer = super().allocate_on_host(rows, width)
+        if buffer.nbytes:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+            weakref.finalize(buffer, _unpin, buffer.untyped_storage())
+        return buffer
+
+    def copy_to_host(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def copy_to_device(self, source: Tensor) -> Tensor:
+        return source.to(self.torch_device, non_blocking=True)
+
     def profiler_activities(self) -> list[ProfilerActivity]:
         return [ProfilerActivity.CPU, ProfilerActivity.CUDA]
 
@@ -50,3 +71,8 @@ class CudaDevice(Device):
 
     def capture(self, region: Function, kind: BucketKind) -> Function:
         return cast(Function, self._graphs.wrap(region)) if kind in self.spec.graph_kinds else region
+
+
+def _unpin(storage: torch.UntypedStorage) -> None:
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
