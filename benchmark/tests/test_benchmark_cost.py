@@ -86,12 +86,27 @@ def test_the_formula_agrees_with_the_operator_trace_at_full_size(on_paper, name)
         Bucket("decode", 128, 1024),
         Bucket("decode", 32, 1024, sliced=1016),
         Bucket("decode", 128, 256, sliced=248, shared=32),
+        Bucket("decode", 32, 1024, sliced=1016, drafts=3),
     ):
         formula, counted = tracer.compare(bucket)
         assert formula.flops == pytest.approx(counted.flops, rel=0.01), bucket
         assert formula.bytes == pytest.approx(counted.bytes, rel=0.1), bucket
         assert formula.sent_bytes == pytest.approx(counted.sent_bytes, rel=0.01), bucket
         assert formula.launches == pytest.approx(counted.launches, abs=2), bucket
+
+
+@pytest.mark.release
+def test_drafts_add_little_to_the_bytes_that_a_long_context_takes(on_paper):
+    tracer = StepTracer(on_paper("8B"))
+    plain, verifying, listed_again = (
+        tracer.compare(bucket)[1].bytes
+        for bucket in (
+            Bucket("decode", 8, 2048, sliced=2040),
+            Bucket("decode", 32, 2048, sliced=2040, drafts=3),
+            Bucket("decode", 32, 4 * 2048, sliced=2040),
+        )
+    )
+    assert verifying < 1.6 * plain < listed_again / 4
 
 
 def trace_with_an_fp8_cache(folder):

@@ -214,6 +214,16 @@ def test_nothing_compiles_while_gaudis_stand_in_serves(pairs, kind, execution):
     assert found == [True, True, 0, 0]
 
 
+@pytest.mark.release
+def test_the_plan_counts_all_that_a_head_holds(pairs):
+    engine = open_drafting(*pairs("original")[:2], **FLAT, execution="compile")
+    runner = engine.executor.worker.draft_runner
+    modules = runner.forward.parts.model, runner.forward.parts.layers
+    held = sum(each.nbytes for module in modules for each in module.parameters())
+    held += sum(each.nbytes for each in runner.state.tensors())
+    assert 0.9 * held < engine.plan.memory.draft < 1.2 * held
+
+
 def edited(folder, tmp_path, **changes):
     copy = Path(shutil.copytree(folder, tmp_path / "copy"))
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | changes))

@@ -135,7 +135,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
         # An entry has a copy of its row's query, and a partial output that a product sums.
         own = listed * (1 + bucket.drafts)
         entries, attended = own + rows * bool(shared), own + rows * shared
-        if bucket.drafts:  # a block's queries are put side by side, and its outputs apart again
+        if bucket.drafts and group.kv_heads > 1:  # the queries are copied side by side, and the outputs apart
             moved += 2 * own * query * (operand + self.itemsize)
         parts = 1 + bool(sliced) + bool(shared)
         moved += (3 * entries * query + attended * scores) * operand

@@ -78,7 +78,7 @@ def plan_memory(limits: Limits, model: ModelSpec, device: DeviceSpec) -> MemoryP
     kv_cache = sum(limits.pool_blocks(group) * block for group, block in blocks)
     spare = sum(limits.cache_blocks(group) * block for group, block in blocks) - kv_cache
     kv_cache += limits.num_states * model.state_bytes
-    workspace = _workspace_bytes(limits, model, device) + spare + SPARE_STATES * model.state_bytes
+    workspace = sum(_workspace_bytes(limits, model, device)) + spare + SPARE_STATES * model.state_bytes
     graphs = _graph_bytes(limits, model, device, weights)
     adapters = model.adapters.slots * adapter_parameters(model) * DTYPE_BYTES[device.activation_dtype]
     training = _training_bytes(limits, model, device)
@@ -122,6 +122,8 @@ def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     """Returns all that a draft model adds. Its graphs, but for the sampler's, share the target's reserve."""
     own = plan_memory(limits, *device.with_draft(model))
     size = own.weights + own.kv_cache + own.workspace + _sampler_graph_bytes(limits, model, device)
+    # The two models' steps take turns, so the larger one's temporaries are enough.
+    size -= min(_workspace_bytes(limits, *each)[1] for each in ((model, device), device.with_draft(model)))
     if model.draft and model.draft.head:
         size += feature_blocks(limits, model) * limits.block_size * feature_bytes_per_token(model, device)
         # A step holds the hidden states that they are made from, and a copy of them side by side.
@@ -171,7 +173,8 @@ def _sampler_graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -
     return is_captured * _GRAPH_LOGITS * limits.max_decode_rows * model.vocab_size * _FLOAT32
 
 
-def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> tuple[int, int]:
+    """Returns the sizes of the fixed buffers, and of the largest step's temporaries."""
     itemsize = DTYPE_BYTES[device.activation_dtype]
     tokens = max(limits.max_batch_prefill_tokens, limits.max_decode_rows)
     logits = (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
@@ -192,7 +195,7 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> in
         buffers += tokens * model.hidden_size * itemsize + deepstack
         largest = max(model.vision.buckets(limits.max_input_tokens), default=1)
         layer = max(layer + deepstack, largest * model.vision.workspace_values * _FLOAT32)
-    return buffers + max(layer, _LIVE_LOGITS * logits)
+    return buffers, max(layer, _LIVE_LOGITS * logits)
 
 
 def _quantization_bytes(model: ModelSpec, device: DeviceSpec, tokens: int) -> int:
