@@ -1,20 +1,24 @@
 """Draft models through the library and the launcher: on real weights, and split over ranks."""
 
+import importlib.util
+
 import pytest
 
 from draft_models import save_eagle3, save_with_mtp
 from families import BY_NAME
 from harness import launch, local_only
 from references import SMOLLM
-from small_models import VOCABULARY, save_model, small_tokenizer
+from small_models import VOCABULARY, greedy, open_engine, run, save_model, small_tokenizer, token_ids
 from tgi_server import LLM, SamplingParams
 from tgi_server.protocol.errors import ConfigError
+from tgi_server.protocol.messages import Sampling
 
 pytestmark = local_only
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LIMITS = {"max_total_tokens": 128, "max_batch_size": 2, "max_batch_prefill_tokens": 64}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
+PROMPT = "one two three"
 QUESTIONS = ["Write a Python function that reverses a string.", "Why is the sky blue?"]
 
 
@@ -54,20 +58,28 @@ def three_heads(folder):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("save", [eagle3, mtp, three_heads])
-def test_two_ranks_draft_and_answer_as_one_does(save, tmp_path):
+@pytest.mark.parametrize(
+    ("save", "flag"),
+    [
+        *((save, "--num-shard=2") for save in (eagle3, mtp, three_heads)),
+        (eagle3, "--execution=compile"),
+        (eagle3, "--device=xla"),
+    ],
+)
+def test_a_server_drafts_and_answers_as_one_rank_on_the_cpu_does(save, flag, tmp_path):
+    if "xla" in flag and not importlib.util.find_spec("torchax"):
+        pytest.skip("needs the xla extra")
     target, draft = save(tmp_path)
-    bias = dict.fromkeys(("64", "66", "68"), 12)
-    body = {"prompt": "one two three", "max_tokens": 24, "temperature": 1, "seed": 1, "logit_bias": bias}
-    found = []
-    for ranks in ("1", "2"):
-        with launch(
-            target, *FLAGS, "--draft-model", draft, "--speculate", "3", "--num-shard", ranks
-        ) as server:
-            text = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
-            found.append((text, server.metric("tgi_accepted_draft_tokens_total")))
-    assert found[0] == found[1]
-    assert found[0][1] > 0
+    options = {"max_tokens": 24, "temperature": 1, "seed": 1, "logit_bias": dict.fromkeys((64, 66, 68), 12)}
+    engine = open_engine(target, draft_model=draft, speculate=3, **LIMITS)
+    tokenizer = small_tokenizer(VOCABULARY)
+    sampling = Sampling(temperature=1, seed=1, bias_ids=(64, 66, 68), biases=(12.0,) * 3)
+    [wanted] = run(engine, greedy(0, 0, 24, prompt_ids=tuple(tokenizer.encode(PROMPT)), sampling=sampling))
+    drafting = "--draft-model", draft, "--speculate=3", "--warmup=off", "--engine-stall-timeout=600"
+    with launch(target, *FLAGS, *drafting, flag) as server:
+        reply = server.http.post("/v1/completions", json={"prompt": PROMPT, **options})
+        assert reply.json()["choices"][0]["text"] == tokenizer.decode(token_ids(wanted))
+        assert server.metric("tgi_accepted_draft_tokens_total") == engine.status().accepted_draft_tokens > 0
 
 
 @pytest.mark.release
