@@ -71,7 +71,8 @@ def test_a_server_drafts_and_answers_as_one_rank_on_the_cpu_does(save, flag, tmp
         pytest.skip("needs the xla extra")
     target, draft = save(tmp_path)
     options = {"max_tokens": 24, "temperature": 1, "seed": 1, "logit_bias": dict.fromkeys((64, 66, 68), 12)}
-    engine = open_engine(target, draft_model=draft, speculate=3, **LIMITS)
+    # Where steps overlap, the first decode step starts before there is a token to draft from.
+    engine = open_engine(target, 2 if "xla" in flag else 1, draft_model=draft, speculate=3, **LIMITS)
     tokenizer = small_tokenizer(VOCABULARY)
     sampling = Sampling(temperature=1, seed=1, bias_ids=(64, 66, 68), biases=(12.0,) * 3)
     [wanted] = run(engine, greedy(0, 0, 24, prompt_ids=tuple(tokenizer.encode(PROMPT)), sampling=sampling))

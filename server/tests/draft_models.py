@@ -3,6 +3,7 @@
 A reference is called with the known tokens and the draft tokens so far, and returns the next token's logits.
 """
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -57,14 +58,13 @@ def small_model_reference(folder):
 def _head_reference(features_of, run_layer, to_logits):
     """Each position pairs a feature with the next token. A draft token is paired with the head's output."""
 
-    def logits(known, drafts):
-        features = features_of(torch.tensor([known[:-1]]))
-        for count in range(len(drafts) + 1):
-            output = run_layer(torch.tensor([*known[1:], *drafts[:count]]), features)[-1]
-            features = torch.cat([features, output[None]])
-        return to_logits(output)
+    @functools.cache
+    def features(known, drafts):
+        """Returns the target's features, followed by the head's for each token that it has read."""
+        before = features(known, drafts[:-1]) if drafts else features_of(torch.tensor([known[:-1]]))
+        return torch.cat([before, run_layer(torch.tensor([*known[1:], *drafts]), before)[-1:]])
 
-    return logits
+    return lambda known, drafts: to_logits(features(tuple(known), tuple(drafts))[-1])
 
 
 def save_eagle3(folder, target_folder, layout):

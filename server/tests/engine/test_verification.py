@@ -82,7 +82,7 @@ def plain_and_drafted(folder, requests, **settings):
     return plain, run(engine, *requests), steps
 
 
-@pytest.mark.parametrize("execution", ["eager", "graphs"])
+@pytest.mark.parametrize("execution", [pytest.param("eager", marks=pytest.mark.release), "graphs"])
 def test_the_cpus_kernel_gives_the_same_bits_with_penalties_and_grammars(folders, execution):
     plain, drafted, steps = plain_and_drafted(folders("window"), REQUESTS + GUIDED, execution=execution)
     for wanted, outputs in zip(plain, drafted, strict=True):

@@ -109,15 +109,15 @@ def crowd(sampling=FEW):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("padded", {"execution": "graphs"}),
         ("original", {"execution": "graphs"}),
-        ("speculators", FLAT),
         ("DeepSeek", {"execution": "graphs"}),
+        release("speculators", FLAT),
         release("shorter", FLAT),
         release("Qwen", {}),
         release("MiMo", {}),
         release("GLM", {"execution": "graphs"}),
         release("DeepSeek", FLAT),
+        release("padded", {"execution": "graphs"}),
         release("padded", FLAT),
     ],
 )
@@ -246,6 +246,7 @@ def test_a_head_that_does_not_suit_is_refused(pairs, tmp_path, changes, cause):
         open_drafting(target, edited(draft, tmp_path, **changes))
 
 
+@pytest.mark.release
 def test_other_drafts_that_do_not_suit_are_refused(pairs, tmp_path):
     target, draft, _ = pairs("padded")
     other = edited(draft, tmp_path)
