@@ -32,7 +32,7 @@ EMULATED = [pytest.param(name, marks=pytest.mark.release) for name in ("AVX512+V
 
 @pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64", *EMULATED] * ON_X86])
 def kernels(request, three_threads, tmp_path_factory):
-    """Loads this processor's build, the portable build that processors without AVX2 get, and emulated ones."""
+    """Loads this processor's build, the portable one for processors without AVX2, and emulated ones."""
     if request.param.startswith("-march"):
         library = native_build.build(compile_cache(Config.from_settings(model_id="m")), request.param)
     else:
