@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "tasks.h"
 #include "tile.h"
 
 namespace {
@@ -105,11 +106,10 @@ void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t first, int6
 template <class Stored, class Value>
 void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
   const int64_t strips = (p.outputs + STRIP - 1) / STRIP, bands = (count + BAND_ROWS - 1) / BAND_ROWS;
-#pragma omp for schedule(guided)
-  for (int64_t task = 0; task < bands * strips; task++) {
+  for_each_task(bands * strips, [&](int64_t task) {
     const int64_t row = task / strips * BAND_ROWS;
     multiply_band<Stored>(p, rows, row, std::min(count, row + BAND_ROWS), task % strips);
-  }
+  });
 }
 
 // A choice is token * top_k + its rank among the token's experts.
@@ -177,8 +177,7 @@ void multiply_prepared(const Linear& p, int64_t tokens) {
   Band band;
   band.start(p.weights, p.inputs, p.outputs, p.dtype);
   int64_t gathered = -1;
-#pragma omp for schedule(guided)
-  for (int64_t task = 0; task < bands * strips; task++) {
+  for_each_task(bands * strips, [&](int64_t task) {
     const int64_t first = task / strips * BAND_ROWS, count = std::min(BAND_ROWS, tokens - first);
     for (int64_t row = 0; row < count && gathered != first; row++) {
       band.gather(row, p.input + (first + row) * p.input_stride);
@@ -186,7 +185,7 @@ void multiply_prepared(const Linear& p, int64_t tokens) {
     }
     gathered = first;
     band.multiply(count, task % strips);
-  }
+  });
 }
 
 }  // namespace
@@ -211,8 +210,7 @@ void grouped_linear(const GroupedLinear& p, int64_t tokens) {
   const int64_t strips = (p.outputs + STRIP - 1) / STRIP, tasks = sorted.bands.size() * strips;
   Band band;
   int64_t gathered = -1;
-#pragma omp for schedule(guided)
-  for (int64_t task = 0; task < tasks; task++) {
+  for_each_task(tasks, [&](int64_t task) {
     const auto [expert, first, count] = sorted.bands[task / strips];
     if (gathered != first && expert < p.experts) band.start(p.weights[expert], p.inputs, p.outputs, p.dtype);
     for (int64_t row = 0; row < count && gathered != first; row++) {
@@ -226,5 +224,5 @@ void grouped_linear(const GroupedLinear& p, int64_t tokens) {
     } else if (task % strips == 0) {
       for (int64_t row = 0; row < count; row++) std::fill_n(band.outputs[row], p.outputs, 0.f);
     }
-  }
+  });
 }
