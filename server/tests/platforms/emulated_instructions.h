@@ -1,5 +1,5 @@
-// Lets a processor with AVX2 run the kernels' code for AVX-512 and VNNI, with -DEMULATE_AVX512, -DEMULATE_VNNI or
-// both. A 512-bit instruction runs as AVX2's on each half. The VNNI instructions are written out.
+// Lets a processor with AVX2 run the kernels' code for AVX-512 and VNNI, the latter with -DEMULATE_VNNI.
+// A 512-bit instruction runs as AVX2's on each half, and the VNNI instructions are written out.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -32,7 +32,7 @@ __attribute__((noinline)) Vector dot(Vector sums, Vector left, Vector right) {
 
 #define BY_HALVES(name, Result, Half)                                                                           \
   template <class... Wholes>                                                                                    \
-  inline Result name(Wholes... wholes) {                                                                        \
+  __attribute__((noinline)) Result name(Wholes... wholes) {                                                     \
     return join<Result>(_mm256_##name(part<Half>(wholes, 0)...), _mm256_##name(part<Half>(wholes, 1)...));      \
   }
 BY_HALVES(fmadd_ps, __m512, __m256)
@@ -54,7 +54,6 @@ inline __m512i broadcast_i32x4(__m128i quarter) {
 
 }  // namespace emulated
 
-#if defined(EMULATE_AVX512)
 #define __AVX512BW__ 1
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_max_ps emulated::max_ps
@@ -69,13 +68,9 @@ inline __m512i broadcast_i32x4(__m128i quarter) {
 #define _mm512_broadcast_i32x4 emulated::broadcast_i32x4
 // The kernels' empty asm statements would ask for registers that AVX2 lacks.
 #define asm(...)
-#endif
 
 #if defined(EMULATE_VNNI)
 #define __AVX512VNNI__ 1
-#define __AVXVNNI__ 1
 #define _mm512_dpwssd_epi32 emulated::dot<int16_t, int16_t>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t>
-#define _mm256_dpwssd_avx_epi32 emulated::dot<int16_t, int16_t>
-#define _mm256_dpbusd_avx_epi32 emulated::dot<uint8_t, int8_t>
 #endif

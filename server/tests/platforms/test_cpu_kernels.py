@@ -27,7 +27,7 @@ ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-EMULATED = [pytest.param(name, marks=pytest.mark.release) for name in ("AVX512+VNNI", "AVX512", "VNNI")]
+EMULATED = [pytest.param(name, marks=pytest.mark.release) for name in ("AVX512", "VNNI")]
 
 
 @pytest.fixture(scope="module", params=["-march=native", *["-march=x86-64", *EMULATED] * ON_X86])
@@ -40,7 +40,7 @@ def kernels(request, three_threads, tmp_path_factory):
             pytest.skip("the emulation needs AVX2")
         library = tmp_path_factory.mktemp("emulated") / "kernels.so"
         header = Path(__file__).with_name("emulated_instructions.h")
-        flags = ["-march=haswell", f"-include{header}", *(f"-DEMULATE_{n}" for n in request.param.split("+"))]
+        flags = ["-march=haswell", f"-include{header}", f"-DEMULATE_{request.param}"]
         native_build.compile_library([native_build.find_compiler(), *flags], library)
     native.load(library)
     return ctypes.CDLL(str(library))

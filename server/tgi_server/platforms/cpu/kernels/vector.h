@@ -46,6 +46,11 @@ using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+#if defined(__aarch64__)
+using Half = __fp16;  // g++ 12 has no _Float16 there
+#else
+using Half = _Float16;
+#endif
 struct Int8Pair { int8_t first, second; };
 // `load` gives an 8-bit code's value divided by its type's UNIT, which the caller folds into the scale.
 struct Int8 { int8_t bits; static constexpr float LARGEST = 127, UNIT = 1; };
@@ -208,7 +213,7 @@ INLINE Floats load(const Float16* from) {
   return (Floats)(finite | (magnitudes >= 0x7c00 & 0x7f800000) | (halves ^ magnitudes) << 16);
 #else
   Floats values;
-  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = read_as<_Float16>(from + lane);
+  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = read_as<Half>(from + lane);
   return values;
 #endif
 }
@@ -304,7 +309,7 @@ INLINE void store_scalar(Float16* to, float value) {
 #if defined(__F16C__)
   to->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
 #else
-  _Float16 half = value;
+  Half half = value;
   to->bits = read_as<uint16_t>(&half);
 #endif
 }
