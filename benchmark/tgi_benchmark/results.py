@@ -169,6 +169,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         "buckets",
         "experts",
         "hybrid",
+        "offload",
+        "speculation",
         "quantization",
         "replicas",
         "adapters",
