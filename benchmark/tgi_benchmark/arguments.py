@@ -188,6 +188,8 @@ def _add_peers(parser: argparse.ArgumentParser) -> None:
     )
     text = "the Python of an environment that has openvino-genai and optimum-intel"
     parser.add_argument("--openvino-python", type=_program, metavar="FILE", help=text)
+    text = "keeps the peers' converted weights for later invocations; empty it if the model changes"
+    parser.add_argument("--converted-weights", type=Path, metavar="DIR", help=text)
     parser.add_argument("--work", action="append", choices=SCENARIOS, help=f"scenario to run; {_REPEATABLE}")
     parser.add_argument(
         "--precision", action="append", choices=PRECISIONS, help=f"weight precision; {_REPEATABLE}"

@@ -64,7 +64,11 @@ def _peers(arguments: Namespace) -> Report:
     if missing := programs.keys() - peers.keys():
         warn(f"{' and '.join(sorted(missing))} will be skipped: see --llama-server and --openvino-python.")
     benchmark = PeerBenchmark(
-        model_id=arguments.model, scenarios=scenarios, runs=arguments.runs, seed=_seed(arguments)
+        model_id=arguments.model,
+        scenarios=scenarios,
+        runs=arguments.runs,
+        seed=_seed(arguments),
+        weights_folder=arguments.converted_weights and arguments.converted_weights.expanduser().absolute(),
     )
     selected = {name: path for name, path in peers.items() if name not in skipped}
     benchmark.run(list(dict.fromkeys(arguments.precision or PRECISIONS)), selected, skipped)
