@@ -46,7 +46,7 @@ class Layers(NamedTuple):
 
 
 class Head(NamedTuple):
-    """All that follows the last layer, where it depends on nothing but each row's own hidden state."""
+    """All that follows the last layer, for a device that runs it as one unit."""
 
     run: Callable[[Tensor], Tensor]  # from [1, rows, hidden_size] to [rows, vocabulary]
     hidden_size: int

@@ -40,10 +40,10 @@ class LoRASlots(nn.Module):
 class LoRAMapping:
     """Tells all the LoRA layers of a model which slot each token uses."""
 
-    def __init__(self, token_slots: Tensor, sampling_rows: Tensor) -> None:
-        """Both tensors belong to the worker's `State`, and are updated in place at the start of a step."""
+    def __init__(self, token_slots: Tensor, head_slots: Tensor) -> None:
+        """Both tensors belong to the worker's `State`, and are updated in place before they are read."""
         self.token_slots = token_slots
-        self.sampling_rows = sampling_rows  # its first column says which tokens the head's rows are
+        self.head_slots = head_slots  # for each row of the head
         # While a training pass runs, this computes (layer, base output, input) -> output instead.
         self.override: Callable[[LoRALinear, Tensor, Tensor], Tensor] | None = None
 
@@ -65,7 +65,5 @@ class LoRALinear(nn.Module):
         return self.add_served(self.base(inputs), inputs)
 
     def add_served(self, base: Tensor, inputs: Tensor) -> Tensor:
-        token_slots = self._mapping.token_slots
-        if self._is_head:
-            token_slots = token_slots.index_select(0, self._mapping.sampling_rows[:, 0].long())
-        return self.slots(base, inputs, token_slots)
+        mapping = self._mapping
+        return self.slots(base, inputs, mapping.head_slots if self._is_head else mapping.token_slots)

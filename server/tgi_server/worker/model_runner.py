@@ -70,8 +70,8 @@ class ModelRunner:
         self._format = InputBatchFormat(plan, cache_layout, self.placements, tap)
 
         self.lora_mapping: LoRAMapping | None = None
-        if state.lora_slots is not None:
-            self.lora_mapping = LoRAMapping(state.lora_slots, state.sampling_rows)
+        if state.lora_slots is not None and state.head_lora_slots is not None:
+            self.lora_mapping = LoRAMapping(state.lora_slots, state.head_lora_slots)
             lora.add_lora_layers(model, state.lora_weights, self.lora_mapping, structure.lm_head_name)
             self.load_adapter(0, {})  # so that whatever a load compiles is not left to a request
 
@@ -87,10 +87,9 @@ class ModelRunner:
 
         self._save_hidden_compiled = device.compile(self._save_hidden)
         self._run = {kind: device.capture(self._run_model, kind) for kind in get_args(StepKind)}
-        self._run_head: Callable[[Tensor], Tensor] = self.forward.head
-        if structure.lm_head_name not in state.lora_weights:  # an adapted head also reads the rows' slots
-            head = Head(self.forward.head, state.hidden.shape[1], len(state.sampling_rows))
-            self._run_head = device.accelerate_head(head)
+        self._run_head = device.accelerate_head(
+            Head(self.forward.head, state.hidden.shape[1], len(state.sampling_rows))
+        )
         self._head = device.capture(device.compile(self._apply_head), "sample")
         sizes = (bucket.tokens for bucket in plan.buckets.sample)
         self._row_indices = {size: device.upload_ints(range(size), size) for size in sizes}
@@ -163,6 +162,8 @@ class ModelRunner:
     def _apply_head(self, indices: Tensor) -> Tensor:
         """Applies the head only to the hidden states that these sampling rows name."""
         tokens = self.state.sampling_rows[:, HIDDEN_ROW].index_select(0, indices).long()
+        if (mapping := self.lora_mapping) is not None:
+            overwrite(mapping.head_slots, mapping.token_slots.index_select(0, tokens))
         return self._run_head(self.state.hidden.index_select(0, tokens)[None]).float()
 
     def _score_prompts(self, step: Step) -> list[Tensor]:

@@ -28,6 +28,7 @@ class State(NamedTuple):
     token_counts: Tensor  # by slot, for the penalties
     lora_weights: dict[str, LoRASlots]  # by the name of the linear layer
     lora_slots: Tensor | None  # for each token of the last step, the slot of its adapter
+    head_lora_slots: Tensor | None  # the same for each row that the head last took
     image_embeddings: Tensor | None  # for each image token of the last step, the vision encoder's output
     stage_input: Tensor | None  # the hidden states from the previous pipeline stage
     features: Tensor | None  # what a draft head reads; its state and the target's have the same tensor
@@ -85,6 +86,7 @@ def allocate_state(
             for each in (model.adapted_linears if lora.slots else ())
         },
         lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
+        head_lora_slots=zeros(torch.int32, plan.buckets.sample[-1].tokens) if lora.slots else None,
         image_embeddings=zeros(dtype, tokens, image_size) if image_size and is_first_stage else None,
         stage_input=None if is_first_stage else zeros(dtype, tokens, model.hidden_size),
         features=features,
