@@ -5,7 +5,9 @@ import pytest
 from families import BY_NAME
 from small_models import greedy, open_engine, random_prompt, run, save_family, token_ids
 from tgi_server.config.config import Config
+from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.platforms.cpu import host
 from tgi_server.protocol.errors import ConfigError
 
 CHATS = 6
@@ -54,3 +56,20 @@ def test_a_tier_larger_than_the_hosts_memory_is_refused_before_the_weights_load(
     config = Config.from_settings(model_id=save_family(tmp_path, BY_NAME["Llama 3"]), kv_offload_size=2**50)
     with pytest.raises(ConfigError, match=r"--kv-offload-size needs .* on this host, which has"):
         create_engine_config(config)
+
+
+def test_a_replica_restarts_although_the_others_tier_is_full(tmp_path, monkeypatch):
+    def plan_one_of_two(size):
+        folder = save_family(tmp_path, BY_NAME["Llama 3"])
+        config = Config.from_settings(model_id=folder, kv_offload_size=size, data_parallel_size=2)
+        return create_engine_config(
+            config, rank_info=next(iter(ParallelLayout.of(config).rank_infos(1)))
+        ).plan
+
+    monkeypatch.setattr(host, "free_memory", lambda: 30 * 2**30)
+    monkeypatch.setattr(host, "total_memory", lambda: 48 * 2**30)
+    assert plan_one_of_two(20 * 2**30).host_tier.bytes == 20 * 2**30
+    with pytest.raises(ConfigError, match=r"needs 56.00 GiB on this host, which has 48.00 GiB in all"):
+        plan_one_of_two(28 * 2**30)
+    with pytest.raises(ConfigError, match="That is what --kv-offload-size leaves"):
+        plan_one_of_two(24 * 2**30)

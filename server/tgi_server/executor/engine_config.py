@@ -18,7 +18,7 @@ from tgi_server.model.engine_config import EngineConfig
 from tgi_server.planner.planner import DoesNotFitError, Plan, make_plan
 from tgi_server.planner.specs import DeviceSpec, DraftSpec, ModelSpec
 from tgi_server.planner.tuning import with_tuned_buckets
-from tgi_server.platforms.cpu.host import free_memory
+from tgi_server.platforms.cpu import host
 from tgi_server.platforms.hpu.optimum import choose_fallback
 from tgi_server.platforms.selection import likely_device, planned_device, prepare_device
 from tgi_server.protocol.errors import ConfigError
@@ -214,15 +214,22 @@ def _with_memory_settings(device: DeviceSpec, config: Config) -> DeviceSpec:
 
 
 def _with_room_for_host_tier(device: DeviceSpec, config: Config, rank_info: RankInfo) -> DeviceSpec:
-    """Checks that the host has --kv-offload-size, whose pages are taken only as the tier fills."""
-    share = (config.cache.kv_offload_size or 0) // rank_info.parallel.replica_size
-    if share and (needed := share * rank_info.local_count) > (free := free_memory()):
-        raise ConfigError(
-            f"--kv-offload-size needs {format_bytes(needed)} on this host, which has {format_bytes(free)} "
-            "free. Lower it, or give the container more memory."
-        )
-    if device.computes_on_host and config.platform.device_memory is None:
-        return replace(device, available_bytes=device.available_bytes - share)
+    """Checks the host's room for --kv-offload-size, whose pages may be taken only as the tier fills."""
+    if (size := config.cache.kv_offload_size) is None:
+        return device
+    share = size // (replica_size := rank_info.parallel.replica_size)
+    # When one replica restarts, the others' tiers are no longer free.
+    for ranks, room, label in (
+        (min(replica_size, rank_info.local_count), host.free_memory(), "free"),
+        (rank_info.local_count, host.total_memory(), "in all"),
+    ):
+        if ranks * share > room:
+            raise ConfigError(
+                f"--kv-offload-size needs {format_bytes(ranks * share)} on this host, which has "
+                f"{format_bytes(room)} {label}. Lower it, or give the container more memory."
+            )
+        if device.computes_on_host and config.platform.device_memory is None:
+            device = replace(device, available_bytes=min(device.available_bytes, room // ranks - share))
     return device
 
 

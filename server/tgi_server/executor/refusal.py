@@ -38,6 +38,8 @@ def with_remedies(
     error: DoesNotFitError, config: Config, model_config: Any, structure: ModelStructure, device: DeviceSpec
 ) -> DoesNotFitError:
     """Returns the error with the flags that would fit: more cards, a narrower precision, or lower limits."""
+    if config.cache.kv_offload_size and device.computes_on_host and config.platform.device_memory is None:
+        return DoesNotFitError(f"{error} That is what --kv-offload-size leaves: lower it, or remove it.")
     search = _Search(config, model_config, structure, device)
     remedies = list(search.with_other_hardware(lowers_limits=False))
     remedies += filter(None, [search.attempt({}, lowers_limits=True)])

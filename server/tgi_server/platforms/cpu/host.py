@@ -1,5 +1,6 @@
 """Reads the memory and CPU limits of the host, including those of a container's cgroup."""
 
+import contextlib
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,15 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
             continue  # the other version of cgroups, or no limit
         free = min(free, limit - usage + int(statistics.get(reclaimable, 0)))
     return free
+
+
+def total_memory(cgroup: Path = _CGROUP) -> int:
+    """Returns the bytes of the host's memory, or the cgroup's limit if that is lower."""
+    total = psutil.virtual_memory().total
+    for limit_file, *_ in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError):  # the other version of cgroups, or no limit
+            total = min(total, int((cgroup / limit_file).read_text()))
+    return total
 
 
 def core_quota(cgroup: Path = _CGROUP) -> int | None:
