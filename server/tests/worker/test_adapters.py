@@ -243,3 +243,11 @@ def test_patterns_of_an_adapter_for_the_bare_model_match_its_own_names(llama, tm
     save_file({name.replace("model.layers", "layers"): each for name, each in tensors.items()}, path)
     edit_config(alpha_pattern={"^layers.0.mlp.up_proj": 64}, target_modules="all-linear")(bare)
     assert_as(adapted(llama, whole), ask(0, ""), run(open_engine(str(bare)), ask(0, ""))[0])
+
+
+def test_an_adapted_head_is_replayed_in_an_engine_for_one_request(llama, folders):
+    settings = {"lora_adapters": listed(folders), "execution": "graphs", "max_batch_size": 1}
+    engine, versions = open_with_adapters(llama, **settings)
+    for name, folder in folders.items():
+        [outputs] = run(engine, request := ask(0, versions[name]))
+        assert_as(adapted(llama, folder), request, outputs, 1e-3)

@@ -86,7 +86,7 @@ def allocate_state(
             for each in (model.adapted_linears if lora.slots else ())
         },
         lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
-        head_lora_slots=zeros(torch.int32, plan.buckets.sample[-1].tokens) if lora.slots else None,
+        head_lora_slots=zeros(torch.int32, tokens) if lora.slots else None,
         image_embeddings=zeros(dtype, tokens, image_size) if image_size and is_first_stage else None,
         stage_input=None if is_first_stage else zeros(dtype, tokens, model.hidden_size),
         features=features,

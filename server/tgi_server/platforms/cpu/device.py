@@ -1,5 +1,6 @@
 """The CPU platform."""
 
+import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -151,7 +152,11 @@ class CpuDevice(Device):
         return self._recorded[-1]
 
     def accelerate_head(self, head: Head) -> Callable[[Tensor], Tensor]:
-        return record_head(head) if self.spec.execution == "graphs" else head.run
+        if self.spec.execution != "graphs":
+            return head.run
+        # Recording runs the head, and so its all-gather, which only a step does on all ranks at once.
+        recorded = functools.cache(lambda: record_head(head))
+        return lambda hidden: recorded()(hidden)
 
     def choose_greedily(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return native.choose_greedily(logits) if self._has_kernels else super().choose_greedily(logits)
