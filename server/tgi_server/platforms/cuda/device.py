@@ -1,10 +1,9 @@
 """The CUDA implementation of the device interface."""
 
 import weakref
-from typing import Any, cast
+from typing import cast
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
@@ -41,10 +40,6 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
-
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        # The driver has taken pageable memory by the time it returns, so the array may then be freed.
-        return self.copy_to_device(torch.from_numpy(array))
 
     def allocate_on_host(self, rows: int, width: int) -> Tensor:
         # torch's own pinned allocations are rounded up to a power of two.
