@@ -90,7 +90,7 @@ class Config(Struct, frozen=True, kw_only=True):
                 "--kv-offload-size cannot be honoured with --prefix-caching false, as it holds only the "
                 "prefix cache. Remove one of them."
             )
-        if self.scheduler.draft_model is not None and not self.scheduler.draft_model:
+        if self.scheduler.draft_model == "":
             raise ConfigError("--draft-model is empty: give a Hub id, a local folder or mtp.")
         if self.scheduler.draft_model and not self.scheduler.speculate:
             raise ConfigError("--draft-model needs the number of draft tokens: give --speculate, such as 3.")

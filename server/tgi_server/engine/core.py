@@ -103,7 +103,7 @@ class EngineCore:
 
     @property
     def remote_connector(self) -> RemoteKVConnector | None:
-        """The connector of disaggregated prefill, whose transport is its owner's."""
+        """The connector of disaggregated prefill, if any. The engine's RPC server carries its blocks."""
         return self.connector if isinstance(self.connector, RemoteKVConnector) else None
 
     @property

@@ -13,6 +13,8 @@ _HAS_PREFILL = attrgetter("has_prefill")
 
 
 class PromptOrder:
+    """Offers the scheduler the prompts for each prefill step, and admits them as it takes them."""
+
     def __init__(self, requests: RequestPool) -> None:
         self.is_long_prompt_due = False  # short prompts overtook it in the last prefill step
         self._requests = requests

@@ -39,7 +39,7 @@ class RequestPool:
 
     @property
     def has_several_tenants(self) -> bool:
-        """Whether there is anything to share."""
+        """Whether more than one tenant has sent a request, so that fair shares apply."""
         return len(self._tenants) > 1
 
     def add(self, sequence: Sequence) -> None:

@@ -46,8 +46,9 @@ logger = logging.getLogger(__name__)
 # No device has a larger default for --max-batch-prefill-tokens. The model is inspected before the device is
 # opened, so the actual default is not known.
 _MAX_DEFAULT_PREFILL_TOKENS = 2048
+# The earliest release of transformers that is known to have all the recurrent functions that we replace.
+_RECURRENT_FUNCTIONS_RELEASE = Version("5.27")
 # Layer types that explain a failed probe better than its exception does.
-_RECURRENT_FUNCTIONS_RELEASE = Version("5.27")  # the earliest that is known to have them all
 _RECURRENT = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
 _DOES_NOT_RUN = "it does not run as a causal model on static shapes"
 _EXPERT = re.compile(r"\.experts\.(?:\D+\.)?(\d+)\b")

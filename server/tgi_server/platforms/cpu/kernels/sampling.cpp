@@ -16,17 +16,14 @@ INLINE Floats load_logits(const float* row, int64_t at, int64_t size) {
 
 // A NaN among the logits makes every log-probability NaN, and the returned token is still in the vocabulary.
 int64_t choose(const float* logits, int64_t size, float* logprobs) {
-  Floats maxima = splat(-INFINITY), sums = {};
-  for (int64_t at = 0; at < size; at += LANES) {
-    const Floats values = load_logits(logits, at, size);
-    maxima = values > maxima ? values : maxima;
-  }
-  float maximum = -INFINITY;
-  for (int lane = 0; lane < LANES; lane++) maximum = std::max(maximum, float(maxima[lane]));
+  Floats maxima = splat(-INFINITY);
+  for (int64_t at = 0; at < size; at += LANES) maxima = larger(load_logits(logits, at, size), maxima);
+  const float maximum = max_of_lanes(maxima);
   // Summing in parts keeps the rounding error of a large vocabulary as small as that of a small one.
   constexpr int64_t PART = 1024;
   double total = 0;
-  for (int64_t start = 0; start < size; start += PART, sums = Floats{}) {
+  for (int64_t start = 0; start < size; start += PART) {
+    Floats sums = {};
     for (int64_t at = start; at < std::min(start + PART, size); at += LANES)
       sums += exponential(load_logits(logits, at, size) - maximum);
     for (int lane = 0; lane < LANES; lane++) total += sums[lane];
