@@ -70,7 +70,7 @@ def _head_reference(features_of, run_layer, to_logits):
 def save_eagle3(folder, target_folder, layout):
     """Writes a head for a target of 6 layers, as its authors do ("original") or as `speculators` does."""
     is_original, heads, kv_heads, head_dim, inner = layout == "original", 4, 2, 16, 96
-    layer, tapped = ("midlayer", (2, 3, 3)) if is_original else ("layers.0", (0, 2, 5))
+    layer, feature_layers = ("midlayer", (2, 3, 3)) if is_original else ("layers.0", (0, 2, 5))
     shapes = {
         "fc": (WIDTH, 3 * WIDTH),
         "norm": (WIDTH,),
@@ -100,7 +100,7 @@ def save_eagle3(folder, target_folder, layout):
             "auto_map": {"": "eagle3.Eagle3SpeculatorConfig"},
             "speculators_model_type": "eagle3",
             "draft_vocab_size": len(HEAD_TOKENS),
-            "eagle_aux_hidden_state_layer_ids": tapped,
+            "eagle_aux_hidden_state_layer_ids": feature_layers,
             "norm_before_fc": True,
             "norm_before_residual": True,
             "target_hidden_size": None,
@@ -115,7 +115,7 @@ def save_eagle3(folder, target_folder, layout):
 
     def features_of(token_ids):
         states = target(token_ids, output_hidden_states=True).hidden_states
-        joined = torch.cat([states[index][0] for index in tapped], -1)
+        joined = torch.cat([states[index][0] for index in feature_layers], -1)
         return (joined if is_original else _rms_norm(joined, weights["input_norm"])) @ weights["fc"].T
 
     def rotated(values):

@@ -18,8 +18,8 @@ from tgi_server.planner.memory import feature_blocks
 from tgi_server.planner.planner import Plan
 
 
-class FeatureTap(NamedTuple):
-    """How the target or its head writes features."""
+class FeatureLayout(NamedTuple):
+    """Where the target or its head writes features, which vLLM calls (auxiliary) hidden states."""
 
     store: Tensor  # [tokens, size]. A negative block id is a row, counted from its end
     block_size: int
@@ -56,14 +56,14 @@ class FeatureTap(NamedTuple):
         return targets, self.store.index_select(0, sources[0]).to(dtype) if sources else None
 
 
-def feature_taps(
+def feature_layouts(
     plan: Plan, project: Callable[[Tensor], Tensor] | None, device: torch.device
-) -> tuple[FeatureTap, FeatureTap] | tuple[None, None]:
-    """Allocates the store if the draft is a head, and returns the target's tap and the head's."""
+) -> tuple[FeatureLayout, FeatureLayout] | tuple[None, None]:
+    """Allocates the store if the draft is a head, and returns the target's layout and the head's."""
     if plan.model.draft is None or (head := plan.model.draft.head) is None:
         return None, None
     size = plan.limits.block_size
     shape = feature_blocks(plan.limits, plan.model) * size, plan.model.draft.model.hidden_size
     store = torch.zeros(shape, dtype=getattr(torch, plan.device.dtype), device=device)
-    target = FeatureTap(store, size, plan.model.feature_group, not head.layers, head.layers, project)
-    return target, FeatureTap(store, size, None, head.norms_output)
+    target = FeatureLayout(store, size, plan.model.feature_group, not head.layers, head.layers, project)
+    return target, FeatureLayout(store, size, None, head.norms_output)

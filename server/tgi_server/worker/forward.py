@@ -21,7 +21,7 @@ from tgi_server.model.structure import ModelStructure
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.specs import KVCacheSpec
 from tgi_server.platforms.interface import Device
-from tgi_server.worker.features import FeatureTap
+from tgi_server.worker.features import FeatureLayout
 from tgi_server.worker.input_batch import InputBatch, InputBatchFormat
 from tgi_server.worker.state import State
 
@@ -47,7 +47,7 @@ class PagedForward:
         batch_format: InputBatchFormat,
         state: State,
         device: Device,
-        tap: FeatureTap | None = None,
+        feature_layout: FeatureLayout | None = None,
     ) -> None:
         self.parts = parts
         self._layers = list(parts.layers)
@@ -62,10 +62,10 @@ class PagedForward:
         self._device = device
         self._begin_compiled = device.compile(self.begin)
         self._run_layer = device.accelerate_layer(_run_layer)
-        self._tap = tap
+        self._feature_layout = feature_layout
         self._save_features_compiled = device.compile(self._save_features)
         # The layers run as one unit, but for a cut before each whose input a draft head reads.
-        self._cuts = sorted({0, *(tap.layers if tap else ()), len(self._layers)})
+        self._cuts = sorted({0, *(feature_layout.layers if feature_layout else ()), len(self._layers)})
         self._segments = [
             device.accelerate_layers(
                 Layers(partial(self._loop, range(*ends)), self._example, len(state.hidden))
@@ -78,9 +78,9 @@ class PagedForward:
         hidden = [inputs.hidden]  # at each cut
         for segment in self._segments:
             hidden.append(segment(inputs._replace(hidden=hidden[-1])))
-        if self._tap is not None:
-            tapped = [hidden[self._cuts.index(layer)] for layer in self._tap.layers]
-            self._save_features_compiled(self._tap, tapped or hidden[-1:])
+        if self._feature_layout is not None:
+            sources = [hidden[self._cuts.index(layer)] for layer in self._feature_layout.layers]
+            self._save_features_compiled(self._feature_layout, sources or hidden[-1:])
         return hidden[-1]
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -111,12 +111,14 @@ class PagedForward:
             calls = [call._replace(kwargs=call.kwargs | {"features": batch.features[None]}) for call in calls]
         return LayerInputs(hidden, _with_deepstack(calls, hidden, batch), prepared, batch.recurrent)
 
-    def _save_features(self, tap: FeatureTap, hidden: list[Tensor]) -> None:
+    def _save_features(self, feature_layout: FeatureLayout, hidden: list[Tensor]) -> None:
         assert self._state.feature_rows is not None
-        features = hidden[0] if tap.project is None else tap.project(torch.cat(hidden, -1))
-        features = (self.parts.final_norm(features) if tap.is_normed else features).squeeze(0)
-        tap.store.index_copy_(
-            0, self._state.feature_rows[: len(features)].long(), features.to(tap.store.dtype)
+        features = (
+            hidden[0] if feature_layout.project is None else feature_layout.project(torch.cat(hidden, -1))
+        )
+        features = (self.parts.final_norm(features) if feature_layout.is_normed else features).squeeze(0)
+        feature_layout.store.index_copy_(
+            0, self._state.feature_rows[: len(features)].long(), features.to(feature_layout.store.dtype)
         )
 
     def _loop(self, layers: range, inputs: LayerInputs) -> Tensor:

@@ -20,7 +20,7 @@ from tgi_server.layers.recurrent.metadata import StateLayout, StateMetadata
 from tgi_server.planner.buckets import Bucket
 from tgi_server.planner.planner import Plan
 from tgi_server.worker.block_placement import BlockPlacement
-from tgi_server.worker.features import FeatureTap
+from tgi_server.worker.features import FeatureLayout
 from tgi_server.worker.sampling.rows import SamplingRows
 from tgi_server.worker.state import State, overwrite
 from tgi_server.worker.vision.positions import AXES, grid_positions
@@ -62,9 +62,9 @@ class InputBatchFormat:
         plan: Plan,
         cache_layout: CacheLayout,
         placements: Sequence[BlockPlacement],
-        tap: FeatureTap | None = None,
+        feature_layout: FeatureLayout | None = None,
     ) -> None:
-        self._tap = tap
+        self._feature_layout = feature_layout
         self._placements = placements
         self._cache_layout = cache_layout
         # A pipeline stage may have no layer of some group.
@@ -74,7 +74,7 @@ class InputBatchFormat:
         self._token_fields += ["lora_slots"] if plan.model.adapters.slots else []
         self._token_fields += ["is_image"] if plan.model.vision else []
         self._token_fields += AXES if plan.model.vision and plan.model.vision.has_grid_positions else []
-        self._token_fields += tap.fields if tap else []
+        self._token_fields += feature_layout.fields if feature_layout else []
         self._sampling = SamplingRows(plan.model.vocab_size, spare_slot=plan.limits.max_batch_size)
         self._max_sampled_rows = plan.buckets.sample[-1].tokens
 
@@ -107,7 +107,9 @@ class InputBatchFormat:
                 offset += size
         tokens, images, stage_input = sections[0], state.image_embeddings, state.stage_input
         sampled = state.last_tokens.index_select(0, tokens["slots"])
-        feature_rows, features = self._tap.unpack(tokens, state.hidden.dtype) if self._tap else (None, None)
+        feature_rows, features = (
+            self._feature_layout.unpack(tokens, state.hidden.dtype) if self._feature_layout else (None, None)
+        )
         return InputBatch(
             token_ids=torch.where(tokens["token_ids"] == PLACEHOLDER, sampled, tokens["token_ids"]),
             positions=tokens["positions"],
@@ -151,4 +153,4 @@ class InputBatchFormat:
                     arrays["is_image"][first_row + np.array(part.offsets)] = 1
         if AXES[0] in self._token_fields:
             arrays |= zip(AXES, grid_positions(step, arrays["positions"]), strict=True)
-        return arrays | self._tap.pack(chunks, size) if self._tap else arrays
+        return arrays | self._feature_layout.pack(chunks, size) if self._feature_layout else arrays

@@ -22,7 +22,7 @@ from tgi_server.protocol.messages import StepKind
 from tgi_server.worker import lora
 from tgi_server.worker.block_copier import BlockMover
 from tgi_server.worker.block_placement import BlockPlacement
-from tgi_server.worker.features import FeatureTap
+from tgi_server.worker.features import FeatureLayout
 from tgi_server.worker.forward import FallbackForward, ModelForward, PagedForward
 from tgi_server.worker.input_batch import InputBatchFormat
 from tgi_server.worker.outputs import read_results
@@ -49,9 +49,13 @@ class ModelRunner:
     """Owns one rank's model and its `State`. Every feature reaches it as data in the step."""
 
     def __init__(
-        self, engine_config: EngineConfig, model: Any, partition: RankPartition, tap: FeatureTap | None = None
+        self,
+        engine_config: EngineConfig,
+        model: Any,
+        partition: RankPartition,
+        feature_layout: FeatureLayout | None = None,
     ) -> None:
-        """`model` is the stock model, with this rank's weights loaded. A draft head needs a `tap`."""
+        """`model` is the stock model, with this rank's weights loaded."""
         config, _, structure, device, plan = engine_config
         self._device = device
         self._partition = partition
@@ -60,14 +64,18 @@ class ModelRunner:
         cache_layout: CacheLayout = attention or padded_rows
         is_first_stage = partition.holds(structure.embedding_name)
         self.state = state = allocate_state(
-            plan, cache_layout, device, is_first_stage=is_first_stage, features=tap.store if tap else None
+            plan,
+            cache_layout,
+            device,
+            is_first_stage=is_first_stage,
+            features=feature_layout.store if feature_layout else None,
         )
         device.register_state(state.tensors())
         self.placements = [
             BlockPlacement(group, plan.limits, BlockMover(state, group, plan.limits, device).copy)
             for group in plan.model.cache_groups
         ]
-        self._format = InputBatchFormat(plan, cache_layout, self.placements, tap)
+        self._format = InputBatchFormat(plan, cache_layout, self.placements, feature_layout)
 
         self.lora_mapping: LoRAMapping | None = None
         if state.lora_slots is not None and state.head_lora_slots is not None:
@@ -80,7 +88,7 @@ class ModelRunner:
             self.forward = FallbackForward(model, structure, padded_rows, self._format, state)
         else:
             parts, groups = partition.take_apart(model, structure), plan.model.cache_groups
-            self.forward = PagedForward(parts, attention, groups, self._format, state, device, tap)
+            self.forward = PagedForward(parts, attention, groups, self._format, state, device, feature_layout)
         self.vision_encoder: VisionEncoder | None = None
         if state.image_embeddings is not None:
             self.vision_encoder = open_vision_encoder(engine_config, state.image_embeddings, partition)

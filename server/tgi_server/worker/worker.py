@@ -23,7 +23,7 @@ from tgi_server.training.passes import ServedModel
 from tgi_server.training.trainer import Trainer, TrainingCommand
 from tgi_server.utils.memory import format_bytes
 from tgi_server.worker.block_copier import BlockTransfer, block_transfers
-from tgi_server.worker.features import FeatureTap, feature_taps
+from tgi_server.worker.features import FeatureLayout, feature_layouts
 from tgi_server.worker.forward import PagedForward
 from tgi_server.worker.model_runner import ModelRunner, StepOutput
 from tgi_server.worker.pooling.runner import PoolingRunner
@@ -89,7 +89,7 @@ class Worker:
         if config.observability.prof_step and rank_info.index in config.observability.prof_ranks:
             self._profiler = StepProfiler(config.observability, device, rank_info.index)
 
-    def _load_draft(self) -> FeatureTap | None:
+    def _load_draft(self) -> FeatureLayout | None:
         """Loads the draft model, if there is one. For a head, returns how the target writes its features."""
         config, checkpoint, _, device, plan = self.engine_config
         if checkpoint.draft is None:
@@ -100,9 +100,9 @@ class Worker:
             model = load_weights(draft, partition)
         layer = model.get_submodule(draft.structure.layers_name)[0]
         project = layer.project if isinstance(layer, Eagle3Layer) else None
-        target_tap, own_tap = feature_taps(plan, project, device.torch_device)
-        self.draft_runner = ModelRunner(draft, model, partition, own_tap)
-        return target_tap
+        target_layout, own_layout = feature_layouts(plan, project, device.torch_device)
+        self.draft_runner = ModelRunner(draft, model, partition, own_layout)
+        return target_layout
 
     def submit(self, step: Step) -> StepOutput:
         """Starts a step on this rank's layers."""
