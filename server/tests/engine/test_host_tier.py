@@ -102,7 +102,7 @@ def test_cancelling_a_request_during_its_load_frees_both_tiers():
 def test_tokens_whose_copies_fail_are_computed_again(to_host, caplog):
     engine, executor = offloading()
     executor.fails_copies = lambda copies: copies.to_host == to_host
-    answer(engine, evicted_history(engine))
+    assert answer(engine, evicted_history(engine)) == [0]
     assert engine.status().host_loaded_blocks == 0
     assert (held_on_host(engine), "could not be copied" in caplog.text) == (0, True)
 

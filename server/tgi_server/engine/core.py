@@ -63,12 +63,14 @@ class EngineCore:
         self.warmup = Warmup(self._buckets, executor, config.platform.warmup, plan.pooling)
         self.lora = LoRAManager(plan.model.adapters, executor)
         self.kv_cache = KVCacheManager(plan, config.cache.prefix_caching)
-        self.connector: KVConnector | None = None
+        self.remote_connector: RemoteKVConnector | None = None  # the engine's RPC server carries its blocks
+        self._host_connector: OffloadingConnector | None = None
         if plan.parallel.prefill_replicas:
             layout = repr((info.model_sha, plan.device.attends_in_place, plan.device.cache_dtype))
-            self.connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
+            self.remote_connector = RemoteKVConnector(self.kv_cache, executor, limits, layout)
         elif plan.host_tier.bytes:
-            self.connector = OffloadingConnector(self.kv_cache, executor, limits)
+            self._host_connector = OffloadingConnector(self.kv_cache, executor, limits)
+        self.connector: KVConnector | None = self.remote_connector or self._host_connector
         self.speculator: Speculator | None = None
         if limits.draft_tokens:
             proposer: Proposer = NgramProposer()
@@ -100,11 +102,6 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         return self._is_generating or bool(self.pooling.waiting)
-
-    @property
-    def remote_connector(self) -> RemoteKVConnector | None:
-        """The connector of disaggregated prefill, if any. The engine's RPC server carries its blocks."""
-        return self.connector if isinstance(self.connector, RemoteKVConnector) else None
 
     @property
     def _is_generating(self) -> bool:
@@ -198,8 +195,7 @@ class EngineCore:
         return Update(status=self.status(), outputs=tuple(outputs), step=report)
 
     def status(self) -> Status:
-        scheduler, remote = self.scheduler, self.remote_connector
-        host = None if remote else self.connector
+        scheduler, remote, host = self.scheduler, self.remote_connector, self._host_connector
         compilations = self.executor.compilations() - self._compilations_at_start
         return Status(
             ready=self.warmup.ready,

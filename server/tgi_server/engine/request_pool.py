@@ -42,6 +42,11 @@ class RequestPool:
         """Whether more than one tenant has sent a request, so that fair shares apply."""
         return len(self._tenants) > 1
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any request has tokens for a prefill step."""
+        return bool(self.waiting) or any(each.has_prefill for each in self.running.values())
+
     def add(self, sequence: Sequence) -> None:
         self._tenants.add(sequence.request.tenant)
         # A fork goes first, or each token of a beam would wait for the whole queue.
@@ -117,6 +122,8 @@ class RequestPool:
             sequence.cached_tokens = tables.num_cached * self._block_size
             self.prefix_hit_tokens += sequence.cached_tokens
             self.waiting.charge(sequence.request.tenant, len(sequence.token_ids) - tables.num_computed_tokens)
+        else:  # it was preempted, and computes whatever the cache has lost since
+            sequence.cached_tokens = min(sequence.cached_tokens, tables.num_cached * self._block_size)
         lora_slot = lora.activate(adapter, in_use) if lora else NO_LORA_SLOT
         sequence.start(self.free_slots.pop(), lora_slot, tables, self.num_steps)
         self.waiting.remove(sequence.request.id)

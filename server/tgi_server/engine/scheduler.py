@@ -85,6 +85,8 @@ class Scheduler:
         for sequence in self.running.values():
             if sequence.awaits_mask:
                 sequence.poll_mask()
+        if not self.requests.has_prompts:
+            self._is_decode_due = True
         if self._is_decode_due:
             if not self._grow_block_tables():
                 return None

@@ -17,9 +17,6 @@ _TRANSFER_TOKENS = 128
 class KVConnector(Protocol):
     """Moves blocks out of and into the device's pools. The engine has at most one."""
 
-    loaded_blocks: int = 0
-    saved_blocks: int = 0
-
     @property
     def has_loads(self) -> bool:
         """Whether `continue_loads` has work to do."""
@@ -57,7 +54,7 @@ class RemoteKVConnector(KVConnector):
         """Two engines have the same `layout` if their blocks' bytes mean the same."""
         self.queued_loads: queue.SimpleQueue[KVLoad] = queue.SimpleQueue()
         self.blocks_per_transfer = blocks_per_transfer(limits)
-        self.recomputed_blocks = 0
+        self.loaded_blocks = self.recomputed_blocks = 0
         self._kv_cache = kv_cache
         self._executor = executor
         self._layout = layout

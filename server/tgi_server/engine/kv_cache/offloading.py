@@ -26,6 +26,7 @@ class OffloadingConnector(KVConnector):
     """
 
     def __init__(self, kv_cache: KVCacheManager, executor: Executor, limits: Limits) -> None:
+        self.loaded_blocks = self.saved_blocks = 0
         self._kv_cache = kv_cache
         self._executor = executor
         self._pools = list(kv_cache.host_pools.values())  # the layer groups', and then the states'
