@@ -23,6 +23,7 @@ VALUES = {
         rerankerModel: cross-encoder/ms-marco-MiniLM-L6-v2
         secret: {name: keys, apiKey: "", apiKeysFile: keys.yaml}
         monitoring: {podMonitor: true, alerts: true, dashboard: true, labels: {release: prometheus}}
+        flags: {prometheus-port: 9000}
         """,
     "cards": """
         cards: 4
@@ -135,6 +136,18 @@ def test_a_rag_stack_has_its_models_its_keys_and_its_monitoring():
     assert json.loads(objects["ConfigMap"]["data"]["tgi-hpu.json"]) == dashboard
     pod_labels = objects["Deployment"]["spec"]["template"]["metadata"]["labels"]
     assert objects["PodMonitor"]["spec"]["selector"]["matchLabels"] == pod_labels
+
+
+@pytest.mark.parametrize(
+    ("flags", "scraped"), [("{}", 8080), ("{prometheus_port: 9000}", 9000), ("{prometheus-port: 8080}", 8080)]
+)
+def test_prometheus_scrapes_the_metrics_port_which_the_service_leaves_out(flags, scraped):
+    objects = render(f"{{flags: {flags}, monitoring: {{podMonitor: true}}}}")
+    ports = {each["name"]: each["containerPort"] for each in pod_of(objects)[1]["ports"]}
+    assert ports[objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["port"]] == scraped
+    annotations = objects["Deployment"]["spec"]["template"]["metadata"]["annotations"]
+    assert annotations["prometheus.io/port"] == str(scraped)
+    assert [ports[each["targetPort"]] for each in objects["Service"]["spec"]["ports"]] == [8080]
 
 
 @pytest.mark.parametrize(

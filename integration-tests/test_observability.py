@@ -39,10 +39,11 @@ def collecting():
 
 
 @local_only
-def test_one_trace_crosses_router_and_engine_and_every_line_of_log_is_json():
+def test_one_trace_crosses_router_and_engine_and_every_line_of_log_is_json(tmp_path):
     metrics_port = free_port()
+    (keys := tmp_path / "keys.yaml").write_text("search: {keys: [the-secret-key-of-search]}")
     flags = ["--execution", "eager", "--json-output", "--env", "--api-key", KEY, "--max-waiting-tokens", "7"]
-    flags += ["--log-level", "debug"]
+    flags += ["--log-level", "debug", "--api-keys-file", str(keys)]
     flags += ["--otlp-service-name", "lamp-shop", "--prometheus-port", str(metrics_port)]
     with (
         collecting() as (collector, endpoint),
@@ -51,7 +52,9 @@ def test_one_trace_crosses_router_and_engine_and_every_line_of_log_is_json():
         headers = {"traceparent": f"00-{TRACE}-{CALLER}-01", "authorization": f"Bearer {KEY}"}
         request = {"inputs": SECRET_PROMPT, "parameters": {"max_new_tokens": 3}}
         assert server.http.post("/generate", json=request, headers=headers).status_code == 200
-        assert "tgi_request_success 1" in httpx.get(f"http://127.0.0.1:{metrics_port}/metrics").text
+        metrics = httpx.get(f"http://127.0.0.1:{metrics_port}/metrics").text
+        assert "tgi_request_success 1" in metrics
+        assert 'tgi_tenant_requests_total{tenant="default"} 1' in metrics
         assert httpx.get(f"http://127.0.0.1:{metrics_port}/info").status_code == 404
         server.process.terminate()
         assert server.process.wait(30) == 0

@@ -38,9 +38,9 @@ class ServerClient(abc.ABC):
     def is_running(self):
         """Returns whether the server may still answer."""
 
-    def metric(self, name, **labels):
+    def metric(self, name, headers=None, **labels):
         # Not prometheus_client's parser, which renames counters that do not end in _total.
-        for line in self.http.get("/metrics").text.splitlines():
+        for line in self.http.get("/metrics", headers=headers).text.splitlines():
             match = re.fullmatch(r"(\w+)(?:\{(.*)\})? (\S+)", line)
             if match and match[1] == name and dict(re.findall(r'(\w+)="(.*?)"', match[2] or "")) == labels:
                 return float(match[3])

@@ -49,6 +49,13 @@
 {{- concat $args $json | toYaml }}
 {{- end }}
 
+{{- /* The second port for metrics, or nothing if the flags open none. */}}
+{{- define "tgi-hpu.metricsPort" -}}
+{{- range $key, $port := .Values.flags }}
+  {{- if and (eq (replace "_" "-" $key) "prometheus-port") $port (ne (int $port) (int $.Values.port)) }}{{ int $port }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "tgi-hpu.resources" -}}
 {{- $limits := dict }}
 {{- if .Values.cards }}

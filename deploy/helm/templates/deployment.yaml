@@ -19,7 +19,7 @@ spec:
       {{- if .Values.monitoring.annotations }}
       annotations:
         prometheus.io/scrape: "true"
-        prometheus.io/port: "{{ int .Values.port }}"
+        prometheus.io/port: "{{ include "tgi-hpu.metricsPort" . | default (int .Values.port) }}"
       {{- end }}
     spec:
       # This covers the preStop sleep, the graceful termination timeout, and the launcher's own five seconds.
@@ -56,6 +56,9 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: {{ int .Values.port }}}
+            {{- with include "tgi-hpu.metricsPort" . }}
+            - {name: metrics, containerPort: {{ . }}}
+            {{- end }}
           resources: {{- include "tgi-hpu.resources" . | nindent 12 }}
           {{- if .Values.cards }}
           securityContext:

@@ -13,7 +13,7 @@ spec:
   # The alerts find a pod's Deployment by this label.
   podTargetLabels: [app]
   podMetricsEndpoints:
-    - {port: http, path: /metrics}
+    - {port: {{ if include "tgi-hpu.metricsPort" . }}metrics{{ else }}http{{ end }}, path: /metrics}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -88,7 +88,7 @@ class _BulkSummary(Collector):
 
 
 class _TenantUsage(Collector):
-    """Each tenant's usage. Anyone may read /metrics, so a tenant's cache hits are not among them."""
+    """The usage of some tenants."""
 
     _SERIES = (
         (CounterMetricFamily, "requests", "Requests for the model"),
@@ -98,13 +98,13 @@ class _TenantUsage(Collector):
         (GaugeMetricFamily, "running", "Answers in progress"),
     )
 
-    def __init__(self, tenants: Mapping[str, Tenant]) -> None:
+    def __init__(self, tenants: Sequence[Tenant]) -> None:
         self._tenants = tenants
 
     def collect(self) -> Iterator[Metric]:
         for kind, field, text in self._SERIES:
             family = kind(f"tgi_tenant_{field}", text, labels=["tenant"])
-            for tenant in list(self._tenants.values()):
+            for tenant in self._tenants:
                 family.add_metric([tenant.name], getattr(tenant, field))
             yield family
 
@@ -124,11 +124,10 @@ class Metrics:
         self._add_status_metrics()
         self._add_length_metrics(max_input_tokens=0, max_total_tokens=0)
 
-    def render(self) -> bytes:
-        return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", generate_latest(self._registry)))
-
-    def add_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        self._registry.register(_TenantUsage(tenants))
+    def render(self, tenants: Sequence[Tenant] = ()) -> bytes:
+        """Returns the server's metrics, and the usage of the tenants that the reader may see."""
+        text = generate_latest(self._registry) + (generate_latest(_TenantUsage(tenants)) if tenants else b"")
+        return _TGI_COUNTER.sub(rb"\1", _CREATED_LINE.sub(b"", text))
 
     def set_limits(self, info: EngineInfo) -> None:
         """Rebuilds the histograms of token counts, whose buckets depend on the engine's limits."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import anthropic
 import openai
@@ -52,7 +53,7 @@ def streaming(server, name, count):
         assert reply.status_code == 200
         server.wait_until(lambda: server.metric("tgi_batch_current_size") == count)
         yield
-    server.wait_until(lambda: server.metric("tgi_tenant_running", tenant=name) == 0)
+    server.wait_until(lambda: server.metric("tgi_tenant_running", signed(name), tenant=name) == 0)
 
 
 def test_a_keys_file_alone_closes_the_server_and_no_key_is_shown(server):
@@ -70,7 +71,7 @@ def test_another_key_is_served_while_a_flood_holds_the_server_and_the_batch(serv
         refused = post(server, "flood", prompt="More")
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert post(server, "other", prompt="Hi", max_tokens=1).status_code == 200
-        assert server.metric("tgi_tenant_running", tenant="flood") == SLOTS
+        assert server.metric("tgi_tenant_running", signed("flood"), tenant="flood") == SLOTS
 
 
 def test_cache_hits_follow_the_name(server):
@@ -114,7 +115,17 @@ def test_the_limit_on_tokens_in_each_clients_form_and_the_usage(server):
     for refusal in first, second:  # 100 tokens are missing, and each takes 10 s
         assert 900 < int(refusal.value.response.headers["retry-after"]) <= 1000
     names = "requests", "rate_limited", "prompt_tokens", "generated_tokens"
-    assert [server.metric(f"tgi_tenant_{name}_total", tenant="metered") for name in names] == [3, 2, 100, 5]
+    usage = [server.metric(f"tgi_tenant_{name}_total", signed("metered"), tenant="metered") for name in names]
+    assert usage == [3, 2, 100, 5]
+
+
+@pytest.mark.parametrize(
+    ("headers", "shown"), [({}, set()), (signed("nobody"), set()), (signed("other"), {"other"})]
+)
+def test_the_metrics_show_a_tenants_usage_only_to_its_own_key(server, headers, shown):
+    text = server.http.get("/metrics", headers=headers).raise_for_status().text
+    assert "tgi_queue_size" in text
+    assert set(re.findall(r'tenant="(.*?)"', text)) == shown
 
 
 def test_a_batch_with_more_tokens_than_the_bucket_holds_is_answered_once(server):

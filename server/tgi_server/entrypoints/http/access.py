@@ -27,13 +27,21 @@ class UnauthorizedError(HTTPException):
 
 def require_key(request: Request, keys: ApiKeys) -> None:
     """Takes a bearer token or Anthropic's `x-api-key`, and notes the key's name for `tenant_of`."""
+    if (name := key_name(request, keys)) is None:
+        raise UnauthorizedError("wrong" if _presented_keys(request) else "missing")
+    request.state.tenant = name
+
+
+def key_name(request: Request, keys: ApiKeys) -> str | None:
+    """Returns the name of the request's key, or None if it has no valid one."""
+    # Either may be the right one: a client can add the other from its environment.
+    return next(filter(None, map(keys.name_of, _presented_keys(request))), None)
+
+
+def _presented_keys(request: Request) -> list[bytes]:
     scheme, token = _credentials(request)
     presented = [token] if scheme == b"bearer" else []
-    presented += [key.encode("latin-1") for key in request.headers.getlist("x-api-key")[:1]]
-    # Either may be the right one: a client can add the other from its environment.
-    if (name := next(filter(None, map(keys.name_of, presented)), None)) is None:
-        raise UnauthorizedError("wrong" if presented else "missing")
-    request.state.tenant = name
+    return presented + [key.encode("latin-1") for key in request.headers.getlist("x-api-key")[:1]]
 
 
 def require_key_for_page(request: Request, keys: ApiKeys) -> None:

@@ -119,7 +119,7 @@ async def _collect_garbage(service: Service) -> None:
 def _metrics_app(service: Service) -> ASGIApp:
     async def metrics(request: Request) -> Response:
         record_of(request.scope).is_probe = True
-        return await status_routes.metrics(request)
+        return await status_routes.all_metrics(request)
 
     app = Starlette(routes=[Route("/metrics", metrics)])
     app.state.service = service

@@ -51,7 +51,6 @@ class Service:
         self.metrics = llm.metrics
         self.metrics.router_state = self._state
         self.keys = ApiKeys(config.server)
-        self.metrics.add_tenants(self.keys.tenants)
         self.adapters = llm.adapters
         self.adapter_lock = asyncio.Lock()
         max_requests = config.server.max_concurrent_requests

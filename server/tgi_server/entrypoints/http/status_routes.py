@@ -4,6 +4,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tgi_server.entrypoints.http.access import key_name
 from tgi_server.entrypoints.http.bodies import json_response
 from tgi_server.entrypoints.http.service import service_of
 from tgi_server.frontend.metrics import CONTENT_TYPE
@@ -95,4 +96,16 @@ def _describe(model: PoolingModel) -> PoolingModelInfo:
 
 
 async def metrics(request: Request) -> Response:
-    return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE)
+    """Serves the metrics on the clients' port, where only its own key shows a named tenant's usage."""
+    service = service_of(request)
+    tenants = list(service.keys.tenants.values())
+    if service.config.server.api_keys_file is not None:
+        name = key_name(request, service.keys)
+        tenants = [tenant for tenant in tenants if tenant.name == name]
+    return Response(service.metrics.render(tenants), media_type=CONTENT_TYPE)
+
+
+async def all_metrics(request: Request) -> Response:
+    """Serves the metrics on --prometheus-port, with every tenant's usage."""
+    service = service_of(request)
+    return Response(service.metrics.render(list(service.keys.tenants.values())), media_type=CONTENT_TYPE)
