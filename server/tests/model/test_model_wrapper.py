@@ -140,6 +140,7 @@ def truncate(path):
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "The weights lack model.layers.2"),
+        (lambda folder: edit_config(folder, vocab_size=300.5), "float"),
         (lambda folder: edit_config(folder, intermediate_size=96), "do not belong together"),
         (
             lambda folder: edit_config(folder, quantization_config={"quant_method": "bitsandbytes"}),

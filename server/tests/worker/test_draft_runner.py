@@ -236,6 +236,7 @@ def edited(folder, tmp_path, **changes):
         ({"speculators_model_type": "dflash"}, "speculator of the type dflash"),
         ({"target_hidden_size": 128}, "hidden size of 128"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "the served model has 6"),
+        ({"transformer_layer_config": {"num_hidden_layers": "1"}}, "num_hidden_layers is '1'"),
         ({"norm_before_fc": False}, "input_norm"),
         ({"draft_vocab_size": 100}, "no d2t that maps its 100 tokens"),
     ],

@@ -49,7 +49,11 @@ class Eagle3Checkpoint(DraftCheckpoint):
             self.head = HeadSpec(_target_layers(values, target.layers), bool(values.get("norm_output")))
             family = layer.pop("model_type", "llama")
             if family not in ("llama", "qwen3") or layer.get("num_hidden_layers") != 1:
-                raise StartupError("An EAGLE-3 head must have one Llama or Qwen 3 layer: name another.")
+                raise StartupError(
+                    f"Its model_type is {family!r:.50} and its num_hidden_layers is "
+                    f"{layer.get('num_hidden_layers')!r:.50}. An EAGLE-3 head must have one `llama` or "
+                    "`qwen3` layer: name another."
+                )
             # `auto_map` names the code of its training library.
             changes: dict[str, Any] = {"architectures": None, "auto_map": {}, "tie_word_embeddings": False}
             config = transformers.AutoConfig.for_model(family, **layer | changes)
