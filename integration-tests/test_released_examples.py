@@ -57,6 +57,7 @@ BENCHMARK_FLAGS = {
     # Both sides are the same server, so any difference between them is noise.
     "compare": (*SMALL_LOAD, "--runs", "3", "--tolerance", "1000"),
     "report": (),
+    "speculation": ("--runs", "1", "--output-tokens", "4"),
 }
 TIMEOUT_SECONDS = 1200
 # The passage that the reranker chooses, and then an answer that is drawn from it.
@@ -122,7 +123,9 @@ def parse(words, variables):
     elif program == BENCHMARK:
         benchmark_arguments.parse(arguments)
     elif program == "make":
-        recipe = subprocess.check_output(["make", "--dry-run", *arguments], cwd=REPOSITORY, text=True)
+        # The `make` that started the tests would pass its own variables on, such as ARGS.
+        command, env = ["make", "--dry-run", *arguments], {"PATH": os.environ["PATH"]}
+        recipe = subprocess.check_output(command, cwd=REPOSITORY, env=env, text=True)
         for inner, _ in commands(recipe):
             if inner[0] in (LAUNCHER, SERVER, BENCHMARK):
                 parse(inner, variables)
