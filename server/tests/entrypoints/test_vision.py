@@ -1,5 +1,6 @@
 import base64
 import io
+from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from families import VISION_FAMILIES
 from references import model_copy
-from tgi_server import LLM, RequestError, SamplingParams
+from tgi_server import LLM, RequestError, SamplingParams, StartupError
 from vision_models import SMOLVLM, VisionReference, data_url, picture, png, save_vision_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, logprobs=0)
@@ -136,7 +137,12 @@ def test_and_however_its_data_url_is_written(llm):
 
 @pytest.mark.release
 @pytest.mark.parametrize("size", ["num_shard", "pipeline_parallel_size"])
-def test_so_they_do_on_two_ranks(folder, size):
+def test_so_they_do_on_two_ranks(folder, size, capfd):
+    if size == "pipeline_parallel_size" and "linear_attention" in Path(folder, "config.json").read_text():
+        with pytest.raises(StartupError):
+            LLM(folder, **LIMITS, **{size: 2})
+        assert "--pipeline-parallel-size cannot be honoured with recurrent layers" in capfd.readouterr().err
+        return
     with LLM(folder, **LIMITS, **{size: 2}) as llm:
         check(llm.chat(turn(*SETS[2]), GREEDY)[0], VisionReference(folder), SETS[2])
 
