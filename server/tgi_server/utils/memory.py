@@ -22,6 +22,14 @@ def format_bytes(count: int) -> str:
 
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_set_malloc_option = getattr(ctypes.CDLL(None), "mallopt", None)
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def limit_malloc_arenas(count: int) -> None:
+    """Makes later threads share glibc's arenas, of which it would otherwise keep up to 8 for each core."""
+    if _set_malloc_option is not None:
+        _set_malloc_option(_M_ARENA_MAX, count)
 
 
 def return_free_memory() -> None:
