@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from harness import GPT2, SMALL_LIMITS, SMOLLM, launch
@@ -22,3 +24,11 @@ def long_smollm():
 def gpt2():
     with launch(GPT2, *SMALL_LIMITS) as server:
         yield server
+
+
+@pytest.fixture
+def default_hangup():
+    """A server inherits what this process does on SIGHUP, and the tests may run under nohup."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)

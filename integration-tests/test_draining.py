@@ -81,14 +81,6 @@ def test_an_upload_that_outlasts_the_drain_gets_503(tmp_path):
         assert "Traceback" not in server.log()
 
 
-@pytest.fixture
-def default_hangup():
-    """A launcher inherits what this process does on SIGHUP, and the tests may run under nohup."""
-    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    yield
-    signal.signal(signal.SIGHUP, previous)
-
-
 @pytest.mark.usefixtures("default_hangup")
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM], ids=["SIGHUP", "SIGTERM"])
 def test_a_stream_finishes_on_the_same_engine_when_every_process_gets_the_signal(number):

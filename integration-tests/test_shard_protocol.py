@@ -230,6 +230,7 @@ def test_sigterm_ends_the_shard_in_the_middle_of_a_batch(shard, router):
     assert not shard.socket_path.exists()
 
 
+@pytest.mark.usefixtures("default_hangup")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_stale_socket_goes_at_once_and_a_signal_ends_the_start(tmp_path, number):
     with socket.socket(socket.AF_UNIX) as stale:

@@ -90,6 +90,8 @@ def _open_warm(settings):
 
 def _with_few_buckets(plan):
     """Keeps an even sample of the planner's buckets, since Gaudi takes minutes to compile them all."""
+    if plan.model.uses_fallback:  # its largest bucket does not hold every step, so it needs them all
+        return plan
     buckets = plan.buckets
     kept = [bucket for bucket in buckets.prefill if not bucket.blocks][-1:]  # its attention needs no mask
     for kind in (buckets.prefill, buckets.decode):
