@@ -9,7 +9,7 @@ import torch
 FACTS = json.loads((Path(__file__).with_name("gaudi_facts") / "aten-ops.json").read_text())
 _REGISTERED = frozenset(FACTS["ops"])
 # torch builds these from empty, fill_, copy_, cat and views on every backend.
-_GENERIC = {"_to_copy", "detach", "lift_fresh", "zeros", "ones", "full", "stack", "index_put_"}
+_GENERIC = {"_to_copy", "detach", "detach_", "lift_fresh", "zeros", "ones", "full", "stack", "index_put_"}
 # Functionalization makes these of writes, and the bridge's compile backend accepts them by name.
 _GENERIC |= {"copy", "slice_scatter", "select_scatter", "as_strided_scatter", "index_put"}
 
