@@ -76,7 +76,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     )
     result = launcher(*flags)
     assert result.returncode == 2
-    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    [line] = [line for line in result.stderr.splitlines() if "the CPU kernels' tiles" not in line]
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
     table = run_in_process("plan", "--buckets", *flags, *fitting)
@@ -109,8 +109,8 @@ def test_offline_it_chats_and_is_ready_before_the_finer_buckets_are_warm(smollm)
         offline.wait_until(lambda: "Warmup is complete" in offline.log())
         before, after = offline.log().split("Connected")
     assert replies[0]["choices"] == replies[1]["choices"]
-    # Not the whole usage, since the shared server may have the template's prefix cached.
-    assert replies[0]["usage"]["total_tokens"] == replies[1]["usage"]["total_tokens"]
+    # The shared server may have the template's prefix cached, and the new one cannot.
+    assert replies[1]["usage"] == replies[0]["usage"] | {"prompt_tokens_details": {"cached_tokens": 0}}
     assert "Warmup 1/" in before
     assert "Warmup is complete" in after
     assert not re.search(r"Warmup \d", after)
