@@ -52,7 +52,7 @@ class Sequence:
         self.lora_slot = NO_LORA_SLOT
         self.is_finished = False
         self.prompt_scores: list[ScoredToken] = []
-        self.cached_tokens = 0  # that the prefix cache supplied, and that it never computed
+        self.cached_tokens = 0  # prompt tokens that came from the prefix cache and were never recomputed
         self.has_output = False
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None

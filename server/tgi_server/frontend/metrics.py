@@ -88,7 +88,7 @@ class _BulkSummary(Collector):
 
 
 class _TenantUsage(Collector):
-    """The usage of some tenants."""
+    """Collects the usage metrics of the given tenants, with each one's name as a label."""
 
     _SERIES = (
         (CounterMetricFamily, "requests", "Requests for the model"),

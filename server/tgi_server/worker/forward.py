@@ -111,14 +111,12 @@ class PagedForward:
             calls = [call._replace(kwargs=call.kwargs | {"features": batch.features[None]}) for call in calls]
         return LayerInputs(hidden, _with_deepstack(calls, hidden, batch), prepared, batch.recurrent)
 
-    def _save_features(self, feature_layout: FeatureLayout, hidden: list[Tensor]) -> None:
+    def _save_features(self, layout: FeatureLayout, hidden: list[Tensor]) -> None:
         assert self._state.feature_rows is not None
-        features = (
-            hidden[0] if feature_layout.project is None else feature_layout.project(torch.cat(hidden, -1))
-        )
-        features = (self.parts.final_norm(features) if feature_layout.is_normed else features).squeeze(0)
-        feature_layout.store.index_copy_(
-            0, self._state.feature_rows[: len(features)].long(), features.to(feature_layout.store.dtype)
+        features = hidden[0] if layout.project is None else layout.project(torch.cat(hidden, -1))
+        features = (self.parts.final_norm(features) if layout.is_normed else features).squeeze(0)
+        layout.store.index_copy_(
+            0, self._state.feature_rows[: len(features)].long(), features.to(layout.store.dtype)
         )
 
     def _loop(self, layers: range, inputs: LayerInputs) -> Tensor:

@@ -96,7 +96,7 @@ def _describe(model: PoolingModel) -> PoolingModelInfo:
 
 
 async def metrics(request: Request) -> Response:
-    """Serves the metrics on the clients' port, where only its own key shows a named tenant's usage."""
+    """Serves the metrics on the clients' port, where a named tenant's usage needs that tenant's key."""
     service = service_of(request)
     tenants = list(service.keys.tenants.values())
     if service.config.server.api_keys_file is not None:
