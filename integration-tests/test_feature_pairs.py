@@ -16,6 +16,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import feature_pairs
 import vision_models
@@ -32,6 +33,7 @@ from tgi_server.config.compatibility import CONFLICTS, FEATURES
 from tgi_server.config.config import flag_name
 from tgi_server.config.parallel import ParallelLayout
 from tgi_server.executor.engine_config import create_engine_config
+from tgi_server.layers.quantization.rounding import round_to_int4
 from tgi_server.model import structure
 from tgi_server.platforms.selection import DeviceOpener
 from tgi_server.protocol.errors import ConfigError
@@ -47,7 +49,7 @@ SLOW = {
 LOSSY = {
     matrix.FLOAT16: 0.004,
     matrix.INT8_WEIGHTS: 0.05,
-    matrix.INT4_WEIGHTS: 0.6,  # by itself, it moves one of these answers by 0.58
+    matrix.INT4_WEIGHTS: 0.05,  # the rounding of its inputs, since `Model` has rounded the weights already
     matrix.INT8_KV_CACHE: 0.02,
     matrix.FP8_KV_CACHE: 0.1,
 }
@@ -127,10 +129,19 @@ class Prompt(NamedTuple):
         return f"user: {'' if self.image is None else '<image>'}{self.text}:"
 
 
+def round_weights_to_int4(path):
+    """Rounds until a further rounding changes nothing, so that the engine and the reference start alike."""
+    tensors = load_file(path)
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
+        for _ in range(3):
+            tensors[name] = round_to_int4(tensors[name], 32).dequantize().contiguous()
+    save_file(tensors, path, {"format": "pt"})
+
+
 class Model:
     """A seeded checkpoint and a LoRA adapter for it, with transformers as the reference."""
 
-    def __init__(self, root, family, has_vision):
+    def __init__(self, root, family, has_vision, in_int4):
         self._has_vision = has_vision
         self.text_folder = save_model(root / "text", family, **TEXT_CONFIG | CONFIGS.get(family, {}))
         self.folder = self.text_folder
@@ -138,6 +149,9 @@ class Model:
             with mock.patch.object(vision_models, "SIZES", SIZES | TEXT_CONFIG):
                 self.folder = vision_models.save_vision_model(root / "vision", VISION_FAMILIES[0])
             self._load_with_text_model()[1].save_pretrained(self.text_folder)
+        if in_int4:
+            for folder in {self.folder, self.text_folder}:
+                round_weights_to_int4(Path(folder, "model.safetensors"))
         self.adapter = save_adapter(self.text_folder, root / "adapter", size=0.1)
         Path(self.folder, "chat_template.jinja").write_text(TEMPLATE)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
@@ -180,16 +194,15 @@ class Model:
 @pytest.fixture(scope="module")
 def model_for(tmp_path_factory):
     @functools.cache
-    def build(family, has_vision):
-        return Model(tmp_path_factory.mktemp("model"), family, has_vision)
+    def build(family, has_vision, in_int4):
+        return Model(tmp_path_factory.mktemp("model"), family, has_vision, in_int4)
 
     def choose(features):
         has_vision = matrix.IMAGES in features
+        family = "falcon" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama"
         if matrix.RECURRENT_LAYERS in features:
-            return build(HYBRID.model_type, has_vision)
-        return build(
-            "falcon" if matrix.FALLBACK_RUNNER in features and not has_vision else "llama", has_vision
-        )
+            family = HYBRID.model_type
+        return build(family, has_vision, matrix.INT4_WEIGHTS in features)
 
     return choose
 
