@@ -76,7 +76,7 @@ def test_a_plan_that_cannot_fit_is_refused_before_the_weights_with_values_that_d
     )
     result = launcher(*flags)
     assert result.returncode == 2
-    [line] = [line for line in result.stderr.splitlines() if "the CPU kernels' tiles" not in line]
+    [line] = result.stderr.splitlines()
     fitting = line.partition("It fits with: ")[2].split()
     assert fitting[0] == "--max-batch-total-tokens"
     table = run_in_process("plan", "--buckets", *flags, *fitting)

@@ -42,7 +42,7 @@ def settle(library: Any, path: Path) -> None:
         with contextlib.suppress(OSError):  # the next start then repeats the trial
             write_atomically(path, msgspec.json.encode(rows))
     use(library, rows)
-    logger.info("Rows in the CPU kernels' tiles: %s.", ", ".join(f"{name} {n}" for name, n in rows.items()))
+    logger.debug("Rows in the CPU kernels' tiles: %s.", ", ".join(f"{name} {n}" for name, n in rows.items()))
 
 
 def _fastest(library: Any, kernel: str) -> int:
