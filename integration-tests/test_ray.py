@@ -1,6 +1,8 @@
 """Ranks on a Ray cluster of two nodes."""
 
 import json
+import subprocess
+import sys
 
 import grpc
 import httpx
@@ -64,6 +66,19 @@ def test_a_worker_answers_kuberays_probe(cluster):
     cluster.add_node("--num-cpus=1", "--dashboard-agent-listen-port=52365")
     with httpx.Client(transport=httpx.HTTPTransport(retries=8), timeout=60) as kubelet:
         assert kubelet.get("http://127.0.0.3:52365/api/healthz").status_code == 200
+
+
+def test_the_library_raises_what_a_rank_on_a_node_refuses(cluster):
+    if cluster is None:
+        return
+    call = f"LLM({SMOLLM!r}, ray_address={cluster.address!r}, decode_buckets=[999])"
+    result = subprocess.run(
+        [sys.executable, "-c", f"from tgi_server import LLM; {call}"],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "Error: --decode-buckets cannot have 999" in result.stderr
 
 
 def test_one_replica_spans_both_nodes(cluster):

@@ -214,6 +214,12 @@ def test_ranks_give_the_same_answers_and_beams_and_end_with_it(small, size):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.release
+def test_a_setting_that_the_ranks_refuse_is_named_in_the_exception(small):
+    with pytest.raises(StartupError, match="--decode-buckets cannot have 999"):
+        LLM(small, tensor_parallel_size=2, decode_buckets=[999])
+
+
 def test_an_adapter_is_chosen_for_each_prompt(small, tmp_path):
     import peft
 

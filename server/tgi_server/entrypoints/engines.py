@@ -201,7 +201,10 @@ def _gc_disabled() -> Iterator[None]:
 async def _supervise(replicas: Replicas) -> None:
     while replicas.poll(time.monotonic()) is None:
         await asyncio.sleep(_POLL_SECONDS)
-    raise StartupError("The engine's processes have failed: their last lines above name the cause.")
+    errors = (supervisor.error for supervisor in replicas.supervisors if supervisor.error)
+    raise StartupError(
+        next(errors, "The engine's processes have failed: their last lines above name the cause.")
+    )
 
 
 async def _first_of(*tasks: "asyncio.Task[None]") -> None:

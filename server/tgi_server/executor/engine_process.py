@@ -72,6 +72,8 @@ def main(
     except BaseException as error:
         if rank_info.parallel.size > 1 and (rank_info.index or not isinstance(error, StartupError)):
             time.sleep(_ERROR_DELAY_SECONDS)
+        if isinstance(error, StartupError) and arguments.heartbeat_fds:
+            open_heartbeat(arguments.heartbeat_fds[0]).report_error(str(error))
         raise
 
 

@@ -8,6 +8,8 @@ import enum
 import mmap
 import os
 
+_MAX_ERROR_BYTES = 8192
+
 
 class Phase(enum.IntEnum):
     LOADING = 0
@@ -18,11 +20,12 @@ class Phase(enum.IntEnum):
 
 class Heartbeat(ctypes.Structure):
     _fields_ = (
-        # The engine writes these. The last two outlast it.
+        # The engine writes these. The last three outlast it.
         ("beats", ctypes.c_uint64),
         ("phase", ctypes.c_uint8),
         ("was_ready", ctypes.c_bool),
         ("model_sha", ctypes.c_char * 65),
+        ("error", ctypes.c_char * _MAX_ERROR_BYTES),  # why the start failed, if a rank could tell
         # The launcher writes these.
         ("is_stalled", ctypes.c_bool),
         ("deaths", ctypes.c_uint32),  # a host that vanishes closes no connection
@@ -34,6 +37,9 @@ class Heartbeat(ctypes.Structure):
         """Records that the engine has made progress, and which phase comes next."""
         self.phase = phase
         self.beats += 1
+
+    def report_error(self, message: str) -> None:
+        self.error = message.encode(errors="replace")[:_MAX_ERROR_BYTES]
 
 
 def create_heartbeat() -> int:

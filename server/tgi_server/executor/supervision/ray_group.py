@@ -192,12 +192,14 @@ class RayRankGroup:
                 relay_log_line(self._module, self._config.observability.json_output, line)
             self._cpu_seconds = sum(status.cpu_seconds for status in statuses)
             self._is_stopped = any(status.is_stopped for status in statuses)
-            if (heartbeat := Heartbeat.from_buffer_copy(statuses[0].heartbeat)).beats != beats:
+            heartbeats = [Heartbeat.from_buffer_copy(status.heartbeat) for status in statuses]
+            if (heartbeat := heartbeats[0]).beats != beats:
                 beats, mirror.model_sha = heartbeat.beats, heartbeat.model_sha
                 mirror.was_ready |= heartbeat.was_ready
                 mirror.beat(Phase(heartbeat.phase))
             mirror.phase = heartbeat.phase  # it also changes between beats
             if (code := primary_exit_code(status.exit_code for status in statuses)) is not None:
+                mirror.error = next((each.error for each in heartbeats if each.error), b"")
                 return code
             self._killed.wait(_POLL_SECONDS)
 

@@ -55,6 +55,11 @@ class ReplicaSupervisor:
     def was_ready(self) -> bool:
         return self._heartbeat.was_ready
 
+    @property
+    def error(self) -> str:
+        """The reason that a rank gave for the failure of the last start, or an empty string."""
+        return str(self._heartbeat.error.decode(errors="replace"))
+
     def poll(self, now: float) -> None:
         """Acts on the replica's current state. It must be called several times a second."""
         if self._group is None:
@@ -84,6 +89,7 @@ class ReplicaSupervisor:
         # Interrupted requests must resume with the same weights, though the Hub's branch may have moved.
         revision = self._heartbeat.model_sha.decode() or self._config.model.revision
         config = self._config.with_settings(revision=revision, rebuild_compile_cache=self._will_rebuild)
+        self._heartbeat.error = b""
         self._heartbeat.beat(Phase.LOADING)
         self._will_rebuild, self._serving_since = False, math.inf
         self._group = group = self._start_group(config)
