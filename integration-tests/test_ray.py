@@ -68,17 +68,31 @@ def test_a_worker_answers_kuberays_probe(cluster):
         assert kubelet.get("http://127.0.0.3:52365/api/healthz").status_code == 200
 
 
-def test_the_library_raises_what_a_rank_on_a_node_refuses(cluster):
+def run_program(*lines):
+    program = "\n".join(("from tgi_server import LLM, SamplingParams", *lines))
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+
+
+def test_the_library_generates_on_a_node_and_raises_what_a_rank_refuses(cluster):
     if cluster is None:
         return
-    call = f"LLM({SMOLLM!r}, ray_address={cluster.address!r}, decode_buckets=[999])"
-    result = subprocess.run(
-        [sys.executable, "-c", f"from tgi_server import LLM; {call}"],
-        capture_output=True,
-        text=True,
-        check=False,
+    cluster.add_node("--num-cpus=1")
+    arguments = f"{SMOLLM!r}, ray_address={cluster.address!r}, dtype='float32', max_total_tokens=64"
+    result = run_program(
+        f"with LLM({arguments}) as llm:",
+        "    [result] = llm.generate([1, 2, 3], SamplingParams(temperature=0, max_tokens=4))",
+        "print(result.outputs[0].token_ids)",
+        f"LLM({arguments}, decode_buckets=[999])",
     )
-    assert "Error: --decode-buckets cannot have 999" in result.stderr
+    assert result.stdout == f"{reference(SMOLLM).greedy([1, 2, 3], 4)}\n", result.stderr
+    assert "StartupError: --decode-buckets cannot have 999" in result.stderr
+
+
+def test_an_address_without_a_cluster_is_refused_after_one_attempt(cluster):
+    if cluster is None:
+        return
+    result = run_program(f"LLM({SMOLLM!r}, ray_address={cluster.address!r})")
+    assert f"StartupError: Ray does not answer at {cluster.address}" in result.stderr
 
 
 def test_one_replica_spans_both_nodes(cluster):

@@ -36,6 +36,8 @@ _FORWARDED_VARIABLES = (*environment.HUB_TOKEN_NAMES, "HF_ENDPOINT", "HF_HUB_OFF
 def connect(config: Config) -> Iterator[Config]:
     """Connects to Ray, and yields the config with `--device auto` resolved from the cluster's resources."""
     environment.export({"RAY_USAGE_STATS_ENABLED": "0"})
+    # One attempt to connect waits about 40 s, so Ray's default of 20 would hide a wrong address for long.
+    environment.export({"RAY_NUM_REDIS_GET_RETRIES": "1"}, override=False)
     try:
         ray = importlib.import_module("ray")
     except ImportError:
@@ -48,7 +50,9 @@ def connect(config: Config) -> Iterator[Config]:
         raise StartupError(
             f"Ray does not answer at {config.parallel.ray_address} ({cause}): check --ray-address."
         ) from None
-    signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a drain
+    # Ray's own handler would exit without a drain. Neither Ray nor we can set one from `LLM`'s thread.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
     try:
         found = (device for device, resource in _RESOURCES.items() if resource in ray.cluster_resources())
         yield config.with_settings(device=next(found, "cpu")) if config.platform.device == "auto" else config
