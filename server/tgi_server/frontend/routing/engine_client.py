@@ -38,6 +38,7 @@ class EngineClient(ABC):
         self._to_submit: dict[int, Request] = {}
         self._to_cancel: list[int] = []
         self._has_commands = asyncio.Event()
+        self._has_ended = False
 
     @abstractmethod
     async def call(
@@ -62,6 +63,9 @@ class EngineClient(ABC):
         except grpc.RpcError as error:
             raise EngineLostError(str(error)) from None
         finally:
+            # After a failed call, gRPC's task would wait for the next command until it was collected.
+            self._has_ended = True
+            self._has_commands.set()
             pacer.flush()
 
     def submit(self, request: Request) -> None:
@@ -77,6 +81,8 @@ class EngineClient(ABC):
         """Yields all that has gathered since the last command as one, in which requests can share images."""
         while True:
             await self._has_commands.wait()
+            if self._has_ended:
+                return
             self._has_commands.clear()
             command = Command(submit=tuple(self._to_submit.values()), cancel=tuple(self._to_cancel))
             self._to_submit.clear()
