@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import uuid
 
 import pytest
@@ -13,6 +14,10 @@ pytest_plugins = ["pytester", "resume", "run_alone"]
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // int(workers), 1)))
+
+# A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -31,8 +31,13 @@ def test_it_answers_as_the_dequantized_model_and_compiles_nothing_while_serving(
         assert "FP8 weights: 14 of 15 linear layers" in server.log()
         assert server.metric("tgi_compilations_total", phase="serving") == 0
         assert server.metric("tgi_cpu_fallbacks_total") == 0
-    assert errors(dequantized_model(folder, 240, (240, torch.float8_e4m3fn)), answers).median() < 1e-4
-    assert errors(dequantized_model(folder, None), answers).median() > 3e-3
+    from_rounded, from_exact = (
+        errors(dequantized_model(folder, *rounding), answers).view(len(prompts), -1)
+        for rounding in ((240, (240, torch.float8_e4m3fn)), (None,))
+    )
+    # Only the first tokens can be equal, since decode also rounds its queries and attention weights.
+    assert from_rounded[:, 0].median() < 1e-4 < 3e-3 < from_exact[:, 0].median()
+    assert from_rounded[:, 1:].mean() < from_exact[:, 1:].mean()
     [recipes] = (tmp_path / "cache" / "recipes").iterdir()
     assert recipes.name.endswith("-fp8-kv_fp8_e4m3fn")
 

@@ -142,7 +142,7 @@ def test_the_cpu_image_downloads_to_its_volume_and_serves_on_the_fast_path(image
     assert not image.is_healthy(server.port)
     assert any(data.glob("hub/models--*/snapshots/*/model.safetensors"))
     assert any(data.glob("tgi-hpu/kernels/*.so"))
-    assert any(data.glob("tgi-hpu/inductor/*"))
+    assert any(data.glob("tgi-hpu/kernels/*.tiles"))
 
 
 def test_the_cpu_image_serves_from_a_read_only_volume_in_the_forks_layout(image, tmp_path):

@@ -55,9 +55,7 @@ def test_a_disk_that_fills_during_the_download(tmp_path):
 def test_a_disk_that_fills_during_compilation(tmp_path):
     flags = ("--model-id", GPT2, *SMALL_LIMITS, "--execution", "compile", "--compile-cache", tmp_path)
     # Enough is free at the start, and all of it goes once the compiler has begun.
-    fill = (
-        '(until [ -d "$0"/inductor/fxgraph ]; do sleep 0.1; done; cat /dev/zero >"$0"/all) 2>&- & exec "$@"'
-    )
+    fill = '(until [ -d "$0"/inductor/locks ]; do sleep 0.1; done; cat /dev/zero >"$0"/all) 2>&- & exec "$@"'
     line = error_of(*flags, before=[*small_disk(tmp_path, "40m"), "sh", "-c", fill, tmp_path])
     assert "A disk is full" in line
 

@@ -133,16 +133,15 @@ def test_each_edit_gets_its_verdict(tmp_path):
         else ("integrations/moe.py", r"_default_apply_gate", "_renamed_gate"),
     )
     result, findings = audit_of(folder)
-    assert {
+    verdicts = {
         name: (each.verdict, each.passes) for name, each in findings.items() if each.verdict != "not covered"
-    } == {
-        "fixed_rope": ("clean", True),
-        "rope_tables": ("clean", True),
-        "fused_rope": ("clean", True),
+    }
+    assert verdicts["fixed_rope"] == ("clean", True)  # its edit changed only the formatting
+    assert {name: each for name, each in verdicts.items() if each != ("clean", True)} == {
         "fused_rms_norm": ("obsolete", True),
         "plain_linears": ("drifted", True),
         EXPERTS: ("gone", False),
-    } | ({"real_rope": ("clean", True)} if EXPERTS == "stacked_experts" else {})
+    }
     report = "\n".join(describe(result, lambda release: STOCK.parent))
     assert re.search(r"drifted +probe: still needed, and equal.*\n.*modeling_falcon.FalconLinear", report)
     assert re.search(
@@ -172,10 +171,12 @@ def test_a_launch_probes_a_drifted_patch_and_never_applies_one_that_differs(tmp_
         tmp_path,
         FALCON_EDIT,
         (modeling("mistral"), r"variance \+ self\.variance_epsilon", "variance + 2 * self.variance_epsilon"),
-        (modeling("mixtral"), r"index_add_\(0, (\w+), ", r"index_add_(0, \1, 2 * "),
-        *(
-            [("integrations/moe.py", r"return experts_forward\(", "return original_forward(")]
-            * (EXPERTS[0] == "s")
+        (modeling("mixtral"), r"index_add_\(0, (\w+), ", r"index_add_(0, \1, 2 * ")
+        if EXPERTS == "listed_experts"
+        else (
+            "integrations/moe.py",
+            r"return self\.act_fn\(gate\) \* up",
+            "return 2 * self.act_fn(gate) * up",
         ),
     )
     env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT / 'patches'}"}
