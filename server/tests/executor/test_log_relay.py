@@ -37,3 +37,10 @@ def test_any_other_line_becomes_a_warning(relayed, line):
     assert record["level"] == "WARNING"
     assert record["fields"] == {"message": line}
     assert record["target"] == "child"
+
+
+@pytest.mark.parametrize("handlers", [[], [logging.NullHandler(), logging.NullHandler()]])
+def test_a_program_with_its_own_logging_gets_the_lines_on_standard_error(handlers, monkeypatch, capsys):
+    monkeypatch.setattr(logging.getLogger(), "handlers", handlers)
+    relay_log_line("child", False, "a rank's line")
+    assert capsys.readouterr().err == "a rank's line\n"

@@ -7,6 +7,7 @@ import select
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
+from typing import TextIO
 from urllib.parse import quote
 
 from tgi_server.config import environment
@@ -112,6 +113,12 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
             return not select.select([], [self.stream], [], 0)[1]
         except (OSError, TypeError, ValueError):  # it is not a file
             return False
+
+
+def log_handler() -> "logging.StreamHandler[TextIO]":
+    """Returns the handler of `configure_logging`, or one for standard error in a program that uses `LLM`."""
+    own = (handler for handler in logging.getLogger().handlers if isinstance(handler, _Handler))
+    return next(own, None) or logging.StreamHandler()
 
 
 def configure_logging(level: str = "info", json_output: bool = False) -> None:

@@ -18,7 +18,7 @@ from typing import IO
 import msgspec
 import psutil
 
-from tgi_server.config.logs import LEVELS, with_fields
+from tgi_server.config.logs import LEVELS, log_handler, with_fields
 from tgi_server.executor.supervision.child_main import ChildArguments
 from tgi_server.executor.supervision.reaper import Reaper
 from tgi_server.protocol.errors import StartupError
@@ -144,8 +144,7 @@ def _read_lines(stream: IO[bytes], on_line: Callable[[str], None]) -> Iterator[N
 
 def relay_log_line(name: str, json_output: bool, line: str) -> None:
     """Writes a child's line to the log. It bypasses the log level, as it may be all that a crash leaves."""
-    [handler] = logging.getLogger().handlers
-    assert isinstance(handler, logging.StreamHandler)
+    handler = log_handler()
     if json_output:
         handler.handle(_to_log_record(name, line))
         return
