@@ -136,8 +136,10 @@ def test_each_edit_gets_its_verdict(tmp_path):
     verdicts = {
         name: (each.verdict, each.passes) for name, each in findings.items() if each.verdict != "not covered"
     }
-    assert verdicts["fixed_rope"] == ("clean", True)  # its edit changed only the formatting
-    assert {name: each for name, each in verdicts.items() if each != ("clean", True)} == {
+    clean = {name for name, each in verdicts.items() if each == ("clean", True)}
+    assert clean >= {"fixed_rope", "rope_tables", "fused_rope"}
+    assert ("real_rope" in clean) == (EXPERTS == "stacked_experts")
+    assert {name: each for name, each in verdicts.items() if name not in clean} == {
         "fused_rms_norm": ("obsolete", True),
         "plain_linears": ("drifted", True),
         EXPERTS: ("gone", False),

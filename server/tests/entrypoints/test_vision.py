@@ -137,11 +137,11 @@ def test_and_however_its_data_url_is_written(llm):
 
 @pytest.mark.release
 @pytest.mark.parametrize("size", ["num_shard", "pipeline_parallel_size"])
-def test_so_they_do_on_two_ranks(folder, size, capfd):
+def test_so_they_do_on_two_ranks(folder, size):
     if size == "pipeline_parallel_size" and "linear_attention" in Path(folder, "config.json").read_text():
-        with pytest.raises(StartupError):
+        refusal = "--pipeline-parallel-size cannot be honoured with recurrent layers"
+        with pytest.raises(StartupError, match=refusal):
             LLM(folder, **LIMITS, **{size: 2})
-        assert "--pipeline-parallel-size cannot be honoured with recurrent layers" in capfd.readouterr().err
         return
     with LLM(folder, **LIMITS, **{size: 2}) as llm:
         check(llm.chat(turn(*SETS[2]), GREEDY)[0], VisionReference(folder), SETS[2])
