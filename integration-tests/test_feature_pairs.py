@@ -130,7 +130,7 @@ class Prompt(NamedTuple):
 
 
 def round_weights_to_int4(path):
-    """Rounds until a further rounding changes nothing, so that the engine and the reference start alike."""
+    """Rounds each matrix a few times, so that the engine's own rounding then changes it very little."""
     tensors = load_file(path)
     for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
         for _ in range(3):

@@ -1,4 +1,4 @@
-"""Parses and formats byte counts such as `96GiB`, and returns freed memory to the operating system."""
+"""Parses and formats byte counts such as `96GiB`, and keeps glibc's heap from holding unused memory."""
 
 import ctypes
 import re
@@ -21,8 +21,9 @@ def format_bytes(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_set_malloc_option = getattr(ctypes.CDLL(None), "mallopt", None)
+_libc = ctypes.CDLL(None)
+_trim = getattr(_libc, "malloc_trim", None)
+_set_malloc_option = getattr(_libc, "mallopt", None)
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 
 

@@ -36,7 +36,7 @@ _FORWARDED_VARIABLES = (*environment.HUB_TOKEN_NAMES, "HF_ENDPOINT", "HF_HUB_OFF
 def connect(config: Config) -> Iterator[Config]:
     """Connects to Ray, and yields the config with `--device auto` resolved from the cluster's resources."""
     environment.export({"RAY_USAGE_STATS_ENABLED": "0"})
-    # One attempt to connect waits about 40 s, so Ray's default of 20 would hide a wrong address for long.
+    # Ray tries to connect 20 times by default, for about 40 s each, before it reports a wrong address.
     environment.export({"RAY_NUM_REDIS_GET_RETRIES": "1"}, override=False)
     try:
         ray = importlib.import_module("ray")
