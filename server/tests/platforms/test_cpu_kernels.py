@@ -318,7 +318,7 @@ def test_the_trial_of_tiles_runs_once_unless_its_outcome_is_damaged(kernels, tmp
         tiles.settle(kernels, path)
         assert all(json.loads(path.read_text())[kernel] in candidates for kernel in tiles.KERNELS)
     path.write_text(stored := json.dumps(dict.fromkeys(tiles.KERNELS, candidates[-1])))
-    with caplog.at_level("INFO", tiles.logger.name):
+    with caplog.at_level("DEBUG", tiles.logger.name):
         tiles.settle(kernels, path)
     assert path.read_text() == stored
     assert f"attention {candidates[-1]}" in caplog.messages[-1]
