@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from tgi_patches import probe, series
-from tgi_patches.fingerprint import installed_release, read_records, source_of
+from tgi_patches.fingerprint import fingerprint, installed_release, read_records, source_of
 from tgi_patches.patch import PatchContext, Target
 from tgi_rebase import RebaseError
 from tgi_rebase.patch_queue import audit
@@ -106,6 +106,17 @@ def edited_copy(folder, *edits):
 def audit_of(folder):
     result = run_audit(Path(sys.executable), (folder,))
     return result, {finding.patch: finding for finding in result.findings}
+
+
+@pytest.mark.skipif(EXPERTS != "stacked_experts", reason="needs transformers 5")
+def test_a_renamed_flag_of_the_experts_layout_changes_a_fingerprint(tmp_path):
+    path = tmp_path / "transformers/integrations/moe.py"
+    path.parent.mkdir(parents=True)
+    path.write_text((STOCK / "integrations/moe.py").read_text().replace("is_concatenated", "is_joined"))
+    targets = series.read_series()[EXPERTS].targets
+    recorded = read_records()[installed_release()]
+    assert all(fingerprint(source_of(target)) == recorded[str(target)] for target in targets)
+    assert any(fingerprint(source_of(target, tmp_path)) != recorded[str(target)] for target in targets)
 
 
 @pytest.mark.release

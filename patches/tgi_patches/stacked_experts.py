@@ -128,7 +128,11 @@ def _apply(model: Any, stack: Any, context: PatchContext, edits: Edits) -> None:
 
 
 PATCH = Patch(
-    targets=(Target(_INTERFACE, "batched_mm_experts_forward"), Target(_INTERFACE, "_default_apply_gate")),
+    targets=(
+        Target(_INTERFACE, "batched_mm_experts_forward"),
+        Target(_INTERFACE, "_default_apply_gate"),
+        Target(_INTERFACE, "use_experts_implementation"),  # which sets the layout's flags
+    ),
     reason="stock routing has data-dependent shapes, and stacked experts cannot be packed as linear layers",
     releases=">=5.0.0.dev0",
     remove_when="experts are linear layers again, routed on static shapes",
