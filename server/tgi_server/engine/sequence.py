@@ -6,8 +6,10 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from tgi_server.engine.kv_cache.manager import BlockTables
-from tgi_server.engine.step import NO_LORA_SLOT, NO_STATE, PLACEHOLDER, Chunk, History, ImageGrid, ImagePart
+from tgi_server.engine.step import NO_LORA_SLOT, PLACEHOLDER, Chunk, History, ImageGrid, ImagePart
 from tgi_server.engine.structured_output import GrammarMatcher
 from tgi_server.engine.token_filter import TokenFilter
 from tgi_server.planner.limits import ceil_div
@@ -23,6 +25,15 @@ class Sequence:
     Chunked prefill, a prefix hit, preemption and a request that resumes after a restart are all just a gap
     between those two counts. A gap of one token is a decode row.
     """
+
+    # Without slots, CPython reads the attributes of an object that has 30 or more of them slowly.
+    __slots__ = (
+        "_block_hashes", "_block_size", "_filter", "_grids", "_length_to_reach", "_needs_history",
+        "_next_to_score", "arrived_at", "awaits_mask", "block_tables", "cached_tokens", "has_output",
+        "is_finished", "is_loading", "is_masked", "last_step", "lora_slot", "matcher", "max_length",
+        "needs_last_token", "num_placeholders", "num_scheduled", "parent_id", "prompt_scores", "request",
+        "slot", "started_at", "started_step", "steps_in_flight", "stops_at_eos", "token_ids",
+    )  # fmt: skip
 
     block_tables: BlockTables  # set when the sequence is admitted
 
@@ -121,8 +132,7 @@ class Sequence:
         request, start, end = self.request, self.num_scheduled, self.num_scheduled + count
         samples = end == len(self.token_ids) + self.num_placeholders and request.max_new_tokens > 0
         score_ids = request.prompt_ids[self._next_to_score : end + 1]
-        state = self.block_tables.state
-        state_source, state_target = state.next_chunk(end) if state else (NO_STATE, NO_STATE)
+        # The rarer fields are set apart, as a call with more than 15 keywords is much slower.
         chunk = Chunk(
             request_id=request.id,
             slot=self.slot,
@@ -136,11 +146,12 @@ class Sequence:
             history=self.history() if self._needs_history else None,
             lora_slot=self.lora_slot,
             token_mask=self.token_mask(end) if samples and self.is_masked else None,
-            images=tuple(self.images_within(start, end)) if request.images else (),
-            state_source=state_source,
-            state_target=state_target,
-            grids=self._grids,
         )
+        if request.images:
+            chunk = replace(chunk, images=tuple(self.images_within(start, end)), grids=self._grids)
+        if state := self.block_tables.state:
+            source, target = state.next_chunk(end)
+            chunk = replace(chunk, state_source=source, state_target=target)
         self._needs_history = False
         self._next_to_score += len(score_ids)
         self.num_scheduled = end
