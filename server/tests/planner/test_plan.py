@@ -129,3 +129,13 @@ def test_warmup_starts_with_the_largest_buckets_and_leaves_most_for_later():
 def test_sampled_prompt_rows_are_rounded_up_to_prefill_batch_bucket_size():
     manager = BucketManager.all_warm(plan_for(prefill_batch_bucket_size=4))
     assert [manager.fit_sampling_rows(rows).tokens for rows in (1, 4, 5)] == [4, 4, 8]
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(7, 8 * 8 * 32_000 * 4), (512, 256 * 2**20)])
+def test_a_host_plans_for_the_freed_logits_that_its_heap_keeps(rows, kept):
+    limits = {"max_batch_size": rows, "max_batch_total_tokens": 16_384}
+    on_card, on_host = (
+        plan_for(replace(IN_PLACE, computes_on_host=is_host), **limits).memory.workspace
+        for is_host in (False, True)
+    )
+    assert on_host - on_card == kept

@@ -9,6 +9,7 @@ from torch.nn import functional
 from small_models import open_engine, random_prompt, run, save_model
 from tgi_server.config.config import Config
 from tgi_server.config.paths import compile_cache
+from tgi_server.executor.engine_config import create_engine_config
 from tgi_server.layers.decoder import LayerInputs, Layers
 from tgi_server.platforms.cpu import native, native_build
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
@@ -157,6 +158,15 @@ def test_an_unrecordable_model_runs_eagerly_unless_graphs_were_requested(caplog)
     assert "Falling back to eager execution" in caplog.text
     with pytest.raises(ConfigError, match="use compile or eager"):
         RecordedLayers(layers, may_fall_back=False)(example(5))
+
+
+def test_the_plan_reserves_memory_for_torch_compile_only_in_its_mode(tmp_path):
+    folder = save_model(tmp_path, "llama")
+    configs = (
+        Config.from_settings(model_id=folder, execution=each) for each in ("graphs", "eager", "compile")
+    )
+    graphs, eager, compiled = (create_engine_config(each).plan.memory.runtime for each in configs)
+    assert graphs == eager == compiled - 100 * 2**20
 
 
 def scores(outputs):

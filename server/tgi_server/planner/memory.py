@@ -32,6 +32,8 @@ _LIVE_SCAN_VALUES = 6
 _LIVE_DEQUANTIZED = 6  # two joined weights, each with the temporaries of its conversion
 _LIVE_LOGITS = 8
 _LIVE_TRAINING_LOGITS = 4
+# glibc unmaps a larger allocation when it is freed, and keeps a smaller one in its heap.
+_MAX_HEAP_ALLOCATION = 32 * 2**20
 # The LoRA weights, their gradients, the optimizer's two moments, and the temporaries of an update.
 _OPTIMIZER_COPIES = 8
 # The memory of a captured graph cannot be computed in advance. vllm-gaudi and TGI reserve 10% of what the
@@ -180,6 +182,8 @@ def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> tu
     logits = (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
     buffers = tokens * model.hidden_size * itemsize + logits  # final hidden states, penalty counts
     buffers += rope_table_positions(limits, model, device) * model.rope_bytes_per_position
+    if device.computes_on_host:  # the freed temporaries of one sampling bucket fit those of the next badly
+        buffers += _LIVE_LOGITS * min(logits, _MAX_HEAP_ALLOCATION)
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * itemsize
     if device.quantization.linears:
         layer += _quantization_bytes(model, device, tokens)

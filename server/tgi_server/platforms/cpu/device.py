@@ -35,8 +35,9 @@ from tgi_server.protocol.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# This was fitted to the peak memory that `doctor` measures.
-_RUNTIME_BYTES = 480 * 2**20
+# These were fitted to the peaks that `doctor` measures. Measuring them at each start would make plans differ.
+_RUNTIME_BYTES = 530 * 2**20
+_COMPILER_BYTES = 100 * 2**20  # torch.compile's modules, and its work on one layer
 _HOW_TO_GET_KERNELS = "install g++, and leave out --disable-custom-kernels"
 
 
@@ -71,7 +72,7 @@ class CpuDevice(Device):
             # What this process has taken so far is part of the plan's runtime.
             available_bytes=config.platform.device_memory
             or host.free_memory() // local_ranks + _process_memory(),
-            runtime_bytes=_RUNTIME_BYTES,
+            runtime_bytes=_RUNTIME_BYTES + _COMPILER_BYTES * (execution == "compile"),
             computes_on_host=True,
             runs_any_shape=True,
             routes_experts=self._has_kernels,
