@@ -1,6 +1,6 @@
 """Compiles the C++ kernels for the host's processor and caches the library.
 
-The kernels include no torch header, so a build takes only seconds.
+The kernels include no torch header, so a build takes seconds and not minutes.
 """
 
 import hashlib
