@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 # A first start may download the weights and compile every bucket.
 START_TIMEOUT_SECONDS = 3600
 STOP_TIMEOUT_SECONDS = 20
+_IDLE_POLL_SECONDS, _IDLE_POLLS, _IDLE_SHARE = 0.5, 60, 0.1
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,21 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
         process.wait()
+
+
+def wait_until_idle(pid: int) -> None:
+    """Waits, for at most half a minute, until a server has ended what it does in the background at first."""
+    with suppress(psutil.Error):  # the next request reports a server that has exited
+        processes = [server := psutil.Process(pid), *server.children(recursive=True)]
+        for _ in range(_IDLE_POLLS):
+            before = _processor_seconds(processes)
+            time.sleep(_IDLE_POLL_SECONDS)
+            if _processor_seconds(processes) - before < _IDLE_SHARE * _IDLE_POLL_SECONDS:
+                return
+
+
+def _processor_seconds(processes: list[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in map(psutil.Process.cpu_times, processes))
 
 
 def server_threads() -> int:

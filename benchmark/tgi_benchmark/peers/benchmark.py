@@ -14,7 +14,7 @@ from tgi_benchmark.peers import llama_cpp, openvino_pipeline, transformers_serve
 from tgi_benchmark.peers.backend import TGI_HPU, Backend, LaunchConfig, precision_setting
 from tgi_benchmark.peers.roofline import instruction_sets, measure_roofline
 from tgi_benchmark.peers.scenarios import WARMUP_SCENARIO, Scenario, run_scenario
-from tgi_benchmark.process import server_threads
+from tgi_benchmark.process import server_threads, wait_until_idle
 from tgi_benchmark.prompts import load_tokenizer
 from tgi_benchmark.results import Comparison, Figures, Measurement, Server
 from tgi_benchmark.summary import compare_with_best, summarize
@@ -100,6 +100,7 @@ class PeerBenchmark:
                 ):
                     server = replace(server, version=running.version, command=running.command)
                     warmups = [run_scenario(running.send, WARMUP_SCENARIO, self._tokenizer, str(self.seed))]
+                    wait_until_idle(running.pid)
                     while remaining:
                         runs = []
                         for number in range(self.runs):

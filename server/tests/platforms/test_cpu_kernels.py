@@ -369,6 +369,17 @@ def test_a_large_buffer_is_populated_later_and_keeps_its_content(monkeypatch):
     assert buffer.count_nonzero() == 1
 
 
+def test_populating_pauses_while_another_thread_computes(monkeypatch):
+    work, events = iter([0, 0, 0, 1, 1, 2, 2, 2, 2, 2]), []
+    monkeypatch.setattr(pages, "_clocks", lambda: (0, next(work)))
+    monkeypatch.setattr(pages, "time", SimpleNamespace(sleep=lambda _: events.append("pause")))
+    monkeypatch.setattr(pages, "_populate_chunk", lambda _, offset: not events.append(offset))
+    monkeypatch.setattr(pages, "_populate_lock", threading.Lock())
+    monkeypatch.setattr(pages, "_CHUNK_BYTES", 10)
+    pages._populate(lambda: None, 25)
+    assert events == [0, 10, "pause", "pause", 20]
+
+
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=30)
 @given(
