@@ -83,21 +83,25 @@ def load(library: Path) -> None:
     kernels.tgi_grouped_linear.restype = None
     kernels.tgi_choose_greedily.argtypes = [c_void_p, *[c_int64] * 3, c_void_p, c_void_p, c_int64]
     kernels.tgi_choose_greedily.restype = None
+    kernels.tgi_prepared_stride.argtypes, kernels.tgi_prepared_stride.restype = [POINTER(_Linear)], c_int64
     tiles.settle(kernels, library.with_suffix(".tiles"))
     _kernels = kernels
 
 
-def linear_workspace(rows: int, inputs: int) -> Tensor:
-    """Allocates the buffer in which the int8 kernel stores its quantized input rows."""
-    return torch.empty(rows, (inputs + 1) // 2 + PANEL)
+def share_workspace(linears: Sequence[Structure], rows: int) -> Tensor:
+    """Gives linear kernels one buffer for their converted input rows, which the caller must keep alive."""
+    workspace = torch.empty(rows, max(map(_kernels.tgi_prepared_stride, linears), default=0))
+    for arguments in linears:
+        arguments.workspace = workspace.data_ptr()
+    return workspace
 
 
-def linear_arguments(inputs: Tensor, weights: Sequence[Any], output: Tensor, workspace: Tensor) -> Structure:
-    """Builds the linear kernel's arguments.
+def linear_arguments(inputs: Tensor, weights: Sequence[Any], output: Tensor) -> Structure:
+    """Builds the linear kernel's arguments, which still need `share_workspace`.
 
     `inputs` and `output` are matrices. `weights` holds the panels, the scales, the bias and the groups.
     """
-    tensors, panels = (inputs, output, *weights, workspace), weights[0]
+    tensors, panels = (inputs, output, *weights, None), weights[0]
     return _Linear(
         *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(inputs.stride(0), output.stride(0), inputs.shape[1], output.shape[1], DTYPE_CODES[panels.dtype]),

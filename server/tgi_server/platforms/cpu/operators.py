@@ -41,8 +41,9 @@ def _linear(inputs: Tensor, *others: Any) -> Tensor:
     *weights, width, outputs = others
     _check_inputs(inputs, width)
     rows, output = inputs.contiguous().view(-1, width), _linear_output(inputs, outputs)
-    workspace = native.linear_workspace(len(rows), width)
-    native.linear(native.linear_arguments(rows, weights, output.view(-1, outputs), workspace), len(rows))
+    arguments = native.linear_arguments(rows, weights, output.view(-1, outputs))
+    _workspace = native.share_workspace([arguments], len(rows))
+    native.linear(arguments, len(rows))
     return output
 
 

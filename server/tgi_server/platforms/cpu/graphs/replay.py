@@ -97,14 +97,14 @@ class Replay:
         self._constants = torch.zeros(plan.sizes[MemorySpace.CONSTANTS])
         for value, tensor in program.constants.items():
             self._constants[plan.locations[value][1] :][: len(tensor)] = tensor
-        widest = max((node.reads[0].size for node in program.nodes if isinstance(node, Linear)), default=0)
-        self._workspace = native.linear_workspace(max_tokens, widest)
+        self._linears: list[ctypes.Structure] = []
         self._metadata: dict[tuple[int, ...], native.PagedMetadata] = {}
         self._arguments: list[Any] = []  # keeps alive the structures that the stages point to
         self._segments: list[Any] = []
         for is_call, group in groupby(program.nodes, lambda node: isinstance(node, TorchCall)):
             nodes = list(group)
             self._segments += nodes if is_call else [np.array(self._encode_segment(nodes), np.int64)]
+        self._workspace = native.share_workspace(self._linears, max_tokens)
 
     @property
     def inputs(self) -> set[int]:
@@ -162,7 +162,8 @@ class Replay:
 
     def _encode_linear(self, node: Linear) -> ctypes.Structure:
         inputs, output = (self._columns(self._frames, span) for span in (*node.reads, *node.writes))
-        return native.linear_arguments(inputs, node.weights, output, self._workspace)
+        self._linears.append(native.linear_arguments(inputs, node.weights, output))
+        return self._linears[-1]
 
     def _encode_grouped_linear(self, node: GroupedLinear) -> ctypes.Structure:
         matrices = [self._columns(self._frames, span) for span in (*node.reads, *node.writes)]

@@ -26,7 +26,7 @@ struct Linear {
   const float* input;
   float* output;
   Weights weights;
-  void* workspace;
+  float* workspace;  // [token][prepared_stride]
   int64_t input_stride, output_stride, inputs, outputs, dtype;
 };
 
@@ -86,6 +86,10 @@ void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prep
                         float* const* outputs, int64_t strip, int64_t columns);
 
 void lora(const Lora& arguments, int64_t tokens);
-void linear(const Linear& arguments, int64_t tokens);
+// Returns the 32-bit words of an input row in the form that the weight takes, or 0 if it takes rows as they are.
+int64_t prepared_stride(const Linear& arguments);
+// Writes one token's input to the workspace in that form, on the calling thread.
+void prepare_input(const Linear& arguments, int64_t token);
+void linear(const Linear& arguments, int64_t tokens, bool is_prepared = false);
 void grouped_linear(const GroupedLinear& arguments, int64_t tokens);
 void attention(const Attention& arguments, int64_t tokens);

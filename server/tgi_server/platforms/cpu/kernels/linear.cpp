@@ -19,7 +19,7 @@ template <class Value>
 struct Rows {
   const Value* data;
   int64_t stride, depth;
-  float* const* outputs = nullptr;  // where each row's result goes, if not to the same row of the output
+  float* const* outputs;  // where each row's result goes
 };
 
 // What a tile prefetches of each panel, from `distance` bytes ahead on.
@@ -58,9 +58,7 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>
   const Value* input = rows.data + first_row * rows.stride;
   const int64_t panel_size = rows.depth * PANEL, columns = std::min<int64_t>(STRIP, p.outputs - first_column);
   const float *scales = static_cast<const float*>(p.weights.scales), *bias = p.weights.bias;
-  const auto output = [&](int row) {
-    return (rows.outputs ? rows.outputs[first_row + row] : p.output + (first_row + row) * p.output_stride) + first_column;
-  };
+  const auto output = [&](int row) { return rows.outputs[first_row + row] + first_column; };
   for (int row = 0; row < ROWS; row++) prefetch<STRIP * sizeof(float)>(output(row));
   alignas(64) float sums[ROWS][STRIP];
   for (int first = 0; first < STRIP_PANELS; first += PANELS) {
@@ -91,25 +89,36 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>
 }
 
 template <class Stored, class Value>
-void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t first, int64_t end, int64_t strip) {
+void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t count, int64_t strip) {
   constexpr TiledKernel KERNEL = std::is_same_v<Value, float> ? FLOAT_TILES : INT8_TILES;
-  const int64_t count = end - first, panel_bytes = PANEL * rows.depth * sizeof(Stored);
-  for (int64_t row = first, size; row < end; row += size) {
-    size = next_tile_rows(KERNEL, end - row);
+  const int64_t panel_bytes = PANEL * rows.depth * sizeof(Stored);
+  for (int64_t row = 0, size; row < count; row += size) {
+    size = next_tile_rows(KERNEL, count - row);
     // Several tiles share the prefetching of the next strip, so that memory is read during all of them.
-    const int64_t distance = STRIP_PANELS * panel_bytes + panel_bytes * (row - first) / count;
+    const int64_t distance = STRIP_PANELS * panel_bytes + panel_bytes * row / count;
     const Prefetches prefetches{size == count ? PREFETCH_BYTES : distance, (16 * size + count - 1) / count};
     with_rows(size, [&](auto constant) { multiply_strip<constant.value, Value, Stored>(p, rows, row, strip * STRIP, prefetches); });
   }
 }
 
-template <class Stored, class Value>
-void multiply(const Linear& p, Rows<Value> rows, int64_t count) {
-  const int64_t strips = (p.outputs + STRIP - 1) / STRIP, bands = (count + BAND_ROWS - 1) / BAND_ROWS;
-  for_each_task(bands * strips, [&](int64_t task) {
-    const int64_t row = task / strips * BAND_ROWS;
-    multiply_band<Stored>(p, rows, row, std::min(count, row + BAND_ROWS), task % strips);
-  });
+bool takes_pairs(const Linear& p) { return p.dtype == INT8 || p.dtype == BFLOAT16; }
+int64_t depth_of(const Linear& p) { return takes_pairs(p) ? (p.inputs + 1) / 2 : p.inputs; }
+
+// Writes an input row in the form that the weight takes.
+void prepare(const Linear& p, const float* input, float* to) {
+  if (p.weights.groups) prepare_row(p.weights, input, to);
+  else if (p.dtype == INT8) quantize_row(input, p.inputs, reinterpret_cast<int32_t*>(to), depth_of(p));
+  else std::memcpy(to, input, p.inputs * sizeof(float));
+}
+
+// Multiplies up to BAND_ROWS rows, which are in that form, by one strip of the weight.
+void multiply(const Linear& p, const float* data, int64_t stride, int64_t count, float* const* outputs, int64_t strip) {
+  const Rows<float> rows{data, stride, depth_of(p), outputs};
+  if (p.weights.groups)
+    multiply_by_groups(p.weights, p.dtype, data, count, outputs, strip, std::min<int64_t>(STRIP, p.outputs - strip * STRIP));
+  else if (p.dtype == FLOAT32) multiply_band<float>(p, rows, count, strip);
+  else if (p.dtype == FLOAT16) multiply_band<Float16>(p, rows, count, strip);
+  else multiply_band<Int8Pair>(p, Rows<int32_t>{reinterpret_cast<const int32_t*>(data), stride, rows.depth, outputs}, count, strip);
 }
 
 // A choice is token * top_k + its rank among the token's experts.
@@ -143,86 +152,56 @@ struct SortedChoices {
   }
 };
 
-// The rows that a thread has gathered for one weight, in the form that its kernel takes.
-struct Band {
-  Linear layer;
-  int64_t stride;
-  float *data, *outputs[BAND_ROWS];
+}  // namespace
 
-  void start(const Weights& weights, int64_t inputs, int64_t width, int64_t dtype) {
-    layer = {.weights = weights, .inputs = inputs, .outputs = width, .dtype = dtype};
-    stride = weights.groups ? prepared_size(weights) : depth() + PANEL;
-    data = thread_buffer<Band>(BAND_ROWS * stride);
-  }
-  int64_t depth() const { return layer.dtype == INT8 ? (layer.inputs + 1) / 2 : layer.inputs; }
-  void gather(int64_t row, const float* input) {
-    float* to = data + row * stride;
-    if (layer.weights.groups) prepare_row(layer.weights, input, to);
-    else if (layer.dtype == INT8) quantize_row(input, layer.inputs, reinterpret_cast<int32_t*>(to), depth());
-    else std::memcpy(to, input, layer.inputs * sizeof(float));
-  }
-  void multiply(int64_t count, int64_t strip) const {
-    const Rows<float> rows{data, stride, depth(), outputs};
-    if (layer.weights.groups)
-      multiply_by_groups(layer.weights, layer.dtype, data, count, outputs, strip, std::min<int64_t>(STRIP, layer.outputs - strip * STRIP));
-    else if (layer.dtype == FLOAT32) multiply_band<float>(layer, rows, 0, count, strip);
-    else if (layer.dtype == FLOAT16) multiply_band<Float16>(layer, rows, 0, count, strip);
-    else multiply_band<Int8Pair>(layer, Rows<int32_t>{reinterpret_cast<const int32_t*>(data), stride, depth(), outputs}, 0, count, strip);
-  }
-};
+int64_t prepared_stride(const Linear& p) {
+  return p.weights.groups ? prepared_size(p.weights) : takes_pairs(p) ? odd_cache_lines(depth_of(p) + PANEL) : 0;
+}
 
-// Each thread prepares a band's rows for itself, which costs less than waiting for one that does it for all.
-void multiply_prepared(const Linear& p, int64_t tokens) {
+void prepare_input(const Linear& p, int64_t token) {
+  if (const int64_t stride = prepared_stride(p)) prepare(p, p.input + token * p.input_stride, p.workspace + token * stride);
+}
+
+void linear(const Linear& p, int64_t tokens, bool is_prepared) {
+  const int64_t prepared = prepared_stride(p), stride = prepared ? prepared : p.input_stride;
+  if (prepared && !is_prepared) {
+#pragma omp for schedule(guided)
+    for (int64_t token = 0; token < tokens; token++) prepare_input(p, token);
+  }
   const int64_t strips = (p.outputs + STRIP - 1) / STRIP, bands = (tokens + BAND_ROWS - 1) / BAND_ROWS;
-  Band band;
-  band.start(p.weights, p.inputs, p.outputs, p.dtype);
-  int64_t gathered = -1;
   for_each_task(bands * strips, [&](int64_t task) {
     const int64_t first = task / strips * BAND_ROWS, count = std::min(BAND_ROWS, tokens - first);
-    for (int64_t row = 0; row < count && gathered != first; row++) {
-      band.gather(row, p.input + (first + row) * p.input_stride);
-      band.outputs[row] = p.output + (first + row) * p.output_stride;
-    }
-    gathered = first;
-    band.multiply(count, task % strips);
+    float* outputs[BAND_ROWS];
+    for (int64_t row = 0; row < count; row++) outputs[row] = p.output + (first + row) * p.output_stride;
+    multiply(p, (prepared ? p.workspace : p.input) + first * stride, stride, count, outputs, task % strips);
   });
 }
 
-}  // namespace
-
-void linear(const Linear& p, int64_t tokens) {
-  if (p.weights.groups) return multiply_prepared(p, tokens);
-  const Rows<float> rows{p.input, p.input_stride, p.inputs};
-  if (p.dtype == FLOAT32) return multiply<float>(p, rows, tokens);
-  if (p.dtype == FLOAT16) return multiply<Float16>(p, rows, tokens);
-  const int64_t depth = (p.inputs + 1) / 2, stride = depth + PANEL;
-  int32_t* pairs = static_cast<int32_t*>(p.workspace);
-#pragma omp for schedule(guided)
-  for (int64_t token = 0; token < tokens; token++)
-    quantize_row(p.input + token * p.input_stride, p.inputs, pairs + token * stride, depth);
-  multiply<Int8Pair>(p, Rows<int32_t>{pairs, stride, depth}, tokens);
-}
-
 void grouped_linear(const GroupedLinear& p, int64_t tokens) {
-  // Each thread also sorts for itself.
+  // Each thread sorts and prepares rows for itself, which costs less than waiting for one that does it for all.
   static thread_local SortedChoices sorted;
   sorted.sort(p, tokens);
   const int64_t strips = (p.outputs + STRIP - 1) / STRIP, tasks = sorted.bands.size() * strips;
-  Band band;
-  int64_t gathered = -1;
+  Linear layer{.inputs = p.inputs, .outputs = p.outputs, .dtype = p.dtype};
+  float *rows = nullptr, *outputs[BAND_ROWS];
+  int64_t gathered = -1, stride = 0;
   for_each_task(tasks, [&](int64_t task) {
     const auto [expert, first, count] = sorted.bands[task / strips];
-    if (gathered != first && expert < p.experts) band.start(p.weights[expert], p.inputs, p.outputs, p.dtype);
+    if (gathered != first && expert < p.experts) {
+      layer.weights = p.weights[expert];
+      stride = prepared_stride(layer) ? prepared_stride(layer) : odd_cache_lines(p.inputs);
+      rows = thread_buffer<SortedChoices>(BAND_ROWS * stride);
+    }
     for (int64_t row = 0; row < count && gathered != first; row++) {
       const int64_t token = sorted.choices[first + row] / p.top_k, rank = sorted.choices[first + row] % p.top_k;
-      band.outputs[row] = p.output + token * p.output_stride + rank * p.outputs;
-      if (expert < p.experts) band.gather(row, p.input + token * p.input_stride + rank * p.choice_stride);
+      outputs[row] = p.output + token * p.output_stride + rank * p.outputs;
+      if (expert < p.experts) prepare(layer, p.input + token * p.input_stride + rank * p.choice_stride, rows + row * stride);
     }
     gathered = first;
     if (expert < p.experts) {
-      band.multiply(count, task % strips);
+      multiply(layer, rows, stride, count, outputs, task % strips);
     } else if (task % strips == 0) {
-      for (int64_t row = 0; row < count; row++) std::fill_n(band.outputs[row], p.outputs, 0.f);
+      for (int64_t row = 0; row < count; row++) std::fill_n(outputs[row], p.outputs, 0.f);
     }
   });
 }

@@ -199,8 +199,7 @@ auto strip_function(const InputGroups& groups) {
 }  // namespace
 
 int64_t prepared_size(const Weights& weights) {
-  // An odd number of cache lines keeps a tile's rows in different sets of the processor's cache.
-  return (value_words(*weights.groups) + 2 * weights.groups->count + 15) / 16 * 16 | 16;
+  return odd_cache_lines(value_words(*weights.groups) + 2 * weights.groups->count);
 }
 
 void prepare_row(const Weights& weights, const float* input, float* prepared) {

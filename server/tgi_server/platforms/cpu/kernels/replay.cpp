@@ -9,6 +9,7 @@ namespace {
 
 enum OpCode { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQUARE_ROOT, SIGMOID, SUM, MINIMUM, MAXIMUM, SOFTMAX, TOP_K, GATHER };
 enum Kind { ARITHMETIC, LINEAR, ATTENTION, LORA, GROUPED_LINEAR };
+enum MemorySpace { FRAME, SCRATCH, CONSTANTS };
 
 struct Operand {
   int32_t space, offset, step;
@@ -32,16 +33,21 @@ INLINE Floats load_spaced(const float* from, int step) {
   return values;
 }
 
-// `spaces` are the token's frame, the thread's scratch and the constants.
+// `spaces` are the token's frame, the thread's scratch and the constants. What the instruction uses of the frame
+// is prefetched from the one that lies `next_frame` further on, since a prefill's frames exceed the caches.
 template <class Function>
-INLINE void apply(const Instruction& instruction, float* const* spaces, Function function) {
+INLINE void apply(const Instruction& instruction, float* const* spaces, int64_t next_frame, Function function) {
   const auto [code, size, target_size, target, left, right] = instruction;
   float* to = spaces[target.space] + target.offset;
   const float *a = spaces[left.space] + left.offset, *b = spaces[right.space] + right.offset;
+  const auto ahead = [&](const float* data, Operand operand) { return data + (operand.space == FRAME ? next_frame : 0); };
+  const float *next_a = ahead(a, left), *next_b = ahead(b, right), *next_to = ahead(to, target);
   int at = 0;
   const auto run = [&, size = size](int a_step, int b_step) __attribute__((always_inline)) {
-    for (; at + LANES <= size; at += LANES)
+    for (; at + LANES <= size; at += LANES) {
+      for (const float* line : {next_a + at * a_step, next_b + at * b_step, next_to + at}) __builtin_prefetch(line, 0, 2);
       store(to + at, function(load_spaced(a + at * a_step, a_step), load_spaced(b + at * b_step, b_step)));
+    }
   };
   // The usual steps have loops of their own, with no branch inside.
   if (left.step == 1 && right.step == 1) run(1, 1);
@@ -95,20 +101,21 @@ void gather(const float* values, int size, const float* indices, float* to, int 
   for (int at = 0; at < count; at++) to[at] = indices[at] >= 0 && indices[at] < size ? values[int(indices[at])] : NAN;
 }
 
-void execute(const Instruction& instruction, float* const* spaces) {
+void execute(const Instruction& instruction, float* const* spaces, int64_t next_frame) {
+  const auto map = [&](auto function) __attribute__((always_inline)) { apply(instruction, spaces, next_frame, function); };
   const auto [code, size, target_size, target, left, right] = instruction;
   const auto at = [&](Operand operand) { return spaces[operand.space] + operand.offset; };
   switch (code) {
-    case COPY: return apply(instruction, spaces, [](Floats a, Floats) { return a; });
-    case ADD: return apply(instruction, spaces, [](Floats a, Floats b) { return a + b; });
-    case SUBTRACT: return apply(instruction, spaces, [](Floats a, Floats b) { return a - b; });
-    case MULTIPLY: return apply(instruction, spaces, [](Floats a, Floats b) { return a * b; });
-    case DIVIDE: return apply(instruction, spaces, [](Floats a, Floats b) { return a / b; });
-    case SQUARE_ROOT: return apply(instruction, spaces, [](Floats a, Floats) { return square_root(a); });
-    case SIGMOID: return apply(instruction, spaces, [](Floats a, Floats) { return sigmoid(a); });
+    case COPY: return map([](Floats a, Floats) { return a; });
+    case ADD: return map([](Floats a, Floats b) { return a + b; });
+    case SUBTRACT: return map([](Floats a, Floats b) { return a - b; });
+    case MULTIPLY: return map([](Floats a, Floats b) { return a * b; });
+    case DIVIDE: return map([](Floats a, Floats b) { return a / b; });
+    case SQUARE_ROOT: return map([](Floats a, Floats) { return square_root(a); });
+    case SIGMOID: return map([](Floats a, Floats) { return sigmoid(a); });
     // A NaN in either operand propagates.
-    case MINIMUM: return apply(instruction, spaces, [](Floats a, Floats b) { return (a < b) | (a != a) ? a : b; });
-    case MAXIMUM: return apply(instruction, spaces, [](Floats a, Floats b) { return (a > b) | (a != a) ? a : b; });
+    case MINIMUM: return map([](Floats a, Floats b) { return (a < b) | (a != a) ? a : b; });
+    case MAXIMUM: return map([](Floats a, Floats b) { return (a > b) | (a != a) ? a : b; });
     case SOFTMAX: return softmax(at(left), size, at(target));
     case TOP_K: return top_k(at(left), size, at(target), target_size);
     case GATHER: return gather(at(left), size, at(right), at(target), target_size);
@@ -124,22 +131,28 @@ extern "C" void tgi_replay(const Stage* stages, int64_t count, float* frames, in
   {
     float* scratch = thread_buffer<Instruction>(scratch_size);
     for (const Stage* stage = stages; stage < stages + count; stage++) {
-      if (stage->kind == LINEAR) linear(*static_cast<const Linear*>(stage->arguments), tokens);
+      const bool follows_arithmetic = stage > stages && stage[-1].kind == ARITHMETIC;
+      if (stage->kind == LINEAR) linear(*static_cast<const Linear*>(stage->arguments), tokens, follows_arithmetic);
       else if (stage->kind == ATTENTION) attention(*static_cast<const Attention*>(stage->arguments), tokens);
       else if (stage->kind == LORA) lora(*static_cast<const Lora*>(stage->arguments), tokens);
       else if (stage->kind == GROUPED_LINEAR) grouped_linear(*static_cast<const GroupedLinear*>(stage->arguments), tokens);
       else {
-        // Run all the arithmetic between two kernels for one token at a time, while its data is in cache.
+        // Run all the arithmetic between two kernels for one token at a time, while its data is in cache. That
+        // includes preparing the input of a linear layer that comes next.
+        const bool precedes_linear = stage + 1 < stages + count && stage[1].kind == LINEAR;
 #pragma omp for schedule(guided)
         for (int64_t token = 0; token < tokens; token++) {
           float* const spaces[] = {frames + token * frame_size, scratch, constants};
           for (int64_t index = 0; index < stage->count; index++)
-            execute(static_cast<const Instruction*>(stage->arguments)[index], spaces);
+            execute(static_cast<const Instruction*>(stage->arguments)[index], spaces, token + 1 < tokens ? frame_size : 0);
+          if (precedes_linear) prepare_input(*static_cast<const Linear*>(stage[1].arguments), token);
         }
       }
     }
   }
 }
+
+extern "C" int64_t tgi_prepared_stride(const Linear* arguments) { return prepared_stride(*arguments); }
 
 extern "C" void tgi_linear(const Linear* arguments, int64_t tokens, int64_t threads) {
 #pragma omp parallel num_threads(threads)

@@ -21,6 +21,9 @@ constexpr int panels_for(int rows, int max_panels) {
              : panels_for(rows, max_panels / 2);
 }
 
+// Rounds a row's 32-bit words up to an odd number of cache lines, which keeps a tile's rows in different cache sets.
+constexpr int64_t odd_cache_lines(int64_t words) { return (words + 15) / 16 * 16 | 16; }
+
 // Prefetches the cache lines of a run of BYTES.
 template <int BYTES>
 INLINE void prefetch(const void* from, int64_t offset = 0) {
