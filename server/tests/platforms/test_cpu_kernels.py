@@ -21,7 +21,7 @@ from tgi_server.planner.specs import WeightFormat
 from tgi_server.platforms.cpu import host, native, native_build, pages, tiles
 from tgi_server.platforms.cpu.attention import NativeAttention
 from tgi_server.platforms.cpu.linear import Int8Linear, NativeLinear, grouped_linear
-from tgi_server.platforms.cpu.quantized import GroupQuantizedLinear, InputForm
+from tgi_server.platforms.cpu.quantized import GroupQuantizedLinear, InputForm, Int8VnniLinear
 
 ON_X86 = platform.machine() == "x86_64"
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -72,6 +72,45 @@ def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows
     product = layer(values)
     torch.testing.assert_close(product, functional.linear(values, layer.unpack(), bias), rtol=0, atol=5e-3)
     assert torch.equal(layer(values[-1:]), product[-1:])
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 600), st.booleans())
+def test_bfloat16_products_equal_torch_on_the_rounded_inputs(rows, inputs, outputs, with_bias):
+    if not native.has_fast_bfloat16():
+        pytest.skip("needs an AMD processor with AVX512-BF16")
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs + 1).bfloat16()[:, 1:], torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    values[1::7, 0], values[2::7, -1] = torch.nan, torch.inf
+    layer = NativeLinear(weight, bias, rounds_inputs=True)
+    product, expected = layer(values), functional.linear(values.bfloat16().float(), weight.float(), bias)
+    torch.testing.assert_close(product, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert torch.equal(layer(values[:1]), product[:1])
+    assert torch.equal(layer.unpack(), weight)
+    gradient = torch.randn(rows, outputs)
+    torch.testing.assert_close(layer.backward_input(gradient), gradient @ weight.float(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.usefixtures("kernels")
+@settings(max_examples=60)
+@given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), st.booleans())
+def test_int8_with_vnni_has_the_same_weights_and_errs_only_by_its_inputs(rows, inputs, outputs, with_bias):
+    if not native.has_vnni():
+        pytest.skip("needs VNNI")
+    torch.manual_seed(rows)
+    weight, values = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if with_bias else None
+    layer = Int8VnniLinear(weight, bias)
+    assert torch.equal(layer.unpack(), Int8Linear(weight, bias).unpack())
+    # Inputs round without any error if those of each group have one magnitude.
+    magnitudes = torch.rand(rows, 5).repeat_interleave(32, 1)[:, :inputs]
+    for each, error in (values.round().sign() * magnitudes, 1e-4), (values, 0.04):
+        product, plain = layer(each), layer.unpack()
+        tolerance = error * plain.norm(dim=1).max().item()
+        torch.testing.assert_close(product, functional.linear(each, plain, bias), rtol=1e-5, atol=tolerance)
+        assert torch.equal(layer(each[-1:]), product[-1:])
 
 
 def quantized_weight(element, shape, group_size, is_reordered):
@@ -166,6 +205,14 @@ def test_rounding_to_int4_errs_less_than_the_plain_range_and_keeps_zeros():
     assert errors.mean() < 0.075  # a group's plain range gives 0.08
 
 
+def fastest_linear(weight, bias):
+    return NativeLinear(weight, bias, rounds_inputs=native.has_fast_bfloat16())
+
+
+def fastest_int8_linear(weight, bias):
+    return (Int8VnniLinear if native.has_vnni() else Int8Linear)(weight, bias)
+
+
 def int4_linear(weight, bias):
     """Reorders the inputs, and each layer's in its own way."""
     rounded = round_to_int4(weight, 32)
@@ -180,7 +227,7 @@ def int4_linear(weight, bias):
     top_k=st.integers(1, 4),
     size=st.tuples(st.integers(1, 200), st.integers(1, 150)),
     dtype=dtypes,
-    pack=st.sampled_from([NativeLinear, Int8Linear, int4_linear]),
+    pack=st.sampled_from([NativeLinear, fastest_linear, Int8Linear, fastest_int8_linear, int4_linear]),
     with_bias=st.booleans(),
     shares_input=st.booleans(),
 )
@@ -213,10 +260,11 @@ def test_a_grouped_product_declines_gradients_and_layers_that_differ():
 
 
 @pytest.mark.usefixtures("kernels")
-def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row():
+@pytest.mark.parametrize("pack", [Int8Linear, fastest_int8_linear])
+def test_int8_cannot_overflow_and_keeps_a_nan_in_its_row(pack):
     values = torch.tensor([1e30, 0, 1, 1])[:, None].repeat(1, 30_000)
     values[2, 5], values[3, 5] = torch.nan, torch.inf
-    large, zero, *non_finite = Int8Linear(torch.ones(1, 30_000), None)(values)
+    large, zero, *non_finite = pack(torch.ones(1, 30_000), None)(values)
     assert large.item() == pytest.approx(3e34, rel=2e-3)
     assert zero.item() == pytest.approx(0)
     assert not any(row.isfinite() for row in non_finite)
@@ -299,6 +347,7 @@ def test_every_tile_gives_the_same_bits(kernels):
     torch.manual_seed(0)
     weight, values, heads = torch.randn(100, 75), torch.randn(70, 75), torch.randn(3, 70, 2, 80)
     layers = [NativeLinear(weight, None), NativeLinear(weight.bfloat16(), None), Int8Linear(weight, None)]
+    layers += [fastest_linear(weight.bfloat16(), None), fastest_int8_linear(weight, None)]
     layers += [GroupQuantizedLinear(round_to_int4(weight, 32), None, form) for form in InputForm]
     layers += [GroupQuantizedLinear(quantized_weight(n, (100, 75), 32, False), None) for n in ("int8", "fp8")]
     results = []

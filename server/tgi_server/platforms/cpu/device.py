@@ -26,10 +26,10 @@ from tgi_server.platforms import dynamo
 from tgi_server.platforms.cpu import attention, compiler, host, native
 from tgi_server.platforms.cpu.graphs.head import record_head
 from tgi_server.platforms.cpu.graphs.layers import RecordedLayers
-from tgi_server.platforms.cpu.linear import Int8Method, NativeLinear, OneDnnLinear, grouped_linear
+from tgi_server.platforms.cpu.linear import NativeLinear, OneDnnLinear, grouped_linear
 from tgi_server.platforms.cpu.lora import NativeLoRASlots
 from tgi_server.platforms.cpu.native_build import BuildError
-from tgi_server.platforms.cpu.quantized import GroupQuantizedMethod, Int4Method
+from tgi_server.platforms.cpu.quantized import GroupQuantizedMethod, Int4Method, Int8Method
 from tgi_server.platforms.interface import Device, Function
 from tgi_server.protocol.errors import ConfigError
 
@@ -92,7 +92,8 @@ class CpuDevice(Device):
         names = frozenset(linear.name for linear in model.quantizable_linears)
         heads = {linear.name for linear in model.linears if not linear.in_layer}
         if flag == "int8":  # the LM head is left out, as it alone would raise the error by half
-            self.linear_method, names = Int8Method(), names - heads
+            self.linear_method = Int8Method(native.has_vnni() and self.spec.dtype != "float32")
+            names -= heads
         else:
             self.linear_method = Int4Method(heads)
         self.spec = self.linear_method.plan(self.spec.with_quantization(linears=names))
@@ -128,7 +129,7 @@ class CpuDevice(Device):
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None) -> PackedLinear:
         if self._has_kernels:
-            return NativeLinear(weight, bias)
+            return NativeLinear(weight, bias, rounds_inputs=native.has_fast_bfloat16())
         if torch.backends.mkldnn.is_available() and self.spec.execution == "eager":
             return OneDnnLinear(weight, bias)
         return super().pack_linear(weight, bias)

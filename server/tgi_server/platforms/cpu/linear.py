@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tgi_server.layers.linear import RepackedLinear, frozen
-from tgi_server.layers.quantization.method import LinearMethod
-from tgi_server.planner.specs import DeviceSpec
 from tgi_server.platforms.cpu import operators
 from tgi_server.platforms.cpu.native import PANEL, STRIP
 
@@ -37,33 +35,39 @@ class NativeLinear(KernelLinear):
 
     A bfloat16 weight is stored as float16, which converts to float32 in fewer instructions, with a
     power-of-two scale for each output channel. That is exact for every value within a factor of 2**31 of its
-    channel's largest.
+    channel's largest. With `rounds_inputs` it stays bfloat16, and so do the inputs of its products.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, rounds_inputs: bool = False) -> None:
         super().__init__()
         (self.outputs, self.inputs), self.groups, scales = weight.shape, None, None
-        if weight.dtype == torch.bfloat16:
+        if weight.dtype == torch.bfloat16 and not rounds_inputs:
             scales = torch.exp2((_row_absmax(weight).frexp().exponent - 15).clamp(min=-126).float())
             weight = _scale_and_convert(weight, scales, torch.float16, lambda rows: rows)
-        self.panels, self.scales, self.bias = _pack_panels(weight), pad_channels(scales), pad_channels(bias)
+        self.panels = _pack_pairs(weight) if weight.dtype == torch.bfloat16 else _pack_panels(weight)
+        self.scales, self.bias = pad_channels(scales), pad_channels(bias)
 
     def unpack(self) -> Tensor:
-        weight = self.panels.transpose(1, 2).flatten(0, 1)
+        weight = self._by_word().transpose(1, 2).flatten(2).flatten(0, 1)[:, : self.inputs]
         return (weight if self.scales is None else weight * self.scales[:, None])[: self.outputs]
 
     def backward_input(self, gradient: Tensor) -> Tensor:
         """Returns the gradient of the input. It converts a few panels at a time, to stay in the CPU cache."""
         rows = gradient.reshape(-1, self.outputs)
         rows = rows if self.scales is None else rows * self.scales[: self.outputs]
-        total = rows.new_zeros(len(rows), self.panels.shape[1])
-        converted = rows.new_empty(self.panels.shape[1], _PANELS_PER_CHUNK, PANEL)
+        by_word = self._by_word()
+        converted = rows.new_empty(by_word.shape[1], by_word.shape[3], _PANELS_PER_CHUNK, PANEL)
+        weights, total = converted.flatten(2).flatten(0, 1), rows.new_zeros(len(rows), self.inputs)
         for panels, part in zip(
-            self.panels.split(_PANELS_PER_CHUNK), rows.split(_PANELS_PER_CHUNK * PANEL, 1), strict=True
+            by_word.split(_PANELS_PER_CHUNK), rows.split(_PANELS_PER_CHUNK * PANEL, 1), strict=True
         ):
-            converted[:, : len(panels)] = panels.transpose(0, 1)
-            total.addmm_(part, converted.flatten(1)[:, : part.shape[1]].T)
+            converted[:, :, : len(panels)] = panels.permute(1, 3, 0, 2)
+            total.addmm_(part, weights[: self.inputs, : part.shape[1]].T)
         return total.view(*gradient.shape[:-1], -1)
+
+    def _by_word(self) -> Tensor:
+        """Returns the weight as [panels, words of inputs, PANEL, inputs in a word]."""
+        return self.panels.unflatten(2, (PANEL, -1))
 
 
 class Int8Linear(KernelLinear):
@@ -76,27 +80,13 @@ class Int8Linear(KernelLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         (self.outputs, self.inputs), self.groups = weight.shape, None
-        scales = (_row_absmax(weight) / 127).clamp(min=1e-30)
-        codes = functional.pad(
-            _scale_and_convert(weight, scales, torch.int8, torch.round), (0, self.inputs % 2)
-        )
-        self.panels = frozen(_pack_panels(codes.view(torch.int16)).view(torch.int8))
-        self.scales, self.bias = pad_channels(scales), pad_channels(bias)
+        codes, scales = round_to_int8(weight)
+        self.panels, self.scales, self.bias = _pack_pairs(codes), pad_channels(scales), pad_channels(bias)
 
     def unpack(self) -> Tensor:
         assert self.scales is not None
         codes = self.panels.unflatten(2, (PANEL, 2)).transpose(1, 2).reshape(len(self.scales), -1)
         return (codes * self.scales[:, None])[: self.outputs, : self.inputs]
-
-
-class Int8Method(LinearMethod):
-    """Rounds plain weights to int8 as they load, for `--quantize int8`."""
-
-    def plan(self, device: DeviceSpec) -> DeviceSpec:
-        return device.with_quantization(format="int8", product="packed", method="a scale for each output")
-
-    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> Int8Linear:
-        return Int8Linear(weight, bias)
 
 
 def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tensor) -> Tensor | None:
@@ -116,6 +106,12 @@ def grouped_linear(layers: Sequence[nn.Module], inputs: Tensor, expert_ids: Tens
     if any(len(kind) not in (0, len(packed)) for kind in tensors):
         return None
     return operators.grouped_linear(inputs, expert_ids, *tensors, packed[0].inputs, packed[0].outputs)
+
+
+def round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a weight's int8 codes, and a scale for each output channel."""
+    scales = (_row_absmax(weight) / 127).clamp(min=1e-30)
+    return _scale_and_convert(weight, scales, torch.int8, torch.round), scales
 
 
 def _row_absmax(weight: Tensor) -> Tensor:
@@ -146,6 +142,14 @@ def _pack_panels(weight: Tensor) -> Tensor:
     if rest:
         rows[full_panels, :rest] = weight[full_panels * PANEL :]
     return frozen(panels)
+
+
+def _pack_pairs(weight: Tensor) -> Tensor:
+    """Packs a weight as [panels, pairs of inputs, 2 * PANEL], with the two of a pair side by side."""
+    if weight.shape[1] % 2 or weight.storage_offset() % 2:
+        weight = functional.pad(weight, (0, weight.shape[1] % 2))
+    words = weight.contiguous().flatten().view(torch.int16 if weight.itemsize == 1 else torch.int32)
+    return frozen(_pack_panels(words.view(len(weight), -1)).view(weight.dtype))
 
 
 def pad_channels(vector: Tensor | None) -> Tensor | None:

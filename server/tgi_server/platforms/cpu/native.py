@@ -88,6 +88,14 @@ def load(library: Path) -> None:
     _kernels = kernels
 
 
+def has_fast_bfloat16() -> bool:
+    return bool(_kernels.tgi_has_fast_bfloat16())
+
+
+def has_vnni() -> bool:
+    return bool(_kernels.tgi_has_vnni())
+
+
 def share_workspace(linears: Sequence[Structure], rows: int) -> Tensor:
     """Gives linear kernels one buffer for their converted input rows, which the caller must keep alive."""
     workspace = torch.empty(rows, max(map(_kernels.tgi_prepared_stride, linears), default=0))

@@ -19,7 +19,7 @@ from tgi_server.layers.quantization.weight import (
     unpack_bits,
 )
 from tgi_server.planner.specs import DeviceSpec, WeightFormat
-from tgi_server.platforms.cpu.linear import Int8Linear, KernelLinear, pad_channels
+from tgi_server.platforms.cpu.linear import Int8Linear, KernelLinear, pad_channels, round_to_int8
 from tgi_server.platforms.cpu.native import STRIP
 
 
@@ -28,7 +28,7 @@ class InputForm(IntEnum):
 
     INT16 = 0
     FLOAT32 = 1
-    INT8 = 2  # for int4 codes only
+    INT8 = 2  # for int4 codes, and for Int8VnniLinear
 
     @property
     def block(self) -> int:
@@ -114,6 +114,31 @@ class GroupQuantizedLinear(KernelLinear):
         return strips.transpose(1, 2).flatten(0, 1)[: self.outputs]
 
 
+class Int8VnniLinear(KernelLinear):
+    """A linear layer with the weights of `Int8Linear`, whose inputs are rounded to int8 in groups.
+
+    VNNI multiplies those at twice the rate of int16. Its codes are unsigned.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        (self.outputs, self.inputs), block = weight.shape, InputForm.INT8.block
+        ends = torch.arange(block, self.inputs + block, block).clamp(max=self.inputs)
+        header = torch.tensor([len(ends), len(ends) * block, False, int(InputForm.INT8)])
+        self.groups = frozen(torch.cat([header, ends]).int())
+        codes, scales = round_to_int8(weight)
+        unsigned = functional.pad(codes, (0, -self.inputs % block)).view(torch.uint8).bitwise_xor_(0x80)
+        words = unsigned.unflatten(1, (-1, 4, block // 4)).transpose(2, 3).flatten(1, 2)
+        self.panels = frozen(_by_strip(words).view(torch.int8))
+        self.scales, self.bias = pad_channels(scales), pad_channels(bias)
+
+    def unpack(self) -> Tensor:
+        assert self.scales is not None
+        words = (self.panels ^ -0x80).transpose(1, 2).flatten(0, 1)
+        codes = words.unflatten(1, (-1, InputForm.INT8.block // 4)).transpose(2, 3).flatten(1)
+        return (codes * self.scales[:, None])[: self.outputs, : self.inputs]
+
+
 def _split_groups(groups: Tensor, max_size: int) -> tuple[Tensor, Tensor]:
     """Returns the size of each of the kernel's groups, and the weight's group that it is part of."""
     pieces = [
@@ -167,6 +192,19 @@ class GroupQuantizedMethod(LinearMethod):
         self, weight: QuantizedWeight, bias: Tensor | None, sizes: Sequence[int]
     ) -> GroupQuantizedLinear:
         return GroupQuantizedLinear(weight, bias, self._form)
+
+
+class Int8Method(LinearMethod):
+    """Rounds plain weights to int8 as they load, for `--quantize int8`."""
+
+    def __init__(self, has_int8_inputs: bool) -> None:
+        self._layer = Int8VnniLinear if has_int8_inputs else Int8Linear
+
+    def plan(self, device: DeviceSpec) -> DeviceSpec:
+        return device.with_quantization(format="int8", product="packed", method="a scale for each output")
+
+    def quantize(self, name: str, weight: Tensor, bias: Tensor | None) -> PackedLinear:
+        return self._layer(weight, bias)
 
 
 class Int4Method(GroupQuantizedMethod):

@@ -85,6 +85,10 @@ void prepare_row(const Weights& weights, const float* input, float* prepared);
 void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
                         float* const* outputs, int64_t strip, int64_t columns);
 
+// These say which products the processor is fast at, which decides how a weight is packed.
+extern "C" int tgi_has_fast_bfloat16();
+extern "C" int tgi_has_vnni();
+
 void lora(const Lora& arguments, int64_t tokens);
 // Returns the 32-bit words of an input row in the form that the weight takes, or 0 if it takes rows as they are.
 int64_t prepared_stride(const Linear& arguments);

@@ -1,6 +1,7 @@
 // Computes output = input x weight^T x scales + bias, for a weight packed as [panel][input][PANEL].
 // An int8 weight is packed in pairs of inputs. Each input row is then quantized to int16 with its own scale,
 // and the products are summed exactly in int32.
+// A bfloat16 weight is packed in pairs too. The inputs are then rounded to bfloat16, and the sums are float32.
 // A weight with scales for groups of inputs is multiplied in quantized.cpp.
 // The grouped form gives each row the weight of its own expert, and the same bits as that expert alone would.
 #include <algorithm>
@@ -20,11 +21,6 @@ struct Rows {
   const Value* data;
   int64_t stride, depth;
   float* const* outputs;  // where each row's result goes
-};
-
-// What a tile prefetches of each panel, from `distance` bytes ahead on.
-struct Prefetches {
-  int64_t distance, sixteenths;
 };
 
 // Quantizes a row to int16, and stores its scale after it.
@@ -51,6 +47,20 @@ void quantize_row(const float* row, int64_t size, int32_t* pairs, int64_t depth)
   std::memcpy(pairs + depth, &scale, sizeof scale);
 }
 
+void round_row(const float* row, int64_t size, void* pairs) {
+  const auto write = [&](int64_t at, Floats values) {
+    using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+    const Bits bits = (Bits)values, nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Shorts rounded = __builtin_convertvector(values != values ? 0x7fc0 : nearest, Shorts);
+    std::memcpy(static_cast<BFloat16*>(pairs) + at, &rounded, sizeof rounded);
+  };
+  const int64_t whole = size / LANES * LANES;
+  Floats tail = {};
+  std::memcpy(&tail, row + whole, (size - whole) * sizeof(float));
+  for (int64_t at = 0; at < whole; at += LANES) write(at, load(row + at));
+  write(whole, tail);
+}
+
 template <int ROWS, class Value, class Stored>
 __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>& rows, int64_t first_row,
                                               int64_t first_column, Prefetches prefetches) {
@@ -63,7 +73,7 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>
   alignas(64) float sums[ROWS][STRIP];
   for (int first = 0; first < STRIP_PANELS; first += PANELS) {
     const Stored* panels = static_cast<const Stored*>(p.weights.panels) + first_column * rows.depth + first * panel_size;
-    Tile<ROWS, PANELS, Value> tile;
+    Tile<ROWS, PANELS, Value, std::conditional_t<std::is_same_v<Stored, Int8Pair>, int32_t, float>> tile;
     const char* ahead = reinterpret_cast<const char*>(panels) + prefetches.distance;
     tile.add(input, rows.stride, panels, PANEL, panel_size, rows.depth, [&](int64_t) __attribute__((always_inline)) {
       // A single row is limited by memory bandwidth, and the hardware prefetcher then does best alone.
@@ -90,7 +100,7 @@ __attribute__((noinline)) void multiply_strip(const Linear& p, const Rows<Value>
 
 template <class Stored, class Value>
 void multiply_band(const Linear& p, const Rows<Value>& rows, int64_t count, int64_t strip) {
-  constexpr TiledKernel KERNEL = std::is_same_v<Value, float> ? FLOAT_TILES : INT8_TILES;
+  constexpr TiledKernel KERNEL = std::is_same_v<Stored, Int8Pair> ? INT8_TILES : FLOAT_TILES;
   const int64_t panel_bytes = PANEL * rows.depth * sizeof(Stored);
   for (int64_t row = 0, size; row < count; row += size) {
     size = next_tile_rows(KERNEL, count - row);
@@ -108,17 +118,22 @@ int64_t depth_of(const Linear& p) { return takes_pairs(p) ? (p.inputs + 1) / 2 :
 void prepare(const Linear& p, const float* input, float* to) {
   if (p.weights.groups) prepare_row(p.weights, input, to);
   else if (p.dtype == INT8) quantize_row(input, p.inputs, reinterpret_cast<int32_t*>(to), depth_of(p));
+  else if (p.dtype == BFLOAT16) round_row(input, p.inputs, to);
   else std::memcpy(to, input, p.inputs * sizeof(float));
 }
 
 // Multiplies up to BAND_ROWS rows, which are in that form, by one strip of the weight.
 void multiply(const Linear& p, const float* data, int64_t stride, int64_t count, float* const* outputs, int64_t strip) {
   const Rows<float> rows{data, stride, depth_of(p), outputs};
+  const Rows<int32_t> pairs{reinterpret_cast<const int32_t*>(data), stride, rows.depth, outputs};
   if (p.weights.groups)
     multiply_by_groups(p.weights, p.dtype, data, count, outputs, strip, std::min<int64_t>(STRIP, p.outputs - strip * STRIP));
   else if (p.dtype == FLOAT32) multiply_band<float>(p, rows, count, strip);
   else if (p.dtype == FLOAT16) multiply_band<Float16>(p, rows, count, strip);
-  else multiply_band<Int8Pair>(p, Rows<int32_t>{reinterpret_cast<const int32_t*>(data), stride, rows.depth, outputs}, count, strip);
+#if defined(__AVX512BF16__)
+  else if (p.dtype == BFLOAT16) multiply_band<BFloat16Pair>(p, pairs, count, strip);
+#endif
+  else multiply_band<Int8Pair>(p, pairs, count, strip);
 }
 
 // A choice is token * top_k + its rank among the token's experts.
@@ -153,6 +168,23 @@ struct SortedChoices {
 };
 
 }  // namespace
+
+// Intel's cores are reported to take longer over a product of bfloat16 pairs than over two in float32.
+extern "C" int tgi_has_fast_bfloat16() {
+#if defined(__AVX512BF16__)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
+extern "C" int tgi_has_vnni() {
+#if defined(VNNI)
+  return true;
+#else
+  return false;
+#endif
+}
 
 int64_t prepared_stride(const Linear& p) {
   return p.weights.groups ? prepared_size(p.weights) : takes_pairs(p) ? odd_cache_lines(depth_of(p) + PANEL) : 0;

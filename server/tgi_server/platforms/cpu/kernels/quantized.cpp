@@ -3,7 +3,8 @@
 // Codes are [strip][word of inputs][STRIP], and scales are [strip][group][STRIP], so a row reads each as one
 // stream. A group is padded to a multiple of 8 inputs. Usually, each group of an input row is quantized to
 // int16 with its own scale, and its products with integer codes are summed exactly in int32.
-// With 4-bit codes, inputs can be int8 instead, which is twice as fast. Each group is then padded to 32 inputs.
+// With 4-bit codes, or with VNNI, inputs can be int8 instead, which is twice as fast. Each group is then padded
+// to 32 inputs.
 #include <algorithm>
 #include <numeric>
 
@@ -44,6 +45,15 @@ struct Int4ByteFormat : IntegerScales<0> {
   static INLINE Ints unpack(const Word* block, int step) {
     return read_as<Ints>(block + step / 2 * STRIP) >> step % 2 * 4 & 0x0f0f0f0f;
   }
+};
+
+// Has that order of inputs too, but one scale for each output. Its codes are unsigned, and need VNNI.
+struct Int8ByteFormat {
+  using Value = int32_t;
+  using Word = int32_t;
+  using Scale = float;
+  static constexpr int WORDS = 8, STEPS = 8, ZERO = 128;
+  static INLINE Ints unpack(const Word* block, int step) { return read_as<Ints>(block + step * STRIP); }
 };
 
 // A code is the rank of an E2M1 value, and LEVELS has twice that value plus 12. A scale is an exponent.
@@ -90,6 +100,7 @@ int inputs_per_word(const InputGroups& groups) {
 }
 
 // A prepared row has its values, and then a summary of each group: its scale, and its sum negated.
+// The total of those sums comes last.
 int64_t value_words(const InputGroups& groups) { return groups.padded_inputs / inputs_per_word(groups); }
 
 // Writes a group as int16 or int8, with its summary. A NaN reaches the scale.
@@ -100,12 +111,14 @@ INLINE void quantize_group(const float* inputs, int size, float* words, float* s
   using BlockShorts = int16_t __attribute__((vector_size(2 * BLOCK)));
   constexpr bool IS_BYTE = sizeof(Code) == 1;
   BlockInts maxima = {}, sums = {}, bytes = {};
+#pragma GCC unroll 4
   for (int at = 0; at < size; at += BLOCK) {
     const BlockInts magnitudes = read_as<BlockInts>(inputs + at) & 0x7fffffff;  // as integers, a NaN is the largest
     maxima = magnitudes > maxima ? magnitudes : maxima;
   }
   const int32_t largest = max_of_lanes(maxima);
   const float scale = std::max(read_as<float>(&largest) * (1.f / (IS_BYTE ? 127 : 32766)), 1e-30f), inverse = 1 / scale;
+#pragma GCC unroll 4
   for (int at = 0; at < size; at += BLOCK) {
     const BlockInts codes = (BlockInts)(read_as<Block>(inputs + at) * inverse + ROUNDER) << 16 >> 16;
     const BlockShorts narrow = __builtin_convertvector(codes, BlockShorts);
@@ -118,7 +131,9 @@ INLINE void quantize_group(const float* inputs, int size, float* words, float* s
 }
 
 template <class Format>
-constexpr bool IN_BYTES = std::is_same_v<Format, Int4ByteFormat>;
+constexpr bool HAS_GROUP_SCALES = !std::is_same_v<Format, Int8ByteFormat>;
+template <class Format>
+constexpr bool IN_BYTES = std::is_same_v<Format, Int4ByteFormat> || std::is_same_v<Format, Int8ByteFormat>;
 
 template <class Format>
 int64_t strip_words(const InputGroups& groups) {
@@ -128,27 +143,35 @@ int64_t strip_words(const InputGroups& groups) {
 // Adds each group's scaled products to `totals`, in order, so a row's result does not depend on the tile.
 template <class Format, int ROWS>
 __attribute__((noinline)) void multiply_tile(const Weights& weights, const float* prepared, int64_t stride,
-                                             int64_t strip, float (*totals)[STRIP]) {
+                                             int64_t strip, Prefetches prefetches, float (*totals)[STRIP]) {
   using Value = typename Format::Value;
   using Vector = decltype(splat(Value{}));
   constexpr int VECTORS = panels_for(ROWS, STRIP_PANELS) * PANEL_VECTORS;
   const InputGroups& groups = *weights.groups;
   const int count = groups.count;
+  const auto* first_codes = static_cast<const typename Format::Word*>(weights.panels) + strip * strip_words<Format>(groups);
+  constexpr int STEP_BYTES = VECTORS * LANES * sizeof *first_codes;
+  const char* ahead = reinterpret_cast<const char*>(first_codes) + prefetches.distance;
   for (int column = 0; column < STRIP; column += VECTORS * LANES) {
-    const auto* codes = static_cast<const typename Format::Word*>(weights.panels) + strip * strip_words<Format>(groups) + column;
-    const auto* scales = static_cast<const typename Format::Scale*>(weights.scales) + strip * count * STRIP + column;
+    const auto* codes = first_codes + column;
+    const auto* scales = static_cast<const typename Format::Scale*>(weights.scales) + (HAS_GROUP_SCALES<Format> ? strip * count * STRIP + column : 0);
     RowPointers<ROWS> inputs(prepared, stride), summaries(prepared + value_words(groups), stride);
-    for (int group = 0, at = 0; group < count; at = groups.values[group++], scales += STRIP, summaries.advance(2)) {
+    for (int group = 0, at = 0; group < count; at = groups.values[group++], summaries.advance(2)) {
       Vector sums[ROWS][VECTORS] = {};
       do {
         UNROLL for (int step = 0; step < Format::STEPS; step++) {
           constexpr int STEPS_PER_WORD = Format::STEPS / Format::WORDS;
-          if (step % STEPS_PER_WORD == 0)
-            prefetch<VECTORS * LANES * sizeof *codes>(codes + step / STEPS_PER_WORD * STRIP, PREFETCH_BYTES);
+          if (step % STEPS_PER_WORD == 0) {
+            prefetch<STEP_BYTES>(ahead);
+            ahead += STEP_BYTES / 16 * prefetches.sixteenths;
+          }
           // Without this barrier, the compiler keeps the packed words in registers that the sums need.
           asm("" : "+r"(codes));
           Vector columns[VECTORS];
-          UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = Format::unpack(codes + v * LANES, step);
+          UNROLL for (int v = 0; v < VECTORS; v++) {
+            columns[v] = Format::unpack(codes + v * LANES, step);
+            if constexpr (ROWS > 1 && !HAS_GROUP_SCALES<Format>) keep_in_register(columns[v]);
+          }
           UNROLL for (int row = 0; row < ROWS; row++) {
             const Vector factor = splat(read_as<Value>(inputs[row] + step));
             if constexpr (IN_BYTES<Format>) accumulate_bytes(sums[row], factor, columns);
@@ -158,16 +181,28 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
         codes += Format::WORDS * STRIP;
         inputs.advance(Format::STEPS);
       } while (!IN_BYTES<Format> && (at += BLOCK) < groups.values[group]);
-      prefetch<VECTORS * LANES * sizeof *scales>(scales, PREFETCH_BYTES / 4);
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        const Floats scale = Format::scale(scales + v * LANES), zero = Format::zero(scales + v * LANES);
+      asm volatile("" ::: "memory");  // or the compiler keeps copies of the totals, and spills them
+      const auto add = [&](int row, int v, Floats scale, Floats product) __attribute__((always_inline)) {
+        float* total = totals[row] + column + v * LANES;
+        store(total, multiply_add(scale, product, load(total)));
+      };
+      if constexpr (HAS_GROUP_SCALES<Format>) {
+        prefetch<VECTORS * LANES * sizeof *scales>(scales, PREFETCH_BYTES / 4);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          const Floats scale = Format::scale(scales + v * LANES), zero = Format::zero(scales + v * LANES);
+          UNROLL for (int row = 0; row < ROWS; row++) {
+            if constexpr (IN_BYTES<Format>) sums[row][v] = finish_bytes(sums[row][v]);
+            Floats product = __builtin_convertvector(sums[row][v], Floats);
+            if constexpr (!std::is_same_v<Format, Fp8Format>)
+              product = multiply_add(zero, splat(summaries[row][1]), product * summaries[row][0]);
+            add(row, v, scale, product);
+          }
+        }
+        scales += STRIP;
+      } else {
         UNROLL for (int row = 0; row < ROWS; row++) {
-          if constexpr (IN_BYTES<Format>) sums[row][v] = finish_bytes(sums[row][v]);
-          Floats product = __builtin_convertvector(sums[row][v], Floats);
-          if constexpr (!std::is_same_v<Format, Fp8Format>)
-            product = multiply_add(zero, splat(summaries[row][1]), product * summaries[row][0]);
-          float* total = totals[row] + column + v * LANES;
-          store(total, multiply_add(scale, product, load(total)));
+          const Floats scale = splat(summaries[row][0]);
+          UNROLL for (int v = 0; v < VECTORS; v++) add(row, v, scale, __builtin_convertvector(sums[row][v], Floats));
         }
       }
     }
@@ -177,17 +212,34 @@ __attribute__((noinline)) void multiply_tile(const Weights& weights, const float
 template <class Format>
 void multiply_strip(const Weights& weights, const float* prepared, int64_t rows, float* const* outputs,
                     int64_t strip, int64_t columns) {
-  const int64_t stride = prepared_size(weights);
+  const int64_t stride = prepared_size(weights), strip_bytes = strip_words<Format>(*weights.groups) * sizeof(typename Format::Word);
+  const auto bias = [&](int column) { return weights.bias ? load(weights.bias + strip * STRIP + column) : Floats{}; };
   for (int64_t row = 0; row < rows;) {
-    const int size = next_tile_rows(GROUP_TILES, rows - row);
+    const int size = next_tile_rows(HAS_GROUP_SCALES<Format> ? GROUP_TILES : INT8_TILES, rows - row);
     alignas(64) float totals[MAX_TILE_ROWS][STRIP];
     for (int at = 0; at < size; at++) {
       prefetch<STRIP * sizeof(float)>(outputs[row + at] + strip * STRIP);
       for (int column = 0; column < STRIP; column += LANES)
-        store(totals[at] + column, weights.bias ? load(weights.bias + strip * STRIP + column) : Floats{});
+        store(totals[at] + column, HAS_GROUP_SCALES<Format> ? bias(column) : Floats{});
     }
-    with_rows(size, [&](auto constant) { multiply_tile<Format, constant.value>(weights, prepared + row * stride, stride, strip, totals); });
-    for (int at = 0; at < size; at++) std::copy_n(totals[at], columns, outputs[row++] + strip * STRIP);
+    // A tile that passes over the strip only once follows its own reads. Others share the prefetching of the next strip.
+    const bool is_only_pass = size == rows && panels_for(size, STRIP_PANELS) == STRIP_PANELS;
+    const Prefetches prefetches{is_only_pass ? PREFETCH_BYTES : strip_bytes + strip_bytes * row / rows, (16 * size + rows - 1) / rows};
+    with_rows(size, [&](auto constant) {
+      multiply_tile<Format, constant.value>(weights, prepared + row * stride, stride, strip, prefetches, totals);
+    });
+    for (int at = 0; at < size; at++, row++) {
+      float* to = columns == STRIP ? outputs[row] + strip * STRIP : totals[at];
+      for (int column = 0; column < STRIP; column += LANES) {
+        Floats values = load(totals[at] + column);
+        if constexpr (!HAS_GROUP_SCALES<Format>) {
+          values += Format::ZERO * prepared[row * stride + value_words(*weights.groups) + 2 * weights.groups->count];
+          values = multiply_add(values, load(static_cast<const float*>(weights.scales) + strip * STRIP + column), bias(column));
+        }
+        store(to + column, values);
+      }
+      if (columns < STRIP) std::copy_n(to, columns, outputs[row] + strip * STRIP);
+    }
   }
 }
 
@@ -199,14 +251,14 @@ auto strip_function(const InputGroups& groups) {
 }  // namespace
 
 int64_t prepared_size(const Weights& weights) {
-  return odd_cache_lines(value_words(*weights.groups) + 2 * weights.groups->count);
+  return odd_cache_lines(value_words(*weights.groups) + 2 * weights.groups->count + 1);
 }
 
 void prepare_row(const Weights& weights, const float* input, float* prepared) {
   const InputGroups& groups = *weights.groups;
   const int32_t* order = groups.values + groups.count;
   const bool in_int8 = groups.form == InputGroups::IN_INT8;
-  float* summaries = prepared + value_words(groups);
+  float *summaries = prepared + value_words(groups), total = 0;
   for (int group = 0, start = 0, written = 0; group < groups.count; start = groups.values[group++]) {
     const int size = groups.values[group] - start, padded = in_int8 ? BYTE_GROUP : (size + BLOCK - 1) / BLOCK * BLOCK;
     const float* values = input + start;
@@ -225,13 +277,18 @@ void prepare_row(const Weights& weights, const float* input, float* prepared) {
     } else {
       quantize_group<int16_t>(values, padded, prepared + written / 2, summary);
     }
-    written += padded;
+    written += padded, total += summary[1];
   }
+  summaries[2 * groups.count] = total;
 }
 
 void multiply_by_groups(const Weights& weights, int64_t dtype, const float* prepared, int64_t rows,
                         float* const* outputs, int64_t strip, int64_t columns) {
-  const auto multiply = weights.groups->form == InputGroups::IN_INT8 ? multiply_strip<Int4ByteFormat>
+  const bool in_int8 = weights.groups->form == InputGroups::IN_INT8;
+#if defined(VNNI)
+  if (in_int8 && dtype == INT8) return multiply_strip<Int8ByteFormat>(weights, prepared, rows, outputs, strip, columns);
+#endif
+  const auto multiply = in_int8 ? multiply_strip<Int4ByteFormat>
                         : dtype == INT4 ? strip_function<Int4Format>(*weights.groups)
                         : dtype == INT8 ? strip_function<Int8Format>(*weights.groups)
                         : dtype == FP4 ? strip_function<Fp4Format>(*weights.groups)

@@ -24,6 +24,11 @@ constexpr int panels_for(int rows, int max_panels) {
 // Rounds a row's 32-bit words up to an odd number of cache lines, which keeps a tile's rows in different cache sets.
 constexpr int64_t odd_cache_lines(int64_t words) { return (words + 15) / 16 * 16 | 16; }
 
+// A tile prefetches weights from `distance` bytes ahead on, at so many sixteenths of the rate at which it reads.
+struct Prefetches {
+  int64_t distance, sixteenths;
+};
+
 // Prefetches the cache lines of a run of BYTES.
 template <int BYTES>
 INLINE void prefetch(const void* from, int64_t offset = 0) {
@@ -52,11 +57,11 @@ class RowPointers {
 
 // A tile of ROWS x (PANELS * PANEL) accumulators. Each sums in order of depth for any tile size, so a
 // row's result depends neither on the other rows in the batch nor on the tile.
-template <int ROWS, int PANELS, class Value = float>
+template <int ROWS, int PANELS, class Value = float, class Sum = Value>
 struct Tile {
   static constexpr int VECTORS = PANELS * PANEL_VECTORS;
   using Vector = decltype(splat(Value{}));
-  Vector sums[ROWS][VECTORS] = {};
+  decltype(splat(Sum{})) sums[ROWS][VECTORS] = {};
 
   // sums[row][column] += sum over k of left[row][k] * right[panel of column][k][column]
   // `look_ahead` is called with every second k, so that its prefetches are spread among the products.
@@ -70,7 +75,7 @@ struct Tile {
       Vector columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         columns[v] = load(right + k * depth_stride + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * LANES);
-        if constexpr (ROWS > 1 && std::is_same_v<Stored, float>) keep_in_register(columns[v]);
+        if constexpr (ROWS > 1 && sizeof(Stored) == sizeof(Value)) keep_in_register(columns[v]);
       }
       UNROLL for (int row = 0; row < ROWS; row++) accumulate(local.sums[row], splat(read_as<Value>(rows[row] + column)), columns);
     };

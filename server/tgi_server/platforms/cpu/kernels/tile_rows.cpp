@@ -23,7 +23,8 @@ struct alignas(64) Buffers {
 void multiply(Buffers& buffers, Dtype dtype) {
   int32_t groups[4 + INPUTS / GROUP] = {INPUTS / GROUP, INPUTS, false, InputGroups::IN_INT8};
   for (int group = 0; group < INPUTS / GROUP; group++) groups[4 + group] = (group + 1) * GROUP;
-  const Weights weights{buffers.stored, buffers.scales, nullptr, dtype == INT4 ? reinterpret_cast<InputGroups*>(groups) : nullptr};
+  const bool has_groups = dtype == INT4 || (dtype == INT8 && tgi_has_vnni());
+  const Weights weights{buffers.stored, buffers.scales, nullptr, has_groups ? reinterpret_cast<InputGroups*>(groups) : nullptr};
   linear({buffers.input, buffers.output, weights, buffers.workspace, STRIDE, STRIDE, INPUTS, OUTPUTS, dtype}, TOKENS);
 }
 
@@ -57,8 +58,9 @@ extern "C" void tgi_set_tile_rows(int kernel, int rows) { tile_limits[kernel] = 
 // Returns the nanoseconds that a kernel's trial takes on the calling thread.
 extern "C" int tgi_time_tiles(int kernel) {
   std::vector<Buffers> buffers(1);
+  const Dtype floats = tgi_has_fast_bfloat16() ? BFLOAT16 : FLOAT16;
   const int64_t start = thread_nanoseconds();
   if (kernel == ATTENTION_TILES) attend(buffers[0]);
-  else multiply(buffers[0], kernel == FLOAT_TILES ? FLOAT16 : kernel == INT8_TILES ? INT8 : INT4);
+  else multiply(buffers[0], kernel == FLOAT_TILES ? floats : kernel == INT8_TILES ? INT8 : INT4);
   return thread_nanoseconds() - start;
 }

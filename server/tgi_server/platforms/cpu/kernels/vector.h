@@ -51,6 +51,7 @@ using Half = __fp16;  // g++ 12 has no _Float16 there
 #else
 using Half = _Float16;
 #endif
+struct BFloat16Pair { BFloat16 first, second; };
 struct Int8Pair { int8_t first, second; };
 // `load` gives an 8-bit code's value divided by its type's UNIT, which the caller folds into the scale.
 struct Int8 { int8_t bits; static constexpr float LARGEST = 127, UNIT = 1; };
@@ -122,7 +123,7 @@ INLINE void add_products(Ints (&sums)[VECTORS], Product product) {
   }
 }
 
-// The next three add to each of `sums` the product of `factor` and a column.
+// The next functions add to each of `sums` the product of `factor` and a column.
 template <int VECTORS>
 INLINE void accumulate(Floats (&sums)[VECTORS], Floats factor, const Floats (&columns)[VECTORS]) {
   UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -143,6 +144,17 @@ INLINE void accumulate(Ints (&sums)[VECTORS], Ints factor, const Ints (&columns)
   add_products<Ints>(sums, [&](int v) { return multiply_pairs(factor, columns[v]); });
 #endif
 }
+
+#if defined(__AVX512BF16__)
+// Each lane of the factor and the columns is a pair of bfloat16. Subnormal values count as zero.
+template <int VECTORS>
+INLINE void accumulate(Floats (&sums)[VECTORS], Ints factor, const Ints (&columns)[VECTORS]) {
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    sums[v] = _mm512_dpbf16_ps(sums[v], (__m512bh)factor, (__m512bh)columns[v]);
+    keep_in_register(sums[v]);
+  }
+}
+#endif
 
 // Each lane of the factor is four int8, and each lane of the columns four uint8. Without VNNI, a lane of the
 // sums is a pair of int16, neither of which may overflow. `finish_bytes` gives the lane's total.
@@ -185,6 +197,8 @@ INLINE Ints load(const Int8Pair* from) {
   return (Ints)__builtin_convertvector(read_as<Bytes>(from), Widened);
 #endif
 }
+
+INLINE Ints load(const BFloat16Pair* from) { return read_as<Ints>(from); }
 
 INLINE Floats load(const float* from) { return read_as<Floats>(from); }
 
