@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tgi_benchmark.errors import BenchmarkError
-from tgi_benchmark.process import start_process
+from tgi_benchmark.process import start_process, wait_until_idle
 
 
 def wait_for(condition):
@@ -37,6 +37,15 @@ def test_stopping_also_ends_the_workers():
         (worker,) = wait_for(psutil.Process(server.process.pid).children)
     assert server.process.returncode is not None
     assert wait_for(lambda: has_ended(worker))
+
+
+def test_the_wait_for_an_idle_server_outlasts_a_busy_worker(tmp_path):
+    script = "import sys, time\nwhile time.process_time() < 2: pass\nopen(sys.argv[1], 'w'); time.sleep(99)"
+    command = ["sh", "-c", '"$@" & wait', "sh", sys.executable, "-c", script, str(tmp_path / "done")]
+    with start_process(command, threads=1) as server:
+        wait_for(psutil.Process(server.process.pid).children)
+        wait_until_idle(server.process.pid)
+        assert (tmp_path / "done").exists()
 
 
 def test_a_missing_program_is_named(tmp_path):

@@ -77,18 +77,16 @@ def test_int8_equals_torch_on_the_dequantized_weight_and_is_batch_invariant(rows
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=60)
 @given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 600), st.booleans())
-def test_bfloat16_products_equal_torch_on_the_rounded_inputs(rows, inputs, outputs, with_bias):
-    if not native.has_fast_bfloat16():
-        pytest.skip("needs an AMD processor with AVX512-BF16")
+def test_the_fastest_bfloat16_product_equals_torch_on_the_inputs_it_takes(rows, inputs, outputs, with_bias):
     torch.manual_seed(rows)
     weight, values = torch.randn(outputs, inputs + 1).bfloat16()[:, 1:], torch.randn(rows, inputs)
     bias = torch.randn(outputs) if with_bias else None
     values[1::7, 0], values[2::7, -1] = torch.nan, torch.inf
-    layer = NativeLinear(weight, bias, rounds_inputs=True)
-    product, expected = layer(values), functional.linear(values.bfloat16().float(), weight.float(), bias)
+    layer, taken = fastest_linear(weight, bias), values.bfloat16() if native.has_fast_bfloat16() else values
+    product, expected = layer(values), functional.linear(taken.float(), weight.float(), bias)
     torch.testing.assert_close(product, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
     assert torch.equal(layer(values[:1]), product[:1])
-    assert torch.equal(layer.unpack(), weight)
+    assert torch.equal(layer.unpack().float(), weight.float())
     gradient = torch.randn(rows, outputs)
     torch.testing.assert_close(layer.backward_input(gradient), gradient @ weight.float(), rtol=0, atol=1e-3)
 
@@ -96,15 +94,13 @@ def test_bfloat16_products_equal_torch_on_the_rounded_inputs(rows, inputs, outpu
 @pytest.mark.usefixtures("kernels")
 @settings(max_examples=60)
 @given(st.integers(1, 210), st.integers(1, 150), st.integers(1, 200), st.booleans())
-def test_int8_with_vnni_has_the_same_weights_and_errs_only_by_its_inputs(rows, inputs, outputs, with_bias):
-    if not native.has_vnni():
-        pytest.skip("needs VNNI")
+def test_the_fastest_int8_has_the_same_weights_and_errs_only_by_its_inputs(rows, inputs, outputs, with_bias):
     torch.manual_seed(rows)
     weight, values = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
     bias = torch.randn(outputs) if with_bias else None
-    layer = Int8VnniLinear(weight, bias)
+    layer = fastest_int8_linear(weight, bias)
     assert torch.equal(layer.unpack(), Int8Linear(weight, bias).unpack())
-    # Inputs round without any error if those of each group have one magnitude.
+    # Inputs round to int8 without any error if those of each group have one magnitude.
     magnitudes = torch.rand(rows, 5).repeat_interleave(32, 1)[:, :inputs]
     for each, error in (values.round().sign() * magnitudes, 1e-4), (values, 0.04):
         product, plain = layer(each), layer.unpack()
