@@ -125,6 +125,7 @@ class PeerBenchmark:
 
 def _max_resident_bytes(pid: int) -> int | None:
     """Returns the largest resident memory among a process and its children."""
+    wait_until_idle(pid)  # the engine faults its whole cache in only while it has no requests
     try:
         process = psutil.Process(pid)
         return max(each.memory_info().rss for each in (process, *process.children()))
