@@ -125,7 +125,9 @@ def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     own = plan_memory(limits, *device.with_draft(model))
     size = own.weights + own.kv_cache + own.workspace + _sampler_graph_bytes(limits, model, device)
     # The two models' steps take turns, so the larger one's temporaries are enough.
-    size -= min(_workspace_bytes(limits, *each)[1] for each in ((model, device), device.with_draft(model)))
+    both = (model, device), device.with_draft(model)
+    size -= min(_workspace_bytes(limits, *each)[1] for each in both)
+    size -= min(_freed_heap_bytes(limits, *each) for each in both)  # they share one heap too
     if model.draft and model.draft.head:
         size += feature_blocks(limits, model) * limits.block_size * feature_bytes_per_token(model, device)
         # A step holds the hidden states that they are made from, and a copy of them side by side.
@@ -175,15 +177,23 @@ def _sampler_graph_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -
     return is_captured * _GRAPH_LOGITS * limits.max_decode_rows * model.vocab_size * _FLOAT32
 
 
+def _logits_bytes(limits: Limits, model: ModelSpec) -> int:
+    return (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
+
+
+def _freed_heap_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
+    """Returns what the heap keeps, as the freed temporaries of one sampling bucket fit the next one badly."""
+    return device.computes_on_host * _LIVE_LOGITS * min(_logits_bytes(limits, model), _MAX_HEAP_ALLOCATION)
+
+
 def _workspace_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> tuple[int, int]:
     """Returns the sizes of the fixed buffers, and of the largest step's temporaries."""
     itemsize = DTYPE_BYTES[device.activation_dtype]
     tokens = max(limits.max_batch_prefill_tokens, limits.max_decode_rows)
-    logits = (limits.max_decode_rows + 1) * model.vocab_size * _FLOAT32
+    logits = _logits_bytes(limits, model)
     buffers = tokens * model.hidden_size * itemsize + logits  # final hidden states, penalty counts
     buffers += rope_table_positions(limits, model, device) * model.rope_bytes_per_position
-    if device.computes_on_host:  # the freed temporaries of one sampling bucket fit those of the next badly
-        buffers += _LIVE_LOGITS * min(logits, _MAX_HEAP_ALLOCATION)
+    buffers += _freed_heap_bytes(limits, model, device)
     layer = tokens * (_LIVE_HIDDEN * model.hidden_size + _LIVE_WIDEST * model.widest_activation) * itemsize
     if device.quantization.linears:
         layer += _quantization_bytes(model, device, tokens)
