@@ -4,9 +4,8 @@ import os
 import subprocess
 import venv
 import zipfile
-from pathlib import Path
+from importlib.metadata import distribution
 
-import pip
 import pytest
 
 from dockerfile import ROOT
@@ -31,7 +30,8 @@ class Base:
         self._folder = folder
         venv.create(folder / "venv", symlinks=True)
         [self.packages] = folder.glob("venv/lib/*/site-packages")
-        (self.packages / "pip").symlink_to(Path(pip.__file__).parent)
+        # Importing pip would turn off setuptools' distutils, and so break torch.compile in this process.
+        (self.packages / "pip").symlink_to(distribution("pip").locate_file("pip"))
         self.offer("torch", "2.13.0")
 
     def preinstall(self, name, version):
