@@ -29,6 +29,8 @@ def test_an_edited_example_holds(name, data):
 @each_target
 def test_atheris_finds_nothing(name, tmp_path):
     command = [sys.executable, fuzz_targets.__file__, name, "-max_total_time=120", "-seed=1"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+    # libFuzzer limits the peak memory, which a direct child would inherit from this process.
+    in_shell = ["sh", "-c", '"$@"; exit $?', "sh"]
+    run = subprocess.run([*in_shell, *command], cwd=tmp_path, capture_output=True, errors="replace")
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-2000:]
     assert "DONE" in run.stderr, run.stdout[-2000:] + run.stderr[-2000:]
