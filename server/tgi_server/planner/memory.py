@@ -122,10 +122,11 @@ def feature_blocks(limits: Limits, model: ModelSpec) -> int:
 
 def _draft_bytes(limits: Limits, model: ModelSpec, device: DeviceSpec) -> int:
     """Returns all that a draft model adds. Its graphs, but for the sampler's, share the target's reserve."""
-    own = plan_memory(limits, *device.with_draft(model))
+    draft = device.with_draft(model)
+    own = plan_memory(limits, *draft)
     size = own.weights + own.kv_cache + own.workspace + _sampler_graph_bytes(limits, model, device)
     # The two models' steps take turns, so the larger one's temporaries are enough.
-    both = (model, device), device.with_draft(model)
+    both = (model, device), draft
     size -= min(_workspace_bytes(limits, *each)[1] for each in both)
     size -= min(_freed_heap_bytes(limits, *each) for each in both)  # they share one heap too
     if model.draft and model.draft.head:

@@ -67,8 +67,7 @@ class GroupQuantizedLinear(KernelLinear):
         sizes, sources = _split_groups(weight.groups, max_size)
         is_reordered = not torch.equal(order, torch.arange(self.inputs))
         places, padded_inputs = _places(sizes, order, form.block)
-        header = torch.tensor([len(sizes), padded_inputs, is_reordered, int(form)])
-        self.groups = frozen(torch.cat([header, sizes.cumsum(0), *[order] * is_reordered]).int())
+        self.groups = _input_groups(sizes.cumsum(0), padded_inputs, form, order if is_reordered else None)
 
         codes = weight.codes
         if weight.element == "fp4":
@@ -117,15 +116,14 @@ class GroupQuantizedLinear(KernelLinear):
 class Int8VnniLinear(KernelLinear):
     """A linear layer with the weights of `Int8Linear`, whose inputs are rounded to int8 in groups.
 
-    VNNI multiplies those at twice the rate of int16. Its codes are unsigned.
+    VNNI multiplies those at twice the rate of int16, and needs the weight's codes to be unsigned.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         (self.outputs, self.inputs), block = weight.shape, InputForm.INT8.block
         ends = torch.arange(block, self.inputs + block, block).clamp(max=self.inputs)
-        header = torch.tensor([len(ends), len(ends) * block, False, int(InputForm.INT8)])
-        self.groups = frozen(torch.cat([header, ends]).int())
+        self.groups = _input_groups(ends, len(ends) * block, InputForm.INT8)
         codes, scales = round_to_int8(weight)
         unsigned = functional.pad(codes, (0, -self.inputs % block)).view(torch.uint8).bitwise_xor_(0x80)
         words = unsigned.unflatten(1, (-1, 4, block // 4)).transpose(2, 3).flatten(1, 2)
@@ -137,6 +135,12 @@ class Int8VnniLinear(KernelLinear):
         words = (self.panels ^ -0x80).transpose(1, 2).flatten(0, 1)
         codes = words.unflatten(1, (-1, InputForm.INT8.block // 4)).transpose(2, 3).flatten(1)
         return (codes * self.scales[:, None])[: self.outputs, : self.inputs]
+
+
+def _input_groups(ends: Tensor, padded_inputs: int, form: InputForm, order: Tensor | None = None) -> Tensor:
+    """Returns the InputGroups of kernels/kernels.h."""
+    header = torch.tensor([len(ends), padded_inputs, order is not None, int(form)])
+    return frozen(torch.cat([header, ends] if order is None else [header, ends, order]).int())
 
 
 def _split_groups(groups: Tensor, max_size: int) -> tuple[Tensor, Tensor]:

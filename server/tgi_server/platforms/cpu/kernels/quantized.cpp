@@ -47,7 +47,7 @@ struct Int4ByteFormat : IntegerScales<0> {
   }
 };
 
-// Has that order of inputs too, but one scale for each output. Its codes are unsigned, and need VNNI.
+// This format has Int4ByteFormat's order of inputs, but one scale for each output. Its unsigned codes need VNNI.
 struct Int8ByteFormat {
   using Value = int32_t;
   using Word = int32_t;
